@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmrl.config.schema import Config, SourceConfig
+from mmrl.data.columns import fold
 from mmrl.data.readers import read_records
-from mmrl.data.record import Record
 from mmrl.data.sources import load_source
 from mmrl.data.split import overlapping, question_key
 from mmrl.data.values import as_text
-from mmrl.errors import InputError, summarise
+from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
 from mmrl.types import Task
 
@@ -22,10 +22,7 @@ def read_demonstrations(
     Rows of only `id` and `demonstration` are matched by id, and whole rows by their prompt and images.
     """
     path = config.data.demonstrations
-    rows = [record for record in read_records(path) if isinstance(record, Record)]
-    fields = [{key.strip().lower(): value for key, value in record.fields.items()} for record in rows]
-    if all(row.keys() == {"id", "demonstration"} for row in fields):
-        by_id = {as_text(row["id"]).strip(): as_text(row["demonstration"]).strip() for row in fields}
+    if (by_id := _by_id(path)) is not None:
         changed = {task: replace(task, demonstration=by_id[task.id]) for task in train if by_id.get(task.id)}
         if not changed:
             raise InputError(f"data.demonstrations: no id in {path} is a training row's, such as {train[0].id}.")
@@ -50,3 +47,23 @@ def read_demonstrations(
     matched = set(keys.values())
     changed = {task: replace(task, demonstration=shown[key].demonstration) for task, key in keys.items()}
     return changed, [task for key, task in shown.items() if key not in matched]
+
+
+def _by_id(path: str) -> dict[str, str] | None:
+    """None for a file of whole rows, which is read no further than its first."""
+    found: dict[str, str] = {}
+    problems = []
+    for item in read_records(path):
+        if isinstance(item, Problem):
+            problems += [item] if item.level == "error" else []
+            continue
+        row = {fold(key): as_text(value).strip() for key, value in item.fields.items()}
+        if not found and not row.keys() <= {"id", "demonstration"}:
+            return None
+        if not row.get("id") or "demonstration" not in row:
+            problems.append(Problem(f"{item.origin}: give both `id` and `demonstration`."))
+        elif found.setdefault(row["id"], row["demonstration"]) != row["demonstration"]:
+            problems.append(Problem(f"{item.origin}: the id {row['id']} has another demonstration above. Keep one."))
+    if problems:
+        raise InputError(f"data.demonstrations:\n{summarise(problems)}")
+    return found

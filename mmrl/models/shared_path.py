@@ -1,7 +1,8 @@
 """The shared-context path: a group costs P + GR tokens and one image encoding, not G(P + R) and G."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,23 @@ from mmrl.types import Context, Step
 Answer = tuple[int, ...]
 
 
+class _Group(NamedTuple):
+    """What one context takes up in a row."""
+
+    context: Context
+    opening: Answer = ()  # the tokens that all its answers begin with, which join the prompt
+    rests: Sequence[Answer] = ()
+
+    @classmethod
+    def of(cls, context: Context, answers: Sequence[Answer]) -> "_Group":
+        opening = tuple(same[0] for same in takewhile(lambda same: len(set(same)) == 1, zip(*answers, strict=False)))
+        return cls(context, opening, [answer[len(opening) :] for answer in answers if answer != opening])
+
+    @property
+    def shared(self) -> int:
+        return len(self.context.tokens) + len(self.opening)
+
+
 class SharedPath:
     def __init__(self, family: Family, vision: Vision, prefill_tokens: int) -> None:
         self._family, self._vision, self._device = family, vision, vision.device
@@ -32,24 +50,22 @@ class SharedPath:
 
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
         # An action's last token predicts nothing, so it is no input. Equal answers are computed once.
-        groups: dict[Context, list[Answer]] = {step.context: [] for step in steps}
+        answers: dict[Context, list[Answer]] = {step.context: [] for step in steps}
         for context, answer in dict.fromkeys((step.context, step.action.tokens[:-1]) for step in steps):
-            if answer:
-                groups[context].append(answer)
+            answers[context].append(answer)
+        groups = [_Group.of(context, own) for context, own in answers.items()]
 
         predictors: dict[tuple[Context, Answer], list[int]] = {}
         end = 0
-        for context, answers in groups.items():
-            end += len(context.tokens)
-            last_of_prompt = end - 1
-            for answer in [(), *answers]:
-                predictors[context, answer] = [last_of_prompt, *range(end, end + len(answer))]
-                end += len(answer)
+        for group in groups:
+            end += group.shared
+            shared = range(end - len(group.opening) - 1, end)
+            for rest in [(), *group.rests]:
+                predictors[group.context, group.opening + rest] = [*shared, *range(end, end + len(rest))]
+                end += len(rest)
 
-        layout = PackedRow(
-            [PackedGroup.of(len(c.tokens), [len(a) for a in answers], self._device) for c, answers in groups.items()]
-        )
-        hidden = self._run_row(list(groups.items()), layout)
+        layout = PackedRow([PackedGroup.of(g.shared, [len(rest) for rest in g.rests], self._device) for g in groups])
+        hidden = self._run_row(groups, layout)
         wanted = [index for step in steps for index in predictors[step.context, step.action.tokens[:-1]]]
         return hidden.index_select(0, self._tensor(wanted))
 
@@ -59,28 +75,28 @@ class SharedPath:
         last_states = []
         for first in range(0, len(contexts), at_once):
             prompts = range(first, min(first + at_once, len(contexts)))
-            hidden = self._run_row([(contexts[prompt], []) for prompt in prompts], Prefill(cache, prompts))
+            hidden = self._run_row([_Group(contexts[prompt]) for prompt in prompts], Prefill(cache, prompts))
             last_states.append(hidden[self._tensor(list(accumulate(cache.lengths[p] for p in prompts))) - 1])
         positions = [self._family.positions(context) for context in contexts]
         last = torch.stack([p.max().expand(*p.shape[:-1], 1) for p in positions], dim=-2).to(self._device)
         hidden, layout = torch.cat(last_states)[owners], Decoding(cache, owners)
         return SharedDecoder(self._family, layout, hidden, last.index_select(-2, owners))
 
-    def _run_row(self, groups: Sequence[tuple[Context, Sequence[Answer]]], layout: AttentionLayout) -> Tensor:
+    def _run_row(self, groups: Sequence[_Group], layout: AttentionLayout) -> Tensor:
         """The last hidden states [tokens, hidden] of one row that holds each prompt and then its answers."""
         family = self._family
         tokens: list[int] = []
         slots: list[int] = []
         positions = []
-        for context, answers in groups:
-            slots += [len(tokens) + slot for media in context.media for slot in media.slots]
-            tokens += [*context.tokens, *(token for answer in answers for token in answer)]
-            positions.append(self._positions(context, answers))
+        for group in groups:
+            slots += [len(tokens) + slot for media in group.context.media for slot in media.slots]
+            tokens += [*group.context.tokens, *group.opening, *(token for rest in group.rests for token in rest)]
+            positions.append(self._positions(group))
 
         embeddings = family.model.get_input_embeddings()(self._tensor([tokens]))
         arguments = {}
         if slots:
-            images = [media for context, _ in groups for media in context.media]
+            images = [media for group in groups for media in group.context.media]
             distinct = {key: self._vision.features(media) for key, media in {m.key: m for m in images}.items()}
             features = torch.cat([distinct[media.key] for media in images], dim=1).to(embeddings.dtype)
             places = self._tensor(slots)
@@ -96,10 +112,10 @@ class SharedPath:
         ).last_hidden_state
         return hidden[0]
 
-    def _positions(self, context: Context, answers: Sequence[Answer]) -> Tensor:
+    def _positions(self, group: _Group) -> Tensor:
         """Every answer counts on from the prompt, as if it were the only one."""
-        prompt = self._family.positions(context)
-        places = prompt.new_tensor([place for answer in answers for place in range(len(answer))])
+        prompt, opened = self._family.positions(group.context), len(group.opening)
+        places = prompt.new_tensor([*range(opened), *(opened + i for rest in group.rests for i in range(len(rest)))])
         return torch.cat([prompt, (prompt.max() + 1 + places).expand(*prompt.shape[:-1], -1)], dim=-1)
 
     def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:

@@ -1,5 +1,7 @@
 """The shared-context path against the plain one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -60,6 +62,21 @@ def test_they_match_with_every_part_trained_and_activations_checkpointed(tiny, f
     assert relative_error(gradient(policy, groups)[0], gradient(stored, groups)[0]) <= GRADIENT_TOLERANCE
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
+def test_the_tokens_that_all_answers_begin_with_are_computed_once_and_still_match(tiny, family):
+    policy = make_policy(tiny(family))
+    groups, widths = make_groups(policy), []
+    policy.family.language.register_forward_hook(lambda _, __, out: widths.append(out.last_hidden_state.shape[1]))
+    policy.log_probs(steps_of(groups))
+    opening = steps_of(groups)[-1].action.tokens[:5]
+    for episode in (episode for group in groups for episode in group.episodes):
+        (step,) = episode.steps
+        action = replace(step.action, tokens=opening + step.action.tokens, log_probs=(0.0,) * 5 + step.action.log_probs)
+        episode.steps = [Step(step.context, action)]
+    assert_exact(policy, groups)
+    assert widths[1] == widths[0] + 5 * len(groups)
+
+
 def test_equal_answers_are_computed_once_and_still_match(tiny):
     policy = make_policy(tiny())
     groups = make_groups(policy)
@@ -75,9 +92,9 @@ def test_the_real_model_matches():
 
 
 def count_positions_along_the_row(monkeypatch):
-    def positions(self, context, answers):
-        prompt = self._family.positions(context)
-        following = prompt.max() + 1 + torch.arange(sum(map(len, answers)))
+    def positions(self, group):
+        prompt = self._family.positions(group.context)
+        following = prompt.max() + 1 + torch.arange(len(group.opening) + sum(map(len, group.rests)))
         return torch.cat([prompt, following.expand(*prompt.shape[:-1], -1)], dim=-1)
 
     monkeypatch.setattr(SharedPath, "_positions", positions)

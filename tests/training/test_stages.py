@@ -125,6 +125,16 @@ def test_from_a_file_by_id(settings, tmp_path):
     assert imitated(settings, {"data.demonstrations": tmp_path / "shown.csv"}) == {"c?": "Answer: c"}
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('{"id": "b", "demo', "line 2"), ('{"id": "b"}', "give both"), ('{"id": "a", "demonstration": "x"}', "another")],
+)
+def test_a_bad_line_in_a_file_by_id_is_named(settings, tmp_path, line, message):
+    (tmp_path / "shown.jsonl").write_text(f'{{"id": "a", "demonstration": "a"}}\n{line}\n')
+    with pytest.raises(mmrl.InputError, match=message):
+        imitated(settings, {"data.demonstrations": tmp_path / "shown.jsonl"})
+
+
 def test_from_a_file_of_whole_rows_without_the_held_out_ones(settings, tmp_path, capsys):
     chats = [
         {"messages": [{"role": "user", "content": f"{name}?"}, {"role": "assistant", "content": f"Answer: {name}"}]}
