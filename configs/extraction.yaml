@@ -6,12 +6,15 @@ data:
   verifier: json
 rewards: [verifier]
 algorithm: grpo
+stages:
+  - {steps: 20, algorithm: sft, train: {learning_rate: 3.0e-4}} # the labels teach the keys, which RL would have to guess
+  - {}
 rollout:
   prompts_per_step: 4
   group_size: 8
   max_new_tokens: 128
 train:
-  steps: 50
+  steps: 60
   learning_rate: 1.0e-4
   micro_batch_tokens: 1024
 eval:

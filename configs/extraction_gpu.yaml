@@ -10,6 +10,9 @@ data:
   verifier: json
 rewards: [verifier]
 algorithm: grpo
+stages:
+  - {steps: 20, algorithm: sft, train: {learning_rate: 1.0e-4}} # the labels teach the keys
+  - {}
 rollout:
   prompts_per_step: 8
   group_size: 8

@@ -10,6 +10,9 @@ data:
   cache_mb: 8192
 rewards: [verifier]
 algorithm: grpo
+stages:
+  - {steps: 20, algorithm: sft, train: {learning_rate: 1.0e-4}} # the labels teach the form of an answer
+  - {}
 rollout:
   prompts_per_step: 8
   group_size: 8

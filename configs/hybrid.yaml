@@ -6,16 +6,16 @@ data:
   train: null
   max_pixels: 65536
 rewards: [verifier]
-algorithm: {name: grpo, sft: ahpo}
+algorithm: grpo
 stages:
-  - {steps: 20, algorithm: sft, train: {learning_rate: 3.0e-4, connector_learning_rate: 1.0e-4}}
+  - {steps: 20, algorithm: sft, train: {learning_rate: 5.0e-4, connector_learning_rate: 1.0e-4}}
   - {}
 rollout:
   prompts_per_step: 8
   group_size: 8
   max_new_tokens: 32
 train:
-  steps: 60
+  steps: 80
   learning_rate: 1.0e-4
   connector_learning_rate: 5.0e-5
   micro_batch_tokens: 1024

@@ -3,16 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmrl.errors import InputError, RunError
-from mmrl.types import Episode, Task
+from mmrl.errors import InputError, InvalidAction, RunError
+from mmrl.types import Action, Command, Episode, Image, Screenshot, Task
 
 if TYPE_CHECKING:
     from mmrl.agent import Agent, load_agent
     from mmrl.api import Run, check, train
+    from mmrl.envs.base import Env, Transition
+    from mmrl.envs.web import WebApp
     from mmrl.rewards.functions import reward
 
 __version__ = "0.1.0"
-__all__ = ["Agent", "Episode", "InputError", "Run", "RunError", "Task", "check", "load_agent", "reward", "train"]
+__all__ = [
+    "Action",
+    "Agent",
+    "Command",
+    "Env",
+    "Episode",
+    "Image",
+    "InputError",
+    "InvalidAction",
+    "Run",
+    "RunError",
+    "Screenshot",
+    "Task",
+    "Transition",
+    "WebApp",
+    "check",
+    "load_agent",
+    "reward",
+    "train",
+]
 
 # Imported on first use, so that `import mmrl` is quick and needs no torch.
 _HOMES = {
@@ -21,6 +42,9 @@ _HOMES = {
     "Run": "api",
     "check": "api",
     "train": "api",
+    "Env": "envs.base",
+    "Transition": "envs.base",
+    "WebApp": "envs.web",
     "reward": "rewards.functions",
 }
 

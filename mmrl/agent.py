@@ -8,15 +8,20 @@ from typing import Any
 
 import PIL.Image
 
+from mmrl.config.schema import Config
+from mmrl.envs.observations import as_observation
 from mmrl.errors import InputError
+from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.transcript import Interface, Transcript
 from mmrl.runs import files
 from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export import MANIFEST, export_config
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.prompting import Prompting
+from mmrl.types import Action, Task
 
 Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 
@@ -24,8 +29,11 @@ Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 class Agent:
     """A trained policy. It sees prompts and images exactly as it did in training."""
 
-    def __init__(self, policy: Policy, prompting: Prompting) -> None:
+    def __init__(self, policy: Policy, prompting: Prompting, config: Config) -> None:
         self._policy, self._prompting = policy, prompting
+        self._interface = Interface(policy.encoder, config.env, prompting.actions or SCREEN_ACTIONS)
+        self._task: Task | None = None
+        self._latest: tuple[Transcript, Action] | None = None
 
     def answer(
         self,
@@ -51,6 +59,27 @@ class Agent:
         text = LocalSampler(self._policy, max_new_tokens).sample([Request(context)])[0].text
         return encoder.to_pixels(context, text) if task.spatial else text
 
+    def reset(self, prompt: str = "", **columns: Any) -> None:
+        """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
+        self._task, self._latest = self._prompting.task({**columns, "prompt": prompt}, live=True), None
+
+    def act(self, observation: Any) -> Action:
+        """The greedy action after an observation, which is anything that an `Env` may return.
+
+        On a `Screenshot`, its `command` has points in that screenshot's pixels. If the model wrote nothing that can
+        be carried out, `command` is None and `error` says why. The episode is remembered until the next `reset`.
+        """
+        if self._task is None:
+            raise InputError("Call reset before the first act of each episode.")
+        seen = as_observation(observation)
+        if self._latest:
+            transcript = self._latest[0].after(self._latest[1], seen)
+        else:
+            transcript = self._interface.begin(self._task, seen)
+        action = transcript.read(LocalSampler(self._policy).sample([Request(transcript.context)])[0])
+        self._latest = transcript, action
+        return replace(action, text=transcript.in_pixels(action))
+
 
 def load_agent(path: str | os.PathLike[str], *, checkpoint: str | int = "last", device: str = "auto") -> Agent:
     """Open a run folder at `checkpoint` (`"best"`, `"last"` or a step), or an export."""
@@ -59,11 +88,11 @@ def load_agent(path: str | os.PathLike[str], *, checkpoint: str | int = "last", 
         if checkpoint != "last":
             raise InputError(f"{path} is an export, which holds one model. For another checkpoint, name the run.")
         manifest = files.read_versioned(path / MANIFEST)
-        policy = Policy(export_config(path, manifest, device))
+        policy = Policy(config := export_config(path, manifest, device))
         choose_path(policy, True)
     else:
         folder = RunFolder.existing(path)
         manifest, step = folder.manifest(), folder.find_step(checkpoint)
-        policy = open_policy(folder, folder.config({"model.device": device}), step)
+        policy = open_policy(folder, config := folder.config({"model.device": device}), step)
         policy.share_context(manifest["shared_context"])
-    return Agent(policy, Prompting(**manifest["prompting"]))
+    return Agent(policy, Prompting(**manifest["prompting"]), config)

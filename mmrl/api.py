@@ -27,11 +27,12 @@ from mmrl.runs import identity
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.trust import is_trusted, trust
 from mmrl.types import Task
-from mmrl.user_code import import_function
+from mmrl.user_code import file_digest, import_function
 
 _FREE_IN_EVALUATION = (
     "data.",
     "eval.",
+    "env.",
     "rollout.",
     "rewards",
     "run.seed",
@@ -70,6 +71,7 @@ def train(
         identity.TRAIN_DATA: fingerprint(splits.train),
         identity.EVAL_DATA: fingerprint(splits.eval),
         identity.DEMONSTRATIONS: fingerprint(splits.imitated),
+        identity.ENV: file_digest(config.env.name or ""),
         **{identity.PART + name.rpartition(":")[2]: digest for name, digest in parts.items()},
         **{identity.REWARD + name: digest for name, digest in scorer.digests.items()},
     }
@@ -78,7 +80,7 @@ def train(
         if folder.has_trained():
             changes = identity.changed_settings(folder, config)
             identity.refuse(folder, changes or identity.changed_content(folder, fingerprints))
-        for risk in _risks(config):
+        for risk in [*_risks(config), *_env_risks(config)]:
             trust(risk)
 
         from mmrl.training import trainer
@@ -164,11 +166,22 @@ def _risks(config: Config) -> list[str]:
     return code + endpoints
 
 
+def _env_risks(config: Config) -> list[str]:
+    env = config.env
+    return [] if env.name in (None, "miniwob") else [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
+
+
 def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     trained, config = folder.config().flat(), folder.config(overrides)
     for key, value in config.flat().items():
         if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
+    for risk in _env_risks(folder.config()):
+        if not is_trusted(risk) and overrides.keys().isdisjoint(("env", "env.name")):
+            raise InputError(
+                f"Scoring this run would start the environment {risk}, which you have not trained with on this "
+                "machine. If you trust it, name it again in env=..."
+            )
     if "rewards" in overrides:
         return config
     for risk in _risks(config):

@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run that cannot go on. The command line exits with status 1."""
 
 
+class InvalidAction(ValueError):
+    """An action that cannot be carried out. The policy is told why, and its episode goes on."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM. The command line exits with 128 plus the signal's number, as shells do."""
 

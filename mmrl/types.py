@@ -7,7 +7,7 @@ Parts compare by identity, so contexts can be matched without reading any pixels
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -28,6 +28,7 @@ class Stored(Protocol):
 
 
 ImageSource: TypeAlias = "Path | Stored | bytes | PIL.Image.Image"
+Box: TypeAlias = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Image:
 
 @dataclass(frozen=True, eq=False)
 class Screenshot(Image):
-    """A picture of a screen that the policy can act on."""
+    """A picture of a screen that the policy can act on. `marks` are the boxes of its controls, for numbering."""
+
+    marks: tuple[Box, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,19 @@ class Observation:
         return tuple(part for part in self.parts if isinstance(part, Image))
 
 
+@dataclass(frozen=True)
+class Command:
+    """An action on a screen, such as `Command("click", {"point": (80, 40)})`. Points are in the screenshot's pixels."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    target: Box | None = None  # for a known right action: where else its point could have been
+    thought: str = ""  # and the reasoning to show before it
+
+    def __getitem__(self, argument: str) -> Any:
+        return self.arguments[argument]
+
+
 @dataclass(frozen=True, eq=False)
 class Action:
     """What the policy chose, and all that is needed to score it again.
@@ -96,6 +112,8 @@ class Action:
     version: int = 0  # the training steps that the sampling policy had taken
     text: str = ""
     cut_off: bool = False  # it reached the token limit before a stop token
+    command: Command | None = None  # what the text says to do, if it answers a screenshot
+    error: str | None = None  # or why it says nothing that can be done
 
     @property
     def written(self) -> bool:
@@ -124,6 +142,17 @@ class Context:
     tokens: tuple[int, ...]
     media: tuple[Media, ...] = ()
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for contexts that look the same to the model."""
+        return self.tokens, tuple(media.key for media in self.media)
+
+
+@dataclass(frozen=True)
+class RecordedStep:
+    observation: Observation
+    command: Command
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -137,7 +166,8 @@ class Task:
     demonstration: str | None = None
     history: tuple[Observation, ...] = ()  # the turns before the prompt: a system prompt, earlier exchanges
     spatial: bool = False  # responses hold boxes or points, which are converted to pixels of the first image
-    env: str = "question"
+    env: Literal["question", "recorded", "live"] = "question"  # live: the one that the recipe names
+    recording: tuple[RecordedStep, ...] = ()
     seed: int = 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row as the user wrote it
     origin: str = ""  # where to find it, for messages: "rows.jsonl line 14"
@@ -153,7 +183,8 @@ class Task:
 
     @property
     def images(self) -> tuple[Image, ...]:
-        return tuple(image for turn in self.turns for image in turn.images)
+        turns = (*self.turns, *(step.observation for step in self.recording))
+        return tuple(image for turn in turns for image in turn.images)
 
     def problem(self, cause: object, level: Literal["error", "warning"] = "error") -> Problem:
         return Problem(f"{self.name}: {cause}", level, self.row)
@@ -164,6 +195,9 @@ class Step:
     context: Context
     action: Action
     reward: float = 0.0
+    state: str = ""  # a digest of the observation that it answers
+    invalid: bool = False  # the environment could not carry it out
+    corrected: bool = False  # the episode went on as if another action had been taken
     chunk_rewards: tuple[float, ...] = ()  # for a chunk: one an action
     chunk_valid: tuple[bool, ...] = ()  # for a chunk: false once the episode has ended
 
@@ -200,6 +234,26 @@ class Episode:
         """How many the policy wrote."""
         return sum(len(step.action.tokens) for step in self.steps)
 
+    @property
+    def cut_off(self) -> bool:
+        """Whether an action reached the token limit."""
+        return any(step.action.cut_off for step in self.steps)
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether it could have gone on, but for a limit on its steps or its context."""
+        return self.last_observation is not None
+
+    @property
+    def step_rewards(self) -> list[float]:
+        """What each step earned. The scores are paid with the last."""
+        *earlier, _ = (step.reward for step in self.steps)
+        return [*earlier, self.reward - sum(earlier)]
+
+    def pay(self, name: str, amount: float) -> None:
+        self.scores[name] = amount
+        self.reward += amount
+
     def lose(self, fault: str) -> None:
         self.ending, self.fault = Ending.LOST, fault
 
@@ -211,7 +265,7 @@ class Group:
     task: Task
     episodes: list[Episode] = field(default_factory=list)
     baseline: float | None = None  # the reward to expect, where more is known than these episodes show
-    demonstration: Step | None = None  # a response to imitate
+    demonstration: tuple[Step, ...] = ()  # an episode to imitate
     sft_weight: float = 1.0  # how much
     rejected: Step | None = None  # a response to which the demonstration is preferred
 

@@ -25,10 +25,17 @@ def import_function(name: str, key: str) -> tuple[Callable[..., Any], str]:
     except Exception as error:
         raise InputError(f"{key}: importing {place} failed with {type(error).__name__}: {error}") from error
     if not hasattr(module, attribute):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f"{key}: {place} has no function {attribute}. {suggest(attribute, functions)}")
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
+        kind = "class" if attribute[:1].isupper() else "function"
+        raise InputError(f"{key}: {place} has no {kind} {attribute}. {suggest(attribute, functions)}")
     file = getattr(module, "__file__", None)
     return getattr(module, attribute), hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
+
+
+def file_digest(name: str) -> str:
+    """Of the file in `file.py:name`, without running it. Empty for any other name."""
+    path = Path(name.rpartition(":")[0])
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix == ".py" and path.is_file() else ""
 
 
 def _run_file(path: Path) -> ModuleType:

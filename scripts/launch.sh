@@ -13,8 +13,18 @@ if [ "${1:-}" = --gpu ]; then
     shift
 fi
 
-# Checked before setup, which can take minutes.
-if [ ! -e "${1:-}" ]; then
+# An environment can make its own tasks.
+extra=()
+if [ "$task" = gui_agent ]; then
+    extra=(gui)
+    if [ $# -eq 0 ] || { [ ! -e "$1" ] && [[ $1 == *=* ]]; }; then
+        "$BASH" "$root/scripts/setup.sh" gui
+        exec "$root/.venv/bin/mmrl" train "$recipe" "$@"
+    fi
+fi
+
+# Checked before setup, which can take minutes. A split may follow the name, as in rows.jsonl@train.
+if [ $# -eq 0 ] || { [ ! -e "$1" ] && [ ! -e "${1%@*}" ]; }; then
     [ $# -eq 0 ] || echo "$task: $1 not found" >&2
     echo "usage: scripts/$task.sh [--gpu] ROWS [key=value ...]" >&2
     exit 2
@@ -25,5 +35,5 @@ quote="'"
 rows=$quote${1//$quote/$quote$quote}$quote
 shift
 
-"$BASH" "$root/scripts/setup.sh"
+"$BASH" "$root/scripts/setup.sh" ${extra[@]+"${extra[@]}"}
 exec "$root/.venv/bin/mmrl" train "$recipe" "data.train=$rows" "$@"

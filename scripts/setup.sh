@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venv and installs mmrl in it; does nothing when that is already done.
-# Usage: [PYTHON=/path/to/python] scripts/setup.sh [dev]
+# gui adds what browser tasks need, Chromium included. dev adds that, and the tools for testing.
+# Usage: [PYTHON=/path/to/python] scripts/setup.sh [gui|dev]
 set -euo pipefail
 
 # Standard output belongs to the command that a calling script runs next.
@@ -58,11 +59,24 @@ pip_install() {
     "$venv/bin/python" -m pip install --disable-pip-version-check "$@"
 }
 
+# The system's own Chromium where there is one or apt can add it, and otherwise Playwright's.
+install_browser() {
+    "$venv/bin/python" -m mmrl.envs.chromium >/dev/null 2>&1 && return
+    echo "setup: installing Chromium"
+    # Ubuntu's package is only a pointer to a snap.
+    if [ "$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then
+        { apt-get update && apt-get install -y chromium fonts-liberation; } || true
+    fi
+    "$venv/bin/python" -m mmrl.envs.chromium >/dev/null 2>&1 || "$venv/bin/python" -m playwright install chromium || true
+    "$venv/bin/python" -m mmrl.envs.chromium || fail "Chromium does not start (see above). Install it, or run:" \
+        "sudo $venv/bin/python -m playwright install-deps chromium"
+}
+
 case "$*" in
     "") extra=base target=. ;;
-    dev) extra=dev target=".[dev]" ;;
+    gui | dev) extra=$1 target=".[$1]" ;;
     *)
-        echo "usage: scripts/setup.sh [dev]"
+        echo "usage: scripts/setup.sh [gui|dev]"
         exit 2
         ;;
 esac
@@ -78,7 +92,7 @@ cd "$root"
 # An editable install records where the checkout is, so moving it counts as a change.
 fingerprint=$({ echo "$root" && cat pyproject.toml constraints/default.txt; } | cksum)
 case "$(cat "$stamp" 2>/dev/null)" in
-    "$fingerprint dev" | "$fingerprint $extra") exit 0 ;;
+    "$fingerprint dev" | "$fingerprint $extra" | "$fingerprint ${extra/base/gui}") exit 0 ;;
 esac
 
 rm -f "$stamp"
@@ -91,4 +105,5 @@ if ! pip_install -c constraints/default.txt -e "$target"; then
         "Python 3.11 on Linux. Falling back to the ranges in pyproject.toml."
     pip_install -e "$target" || fail "pip could not install mmrl (see above)."
 fi
+[ "$extra" = base ] || install_browser
 echo "$fingerprint $extra" >"$stamp"

@@ -169,12 +169,21 @@ def test_image_qa_path_survives_yaml(ready: Machine, name: str) -> None:
     assert yaml.safe_load(rows.removeprefix("data.train=")) == name
 
 
-@pytest.mark.parametrize("task", ["image_qa", "extraction", "grounding"])
+@pytest.mark.parametrize("task", ["image_qa", "extraction", "grounding", "gui_agent", "gui_grounding", "gui_recorded"])
 def test_each_task_launches_its_recipe_or_the_gpu_twin(ready: Machine, task: str) -> None:
     (ready.cwd / "rows").touch()
     for flags, recipe in (([], task), (["--gpu"], f"{task}_gpu")):
         assert ready.run(f"scripts/{task}.sh", *flags, "rows").stdout.splitlines()[1:3] == ["train", recipe]
         assert (REPOSITORY / f"configs/{recipe}.yaml").is_file()
+
+
+@pytest.mark.parametrize("overrides", [[], ["env.options.page=enter-text"]])
+def test_the_gui_agent_needs_no_rows_and_gets_a_browser(ready: Machine, overrides: list[str]) -> None:
+    assert ready.run("scripts/gui_agent.sh", *overrides).stdout.splitlines()[1:] == ["train", "gui_agent", *overrides]
+    assert ready.calls("pip install")[0].endswith(".[gui]")
+    assert ready.calls("-m mmrl.envs.chromium")
+    ready.run("scripts/setup.sh")
+    assert not ready.calls("pip install")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ tensor for each group, with an entry for each scored episode or for each of thei
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from torch import Tensor
 from mmrl.types import Group
 
 Advantage = Callable[[Sequence[Group]], list[Tensor]]
+Compare = Callable[[Tensor], Tensor]
 EPSILON = 1e-6
+INVALID_COST = 0.1  # GiGPO's
 
 
 def over_groups(function: Callable[..., Any]) -> Advantage:
@@ -100,6 +103,46 @@ def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: fl
     return _tensor(advantages[::-1])
 
 
+def gigpo(groups: Sequence[Group], gamma: float = 0.95, compare: Compare = grpo) -> list[Tensor]:
+    """Each step's episode against the others, plus its return against those from the same observation."""
+    advantages = []
+    for group in groups:
+        steps = [step for episode in group.scored for step in episode.steps]
+        costs = _tensor([INVALID_COST * step.invalid for step in steps])
+        totals = _tensor([episode.reward for episode in group.scored for _ in episode.steps])
+        returns = _tensor([value for episode in group.scored for value in discounted(episode.step_rewards, gamma)])
+        advantages.append(compare(totals - costs) + _within([s.state for s in steps], returns - costs, compare))
+    return advantages
+
+
+def ui_s1(groups: Sequence[Group], gamma: float = 0.5, compare: Compare = grpo) -> list[Tensor]:
+    """Each step's reward against all the others, plus its return against those at the same place."""
+    advantages = []
+    for episodes in (group.scored for group in groups):
+        rewards = _tensor([reward for episode in episodes for reward in episode.step_rewards])
+        returns = [v for e in episodes for v in discounted(e.step_rewards, gamma, [s.corrected for s in e.steps])]
+        places = [place for episode in episodes for place in range(len(episode.steps))]
+        advantages.append(compare(rewards) + _within(places, _tensor(returns), compare))
+    return advantages
+
+
+def discounted(rewards: Sequence[float], gamma: float, corrected: Sequence[bool] = ()) -> list[float]:
+    """Each step's return. A corrected step keeps its own reward, and passes nothing to those before it."""
+    returns, following = [], 0.0
+    for reward, cut in reversed(list(zip_longest(rewards, corrected))):
+        returns.append(reward if cut else reward + gamma * following)
+        following = 0.0 if cut else returns[-1]
+    return returns[::-1]
+
+
+def _within(keys: Sequence[Hashable], values: Tensor, compare: Compare) -> Tensor:
+    compared = torch.zeros_like(values)
+    for key in set(keys):
+        alike = [index for index, other in enumerate(keys) if other == key]
+        compared[alike] = compare(values[alike])
+    return compared
+
+
 def _std(values: Tensor) -> float:
     return values.std().item() if len(values) > 1 else 0.0
 
@@ -110,5 +153,5 @@ def _tensor(values: Sequence[float]) -> Tensor:
 
 ADVANTAGES: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (grpo, centred, rloo, ngrpo, lite_ppo, reinforce_pp, bnpo, baseline, spo)
+    for function in (grpo, centred, rloo, ngrpo, lite_ppo, reinforce_pp, bnpo, baseline, spo, gigpo, ui_s1)
 }

@@ -10,7 +10,7 @@ from mmrl.algorithms.aggregations import Aggregation, Selection
 from mmrl.algorithms.losses import LossInputs
 from mmrl.types import Step, Task
 
-Kind = Literal["rollout", "demonstration", "chosen", "rejected"]
+Kind = Literal["rollout", "replayed", "demonstration", "chosen", "rejected"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,3 +74,13 @@ def evenly_split(solved: Sequence[bool], count: int) -> list[int]:
 
 def replay_probabilities(advantages: Sequence[float]) -> list[float]:
     return [abs(advantage) / sum(map(abs, advantages)) for advantage in advantages]
+
+
+def dart_count(rate: float, group_size: int) -> int:
+    """DART: fewer rollouts as a task's success rate passes 0.6. The formula is for groups of 8, and is scaled."""
+    return group_size if rate <= 0.6 else min(group_size, max(2, int((9 / rate - 7) * group_size / 8 + 1e-9)))
+
+
+def horizon(step: int, horizons: Sequence[int], each: int) -> int:
+    """ScalingInter's limit on an episode's length, at a step that counts from 1."""
+    return horizons[min((step - 1) // each, len(horizons) - 1)]

@@ -1,5 +1,6 @@
 """The formulas that decide how much RL leans on demonstrations, or on a reference model."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -16,6 +17,15 @@ def ahpo(group: Group) -> float:
 def decay(step: int, steps: int) -> float:
     """From 1 at the first step to 0 after `steps`."""
     return max(0.0, 1 - (step - 1) / steps)
+
+
+def ramp(step: int, steps: int) -> float:
+    """SPEAR's, from 0 to 1 along half a cosine."""
+    return (1 - math.cos(math.pi * min(step / steps, 1))) / 2
+
+
+def exploration_bonus(actions: int, each: float, step: int, steps: int) -> float:
+    return min(1, each * actions) * (1 - ramp(step, steps))
 
 
 def sasr_probability(norm: float, norm_after_warm_up: float) -> float:

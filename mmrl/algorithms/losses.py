@@ -81,6 +81,27 @@ def bapo_bounds(inputs: LossInputs) -> dict[str, float]:
     return {"low": low, "high": high}
 
 
+def clip_cov(inputs: LossInputs, low: float, high: float, advantage: float, log_prob: float, least: float) -> Tensor:
+    """SPEAR's entropy control: no loss for the few tokens that would make the policy surest fastest."""
+    return clipped(inputs, low, high).masked_fill(_covariances(inputs, low, high, advantage, log_prob) > least, 0)
+
+
+def covariance_bounds(inputs: LossInputs, low: float, high: float) -> dict[str, float]:
+    """A whole update's means, and the covariance that at most 2% of its tokens are above."""
+    means = {"advantage": inputs.advantages.mean().item(), "log_prob": inputs.log_probs.mean().item()}
+    ranked = _covariances(inputs, low, high, **means).sort(descending=True).values
+    first_kept = ranked[int(0.02 * len(ranked))].item()
+    return {**means, "least": max(1.0, first_kept + 1e-3)}  # the margin is for the rounding of another pass
+
+
+def _covariances(inputs: LossInputs, low: float, high: float, advantage: float, log_prob: float) -> Tensor:
+    """Zero where the token is clipped already, or is an outlier."""
+    ratios = inputs.log_ratios.detach().exp()
+    values = (inputs.advantages - advantage) * (inputs.log_probs.detach() - log_prob)
+    is_clipped = inputs.advantages * (ratios - ratios.clamp(low, high)) > 0
+    return values.masked_fill(is_clipped | (values > 40), 0)
+
+
 def _pessimistic(ratios: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
     return torch.maximum(-advantages * ratios, -advantages * ratios.clamp(low, high))
 

@@ -25,6 +25,8 @@ class Objective:
         self._advantage: Callable[[Sequence[Group]], list[list[Sample]]] = self._with_critic
         if self._config.advantage not in ("gae", "none"):
             function = _part("advantage", self._config.advantage, advantages.ADVANTAGES)
+            if function in (advantages.gigpo, advantages.ui_s1):
+                function = partial(function, gamma=self._config.gamma)
             self._advantage = partial(_with_advantages, advantages.over_groups(function))
 
     def prepare(self, groups: Sequence[Group], step: int = 1) -> Batch:
@@ -45,12 +47,9 @@ class Objective:
         samples: list[list[Sample]] = [[] for _ in groups]
         for own, group in zip(samples, groups, strict=True):
             for episode in group.scored:
-                rewards = [step.reward for step in episode.steps]
-                rewards[-1] += episode.reward - sum(rewards)  # scores are paid at the end
-                expected = [values[step.context] for step in episode.steps]
+                rewards, expected = episode.step_rewards, [values[step.context] for step in episode.steps]
                 # With no value for the state after a time limit, the last step is taken to have gone as expected.
-                cut_short = episode.last_observation is not None
-                last = (expected[-1] - rewards[-1]) / self._config.gamma if cut_short else 0.0
+                last = (expected[-1] - rewards[-1]) / self._config.gamma if episode.timed_out else 0.0
                 raw = advantages.gae(rewards, expected, self._config.gamma, self._config.gae_lambda, last).tolist()
                 for step, value, advantage in zip(episode.steps, expected, raw, strict=True):
                     own.append(Sample(group.task, step, advantage=advantage, value=value, target=value + advantage))
@@ -78,11 +77,9 @@ def _with_advantages(advantage: advantages.Advantage, groups: Sequence[Group]) -
 
 
 def _written(group: Group) -> list[Sample]:
-    if group.demonstration is None:
-        return []
     if group.rejected is None:
-        return [Sample(group.task, group.demonstration, "demonstration", weight=group.sft_weight)]
-    return [Sample(group.task, group.demonstration, "chosen"), Sample(group.task, group.rejected, "rejected")]
+        return [Sample(group.task, step, "demonstration", weight=group.sft_weight) for step in group.demonstration]
+    return [Sample(group.task, group.demonstration[0], "chosen"), Sample(group.task, group.rejected, "rejected")]
 
 
 def _terms(config: Config) -> Iterator[LossTerm]:
@@ -105,7 +102,12 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
         "clipped": partial(losses.clipped, dual=algorithm.dual_clip, low=low, high=high),
         "gspo": partial(losses.gspo, low=low, high=high),
         "cispo": partial(losses.cispo, cap=algorithm.ratio_cap),
+        "clip_cov": partial(losses.clip_cov, low=low, high=high),
         "bapo": partial(losses.clipped, dual=algorithm.dual_clip),
+    }
+    calibrations: dict[str, Callable[[losses.LossInputs], dict[str, float]]] = {
+        "bapo": losses.bapo_bounds,
+        "clip_cov": partial(losses.covariance_bounds, low=low, high=high),
     }
     known = {name: getattr(aggregations, name) for name in ("response_mean", "token_mean", "response_sum")}
     known["constant"] = partial(aggregations.constant, max_tokens=config.rollout.max_new_tokens)
@@ -117,7 +119,7 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
         aggregation,
         needs=("advantage",) if algorithm.loss in policy_losses else (),
         selection=partial(aggregations.high_entropy, tokens=tokens, steps=steps) if min(tokens, steps) < 1 else None,
-        calibration=losses.bapo_bounds if algorithm.loss == "bapo" else None,
+        calibration=calibrations.get(algorithm.loss),
     )
     if estimator := {"k2": losses.kl_k2, "k3": losses.kl_k3}.get(algorithm.kl_estimator):
         yield LossTerm("kl", estimator, aggregation, algorithm.kl, needs=("reference",))

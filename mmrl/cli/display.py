@@ -42,6 +42,12 @@ def evaluation_report(result: Result) -> str:
     lines.append(_baseline_line(result["baseline"]))
     lines += [f"{f'pass@{k}':<22} {rate:.3f}" for k, rate in result["pass_at_k"].items()]
     lines += [f"{'Unparsable':<22} {result['unparsable']:.1%}", f"{'Cut off':<22} {result['cut_off']:.1%}"]
+    if "episode_steps" in result:
+        lines.append(
+            f"{'Actions an episode':<22} {result['episode_steps']:.1f}  ({result['invalid_actions']:.1%} invalid)"
+        )
+        lines.append(f"{'Out of steps':<22} {result['timed_out']:.1%}")
+    lines += [f"{'Lost to faults':<22} {result['lost']} tasks, which are not scored"] if result["lost"] else []
     return "\n".join([*lines, f"Predictions are in {_shown(Path(result['predictions']))}"])
 
 
@@ -58,6 +64,13 @@ def check_report(report: Result) -> str:
             shown = ("     -" if scores[kind] is None else f"{scores[kind]:6.3f}" for kind in ("right", "junk"))
             lines.append(f"{name:<21} {' '.join(shown)}")
         lines.append(_baseline_line(report["baseline"]))
+    if episode := report["episode"]:
+        lines += ["", f"An episode of {episode['row']}, played without the model:", f"  {episode['prompt']!r:.300}"]
+        lines += [f"  {s['written']!r:.80}{' (refused)' * s['invalid']}" for s in episode["steps"][:10]]
+        lines.append(
+            f"  It ended in {episode['ending']} at step {len(episode['steps'])}, with the reward {episode['reward']:g}."
+        )
+        lines += [_baseline_line(report["baseline"])] if report["baseline"] and not report["rewards"] else []
     if report["rollouts"]:
         lines += ["", *_rollout_lines(report["rollouts"])]
     lines.append("")

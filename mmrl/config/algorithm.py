@@ -24,6 +24,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "aggregation": "token_mean"},
     "bapo": {"loss": "bapo", "dual_clip": 3, "aggregation": "token_mean"},
     "reinforce_ada": {"advantage": "baseline", "sampling": "ada"},
+    "gigpo": {"advantage": "gigpo", "gamma": 0.95},
+    "ui_s1": {"advantage": "ui_s1", "gamma": 0.5},
+    "arpo": {"successes": 8, "clip_high": 0.3},
+    "spear": {"advantage": "centred", "loss": "clip_cov", "clip_high": 0.28, "self_imitation": 256, "exploration": 0.1},
     "sft": {**_OFFLINE, "sampling": "demonstrations"},
     "dpo": {**_OFFLINE, "sampling": "preferences", "dpo": 1.0, "sft_weight": 0.0},
     "mpo": {**_OFFLINE, "sampling": "preferences", "dpo": 0.8, "bco": 0.2},
@@ -36,20 +40,25 @@ _NOT_FOR_RL = ("demonstrations", "rise", *_PAIRS)
 PARTS = {
     "advantage": (
         *("grpo", "centred", "rloo", "reinforce_pp", "lite_ppo", "ngrpo", "bnpo"),
-        *("spo", "baseline", "gae", "none"),
+        *("spo", "baseline", "gae", "gigpo", "ui_s1", "none"),
     ),
-    "loss": ("clipped", "gspo", "cispo", "bapo", "none"),
+    "loss": ("clipped", "gspo", "cispo", "bapo", "clip_cov", "none"),
     "aggregation": ("response_mean", "token_mean", "response_sum", "constant"),
-    "sampling": ("fresh", "dynamic", "ada", "knapsack", "dump", "spo", *_NOT_FOR_RL),
+    "sampling": ("fresh", "dynamic", "ada", "knapsack", "dump", "spo", "dart", *_NOT_FOR_RL),
     "sft": ("none", "constant", "decay", "ahpo", "sasr", "ghpo"),
 }
+_FOR_RL = (
+    *("aggregation", "sft", "kl", "entropy", "entropy_tokens", "entropy_steps", "care", "replay"),
+    *("horizons", "successes", "self_imitation", "exploration"),
+)
 # Setting one of these keys does nothing, and is refused, unless the part on the right reads it.
 _READERS = {
-    "clip": ("loss", "clipped", "gspo"),
-    "clip_high": ("loss", "clipped", "gspo"),
+    "clip": ("loss", "clipped", "gspo", "clip_cov"),
+    "clip_high": ("loss", "clipped", "gspo", "clip_cov"),
     "dual_clip": ("loss", "clipped", "bapo"),
     "ratio_cap": ("loss", "cispo"),
-    **dict.fromkeys(("gamma", "gae_lambda", "value_weight", "value_clip", "critic_warmup"), ("advantage", "gae")),
+    "gamma": ("advantage", "gae", "gigpo", "ui_s1"),
+    **dict.fromkeys(("gae_lambda", "value_weight", "value_clip", "critic_warmup"), ("advantage", "gae")),
     "rounds": ("sampling", "dynamic", "ada"),
     "sft_steps": ("sft", "decay", "sasr"),
     **dict.fromkeys(("dpo", "bco", "beta"), ("sampling", *_PAIRS)),
@@ -94,6 +103,19 @@ class AlgorithmConfig(Section):
     """Keep samples for this many steps, to take the place of later ones that have no advantage."""
     rounds: Positive = 4
     """The most times that a step samples."""
+
+    horizons: list[Positive] = []
+    """ScalingInter's rising limits on an episode's steps, each held for `horizon_steps` training steps."""
+    horizon_steps: Positive = 100
+    """How long each of `horizons` holds."""
+    successes: Count = 0
+    """ARPO: keep this many successes of each task, to put one in a group that has none."""
+    self_imitation: Count = 0
+    """SPEAR: gather this many samples that did better than their group, and train on them once more."""
+    exploration: Amount = 0.0
+    """SPEAR's bonus for each valid action of an episode, up to 1 in all."""
+    ramp_steps: Positive = 100
+    """The steps over which `self_imitation` comes in. `exploration` fades over twice as many."""
 
     gamma: Share = 0.99
     """The discount from one step of an episode to the next."""
@@ -157,7 +179,7 @@ class AlgorithmConfig(Section):
             yield f"sampling {self.sampling} gives {gives} the loss {self.loss}"
         if self.is_rl == (self.advantage == "none"):
             yield "a policy loss needs an advantage, and an advantage a policy loss"
-        for key in ("aggregation", "sft", "kl", "entropy", "entropy_tokens", "entropy_steps", "care", "replay"):
+        for key in _FOR_RL:
             if not self.is_rl and getattr(self, key) != type(self).model_fields[key].default:
                 yield f"{key} acts on rollouts, and {self.name} trains on none. Set it in a stage of RL"
         if self.advantage in ("spo", "baseline") and self.sampling not in ("spo", "ada") and ":" not in self.sampling:
@@ -180,6 +202,14 @@ class AlgorithmConfig(Section):
             yield "care moves the reference model, so kl would no longer measure distance from the start"
         if self.replay and (self.advantage == "gae" or self.sampling == "dynamic"):
             yield "replay fills the places of samples with no advantage, and gae or dynamic sampling leaves none"
+        if self.successes and (self.sampling in ("dynamic", "spo") or self.sft == "ghpo"):
+            yield "successes are put in groups that all fail, and dynamic, spo and ghpo leave no such group as it is"
+        if self.exploration and self.sampling in ("ada", "spo"):
+            yield f"exploration changes rewards after sampling {self.sampling} has fixed their baseline"
+        if self.horizon_steps != 100 and not self.horizons:
+            yield "horizon_steps does nothing without horizons"
+        if self.ramp_steps != 100 and not (self.self_imitation or self.exploration):
+            yield "ramp_steps does nothing without self_imitation or exploration"
         if self.kl_estimator != "k3" and not self.kl:
             yield "kl_estimator does nothing while kl is 0"
         if not (self.is_rl or self.sft_weight or self.dpo or self.bco):
@@ -187,7 +217,7 @@ class AlgorithmConfig(Section):
 
     @property
     def compares_within_groups(self) -> bool:
-        return self.advantage in ("grpo", "centred", "rloo", "lite_ppo", "ngrpo", "bnpo")
+        return self.advantage in ("grpo", "centred", "rloo", "lite_ppo", "ngrpo", "bnpo", "gigpo", "ui_s1")
 
     def _unread_keys(self) -> Iterator[str]:
         for key, (part, *readers) in _READERS.items():

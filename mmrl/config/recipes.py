@@ -23,7 +23,7 @@ _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _SOURCE_KEYS = ("data.train", "data.eval")
 _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 _TEXT_KEYS = ("data.system_prompt", "data.prompt_template")
-_MAPPING_KEYS = ("data.columns",)
+_MAPPING_KEYS = ("data.columns", "env.options")
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
@@ -55,6 +55,8 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     given = _layer(overrides or {}, Path.cwd(), "")
     if any(given.get(key) is not None for key in _LENGTH_KEYS):
         values = {key: value for key, value in values.items() if key not in _LENGTH_KEYS}
+    if given.get("env.name", values.get("env.name")) != values.get("env.name"):
+        values.pop("env.options", None)  # they were another environment's
     for key in _MAPPING_KEYS:
         if isinstance(values.get(key), Mapping) and isinstance(given.get(key), Mapping):
             given[key] = {**values[key], **given[key]}
@@ -153,8 +155,10 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
     if key == "stages" and isinstance(value, list | tuple):
         return [_anchor_stage(stage, base) for stage in value]
-    if key.startswith("algorithm."):
+    if key.startswith("algorithm.") or key == "env.name":
         return _anchor_code(value, base)
+    if key == "env.options" and isinstance(value, Mapping):
+        return {name: _absolute(item, base) if _names_a_file(item, base) else item for name, item in value.items()}
     if key in _SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
         return _anchor_source(value, base)
     if not isinstance(value, str | os.PathLike):
@@ -162,6 +166,12 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
     is_model_folder = key == "model.name" and (base / Path(value).expanduser()).is_dir()
     is_template_file = key == "data.prompt_template" and str(value).endswith(JINJA_SUFFIXES)
     return _absolute(value, base) if key in _PATH_KEYS or is_model_folder or is_template_file else os.fspath(value)
+
+
+def _names_a_file(value: Any, base: Path) -> bool:
+    if not isinstance(value, str | os.PathLike) or not Path(value).suffix:
+        return False
+    return isinstance(value, os.PathLike) or os.path.isfile(_absolute(value, base))  # noqa: PTH113 - Path's can raise
 
 
 def _anchor_stage(stage: Any, base: Path) -> Any:

@@ -30,6 +30,8 @@ class ModelConfig(Section):
     """How the layers between the vision tower and the language model are trained."""
     tower: Tuning = "frozen"
     """How the vision tower is trained. Only a frozen tower's output is cached."""
+    tower_layers: Positive | None = None
+    """Keep only the tower's first layers, which are cheaper and hold more of where things are. For SmolVLM."""
     lora_rank: Positive = 16
     """The rank of every LoRA layer."""
     lora_alpha: Rate = 32.0
@@ -45,6 +47,8 @@ class ModelConfig(Section):
     def _trains_something(self) -> Self:
         if {self.language, self.connector, self.tower} == {"frozen"}:
             raise ValueError("language, connector and tower are all frozen. Set one to lora or full")
+        if self.tower_layers and self.connector == "frozen":
+            raise ValueError("a shorter tower gives features that the connector has never seen. Set connector to full")
         return self
 
 
@@ -88,7 +92,7 @@ Sources = str | Annotated[list[SourceConfig], Field(min_length=1)] | None
 
 class DataConfig(Reading):
     train: Sources = None
-    """A file, a folder, a `datasets` name, `builtin:digits/train`, or a list of sources."""
+    """A file, a folder, a `datasets` name, `builtin:digits/train`, or a list of sources. An `env` can do without."""
     eval: Sources = None
     """Rows to evaluate on. Without them, a part of `data.train` is held out."""
     demonstrations: str = "auto"
@@ -124,6 +128,53 @@ class DataConfig(Reading):
         """The source with the section's settings where it has none of its own."""
         shared = self.model_dump(include=set(Reading.model_fields))
         return SourceConfig(**shared | source.model_dump(exclude_unset=True))
+
+
+class EnvConfig(Section):
+    name: str | None = None
+    """Where tasks are played: `miniwob`, `web`, a Gymnasium id or `file.py:Class`. Without one, they are questions."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for it."""
+    max_steps: Positive = 15
+    """An episode is cut off after so many actions."""
+    step_rewards: Literal["always", "gated"] = "always"
+    """`gated` pays the steps' own rewards only in an episode that is solved."""
+
+    history: Count | None = 2
+    """How many earlier observations keep their images. `null` keeps all. Text and actions always stay."""
+    syntax: Literal["json", "ui_tars"] = "json"
+    """How actions on a screen are described and demonstrated. Either is understood."""
+    actions: Annotated[list[str], Field(min_length=1)] | None = None
+    """The actions on a screen that are allowed. By default, all that the environment has."""
+    describe_actions: bool = True
+    """List them in the prompt. A model that learns them from demonstrations can do without."""
+    marks: bool = False
+    """Number the controls on each screenshot, so that an action can name one in place of a point."""
+    patches: Count | None = 2
+    """On a recorded episode, the wrong actions that are put right before the next one ends it. `null` has no limit."""
+
+    workers: Annotated[Count, Field(le=1024)] | None = None
+    """Processes, each playing one episode at a time. By default 4, or one an instance. 0 plays in the trainer's."""
+    instances: list[str] = []
+    """Copies of an app, such as their URLs. An episode has one to itself, as the option `instance`."""
+    deterministic: bool = False
+    """Wait for every worker before each round of actions, so that a run can be repeated bit for bit."""
+    deadline: Rate = 60.0
+    """Seconds that a reset or a step may take before its worker is replaced."""
+    start_deadline: Rate = 120.0
+    """Seconds that a worker may take to start."""
+    max_growth_mb: Positive = 1024
+    """A worker whose memory has grown by this much since its first episode is replaced before its next."""
+
+    @model_validator(mode="after")
+    def _can_be_played(self) -> Self:
+        if self.name is None and (self.options or self.instances):
+            raise ValueError("options and instances are for an environment. Name one in env.name")
+        if len(set(self.instances)) < len(self.instances):
+            raise ValueError("an instance is listed twice, so two episodes would share it. List each once")
+        if self.instances and (self.workers or 0) > len(self.instances):
+            raise ValueError(f"{self.workers} workers need as many instances, and there are {len(self.instances)}")
+        return self
 
 
 class RewardConfig(Section):
@@ -250,6 +301,7 @@ class StageConfig(Section):
 class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
+    env: EnvConfig = EnvConfig()
     rewards: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="verifier")]
     """Their weighted sum is the reward. The first one is the score that evaluation reports."""
     algorithm: AlgorithmConfig = AlgorithmConfig.model_validate({})
@@ -260,6 +312,17 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_an_environment(cls, written: Any) -> Any:
+        """It is scored by its success, and with no rows its tasks are seeds."""
+        if not (isinstance(written, dict) and written.get("env", {}).get("name")):
+            return written
+        data = written.get("data", {})
+        if data.get("train") is None:
+            data = data | {"train": "builtin:seeds/train", "eval": data.get("eval") or "builtin:seeds/test"}
+        return {"rewards": ["success"], **written, "data": data}
 
     @field_validator("rewards", mode="before")
     @classmethod

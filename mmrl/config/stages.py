@@ -68,5 +68,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"rollout.group_size is 1, and {algorithm.name} compares a task's rollouts. Raise it, or use spo."
     if algorithm.advantage in ("reinforce_pp", "spo", "gae") and rollout.group_size * rollout.prompts_per_step == 1:
         yield f"The advantage {algorithm.advantage} compares a step's rollouts. Raise rollout.prompts_per_step."
+    if max(algorithm.horizons, default=0) > config.env.max_steps:
+        yield f"algorithm.horizons goes past env.max_steps ({config.env.max_steps}), which evaluation uses. Raise that."
     if algorithm.sampling == "format_preferences" and all(reward.name != "format" for reward in config.rewards):
         yield "specs teaches the form that the reward `format` asks for. Add that to `rewards`."

@@ -29,21 +29,21 @@ def read_demonstrations(
         log.info(f"{len(changed)} of the {len(by_id)} demonstrations are for training rows.")
         return changed, []
 
-    loaded = load_source(config.data.completed(SourceConfig(path=path)))
+    loaded = load_source(config.data.completed(SourceConfig(path=path)), live=config.env.name is not None)
     problems = [problem for problem in loaded.problems if problem.level == "error"]
-    empty = [task for task in loaded.tasks if task.demonstration is None and task.answer is None]
+    empty = [task for task in loaded.tasks if task.demonstration is None and task.answer is None and not task.recording]
     if problems := problems + [task.problem("it has no demonstration and no answer.") for task in empty]:
         raise InputError(f"data.demonstrations:\n{summarise(problems)}")
     if leaked := set(overlapping(held_out, loaded.tasks)):
         log.warning(f"{len(leaked)} demonstrations show a held-out image or prompt, and are left out.")
     shown = {
         question_key(task): replace(
-            task, id=f"shown-{task.id}", demonstration=task.demonstration or as_text(task.answer)
+            task, id=f"shown-{task.id}", demonstration=task.demonstration or as_text(task.answer) or None
         )
         for task in loaded.tasks
         if task not in leaked
     }
-    keys = {task: key for task in train if (key := question_key(task)) in shown}
+    keys = {task: key for task in train if (key := question_key(task)) in shown and not task.recording}
     matched = set(keys.values())
     changed = {task: replace(task, demonstration=shown[key].demonstration) for task, key in keys.items()}
     return changed, [task for key, task in shown.items() if key not in matched]

@@ -80,7 +80,8 @@ def _load_parts(config: Config, split: Split, given: Given) -> _Parts:
     ids: Counter[str] = Counter()
     parts = []
     for source in sources:
-        loaded = load_source(source, given.get(source.path), split=split, with_folder=names[default_name(source)] > 1)
+        with_folder, live = names[default_name(source)] > 1, config.env.name is not None
+        loaded = load_source(source, given.get(source.path), split=split, with_folder=with_folder, live=live)
         parts.append((source, replace(loaded, tasks=with_unique_ids(loaded.tasks, ids))))
     return parts
 

@@ -25,6 +25,7 @@ from mmrl.data.layouts import (
 )
 from mmrl.data.media import ImageFinder, media_kind, without_media
 from mmrl.data.record import Record
+from mmrl.data.recordings import is_recorded, read_recording
 from mmrl.data.templates import load_template
 from mmrl.data.values import as_text, listed, may_mark_thousands, plain, structured, whole_text, with_decimal_point
 from mmrl.errors import InputError, suggest
@@ -52,7 +53,9 @@ class _Keys:
 class TaskMaker:
     """Raises `InputError` at once for a setting that does not fit the source's columns."""
 
-    def __init__(self, reading: Reading, columns: Columns, default_source: str) -> None:
+    def __init__(self, reading: Reading, columns: Columns, default_source: str, live: bool = False) -> None:
+        """`live` rows are played in the recipe's environment, which may supply their prompts."""
+        self._live = live
         self._reading, self._columns, self._default_source = reading, columns, default_source
         self._mapped = {field: fold(column) for field, column in reading.columns.items()}
         for field, column in reading.columns.items():
@@ -74,12 +77,16 @@ class TaskMaker:
             if listed(structured(row.get(key))):
                 raise chat.unreadable(f"`{key}`")
 
+        recording = read_recording(row, finder) if is_recorded(row) else ()
+        is_question = not (recording or self._live)
+        if recording and keys.prompt is None:
+            keys = replace(keys, prompt=row.first(["task_prompt"]))
         turns, reply = self._conversation(row, layout, keys, finder)
         images = chat.mark_slots(turns, finder.images(_value(row, keys.images)), layout.markers)
         reply, boxes, box_verifier = ground(row.get("objects"), turns, reply, images)
         if self._template:
             turns[-1].text = self._template.render(turns[-1].text, keys.prompt, row)
-        if keys.prompt is None and (not self._template or "prompt" in self._shown):
+        if is_question and keys.prompt is None and (not self._template or "prompt" in self._shown):
             if (key := self._mapped.get("prompt", "prompt")) in row:
                 raise InputError(f"`{key}` is empty. Give text, or set data.prompt_template.")
             names = ", ".join(map(str, row.fields))
@@ -89,12 +96,13 @@ class TaskMaker:
         if reading.system_prompt and not any(turn.role == "system" for turn in turns):
             turns.insert(0, Message("system", whole_text(reading.system_prompt)))
         *history, prompt = chat.observations(turns, images)
-        if not prompt.images and not prompt.text.strip():
+        if is_question and not prompt.images and not prompt.text.strip():
             raise InputError("the prompt is empty. Give text or an image.")
 
         label = _value(row, keys.label)
         verifier = self._verifier(row) or (box_verifier if label is None else None)
-        warnings = [*self._unseen_media(row, keys, bool(images)), *self._doubts(row, keys, [*history, prompt])]
+        warnings = [*self._unseen_media(row, keys, bool(images))] if is_question else []
+        warnings += self._doubts(row, keys, [*history, prompt])
         if record.decimal_comma and verifier not in _PAIR_VERIFIERS:
             label, reply = (_read_number(value, warnings) for value in (label, reply))
         answer, demonstration = _answer(boxes if label is None else label, keys.label, reply)
@@ -108,6 +116,9 @@ class TaskMaker:
             source=self._text(row, "source", *SOURCE_KEYS) or self._default_source,
             demonstration=self._text(row, "demonstration") or demonstration,
             history=tuple(history),
+            env="recorded" if recording else "live" if self._live else "question",
+            recording=recording,
+            seed=_seed(row.get("seed")) if self._live else 0,
             columns=_kept_columns(record, verifier not in _PAIR_VERIFIERS),
             origin=record.origin,
             row=record.row,
@@ -203,6 +214,12 @@ def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Tas
 
 def _value(row: Row, key: str | None) -> Any:
     return None if key is None else row.get(key)
+
+
+def _seed(value: Any) -> int:
+    if not (found := re.fullmatch(r"\s*(\d{0,18})(?:[.,]0+)?\s*", as_text(value))):
+        raise InputError(f"the seed is {value!r:.40}. Give a whole number from 0 up.")
+    return int(found[1] or 0)
 
 
 def _both_chats(prompt: Any, completion: Any) -> bool:

@@ -9,22 +9,21 @@ from typing import Any, Literal
 
 from mmrl.config.recipes import BUILTIN, FROM_PYTHON
 from mmrl.config.schema import SourceConfig
+from mmrl.data.built_in import built_in_records
 from mmrl.data.columns import Columns
-from mmrl.data.digits import SPLITS, digit_tasks
 from mmrl.data.layouts import LAYOUTS
 from mmrl.data.media import stow
 from mmrl.data.readers import read_records
 from mmrl.data.record import Record
 from mmrl.data.rows import TaskMaker, with_verifier
 from mmrl.data.split import FileName
-from mmrl.errors import InputError, Problem, suggest
+from mmrl.errors import InputError, Problem
 from mmrl.rewards.verifiers import infer_verifier
 from mmrl.types import Task
 
 Split = Literal["train", "eval"]
 Rows = Iterable[Mapping[str, Any]]
 
-_BUILTINS = {f"{BUILTIN}digits/{split}": split for split in SPLITS}
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+(?=@|$)")
 
 
@@ -37,11 +36,17 @@ class Loaded:
 
 
 def load_source(
-    source: SourceConfig, rows: Rows | None = None, *, split: Split = "train", with_folder: bool = False
+    source: SourceConfig,
+    rows: Rows | None = None,
+    *,
+    split: Split = "train",
+    with_folder: bool = False,
+    live: bool = False,
 ) -> Loaded:
     """A bad row becomes a `Problem`. Only a source that cannot be read, or a wrong setting, raises `InputError`.
 
     `rows` stand in for the source's path. `with_folder` tells it from another file of the same name.
+    `live` says that the recipe has an environment to play them in.
     """
     records, problems = _read(source.path, rows, split)
     if with_folder and Path(source.path).is_file():
@@ -53,7 +58,7 @@ def load_source(
         return Loaded([], problems, count, [])
     title, name = _title(source.path, with_folder), FileName(default_name(source, with_folder))
     try:
-        maker = TaskMaker(source, Columns([record.fields for record in records]), name)
+        maker = TaskMaker(source, Columns([record.fields for record in records]), name, live)
     except InputError as error:
         raise InputError(f"{title}: {error}") from None
     tasks = _tasks(maker, records, problems)
@@ -90,7 +95,7 @@ def with_unique_ids(tasks: list[Task], uses: Counter[str]) -> list[Task]:
 def _title(path: str, with_folder: bool) -> str:
     if path.startswith(FROM_PYTHON):
         return "The rows from Python"
-    return "/".join(Path(path).parts[-2 if with_folder or path in _BUILTINS else -1 :])
+    return "/".join(Path(path).parts[-2 if with_folder or path.startswith(BUILTIN) else -1 :])
 
 
 def _read(path: str, rows: Rows | None, split: Split) -> tuple[list[Record], list[Problem]]:
@@ -98,22 +103,12 @@ def _read(path: str, rows: Rows | None, split: Split) -> tuple[list[Record], lis
         raise InputError(f"The rows of data.{split} were passed from Python. Pass them again, or name a file of them.")
     builtin = rows is None and path.startswith(BUILTIN)
     records, problems = [], []
-    for item in _builtin(path) if builtin else read_records(path if rows is None else rows, split_hint=split):
+    for item in built_in_records(path) if builtin else read_records(path if rows is None else rows, split_hint=split):
         if isinstance(item, Problem):
             problems.append(item)
         else:
             records.append(replace(item, fields=stow(item.fields, item.origin)))
     return records, problems
-
-
-def _builtin(name: str) -> Iterator[Record]:
-    """As records, so that settings such as a system prompt apply to them too."""
-    if name not in _BUILTINS:
-        raise InputError(f"There is no data set {name}. {suggest(name, _BUILTINS)}")
-    for row, task in enumerate(digit_tasks(_BUILTINS[name]), start=1):
-        fields = {key: getattr(task, key) for key in ("id", "answer", "verifier", "source")}
-        fields |= {"prompt": task.prompt.text, "images": [image.source for image in task.images]}
-        yield Record(fields, row, task.id, Path())
 
 
 def _tasks(maker: TaskMaker, records: list[Record], problems: list[Problem]) -> list[Task]:
@@ -157,7 +152,7 @@ def _notes(maker: TaskMaker, source: SourceConfig, tasks: list[Task], inferred: 
         yield "read in " + " and in ".join(f"{owner} layout" for owner, _ in maker.layouts.most_common())
     if "answer" not in source.columns and set(maker.label_keys) - {"answer"}:
         yield "took the answers from " + " and ".join(f"`{key}`" for key, _ in maker.label_keys.most_common())
-    if tasks and all(task.answer is None for task in tasks):
+    if tasks and all(task.answer is None and task.env == "question" for task in tasks):
         yield "found no answers. If a column holds them, set data.columns.answer"
     if inferred:
         (name, count), *others = inferred.most_common()

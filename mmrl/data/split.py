@@ -89,7 +89,7 @@ def overlapping(train: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
 
 def question_key(task: Task) -> Hashable:
     """Equal for tasks that show the same images and text."""
-    return tuple(map(_image_key, task.images)), tuple(turn.text for turn in task.turns)
+    return tuple(map(_image_key, task.images)), tuple(turn.text for turn in task.turns), task.seed
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
@@ -99,8 +99,10 @@ def fingerprint(tasks: Sequence[Task]) -> str:
         turns = [[turn.role, *(p.text if isinstance(p, Text) else None for p in turn.parts)] for turn in task.turns]
         source = None if isinstance(task.source, FileName) else task.source
         # A table writes an absent value as an empty cell, where JSON leaves the key out.
-        columns = {fold(k): v for k, v in task.columns.items() if v is not None and fold(k) not in IMAGE_KEYS}
+        naming_files = (*IMAGE_KEYS, "steps") if task.recording else IMAGE_KEYS
+        columns = {fold(k): v for k, v in task.columns.items() if v is not None and fold(k) not in naming_files}
         labels = plain([task.answer, task.verifier, task.demonstration, task.spatial, columns], _type_name)
+        labels += [(step.observation.text, repr(step.command)) for step in task.recording]
         content = [task.id, turns, [_image_key(image) for image in task.images], source, labels]
         digest.update(json.dumps(content, sort_keys=True).encode())
     return digest.hexdigest()
@@ -113,7 +115,8 @@ def _type_name(value: Any) -> str:
 
 def _content(task: Task) -> list[str]:
     images = [_image_key(image) for image in task.images]
-    return images or ["\n".join(turn.text for turn in task.turns if turn.role != "system")]
+    text = "\n".join(turn.text for turn in task.turns if turn.role != "system")
+    return images or [f"{text}\nseed {task.seed}" if task.env == "live" else text]
 
 
 def _image_key(image: Image) -> str:

@@ -1,22 +1,57 @@
 """What an environment is."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
-from mmrl.types import Action, Ending, Observation, Task
+from mmrl.modalities.commands import SCREEN_ACTIONS, Actions
+from mmrl.types import Action, Command, Ending, Task
 
 
 @dataclass(frozen=True)
 class Transition:
-    """The answer to an action: the next observation, or how the episode ended. A time limit gives both."""
+    """The answer to an action: the next observation, or how the episode ended.
 
-    observation: Observation | None = None
+    `ending` is `success`, `failure`, or `cut_off` for a time limit of the environment's own.
+    """
+
+    observation: Any = None
     reward: float = 0.0
-    ending: Ending | None = None
+    ending: Ending | str | None = None
+    correction: Command | str | None = None  # an action that the policy's history shows in place of its own
 
 
-class Env(Protocol):
-    def reset(self, task: Task) -> Observation:
-        """Start an episode. The start depends on the task alone, so that a group's members share it."""
+class Env:
+    """Subclass it, and name it in a recipe as `env: file.py:Class`. `env.options` go to the constructor.
 
-    def step(self, action: Action) -> Transition: ...
+    An observation is text, an `Image`, a `Screenshot`, a PIL image, or a list of those. An instance plays one
+    episode at a time, and may be replaced between any two.
+    """
+
+    actions: Actions = SCREEN_ACTIONS
+    """What the policy may do on a `Screenshot`: `{name: {argument: kind}}`."""
+
+    def reset(self, task: Task) -> Any:
+        """The first observation, which the task's prompt follows. It must depend on the task alone, seed included."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method reset(task).")
+
+    def step(self, action: Action) -> Transition:
+        """Carry out `action.command` on a screen, or else `action.text`. Raise `InvalidAction` to refuse it."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method step(action).")
+
+    def refused(self, reason: str) -> Transition:
+        """What follows an action that could not be read, or that `step` refused."""
+        return Transition(f"Invalid action. {reason}")
+
+    def solved(self) -> bool:
+        """Whether the task is done. It is asked after `reset`, to find tasks that need no action."""
+        return False
+
+    def expert(self) -> Command | str | None:
+        """A right action for now, if one is known. Demonstrations are made of these."""
+        return None
+
+    def end(self) -> None:
+        """Called after each episode, however it ended, unless its worker was killed."""
+
+    def close(self) -> None:
+        """Called when the instance is no longer needed."""

@@ -72,6 +72,12 @@ def content_digest(source: ImageSource) -> str:
     return _once(_digest, source)
 
 
+def png_bytes(image: PIL.Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
 def pad_to_ratio(image: PIL.Image.Image, max_ratio: float, max_side: int) -> PIL.Image.Image:
     """Pads a thin image on the right or at the bottom until long side / short side <= `max_ratio`.
 

@@ -91,22 +91,27 @@ class Encoder:
 
     def to_pixels(self, context: Context, text: str) -> str:
         """A response, with its boxes and points in pixels of the first image."""
-        return self._frame(context.media[0].image).to_pixels(text) if context.media else text
+        return self.frame(context.media[0].image).to_pixels(text) if context.media else text
 
     def to_model(self, context: Context, text: str, spatial: bool) -> str:
         """A demonstration, with its boxes and points in the model's frame."""
-        return self._frame(context.media[0].image).to_model(text, tagged_only=not spatial) if context.media else text
+        return self.frame(context.media[0].image).to_model(text, tagged_only=not spatial) if context.media else text
 
-    def _frame(self, image: Image) -> Frame:
+    @property
+    def unit(self) -> str:
+        """What the model's coordinates count, in words."""
+        return f"on a scale of 0 to {scale}" if isinstance(scale := self._family.coordinates, int) else "in pixels"
+
+    def frame(self, image: Image) -> Frame:
         return self._family.frame(image_size(image.source), self._vision.layout(image).grid)
 
     def _in_model_frame(self, turn: Observation, image: Image, spatial: bool) -> Observation:
         """A prompt's numbers may mean anything, so only those tagged as a box or a point are converted."""
 
         def convert(text: str) -> str:
-            if spatial and isinstance(scale := self._family.coordinates, int):
-                text = _IN_PIXELS.sub(f"on a scale of 0 to {scale}", text)
-            return self._frame(image).to_model(text, tagged_only=not (spatial and turn.role == "assistant"))
+            if spatial and isinstance(self._family.coordinates, int):
+                text = _IN_PIXELS.sub(self.unit, text)
+            return self.frame(image).to_model(text, tagged_only=not (spatial and turn.role == "assistant"))
 
         return replace(turn, parts=tuple(Text(convert(p.text)) if isinstance(p, Text) else p for p in turn.parts))
 

@@ -72,6 +72,8 @@ def _family(model: Any, processor: Any, config: ModelConfig, max_pixels: int | N
     family = FAMILIES[model.config.model_type](model, processor, max_pixels)
     if config.coordinates != "auto":
         family.coordinates = config.coordinates
+    if config.tower_layers:
+        family.shorten_tower(config.tower_layers)
     return family
 
 

@@ -86,7 +86,8 @@ class VerifierReward:
 
     def check(self, task: Task) -> None:
         if task.answer is None:
-            raise InputError("there is no `answer`. Add one, or give a reward that needs none.")
+            other = "give a reward that needs none" if task.env == "question" else "set rewards=[success]"
+            raise InputError(f"there is no `answer`. Add one, or {other}.")
         if (kind := self.kind(task)) not in VERIFIERS:
             raise InputError(f"there is no verifier {kind}. {suggest(kind, VERIFIERS)}")
         try:

@@ -48,7 +48,7 @@ def label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]
 
 def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[dict[str, dict[str, float | None]], list[Problem]]:
     """Each reward's mean on the right answer and on its best-paid junk, and what those show."""
-    if not tasks:
+    if not (tasks := [task for task in tasks if task.env == "question"]):  # the others are tried on real episodes
         return {}, []
     tasks = sample(tasks, PROBED_TASKS, "probe")
     right = {task: scorer.right_answer(task) for task in tasks if task.answer is not None}

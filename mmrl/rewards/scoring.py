@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mmrl.config.schema import Config
@@ -9,6 +10,7 @@ from mmrl.errors import InputError, RunError
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
 from mmrl.rewards.functions import Failure, Outcome
+from mmrl.rewards.shaping import RETURN
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
 
@@ -31,11 +33,19 @@ class Scorer:
             if digest:
                 self.digests[name] = digest
         self.main = next(iter(self.rewards))
-        self._success = config.rewards[0].success
+        self._success, self._gated = config.rewards[0].success, config.env.step_rewards == "gated"
+        if self._gated and RETURN in self.rewards:
+            raise InputError(
+                "rewards: return pays the steps' rewards always, and env.step_rewards is gated. Use success."
+            )
 
     def check(self, task: Task) -> None:
         """Raises `InputError` if the task could never be scored."""
-        for reward in self.rewards.values():
+        needs = {"success": ("live", "recorded"), RETURN: ("live", "recorded"), "matched": ("recorded",)}
+        for name, reward in self.rewards.items():
+            if task.env not in needs.get(name, [task.env]):
+                remedy = "Give rows of recorded `steps`" + ("" if name == "matched" else ", or set env")
+                raise InputError(f"the reward {name} has no episode to judge. {remedy}.")
             reward.check(task)
 
     def verifier(self, task: Task) -> Verifier | None:
@@ -79,9 +89,11 @@ class Scorer:
         for episode in episodes:
             if episode.ending is not Ending.LOST and not episode.scores:
                 episode.lose(f"every reward returned None for {episode.task.name}.")
-            episode.reward = sum(step.reward for step in episode.steps) + sum(
-                weight * episode.scores.get(name, 0.0) for name, weight in self._weights.items()
-            )
+            if self._gated and not episode.solved:
+                episode.steps = [replace(step, reward=0.0) for step in episode.steps]
+            episode.reward = sum(weight * episode.scores.get(name, 0.0) for name, weight in self._weights.items())
+            if RETURN not in self.rewards:  # which has counted them already
+                episode.reward += sum(step.reward for step in episode.steps)
             if episode.ending is Ending.FAILURE and episode.solved:
                 episode.ending = Ending.SUCCESS
 

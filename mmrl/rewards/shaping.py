@@ -1,10 +1,25 @@
-"""Built-in rewards that shape how the policy answers. They are listed after the reward for being right."""
+"""Built-in rewards that need no label: those that an environment decides, and those that shape how to answer."""
 
 import zlib
 from collections.abc import Callable
 
 from mmrl.rewards.parsing import well_formed
-from mmrl.types import Episode
+from mmrl.types import Ending, Episode
+
+RETURN = "return"
+
+
+def success(episode: Episode) -> float:
+    return float(episode.ending is Ending.SUCCESS)
+
+
+def episode_return(episode: Episode) -> float:
+    return sum(step.reward for step in episode.steps)
+
+
+def matched(episode: Episode) -> float:
+    """The share of a recording's steps at which the policy did what was recorded."""
+    return sum(not step.corrected for step in episode.steps) / max(len(episode.task.recording), len(episode.steps))
 
 
 def format_reward(response: str, *, style: str = "think_answer", think_opened: bool = False) -> float:
@@ -17,7 +32,8 @@ def overlong(episode: Episode, *, max_tokens: int, buffer: int | None = None, fa
     buffer = max(1, max_tokens // 5) if buffer is None else buffer
     if not 0 < buffer <= max_tokens:
         raise ValueError(f"buffer is {buffer}. Give a number of tokens from 1 to {max_tokens}.")
-    return min(0.0, -factor * (min(episode.tokens, max_tokens) - (max_tokens - buffer)) / buffer)
+    longest = max(len(step.action.tokens) for step in episode.steps)
+    return min(0.0, -factor * (min(longest, max_tokens) - (max_tokens - buffer)) / buffer)
 
 
 def laser(episode: Episode, *, max_tokens: int, length: int | None = None, bonus: float = 0.5) -> float:
@@ -36,6 +52,9 @@ def noise(response: str) -> float:
 
 
 SHAPING: dict[str, Callable[..., float]] = {
+    "success": success,
+    RETURN: episode_return,
+    "matched": matched,
     "format": format_reward,
     "overlong": overlong,
     "laser": laser,

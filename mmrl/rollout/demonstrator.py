@@ -1,12 +1,15 @@
 """Writes a task's demonstration as the tokens that the policy would have sampled."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mmrl.config.schema import Config
+from mmrl.data.values import structured
 from mmrl.modalities.coordinates import write_shapes
-from mmrl.models.encoder import Encoder
 from mmrl.rewards.scoring import Scorer
-from mmrl.types import Context, Step, Task
+from mmrl.rollout.player import Player, Script
+from mmrl.types import Context, Ending, Episode, Step, Task
 
 # A label shows no reasoning, so a style that wants some gets an empty block.
 _STYLES = {
@@ -18,14 +21,36 @@ _STYLES = {
 
 
 class Demonstrator:
-    def __init__(self, encoder: Encoder, scorer: Scorer, config: Config, tasks: Sequence[Task]) -> None:
-        self._encoder, self._scorer = encoder, scorer
-        setting, any_written = config.data.demonstrations, any(task.demonstration for task in tasks)
+    def __init__(self, player: Player, scorer: Scorer, config: Config, tasks: Sequence[Task]) -> None:
+        self._player, self._encoder, self._scorer = player, player.encoder, scorer
+        setting, any_written = config.data.demonstrations, any(task.demonstration or task.recording for task in tasks)
         self.from_labels = setting == "labels" or (setting == "auto" and not any_written)
         self._form = "{}"
         for options in (reward.options for reward in config.rewards if reward.name == "format"):
             self._form = _STYLES[options.get("style", "think_answer")]
             self._form = self._form.removeprefix("<think>") if options.get("think_opened") else self._form
+
+    def has(self, task: Task) -> bool:
+        """A live environment's expert takes the place of a label."""
+        if task.env == "question":
+            return bool(self.text(task))
+        return bool(task.demonstration or task.recording) or (self.from_labels and self._player.worlds.offer.has_expert)
+
+    def steps(self, task: Task, context: Context | None = None) -> tuple[Step, ...]:
+        """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""
+        if not self.has(task):
+            return ()
+        if task.env == "question":
+            return (step,) if (step := self.step(task, context)) else ()
+        (episode,) = self.play([task])
+        if episode.ending is Ending.LOST:
+            return ()
+        first, *rest = episode.steps
+        return (replace(first, context=context) if context and context.key == first.context.key else first, *rest)
+
+    def play(self, tasks: Sequence[Task], quiet: bool = False) -> list[Episode]:
+        """For tasks that have an environment."""
+        return self._player.follow(tasks, list(map(_script, tasks)), quiet)
 
     def text(self, task: Task, formatted: bool = True) -> str | None:
         """In the user's pixels. Not `formatted`, it is the bare label."""
@@ -38,8 +63,17 @@ class Demonstrator:
         return self._form.format(label) if formatted else label
 
     def step(self, task: Task, context: Context | None = None, text: str | None = None) -> Step | None:
-        """Given the `context` of the task's rollouts, it shares their prompt in training."""
+        """The demonstration of a question, or else `text`."""
         if (text := text or self.text(task)) is None:
             return None
         context = context or self._encoder.task_context(task)
         return Step(context, self._encoder.write(self._encoder.to_model(context, text, task.spatial)))
+
+
+def _script(task: Task) -> Script | None:
+    """A list of actions, or one a line."""
+    if task.recording or not task.demonstration:
+        return None
+    if isinstance(listed := structured(task.demonstration), list) and listed:
+        return [action if isinstance(action, str) else json.dumps(action) for action in listed]
+    return [line.strip() for line in task.demonstration.splitlines() if line.strip()]

@@ -1,85 +1,58 @@
-"""Plays episodes: the policy acts in a batch of environments until every one has ended."""
+"""Has the policy play groups of episodes, and scores them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
-from mmrl.envs.base import Env
-from mmrl.envs.question import Question
-from mmrl.errors import InputError
 from mmrl.models.encoder import Encoder
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
+from mmrl.rollout.player import Play, Player
 from mmrl.rollout.sampler import Request, Sampler
 from mmrl.seeds import derive_seed
-from mmrl.types import Context, Episode, Group, Step, Task
+from mmrl.types import Action, Episode, Group, Task
 
-
-@dataclass
-class _Play:
-    """An episode in progress."""
-
-    episode: Episode
-    env: Env
-    context: Context
-    seed: int | None
-
-    def request(self) -> Request:
-        turn = len(self.episode.steps)
-        return Request(self.context, None if self.seed is None else derive_seed(self.seed, turn))
+Each = int | Sequence[int]  # one number for all tasks, or one for each
 
 
 @dataclass(frozen=True)
 class Driver:
-    encoder: Encoder
+    player: Player
     sampler: Sampler
     scorer: Scorer
     damaged: DamagedImages = field(default_factory=DamagedImages)
-    envs: Mapping[str, Callable[[], Env]] = field(default_factory=lambda: {"question": Question})
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.player.encoder
 
     def play(
-        self, tasks: Sequence[Task], size: int | Sequence[int], seed: int | None, progress: float | None = None
+        self, tasks: Sequence[Task], size: Each, seed: int | None, progress: float | None = None, limit: Each = ()
     ) -> list[Group]:
-        """A scored group of `size` episodes for each task. Without a seed, the policy acts greedily."""
-        groups = self.play_unscored(tasks, size, seed)
+        """A scored group of `size` episodes for each task, of at most `limit` steps or else `env.max_steps`.
+
+        Without a seed, the policy acts greedily.
+        """
+        groups = self.play_unscored(tasks, size, seed, limit)
         self.scorer.score([episode for group in groups for episode in group.episodes], progress)
         return groups
 
-    def play_unscored(self, tasks: Sequence[Task], size: int | Sequence[int], seed: int | None) -> list[Group]:
-        sizes = [size] * len(tasks) if isinstance(size, int) else size
+    def play_unscored(self, tasks: Sequence[Task], size: Each, seed: int | None, limit: Each = ()) -> list[Group]:
+        sizes, limits = (
+            [value] * len(tasks) if isinstance(value, int) else value
+            for value in (size, limit or self.player.worlds.config.max_steps)
+        )
         groups = [Group(task, [Episode(task) for _ in range(n)]) for task, n in zip(tasks, sizes, strict=True)]
-        start = cache(self.encoder.start)  # equal observations get one context, and so share it
         plays = []
-        for slot, group in enumerate(groups):
-            task, damage = group.task, self.damaged.find(group.task)
-            for member, episode in enumerate(group.episodes):
-                if damage:
+        for slot, (group, steps) in enumerate(zip(groups, limits, strict=True)):
+            if damage := self.damaged.find(group.task):
+                for episode in group.episodes:
                     episode.lose(damage)
-                    continue
-                env = self.envs[task.env]()
-                try:
-                    context = start(*task.history, env.reset(task), spatial=task.spatial)
-                except InputError as error:
-                    raise InputError(f"{task.name}: {error}") from error
-                # The slot tells apart two draws of one task in the same step.
-                own_seed = None if seed is None else derive_seed(seed, slot, task.id, member)
-                plays.append(_Play(episode, env, context, own_seed))
-        while plays:
-            plays = self._take_turn(plays)
+            # The slot tells apart two draws of one task in the same step.
+            seeds = (None if seed is None else derive_seed(seed, slot, group.task.id, n) for n in range(sizes[slot]))
+            plays.append([Play(episode, steps, own) for episode, own in zip(group.scored, seeds, strict=False)])
+        self.player.play(plays, self._sample)
         return groups
 
-    def _take_turn(self, plays: Sequence[_Play]) -> list[_Play]:
-        """One step of every episode. Returns those that go on."""
-        going = []
-        for play, action in zip(plays, self.sampler.sample([play.request() for play in plays]), strict=True):
-            episode, outcome = play.episode, play.env.step(action)
-            episode.steps.append(Step(play.context, action, outcome.reward))
-            if outcome.ending is not None:
-                episode.ending, episode.last_observation = outcome.ending, outcome.observation
-                spatial = episode.task.spatial
-                episode.response = self.encoder.to_pixels(play.context, action.text) if spatial else action.text
-            else:
-                assert outcome.observation is not None, "a step must end the episode or give an observation"
-                play.context = self.encoder.extend(play.context, action, outcome.observation)
-                going.append(play)
-        return going
+    def _sample(self, plays: Sequence[Play]) -> list[Action]:
+        seeds = (None if play.seed is None else derive_seed(play.seed, play.turn) for play in plays)
+        return self.sampler.sample([Request(p.transcript.context, seed) for p, seed in zip(plays, seeds, strict=True)])

@@ -1,6 +1,5 @@
 """A checkpoint holds all that a run needs to go on, as safetensors and JSON. Nothing is pickled."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,9 @@ from mmrl.errors import RunError
 from mmrl.models.policy import Policy
 from mmrl.runs import files, identity
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.state import read_state, write_state
 
 WEIGHTS, OPTIMIZER, REFERENCE = "weights.safetensors", "optimizer.safetensors", "reference.safetensors"
-STATE = "state.json"
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,12 @@ class Checkpoint:
             draft.mkdir()
             for name, tensors in ((WEIGHTS, self.weights), (OPTIMIZER, self.optimizer), (REFERENCE, self.reference)):
                 save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, draft / name)
-            (draft / STATE).write_text(json.dumps(self.state), encoding="utf-8")
+            write_state(draft, self.state)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         weights, optimizer, reference = (read_tensors(path, name) for name in (WEIGHTS, OPTIMIZER, REFERENCE))
-        return cls(weights, optimizer, reference, files.read_json(path / STATE))
+        return cls(weights, optimizer, reference, read_state(path))
 
 
 def read_tensors(checkpoint: Path, name: str) -> dict[str, Tensor]:

@@ -39,6 +39,7 @@ def export(folder: RunFolder, out: Path, step: int) -> None:
         "coordinates": family.coordinates,
         "prompting": folder.manifest()["prompting"],
         "rollout": config.rollout.model_dump(mode="json"),
+        "env": config.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
     }
     with files.atomically(out.resolve()) as draft:
         policy.model.save_pretrained(draft)
@@ -50,4 +51,5 @@ def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Confi
     """Settings that run an export as it was trained."""
     values = {"model.name": str(path), "model.device": device, "data.max_pixels": manifest["max_pixels"]}
     values["model.coordinates"] = manifest["coordinates"]
-    return build_config(values | {f"rollout.{key}": value for key, value in manifest["rollout"].items()}).untrainable()
+    values |= {f"{section}.{key}": value for section in ("rollout", "env") for key, value in manifest[section].items()}
+    return build_config(values).untrainable()

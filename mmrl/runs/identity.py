@@ -19,6 +19,7 @@ FREE_KEYS = (
     "rollout.batch_size",
     "model.device",
     "data.cache_mb",
+    *(f"env.{key}" for key in ("workers", "instances", "deterministic", "deadline", "start_deadline", "max_growth_mb")),
     "eval.every",
     "checkpoint.every",
     "checkpoint.keep",
@@ -30,7 +31,7 @@ _LOCATION_KEYS = ("model.name", "model.adapter", "data.train", "data.eval", "dat
 _CODE_FOLDER = re.compile(r'"/[^"]*/(?=[^/"]+\.py:)')
 
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
-DEMONSTRATIONS, PART = "demonstrations", "part:"
+DEMONSTRATIONS, PART, ENV = "demonstrations", "part:", "environment"
 _MEANINGS = {
     DEMONSTRATIONS: "the demonstrations (data.demonstrations)",
     MODEL: "the starting weights (model.name, model.adapter)",
@@ -49,8 +50,13 @@ def _binding(config: Config) -> dict[str, Any]:
     for key, value in values.items():  # code and demonstrations are compared by fingerprint too
         values[key] = json.loads(_CODE_FOLDER.sub('"', json.dumps(value)))
     values["data.demonstrations"] = Path(values["data.demonstrations"]).name
+    values["env.options"] = {key: _file_name(value) for key, value in values["env.options"].items()}
     weights = [source.weight for source in config.data.sources("train")]
     return {**values, "the weighting of data.train": weights if any(weights) else None}
+
+
+def _file_name(option: Any) -> Any:
+    return Path(option).name if isinstance(option, str) and option.startswith("/") and Path(option).suffix else option
 
 
 def changed_content(folder: RunFolder, fingerprints: Mapping[str, str]) -> list[str]:

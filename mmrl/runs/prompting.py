@@ -11,6 +11,7 @@ from mmrl.config.recipes import FROM_PYTHON, JINJA_SUFFIXES
 from mmrl.config.schema import Config, SourceConfig
 from mmrl.data.loading import load_source
 from mmrl.errors import InputError
+from mmrl.modalities.commands import Actions
 from mmrl.text_files import read_text
 from mmrl.types import Task
 
@@ -22,9 +23,10 @@ class Prompting:
     is_jinja: bool
     columns: Sequence[str]  # those that the template shows
     spatial: bool
+    actions: Actions | None = None  # those on a screen, if it trained in an environment
 
     @classmethod
-    def of(cls, config: Config, tasks: Sequence[Task]) -> "Prompting":
+    def of(cls, config: Config, tasks: Sequence[Task], actions: Actions) -> "Prompting":
         """With several sources, the first one's template; and a system prompt only if all tasks share it."""
         template = config.data.sources("train")[0].prompt_template
         is_jinja = bool(template and template.endswith(JINJA_SUFFIXES))
@@ -36,15 +38,17 @@ class Prompting:
             is_jinja=is_jinja,
             columns=sorted(shown.intersection(map(str.lower, tasks[0].columns)) - {"prompt"}),
             spatial=all(task.spatial for task in tasks),
+            actions=None if all(task.env == "question" for task in tasks) else actions,
         )
 
-    def task(self, row: Mapping[str, Any]) -> Task:
+    def task(self, row: Mapping[str, Any], live: bool = False) -> Task:
         """A row of `prompt`, `images` and other columns, read as a training row was."""
         if missing := sorted(set(self.columns).difference(map(str.lower, row))):
             raise InputError(f"The run's prompt template shows {missing[0]}. Pass it, as {missing[0]}=...")
         used = {"prompt", "images", "system", *re.findall(r"\w+", (self.template or "").lower())}
         if unused := [key for key in row if key.lower() not in used]:
-            raise InputError(f"{unused[0]} is no argument of `answer`, and the run's template does not show it.")
+            method = "reset" if live else "answer"
+            raise InputError(f"{unused[0]} is no argument of `{method}`, and the run's template does not show it.")
         with TemporaryDirectory() as folder:
             template = self.template
             if self.is_jinja and template is not None:
@@ -57,7 +61,7 @@ class Prompting:
                 prompt_template=template,
                 spatial=self.spatial,
             )
-            loaded = load_source(source, [row])
+            loaded = load_source(source, [row], live=live)
         if not loaded.tasks:
             raise InputError(loaded.problems[0].message.removeprefix("row 1: ").removesuffix(" Set data.media_dir."))
         return loaded.tasks[0]

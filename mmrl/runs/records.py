@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mmrl.types import Episode, Group, Task
+from mmrl.types import Episode, Group, Step, Task
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -28,12 +28,25 @@ def describe_episode(episode: Episode) -> dict[str, Any]:
         "ending": episode.ending,
         "unparsable": episode.unparsable,
         "fault": episode.fault,
+        **({} if episode.task.env == "question" else {"steps": list(map(_describe_step, episode.steps))}),
+    }
+
+
+def _describe_step(step: Step) -> dict[str, Any]:
+    command = step.action.command
+    return {
+        "written": step.action.text,
+        "command": command and {"name": command.name, "arguments": dict(command.arguments)},
+        "reward": step.reward,
+        "invalid": step.invalid,
+        "corrected": step.corrected,
     }
 
 
 def describe_group(group: Group) -> dict[str, Any]:
+    written = {"demonstration": group.demonstration, "rejected": [group.rejected] if group.rejected else []}
     return {
         **describe_task(group.task),
-        **{name: step.action.text for name in ("demonstration", "rejected") if (step := getattr(group, name))},
+        **{name: "\n".join(step.action.text for step in steps) for name, steps in written.items() if steps},
         "episodes": [describe_episode(episode) for episode in group.episodes],
     }

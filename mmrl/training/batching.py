@@ -1,11 +1,10 @@
 """Divides a step's samples among updates, and each update among forward passes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 
 from mmrl.algorithms.batch import Sample
 from mmrl.seeds import generator
-from mmrl.types import Step
+from mmrl.types import Context, Step
 
 
 def minibatches(groups: Sequence[Sequence[Sample]], count: int, seed: int) -> list[list[Sample]]:
@@ -27,9 +26,11 @@ def micro_batches(
     def fits(candidates: Sequence[Sample]) -> bool:
         return cost([sample.step for sample in candidates]) <= budget
 
+    by_context: dict[Context, list[Sample]] = {}
+    for sample in samples:
+        by_context.setdefault(sample.step.context, []).append(sample)
     batch: list[Sample] = []
-    for _, run in groupby(samples, key=lambda sample: sample.step.context):
-        group = list(run)
+    for group in by_context.values():
         for piece in [group] if fits(group) else _inseparable(group):
             if batch and not fits(batch + piece):
                 yield batch

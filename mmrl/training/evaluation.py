@@ -8,23 +8,27 @@ from statistics import fmean
 from typing import Any
 
 from mmrl.config.schema import Config
+from mmrl.envs.worlds import Worlds
 from mmrl.errors import RunError
 from mmrl.log import duration, log
+from mmrl.modalities.commands import write_command
 from mmrl.models.device import explaining_out_of_memory
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.baseline import best_blind_response
 from mmrl.rewards.scoring import Scorer
+from mmrl.rollout.blind import blind_script, script_of
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
+from mmrl.rollout.player import Player, Script
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs import files
 from mmrl.runs.records import describe_episode, describe_task
 from mmrl.seeds import derive_seed
-from mmrl.training.metrics import mean_scores, scores_by_source
+from mmrl.training.metrics import episode_metrics, mean_scores, scores_by_source
 from mmrl.training.preflight.screening import screen
 from mmrl.training.statistics import interval, pass_at_k, student_interval
-from mmrl.types import Ending, Group, Task
+from mmrl.types import Command, Group, Task
 
 PREDICTIONS = "predictions.jsonl"
 
@@ -37,6 +41,8 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
 
     episodes = [episode for group in greedy for episode in group.scored]
     by_source = scores_by_source(episodes)
+    if not episodes:
+        raise RunError(f"Every evaluation episode was lost. The first: {greedy[0].episodes[0].fault}")
     if not by_source:
         raise RunError(f"The reward {driver.scorer.main} scored none of the {len(tasks)} evaluation tasks.")
     result = {
@@ -44,7 +50,8 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
         "by_source": {source: _estimate(scores) for source, scores in by_source.items()},
         "rewards": mean_scores(episodes),
         "unparsable": fmean(episode.unparsable for episode in episodes),
-        "cut_off": fmean(episode.ending is Ending.CUT_OFF for episode in episodes),
+        "cut_off": fmean(episode.cut_off for episode in episodes),
+        **episode_metrics(episodes),
         "lost": len(tasks) - len(episodes),
         "pass_at_k": _pass_rates(sampled, k),
     }
@@ -67,29 +74,59 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
 @explaining_out_of_memory()
 def evaluate_alone(policy: Policy, scorer: Scorer, tasks: Sequence[Task], config: Config, out: Path) -> dict[str, Any]:
     """An evaluation outside training, which makes the checks that training would have made."""
-    usable = screen(tasks, scorer, policy.encoder, config)
-    choose_path(policy, config.train.shared_context, usable.probe)
-    log.info(f"Evaluating {len(usable.tasks)} tasks.")
-    driver = Driver(policy.encoder, LocalSampler(policy), scorer, DamagedImages(config.data.max_damaged * len(tasks)))
-    return {**evaluate(driver, usable.tasks, config, out), "baseline": blind_baseline(scorer, usable.tasks)}
+    with Worlds(config.env) as worlds:
+        player = Player(policy.encoder, worlds, config)
+        usable = screen(tasks, scorer, player, config)
+        choose_path(policy, config.train.shared_context, usable.probe)
+        log.info(f"Evaluating {len(usable.tasks)} tasks.")
+        driver = Driver(player, LocalSampler(policy), scorer, DamagedImages(config.data.max_damaged * len(tasks)))
+        result = evaluate(driver, usable.tasks, config, out)
+        return {**result, "baseline": blind_baseline(player, scorer, usable.tasks, out)}
 
 
-def blind_baseline(scorer: Scorer, tasks: Sequence[Task]) -> dict[str, Any] | None:
-    response, scores = best_blind_response(scorer, tasks)
+def blind_baseline(
+    player: Player, scorer: Scorer, tasks: Sequence[Task], evaluation: Path | None = None
+) -> dict[str, Any] | None:
+    """In an environment, the constant actions follow its expert's, or else the best episodes of an `evaluation`."""
+    if all(task.env == "question" for task in tasks):
+        response, scores = best_blind_response(scorer, tasks)
+        return {**_estimate(scores), "response": response} if scores else None
+    known = [task for task in tasks if task.recording or (task.env == "live" and player.worlds.offer.has_expert)]
+    examples = [script_of(e) for e in player.follow(known, [None] * len(known), quiet=True) if e.fault is None]
+    if not (script := blind_script(examples or (_best_scripts(evaluation) if evaluation else []))):
+        return None
+    episodes = player.follow(tasks, [script] * len(tasks), quiet=True)
+    scorer.apply(episodes)
+    response = " ".join(a if isinstance(a, str) else write_command(a, {}, "json") for a in script)
+    scores = [episode.score for episode in episodes if episode.score is not None]
     return {**_estimate(scores), "response": response} if scores else None
+
+
+def _best_scripts(evaluation: Path) -> list[Script]:
+    rows = [row for row in _saved(evaluation) if row["score"] is not None]
+    usual = fmean(row["score"] for row in rows)
+    return [
+        [
+            Command(**step["command"]) if step["command"] else step["written"]
+            for step in row["steps"]
+            if not step["invalid"]
+        ]
+        for row in rows
+        if row["score"] >= usual - 1e-9 and "steps" in row
+    ]
 
 
 def paired_gain(before: Path, after: Path) -> dict[str, Any] | None:
     """The mean change in each task's score between two saved evaluations of the same tasks."""
-    pairs = zip(_saved_scores(before), _saved_scores(after), strict=True)
+    pairs = ((old["score"], new["score"]) for old, new in zip(_saved(before), _saved(after), strict=True))
     changes = [new - old for old, new in pairs if old is not None and new is not None]
     if len(changes) < 2:
         return None
     return {"score": fmean(changes), "interval": list(student_interval(changes)), "count": len(changes)}
 
 
-def _saved_scores(evaluation: Path) -> list[float | None]:
-    return [json.loads(line)["score"] for line in (evaluation / PREDICTIONS).read_bytes().splitlines()]
+def _saved(evaluation: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (evaluation / PREDICTIONS).read_bytes().splitlines()]
 
 
 def _play(driver: Driver, tasks: Sequence[Task], config: Config, size: int, seed: int | None) -> list[Group]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from mmrl.config.schema import RolloutConfig
 from mmrl.errors import RunError
 from mmrl.training.metrics import Metrics
-from mmrl.types import Group
+from mmrl.types import Ending, Group
 
 WINDOW = 5
 MASTERED = 0.8  # the share solved
@@ -32,6 +32,12 @@ def diagnose(
             f"The sampler's log-probs are {latest['sampler_gap']:.2f} a token away from the trainer's, which "
             "biases the gradient. Try model.dtype=float32 or train.shared_context=false."
         )
+    live = [episode for group in groups for episode in group.episodes if group.task.env == "live"]
+    if len(lost := [episode for episode in live if episode.ending is Ending.LOST]) > len(live) / 4:
+        warnings["lost"] = (
+            f"{len(lost)} episodes of step {latest['step']} were lost. If that depends on what the policy does, "
+            f"its rewards are biased: mend the environment, or raise env.deadline. The first: {lost[0].fault}"
+        )
     if len(recent) < min(WINDOW, total_steps):
         return warnings
     idle = not any(metrics["useful_groups"] or metrics["demonstrations"] for metrics in recent)
@@ -51,12 +57,18 @@ def diagnose(
             f"Most responses reach rollout.max_new_tokens ({rollout.max_new_tokens}) unfinished. Raise it, or "
             f"ask for a short answer.{_examples(groups)}"
         )
+    if all(metrics.get("invalid_actions", 0) > 0.5 for metrics in recent):
+        warnings["invalid"] = (
+            "Most actions cannot be carried out. Start from demonstrations, or say in the prompt how to write one "
+            f"(env.describe_actions).{_examples(groups)}"
+        )
     return warnings
 
 
 def _examples(groups: Sequence[Group]) -> str:
     episodes = [group.scored[0] for group in groups if group.scored][:3]
     return "".join(
-        f"\n  {e.task.name}: {e.response!r:.200} got {e.reward:g} (the answer is {e.task.answer!r:.60})"
+        f"\n  {e.task.name}: {e.response!r:.200} got {e.reward:g}"
+        + ("" if e.task.answer is None else f" (the answer is {e.task.answer!r:.60})")
         for e in episodes
     )

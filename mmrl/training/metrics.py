@@ -7,7 +7,7 @@ from typing import Any
 
 from mmrl.log import duration
 from mmrl.training.learner import UpdateStats
-from mmrl.types import Ending, Episode, Group
+from mmrl.types import Episode, Group
 
 Metrics = Mapping[str, Any]
 _SHOWN = {
@@ -15,6 +15,7 @@ _SHOWN = {
     "useful_groups": "useful groups {:4.0%}",
     "sft_loss": "SFT loss {:.3f}",
     "dpo_loss": "DPO loss {:.3f}",
+    "episode_steps": "{:.1f} actions",
     "response_tokens": "{:.0f} tokens",
     "seconds": "{:.1f} s",
 }
@@ -32,8 +33,9 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         **{f"source/{source}": fmean(scores) for source, scores in scores_by_source(episodes).items()},
         "response_tokens": _mean(episode.tokens for episode in episodes),
         "prompt_tokens": _mean(len(step.context.tokens) for step in steps),
-        "cut_off": _mean(episode.ending is Ending.CUT_OFF for episode in episodes),
+        "cut_off": _mean(episode.cut_off for episode in episodes),
         "unparsable": _mean(episode.unparsable for episode in episodes),
+        **episode_metrics(episodes),
         "lost_episodes": sum(len(group.episodes) for group in groups) - len(episodes),
         "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs),
         **{name: total / max(len(stats.grad_norms), 1) for name, total in stats.losses.items()},
@@ -44,6 +46,17 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "sampler_gap": _mean(stats.sampler_gaps),
     }
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Nothing for questions."""
+    if not (played := [episode for episode in episodes if episode.task.env != "question"]):
+        return {}
+    return {
+        "episode_steps": fmean(len(episode.steps) for episode in played),
+        "invalid_actions": fmean(step.invalid for episode in played for step in episode.steps),
+        "timed_out": fmean(episode.timed_out for episode in played),
+    }
 
 
 def _usefulness(groups: Sequence[Group]) -> list[bool]:

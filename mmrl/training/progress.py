@@ -72,7 +72,7 @@ class Progress:
             "step": step,
             "stage": stage.plan.number,
             **step_metrics(stage.played, stats),
-            "demonstrations": sum(group.demonstration is not None for group in groups),
+            "demonstrations": sum(bool(group.demonstration) for group in groups),
             "seconds": time.perf_counter() - self._started,
         }
         self._folder.record_step(metrics, groups)

@@ -77,7 +77,7 @@ class Schedule:
     def __init__(self, config: Config, splits: Splits, policy: Policy, driver: Driver, total_steps: int) -> None:
         self._plans, self._splits, self._total_steps = plan_stages(config), splits, total_steps
         self._policy, self._driver = policy, driver
-        self._demonstrator = Demonstrator(driver.encoder, driver.scorer, config, [*splits.train, *splits.imitated])
+        self._demonstrator = Demonstrator(driver.player, driver.scorer, config, [*splits.train, *splits.imitated])
         self._stage: Stage | None = None
 
     def current(self, step: int) -> Stage:
@@ -120,17 +120,33 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
         raise InputError(f"{where}: no training task has {dict(plan.only)}. Correct `only`.")
     if algorithm.sampling == "dump" and len({task.source for task in tasks}) < 2:
         raise InputError(f"{where}: sampling dump chooses among sources, and the rows have one. Give them a `source`.")
+    in_env = any(task.env != "question" for task in tasks)
+    if in_env and (part := _only_for_questions(plan.config)):
+        raise InputError(f"{where}: {part} is for questions, and these tasks are played in an environment.")
     if not algorithm.needs_demonstrations:
         return tasks, []
-    shown = [task for task in tasks if demonstrator.text(task)]
+    shown = [task for task in tasks if demonstrator.has(task)]
     if algorithm.sft in ("none", "constant", "decay", "sasr"):  # the others act on the tasks that are played
         shown += [task for task in splits.imitated if _is_selected(task, plan.only)]
     if not shown:
+        remedy = "give the environment an `expert`" if in_env else "set data.demonstrations to `labels`"
         raise InputError(
-            f"{where} needs demonstrations, and none of its tasks has one. Add a `demonstration` column, or set "
-            "data.demonstrations to `labels` or to a file."
+            f"{where} needs demonstrations, and none of its tasks has one. Add a `demonstration` column, name a file "
+            f"in data.demonstrations, or {remedy}. For RL alone, set 'stages=[{{}}]' algorithm.sft=none."
         )
     return tasks, shown
+
+
+def _only_for_questions(config: Config) -> str | None:
+    """These rebuild a task's one prompt, or compare two single responses."""
+    algorithm = config.algorithm
+    parts = {
+        f"sampling {algorithm.sampling}": algorithm.sampling in ("spo", "preferences", "format_preferences"),
+        "ghpo": algorithm.sft == "ghpo",
+        "algorithm.replay (unlike successes and self_imitation)": algorithm.replay,
+        "data.augment": config.data.augment,
+    }
+    return next((name for name, used in parts.items() if used), None)
 
 
 def _is_selected(task: Task, only: Mapping[str, Any]) -> bool:

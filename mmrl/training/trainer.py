@@ -10,6 +10,7 @@ from typing import Any
 
 from mmrl.config.schema import Config
 from mmrl.data.loading import Splits
+from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.models.device import explaining_out_of_memory
@@ -19,6 +20,7 @@ from mmrl.models.sharing import choose_path
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
+from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs import files, identity
 from mmrl.runs.checkpoints import Checkpoint
@@ -41,12 +43,21 @@ def train(
     folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
     """Returns the summary. The caller holds the folder's lock, and has compared settings and data."""
-    encoder = Encoder.without_weights(config)  # so that a wrong row is reported before any download of them
-    usable = screen(splits.train, scorer, encoder, config)
-    held_out = screen(splits.eval, scorer, encoder, config).tasks if splits.eval else []
-    imitated = screen(splits.imitated, None, encoder, config).tasks if splits.imitated else []
+    with Worlds(config.env) as worlds:
+        return _train(folder, config, splits, scorer, fingerprints, worlds)
+
+
+def _train(
+    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, fingerprints: Mapping[str, str], worlds: Worlds
+) -> dict[str, Any]:
+    player = Player(
+        Encoder.without_weights(config), worlds, config
+    )  # so that a wrong row is reported before any download
+    usable = screen(splits.train, scorer, player, config)
+    held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
+    imitated = screen(splits.imitated, None, player, config).tasks if splits.imitated else []
     splits = replace(splits, train=usable.tasks, eval=held_out, imitated=imitated)
-    for problem in check_stages(config, splits, scorer, encoder):
+    for problem in check_stages(config, splits, scorer, player):
         log.warning(problem.message)
 
     log.info(f"Loading {config.model.name}.")
@@ -65,20 +76,20 @@ def train(
     policy.vision.forget()  # so that the first step does the work of any other
 
     damaged = DamagedImages(config.data.max_damaged * (len(splits.train) + len(held_out)))
-    driver = Driver(policy.encoder, LocalSampler(policy), scorer, damaged)
+    driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer, damaged)
     schedule = Schedule(config, splits, policy, driver, total_steps)
     if start:
         log.info(f"Resuming {folder.path} after step {start}.")
         schedule.current(start).restore(Checkpoint.read(folder.checkpoint_dir(start)))
         policy.version = start
-    _claim(folder, config, policy, Prompting.of(config, splits.train), fingerprints)
+    _claim(folder, config, policy, Prompting.of(config, splits.train, worlds.actions), fingerprints)
     folder.rewind(start)
 
     evaluator = partial(evaluate, driver, held_out, config) if held_out else None
     run = Progress(folder, config, policy, total_steps, evaluator)
     with run.saving_on_stop():
         run_loop(run, schedule)
-    return _summarise(folder, scorer, held_out, policy)
+    return _summarise(folder, driver, held_out, policy)
 
 
 def _describe(policy: Policy, tasks: int, held_out: int, total_steps: int) -> None:
@@ -112,7 +123,7 @@ def _claim(
     folder.write_settings(config, manifest)
 
 
-def _summarise(folder: RunFolder, scorer: Scorer, held_out: list[Task], policy: Policy) -> dict[str, Any]:
+def _summarise(folder: RunFolder, driver: Driver, held_out: list[Task], policy: Policy) -> dict[str, Any]:
     history, results, steps = folder.metrics(), folder.evaluations(), policy.version
     useful = [metrics["useful_groups"] for metrics in history if metrics["useful_groups"] is not None]
     summary = {
@@ -122,7 +133,9 @@ def _summarise(folder: RunFolder, scorer: Scorer, held_out: list[Task], policy: 
         "trained_tokens": sum(metrics["trained_tokens"] for metrics in history),
         "eval_before": results.get(0),
         "eval_after": results.get(steps),
-        "baseline": blind_baseline(scorer, held_out) if held_out else None,
+        "baseline": blind_baseline(driver.player, driver.scorer, held_out, folder.eval_dir(steps))
+        if held_out
+        else None,
         "gain": paired_gain(folder.eval_dir(0), folder.eval_dir(steps)) if held_out else None,
         "stages": [
             {"last_step": last, "eval_after": results.get(last)}

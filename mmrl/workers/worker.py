@@ -59,6 +59,7 @@ class Worker:
         memory: int | None = None,
     ) -> None:
         self.name = name
+        self.calls = 0  # that the present process has taken
         self._recipe = (build, args, memory)
         self._start_deadline = _seconds(start_deadline)
         self._lock = threading.Lock()
@@ -75,10 +76,16 @@ class Worker:
         with self._lock:
             try:
                 reply = self._exchange(self._child or self._start(), request, deadline, "during a call")
+                self.calls += 1
             except BaseException:  # an interrupt too, or its reply would be taken for the next call's
                 self._stop()
                 raise
         return self._unpack(reply)
+
+    def interrupt(self) -> None:
+        """Kill the process now, from any thread. A call that is under way raises `WorkerLost`."""
+        if child := self._child:
+            guard.kill_tree(child.process.pid)
 
     def close(self) -> None:
         """Kill the process, once any call has ended. A later call starts a fresh one."""
@@ -98,7 +105,7 @@ class Worker:
         return child
 
     def _stop(self) -> None:
-        child, self._child = self._child, None
+        child, self._child, self.calls = self._child, None, 0
         if child:
             child.kill()
 

@@ -31,6 +31,6 @@ def outcome(run):
     """All that must be the same, bit for bit, however often a run was stopped."""
     run = Path(run)
     last = max((run / "checkpoints").glob("step_*"))
-    files = [*last.iterdir(), *(run / "rollouts").iterdir()]
+    files = [*filter(Path.is_file, last.rglob("*")), *(run / "rollouts").iterdir()]
     untimed = [{key: value for key, value in step.items() if key != "seconds"} for step in metrics(run)]
     return untimed, {str(path.relative_to(run)): hash(path.read_bytes()) for path in files}

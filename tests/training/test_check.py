@@ -1,11 +1,12 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import mmrl
-from mmrl.config.recipes import shipped_recipes
+from mmrl.config.recipes import load_config, shipped_recipes
 from mmrl.errors import InputError
 from mmrl.models.shared_path import SharedPath
 from tests.support.rows import picture, read_rows, write_rows
@@ -136,7 +137,7 @@ def test_a_perfect_box_in_the_models_frame_scores_one(tiny, settings, cli, tmp_p
     image = picture(size=(1600, 400))
     rows = [{"prompt": "Find it.", "images": [image], "answer": [400, 100, 800, 300]}]
     overrides = {"model.name": tiny(family), "data.train": rows, "data.max_pixels": 392 * 112, "rewards": ["verifier"]}
-    run = mmrl.train("grounding", settings | overrides | {"train.steps": 1})
+    run = mmrl.train("image_qa", settings | overrides | {"train.steps": 1})
     assert metrics(run.dir)[0]["reward"] == 1
     assert read_rows(run.dir / "rollouts/step_000001.jsonl")[0]["episodes"][0]["written"] == said
     cli("export", run.dir, tmp_path / "export")
@@ -166,12 +167,16 @@ def test_an_agent_asks_as_training_did(settings, tmp_path, monkeypatch, jinja):
         agent.answer("How long?", [picture()])
 
 
-@pytest.mark.parametrize("recipe", [name for name in shipped_recipes() if name not in ("quickstart", "reference")])
+@pytest.mark.parametrize(
+    "recipe", [name for name in shipped_recipes() if not re.match("quickstart|reference|gui_a|gui_r", name)]
+)
 def test_each_recipe_trains_a_step(tiny, settings, recipe):
-    answer = {"extraction": {"total": 3.5}, "grounding": [1, 2, 30, 40]}.get(recipe.removesuffix("_gpu"), "red")
+    answer = [1, 2, 30, 40] if "grounding" in recipe else {"total": 3.5} if "extraction" in recipe else "red"
     rows = [{"prompt": "?", "images": [picture(seed=seed)], "answer": answer} for seed in range(2)]
     del settings["model.dtype"]
-    overrides = {"model.name": tiny("qwen3_vl"), "data.train": rows, "rewards": ["verifier", "noise"], "train.steps": 1}
+    overrides = {"data.train": rows, "rewards": ["verifier", "noise"], "train.steps": 1}
+    overrides["model.name"] = tiny("qwen3_vl") if recipe.endswith("_gpu") else tiny()
+    overrides["model.tower_layers"] = load_config(recipe).model.tower_layers and 1
     assert metrics(mmrl.train(recipe, settings | overrides).dir)[0]["grad_norm"] > 0
 
 

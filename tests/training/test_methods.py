@@ -20,6 +20,8 @@ OFFLINE = ("sft", "dpo", "mpo", "specs", "rise")
 METHODS = {name: {"name": name} for name in PRESETS if name not in OFFLINE} | {
     "knapsack": {"sampling": "knapsack"},
     "dump": {"sampling": "dump"},
+    "dart": {"sampling": "dart"},
+    "spear": {"name": "spear", "self_imitation": 8, "ramp_steps": 2},
     "replay": {"replay": 2},
     "care": {"care": 0.5},
     "k1": {"kl": 0.01, "kl_estimator": "k1"},

@@ -11,10 +11,12 @@ import torch
 import mmrl
 from mmrl.config.recipes import config_from, load_config
 from mmrl.data.augment import augmented
+from mmrl.envs.worlds import Worlds
 from mmrl.errors import Interrupted
 from mmrl.modalities.image import load_image
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.demonstrator import Demonstrator
+from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step, Task
 from tests.models.test_inputs import outline
@@ -166,7 +168,7 @@ def test_a_label_is_written_so_that_it_earns_every_reward(tiny, family, style):
     config = config_from({"rewards": ["verifier", {"name": "format", "options": {"style": style}}]})
     encoder, scorer = outline(tiny(family)), Scorer(config)
     task = Task("1", ask("Where?", picture(size=(1600, 400))), [400, 100, 800, 300], "iou", spatial=True)
-    step = Demonstrator(encoder, scorer, config, [task]).step(task)
+    step = Demonstrator(Player(encoder, Worlds(config.env), config), scorer, config, [task]).step(task)
     assert step.action.tokens[-1] in encoder._family.stop_token_ids()
     episode = mmrl.Episode(task, [step], response=encoder.to_pixels(step.context, encoder.decode(step.action.tokens)))
     scorer.apply([episode])

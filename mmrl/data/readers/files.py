@@ -7,7 +7,7 @@ from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json
 from mmrl.data.readers.splits import Split
 from mmrl.data.readers.tables import read_table
-from mmrl.errors import InputError
+from mmrl.errors import InputError, Problem
 from mmrl.text_files import read_chunks
 
 ROW_SUFFIXES = (".parquet", *LINES_SUFFIXES, ".json", ".csv", ".tsv")
@@ -19,10 +19,31 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_file(path: Path, split: Split) -> Entries:
-    entries = _by_format(path, split)
+    entries = _by_column(path, split) if split.name and _has_split_column(path) else _by_format(path, split)
     if path.stem.lower() != "metadata":
         return entries
     return (_with_images(entry) if isinstance(entry, Entry) else entry for entry in entries)
+
+
+def _has_split_column(path: Path) -> bool:
+    """A .json file may hold a list for each split, which comes first."""
+    entries = () if path.suffix.lower() == ".json" else _by_format(path, Split())
+    return bool(next((_split_of(entry) for entry in entries if isinstance(entry, Entry)), None))
+
+
+def _by_column(path: Path, split: Split) -> Entries:
+    entries = list(_by_format(path, Split()))
+    chosen = yield from split.choose({_split_of(e) for e in entries if isinstance(e, Entry)} - {""}, path.name)
+    for entry in entries:
+        if not isinstance(entry, Entry) or _split_of(entry) == chosen:
+            yield entry
+        elif not _split_of(entry):
+            yield Problem(f"{entry.origin}: it has no `split`, so it is left out.", "warning")
+
+
+def _split_of(entry: Entry) -> str:
+    fields = entry.value.items() if isinstance(entry.value, Mapping) else ()
+    return next((str(value or "").strip().lower() for key, value in fields if str(key).strip().lower() == "split"), "")
 
 
 def _by_format(path: Path, split: Split) -> Entries:

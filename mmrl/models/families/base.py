@@ -67,6 +67,10 @@ class Family:
         module: nn.Module = self.backbone.get_submodule(self.language_path)
         return module
 
+    def shorten_tower(self, layers: int) -> None:
+        """In the configuration too, so that an export loads as it was trained."""
+        raise InputError("model.tower_layers is for SmolVLM. For this model, set it to null.")
+
     def sharing_obstacle(self) -> str | None:
         """Why answers cannot be packed behind one prompt, going by the configuration."""
         text = self.model.config.get_text_config()

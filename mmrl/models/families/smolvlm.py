@@ -6,6 +6,7 @@ from typing import Any
 
 import PIL.Image
 
+from mmrl.errors import InputError
 from mmrl.models.families.base import Family
 
 
@@ -21,6 +22,13 @@ class SmolVLM(Family):
     def _token_side(self) -> int:
         """The side in pixels of the square that becomes one token."""
         return int(self.model.config.vision_config.patch_size * self.model.config.scale_factor)
+
+    def shorten_tower(self, layers: int) -> None:
+        encoder = self.backbone.vision_model.encoder
+        if layers > len(encoder.layers):
+            raise InputError(f"model.tower_layers is {layers}, and this model's tower has {len(encoder.layers)}.")
+        del encoder.layers[layers:]
+        self.model.config.vision_config.num_hidden_layers = layers
 
     def least_pixels(self) -> int:
         return self._token_side**2

@@ -7,30 +7,39 @@ from typing import Any
 from mmrl.config.schema import Config
 from mmrl.data.loading import Loaded, Splits, with_demonstrations
 from mmrl.data.split import hold_out, overlapping
+from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError, Problem
 from mmrl.modalities.coordinates import find_shapes
 from mmrl.models.encoder import Encoder
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
+from mmrl.rollout.player import Player
+from mmrl.runs.records import describe_episode
 from mmrl.seeds import sample
 from mmrl.training.evaluation import blind_baseline
 from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.screening import Screening, examine
 from mmrl.training.preflight.trial import try_rollouts
-from mmrl.types import Task
+from mmrl.types import Episode, Task
 
-_BASELINE_TASKS = 500
+_BASELINE_TASKS, _BASELINE_EPISODES = 500, 24
 _HIGH_BASELINE = 0.9
 
 
 def check(config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
     """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
-    encoder = Encoder.without_weights(config)
+    with Worlds(config.env) as worlds:
+        return _check(config, scorer, splits, rollouts, Player(Encoder.without_weights(config), worlds, config))
+
+
+def _check(
+    config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool, player: Player
+) -> dict[str, Any]:
     problems: list[Problem] = []
     found: dict[str, Screening] = {}
     for name, loaded in splits.items():
-        own = found[name] = examine(loaded.tasks, scorer, encoder, config, decode=len(loaded.tasks))
-        by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *_untagged_boxes(own.tasks)]
+        own = found[name] = examine(loaded.tasks, scorer, player, config, thorough=True)
+        by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *own.doubts, *_untagged_boxes(own.tasks)]
         problems += sorted(by_row, key=lambda problem: problem.row or 0)
     train = found["train"].tasks
     held_out = found["eval"].tasks if "eval" in found else []
@@ -41,21 +50,22 @@ def check(config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts
 
     rewards: dict[str, dict[str, float | None]] = {}
     baseline = trial = None
-    if train:
+    if found["train"].extremes:
         rewards, reward_problems = probe_rewards(scorer, train)
         problems += reward_problems
         try:
             holding_out = config.eval.limit and "eval" not in found
             parts = hold_out(train, config.data.holdout) if holding_out else (train, held_out)
-            problems += check_stages(config, with_demonstrations(Splits(*parts), config), scorer, encoder)
+            problems += check_stages(config, with_demonstrations(Splits(*parts), config), scorer, player)
         except InputError as error:
             problems.append(Problem(str(error)))
-        baseline = blind_baseline(scorer, sample(held_out or train, _BASELINE_TASKS, "baseline"))
+        most = _BASELINE_EPISODES if config.env.name else _BASELINE_TASKS
+        baseline = blind_baseline(player, scorer, sample(held_out or train, most, "baseline"))
         if baseline and baseline["score"] > _HIGH_BASELINE:
             message = f"Always answering {baseline['response']!r:.60} scores {baseline['score']:.2f}."
             problems.append(Problem(f"{message} The model can learn to ignore its input: vary the answers.", "warning"))
         if rollouts and not any(problem.level == "error" for problem in reward_problems):
-            trial, advice = try_rollouts(config, scorer, found["train"])
+            trial, advice = try_rollouts(config, scorer, found["train"], player.worlds)
             problems += advice
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}
     return {
@@ -63,12 +73,19 @@ def check(config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts
         "usable": sum(count["usable"] for count in counts.values()),
         "splits": counts,
         "notes": list(dict.fromkeys(note for loaded in splits.values() for note in loaded.notes)),
-        "longest_prompt": max((len(own.longest.tokens) for own in found.values() if own.tasks), default=None),
+        "longest_prompt": max((len(own.longest.tokens) for own in found.values() if own.extremes), default=None),
         "rewards": rewards,
         "baseline": baseline,
+        "episode": (example := found["train"].example) and _shown(example, player),
         "rollouts": trial,
         "problems": [{k: v for k, v in asdict(problem).items() if v is not None} for problem in problems],
     }
+
+
+def _shown(episode: Episode, player: Player) -> dict[str, Any]:
+    first = episode.steps[0].context
+    prompt = {"prompt": player.encoder.decode(first.tokens), "images": len(first.media)}
+    return {"row": episode.task.name, **prompt, **describe_episode(episode)}
 
 
 def _untagged_boxes(tasks: Sequence[Task]) -> list[Problem]:

@@ -3,38 +3,51 @@
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits
-from mmrl.errors import Problem
-from mmrl.models.encoder import Encoder
+from mmrl.errors import InputError, Problem
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.demonstrator import Demonstrator
+from mmrl.rollout.player import Player
 from mmrl.seeds import sample
 from mmrl.training.schedule import stage_tasks
 from mmrl.types import Episode
 
-_TRIED = 32
+_TRIED, _PLAYED = 32, 8
 
 
-def check_stages(config: Config, splits: Splits, scorer: Scorer, encoder: Encoder) -> list[Problem]:
+def check_stages(config: Config, splits: Splits, scorer: Scorer, player: Player) -> list[Problem]:
     """Raises `InputError` for a stage that could not run, and returns warnings."""
-    demonstrator = Demonstrator(encoder, scorer, config, [*splits.train, *splits.imitated])
+    demonstrator = Demonstrator(player, scorer, config, [*splits.train, *splits.imitated])
     shown = dict.fromkeys(task for plan in plan_stages(config) for task in stage_tasks(plan, splits, demonstrator)[1])
     tasks, limit = sample(list(shown), _TRIED, "demonstrations"), config.rollout.max_new_tokens
-    episodes = [Episode.written(task, demonstrator.text(task) or "") for task in tasks if task not in splits.imitated]
-    scorer.apply(episodes)
-    wrong = [e.task for e in episodes if e.score is not None and not e.solved and e.task.demonstration]
-    steps = {task: demonstrator.step(task) for task in tasks}
-    long = [task for task, step in steps.items() if step and len(step.action.tokens) > limit]
+    questions = [task for task in tasks if task.env == "question"]
+    played = demonstrator.play([task for task in tasks if task.env != "question"][:_PLAYED], quiet=True)
+    if played and not questions and all(episode.fault for episode in played):
+        raise InputError(f"No demonstration could be played. {played[0].task.name}: {played[0].fault}")
+    steps = {task: demonstrator.steps(task) for task in questions} | {e.task: tuple(e.steps) for e in played}
+    long = [task for task, own in steps.items() if any(len(step.action.tokens) > limit for step in own)]
+    faulty = [episode.task.problem(episode.fault, "warning") for episode in played if episode.fault]
+    written = [Episode.written(task, demonstrator.text(task) or "") for task in questions if task.demonstration]
+    scorer.apply(episodes := [episode for episode in [*written, *played] if episode.task not in splits.imitated])
+    wrong = [episode.task for episode in episodes if episode.score is not None and not episode.solved]
     findings = {
         f"does not count as solved by the reward {scorer.main}, so SFT and RL would pull apart.": wrong,
         f"is longer than rollout.max_new_tokens ({limit}), so a policy that learns it is cut off.": long,
     }
     total = config.total_steps(len(splits.train))
-    return [
-        Problem(f"The run ends after step {total}, before stage {plan.number} begins. Raise train.steps.", "warning")
-        for plan in plan_stages(config)
-        if plan.first_step > total
-    ] + [
-        found[0].problem(f"its demonstration {finding} That holds for {len(found)} of {len(tasks)} tried.", "warning")
-        for finding, found in findings.items()
-        if found
-    ]
+    return (
+        faulty[:1]
+        + [
+            Problem(
+                f"The run ends after step {total}, before stage {plan.number} begins. Raise train.steps.", "warning"
+            )
+            for plan in plan_stages(config)
+            if plan.first_step > total
+        ]
+        + [
+            found[0].problem(
+                f"its demonstration {finding} That holds for {len(found)} of {len(steps)} tried.", "warning"
+            )
+            for finding, found in findings.items()
+            if found
+        ]
+    )

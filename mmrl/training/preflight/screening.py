@@ -7,12 +7,13 @@ from mmrl.config.schema import Config
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
 from mmrl.modalities.image import image_size, load_image
-from mmrl.models.encoder import Encoder
 from mmrl.rewards.probes import label_problems
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.rollout.player import Player
 from mmrl.seeds import sample
-from mmrl.types import Context, Task
+from mmrl.training.preflight.episodes import try_episodes
+from mmrl.types import Context, Episode, Task
 
 DECODED_BEFORE_TRAINING = 200  # tasks; the others' images are decoded when training meets them
 _BOX_SLACK = 0.02  # of the image's side: labelling tools let a box run a little over the edge
@@ -24,6 +25,8 @@ class Screening:
     wrong: list[Problem] = field(default_factory=list)
     damaged: list[Problem] = field(default_factory=list)
     too_long: list[Problem] = field(default_factory=list)
+    doubts: list[Problem] = field(default_factory=list)
+    example: Episode | None = None  # one that was played in an environment
     extremes: list[Context] = field(default_factory=list)
 
     @property
@@ -35,22 +38,23 @@ class Screening:
         """A cheap context that has an image, if any has."""
         return min(self.extremes, key=lambda context: (not context.media, len(context.tokens)))
 
-    def accept(self, task: Task, context: Context) -> None:
-        self.tasks.append(task)
+    def note(self, context: Context) -> None:
         self.extremes.append(context)
         self.extremes = [self.longest, self.probe]
 
 
-def examine(tasks: Sequence[Task], scorer: Scorer | None, encoder: Encoder, config: Config, decode: int) -> Screening:
-    """Builds each task's real input, and decodes the images of `decode` of them. A prompt is never cut.
+def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config: Config, thorough: bool) -> Screening:
+    """Builds each task's real input, and a prompt is never cut.
 
-    Tasks that are only imitated have no `scorer`.
+    Unless it is `thorough`, only some tasks have their images decoded or their episodes begun. Tasks that
+    are only imitated have no `scorer`.
     """
-    room = encoder.max_tokens - config.rollout.max_new_tokens
-    limit = min(config.data.max_prompt_tokens, room)
-    remedy = "Raise data.max_prompt_tokens" if limit < room else "Lower rollout.max_new_tokens"
+    limit = player.max_context
+    remedy = (
+        "Raise data.max_prompt_tokens" if limit == config.data.max_prompt_tokens else "Lower rollout.max_new_tokens"
+    )
     bad_labels = label_problems(scorer, tasks) if scorer else {}
-    decoded = set(sample(tasks, decode, "decode"))
+    decoded = set(tasks if thorough else sample(tasks, DECODED_BEFORE_TRAINING, "decode"))
     found = Screening(wrong=list(bad_labels.values()))
     for task in tasks:
         try:
@@ -60,32 +64,45 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, encoder: Encoder, conf
             continue
         if task in bad_labels:
             continue
+        if task.env != "question":
+            found.tasks.append(task)
+            continue
         try:
             _check_boxes(task, scorer, sizes)
-            context = encoder.task_context(task)
+            context = player.encoder.task_context(task)
         except InputError as error:
             found.wrong.append(task.problem(error))
             continue
         if len(context.tokens) <= limit:
-            found.accept(task, context)
+            found.tasks.append(task)
+            found.note(context)
         else:
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
             found.too_long.append(task.problem(f"{size} {remedy}, or lower data.max_pixels."))
+    episodes, found.doubts = try_episodes([t for t in found.tasks if t.env != "question"], scorer, player, thorough)
+    lost = {episode.task: episode.fault for episode in episodes if episode.fault}
+    found.tasks = [task for task in found.tasks if task not in lost]
+    found.wrong += [task.problem(fault) for task, fault in lost.items()]
+    for episode in (episode for episode in episodes if episode.task not in lost):
+        found.example = found.example or episode
+        found.note(episode.steps[-1].context)
     return found
 
 
-def screen(tasks: Sequence[Task], scorer: Scorer | None, encoder: Encoder, config: Config) -> Screening:
+def screen(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config: Config) -> Screening:
     """`examine` for a run: it stops, or says what it leaves out."""
-    found = examine(tasks, scorer, encoder, config, DECODED_BEFORE_TRAINING)
+    found = examine(tasks, scorer, player, config, thorough=False)
     if found.wrong and not config.data.skip_bad_rows:
         raise InputError(summarise(found.wrong))
     if len(found.damaged) > config.data.max_damaged * len(tasks):
         raise InputError(f"{summarise(found.damaged)}\nThat is more than data.max_damaged allows of {len(tasks)} rows.")
     dropped = [*found.wrong, *found.damaged, *found.too_long]
-    if not found.tasks:
+    if not found.extremes:
         raise InputError(f"None of the {len(tasks)} rows can be used.\n{summarise(dropped)}")
     if dropped:
         log.warning(f"{len(dropped)} of {len(tasks)} rows are skipped.\n{summarise(dropped)}")
+    for doubt in found.doubts:
+        log.warning(doubt.message)
     return found
 
 

@@ -14,6 +14,7 @@ from mmrl.algorithms.objective import Objective
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
+from mmrl.envs.worlds import Worlds
 from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
@@ -22,32 +23,35 @@ from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.driver import Driver
+from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.seeds import derive_seed, sample
 from mmrl.training.learner import Learner
 from mmrl.training.preflight.rehearsal import rehearse
 from mmrl.training.preflight.screening import Screening
-from mmrl.types import Ending, Episode, Group, Image, Observation, Task
+from mmrl.types import Episode, Group, Image, Observation, Task
 
 LEAST_TASKS = 8
 
 
 @explaining_out_of_memory()
-def try_rollouts(config: Config, scorer: Scorer, usable: Screening) -> tuple[dict[str, Any], list[Problem]]:
+def try_rollouts(
+    config: Config, scorer: Scorer, usable: Screening, worlds: Worlds
+) -> tuple[dict[str, Any], list[Problem]]:
     log.info(f"Loading {config.model.name} to sample from it.")
     policy, rollout = Policy(config), config.rollout
     choose_path(policy, config.train.shared_context, usable.probe)
     rehearse(policy, usable.longest, config)
     policy.vision.forget()
-    driver = Driver(policy.encoder, LocalSampler(policy), scorer)
+    driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
     started = time.perf_counter()
     groups = driver.play(tasks, rollout.group_size, seed, progress=0.0)
     seconds = time.perf_counter() - started
-    blanked = [_blanked(task) for task in tasks]
-    blind = driver.play(blanked, rollout.group_size, seed, progress=0.0) if any(t.images for t in tasks) else []
+    can_blank = any(task.images for task in tasks) and all(task.env == "question" for task in tasks)
+    blind = driver.play(list(map(_blanked, tasks)), rollout.group_size, seed, progress=0.0) if can_blank else []
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
     Learner(policy, plain, steps).update(Objective(plain).prepare(groups))
@@ -60,8 +64,8 @@ def try_rollouts(config: Config, scorer: Scorer, usable: Screening) -> tuple[dic
         "blank_score": _score(blind) if blind else None,
         "solved": fmean(episode.solved for episode in episodes),
         "useful_groups": fmean(group.useful for group in groups),
-        "cut_off": fmean(episode.ending is Ending.CUT_OFF for episode in episodes),
-        "unparsable": fmean(episode.unparsable for episode in episodes),
+        "cut_off": fmean(episode.cut_off for episode in episodes),
+        "unparsable": fmean(e.unparsable or any(step.invalid for step in e.steps) for e in episodes),
         "seconds_per_step": seconds,
         "expected_seconds": seconds * steps,
         "peak_bytes": _peak_bytes(policy.device),

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mmrl.algorithms import guidance
-from mmrl.training.sources import adaptive, anchored, guided, offline
+from mmrl.training.sources import adaptive, anchored, guided, offline, successes
 from mmrl.training.sources.base import Source, Supplies
 from mmrl.types import Group
 from mmrl.user_code import import_function
@@ -16,6 +16,7 @@ SAMPLING: dict[str, Callable[[Supplies], Source]] = {
     "dynamic": adaptive.Dynamic,
     "ada": adaptive.Ada,
     "knapsack": adaptive.Knapsack,
+    "dart": adaptive.Dart,
     "dump": adaptive.Dump,
     "spo": adaptive.SingleStream,
     "demonstrations": offline.Demonstrations,
@@ -55,8 +56,11 @@ def build_sources(supplies: Supplies) -> list[Source]:
     elif settings.sft != "none":
         wrappers.append(SFT[settings.sft])
     optional = {
+        successes.Exploration: settings.exploration,
         anchored.KlInReward: settings.kl_estimator == "k1",
         anchored.Care: settings.care,
+        successes.Arpo: settings.successes,
+        successes.SelfImitation: settings.self_imitation,
         adaptive.Replay: settings.replay,
     }
     sources = [SAMPLING.get(settings.sampling, UsersSource)(supplies)]

@@ -62,6 +62,26 @@ class Knapsack(Source):
         return replace(batch, groups=groups)
 
 
+class Dart(Source):
+    """DART: fewer rollouts of a task that is mostly solved, and little longer than its longest success."""
+
+    MARGIN = 2  # steps
+
+    def next_groups(self) -> list[Group]:
+        supplies, tasks = self.supplies, self.supplies.draw()
+        known = [self.memory.get(task.id, (0.0, 0)) for task in tasks]
+        counts = [curricula.dart_count(rate, self.rollout.group_size) for rate, _ in known]
+        limits = [
+            min(longest + self.MARGIN, supplies.max_steps) if longest else supplies.max_steps for _, longest in known
+        ]
+        groups = supplies.play(tasks, counts, limits)
+        for group, (_, longest) in zip(groups, known, strict=True):
+            if group.scored:
+                lengths = [len(episode.steps) for episode in group.scored if episode.solved]
+                self.memory[group.task.id] = group.solved / len(group.scored), max([longest, *lengths])
+        return groups
+
+
 class Dump(Source):
     """DUMP: draws most from the data sources whose advantages are largest."""
 

@@ -12,7 +12,7 @@ from mmrl.algorithms.guidance import care_bonuses
 from mmrl.models.policy import Scores
 from mmrl.training.learner import UpdateStats
 from mmrl.training.sources.base import Wrapper
-from mmrl.types import Action, Episode, Group
+from mmrl.types import Action, Group
 
 
 def _log_probs(score: Callable[..., dict[Sample, Scores]], groups: Sequence[Group]) -> dict[Action, list[float]]:
@@ -29,7 +29,7 @@ class KlInReward(Wrapper):
         current, reference = _log_probs(learner.score, groups), _log_probs(learner.score_as_reference, groups)
         for episode in (episode for group in groups for episode in group.scored):
             divergence = sum(sum(current[step.action]) - sum(reference[step.action]) for step in episode.steps)
-            _pay(episode, "kl", -self.settings.kl * divergence)
+            episode.pay("kl", -self.settings.kl * divergence)
         return groups
 
 
@@ -49,7 +49,7 @@ class Care(Wrapper):
             ]
             bonuses = care_bonuses([episode.score or 0.0 for episode in group.scored], confidences, self.settings.care)
             for episode, bonus in zip(group.scored, bonuses, strict=True):
-                _pay(episode, "care", bonus)
+                episode.pay("care", bonus)
         return groups
 
     @torch.no_grad()
@@ -65,8 +65,3 @@ class Care(Wrapper):
         for marker in (marker for marker in ("<answer>", "</think>") if marker in action.text):
             return bisect_left(range(len(tokens) - 1), True, key=lambda end: marker in decode(tokens[:end]))
         return 0
-
-
-def _pay(episode: Episode, name: str, amount: float) -> None:
-    episode.scores[name] = amount
-    episode.reward += amount

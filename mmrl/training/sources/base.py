@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from mmrl.algorithms.batch import Batch
+from mmrl.algorithms.curricula import horizon
 from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
 from mmrl.rollout.demonstrator import Demonstrator
-from mmrl.rollout.driver import Driver
+from mmrl.rollout.driver import Driver, Each
 from mmrl.seeds import derive_seed, generator
 from mmrl.training.learner import Learner, UpdateStats
 from mmrl.types import Group, Task
@@ -38,6 +39,11 @@ class Supplies:
     def begin(self, step: int, stage_step: int) -> None:
         self.step, self.stage_step, self.played, self._calls = step, stage_step, [], 0
 
+    @property
+    def max_steps(self) -> int:
+        algorithm = self.config.algorithm
+        return horizon(self.stage_step, algorithm.horizons or [self.config.env.max_steps], algorithm.horizon_steps)
+
     def draw(self, count: int | None = None, order: str = "tasks") -> list[Task]:
         """The next tasks, by default a step's worth."""
         return self.vary(self.orders[order].draw(count or self.config.rollout.prompts_per_step))
@@ -46,10 +52,10 @@ class Supplies:
         changes = self.config.data.augment
         return [augmented(task, changes, self._seed()) for task in tasks] if changes else list(tasks)
 
-    def play(self, tasks: Sequence[Task], size: int | Sequence[int] | None = None) -> list[Group]:
-        """Scored groups, of `rollout.group_size` by default."""
-        progress = self.step / self.total_steps
-        groups = self.driver.play(tasks, size or self.config.rollout.group_size, self._seed(), progress)
+    def play(self, tasks: Sequence[Task], size: Each = (), limit: Each = ()) -> list[Group]:
+        """Scored groups, by default of `rollout.group_size` episodes of at most `max_steps`."""
+        size, limit = size or self.config.rollout.group_size, limit or self.max_steps
+        groups = self.driver.play(tasks, size, self._seed(), self.step / self.total_steps, limit)
         self.played += groups
         return list(groups)
 
@@ -58,7 +64,7 @@ class Supplies:
         if self.driver.damaged.find(group.task):
             return group
         context = group.scored[0].steps[0].context if group.scored else None
-        return replace(group, demonstration=self.demonstrator.step(group.task, context), sft_weight=weight)
+        return replace(group, demonstration=self.demonstrator.steps(group.task, context), sft_weight=weight)
 
     def random(self) -> np.random.Generator:
         return generator(self._seed())
@@ -78,7 +84,9 @@ class Source:
 
     def __init__(self, supplies: Supplies) -> None:
         self.supplies, self.settings, self.rollout = supplies, supplies.config.algorithm, supplies.config.rollout
-        self.memory: dict[str, Any] = {}  # all that it keeps between steps, as JSON values; checkpoints hold it
+        self.memory: dict[
+            str, Any
+        ] = {}  # all that it keeps between steps, as JSON values and Steps; checkpoints hold it
 
     def remembered(self) -> dict[str, Any]:
         """A copy that later steps leave alone. It is shallow, so replace the memory's values and do not edit them."""

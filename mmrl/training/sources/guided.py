@@ -67,9 +67,9 @@ class Ghpo(Wrapper):
     def next_groups(self) -> list[Group]:
         groups = super().next_groups()
         solutions = {
-            index: (group.task, step.action.text)
+            index: (group.task, steps[0].action.text)
             for index, group in enumerate(groups)
-            if _failed(group) and (step := self.supplies.demonstrate(group).demonstration)
+            if _failed(group) and (steps := self.supplies.demonstrate(group).demonstration)
         }
         for share in guidance.HINT_SHARES:
             failed = [index for index in solutions if _failed(groups[index])]

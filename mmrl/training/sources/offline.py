@@ -36,7 +36,7 @@ class Rise(_FromStart):
             return self.supplies.demonstrate(group)
         if group.solved == len(group.scored):
             return group
-        return replace(group, demonstration=_as_written(max(group.scored, key=_merit)))
+        return replace(group, demonstration=tuple(map(_as_written, max(group.scored, key=_merit).steps)))
 
 
 class Preferences(_FromStart):
@@ -55,17 +55,22 @@ class Preferences(_FromStart):
         best, worst = max(group.scored, key=_merit), min(group.scored, key=_merit)
         given = _column(task, "chosen")
         chosen = (
-            _as_written(best) if best.solved and not given else demonstrator.step(task, best.steps[0].context, given)
+            _as_written(best.steps[0])
+            if best.solved and not given
+            else demonstrator.step(task, best.steps[0].context, given)
         )
-        return _pair(group, chosen, _as_written(worst))
+        return _pair(group, chosen, _as_written(worst.steps[0]))
 
 
 class FormatPreferences(_FromStart):
     """After SPECS: both sides are right, and only the chosen one is well formed."""
 
     def choose(self, group: Group) -> Group:
-        demonstrator, chosen = self.supplies.demonstrator, self.supplies.demonstrate(group).demonstration
-        right = {bool(episode.scores["format"]): _as_written(episode) for episode in group.scored if episode.solved}
+        demonstrator, chosen = (
+            self.supplies.demonstrator,
+            next(iter(self.supplies.demonstrate(group).demonstration), None),
+        )
+        right = {bool(e.scores["format"]): _as_written(e.steps[0]) for e in group.scored if e.solved}
         if (chosen := right.get(True, chosen)) is None:
             return group
         bare = demonstrator.step(group.task, chosen.context, demonstrator.text(group.task, formatted=False))
@@ -81,13 +86,12 @@ def _column(task: Task, name: str) -> str | None:
 
 
 def _merit(episode: Episode) -> tuple[bool, bool, float]:
-    return episode.solved, not episode.steps[0].action.cut_off, episode.reward
+    return episode.solved, not episode.cut_off, episode.reward
 
 
-def _as_written(episode: Episode) -> Step:
-    step = episode.steps[0]
+def _as_written(step: Step) -> Step:
     return Step(step.context, replace(step.action, log_probs=()))
 
 
 def _pair(group: Group, chosen: Step | None, rejected: Step | None) -> Group:
-    return replace(group, demonstration=chosen, rejected=rejected) if chosen and rejected else group
+    return replace(group, demonstration=(chosen,), rejected=rejected) if chosen and rejected else group

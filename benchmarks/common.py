@@ -1,0 +1,52 @@
+"""What the benchmarks of learning share: runs of equal length in time, and paired comparisons."""
+
+import json
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import mmrl
+from mmrl import api
+from mmrl.training.statistics import student_interval
+
+
+def train_for(seconds: float, recipe: str, overrides: dict[str, Any], steps: int) -> mmrl.Run:
+    """Extends a run from `steps` until its steps have taken `seconds`. It is not evaluated."""
+    history = Path(overrides["run.dir"], "metrics.jsonl")
+    steps = max(steps, len(history.read_text().splitlines()) if history.exists() else 0)
+    while True:
+        run = mmrl.train(recipe, overrides | {"train.steps": steps, "eval.limit": 0})
+        if (left := seconds - run.summary["seconds"]) <= 0:
+            return run
+        pace = fmean(json.loads(line)["seconds"] for line in history.read_text().splitlines()[-5:])
+        steps += math.ceil(left / pace)
+
+
+def scores(predictions: Path | str) -> list[float]:
+    return [json.loads(line)["score"] for line in Path(predictions).read_text().splitlines()]
+
+
+def scores_at(run: mmrl.Run, step: int) -> list[float]:
+    """From the run's own evaluation after that step."""
+    return scores(run.dir / f"evals/step_{step:06}/predictions.jsonl")
+
+
+def evaluated(run: mmrl.Run, overrides: dict[str, Any]) -> list[float]:
+    return scores(api.evaluate(str(run.dir), overrides)["predictions"])
+
+
+def difference(first: list[float], second: list[float], unit: float = 100, decimals: int = 1) -> str:
+    """The mean of the first less the second, with its paired 95% interval."""
+    changes = [one - other for one, other in zip(first, second, strict=True) if None not in (one, other)]
+    mean, low, high = (f"{unit * value:+.{decimals}f}" for value in (fmean(changes), *student_interval(changes)))
+    return f"{mean} ({low} to {high})"
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

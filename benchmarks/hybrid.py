@@ -1,0 +1,87 @@
+"""Compares hybrid training with RL alone and SFT alone, at equal training time, on a task that starts from zero.
+
+    python benchmarks/hybrid.py [--seconds 300] [--runs runs] [NAME ...]
+    python benchmarks/hybrid.py --tune cold-start ahpo constant decay sasr
+
+Each handwritten digit stands for a word, which the prompt does not give. The first 20 training rows have a
+demonstration, and the others only a reward. `--tune` scores on the last 150 training rows, which it does not train on.
+Finished runs are read, not trained again.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import fmean
+
+from common import difference, evaluated, print_header, print_row, scores, train_for
+
+from mmrl import api
+from mmrl.config.recipes import load_config
+from mmrl.data.digits import digit_tasks
+
+WORDS = ("apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair", "ocean", "bread")
+SHOWN, TUNING = 20, 150
+TASK = {"data.max_pixels": 128**2, "model.tower_layers": 4, "rollout.max_new_tokens": 4}  # for speed
+
+
+def schedules() -> dict[str, dict]:
+    cold_start = load_config("hybrid").stages[0].model_dump()
+    rates = {key: value for key, value in cold_start.items() if key.startswith("train.")}
+    after_cold_start, alone = {"stages": [cold_start, {}]}, {"stages": [{}]}
+    return {
+        "hybrid": {},
+        "rl": alone | {"algorithm.sft": "none"},
+        "sft": {"stages": [{"algorithm": "sft", **rates}]},
+        "cold-start": after_cold_start | {"algorithm.sft": "none"},
+        **{name: after_cold_start | {"algorithm.sft": name} for name in ("ahpo", "constant")},
+        **{
+            name: alone | {"algorithm.sft": name, "algorithm.sft_steps": cold_start["steps"]} | rates
+            for name in ("decay", "sasr")
+        },
+    }
+
+
+def write_rows(folder: Path, name: str, tasks: list, shown: int = 0) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / name).open("w") as file:
+        for index, task in enumerate(tasks):
+            (folder / f"{task.id}.png").write_bytes(task.images[0].source)
+            word = WORDS[int(task.answer)]
+            row = {"prompt": "What is this digit's code word?", "images": [f"{task.id}.png"], "answer": word}
+            print(json.dumps(row | ({"demonstration": word} if index < shown else {})), file=file)
+    return str(folder / name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("names", nargs="*", default=["hybrid", "rl", "sft"], help=", ".join(schedules()))
+    parser.add_argument("--seconds", type=float, default=300, help="of training, for each")
+    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for the run folders")
+    options = parser.parse_args()
+
+    folder, tasks = options.runs / f"hybrid-{'tuning' if options.tune else 'test'}", digit_tasks("train")
+    train, test = (tasks[:-TUNING], tasks[-TUNING:]) if options.tune else (tasks, digit_tasks("test"))
+    rows = {"data.train": write_rows(folder / "rows", "train.jsonl", train, SHOWN)}
+    held_out = {"data.eval": write_rows(folder / "rows", "test.jsonl", test), "eval.limit": len(test)}
+
+    print_header("Training", "Steps", "Seconds", "Score", f"{options.names[0]} less this (paired 95% interval)")
+    results = []
+    for name in options.names:
+        settings = TASK | rows | schedules()[name] | {"run.dir": folder / name, "checkpoint.every": 1000}
+        run = train_for(options.seconds, "hybrid", settings, steps=26)
+        results.append(found := evaluated(run, held_out))
+        gap = difference(results[0], found) if results[1:] else ""
+        print_row(name, run.summary["steps"], f"{run.summary['seconds']:.0f}", f"{fmean(found):.1%}", gap)
+    if not options.tune:
+        intact = TASK | {"model.tower_layers": None, "rollout.max_new_tokens": 16}
+        untrained = api.evaluate("hybrid", intact | held_out | {"run.dir": folder / "untrained"})
+        found = scores(untrained["predictions"])
+        print_row("untrained", 0, 0, f"{fmean(found):.1%}", difference(results[0], found))
+        said = [json.loads(line) for line in Path(untrained["predictions"]).read_text().splitlines()]
+        print(f"\nUntrained, the word is anywhere in {fmean(r['answer'] in r['response'].lower() for r in said):.1%}.")
+        print(f"The input-blind baseline is {untrained['baseline']['score']:.1%}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Environment steps a second on 8 workers, in lock-step and pipelined.
+
+    python benchmarks/pipelining.py [--policy-seconds 0.02]
+
+Both modes play the same episodes through the trainer's own player. In place of a model, a policy that sleeps for a
+fixed time a batch stands for one on a GPU, which leaves the cores to the environments.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+from common import print_header, print_row
+
+from mmrl.config.recipes import config_from
+from mmrl.envs.worlds import Worlds
+from mmrl.models.encoder import Encoder
+from mmrl.rollout.player import Play, Player
+from mmrl.types import Episode, Observation, Task
+
+EPISODES = 64
+SETTINGS = {
+    "Log-normal delays": {"env": f"{Path(__file__).with_name('slow_env.py')}:Slow", "env.max_steps": 8},
+    "MiniWoB enter-text": {"env": "miniwob", "env.options.page": "enter-text"},
+}
+
+
+def throughput(settings: dict, deterministic: bool, policy_seconds: float) -> float:
+    config = config_from(settings | {"env.workers": 8, "env.deterministic": deterministic})
+
+    def act(ready: list[Play]) -> list:
+        time.sleep(policy_seconds)
+        return [play.written(play.seen.hint or "on") for play in ready]
+
+    def play(seeds: range, limit: int) -> int:
+        tasks = [Task(str(seed), Observation(()), env="live", seed=seed) for seed in seeds]
+        plays = [Play(Episode(task), limit, expert=True) for task in tasks]
+        player.play([[one] for one in plays], act)
+        assert not any(one.episode.fault for one in plays)
+        return sum(one.turn for one in plays)
+
+    with Worlds(config.env) as worlds:
+        player = Player(Encoder.without_weights(config), worlds, config)
+        play(range(8), limit=1)  # starts the workers
+        started = time.perf_counter()
+        return play(range(EPISODES), config.env.max_steps) / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("--policy-seconds", type=float, default=0.02, help="for each batch of actions")
+    options = parser.parse_args()
+    print_header("Environment", "Lock-step", "Pipelined", "Ratio")
+    for name, settings in SETTINGS.items():
+        lock_step, pipelined = (throughput(settings, mode, options.policy_seconds) for mode in (True, False))
+        print_row(name, f"{lock_step:.1f}", f"{pipelined:.1f}", f"{pipelined / lock_step:.2f}")
+
+
+if __name__ == "__main__":
+    main()

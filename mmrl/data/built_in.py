@@ -1,0 +1,26 @@
+"""The data sets that need no file. They are records, so that settings such as a system prompt apply to them too."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mmrl.config.recipes import BUILTIN
+from mmrl.data.digits import SPLITS, digit_tasks
+from mmrl.data.record import Record
+from mmrl.errors import InputError, suggest
+
+SEEDS = {"train": range(2_000), "test": range(1_000_000, 1_001_000)}  # for environments that make their own tasks
+_NAMES = [f"{BUILTIN}{name}/{split}" for name, splits in (("digits", SPLITS), ("seeds", SEEDS)) for split in splits]
+
+
+def built_in_records(name: str) -> Iterator[Record]:
+    if name not in _NAMES:
+        raise InputError(f"There is no data set {name}. {suggest(name, _NAMES)}")
+    kind, split = name.removeprefix(BUILTIN).split("/")
+    if kind == "seeds":
+        for row, seed in enumerate(SEEDS[split], start=1):
+            yield Record({"id": f"seed-{seed}", "seed": seed}, row, f"seed {seed}", Path())
+        return
+    for row, task in enumerate(digit_tasks(split), start=1):
+        fields = {key: getattr(task, key) for key in ("id", "answer", "verifier", "source")}
+        fields |= {"prompt": task.prompt.text, "images": [image.source for image in task.images]}
+        yield Record(fields, row, task.id, Path())

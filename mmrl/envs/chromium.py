@@ -1,0 +1,66 @@
+"""Starts a headless Chromium that can reach some origins and nothing else. As a program, it tries that."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from mmrl.errors import InputError
+
+if TYPE_CHECKING:
+    from playwright.sync_api import Browser, Playwright
+
+SETUP = "Run `scripts/setup.sh gui`, or install mmrl[gui] and Chromium."
+_PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+_FLAGS = (
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
+    "--disable-partial-raster",  # or a pixel would depend on what had been drawn there before
+)
+
+
+def origin_of(url: str) -> str | None:
+    """As `scheme://host:port`, or None for what is not an address on the web."""
+    try:
+        parts = urlsplit(url)
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        return None
+    if parts.scheme not in ("http", "https") or not host or set(host) & set("*,; "):
+        return None
+    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port or (80 if parts.scheme == 'http' else 443)}"
+
+
+def start_chromium(origins: Sequence[str]) -> "tuple[Playwright, Browser]":
+    """`MMRL_CHROMIUM` names the program. Otherwise it is the one on the PATH, or else Playwright's own."""
+    try:
+        from playwright.sync_api import Error, sync_playwright
+    except ModuleNotFoundError:
+        raise InputError(f"Playwright is not installed. {SETUP}") from None
+    program = os.environ.get("MMRL_CHROMIUM") or next(filter(None, map(shutil.which, _PROGRAMS)), None)
+    playwright = sync_playwright().start()
+    try:
+        return playwright, playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_fence(origins)])
+    except Error as error:
+        playwright.stop()
+        raise InputError(f"Chromium did not start. {SETUP} {error.message:.300}") from None
+
+
+def _fence(origins: Sequence[str]) -> list[str]:
+    """All other traffic goes to a proxy that cannot be found. Playwright's routes would miss redirects and sockets."""
+    direct = [*origins, *(origin.replace("http", "ws", 1) for origin in origins)]
+    hosts = "".join(f", EXCLUDE {urlsplit(origin).hostname}" for origin in origins)
+    return [
+        "--proxy-server=http://blocked.invalid:1",
+        f"--proxy-bypass-list={';'.join(['<-loopback>', *direct])}",
+        f"--host-resolver-rules=MAP * ~NOTFOUND{hosts}",
+    ]
+
+
+if __name__ == "__main__":
+    driver, browser = start_chromium([])
+    print(f"Chromium {browser.version} drew a screenshot of {len(browser.new_page().screenshot())} bytes.")
+    browser.close()
+    driver.stop()

@@ -1,0 +1,99 @@
+"""A Gymnasium environment, whose actions the policy writes as numbers or names."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from mmrl.envs.base import Env, Transition
+from mmrl.errors import InputError, InvalidAction
+from mmrl.rewards.parsing import answer_span
+from mmrl.types import Action, Ending, Task
+
+_NUMBER = re.compile(r"(?<![\w.])-?\d{1,18}(?:\.\d+)?(?!\d)", re.A)
+_MOST_VALUES = 256  # of an observation that is shown as text
+
+
+class Gym(Env):
+    def __init__(self, kind: Any, /, names: Sequence[str] = (), render: bool = False, **options: Any) -> None:
+        """`names` are those of discrete actions. `render` shows a rendered frame in place of the observation."""
+        options |= {"render_mode": "rgb_array"} if render else {}
+        try:
+            self._env = gymnasium.make(kind, **options) if isinstance(kind, str) else kind(**options)
+        except gymnasium.error.Error as error:
+            raise InputError(f"it is not miniwob, web or file.py:Class, and Gymnasium says: {error}") from None
+        self._space: Any = self._env.action_space
+        self._names, self._render = [str(name) for name in names], render
+        if names and len(names) != getattr(self._space, "n", None):
+            raise InputError(f"names has {len(names)} entries, and the actions are {self._space}.")
+        self._instruction = self._describe_actions()
+
+    def reset(self, task: Task) -> list[Any]:
+        return [*self._shown(self._env.reset(seed=task.seed)[0]), f"\n{self._instruction}"]
+
+    def step(self, action: Action) -> Transition:
+        """Without a `success` or `is_success` in its info, an episode succeeds by ending on a positive reward."""
+        seen, reward, terminated, truncated, info = self._env.step(self._read(answer_span(action.text) or ""))
+        said = info.get("success", info.get("is_success"))
+        if said or (terminated and said is None and float(reward) > 0):
+            return Transition(None, float(reward), Ending.SUCCESS)
+        ending = Ending.FAILURE if terminated else Ending.CUT_OFF if truncated else None
+        return Transition(self._shown(seen), float(reward), ending)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _describe_actions(self) -> str:
+        space = self._space
+        if isinstance(space, spaces.Discrete):
+            choices = ", ".join(self._names) or f"a number from {space.start} to {space.start + space.n - 1}"
+            return f"Reply with one action: {choices}."
+        if isinstance(space, spaces.Box):
+            return f"Reply with {space.low.size} numbers, from {_listed(space.low)} to {_listed(space.high)}."
+        if isinstance(space, spaces.MultiDiscrete):
+            last = space.start + space.nvec - 1
+            return f"Reply with {last.size} whole numbers, from {_listed(space.start)} to {_listed(last)}."
+        if isinstance(space, spaces.Text):
+            return "Reply with your action."
+        raise InputError(f"its actions are {space}. Use Discrete, MultiDiscrete, Box or Text, or subclass mmrl.Env.")
+
+    def _read(self, text: str) -> Any:
+        space, numbers = self._space, [float(number) for number in _NUMBER.findall(text)]
+        if self._names:
+            named = (re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.I) for name in self._names)
+            numbers = [float(space.start + index) for index, found in enumerate(named) if found]
+        action: Any = text
+        if not isinstance(space, spaces.Text):
+            whole = isinstance(space, spaces.Box) or all(number.is_integer() for number in numbers)
+            if len(numbers) != np.prod(space.shape) or not whole:
+                raise InvalidAction(self._instruction)
+            action = np.array(numbers).astype(space.dtype).reshape(space.shape)
+        if not space.contains(action):
+            raise InvalidAction(self._instruction)
+        return int(action) if isinstance(space, spaces.Discrete) else action
+
+    def _shown(self, seen: Any) -> list[Any]:
+        return [self._env.render()] if self._render else list(_parts(seen))
+
+
+def _parts(seen: Any) -> Iterator[Any]:
+    if isinstance(seen, Mapping):
+        for name, value in seen.items():
+            yield from (f"\n{name}: ", *_parts(value))
+    elif isinstance(seen, tuple):
+        for value in seen:
+            yield from (*_parts(value), " ")
+    elif isinstance(seen, str) or (getattr(seen, "dtype", None) == np.uint8 and np.ndim(seen) == 3):
+        yield seen
+    elif np.size(seen) > _MOST_VALUES:
+        raise InputError(f"its observation has {np.size(seen)} numbers. Set env.options.render=true to show a picture.")
+    else:
+        yield _listed(seen)
+
+
+def _listed(values: Any) -> str:
+    text = ", ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in np.ravel(values).tolist())
+    return f"[{text}]" if np.ndim(values) else text

@@ -1,0 +1,109 @@
+"""Runs beside an environment, in its process. It owns the resets, and checks all that comes back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mmrl.envs.base import Env, Transition
+from mmrl.envs.observations import as_observation, observation_digest
+from mmrl.errors import InputError, InvalidAction
+from mmrl.modalities.commands import KIND, Actions
+from mmrl.types import Action, Command, Ending, Observation, Task
+
+_ENDINGS = (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What an environment has, whatever its task."""
+
+    actions: Actions
+    has_expert: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    observation: Observation | None  # None once the episode has truly ended
+    state: str = ""  # its digest
+    reward: float = 0.0
+    ending: Ending | None = None
+    invalid: bool = False
+    correction: Command | str | None = None
+    hint: Command | str | None = None  # the expert's next action, if it was asked for
+
+
+class Host:
+    def __init__(self, env: Env, settle: Callable[[Any], Observation] = as_observation) -> None:
+        """`settle` makes an observation of what the environment returns."""
+        self._env, self._settle = env, settle
+        self._playing = self._hinting = False
+        self._state = ""
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
+
+    def offer(self) -> Offer:
+        actions = {name: dict(arguments) for name, arguments in self._env.actions.items()}
+        for name, kind in ((name, kind) for name, arguments in actions.items() for kind in arguments.values()):
+            if not (isinstance(kind, str) and KIND.fullmatch(kind)):
+                raise InputError(f"{name} has an argument of kind {kind!r}. Use point, text, keys, number or a|b.")
+        return Offer(actions, type(self._env).expert is not Env.expert)
+
+    def reset(self, task: Task, hinting: bool) -> Reply:
+        """A task that is solved already gets an ending at once."""
+        self._end()
+        self._playing, self._hinting = True, hinting
+        observation = self._settle(self._env.reset(task))
+        self._state = observation_digest(observation)
+        if self._env.solved():
+            self._end()
+            return Reply(None, ending=Ending.SUCCESS)
+        return Reply(observation, self._state, hint=self._hint())
+
+    def step(self, action: Action, last: bool) -> Reply:
+        """An episode that would go on after its `last` step is cut off."""
+        try:
+            if action.error:
+                raise InvalidAction(action.error)
+            outcome, invalid = _checked(self._env.step(action)), False
+        except InvalidAction as reason:
+            outcome, invalid = _checked(self._env.refused(str(reason))), True
+        ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
+        observation = None
+        if ending in (None, Ending.CUT_OFF):
+            observation = Observation(()) if outcome.observation is None else self._settle(outcome.observation)
+            if not (ending or observation.parts):
+                raise InputError("step gave neither an observation nor an ending.")
+            if not invalid or outcome.correction:  # a refusal changes nothing, whatever it says
+                self._state = observation_digest(observation)
+        if ending:
+            self._end()
+        return Reply(observation, self._state, float(outcome.reward), ending, invalid, outcome.correction, self._hint())
+
+    def close(self) -> None:
+        try:
+            self._end()
+        finally:
+            self._env.close()
+
+    def _hint(self) -> Command | str | None:
+        hint = self._env.expert() if self._hinting and self._playing else None
+        if not isinstance(hint, Command | str | None):
+            raise InputError(f"expert returned {hint!r:.60}. Return text or an mmrl.Command.")
+        return hint
+
+    def _end(self) -> None:
+        if self._playing:
+            self._playing = False
+            self._env.end()
+
+
+def _checked(outcome: Any) -> Transition:
+    if not isinstance(outcome, Transition):
+        raise InputError(f"step returned {outcome!r:.60}. Return mmrl.Transition(observation, reward, ending).")
+    if outcome.ending is not None and outcome.ending not in _ENDINGS:
+        raise InputError(f"step gave the ending {outcome.ending!r:.60}. Give None, {', '.join(_ENDINGS)}.")
+    if not (hasattr(outcome.reward, "__float__") and math.isfinite(outcome.reward)):
+        raise InputError(f"step gave the reward {outcome.reward!r:.60}. Give a finite number.")
+    return outcome

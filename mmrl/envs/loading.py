@@ -1,0 +1,40 @@
+"""Builds the environment that a recipe names. Only the process that hosts it imports its code."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from mmrl.envs.base import Env
+from mmrl.envs.host import Host
+from mmrl.errors import InputError
+from mmrl.user_code import import_function
+
+BUILT_IN = {"miniwob": "mmrl.envs.miniwob:MiniWob", "web": "mmrl.envs.web:WebApp"}
+
+
+def host_env(name: str, options: Mapping[str, Any]) -> Host:
+    place, _, attribute = BUILT_IN.get(name, name).rpartition(":")
+    if name.endswith(".py"):
+        raise InputError(f"name the class too, as in {name}:MyEnv.")
+    if not (place and attribute.isidentifier()):
+        return Host(_from_gymnasium(name, options))
+    kind = import_function(f"{place}:{attribute}", "env")[0]
+    if not inspect.isclass(kind) or not issubclass(kind, Env):
+        if any(base.__module__.startswith("gymnasium.") for base in getattr(kind, "__mro__", ())):
+            return Host(_from_gymnasium(kind, options))
+        raise InputError(f"{attribute} must be a subclass of mmrl.Env or of gymnasium.Env.")
+    try:
+        inspect.signature(kind).bind(**options)
+    except TypeError as error:
+        raise InputError(f"env.options do not fit {attribute}{inspect.signature(kind)}: {error}.") from None
+    return Host(kind(**options))
+
+
+def _from_gymnasium(kind: Any, options: Mapping[str, Any]) -> Env:
+    try:
+        from mmrl.envs.gym import Gym
+    except ModuleNotFoundError:
+        raise InputError(
+            f"it is not {', '.join(BUILT_IN)} or file.py:Class. For a Gymnasium id, run `pip install gymnasium`."
+        ) from None
+    return Gym(kind, **options)

@@ -1,0 +1,71 @@
+"""MiniWoB++'s pages, by Shi, Liu and others, as the `miniwob` package ships them."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from mmrl.envs.base import Transition
+from mmrl.envs.browser import BrowserEnv
+from mmrl.envs.chromium import SETUP
+from mmrl.errors import InputError, suggest
+from mmrl.types import Action, Command, Ending, Task
+
+# A page's timer would fail a policy for being slow. Infinity would end the episode at once.
+_START = """async seed => {
+    core.endEpisode(0);
+    document.activeElement.blur();
+    core.EPISODE_MAX_TIME = 2 ** 31 - 1;
+    Math.seedrandom(seed);
+    core.setDataMode('train');
+    core.startEpisodeReal();
+    while (!WOB_TASK_READY) await new Promise(resolve => setTimeout(resolve, 10));
+    const said = core.getUtterance();
+    return said.utterance ?? said;
+}"""
+
+
+class MiniWob(BrowserEnv):
+    def __init__(self, page: str = "click-test", scale: float = 1) -> None:
+        """A row's own `page` column takes the place of `page`."""
+        if (package := find_spec("miniwob")) is None or package.origin is None:
+            raise InputError(f"MiniWoB++ is not installed. {SETUP}")
+        self._files = {file.stem: file for file in Path(package.origin).with_name("html").glob("miniwob/*.html")}
+        self._default, self._loaded = self._known(page), ""
+        super().__init__(origins=[], viewport=(160, 210), scale=scale)
+        self.page = self.new_page()
+
+    def reset(self, task: Task) -> list[object]:
+        if (name := self._known(task.columns.get("page") or self._default)) != self._loaded:
+            self.page.goto(self._files[name].as_uri())
+            self._loaded = name
+        self.page.mouse.move(0, 0)  # or whatever it was left over would be highlighted
+        self._instruction = self.page.evaluate(_START, task.seed)
+        return [self.screenshot(), self._instruction]
+
+    def step(self, action: Action) -> Transition:
+        assert action.command is not None
+        self.perform(action.command)
+        # The raw reward, since the other falls with time.
+        done, reward = self.page.evaluate("[WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL]")
+        if done or action.command.name == "finish":
+            return Transition(ending=Ending.SUCCESS if done and reward >= 1 else Ending.FAILURE)
+        return Transition(self.screenshot())
+
+    def expert(self) -> Command | None:
+        """For click-test, click-test-2, click-option and enter-text."""
+        if self._loaded == "click-option":
+            option = f'label:text-is("{self._instruction.split()[1]}") input'
+            if not self.page.locator(option).first.is_checked():
+                return self.click_on(option)
+        elif self._loaded == "enter-text":
+            if not self.page.evaluate("document.activeElement.id === 'tt'"):
+                return self.click_on("#tt")
+            if not self.page.input_value("#tt"):
+                return Command("type", {"text": self._instruction.split('"')[1]})
+        elif self._loaded not in ("click-test", "click-test-2"):
+            return None
+        return self.click_on("#subbtn")
+
+    def _known(self, name: object) -> str:
+        if (name := str(name).strip()) not in self._files:
+            raise InputError(f"MiniWoB++ has no page {name}. {suggest(name, self._files)}")
+        return name

@@ -1,0 +1,52 @@
+"""Whatever an environment returns, as an observation that can no longer change."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from mmrl.errors import InputError
+from mmrl.modalities.image import image_digest, load_image, png_bytes
+from mmrl.types import Image, Observation, Part, Screenshot, Text
+
+
+def as_observation(seen: Any) -> Observation:
+    """Images are copied, since environments draw on one buffer, or save to one file, at every step."""
+    if isinstance(seen, Observation):
+        return replace(seen, parts=tuple(map(_part, seen.parts)))
+    return Observation(tuple(map(_part, seen if isinstance(seen, list | tuple) else [seen])))
+
+
+def _part(part: Any) -> Part:
+    if isinstance(part, str | Text):
+        return Text((part if isinstance(part, str) else part.text).encode(errors="replace").decode())
+    if isinstance(part, PIL.Image.Image | np.ndarray):
+        return Image(_pixels(part))
+    if isinstance(part, Screenshot):
+        marks = tuple((float(x1), float(y1), float(x2), float(y2)) for x1, y1, x2, y2 in part.marks)
+        if any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in marks):
+            raise InputError("a screenshot's marks must be boxes, (x1, y1, x2, y2).")
+        return Screenshot(_pixels(part.source), marks)
+    if isinstance(part, Image):
+        return Image(_pixels(part.source))
+    raise InputError(f"an observation holds {part!r:.60}. Give text, an Image, a Screenshot or a list of those.")
+
+
+def _pixels(source: Any) -> bytes:
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim not in (2, 3) or source.shape[2:] not in ((), (3,), (4,)):
+            raise InputError(f"an image must be uint8 [height, width, 3], not {source.dtype} {list(source.shape)}.")
+        source = PIL.Image.fromarray(source)
+    if isinstance(source, PIL.Image.Image):
+        return png_bytes(load_image(source))
+    source = Path(source) if isinstance(source, str) else source
+    load_image(source)  # so that a damaged one is its environment's fault, and does not stop the trainer
+    return source if isinstance(source, bytes) else bytes(source.read_bytes())
+
+
+def observation_digest(observation: Observation) -> str:
+    parts = [image_digest(part.source) if isinstance(part, Image) else part for part in observation.parts]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,200 @@
+"""Places where an episode can be played. Each is leased to one episode at a time, and answers with futures."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, Protocol
+
+import psutil
+
+from mmrl.config.schema import EnvConfig
+from mmrl.envs.host import Host
+from mmrl.envs.loading import host_env
+from mmrl.errors import RunError
+from mmrl.log import log
+from mmrl.workers import Worker, WorkerError, WorkerLost
+
+DEFAULT_WORKERS = 4
+_SUSPECT = 2  # faults in a row, after which a worker is passed over
+_CLOSING_SECONDS = 10.0
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+class EnvFault(RunError):
+    """An environment hung, died or raised. That says nothing about the policy."""
+
+
+class Lease(Protocol):
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """One of `Host`'s methods."""
+
+
+class Pool(Protocol):
+    def lease(self) -> Any:
+        """A `Lease`, or None while all are taken."""
+
+    def release(self, lease: Any, fault: EnvFault | None = None) -> None: ...
+
+    def reclaim(self) -> None:
+        """Take every lease back, and stop whatever is still being done under one."""
+
+    def close(self) -> None: ...
+
+
+class _Local:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(self.host(method, *arguments))
+        return done
+
+
+class LocalPool:
+    """In the trainer's own process, with no deadline. What an environment raises is raised."""
+
+    def __init__(self, make: Callable[[], Host], most: int | None = None) -> None:
+        self._make, self._most = make, most
+        self._all: list[_Local] = []
+        self._free: list[_Local] = []
+
+    def lease(self) -> _Local | None:
+        if not self._free and len(self._all) != self._most:
+            self._all.append(_Local(self._make()))
+            return self._all[-1]
+        return self._free.pop() if self._free else None
+
+    def release(self, lease: _Local, fault: EnvFault | None = None) -> None:
+        self._free.append(lease)
+
+    def reclaim(self) -> None:
+        self._free = list(self._all)
+
+    def close(self) -> None:
+        for local in self._all:
+            local.host.close()
+        self._all, self._free = [], []
+
+
+class _Remote:
+    """A worker process, and the thread that waits for it. After any fault, its next call starts a fresh process."""
+
+    def __init__(self, name: str, config: EnvConfig, options: Mapping[str, Any], scratch: str) -> None:
+        self.faults = 0  # since it last finished an episode
+        self._config, self._thread = config, ThreadPoolExecutor(1, "mmrl-env")
+        self._worker = Worker(name, _serve, config.name, options, scratch, start_deadline=config.start_deadline)
+        self._latest: Future[Any] | None = None
+        self._settled: int | None = None  # its memory after its first episode
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        self._latest = self._thread.submit(self._call, method, *arguments)
+        return self._latest
+
+    def abandon(self) -> None:
+        while self._latest and not self._latest.done():  # again, in case the process had yet to start
+            self._worker.interrupt()
+            wait([self._latest], timeout=0.1)
+            if self._latest.done():
+                self._worker.close()
+
+    def close(self) -> Future[None]:
+        closed = self._thread.submit(self._retire)
+        self._thread.shutdown(wait=False)
+        return closed
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if method == "reset":
+            self._recycle_if_grown()
+        try:
+            return self._worker.call(method, *arguments, deadline=self._config.deadline)
+        except WorkerLost as error:
+            raise EnvFault(str(error)) from None
+        except WorkerError as error:
+            self._retire()
+            raise EnvFault(_explain(error)) from None
+
+    def _recycle_if_grown(self) -> None:
+        if (pid := self._worker.pid) is None:
+            self._settled = None
+        elif self._settled is None:
+            self._settled = _memory(pid) if self._worker.calls > 1 else None
+        elif (grown := _memory(pid) - self._settled >> 20) > self._config.max_growth_mb:
+            log.info(f"The worker {self._worker.name} has grown by {grown} MB, so it is replaced.")
+            self._retire()
+            self._settled = None
+
+    def _retire(self) -> None:
+        if self._worker.pid is not None:
+            with suppress(WorkerLost, WorkerError):
+                self._worker.call("close", deadline=min(self._config.deadline, _CLOSING_SECONDS))
+        self._worker.close()
+
+
+class WorkerPool:
+    def __init__(self, config: EnvConfig) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
+        self._all = []
+        for number in range(config.workers or len(config.instances) or DEFAULT_WORKERS):
+            name = f"env-{number + 1}" + (f" ({config.instances[number]})" if config.instances else "")
+            self._all.append(_Remote(name, config, options_of(config, number), self._scratch.name))
+        self._leased: set[_Remote] = set()
+        self._faults = 0  # since any episode was finished
+
+    def lease(self) -> _Remote | None:
+        """One that keeps failing, as on an app that is down, would otherwise take and lose most of the episodes."""
+        sound = [remote for remote in self._all if remote.faults < _SUSPECT]
+        free = [remote for remote in sound or self._all if remote not in self._leased]
+        self._leased.update(free[:1])
+        return free[0] if free else None
+
+    def release(self, lease: _Remote, fault: EnvFault | None = None) -> None:
+        self._leased.remove(lease)
+        lease.faults, self._faults = (lease.faults + 1, self._faults + 1) if fault else (0, 0)
+        if self._faults >= 2 * len(self._all) + 8:
+            self._faults = 0
+            raise RunError(f"The environment keeps failing, and no episode gets finished. The latest fault: {fault}")
+
+    def reclaim(self) -> None:
+        for remote in self._all:
+            remote.abandon()
+            remote.faults = min(remote.faults, _SUSPECT - 1)  # one more chance
+        self._leased.clear()
+
+    def close(self) -> None:
+        self.reclaim()
+        wait([remote.close() for remote in self._all])
+        self._scratch.cleanup()
+
+
+def options_of(config: EnvConfig, worker: int) -> dict[str, Any]:
+    return {**config.options, **({"instance": config.instances[worker]} if config.instances else {})}
+
+
+def _serve(name: str, options: Mapping[str, Any], scratch: str) -> Host:
+    """A killed browser leaves its profile behind, so temporary files go where the pool will remove them."""
+
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    return host_env(name, options)
+
+
+def _memory(pid: int) -> int:
+    """Resident bytes of a process and its descendants."""
+    total = 0
+    with suppress(psutil.Error):
+        for process in [leader := psutil.Process(pid), *leader.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+    return total
+
+
+def _explain(error: WorkerError) -> str:
+    message = error.message.split("\nCall log:")[0].split("\nBrowser logs:")[0].strip()[:500]  # Playwright's
+    if error.kind == "InputError":
+        return f"The worker {error.worker} stopped: {message}"
+    own = [frame for frame in _FRAME.findall(error.traceback) if "-packages" not in frame[0]]
+    place = " at {} line {}".format(*own[-1]) if own else ""
+    return f"The worker {error.worker} raised {error.kind}{place}: {message}"

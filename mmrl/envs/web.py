@@ -1,0 +1,128 @@
+"""Your own web app, in Chromium."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urljoin
+
+from mmrl.envs.base import Transition
+from mmrl.envs.browser import BrowserEnv
+from mmrl.envs.chromium import origin_of
+from mmrl.errors import InputError
+from mmrl.text_files import read_text
+from mmrl.types import Action, Ending, Screenshot, Task
+
+BLOCKED = "That leads outside the app, so it was not opened."
+
+
+class WebApp(BrowserEnv):
+    """Rows give a `prompt`, a starting `url` and a `success` selector. Subclass it to use the hooks.
+
+    In them, `self.page` is Playwright's page, and `self.instance` the app's address, which no other episode is using.
+    """
+
+    def __init__(
+        self,
+        instance: str | None = None,
+        origins: Sequence[str] = (),
+        login: str | None = None,
+        viewport: Sequence[int] = (1280, 720),
+        scale: float = 1,
+        settle: float = 0.3,
+    ) -> None:
+        """`origins` may be reached beside the instance's own. `login` is a file of Playwright's storage state.
+
+        `settle` is the seconds that a page is given after it loads, and after each action.
+        """
+        if instance is None:
+            raise InputError("list the app's addresses, as in 'env.instances=[http://localhost:8000]'.")
+        listed = [instance, *([origins] if isinstance(origins, str) else origins)]
+        for address in (address for address in listed if origin_of(address) is None):
+            raise InputError(f"{address} is no address. Write it as http://host:port.")
+        self.instance, self._settle = instance.rstrip("/"), settle
+        self._origins = [origin for address in listed if (origin := origin_of(address))]
+        self._login = _read_login(login) if login else None
+        super().__init__(self._origins, viewport, scale)
+
+    # Hooks
+
+    def setup(self, task: Task) -> None:
+        """Put the app in the task's starting state, whatever was done to it before. The page is still blank."""
+
+    def success(self, task: Task) -> bool:
+        """Whether the task is done. It is asked at the start, and after each action."""
+        if not (selector := task.columns.get("success")) and task.answer is None:
+            raise InputError("the row has no `success` selector and no `answer`. Add one, or override WebApp.success.")
+        return bool(selector) and self.page.locator(str(selector)).filter(visible=True).count() > 0
+
+    def teardown(self, task: Task) -> None:
+        """Clean up after an episode. A worker that is killed cannot, so `setup` must not count on it."""
+
+    # The environment
+
+    def reset(self, task: Task) -> Screenshot:
+        self.task, self.page = task, self.new_page(storage_state=self._login)
+        self.page.context.on("dialog", lambda dialog: dialog.accept())
+        url = urljoin(f"{self.instance}/", str(task.columns.get("url") or "").strip())
+        if origin_of(url) not in self._origins:
+            raise InputError(f"its url, {url}, is outside {', '.join(self._origins)}. Give a path, or list its origin.")
+        self.setup(task)
+        if (response := self.page.goto(url)) and not response.ok:
+            raise InputError(f"{url} answered with status {response.status}.")
+        self._wait()
+        return self.screenshot()
+
+    def solved(self) -> bool:
+        return self.success(self.task)
+
+    def step(self, action: Action) -> Transition:
+        assert action.command is not None
+        before = self.page.url
+        self.perform(action.command)
+        self._wait()
+        stayed = self._stay_inside(before)
+        if self.success(self.task):
+            return Transition(ending=Ending.SUCCESS)
+        if action.command.name == "finish":
+            return Transition(ending=Ending.FAILURE)
+        return Transition(self.screenshot() if stayed else [self.screenshot(), BLOCKED])
+
+    def end(self) -> None:
+        try:
+            self.teardown(self.task)
+        finally:
+            self.page.context.close()
+
+    def _wait(self) -> None:
+        from playwright.sync_api import Error
+
+        context = self.page.context
+        try:
+            self.page.wait_for_timeout(1000 * self._settle)
+            context.pages[-1].wait_for_load_state()
+        except Error:
+            if not (self.page.is_closed() and context.pages):  # a pop-up may close itself
+                raise
+
+    def _stay_inside(self, before: str) -> bool:
+        """Follows the newest tab. Chromium has refused whatever lay outside, so only its error page is undone."""
+        pages = self.page.context.pages
+        strays = [page for page in pages[1:] if origin_of(page.url) not in self._origins]
+        for page in strays:
+            page.close()
+        self.page = self.page.context.pages[-1]
+        if origin_of(self.page.url) in self._origins:
+            return not strays
+        self.page.goto(before)
+        self._wait()
+        return False
+
+
+def _read_login(path: str) -> object:
+    try:
+        state = json.loads(read_text(Path(path)))
+    except ValueError as error:
+        raise InputError(f"the login {path} cannot be read: {error}") from None
+    if not isinstance(state, dict) or state.keys().isdisjoint(("cookies", "origins")):
+        raise InputError(f"{path} is no saved login. Make one with `playwright open --save-storage={path} URL`.")
+    return state

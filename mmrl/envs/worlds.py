@@ -1,0 +1,54 @@
+"""All the environments of a run. Workers start when they are first needed, and last until this is closed."""
+
+from functools import cached_property
+from typing import Self
+
+from mmrl.config.schema import EnvConfig
+from mmrl.envs.host import Host, Offer
+from mmrl.envs.loading import host_env
+from mmrl.envs.pool import EnvFault, LocalPool, Pool, WorkerPool, options_of
+from mmrl.envs.question import Question
+from mmrl.envs.recorded import Recorded
+from mmrl.errors import InputError, suggest
+from mmrl.modalities.commands import SCREEN_ACTIONS, Actions
+
+
+class Worlds:
+    def __init__(self, config: EnvConfig) -> None:
+        self.config = config
+        self.pools: dict[str, Pool] = {  # by `Task.env`. A task's own images stay where they are
+            "question": LocalPool(lambda: Host(Question(), settle=lambda seen: seen)),
+            "recorded": LocalPool(lambda: Host(Recorded(config.patches), settle=lambda seen: seen)),
+        }
+        if (name := config.name) and config.workers == 0:
+            self.pools["live"] = LocalPool(lambda: host_env(name, options_of(config, 0)), most=1)
+        elif name:
+            self.pools["live"] = WorkerPool(config)
+
+    @cached_property
+    def offer(self) -> Offer:
+        """Asking starts the first worker, so this is where a wrong name or option shows."""
+        if (pool := self.pools.get("live")) is None:
+            return Offer(SCREEN_ACTIONS, has_expert=False)
+        try:
+            offer: Offer = pool.lease().call("offer").result()
+        except EnvFault as fault:
+            raise InputError(f"The environment {self.config.name} cannot start. {fault}") from None
+        finally:
+            pool.reclaim()
+        return offer
+
+    @cached_property
+    def actions(self) -> Actions:
+        """Those that the policy may take on a screen."""
+        offered = self.offer.actions
+        for name in set(self.config.actions or ()) - offered.keys():
+            raise InputError(f"env.actions: there is no action {name}. {suggest(name, offered)}")
+        return {name: offered[name] for name in self.config.actions or offered}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for pool in self.pools.values():
+            pool.close()

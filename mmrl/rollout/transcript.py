@@ -1,0 +1,106 @@
+"""An episode so far, as the policy sees it. Training and `Agent.act` share it, so both see the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mmrl.config.schema import EnvConfig
+from mmrl.errors import InputError, InvalidAction
+from mmrl.modalities.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
+from mmrl.modalities.image import image_size
+from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
+from mmrl.models.encoder import Encoder
+from mmrl.types import Action, Command, Context, Observation, Part, Task, Text
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How observations are shown and actions are spelled."""
+
+    encoder: Encoder
+    config: EnvConfig
+    actions: Actions
+
+    def begin(self, task: Task, observation: Observation) -> "Transcript":
+        shown = self.show(observation)
+        return Transcript(self, task, (shown,), (), self.context(task, [shown], []))
+
+    def show(self, observation: Observation) -> Observation:
+        return with_marks(observation) if self.config.marks else observation
+
+    def context(self, task: Task, observations: Sequence[Observation], taken: Sequence[Action]) -> Context:
+        first, *later = windowed(observations, self.config.history)
+        pieces = [first.parts, task.prompt.parts]
+        if self.config.describe_actions and latest_screenshot(observations[:1]):
+            pieces += [
+                (Text(describe_actions(self.actions, self.config.syntax, self.encoder.unit, self.config.marks)),)
+            ]
+        if not (parts := _on_own_lines(pieces)):
+            raise InputError("there is nothing to show: the environment gave no observation, and the row no prompt.")
+        context = self.encoder.start(*task.history, replace(task.prompt, parts=parts), spatial=task.spatial)
+        for action, observation in zip(taken, later, strict=True):
+            context = self.encoder.extend(context, action, observation)
+        return context
+
+
+def _on_own_lines(pieces: Sequence[Sequence[Part]]) -> tuple[Part, ...]:
+    parts: list[Part] = []
+    for piece in filter(None, pieces):
+        if parts and isinstance(before := parts[-1], Text) and isinstance(first := piece[0], Text):
+            parts[-1:] = Text(f"{before.text}\n{first.text}"), *piece[1:]
+        else:
+            parts += piece
+    return tuple(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    interface: Interface
+    task: Task
+    observations: tuple[Observation, ...]
+    taken: tuple[Action, ...]
+    context: Context
+
+    def after(self, action: Action, observation: Observation) -> "Transcript":
+        """Actions keep the tokens that were sampled, also when the context is built again without an old image."""
+        interface, taken = self.interface, (*self.taken, action)
+        observations = (*self.observations, interface.show(observation))
+        if windowed(observations, interface.config.history) == list(observations):
+            context = interface.encoder.extend(self.context, action, observations[-1])
+        else:
+            context = interface.context(self.task, observations, taken)
+        return Transcript(interface, self.task, observations, taken, context)
+
+    @property
+    def screen(self) -> Screen | None:
+        """The latest one, to which points refer."""
+        if (shot := latest_screenshot(self.observations)) is None:
+            return None
+        marks = shot.marks if self.interface.config.marks else ()
+        return Screen(image_size(shot.source), self.interface.encoder.frame(shot), marks)
+
+    def read(self, action: Action) -> Action:
+        """On a screen, the action with its `command`, or with its `error`."""
+        if action.command or (screen := self.screen) is None:
+            return action
+        try:
+            return replace(action, command=read_command(action.text, self.interface.actions, screen))
+        except InvalidAction as error:
+            return replace(action, error=str(error))
+
+    def in_pixels(self, action: Action) -> str:
+        return self.interface.encoder.to_pixels(self.context, action.text) if self.task.spatial else action.text
+
+    def write(self, given: Command | str) -> Action:
+        """The action of a policy that does what is `given` in pixels. Its `command` is not rounded to the frame."""
+        encoder, actions = self.interface.encoder, self.interface.actions
+        if (screen := self.screen) is None:
+            if isinstance(given, Command):
+                raise InvalidAction("A Command is for a Screenshot, and none was shown. Give text.")
+            return encoder.write(encoder.to_model(self.context, given, self.task.spatial))
+        pixels = Screen(screen.size)
+        if isinstance(given, str):
+            command = read_command(given, actions, pixels)
+        else:
+            command = replace(given, arguments=build_command(given.name, given.arguments, actions, pixels).arguments)
+        text = write_command(command, actions, self.interface.config.syntax, screen)
+        return replace(encoder.write(text), command=command)

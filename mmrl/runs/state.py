@@ -1,0 +1,65 @@
+"""What a stage remembers, as JSON. Steps in it are written out whole, with each of their images as a file."""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from mmrl.errors import RunError
+from mmrl.modalities.image import load_image, png_bytes
+from mmrl.runs import files
+from mmrl.types import Action, Context, Image, Media, Step
+
+STATE, CONTEXTS, IMAGES = "state.json", "contexts.json", "images"
+_STEP = "<step>"
+
+
+def write_state(folder: Path, state: Mapping[str, Any]) -> None:
+    contexts: dict[Context, int] = {}  # numbered, so that steps that shared one still do
+
+    def step(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Step):
+            raise RunError(f"A source's memory holds {value!r:.60}, which cannot be saved. Keep JSON values in it.")
+        action, context = value.action, contexts.setdefault(value.context, len(contexts))
+        sampled = {"tokens": action.tokens, "log_probs": action.log_probs, "version": action.version}
+        facts = {name: getattr(value, name) for name in ("reward", "state", "invalid", "corrected")}
+        return {_STEP: {"context": context, "action": {**sampled, "text": action.text}, **facts}}
+
+    (folder / STATE).write_text(json.dumps(state, default=step), encoding="utf-8")
+    if contexts:
+        listed = [{"tokens": c.tokens, "media": [(m.key, m.slots, m.grid) for m in c.media]} for c in contexts]
+        (folder / CONTEXTS).write_text(json.dumps(listed), encoding="utf-8")
+        (folder / IMAGES).mkdir()
+        for key, source in {media.key: media.image.source for c in contexts for media in c.media}.items():
+            source = png_bytes(load_image(source)) if isinstance(source, PIL.Image.Image) else source
+            (folder / IMAGES / key).write_bytes(source if isinstance(source, bytes) else source.read_bytes())
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    @cache
+    def image(key: str) -> Image:
+        try:
+            return Image((folder / IMAGES / Path(key).name).read_bytes())
+        except OSError as error:
+            raise RunError(f"{error}. Delete {folder} to use the checkpoint before it.") from None
+
+    contexts = [
+        Context((), tuple(c["tokens"]), tuple(Media(image(k), k, tuple(s), tuple(g)) for k, s, g in c["media"]))
+        for c in (files.read_json(folder / CONTEXTS) if (folder / CONTEXTS).exists() else [])
+    ]
+
+    def revived(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(revived, value))
+        if not isinstance(value, dict):
+            return value
+        if not isinstance(saved := value.get(_STEP), dict):
+            return {key: revived(item) for key, item in value.items()}
+        sampled = saved.pop("action")
+        action = Action(tuple(sampled.pop("tokens")), log_probs=tuple(sampled.pop("log_probs")), **sampled)
+        return Step(contexts[saved.pop("context")], action, **saved)
+
+    return {key: revived(value) for key, value in files.read_json(folder / STATE).items()}

@@ -1,0 +1,205 @@
+"""MiniWoB++ and a small web app, in real Chromium."""
+
+import json
+import socket
+import sys
+import threading
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+import mmrl
+from mmrl.envs.miniwob import MiniWob
+from mmrl.envs.web import BLOCKED, WebApp
+from mmrl.errors import InputError, InvalidAction
+from mmrl.modalities.commands import SCREEN_ACTIONS, Screen, read_command
+from mmrl.modalities.image import image_size
+from mmrl.types import Action, Command, Ending
+from mmrl.user_code import import_function
+from tests.support.playing import ROOT, live, play, playing
+from tests.support.rows import read_rows
+from tests.support.runs import metrics
+
+TODO = ROOT / "envs/todo"
+Todo, _ = import_function(f"{TODO}/app.py:Todo", "test")
+Handler = sys.modules[Todo.__module__].Handler
+
+PAGES = {
+    "/controls": """<body style="margin:0;height:2000px">
+        <input style="position:fixed;left:0;top:0;width:200px;height:40px">
+        <script>seen = []; for (const kind of ['click', 'dblclick', 'contextmenu', 'mousedown', 'mouseup'])
+        addEventListener(kind, event => seen.push([kind, event.clientX, event.clientY]))</script>""",
+    "/links": """<style>a {{display:block;height:40px}} body {{margin:0}}</style>
+        <a href="{outside}/link">1</a><a href="/redirect">2</a><a href="{outside}/tab" target=_blank>3</a>
+        <a href="/done" target=_blank>4</a><img src="{outside}/image">
+        <script>fetch('{outside}/fetch'); new WebSocket('{outside}'.replace('http', 'ws'))</script>""",
+    "/done": "<p id=done>Done",
+}
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+
+        def start(outside=""):
+            class Pages(Handler):
+                def do_GET(self):
+                    if self.path == "/redirect":
+                        self.reply(302, "", Location=f"{outside}/redirected")
+                    elif self.path in PAGES:
+                        self.reply(
+                            200, PAGES[self.path].replace("{outside}", outside).replace("{{", "{").replace("}}", "}")
+                        )
+                    else:
+                        super().do_GET()
+
+            server = stack.enter_context(Todo(0, Pages))
+            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+            stack.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}"
+
+        yield start
+
+
+@pytest.fixture
+def opened():
+    with ExitStack() as stack:
+        yield lambda env: stack.callback(env.close) and env
+
+
+def do(env, name, **arguments):
+    command = read_command(json.dumps({"action": name, **arguments}), SCREEN_ACTIONS, Screen((4000, 4000)))
+    return env.step(Action(command=command))
+
+
+def test_miniwob_starts_from_its_seed_alone_and_its_experts_succeed(opened):
+    env = opened(MiniWob())
+    for page, length in {"click-test": 1, "click-test-2": 1, "click-option": 2, "enter-text": 3}.items():
+        starts = []
+        for seed in (1, 2, 1):
+            shot, instruction = env.reset(live(seed=seed, page=page))
+            starts.append((shot.source, shot.marks, instruction))
+            assert [env.step(Action(command=env.expert())).ending for _ in range(length)][-1] == Ending.SUCCESS
+        assert starts[0] == starts[2] != starts[1]
+    assert image_size(shot.source) == (160, 210)
+    assert len(shot.marks) == 2
+
+
+def test_miniwob_has_no_timer_and_fails_a_wrong_answer(opened):
+    env = opened(MiniWob("enter-text", scale=2))
+    env.page.clock.install()
+    assert image_size(env.reset(live())[0].source) == (320, 420)
+    env.page.clock.fast_forward(60_000)
+    assert do(env, "click", point=[1, 1]).ending is None
+    assert env.step(Action(command=env.click_on("#subbtn"))).ending == Ending.FAILURE
+
+
+def test_every_action_reaches_the_page(serve, opened):
+    env = opened(WebApp(serve(), viewport=(300, 200), scale=2, settle=0))
+    env.reset(live(url="/controls", success="#done"))
+    do(env, "click", point=[20, 20])
+    do(env, "type", text="wrong")
+    do(env, "key", key="Control_L a")
+    do(env, "type", text="é <b>1, 2")
+    do(env, "key", key="BackSpace")
+    do(env, "key", key="shift++")
+    assert env.page.input_value("input") == "é <b>1, +"
+    do(env, "double_click", point=[200, 200])
+    do(env, "right_click", point=[220, 220])
+    do(env, "drag", point=[300, 300], to=[400, 340])
+    seen = env.page.evaluate("seen")
+    for event in (["dblclick", 100, 100], ["contextmenu", 110, 110], ["mousedown", 150, 150], ["mouseup", 200, 170]):
+        assert event in seen
+    do(env, "scroll", direction="down")
+    env.page.wait_for_function("scrollY === 100")
+    assert do(env, "wait").ending is None
+    for name, arguments in {"key": {"key": "hyper"}, "type": {"text": "x" * 1001}}.items():
+        with pytest.raises(InvalidAction):
+            do(env, name, **arguments)
+    assert do(env, "finish").ending == Ending.FAILURE
+
+
+def test_nothing_reaches_an_origin_that_is_not_listed(serve, opened):
+    with socket.create_server(("127.0.0.1", 0)) as outsider:
+        outsider.setblocking(False)
+        outside = f"http://127.0.0.1:{outsider.getsockname()[1]}"
+        env = opened(WebApp(serve(outside), viewport=(300, 200)))
+        env.reset(live(url="links", success="#done"))
+        for y in (20, 60, 100):  # a link, a redirect and a new tab
+            assert do(env, "click", point=[50, y]).observation[1] == BLOCKED
+            assert env.page.url.endswith("/links")
+        assert do(env, "click", point=[50, 140]).ending == Ending.SUCCESS
+        with pytest.raises(BlockingIOError):
+            outsider.accept()
+        with pytest.raises(InputError, match="is outside"):
+            env.reset(live(url=outside, success="#done"))
+
+
+def test_a_listed_origin_is_reached(serve, opened):
+    other = serve()
+    env = opened(WebApp(serve(), origins=[other], settle=0))
+    env.reset(live(url=f"{other}/done", success="#done"))
+    assert env.solved()
+
+
+def test_killing_chromium_in_mid_episode_loses_that_episode_alone(tiny, capsys):
+    def say(one):
+        if (one.episode.task.id, one.turn) == ("a", 1):
+            for process in psutil.Process().children(recursive=True):
+                if process.status() != psutil.STATUS_ZOMBIE and "--remote-debugging-pipe" in process.cmdline():
+                    process.kill()
+        return '{"action": "click", "point": [1, 1]}' if one.turn < 2 else '{"action": "finish"}'
+
+    with playing(tiny(), "miniwob", workers=1) as player:
+        (killed,), (after,) = play(player, [live("a"), live("b")], say=say)
+    assert (killed.ending, len(killed.steps), after.ending, len(after.steps)) == ("lost", 1, "failure", 3)
+    assert "The worker env-1 raised" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_check_fails_a_task_that_already_succeeds_and_one_that_cannot_start(settings, serve):
+    rows = [{"prompt": "Go.", "url": url, "success": "#done"} for url in ("controls", "done", "/")]
+    overrides = {"env": "web", "env.instances": [serve()], "env.max_steps": 2, "rewards": ["success"]}
+    report = mmrl.check("image_qa", settings | overrides | {"data.train": rows})
+    assert [(problem["level"], problem["row"]) for problem in report["problems"]] == [("error", 2), ("error", 3)]
+    assert "already succeeds at reset" in report["problems"][0]["message"]
+    assert "status 401" in report["problems"][1]["message"]
+    assert (report["usable"], report["episode"]["ending"], report["episode"]["images"]) == (1, "cut_off", 1)
+
+
+@pytest.mark.slow
+def test_the_example_app_trains_on_leased_instances_with_its_saved_login(settings, serve):
+    del settings["data.train"]
+    stages = [{"steps": 1, "algorithm": "sft"}, {}]
+    overrides = {
+        "env.instances": [serve(), serve()],
+        "stages": stages,
+        "rewards": ["success", "noise"],
+        "eval.limit": 2,
+    }
+    run = mmrl.train(TODO / "recipe.yaml", settings | overrides | {"rollout.max_new_tokens": 60, "env.max_steps": 3})
+    shown = read_rows(run.dir / "rollouts/step_000001.jsonl")[0]
+    assert [json.loads(line)["action"] for line in shown["demonstration"].splitlines()] == ["click", "type", "click"]
+    assert (metrics(run.dir)[1]["lost_episodes"], metrics(run.dir)[1]["episode_steps"]) == (0, 3)
+    assert run.summary["baseline"]["score"] == 0.5  # always the first task's word
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["gui_agent", "gui_agent_gpu"])
+def test_the_agents_recipes_train(tiny, settings, recipe):
+    del settings["data.train"]
+    overrides = {"env.workers": 1, "env.max_steps": 1, "rewards": ["success", "noise"], "train.steps": 1}
+    overrides |= {"model.name": tiny("qwen3_vl"), "model.tower_layers": None}
+    assert metrics(mmrl.train(recipe, settings | overrides).dir)[0]["grad_norm"] > 0
+
+
+def test_a_command_is_moved_from_the_models_frame_to_the_page(tiny):
+    with playing(tiny(), "miniwob", workers=1, marks=True) as player:
+        (shown,) = player.follow([live()], [None])
+        x, y = shown.steps[0].action.command["point"]
+        assert shown.steps[0].action.text == '{"action": "click", "mark": 1}'
+        for text in ("click(mark=1)", f"click(start_box='({x / 0.16:.0f},{y / 0.21:.0f})')"):
+            ((episode,),) = play(player, [live()], say=lambda _, text=text: text)
+            assert episode.ending == Ending.SUCCESS
+            assert episode.steps[0].action.command == Command("click", {"point": pytest.approx((x, y), abs=0.2)})

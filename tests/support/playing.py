@@ -1,0 +1,40 @@
+"""Episodes with no model in them."""
+
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from mmrl.config.recipes import config_from
+from mmrl.envs.worlds import Worlds
+from mmrl.models.encoder import Encoder
+from mmrl.rollout.player import Play, Player
+from mmrl.types import Episode, Observation, Task, Text
+
+ROOT = Path(__file__).parents[2]
+
+
+def env_named(name):
+    return f"{Path(__file__).with_name('envs.py')}:{name}"
+
+
+@cache
+def encoder_of(model):
+    return Encoder.without_weights(config_from({"model.name": model}))
+
+
+@contextmanager
+def playing(model, env, **settings):
+    config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}})
+    with Worlds(config.env) as worlds:
+        yield Player(encoder_of(model), worlds, config)
+
+
+def live(name="a", seed=0, prompt="", **columns):
+    return Task(str(name), Observation((Text(prompt),) if prompt else ()), env="live", seed=seed, columns=columns)
+
+
+def play(player, tasks, size=1, say=lambda play: "go"):
+    """Each task's episodes, of a policy that writes what `say` returns in the model's own frame."""
+    groups = [[Play(Episode(task), player.worlds.config.max_steps) for _ in range(size)] for task in tasks]
+    player.play(groups, lambda ready: [player.encoder.write(say(one)) for one in ready])
+    return [[one.episode for one in group] for group in groups]
