@@ -12,15 +12,15 @@ from mmrl.training.statistics import student_interval
 
 
 def train_for(seconds: float, recipe: str, overrides: dict[str, Any], steps: int) -> mmrl.Run:
-    """Extends a run from `steps` until its steps have taken `seconds`. It is not evaluated."""
+    """Extends a run from `steps` until its steps have taken `seconds`, to within 2%. It is not evaluated."""
     history = Path(overrides["run.dir"], "metrics.jsonl")
     steps = max(steps, len(history.read_text().splitlines()) if history.exists() else 0)
     while True:
         run = mmrl.train(recipe, overrides | {"train.steps": steps, "eval.limit": 0})
-        if (left := seconds - run.summary["seconds"]) <= 0:
+        if (left := seconds - run.summary["seconds"]) <= 0.02 * seconds:
             return run
         pace = fmean(json.loads(line)["seconds"] for line in history.read_text().splitlines()[-5:])
-        steps += math.ceil(left / pace)
+        steps += math.ceil(0.8 * left / pace)  # steps vary, and time that is overshot cannot be given back
 
 
 def scores(predictions: Path | str) -> list[float]:

@@ -1,7 +1,7 @@
 """Compares hybrid training with RL alone and SFT alone, at equal training time, on a task that starts from zero.
 
-    python benchmarks/hybrid.py [--seconds 300] [--runs runs] [NAME ...]
-    python benchmarks/hybrid.py --tune cold-start ahpo constant decay sasr
+    python benchmarks/hybrid.py [--runs runs] [NAME ...]
+    python benchmarks/hybrid.py --tune --seconds 200 cold-start ahpo constant decay sasr
 
 Each handwritten digit stands for a word, which the prompt does not give. The first 20 training rows have a
 demonstration, and the others only a reward. `--tune` scores on the last 150 training rows, which it does not train on.
@@ -15,30 +15,23 @@ from statistics import fmean
 
 from common import difference, evaluated, print_header, print_row, scores, train_for
 
+import mmrl
 from mmrl import api
-from mmrl.config.recipes import load_config
 from mmrl.data.digits import digit_tasks
 
 WORDS = ("apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair", "ocean", "bread")
 SHOWN, TUNING = 20, 150
 TASK = {"data.max_pixels": 128**2, "model.tower_layers": 4, "rollout.max_new_tokens": 4}  # for speed
-
-
-def schedules() -> dict[str, dict]:
-    cold_start = load_config("hybrid").stages[0].model_dump()
-    rates = {key: value for key, value in cold_start.items() if key.startswith("train.")}
-    after_cold_start, alone = {"stages": [cold_start, {}]}, {"stages": [{}]}
-    return {
-        "hybrid": {},
-        "rl": alone | {"algorithm.sft": "none"},
-        "sft": {"stages": [{"algorithm": "sft", **rates}]},
-        "cold-start": after_cold_start | {"algorithm.sft": "none"},
-        **{name: after_cold_start | {"algorithm.sft": name} for name in ("ahpo", "constant")},
-        **{
-            name: alone | {"algorithm.sft": name, "algorithm.sft_steps": cold_start["steps"]} | rates
-            for name in ("decay", "sasr")
-        },
-    }
+BRISK = {"train.learning_rate": 5e-4, "train.connector_learning_rate": 1e-4}
+COLD_START = {"steps": 20, "algorithm": "sft", **BRISK}
+SCHEDULES = {
+    "hybrid": {},
+    "rl": BRISK | {"stages": [{}], "algorithm.sft": "none"},
+    "sft": BRISK | {"stages": [{"algorithm": "sft"}]},
+    "cold-start": {"stages": [COLD_START, {}], "algorithm.sft": "none"},
+    **{name: {"stages": [COLD_START, {}], "algorithm.sft": name} for name in ("ahpo", "constant")},
+    **{name: BRISK | {"stages": [{}], "algorithm.sft": name} for name in ("decay", "sasr")},
+}
 
 
 def write_rows(folder: Path, name: str, tasks: list, shown: int = 0) -> str:
@@ -54,8 +47,8 @@ def write_rows(folder: Path, name: str, tasks: list, shown: int = 0) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("names", nargs="*", default=["hybrid", "rl", "sft"], help=", ".join(schedules()))
-    parser.add_argument("--seconds", type=float, default=300, help="of training, for each")
+    parser.add_argument("names", nargs="*", default=["hybrid", "rl", "sft"], help=", ".join(SCHEDULES))
+    parser.add_argument("--seconds", type=float, default=400, help="of training for each, unless hybrid comes first")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for the run folders")
     options = parser.parse_args()
@@ -66,10 +59,14 @@ def main() -> None:
     held_out = {"data.eval": write_rows(folder / "rows", "test.jsonl", test), "eval.limit": len(test)}
 
     print_header("Training", "Steps", "Seconds", "Score", f"{options.names[0]} less this (paired 95% interval)")
-    results = []
+    results: list[list[float]] = []
     for name in options.names:
-        settings = TASK | rows | schedules()[name] | {"run.dir": folder / name, "checkpoint.every": 1000}
-        run = train_for(options.seconds, "hybrid", settings, steps=26)
+        settings = TASK | rows | SCHEDULES[name] | {"run.dir": folder / name, "checkpoint.every": 1000}
+        if name == "hybrid":  # the recipe's own length, which the others then match
+            run = mmrl.train("hybrid", settings | {"eval.limit": 0})
+            options.seconds = run.summary["seconds"]
+        else:
+            run = train_for(options.seconds, "hybrid", settings, steps=26)
         results.append(found := evaluated(run, held_out))
         gap = difference(results[0], found) if results[1:] else ""
         print_row(name, run.summary["steps"], f"{run.summary['seconds']:.0f}", f"{fmean(found):.1%}", gap)

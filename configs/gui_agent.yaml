@@ -1,10 +1,12 @@
 # An agent in live Chromium: a short cold start on an expert's episodes, then RL. By default, MiniWoB's click-test.
+# It trades detail for speed on a CPU. For pages with text to read, start from gui_agent_gpu or envs/todo/recipe.yaml.
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   connector: full # a frozen one loses most of where things are
-  coordinates: 100
+  tower_layers: 2 # and so does the tower's last layer
+  coordinates: 9 # one digit, and so one token, a coordinate
 data:
-  max_pixels: 65536
+  max_pixels: 4096 # 64 x 64, which is one image token
 env:
   name: miniwob
   options: {page: click-test}
@@ -12,22 +14,25 @@ env:
   history: 0
   syntax: ui_tars # the shorter one
   describe_actions: false # the demonstrations teach them, and the list would triple the prompt
-  workers: 4
+  workers: 8
   deterministic: true # on a CPU the policy is the slow part, and it gains from full batches
 rewards: [success]
 algorithm: grpo
 stages:
-  - {steps: 40, algorithm: sft, train: {learning_rate: 3.0e-4, connector_learning_rate: 1.0e-4}}
+  - steps: 36
+    algorithm: sft
+    rollout: {prompts_per_step: 4}
+    train: {learning_rate: 2.0e-4, connector_learning_rate: 3.0e-4}
   - {}
 rollout:
   prompts_per_step: 8
-  group_size: 8
+  group_size: 4
   max_new_tokens: 20
-  temperature: 1.3
 train:
-  steps: 80
-  learning_rate: 5.0e-5
-  connector_learning_rate: 2.0e-5
+  steps: 66
+  learning_rate: 3.0e-5
+  connector_learning_rate: 1.0e-4
+  warmup_steps: 5
   micro_batch_tokens: 1024
 eval:
   limit: 200

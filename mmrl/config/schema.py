@@ -166,6 +166,10 @@ class EnvConfig(Section):
     max_growth_mb: Positive = 1024
     """A worker whose memory has grown by this much since its first episode is replaced before its next."""
 
+    @property
+    def processes(self) -> int:
+        return self.workers or len(self.instances) or 4
+
     @model_validator(mode="after")
     def _can_be_played(self) -> Self:
         if self.name is None and (self.options or self.instances):

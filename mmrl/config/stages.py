@@ -68,6 +68,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"rollout.group_size is 1, and {algorithm.name} compares a task's rollouts. Raise it, or use spo."
     if algorithm.advantage in ("reinforce_pp", "spo", "gae") and rollout.group_size * rollout.prompts_per_step == 1:
         yield f"The advantage {algorithm.advantage} compares a step's rollouts. Raise rollout.prompts_per_step."
+    if algorithm.advantage == "gae" and config.env.max_steps == 1:
+        yield "With env.max_steps at 1, every miss is a time-out, from which gae learns nothing. Raise it, or use grpo."
     if max(algorithm.horizons, default=0) > config.env.max_steps:
         yield f"algorithm.horizons goes past env.max_steps ({config.env.max_steps}), which evaluation uses. Raise that."
     if algorithm.sampling == "format_preferences" and all(reward.name != "format" for reward in config.rewards):

@@ -89,7 +89,7 @@ def overlapping(train: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
 
 def question_key(task: Task) -> Hashable:
     """Equal for tasks that show the same images and text."""
-    return tuple(map(_image_key, task.images)), tuple(turn.text for turn in task.turns), task.seed
+    return tuple(map(_image_key, task.images)), tuple(turn.text for turn in task.turns), _setting(task)
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
@@ -116,7 +116,16 @@ def _type_name(value: Any) -> str:
 def _content(task: Task) -> list[str]:
     images = [_image_key(image) for image in task.images]
     text = "\n".join(turn.text for turn in task.turns if turn.role != "system")
-    return images or [f"{text}\nseed {task.seed}" if task.env == "live" else text]
+    return images or [text + _setting(task)]
+
+
+def _setting(task: Task) -> str:
+    """What else decides a live episode: its seed, and any other column."""
+    if task.env != "live":
+        return ""
+    apart = ("id", "seed", "prompt", "demonstration", "source", "split")
+    columns = {fold(k): str(v) for k, v in task.columns.items() if v is not None and fold(k) not in apart}
+    return json.dumps([task.seed, columns], sort_keys=True)
 
 
 def _image_key(image: Image) -> str:

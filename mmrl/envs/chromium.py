@@ -34,18 +34,20 @@ def origin_of(url: str) -> str | None:
 
 
 def start_chromium(origins: Sequence[str]) -> "tuple[Playwright, Browser]":
-    """`MMRL_CHROMIUM` names the program. Otherwise it is the one on the PATH, or else Playwright's own."""
+    """`MMRL_CHROMIUM` names the program. Otherwise it is the first that starts: the PATH's, then Playwright's."""
     try:
         from playwright.sync_api import Error, sync_playwright
     except ModuleNotFoundError:
         raise InputError(f"Playwright is not installed. {SETUP}") from None
-    program = os.environ.get("MMRL_CHROMIUM") or next(filter(None, map(shutil.which, _PROGRAMS)), None)
+    named, failures = os.environ.get("MMRL_CHROMIUM"), []
     playwright = sync_playwright().start()
-    try:
-        return playwright, playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_fence(origins)])
-    except Error as error:
-        playwright.stop()
-        raise InputError(f"Chromium did not start. {SETUP} {error.message:.300}") from None
+    for program in [named] if named else [*filter(None, map(shutil.which, _PROGRAMS)), None]:
+        try:
+            return playwright, playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_fence(origins)])
+        except Error as error:
+            failures.append(error.message)
+    playwright.stop()
+    raise InputError(f"Chromium did not start. {SETUP} {failures[0]:.300}")
 
 
 def _fence(origins: Sequence[str]) -> list[str]:

@@ -13,6 +13,8 @@ from mmrl.types import Action, Command, Ending, Task
 _START = """async seed => {
     core.endEpisode(0);
     document.activeElement.blur();
+    document.documentElement.style.overflowX = 'hidden';  // the reward and a clock lie to the right
+    if (window.jQuery) jQuery.fx.off = true;
     core.EPISODE_MAX_TIME = 2 ** 31 - 1;
     Math.seedrandom(seed);
     core.setDataMode('train');
@@ -22,28 +24,36 @@ _START = """async seed => {
     return said.utterance ?? said;
 }"""
 
+# These have an expert. Clicks and typing leave no trace on them, so they need not be loaded again for each episode.
+_SIMPLE = ("click-test", "click-test-2", "click-option", "enter-text")
+
 
 class MiniWob(BrowserEnv):
-    def __init__(self, page: str = "click-test", scale: float = 1) -> None:
-        """A row's own `page` column takes the place of `page`."""
+    def __init__(self, page: str = "click-test", scale: float = 1, settle: float = 0) -> None:
+        """A row's own `page` column takes the place of `page`. `settle` is in seconds after each action."""
         if (package := find_spec("miniwob")) is None or package.origin is None:
             raise InputError(f"MiniWoB++ is not installed. {SETUP}")
         self._files = {file.stem: file for file in Path(package.origin).with_name("html").glob("miniwob/*.html")}
-        self._default, self._loaded = self._known(page), ""
+        self._default, self._settle = self._known(page), settle
+        self._loaded, self._reusable = "", False
         super().__init__(origins=[], viewport=(160, 210), scale=scale)
         self.page = self.new_page()
 
     def reset(self, task: Task) -> list[object]:
-        if (name := self._known(task.columns.get("page") or self._default)) != self._loaded:
+        name = self._known(task.columns.get("page") or self._default)
+        if name != self._loaded or not self._reusable:
             self.page.goto(self._files[name].as_uri())
-            self._loaded = name
+            self._loaded, self._reusable = name, name in _SIMPLE
         self.page.mouse.move(0, 0)  # or whatever it was left over would be highlighted
         self._instruction = self.page.evaluate(_START, task.seed)
         return [self.screenshot(), self._instruction]
 
     def step(self, action: Action) -> Transition:
         assert action.command is not None
+        self._reusable &= action.command.name in ("click", "type")
         self.perform(action.command)
+        if self._settle:
+            self.page.wait_for_timeout(1000 * self._settle)
         # The raw reward, since the other falls with time.
         done, reward = self.page.evaluate("[WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL]")
         if done or action.command.name == "finish":
@@ -51,7 +61,6 @@ class MiniWob(BrowserEnv):
         return Transition(self.screenshot())
 
     def expert(self) -> Command | None:
-        """For click-test, click-test-2, click-option and enter-text."""
         if self._loaded == "click-option":
             option = f'label:text-is("{self._instruction.split()[1]}") input'
             if not self.page.locator(option).first.is_checked():
@@ -61,7 +70,7 @@ class MiniWob(BrowserEnv):
                 return self.click_on("#tt")
             if not self.page.input_value("#tt"):
                 return Command("type", {"text": self._instruction.split('"')[1]})
-        elif self._loaded not in ("click-test", "click-test-2"):
+        elif self._loaded not in _SIMPLE:
             return None
         return self.click_on("#subbtn")
 

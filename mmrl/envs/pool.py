@@ -17,7 +17,6 @@ from mmrl.errors import RunError
 from mmrl.log import log
 from mmrl.workers import Worker, WorkerError, WorkerLost
 
-DEFAULT_WORKERS = 4
 _SUSPECT = 2  # faults in a row, after which a worker is passed over
 _CLOSING_SECONDS = 10.0
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -138,25 +137,22 @@ class WorkerPool:
     def __init__(self, config: EnvConfig) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
         self._all = []
-        for number in range(config.workers or len(config.instances) or DEFAULT_WORKERS):
+        for number in range(config.processes):
             name = f"env-{number + 1}" + (f" ({config.instances[number]})" if config.instances else "")
             self._all.append(_Remote(name, config, options_of(config, number), self._scratch.name))
         self._leased: set[_Remote] = set()
-        self._faults = 0  # since any episode was finished
 
     def lease(self) -> _Remote | None:
         """One that keeps failing, as on an app that is down, would otherwise take and lose most of the episodes."""
         sound = [remote for remote in self._all if remote.faults < _SUSPECT]
         free = [remote for remote in sound or self._all if remote not in self._leased]
+        free.sort(key=lambda remote: remote.faults)
         self._leased.update(free[:1])
         return free[0] if free else None
 
     def release(self, lease: _Remote, fault: EnvFault | None = None) -> None:
         self._leased.remove(lease)
-        lease.faults, self._faults = (lease.faults + 1, self._faults + 1) if fault else (0, 0)
-        if self._faults >= 2 * len(self._all) + 8:
-            self._faults = 0
-            raise RunError(f"The environment keeps failing, and no episode gets finished. The latest fault: {fault}")
+        lease.faults = lease.faults + 1 if fault else 0
 
     def reclaim(self) -> None:
         for remote in self._all:

@@ -1,8 +1,10 @@
 """Your own web app, in Chromium."""
 
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urljoin
 
 from mmrl.envs.base import Transition
@@ -12,6 +14,10 @@ from mmrl.errors import InputError
 from mmrl.text_files import read_text
 from mmrl.types import Action, Ending, Screenshot, Task
 
+if TYPE_CHECKING:
+    from playwright.sync_api import Request
+
+LOADING_SECONDS = 30
 BLOCKED = "That leads outside the app, so it was not opened."
 
 
@@ -63,6 +69,10 @@ class WebApp(BrowserEnv):
     def reset(self, task: Task) -> Screenshot:
         self.task, self.page = task, self.new_page(storage_state=self._login)
         self.page.context.on("dialog", lambda dialog: dialog.accept())
+        self._loading: set[Request] = set()
+        self.page.context.on("request", lambda sent: self._loading.update([sent] * sent.is_navigation_request()))
+        self.page.context.on("response", lambda response: self._loading.discard(response.request))
+        self.page.context.on("requestfailed", lambda sent: self._loading.discard(sent))
         url = urljoin(f"{self.instance}/", str(task.columns.get("url") or "").strip())
         if origin_of(url) not in self._origins:
             raise InputError(f"its url, {url}, is outside {', '.join(self._origins)}. Give a path, or list its origin.")
@@ -96,9 +106,13 @@ class WebApp(BrowserEnv):
     def _wait(self) -> None:
         from playwright.sync_api import Error
 
-        context = self.page.context
+        context, until = self.page.context, time.monotonic() + LOADING_SECONDS
         try:
             self.page.wait_for_timeout(1000 * self._settle)
+            while self._loading and time.monotonic() < until:  # until it is answered, the old page counts as loaded
+                self.page.wait_for_timeout(50)
+                self.page.wait_for_timeout(0 if self._loading else 1000 * self._settle)
+            self._loading.clear()
             context.pages[-1].wait_for_load_state()
         except Error:
             if not (self.page.is_closed() and context.pages):  # a pop-up may close itself

@@ -193,7 +193,7 @@ def write_command(command: Command, actions: Actions, syntax: Syntax, screen: Sc
     fields = {}
     for argument, value in command.arguments.items():
         if actions.get(command.name, {}).get(argument, "").startswith("point"):
-            value = _written_point(value, screen)
+            value = _mark_at(value, command, screen) or _written_point(value, screen)
         fields[argument] = value
     call = _spell(command.name, fields, syntax)
     if not command.thought:
@@ -203,12 +203,22 @@ def write_command(command: Command, actions: Actions, syntax: Syntax, screen: Sc
     )
 
 
-def _written_point(point: Sequence[float], screen: Screen | None) -> list[float] | int:
-    """The smallest mark that holds the point, if any does."""
+def _mark_at(point: Sequence[float], command: Command, screen: Screen | None) -> int | None:
+    """The smallest that holds the point. A mark means its middle, which would not do for a drag or miss a target."""
+    found = []
+    for number, box in enumerate(screen.marks if screen and command.name != "drag" else (), start=1):
+        x1, y1, x2, y2 = box
+        if _holds(box, point) and _holds(command.target or box, ((x1 + x2) / 2, (y1 + y2) / 2)):
+            found.append(((x2 - x1) * (y2 - y1), number))
+    return min(found)[1] if found else None
+
+
+def _holds(box: Box, point: Sequence[float]) -> bool:
+    return box[0] <= point[0] <= box[2] and box[1] <= point[1] <= box[3]
+
+
+def _written_point(point: Sequence[float], screen: Screen | None) -> list[float]:
     x, y = point
-    marks = enumerate(screen.marks if screen else (), start=1)
-    if around := [((x2 - x1) * (y2 - y1), n) for n, (x1, y1, x2, y2) in marks if x1 <= x <= x2 and y1 <= y <= y2]:
-        return min(around)[1]
     frame = screen.frame if screen else Frame(decimals=2)
     values = round(x * frame.scale_x, frame.decimals), round(y * frame.scale_y, frame.decimals)
     return [int(value) if value == int(value) else float(value) for value in values]

@@ -34,6 +34,8 @@ class Scorer:
                 self.digests[name] = digest
         self.main = next(iter(self.rewards))
         self._success, self._gated = config.rewards[0].success, config.env.step_rewards == "gated"
+        if self._weights.get(RETURN, 1) != 1:
+            raise InputError("rewards: return is the steps' own rewards, so it takes no weight. Weigh the others.")
         if self._gated and RETURN in self.rewards:
             raise InputError(
                 "rewards: return pays the steps' rewards always, and env.step_rewards is gated. Use success."

@@ -45,6 +45,9 @@ class Demonstrator:
         (episode,) = self.play([task])
         if episode.ending is Ending.LOST:
             return ()
+        if self._scorer.main == "success" and episode.ending is not Ending.SUCCESS:
+            self._player.warn_once("its demonstration does not succeed. No such one is imitated.", task)
+            return ()
         first, *rest = episode.steps
         return (replace(first, context=context) if context and context.key == first.context.key else first, *rest)
 

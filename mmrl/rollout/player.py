@@ -14,7 +14,7 @@ from mmrl.config.schema import Config
 from mmrl.envs.host import Reply
 from mmrl.envs.pool import EnvFault, Lease
 from mmrl.envs.worlds import Worlds
-from mmrl.errors import InputError, InvalidAction
+from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.log import log
 from mmrl.models.encoder import Encoder
 from mmrl.rollout.transcript import Interface, Transcript
@@ -63,6 +63,7 @@ class Player:
         self.encoder, self.worlds = encoder, worlds
         self.interface = Interface(encoder, config.env, worlds.actions)
         self.max_context = min(config.data.max_prompt_tokens, encoder.max_tokens - config.rollout.max_new_tokens)
+        self.faulted: list[str] = []  # the task of each episode that has met a fault since any was finished
         self._warned: set[str] = set()
 
     def play(self, groups: Sequence[Sequence[Play]], actor: Actor, quiet: bool = False) -> None:
@@ -163,7 +164,8 @@ class _Round:
         corrected = reply.correction is not None
         episode.steps.append(Step(transcript.context, action, reply.reward, play.seen.state, reply.invalid, corrected))
         said = action.command.arguments.get("text") if action.command and action.command.name == "finish" else None
-        episode.response = said or transcript.in_pixels(action)
+        must_say = transcript.screen and episode.task.answer is not None  # or a click's numbers could be the answer
+        episode.response = said or ("" if must_say else transcript.in_pixels(action))
         if reply.ending is not None:
             unfinished = reply.ending is Ending.FAILURE and action.cut_off and episode.task.env == "question"
             self._finish(play, Ending.CUT_OFF if unfinished else reply.ending, reply)
@@ -210,9 +212,15 @@ class _Round:
 
     def _finish(self, play: Play, ending: Ending, reply: Reply) -> None:
         play.episode.ending, play.episode.last_observation = ending, reply.observation
+        self._player.faulted.clear()
         self._release(play)
 
     def _fail(self, play: Play, fault: EnvFault) -> None:
+        faulted = self._player.faulted
+        faulted += [play.episode.task.id] * (play.started or play.resets == 1)
+        # One or two bad tasks do not show that the environment is broken, unless they are all that is played.
+        if len(faulted) >= (8 + 2 * self._config.processes) * (1 if len(set(faulted)) > 2 else 4):
+            raise RunError(f"The environment keeps failing, and no episode gets finished. The latest fault: {fault}")
         if not play.started and play.resets < RESETS:
             self._report(f"{fault} It is replaced, and {play.episode.task.name} is started again.")
             self._release(play, fault)

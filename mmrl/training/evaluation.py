@@ -118,7 +118,8 @@ def _best_scripts(evaluation: Path) -> list[Script]:
 
 def paired_gain(before: Path, after: Path) -> dict[str, Any] | None:
     """The mean change in each task's score between two saved evaluations of the same tasks."""
-    pairs = ((old["score"], new["score"]) for old, new in zip(_saved(before), _saved(after), strict=True))
+    earlier = {row["id"]: row["score"] for row in _saved(before)}
+    pairs = ((earlier.get(row["id"]), row["score"]) for row in _saved(after))
     changes = [new - old for old, new in pairs if old is not None and new is not None]
     if len(changes) < 2:
         return None

@@ -5,15 +5,17 @@ parent-death signal comes when the starting thread ends and has no counterpart o
 """
 
 import os
+import select
 import signal
 import sys
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
 
-def kill_tree(leader: int) -> None:
+def kill_tree(leader: int, known: Set[int] = frozenset()) -> None:
     """Kill a process group and, on Linux, the descendants that left it, as browsers do."""
-    for group in [*(_groups(leader) - {leader}), leader]:  # the leader last, since it may be the caller
+    for group in [*({*_groups(leader), *known} - {leader}), leader]:  # the leader last, since it may be the caller
         with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies
             os.killpg(group, signal.SIGKILL)
 
@@ -28,6 +30,23 @@ def _groups(pid: int) -> set[int]:
     return groups
 
 
+def _has_ended(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+    except OSError:
+        return sys.platform == "linux"
+
+
+def _watch(leader: int) -> None:
+    """A worker that crashes hands its descendants to init, so they are noted while it lives."""
+    known: set[int] = set()
+    while not select.select([sys.stdin], [], [], 0.5)[0]:
+        groups = _groups(leader)
+        if _has_ended(leader):
+            break
+        known = groups
+    kill_tree(leader, known)
+
+
 if __name__ == "__main__":
-    sys.stdin.buffer.read()
-    kill_tree(int(sys.argv[1]))
+    _watch(int(sys.argv[1]))

@@ -164,8 +164,10 @@ class _Child:
 
 def _kill(process: subprocess.Popen[bytes], its_guard: subprocess.Popen[bytes], channel: socket.socket) -> None:
     guard.kill_tree(process.pid)
+    with suppress(subprocess.TimeoutExpired):
+        its_guard.communicate(timeout=2)  # closes its input, so that it kills what only it knows of
     its_guard.kill()
-    its_guard.communicate()
+    its_guard.wait()
     channel.close()
     with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver outlasts even SIGKILL
         process.wait(timeout=5)

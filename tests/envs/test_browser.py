@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 import threading
+import time
 from contextlib import ExitStack
 
 import psutil
@@ -21,6 +22,7 @@ from tests.support.playing import ROOT, live, play, playing
 from tests.support.rows import read_rows
 from tests.support.runs import metrics
 
+pytestmark = pytest.mark.slow
 TODO = ROOT / "envs/todo"
 Todo, _ = import_function(f"{TODO}/app.py:Todo", "test")
 Handler = sys.modules[Todo.__module__].Handler
@@ -34,6 +36,8 @@ PAGES = {
         <a href="{outside}/link">1</a><a href="/redirect">2</a><a href="{outside}/tab" target=_blank>3</a>
         <a href="/done" target=_blank>4</a><img src="{outside}/image">
         <script>fetch('{outside}/fetch'); new WebSocket('{outside}'.replace('http', 'ws'))</script>""",
+    "/wait": "<a href=/slow>Go</a>",
+    "/slow": "<p id=done>Done",
     "/done": "<p id=done>Done",
 }
 
@@ -45,6 +49,7 @@ def serve():
         def start(outside=""):
             class Pages(Handler):
                 def do_GET(self):
+                    time.sleep(self.path == "/slow")
                     if self.path == "/redirect":
                         self.reply(302, "", Location=f"{outside}/redirected")
                     elif self.path in PAGES:
@@ -84,6 +89,21 @@ def test_miniwob_starts_from_its_seed_alone_and_its_experts_succeed(opened):
         assert starts[0] == starts[2] != starts[1]
     assert image_size(shot.source) == (160, 210)
     assert len(shot.marks) == 2
+
+
+@pytest.mark.parametrize("page", ["click-test", "choose-date"])
+def test_nothing_that_was_done_shows_in_the_next_episode(opened, page):
+    env = opened(MiniWob(page))
+    before = env.reset(live())[0].source
+    do(env, "scroll", direction="right")
+    env.step(Action(command=env.click_on("input" if page == "choose-date" else "#query")))
+    assert env.reset(live())[0].source == before
+
+
+def test_a_slow_page_is_waited_for(serve, opened):
+    env = opened(WebApp(serve(), settle=0.1))
+    env.reset(live(url="/wait", success="#done"))
+    assert env.step(Action(command=env.click_on("a"))).ending == Ending.SUCCESS
 
 
 def test_miniwob_has_no_timer_and_fails_a_wrong_answer(opened):
@@ -157,7 +177,6 @@ def test_killing_chromium_in_mid_episode_loses_that_episode_alone(tiny, capsys):
     assert "The worker env-1 raised" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_check_fails_a_task_that_already_succeeds_and_one_that_cannot_start(settings, serve):
     rows = [{"prompt": "Go.", "url": url, "success": "#done"} for url in ("controls", "done", "/")]
     overrides = {"env": "web", "env.instances": [serve()], "env.max_steps": 2, "rewards": ["success"]}
@@ -168,7 +187,6 @@ def test_check_fails_a_task_that_already_succeeds_and_one_that_cannot_start(sett
     assert (report["usable"], report["episode"]["ending"], report["episode"]["images"]) == (1, "cut_off", 1)
 
 
-@pytest.mark.slow
 def test_the_example_app_trains_on_leased_instances_with_its_saved_login(settings, serve):
     del settings["data.train"]
     stages = [{"steps": 1, "algorithm": "sft"}, {}]
@@ -185,7 +203,6 @@ def test_the_example_app_trains_on_leased_instances_with_its_saved_login(setting
     assert run.summary["baseline"]["score"] == 0.5  # always the first task's word
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["gui_agent", "gui_agent_gpu"])
 def test_the_agents_recipes_train(tiny, settings, recipe):
     del settings["data.train"]

@@ -69,9 +69,13 @@ def test_what_cannot_be_done_is_explained(text, reason):
 
 def test_a_mark_stands_for_the_middle_of_its_box():
     assert read_command("click(mark=2)", OWN, MARKED)["point"] == (20, 15)
-    assert write_command(Command("drag", {"point": (12, 12), "to": (150, 5)}), OWN, "json", MARKED) == (
-        '{"action": "drag", "mark": 2, "to": [750, 50]}'
-    )
+    at = {"point": (12, 12)}
+    commands = [Command("click", at), Command("click", at, (10, 10, 14, 14)), Command("drag", at | {"to": (28, 12)})]
+    assert [write_command(command, OWN, "ui_tars", MARKED) for command in commands] == [
+        "click(mark=2)",
+        "click(start_box='(60,120)')",
+        "drag(start_box='(60,120)', end_box='(140,120)')",
+    ]
     with pytest.raises(InvalidAction, match="no mark 3"):
         read_command('{"action": "click", "mark": 3}', OWN, MARKED)
 

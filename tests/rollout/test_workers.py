@@ -15,6 +15,7 @@ from tests.support.rows import write_rows
 from tests.support.runs import command
 
 SCRIPTED = env_named("Scripted")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_a_task_that_never_starts_loses_only_its_own_group(tiny):
 
 def test_an_environment_that_always_fails_stops_the_run(tiny):
     with playing(tiny(), SCRIPTED, workers=1) as player, pytest.raises(RunError, match=r"keeps failing.*KeyError"):
-        play(player, [live(do="raise in step")], size=64)
+        play(player, [live(n, do="raise in step") for n in range(16)])
 
 
 def test_a_worker_that_grows_is_replaced_between_episodes(tiny, log, capsys):
@@ -172,6 +173,33 @@ def test_a_wrong_environment_is_refused_by_name(tiny, env, options, message):
         pass
 
 
+def test_the_children_of_a_worker_that_crashed_are_killed(tiny):
+    def crash(one):
+        time.sleep(1.5)  # for its guard to look
+        worker = next(p for p in psutil.Process().children() if p.children())
+        orphans.extend(worker.children())
+        worker.kill()
+        return "go"
+
+    orphans = []
+    with playing(tiny(), SCRIPTED, workers=1) as player:
+        ((episode,),) = play(player, [live(do="spawn in reset")], say=crash)
+    assert (episode.ending, len(orphans)) == (Ending.LOST, 1)
+    assert_all_end(orphans)
+
+
+def assert_all_end(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    for _ in range(300):
+        time.sleep(0.1 * any(map(alive, processes)))
+    assert not list(filter(alive, processes))
+
+
 def test_an_interrupt_waits_for_no_hung_worker_and_leaves_no_process(tiny):
     def interrupt(one):
         if one.episode.task.id == "b":
@@ -184,7 +212,6 @@ def test_an_interrupt_waits_for_no_hung_worker_and_leaves_no_process(tiny):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("env", [SCRIPTED, "miniwob"])
 def test_no_process_outlives_a_trainer_that_is_killed(settings, tmp_path, env):
     rows = write_rows(tmp_path / "rows.jsonl", [{"do": "spawn in reset", "seed": 1}])
@@ -196,13 +223,4 @@ def test_no_process_outlives_a_trainer_that_is_killed(settings, tmp_path, env):
         family = psutil.Process(trainer.pid).children(recursive=True)
         trainer.send_signal(signal.SIGKILL)
     assert len(family) > 6
-
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    for _ in range(300):
-        time.sleep(0.1 * any(map(alive, family)))
-    assert not list(filter(alive, family))
+    assert_all_end(family)

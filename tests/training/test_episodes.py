@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 
 import mmrl
+from mmrl.errors import Interrupted
 from mmrl.models.policy import Policy
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.user_code import import_function
@@ -93,6 +94,38 @@ def test_the_deterministic_mode_resumes_bit_for_bit(lock, algorithm):
     assert outcome(mmrl.train("image_qa", lock | overrides | {"checkpoint.every": 4}).dir) == expected
 
 
+def test_a_pipelined_run_that_is_stopped_counts_each_episode_once(lock):
+    stops = [0.5]
+
+    def stop_once(progress):
+        if progress in stops:
+            stops.clear()
+            raise Interrupted(2)
+        return 0.0
+
+    overrides = lock | {"env.workers": 3, "env.deterministic": False, "train.steps": 4, "rollout.group_size": 4}
+    with pytest.raises(Interrupted):
+        mmrl.train("image_qa", overrides, rewards=["success", stop_once])
+    run = mmrl.train("image_qa", overrides, rewards=["success", stop_once]).dir
+    assert [(step["step"], step["lost_episodes"]) for step in metrics(run)] == [(1, 0), (2, 0), (3, 0), (4, 0)]
+    assert {len(group["episodes"]) for step in range(1, 5) for group in groups_of(run, step)} == {4}
+
+
+def test_check_names_each_bad_row_and_forgives_a_fault_that_passes(lock, tmp_path):
+    rows = [
+        {"do": "exit in step", "once": str(tmp_path / "once")},
+        *({"do": "raise in reset", "n": n} for n in range(4)),
+    ]
+    report = mmrl.check("image_qa", lock | {"env": env_named("Scripted"), "env.workers": 1, "data.train": rows})
+    assert [problem["row"] for problem in report["problems"]] == [2, 3, 4, 5]
+
+
+def test_only_what_finish_says_is_an_answer(lock, monkeypatch):
+    monkeypatch.setattr("mmrl.models.encoder.Encoder.decode", lambda self, tokens: "click(mark=3)")
+    overrides = {"env": LAMPS, "env.marks": True, "env.max_steps": 1, "data.train": [{"answer": "3"}], "train.steps": 1}
+    assert metrics(mmrl.train("image_qa", lock | overrides | {"rewards": ["number"]}).dir)[0]["reward"] == 0
+
+
 def only_at_first(progress, response):
     return float(progress == 0.5 and response[:1].isalpha())
 
@@ -149,6 +182,8 @@ def test_a_rows_own_actions_are_replayed_as_its_demonstration(lock, column):
         ({"rewards": ["verifier"]}, r"rewards=\[success\]"),
         ({"env": None, "data.train": [{"prompt": "?"}]}, "no episode to judge"),
         ({"algorithm.horizons": [99]}, "env.max_steps"),
+        ({"algorithm": "ppo", "env.max_steps": 1}, "every miss is a time-out"),
+        ({"rewards": [{"name": "return", "weight": 0}]}, "takes no weight"),
         ({"env.actions": ["clik"]}, "Did you mean click"),
         ({"env.instances": ["a"], "env.workers": 2}, "as many instances"),
         ({"env": env_named("Scripted"), "data.train": [{"do": "solved"}]}, "already succeeds at reset"),

@@ -74,7 +74,7 @@ def test_a_cold_start_solves_what_rl_alone_cannot(settings):
 
 
 def test_a_stage_that_is_never_reached_is_pointed_out(settings):
-    problems = mmrl.check("hybrid", settings)["problems"]
+    problems = mmrl.check("extraction", settings)["problems"]
     assert "ends after step 2, before stage 2 begins" in problems[0]["message"]
 
 

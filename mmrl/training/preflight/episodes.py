@@ -24,21 +24,33 @@ def try_episodes(
         return [], []
     drawn, most = set(sample(tasks, BEGUN, "episodes")), player.worlds.config.max_steps
     chosen = [task for task in tasks if task in drawn or (thorough and task.columns.keys() - {"id", "seed"})]
-    plays = [Play(Episode(task), most if index < PLAYED else 1, expert=index == 0) for index, task in enumerate(chosen)]
-    again = Play(Episode(chosen[0]), limit=1)
-    try:
-        for batch in (plays, [again]):
-            player.play([[play] for play in batch], lambda ready: list(map(_any_action, ready)), quiet=True)
-    except RunError as error:
-        raise InputError(str(error)) from None
-    episodes, doubts = [play.episode for play in plays], []
+    limits = {task: most if index < PLAYED else 1 for index, task in enumerate(chosen)}
+
+    def play(tasks: Sequence[Task]) -> dict[Task, Episode]:
+        plays = [Play(Episode(task), limits[task], expert=task is chosen[0]) for task in tasks]
+        try:
+            player.play([[one] for one in plays], lambda ready: list(map(_any_action, ready)), quiet=True)
+        except RunError as error:
+            raise InputError(str(error)) from None
+        return {one.episode.task: one.episode for one in plays}
+
+    first = play(chosen)
+    player.faulted.clear()
+    # A fault that passes is not the row's.
+    limits[chosen[0]] = most if first[chosen[0]].fault else 1
+    second = play([task for task in chosen if task is chosen[0] or first[task].fault])
+    episodes, doubts = [second.get(task, first[task]) if first[task].fault else first[task] for task in chosen], []
     if scorer:
         scorer.apply(episodes[:PLAYED])
-    if episodes[0].steps and again.episode.steps and episodes[0].steps[0].state != again.episode.steps[0].state:
+    if len({step.state for played in (first, second) for step in played[chosen[0]].steps[:1]}) > 1:
         advice = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
         doubts.append(chosen[0].problem(f"it starts differently the second time. {advice}", "warning"))
     for task in [task for task in tasks if len(task.recording) > most][:1]:
         doubts.append(task.problem(f"it has {len(task.recording)} steps, and env.max_steps is {most}.", "warning"))
+    for task in [task for task in tasks if task.answer is not None and scorer and scorer.main == "success"][:1]:
+        doubts.append(
+            task.problem("it has an `answer`, which success does not read. Set rewards=[verifier].", "warning")
+        )
     return episodes, doubts
 
 
@@ -47,6 +59,8 @@ def _any_action(play: Play) -> Action | str:
     transcript = play.transcript
     if play.seen.hint is not None:
         return play.written(play.seen.hint)
-    if transcript.screen and play.turn % 2 and "click" in transcript.interface.actions:
-        return play.written(Command("click", {"point": [side / 2 for side in transcript.screen.size]}))
+    if transcript.screen and play.turn % 2:
+        click = play.written(Command("click", {"point": [side / 2 for side in transcript.screen.size]}))
+        if isinstance(click, Action):  # the environment may have no such action
+            return click
     return transcript.interface.encoder.write(_JUNK)

@@ -64,6 +64,9 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
             continue
         if task in bad_labels:
             continue
+        if banned := {step.command.name for step in task.recording} - player.interface.actions.keys():
+            found.wrong.append(task.problem(f"it records the action {min(banned)}, which is not among env.actions."))
+            continue
         if task.env != "question":
             found.tasks.append(task)
             continue
