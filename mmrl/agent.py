@@ -12,6 +12,7 @@ from mmrl.config.schema import Config
 from mmrl.envs.observations import as_observation
 from mmrl.errors import InputError
 from mmrl.modalities.commands import SCREEN_ACTIONS
+from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rollout.sampler import LocalSampler, Request
@@ -74,6 +75,8 @@ class Agent:
         seen = as_observation(observation)
         if self._latest:
             transcript = self._latest[0].after(self._latest[1], seen)
+        elif self._prompting.actions and not latest_screenshot([seen]):
+            raise InputError("This agent acts on screens. Wrap the picture or its path in mmrl.Screenshot(...).")
         else:
             transcript = self._interface.begin(self._task, seen)
         action = transcript.read(LocalSampler(self._policy).sample([Request(transcript.context)])[0])

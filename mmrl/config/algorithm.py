@@ -181,7 +181,7 @@ class AlgorithmConfig(Section):
             yield "a policy loss needs an advantage, and an advantage a policy loss"
         for key in _FOR_RL:
             if not self.is_rl and getattr(self, key) != type(self).model_fields[key].default:
-                yield f"{key} acts on rollouts, and {self.name} trains on none. Set it in a stage of RL"
+                yield f"{key} acts on rollouts, and {self.name} trains on none. Unset it, or set it in a stage of RL"
         if self.advantage in ("spo", "baseline") and self.sampling not in ("spo", "ada") and ":" not in self.sampling:
             yield f"the advantage {self.advantage} needs the baseline that sampling spo or ada keeps for each task"
         if self.sampling == "spo" and self.compares_within_groups:

@@ -144,6 +144,8 @@ def _unknown_key(key: str) -> str:
     section, _, leaf = key.rpartition(".")
     if key in _SECTIONS:
         return f"{key} is a section. Set a key in it: {', '.join(k for k in _KEYS if k.startswith(key))}."
+    if key.startswith("stages."):
+        return f"Unknown key {key}. Give the whole list, as in 'stages=[{{steps: 5, algorithm: sft}}, {{}}]'."
     elsewhere = [known for known in _KEYS if known.endswith(f".{leaf}")]
     if len(elsewhere) == 1:
         return f"Unknown key {key}. Did you mean {elsewhere[0]}?"
@@ -231,4 +233,4 @@ def _explain(problem: ErrorDetails) -> str:
         return f"Unknown key {key}. {suggest(place[-1], known)}"
     message = problem["msg"].removeprefix("Value error, ")
     given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r:.80})"
-    return f"{key}: {message}{given}." if key else f"{message}."
+    return f"{key}: {message}{given}.".replace("?.", "?") if key else f"{message}."

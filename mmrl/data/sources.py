@@ -154,6 +154,8 @@ def _notes(maker: TaskMaker, source: SourceConfig, tasks: list[Task], inferred: 
         yield "took the answers from " + " and ".join(f"`{key}`" for key, _ in maker.label_keys.most_common())
     if tasks and all(task.answer is None and task.env == "question" for task in tasks):
         yield "found no answers. If a column holds them, set data.columns.answer"
+    if len(splits := {str(task.columns["split"]) for task in tasks if task.columns.get("split")}) > 1:
+        yield f"read the rows of all {len(splits)} values of `split`. To choose one, add it to the path, as in @train"
     if inferred:
         (name, count), *others = inferred.most_common()
         yield f"inferred the verifier {name} for {_rows(count)}" + "".join(f", {n} for {c:,}" for n, c in others)

@@ -80,7 +80,7 @@ class LocalPool:
 
 
 class _Remote:
-    """A worker process, and the thread that waits for it. After any fault, its next call starts a fresh process."""
+    """A worker process, and the thread that waits for it. After a crash, its next call starts a fresh process."""
 
     def __init__(self, name: str, config: EnvConfig, options: Mapping[str, Any], scratch: str) -> None:
         self.faults = 0  # since it last finished an episode
@@ -113,7 +113,8 @@ class _Remote:
         except WorkerLost as error:
             raise EnvFault(str(error)) from None
         except WorkerError as error:
-            self._retire()
+            if error.kind != "InputError":  # a wrong row or return value, which a fresh process would not mend
+                self._retire()
             raise EnvFault(_explain(error)) from None
 
     def _recycle_if_grown(self) -> None:
@@ -190,7 +191,7 @@ def _memory(pid: int) -> int:
 def _explain(error: WorkerError) -> str:
     message = error.message.split("\nCall log:")[0].split("\nBrowser logs:")[0].strip()[:500]  # Playwright's
     if error.kind == "InputError":
-        return f"The worker {error.worker} stopped: {message}"
+        return f"In the worker {error.worker}: {message}"
     own = [frame for frame in _FRAME.findall(error.traceback) if "-packages" not in frame[0]]
     place = " at {} line {}".format(*own[-1]) if own else ""
     return f"The worker {error.worker} raised {error.kind}{place}: {message}"

@@ -71,7 +71,7 @@ class WebApp(BrowserEnv):
         self.page.context.on("dialog", lambda dialog: dialog.accept())
         self._loading: set[Request] = set()
         self.page.context.on("request", lambda sent: self._loading.update([sent] * sent.is_navigation_request()))
-        self.page.context.on("response", lambda response: self._loading.discard(response.request))
+        self.page.context.on("requestfinished", lambda sent: self._loading.discard(sent))
         self.page.context.on("requestfailed", lambda sent: self._loading.discard(sent))
         url = urljoin(f"{self.instance}/", str(task.columns.get("url") or "").strip())
         if origin_of(url) not in self._origins:
@@ -111,7 +111,8 @@ class WebApp(BrowserEnv):
             self.page.wait_for_timeout(1000 * self._settle)
             while self._loading and time.monotonic() < until:  # until it is answered, the old page counts as loaded
                 self.page.wait_for_timeout(50)
-                self.page.wait_for_timeout(0 if self._loading else 1000 * self._settle)
+                if not self._loading:
+                    self.page.wait_for_timeout(1000 * self._settle)
             self._loading.clear()
             context.pages[-1].wait_for_load_state()
         except Error:

@@ -222,7 +222,7 @@ class _Round:
         if len(faulted) >= (8 + 2 * self._config.processes) * (1 if len(set(faulted)) > 2 else 4):
             raise RunError(f"The environment keeps failing, and no episode gets finished. The latest fault: {fault}")
         if not play.started and play.resets < RESETS:
-            self._report(f"{fault} It is replaced, and {play.episode.task.name} is started again.")
+            self._report(f"{fault} The episode of {play.episode.task.name} is started again.")
             self._release(play, fault)
             self._waiting.append(play)
         else:
@@ -233,9 +233,7 @@ class _Round:
         for member in lost:
             member.episode.lose(cause)
         left_out = "The episode is" if len(lost) == 1 else f"Its {len(lost)} episodes are"
-        self._report(
-            f"{play.episode.task.name}: {cause} {left_out} left out{', and the worker replaced' * bool(fault)}."
-        )
+        self._report(f"{play.episode.task.name}: {cause} {left_out} left out.")
         self._release(play, fault)
 
     def _release(self, play: Play, fault: EnvFault | None = None) -> None:

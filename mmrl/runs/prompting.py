@@ -23,10 +23,10 @@ class Prompting:
     is_jinja: bool
     columns: Sequence[str]  # those that the template shows
     spatial: bool
-    actions: Actions | None = None  # those on a screen, if it trained in an environment
+    actions: Actions | None = None  # if it trained on screens
 
     @classmethod
-    def of(cls, config: Config, tasks: Sequence[Task], actions: Actions) -> "Prompting":
+    def of(cls, config: Config, tasks: Sequence[Task], actions: Actions | None) -> "Prompting":
         """With several sources, the first one's template; and a system prompt only if all tasks share it."""
         template = config.data.sources("train")[0].prompt_template
         is_jinja = bool(template and template.endswith(JINJA_SUFFIXES))
@@ -38,7 +38,7 @@ class Prompting:
             is_jinja=is_jinja,
             columns=sorted(shown.intersection(map(str.lower, tasks[0].columns)) - {"prompt"}),
             spatial=all(task.spatial for task in tasks),
-            actions=None if all(task.env == "question" for task in tasks) else actions,
+            actions=actions,
         )
 
     def task(self, row: Mapping[str, Any], live: bool = False) -> Task:

@@ -1,7 +1,7 @@
 """Turns a batch into updates of the policy."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from mmrl.algorithms.batch import Batch, LossTerm, Sample
 from mmrl.algorithms.losses import LossInputs
 from mmrl.config.schema import Config
+from mmrl.errors import RunError
 from mmrl.models.policy import Policy, Scores
 from mmrl.seeds import derive_seed
 from mmrl.training.batching import micro_batches, minibatches
@@ -169,5 +170,7 @@ def _token_weights(term: LossTerm, samples: Sequence[Sample], before: _Before) -
         assert entropies is not None
         masks = term.selection(entropies.cpu().split([sample.length for sample in own]))
     weights = term.aggregation([int(mask.sum()) for mask in masks]) if own else []
+    if not isinstance(weights, Sized) or len(weights) != len(own):
+        raise RunError(f"algorithm.aggregation gave {weights!r:.60}. It must give a weight for each of the lengths.")
     share = len({s.task for s in own}) / len({s.task for s in samples}) if term.over_tasks else 1
     return {s: mask * (share * weight * s.weight) for s, mask, weight in zip(own, masks, weights, strict=True)}

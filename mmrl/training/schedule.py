@@ -123,6 +123,8 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
     in_env = any(task.env != "question" for task in tasks)
     if in_env and (part := _only_for_questions(plan.config)):
         raise InputError(f"{where}: {part} is for questions, and these tasks are played in an environment.")
+    if algorithm.horizons and not in_env:
+        raise InputError(f"{where}: algorithm.horizons limits an episode's steps, and a question has only one.")
     if not algorithm.needs_demonstrations:
         return tasks, []
     shown = [task for task in tasks if demonstrator.has(task)]

@@ -13,6 +13,7 @@ from mmrl.data.loading import Splits
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.device import explaining_out_of_memory
 from mmrl.models.encoder import Encoder
 from mmrl.models.policy import Policy
@@ -33,7 +34,7 @@ from mmrl.training.preflight.rehearsal import rehearse
 from mmrl.training.preflight.screening import screen
 from mmrl.training.progress import Progress
 from mmrl.training.schedule import Schedule
-from mmrl.types import Task
+from mmrl.types import Observation, Task
 
 _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft", "pillow", "numpy")
 
@@ -82,7 +83,11 @@ def _train(
         log.info(f"Resuming {folder.path} after step {start}.")
         schedule.current(start).restore(Checkpoint.read(folder.checkpoint_dir(start)))
         policy.version = start
-    _claim(folder, config, policy, Prompting.of(config, splits.train, worlds.actions), fingerprints)
+    seen = (turn for context in usable.extremes for turn in context.turns if isinstance(turn, Observation))
+    on_screens = latest_screenshot(list(seen)) is not None
+    _claim(
+        folder, config, policy, Prompting.of(config, splits.train, worlds.actions if on_screens else None), fingerprints
+    )
     folder.rewind(start)
 
     evaluator = partial(evaluate, driver, held_out, config) if held_out else None

@@ -49,7 +49,7 @@ def serve():
         def start(outside=""):
             class Pages(Handler):
                 def do_GET(self):
-                    time.sleep(self.path == "/slow")
+                    time.sleep(3 * (self.path == "/slow"))
                     if self.path == "/redirect":
                         self.reply(302, "", Location=f"{outside}/redirected")
                     elif self.path in PAGES:
@@ -101,7 +101,7 @@ def test_nothing_that_was_done_shows_in_the_next_episode(opened, page):
 
 
 def test_a_slow_page_is_waited_for(serve, opened):
-    env = opened(WebApp(serve(), settle=0.1))
+    env = opened(WebApp(serve(), viewport=(300, 200), settle=1))
     env.reset(live(url="/wait", success="#done"))
     assert env.step(Action(command=env.click_on("a"))).ending == Ending.SUCCESS
 
@@ -146,10 +146,18 @@ def test_nothing_reaches_an_origin_that_is_not_listed(serve, opened):
         outside = f"http://127.0.0.1:{outsider.getsockname()[1]}"
         env = opened(WebApp(serve(outside), viewport=(300, 200)))
         env.reset(live(url="links", success="#done"))
+
+        def after_a_click_at(y):
+            """A new tab takes its time on a busy machine."""
+            outcome = do(env, "click", point=[50, y])
+            for _ in range(20):
+                outcome = do(env, "wait") if isinstance(outcome.observation, mmrl.Screenshot) else outcome
+            return outcome
+
         for y in (20, 60, 100):  # a link, a redirect and a new tab
-            assert do(env, "click", point=[50, y]).observation[1] == BLOCKED
+            assert after_a_click_at(y).observation[1] == BLOCKED
             assert env.page.url.endswith("/links")
-        assert do(env, "click", point=[50, 140]).ending == Ending.SUCCESS
+        assert after_a_click_at(140).ending == Ending.SUCCESS
         with pytest.raises(BlockingIOError):
             outsider.accept()
         with pytest.raises(InputError, match="is outside"):
@@ -188,7 +196,8 @@ def test_check_fails_a_task_that_already_succeeds_and_one_that_cannot_start(sett
 
 
 def test_the_example_app_trains_on_leased_instances_with_its_saved_login(settings, serve):
-    del settings["data.train"]
+    settings |= {"data.train": read_rows(TODO / "tasks.jsonl")[:2], "data.eval": read_rows(TODO / "tasks.jsonl")[2:4]}
+    settings |= {"rollout.prompts_per_step": 1, "rollout.group_size": 2}
     stages = [{"steps": 1, "algorithm": "sft"}, {}]
     overrides = {
         "env.instances": [serve(), serve()],
@@ -205,7 +214,7 @@ def test_the_example_app_trains_on_leased_instances_with_its_saved_login(setting
 
 @pytest.mark.parametrize("recipe", ["gui_agent", "gui_agent_gpu"])
 def test_the_agents_recipes_train(tiny, settings, recipe):
-    del settings["data.train"]
+    settings["data.train"] = [{"seed": 0}]
     overrides = {"env.workers": 1, "env.max_steps": 1, "rewards": ["success", "noise"], "train.steps": 1}
     overrides |= {"model.name": tiny("qwen3_vl"), "model.tower_layers": None}
     assert metrics(mmrl.train(recipe, settings | overrides).dir)[0]["grad_norm"] > 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mmrl.errors import InputError, Problem, RunError
+from mmrl.log import log
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.player import Play, Player
 from mmrl.seeds import sample
@@ -26,25 +27,29 @@ def try_episodes(
     chosen = [task for task in tasks if task in drawn or (thorough and task.columns.keys() - {"id", "seed"})]
     limits = {task: most if index < PLAYED else 1 for index, task in enumerate(chosen)}
 
-    def play(tasks: Sequence[Task]) -> dict[Task, Episode]:
+    def play(tasks: Sequence[Task]) -> dict[Task, Play]:
         plays = [Play(Episode(task), limits[task], expert=task is chosen[0]) for task in tasks]
         try:
             player.play([[one] for one in plays], lambda ready: list(map(_any_action, ready)), quiet=True)
         except RunError as error:
             raise InputError(str(error)) from None
-        return {one.episode.task: one.episode for one in plays}
+        return {one.episode.task: one for one in plays}
 
+    log.info(f"Trying {len(chosen)} of the tasks, without the model.")
     first = play(chosen)
     player.faulted.clear()
-    # A fault that passes is not the row's.
-    limits[chosen[0]] = most if first[chosen[0]].fault else 1
-    second = play([task for task in chosen if task is chosen[0] or first[task].fault])
-    episodes, doubts = [second.get(task, first[task]) if first[task].fault else first[task] for task in chosen], []
+    # A fault that passes is not the row's. A reset has had its tries already.
+    again = [task for task, one in first.items() if one.started and one.episode.fault]
+    limits[chosen[0]] = most if chosen[0] in again else 1
+    second = play([task for task in chosen if task in again or (task is chosen[0] and first[task].started)])
+    episodes, doubts = [(second if task in again else first)[task].episode for task in chosen], []
     if scorer:
         scorer.apply(episodes[:PLAYED])
-    if len({step.state for played in (first, second) for step in played[chosen[0]].steps[:1]}) > 1:
+    if len({step.state for played in (first, first | second) for step in played[chosen[0]].episode.steps[:1]}) > 1:
         advice = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
         doubts.append(chosen[0].problem(f"it starts differently the second time. {advice}", "warning"))
+    if episodes[0].steps and episodes[0].steps[0].invalid and episodes[0].steps[0].action.text != _JUNK:
+        doubts.append(chosen[0].problem("the environment refuses its own expert's first action.", "warning"))
     for task in [task for task in tasks if len(task.recording) > most][:1]:
         doubts.append(task.problem(f"it has {len(task.recording)} steps, and env.max_steps is {most}.", "warning"))
     for task in [task for task in tasks if task.answer is not None and scorer and scorer.main == "success"][:1]:

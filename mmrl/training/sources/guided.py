@@ -1,11 +1,13 @@
 """Sources that add demonstrations to RL, for as long as they are needed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
 from mmrl.algorithms import guidance
 from mmrl.algorithms.batch import Batch
+from mmrl.errors import RunError
 from mmrl.training.learner import UpdateStats
 from mmrl.training.sources.base import Source, Wrapper
 from mmrl.training.sources.offline import Demonstrations
@@ -40,8 +42,13 @@ class Gated(Wrapper):
 
     def next_groups(self) -> list[Group]:
         groups = super().next_groups()
-        weights = [float(self._gate(group)) if group.scored else 0.0 for group in groups]
+        weights = [self._weight(group) if group.scored else 0.0 for group in groups]
         return [self.supplies.demonstrate(g, w) if w else g for g, w in zip(groups, weights, strict=True)]
+
+    def _weight(self, group: Group) -> float:
+        if not (hasattr(weight := self._gate(group), "__float__") and 0 <= weight < math.inf):
+            raise RunError(f"algorithm.sft gave {weight!r:.60} for {group.task.name}. It must give a number from 0 up.")
+        return float(weight)
 
 
 class Sasr(Wrapper):
