@@ -27,6 +27,9 @@ cd "$root"
 # The script's own first line names the interpreter by a path that goes stale when the checkout moves.
 "$python" .venv/bin/lint-imports
 
+# Tiny models gain nothing from a second thread, and much from a second process.
+export OMP_NUM_THREADS=1 PYTEST_ADDOPTS="-n 2 --dist worksteal ${PYTEST_ADDOPTS:-}"
+
 if [ "${1:-}" != --all ]; then
     exec "$python" -m pytest -m "not slow" "$@"
 fi
