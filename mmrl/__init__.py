@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmrl.errors import InputError, InvalidAction, RunError
-from mmrl.types import Action, Command, Episode, Image, Screenshot, Task
+from mmrl.types import Action, Camera, Command, Episode, Image, RobotState, Screenshot, Task
 
 if TYPE_CHECKING:
     from mmrl.agent import Agent, load_agent
     from mmrl.api import Run, check, train
     from mmrl.envs.base import Env, Transition
+    from mmrl.envs.robots.base import RobotEnv
     from mmrl.envs.web import WebApp
     from mmrl.rewards.functions import reward
 
@@ -17,12 +18,15 @@ __version__ = "0.1.0"
 __all__ = [
     "Action",
     "Agent",
+    "Camera",
     "Command",
     "Env",
     "Episode",
     "Image",
     "InputError",
     "InvalidAction",
+    "RobotEnv",
+    "RobotState",
     "Run",
     "RunError",
     "Screenshot",
@@ -44,6 +48,7 @@ _HOMES = {
     "train": "api",
     "Env": "envs.base",
     "Transition": "envs.base",
+    "RobotEnv": "envs.robots.base",
     "WebApp": "envs.web",
     "reward": "rewards.functions",
 }

@@ -7,7 +7,8 @@ Parts compare by identity, so contexts can be matched without reading any pixels
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -29,6 +30,8 @@ class Stored(Protocol):
 
 ImageSource: TypeAlias = "Path | Stored | bytes | PIL.Image.Image"
 Box: TypeAlias = tuple[float, float, float, float]  # x1, y1, x2, y2
+Values: TypeAlias = "NDArray[np.float32]"
+Orientation: TypeAlias = Literal["upright", "mirrored", "upside_down", "half_turn"]  # upside down: rows reversed
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,13 @@ class Screenshot(Image):
 
 
 @dataclass(frozen=True, eq=False)
+class Camera(Image):
+    """What one of a robot's cameras sees, upright."""
+
+    name: str = "camera"
+
+
+@dataclass(frozen=True, eq=False)
 class Video:
     """A file or a list of frames, optionally cut to a span in seconds."""
 
@@ -62,7 +72,7 @@ class Video:
 class RobotState:
     """Proprioception, in the simulator's own units."""
 
-    values: NDArray[np.float32]
+    values: Values
 
 
 Part: TypeAlias = Text | Image | Video | RobotState
@@ -102,18 +112,20 @@ class Action:
     """What the policy chose, and all that is needed to score it again.
 
     A language action has `tokens`, exactly as sampled and with the stop token if one came. `text` is for
-    rewards and logs, and is never encoded again. A continuous action has a `chunk` of shape
-    [actions, dimensions], as sampled and before any clipping.
+    rewards and logs, and is never encoded again. A robot's action has a `chunk` of shape [moves, values],
+    normalised, as sampled and before any clipping.
     """
 
     tokens: tuple[int, ...] = ()
-    chunk: NDArray[np.float32] | None = None
+    chunk: Values | None = None
     log_probs: tuple[float, ...] = ()  # the sampler's: one a token, or one a value of the chunk
     version: int = 0  # the training steps that the sampling policy had taken
     text: str = ""
     cut_off: bool = False  # it reached the token limit before a stop token
     command: Command | None = None  # what the text says to do, if it answers a screenshot
     error: str | None = None  # or why it says nothing that can be done
+    controls: Values | None = None  # the chunk in the robot's own units and bounds
+    trace: Mapping[str, Values] = field(default_factory=dict)  # what else the head drew on its way to the chunk
 
     @property
     def written(self) -> bool:
@@ -141,17 +153,30 @@ class Context:
     turns: tuple[Turn, ...]
     tokens: tuple[int, ...]
     media: tuple[Media, ...] = ()
+    proprioception: tuple[float, ...] = ()  # normalised
 
     @property
     def key(self) -> Hashable:
         """Equal for contexts that look the same to the model."""
-        return self.tokens, tuple(media.key for media in self.media)
+        return self.tokens, tuple(media.key for media in self.media), self.proprioception
 
 
 @dataclass(frozen=True)
 class RecordedStep:
     observation: Observation
     command: Command
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """A robot's demonstration. Observation `n` came before the move `n * every`."""
+
+    moves: Values  # [moves, values], in the robot's own units
+    states: Values  # [observations, values]
+    cameras: Mapping[str, Sequence[ImageSource]]
+    every: int = 1
+    # Of a simulator's own frames. None for a training set, which has the policy's orientation and gripper convention.
+    orientation: Orientation | None = "upright"
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,8 +191,10 @@ class Task:
     demonstration: str | None = None
     history: tuple[Observation, ...] = ()  # the turns before the prompt: a system prompt, earlier exchanges
     spatial: bool = False  # responses hold boxes or points, which are converted to pixels of the first image
-    env: Literal["question", "recorded", "live"] = "question"  # live: the one that the recipe names
+    # live: the one that the recipe names. shown: none, so its trajectory can only be imitated.
+    env: Literal["question", "recorded", "live", "shown"] = "question"
     recording: tuple[RecordedStep, ...] = ()
+    trajectory: Trajectory | None = None
     seed: int = 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row as the user wrote it
     origin: str = ""  # where to find it, for messages: "rows.jsonl line 14"
@@ -176,6 +203,10 @@ class Task:
     @property
     def name(self) -> str:
         return self.origin or self.id
+
+    @property
+    def has_env(self) -> bool:
+        return self.env in ("recorded", "live")
 
     @property
     def turns(self) -> tuple[Observation, ...]:
@@ -198,8 +229,24 @@ class Step:
     state: str = ""  # a digest of the observation that it answers
     invalid: bool = False  # the environment could not carry it out
     corrected: bool = False  # the episode went on as if another action had been taken
-    chunk_rewards: tuple[float, ...] = ()  # for a chunk: one an action
-    chunk_valid: tuple[bool, ...] = ()  # for a chunk: false once the episode has ended
+    move_rewards: tuple[float, ...] = ()  # of a chunk's moves, up to and including the one that ended the episode
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        """How many moves count, and the values in each. Those after the episode's end do not. Text is one move."""
+        if (chunk := self.action.chunk) is None:
+            return 1, len(self.action.tokens)
+        return len(self.move_rewards) or len(chunk), chunk.shape[1]
+
+    @property
+    def length(self) -> int:
+        """How many tokens, or values of a chunk, are trained on."""
+        return math.prod(self.parts)
+
+    @property
+    def log_probs(self) -> tuple[float, ...]:
+        """The sampler's, of those."""
+        return self.action.log_probs[: self.length]
 
 
 class Ending(StrEnum):
@@ -215,6 +262,7 @@ class Episode:
     steps: list[Step] = field(default_factory=list)
     ending: Ending = Ending.FAILURE
     last_observation: Observation | None = None  # what a cut-off episode would have seen next
+    last_context: Context | None = None  # and how the policy would have seen it, for a critic
     response: str = ""  # the last action's text, with its coordinates in the user's pixels
     scores: dict[str, float] = field(default_factory=dict)  # by reward, or `reward/part`, before weighting
     score: float | None = None  # the first reward's, unless that abstained
@@ -231,8 +279,8 @@ class Episode:
 
     @property
     def tokens(self) -> int:
-        """How many the policy wrote."""
-        return sum(len(step.action.tokens) for step in self.steps)
+        """How many the policy wrote. Each value of a chunk counts as one."""
+        return sum(step.length for step in self.steps)
 
     @property
     def cut_off(self) -> bool:

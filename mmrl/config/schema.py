@@ -13,8 +13,10 @@ from pydantic import (
 )
 
 from mmrl.config.algorithm import AlgorithmConfig
+from mmrl.config.robot import RobotConfig
 from mmrl.config.section import Amount, Count, Number, Positive, Rate, Section
 
+_UNLIMITED = 10_000
 Tuning = Literal["frozen", "lora", "full"]
 RowField = Literal["id", "prompt", "images", "answer", "verifier", "source", "demonstration", "system"]
 
@@ -30,6 +32,8 @@ class ModelConfig(Section):
     """How the layers between the vision tower and the language model are trained."""
     tower: Tuning = "frozen"
     """How the vision tower is trained. Only a frozen tower's output is cached."""
+    expert: Tuning = "full"
+    """How the action expert of a π0 or π0.5 is trained."""
     tower_layers: Positive | None = None
     """Keep only the tower's first layers, which are cheaper and hold more of where things are. For SmolVLM."""
     lora_rank: Positive = 16
@@ -42,14 +46,6 @@ class ModelConfig(Section):
     """`auto` takes CUDA, then an Apple GPU that passes a probe, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` takes bfloat16 where the hardware has it. Trained weights are always kept in float32."""
-
-    @model_validator(mode="after")
-    def _trains_something(self) -> Self:
-        if {self.language, self.connector, self.tower} == {"frozen"}:
-            raise ValueError("language, connector and tower are all frozen. Set one to lora or full")
-        if self.tower_layers and self.connector == "frozen":
-            raise ValueError("a shorter tower gives features that the connector has never seen. Set connector to full")
-        return self
 
 
 class Reading(Section):
@@ -132,11 +128,11 @@ class DataConfig(Reading):
 
 class EnvConfig(Section):
     name: str | None = None
-    """Where tasks are played: `miniwob`, `web`, a Gymnasium id or `file.py:Class`. Without one, they are questions."""
+    """Where tasks are played: `miniwob`, `web`, `maniskill`, `libero`, `reach`, a Gymnasium id or `file.py:Class`."""
     options: dict[str, Any] = {}
     """Keyword arguments for it."""
     max_steps: Positive = 15
-    """An episode is cut off after so many actions."""
+    """An episode is cut off after so many actions. A robot's chunk is one, and by default it has its own limit."""
     step_rewards: Literal["always", "gated"] = "always"
     """`gated` pays the steps' own rewards only in an episode that is solved."""
 
@@ -155,6 +151,8 @@ class EnvConfig(Section):
 
     workers: Annotated[Count, Field(le=1024)] | None = None
     """Processes, each playing one episode at a time. By default 4, or one an instance. 0 plays in the trainer's."""
+    batch: Annotated[Positive, Field(le=65536)] | None = None
+    """Play so many episodes at once in one batched simulator, such as ManiSkill's on a GPU, in place of workers."""
     instances: list[str] = []
     """Copies of an app, such as their URLs. An episode has one to itself, as the option `instance`."""
     deterministic: bool = False
@@ -168,12 +166,14 @@ class EnvConfig(Section):
 
     @property
     def processes(self) -> int:
-        return self.workers or len(self.instances) or 4
+        return self.batch or self.workers or len(self.instances) or 4
 
     @model_validator(mode="after")
     def _can_be_played(self) -> Self:
         if self.name is None and (self.options or self.instances):
             raise ValueError("options and instances are for an environment. Name one in env.name")
+        if self.batch and (self.instances or self.workers not in (None, 1)):
+            raise ValueError("a batch is played by one worker. Unset workers and instances")
         if len(set(self.instances)) < len(self.instances):
             raise ValueError("an instance is listed twice, so two episodes would share it. List each once")
         if self.instances and (self.workers or 0) > len(self.instances):
@@ -230,6 +230,8 @@ class TrainConfig(Section):
     """The connector's own rate."""
     tower_learning_rate: Rate | None = None
     """The tower's own rate."""
+    head_learning_rate: Rate | None = None
+    """The action head's own rate, or the action expert's."""
     value_learning_rate: Rate = 3e-3
     """The value head's rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -265,6 +267,8 @@ class EvalConfig(Section):
     """The most tasks evaluated. 0 turns evaluation and the held-out split off."""
     pass_k: Count = 0
     """Also sample this many responses a task, and report pass@k up to it."""
+    videos: Count = 8
+    """How many episodes in a live environment are saved as videos of what the policy saw."""
 
 
 class CheckpointConfig(Section):
@@ -306,6 +310,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     env: EnvConfig = EnvConfig()
+    robot: RobotConfig = RobotConfig()
     rewards: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="verifier")]
     """Their weighted sum is the reward. The first one is the score that evaluation reports."""
     algorithm: AlgorithmConfig = AlgorithmConfig.model_validate({})
@@ -326,7 +331,8 @@ class Config(Section):
         data = written.get("data", {})
         if data.get("train") is None:
             data = data | {"train": "builtin:seeds/train", "eval": data.get("eval") or "builtin:seeds/test"}
-        return {"rewards": ["success"], **written, "data": data}
+        limit = {"max_steps": _UNLIMITED} if written.get("robot", {}).get("head") else {}
+        return {"rewards": ["success"], **written, "data": data, "env": limit | written["env"]}
 
     @field_validator("rewards", mode="before")
     @classmethod
@@ -346,12 +352,28 @@ class Config(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _trains_what_is_used(self) -> Self:
+        model, robot = self.model, self.robot
+        if robot.head is None and {model.language, model.connector, model.tower} == {"frozen"}:
+            raise ValueError("model: language, connector and tower are all frozen. Set one to lora or full")
+        if "language" not in robot.reads:
+            if {model.language, model.connector} != {"frozen"}:
+                raise ValueError("robot.reads leaves model.language and model.connector unused. Set both to frozen")
+        elif model.tower_layers and model.connector == "frozen":
+            raise ValueError(
+                "model: a shorter tower gives features that the connector has never seen. Set connector to full"
+            )
+        if self.env.batch and robot.head is None:
+            raise ValueError("env.batch is for a robot's simulator. Set robot.head, or use env.workers")
+        return self
+
     def total_steps(self, tasks: int) -> int:
         return self.train.steps or math.ceil((self.train.epochs or 1) * tasks / self.rollout.prompts_per_step)
 
     def untrainable(self) -> Self:
         """The same settings with every part frozen, for a model that only answers."""
-        frozen = self.model.model_copy(update=dict.fromkeys(("language", "connector", "tower"), "frozen"))
+        frozen = self.model.model_copy(update=dict.fromkeys(("language", "connector", "tower", "expert"), "frozen"))
         return self.model_copy(update={"model": frozen})
 
     def flat(self) -> dict[str, Any]:

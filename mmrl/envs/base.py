@@ -18,6 +18,7 @@ class Transition:
     reward: float = 0.0
     ending: Ending | str | None = None
     correction: Command | str | None = None  # an action that the policy's history shows in place of its own
+    move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
 
 
 class Env:

@@ -24,7 +24,7 @@ class Gym(Env):
         try:
             self._env = gymnasium.make(kind, **options) if isinstance(kind, str) else kind(**options)
         except gymnasium.error.Error as error:
-            raise InputError(f"it is not miniwob, web or file.py:Class, and Gymnasium says: {error}") from None
+            raise InputError(f"it is neither built in nor file.py:Class, and Gymnasium says: {error}") from None
         self._space: Any = self._env.action_space
         self._names, self._render = [str(name) for name in names], render
         if names and len(names) != getattr(self._space, "n", None):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmrl.envs.base import Env, Transition
@@ -15,11 +15,24 @@ _ENDINGS = (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)
 
 
 @dataclass(frozen=True)
+class Robot:
+    """See `RobotEnv`."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    gripper_open: float | None
+    time_limit: int
+    has_expert: bool
+    doubts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Offer:
     """What an environment has, whatever its task."""
 
     actions: Actions
     has_expert: bool
+    robot: Robot | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Reply:
     invalid: bool = False
     correction: Command | str | None = None
     hint: Command | str | None = None  # the expert's next action, if it was asked for
+    move_rewards: tuple[float, ...] = ()
 
 
 class Host:
@@ -66,20 +80,25 @@ class Host:
         try:
             if action.error:
                 raise InvalidAction(action.error)
-            outcome, invalid = _checked(self._env.step(action)), False
+            outcome, invalid = checked(self._env.step(action)), False
         except InvalidAction as reason:
-            outcome, invalid = _checked(self._env.refused(str(reason))), True
-        ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
-        observation = None
-        if ending in (None, Ending.CUT_OFF):
-            observation = Observation(()) if outcome.observation is None else self._settle(outcome.observation)
-            if not (ending or observation.parts):
-                raise InputError("step gave neither an observation nor an ending.")
-            if not invalid or outcome.correction:  # a refusal changes nothing, whatever it says
-                self._state = observation_digest(observation)
-        if ending:
+            outcome, invalid = checked(self._env.refused(str(reason))), True
+        reply = self._reply(outcome, last)
+        if reply.observation is not None and (not invalid or outcome.correction):  # a refusal changes nothing
+            self._state = reply.state
+        if reply.ending:
             self._end()
-        return Reply(observation, self._state, float(outcome.reward), ending, invalid, outcome.correction, self._hint())
+        return replace(reply, state=self._state, invalid=invalid, hint=self._hint())
+
+    def _reply(self, outcome: Transition, last: bool) -> Reply:
+        ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
+        reply = Reply(None, "", float(outcome.reward), ending, False, outcome.correction, None, outcome.move_rewards)
+        if ending not in (None, Ending.CUT_OFF):
+            return reply
+        observation = Observation(()) if outcome.observation is None else self._settle(outcome.observation)
+        if not (ending or observation.parts):
+            raise InputError("step gave neither an observation nor an ending.")
+        return replace(reply, observation=observation, state=observation_digest(observation))
 
     def close(self) -> None:
         try:
@@ -99,11 +118,11 @@ class Host:
             self._env.end()
 
 
-def _checked(outcome: Any) -> Transition:
+def checked(outcome: Any, method: str = "step") -> Transition:
     if not isinstance(outcome, Transition):
-        raise InputError(f"step returned {outcome!r:.60}. Return mmrl.Transition(observation, reward, ending).")
+        raise InputError(f"{method} returned {outcome!r:.60}. Return mmrl.Transition(observation, reward, ending).")
     if outcome.ending is not None and outcome.ending not in _ENDINGS:
-        raise InputError(f"step gave the ending {outcome.ending!r:.60}. Give None, {', '.join(_ENDINGS)}.")
+        raise InputError(f"{method} gave the ending {outcome.ending!r:.60}. Give None, {', '.join(_ENDINGS)}.")
     if not (hasattr(outcome.reward, "__float__") and math.isfinite(outcome.reward)):
-        raise InputError(f"step gave the reward {outcome.reward!r:.60}. Give a finite number.")
+        raise InputError(f"{method} gave the reward {outcome.reward!r:.60}. Give a finite number.")
     return outcome

@@ -6,10 +6,18 @@ from typing import Any
 
 from mmrl.envs.base import Env
 from mmrl.envs.host import Host
+from mmrl.envs.robots.base import RobotEnv
+from mmrl.envs.robots.host import RobotHost
 from mmrl.errors import InputError
 from mmrl.user_code import import_function
 
-BUILT_IN = {"miniwob": "mmrl.envs.miniwob:MiniWob", "web": "mmrl.envs.web:WebApp"}
+BUILT_IN = {
+    "miniwob": "mmrl.envs.miniwob:MiniWob",
+    "web": "mmrl.envs.web:WebApp",
+    "maniskill": "mmrl.envs.robots.maniskill:ManiSkill",
+    "libero": "mmrl.envs.robots.libero:Libero",
+    "reach": "mmrl.envs.robots.reach:Reach",
+}
 
 
 def host_env(name: str, options: Mapping[str, Any]) -> Host:
@@ -27,7 +35,8 @@ def host_env(name: str, options: Mapping[str, Any]) -> Host:
         inspect.signature(kind).bind(**options)
     except TypeError as error:
         raise InputError(f"env.options do not fit {attribute}{inspect.signature(kind)}: {error}.") from None
-    return Host(kind(**options))
+    env = kind(**options)
+    return RobotHost(env) if isinstance(env, RobotEnv) else Host(env)
 
 
 def _from_gymnasium(kind: Any, options: Mapping[str, Any]) -> Env:

@@ -10,7 +10,7 @@ import PIL.Image
 
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_digest, load_image, png_bytes
-from mmrl.types import Image, Observation, Part, Screenshot, Text
+from mmrl.types import Camera, Image, Observation, Part, RobotState, Screenshot, Text, Values
 
 
 def as_observation(seen: Any) -> Observation:
@@ -30,9 +30,23 @@ def _part(part: Any) -> Part:
         if any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in marks):
             raise InputError("a screenshot's marks must be boxes, (x1, y1, x2, y2).")
         return Screenshot(_pixels(part.source), marks)
+    if isinstance(part, Camera):
+        return Camera(_pixels(part.source), str(part.name))
+    if isinstance(part, RobotState):
+        return RobotState(_numbers(part.values))
     if isinstance(part, Image):
         return Image(_pixels(part.source))
     raise InputError(f"an observation holds {part!r:.60}. Give text, an Image, a Screenshot or a list of those.")
+
+
+def _numbers(given: Any) -> Values:
+    try:
+        values = np.array(given, np.float32)
+        if values.ndim == 1 and np.isfinite(values).all():
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"a RobotState holds {given!r:.80}. Give a flat list of finite numbers.")
 
 
 def _pixels(source: Any) -> bytes:
@@ -48,5 +62,9 @@ def _pixels(source: Any) -> bytes:
 
 
 def observation_digest(observation: Observation) -> str:
-    parts = [image_digest(part.source) if isinstance(part, Image) else part for part in observation.parts]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    def content(part: Part) -> object:
+        if isinstance(part, RobotState):
+            return part.values.tobytes()
+        return image_digest(part.source) if isinstance(part, Image) else part
+
+    return hashlib.sha256(repr(list(map(content, observation.parts))).encode()).hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""The `robot` section: a policy that acts in chunks of continuous moves, in place of text."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mmrl.config.section import Amount, Count, Positive, Rate, Section
+
+
+class Scale(Section):
+    """The policy's units are `(value - centre) / radius`. A value whose radius is 0 is constant, and becomes 0."""
+
+    centre: list[float]
+    radius: list[Amount]
+
+    @model_validator(mode="after")
+    def _same_length(self) -> Self:
+        if len(self.centre) != len(self.radius):
+            raise ValueError("centre and radius must be equally long")
+        return self
+
+
+class Embodiment(Section):
+    """All that a policy's weights assume of its robot, besides the section's other keys."""
+
+    cameras: list[str]
+    state_size: Count  # of the robot's whole state
+    state: Scale  # of the values that the policy is given
+    actions: Scale
+    low: list[float]
+    high: list[float]
+    gripper_open: float | None = None
+    reference: dict[str, Any] | None = None  # what the simulator showed and did when training began
+
+
+class RobotConfig(Section):
+    head: Literal["gaussian", "bins", "flow_sde", "flow_noise"] | None = None
+    """The action head. Without one, the policy writes text and the rest of this section is unused."""
+    chunk: Annotated[Positive, Field(le=1000)] = 8
+    """The moves that are chosen at once, and carried out before the next observation."""
+    reads: Annotated[list[Literal["language", "tower"]], Field(min_length=1)] = ["language"]
+    """Whose states the head is given. The tower's alone are far cheaper, and hold nothing of the instruction."""
+    grid: Positive = 4
+    """Each camera's states are pooled to this many cells a side."""
+    width: Positive = 256
+    """Of the head's hidden layers."""
+    noise: Rate | None = None
+    """Exploration, in normalised units. By default 0.3, or 0.5 for `flow_sde` and 0.1131 for `flow_noise`."""
+    flow_steps: Annotated[Positive, Field(le=100)] = 4
+    """The denoising steps of a flow head."""
+    residual: Amount = 0.0
+    """If set, RL leaves the policy frozen and trains a correction to it, which explores with this deviation."""
+
+    cameras: list[str] | None = None
+    """Those that the policy sees, in order. By default all, and `[]` makes it blind."""
+    orientation: Literal["upright", "mirrored", "upside_down", "half_turn"] = "upright"
+    """How the policy sees them. Checkpoints that were trained on LIBERO's usual data sets expect `mirrored`."""
+    proprioception: list[Count] | None = None
+    """Which values of the robot's state the policy is given, counted from 0. By default all."""
+    gripper: Literal["continuous", "binary", "open_is_1"] = "continuous"
+    """`binary` sends only open or closed. `open_is_1` does too, for a policy that writes 1 to open and 0 to close."""
+    statistics: str = "auto"
+    """`demonstrations`, `bounds` or a file. `auto` is the checkpoint's own, or else the first of those there is."""
+    recorded_cameras: list[str] | None = None
+    """What a file of demonstrations calls each of the cameras, if not the same."""
+    expert_episodes: Positive = 50
+    """With no such file, the environment's expert demonstrates this many training tasks."""
+    embodiment: Embodiment | None = None
+    """Filled in when a run starts, and kept with it."""
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.head is None:
+            for key, field in type(self).model_fields.items():
+                if getattr(self, key) != field.default:
+                    raise ValueError(f"{key} does nothing without an action head. Set robot.head")
+        for key in ("reads", "cameras", "proprioception", "recorded_cameras"):
+            if len(set(listed := getattr(self, key) or [])) < len(listed):
+                raise ValueError(f"{key} lists one entry twice")
+        if self.flow_steps != 4 and not self.is_flow:
+            raise ValueError(f"flow_steps does nothing with the head {self.head}")
+        return self
+
+    @property
+    def is_flow(self) -> bool:
+        return self.head in ("flow_sde", "flow_noise")
+
+    @property
+    def settled(self) -> Embodiment:
+        assert self.embodiment is not None, "mmrl.rollout.robots.settle fills it in"
+        return self.embodiment

@@ -1,0 +1,52 @@
+"""What a robot's simulator is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmrl.envs.base import Env, Transition
+from mmrl.types import Task, Values
+
+
+class RobotEnv(Env):
+    """Subclass it with `start`, `observe` and `move`. It is observed once a chunk, however many moves that has."""
+
+    low: Sequence[float] = ()
+    """The least of each value of a move. Moves are clipped to `low` and `high`."""
+    high: Sequence[float] = ()
+    gripper_open: float | None = None
+    """If a move's last value works a gripper: which of its bounds opens it."""
+    time_limit: int = 100
+    """An episode is cut off after so many moves."""
+    packages: Sequence[str] = ()
+    """Those that decide its physics and pictures. A run records their versions."""
+    doubts: Sequence[str] = ()
+    """Warnings for the user."""
+
+    def start(self, task: Task) -> None:
+        """Set the scene. It must depend on the task alone, seed included."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method start(task).")
+
+    def observe(self) -> Sequence[Any]:
+        """An upright `Camera` for each, a `RobotState`, and the instruction unless the task's prompt gives it."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method observe().")
+
+    def move(self, values: Values) -> Transition:
+        """Carry out one move, and give its reward and any ending. Render nothing."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method move(values).")
+
+    def expert(self) -> Any:
+        """A right move for now, if one is known. Demonstrations are made of these."""
+        return None
+
+    # A batched simulator takes the option `slots`, and has these three in place of start, observe and move.
+
+    def start_slot(self, slot: int, task: Task) -> None:
+        """The other slots stay as they are. `solved` is asked of this one next, and `expert` only of slot 0."""
+        self.start(task)
+
+    def observe_slots(self, slots: Sequence[int]) -> Sequence[Sequence[Any]]:
+        return [self.observe()]
+
+    def move_slots(self, moves: Mapping[int, Values]) -> Mapping[int, Transition]:
+        """Slots that are left out are between episodes, and may do anything."""
+        return {0: self.move(moves[0])}

@@ -1,0 +1,105 @@
+"""Between a robot's world and its policy's: which way up the cameras are, and the units of states and moves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL.Image import Transpose
+
+from mmrl.config.robot import RobotConfig, Scale
+from mmrl.errors import InputError, suggest
+from mmrl.modalities.image import load_image, png_bytes
+from mmrl.types import Camera, ImageSource, Observation, Orientation, RobotState, Values
+
+ORIENTATIONS: dict[Orientation, tuple[bool, bool]] = {  # whether columns, and rows, are reversed
+    "upright": (False, False),
+    "mirrored": (True, False),
+    "upside_down": (False, True),
+    "half_turn": (True, True),
+}
+
+
+def reoriented(source: ImageSource, old: Orientation, new: Orientation) -> bytes:
+    if old == new and isinstance(source, bytes):
+        return source
+    image, flips = load_image(source), (Transpose.FLIP_LEFT_RIGHT, Transpose.FLIP_TOP_BOTTOM)
+    for flip, before, after in zip(flips, ORIENTATIONS[old], ORIENTATIONS[new], strict=True):
+        image = image if before == after else image.transpose(flip)
+    return png_bytes(image)
+
+
+def cameras_of(observation: Observation) -> dict[str, Camera]:
+    """A plain image counts as a camera with the default name."""
+    cameras = [image if isinstance(image, Camera) else Camera(image.source) for image in observation.images]
+    if len(named := {camera.name: camera for camera in cameras}) < len(cameras):
+        raise InputError("two cameras have the same name. Give each its own, as in mmrl.Camera(pixels, 'wrist').")
+    return named
+
+
+def state_of(observation: Observation) -> Values:
+    states = [part.values for part in observation.parts if isinstance(part, RobotState)]
+    return np.concatenate([np.zeros(0, np.float32), *states])
+
+
+def as_seen(observation: Observation, robot: RobotConfig, orientation: Orientation = "upright") -> Observation:
+    """The policy's cameras in its order and orientation, then the instruction and the state."""
+    embodiment, cameras = robot.settled, cameras_of(observation)
+    for name in embodiment.cameras:
+        if name not in cameras:
+            others = suggest(name, cameras) if cameras else "It has none."
+            raise InputError(f"the policy needs the camera {name}, which the observation lacks. {others}")
+    if len(state := state_of(observation)) != embodiment.state_size:
+        raise InputError(f"the RobotState has {len(state)} values, and the policy's robot has {embodiment.state_size}.")
+    frames = (Camera(reoriented(cameras[n].source, orientation, robot.orientation), n) for n in embodiment.cameras)
+    texts = (part for part in observation.parts if not isinstance(part, RobotState) and part not in observation.images)
+    return Observation((*frames, *texts, RobotState(state)))
+
+
+def proprioception(states: Values, robot: RobotConfig) -> Values:
+    """The values of states [..., values] that the policy is given."""
+    return states if robot.proprioception is None else states[..., robot.proprioception]
+
+
+# Units
+
+
+def normalised(values: Values, scale: Scale) -> Values:
+    radius = np.array(scale.radius, np.float32)
+    return np.divide(values - np.array(scale.centre, np.float32), radius, out=np.zeros_like(values), where=radius > 0)
+
+
+def between(low: Any, high: Any) -> Scale:
+    """Takes `low` to -1 and `high` to 1."""
+    low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
+    return Scale(centre=((low + high) / 2).tolist(), radius=((high - low) / 2).tolist())
+
+
+def by_quantiles(values: Values) -> Scale:
+    """OpenVLA's: from the 1% to the 99% quantile. A value that hardly ever changes goes by its extremes."""
+    least, low, high, most = np.quantile(values, [0, 0.01, 0.99, 1], axis=0)
+    return between(np.where(low < high, low, least), np.where(low < high, high, most))
+
+
+def in_convention(moves: Values, robot: RobotConfig, bounds: Sequence[float]) -> Values:
+    """Moves [..., values] with the gripper as the policy writes it. `bounds` are what opens and closes it."""
+    if robot.gripper != "open_is_1":
+        return moves
+    opened, closed = bounds
+    return np.concatenate([moves[..., :-1], (moves[..., -1:] - closed) / (opened - closed)], axis=-1)
+
+
+def gripper_bounds(low: Sequence[float], high: Sequence[float], opened: float | None) -> tuple[float, float]:
+    """What opens the gripper, and what closes it."""
+    return (low[-1], high[-1]) if opened is not None and np.isclose(opened, low[-1]) else (high[-1], low[-1])
+
+
+def to_controls(chunk: Values, robot: RobotConfig) -> Values:
+    """A chunk [moves, values] in the robot's own units and bounds."""
+    embodiment = robot.settled
+    moves = (chunk * embodiment.actions.radius + embodiment.actions.centre).astype(np.float32)
+    if robot.gripper != "continuous":
+        opened, closed = gripper_bounds(embodiment.low, embodiment.high, embodiment.gripper_open)
+        middle = (opened + closed) / 2
+        opening = moves[:, -1] - 0.5 if robot.gripper == "open_is_1" else (moves[:, -1] - middle) * (opened - middle)
+        moves[:, -1] = middle + np.sign(opening) * (opened - middle)
+    return moves.clip(np.float32(embodiment.low), np.float32(embodiment.high))
