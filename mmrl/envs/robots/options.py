@@ -1,0 +1,22 @@
+"""Checks the options that simulators have in common."""
+
+from collections.abc import Sequence
+
+from mmrl.errors import InputError, suggest
+
+
+def check_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if count is not None and not (type(count) is int and count > 0):
+            raise InputError(f"the option {name} is {count!r}. Give a whole number above 0.")
+
+
+def chosen_cameras(wanted: Sequence[str] | None, known: Sequence[str]) -> list[str]:
+    """All of them, unless some are wanted."""
+    names = list(dict.fromkeys(known if wanted is None else [wanted] if isinstance(wanted, str) else wanted))
+    if not names:
+        raise InputError(f"the policy needs a camera, and this simulator has {', '.join(known) or 'none'}.")
+    for name in names:
+        if name not in known:
+            raise InputError(f"there is no camera {name}. {suggest(str(name), known)}")
+    return names
