@@ -1,0 +1,98 @@
+"""Finds the files of a data set, and says what is wrong with one that is not there in full."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from mmrl.errors import InputError
+from mmrl.text_files import read_text
+
+AGAIN = "Download or write it again."
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """One version of a file, so that nothing remembered of it is taken for a later one."""
+
+    path: Path
+    version: tuple[int, ...]
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        check_present(path)
+        status = path.stat()
+        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+def path_and_split(source: str) -> tuple[Path, str | None]:
+    name, _, split = source.rpartition("@")
+    if not (name and split) or "/" in split or os.path.lexists(source):
+        name, split = source, ""
+    path = Path(name).absolute()
+    return path.resolve() if path.name == ".." else path, split or None
+
+
+def is_lerobot(path: Path) -> bool:
+    return (path / "meta" / "info.json").is_file()
+
+
+def hdf5_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder. Hidden ones, such as those that macOS adds to archives, are not data."""
+    paths = [file for file in path.iterdir() if not file.name.startswith(".")] if path.is_dir() else [path]
+    return sorted((file for file in paths if file.suffix.lower() in (".h5", ".hdf5") and file.is_file()), key=natural)
+
+
+def natural(name: object) -> list[str | int]:
+    """A key that sorts demo_2 before demo_10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,18})", str(name)))]
+
+
+def check_present(path: Path) -> None:
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Download the whole data set.")
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    check_present(path)
+    return parse_object(read_text(path), str(path))
+
+
+def read_objects(path: Path) -> list[dict[str, Any]]:
+    """Of a file that has one a line."""
+    check_present(path)
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    return [parse_object(line, f"{path} line {number}") for number, line in lines if line.strip()]
+
+
+def parse_object(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({error}). {AGAIN}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{name} is not a JSON object. {AGAIN}")
+    return value
+
+
+@contextmanager
+def explained(name: object) -> Iterator[None]:
+    """A failure to read `name` in the block becomes an `InputError`."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # HDF5, Arrow and FFmpeg report damage with many exception types
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
+        raise InputError(f"{name} is damaged or incomplete ({cause:.200}). {AGAIN}") from error
