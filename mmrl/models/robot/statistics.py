@@ -137,8 +137,10 @@ def _using(pair: _Pair, modes: tuple[str | None, str | None], epsilon: float) ->
 
 
 def _pair(path: Path, table: Json, openpi: bool = False) -> _Pair:
-    state, actions = (next((table[n] for n in names if n in table), {}) for names in (_STATE_NAMES, _ACTION_NAMES))
-    return _Feature(path, state, openpi=openpi), _Feature(path, actions, openpi=openpi)
+    def feature(names: tuple[str, ...]) -> _Feature:
+        return _Feature(path, next((table[name] for name in names if name in table), {}), openpi=openpi)
+
+    return feature(_STATE_NAMES), feature(_ACTION_NAMES)
 
 
 def _tensors(path: Path) -> Json:
