@@ -13,10 +13,13 @@ from mmrl.envs.observations import as_observation
 from mmrl.errors import InputError
 from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.modalities.screenshot import latest_screenshot
+from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
+from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.sampler import LocalSampler, Request
-from mmrl.rollout.transcript import Interface, Transcript
+from mmrl.rollout.transcript import Transcript
 from mmrl.runs import files
 from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export import MANIFEST, export_config
@@ -32,7 +35,7 @@ class Agent:
 
     def __init__(self, policy: Policy, prompting: Prompting, config: Config) -> None:
         self._policy, self._prompting = policy, prompting
-        self._interface = Interface(policy.encoder, config.env, prompting.actions or SCREEN_ACTIONS)
+        self._interface = open_interface(policy.encoder, config, prompting.actions or SCREEN_ACTIONS)
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
 
@@ -50,6 +53,8 @@ class Agent:
         The run's system prompt and template apply, and `columns` fill the template. With `spatial`, boxes and
         points come back in pixels of the first image. That is the default if the run trained on them alone.
         """
+        if not isinstance(self._policy, LanguagePolicy):
+            raise InputError("This agent drives a robot, and writes no text. Call reset, and then act.")
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
@@ -69,6 +74,7 @@ class Agent:
 
         On a `Screenshot`, its `command` has points in that screenshot's pixels. If the model wrote nothing that can
         be carried out, `command` is None and `error` says why. The episode is remembered until the next `reset`.
+        For a robot, `controls` is a chunk [moves, values] in its own units.
         """
         if self._task is None:
             raise InputError("Call reset before the first act of each episode.")
@@ -91,7 +97,7 @@ def load_agent(path: str | os.PathLike[str], *, checkpoint: str | int = "last", 
         if checkpoint != "last":
             raise InputError(f"{path} is an export, which holds one model. For another checkpoint, name the run.")
         manifest = files.read_versioned(path / MANIFEST)
-        policy = Policy(config := export_config(path, manifest, device))
+        policy = build_policy(config := export_config(path, manifest, device))
         choose_path(policy, True)
     else:
         folder = RunFolder.existing(path)

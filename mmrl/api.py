@@ -78,6 +78,7 @@ def train(
     folder = _folder(config)
     with folder.locked():
         if folder.has_trained():
+            config = identity.as_settled(folder, config)
             changes = identity.changed_settings(folder, config)
             identity.refuse(folder, changes or identity.changed_content(folder, fingerprints))
         for risk in [*_risks(config), *_env_risks(config)]:
@@ -130,15 +131,18 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
         with suppress(InputError):  # the training rows may be gone, or have come from Python
             warn_of_overlap(load_splits(folder.config()).train, tasks)
 
+    from mmrl.models.policies import build_policy
     from mmrl.models.policy import Policy
     from mmrl.runs.checkpoints import open_policy
     from mmrl.training.evaluation import PREDICTIONS, evaluate_alone
 
-    policy = open_policy(folder, config, step) if is_run else Policy(config.untrainable())
+    def load(settled: Config) -> Policy:
+        return open_policy(folder, settled, step) if is_run else build_policy(settled.untrainable())
+
     settings = hashlib.sha256(json.dumps(config.flat()).encode()).hexdigest()[:8]
     out = Path(f"{folder.eval_dir(step)}-{settings}")  # beside the run's own evaluations, never over them
     return {
-        **evaluate_alone(policy, scorer, tasks, config, out),
+        **evaluate_alone(load, scorer, tasks, config, out),
         "step": step,
         "predictions": str(out / PREDICTIONS),
     }
@@ -168,7 +172,11 @@ def _risks(config: Config) -> list[str]:
 
 def _env_risks(config: Config) -> list[str]:
     env = config.env
-    return [] if env.name in (None, "miniwob") else [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
+    return (
+        []
+        if env.name in (None, "miniwob", "reach", "libero")
+        else [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
+    )
 
 
 def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:

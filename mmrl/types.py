@@ -290,7 +290,7 @@ class Episode:
     @property
     def timed_out(self) -> bool:
         """Whether it could have gone on, but for a limit on its steps or its context."""
-        return self.last_observation is not None
+        return self.last_observation is not None and self.task.has_env
 
     @property
     def step_rewards(self) -> list[float]:

@@ -13,14 +13,18 @@ if [ "${1:-}" = --gpu ]; then
     shift
 fi
 
-# An environment can make its own tasks.
-extra=()
-if [ "$task" = gui_agent ]; then
-    extra=(gui)
-    if [ $# -eq 0 ] || { [ ! -e "$1" ] && [[ $1 == *=* ]]; }; then
-        "$BASH" "$root/scripts/setup.sh" gui
-        exec "$root/.venv/bin/mmrl" train "$recipe" "$@"
-    fi
+case $task in
+    gui_agent) extra=(gui) ;;
+    robot_*) extra=("${task#robot_}") ;;
+    *) extra=() ;;
+esac
+
+# An environment can make its own tasks. A robot's file holds demonstrations.
+key=data.train
+[[ $task != robot_* ]] || key=data.demonstrations
+if [ ${#extra[@]} -gt 0 ] && { [ $# -eq 0 ] || { [ ! -e "$1" ] && [[ $1 == *=* ]]; }; }; then
+    "$BASH" "$root/scripts/setup.sh" "${extra[@]}"
+    exec "$root/.venv/bin/mmrl" train "$recipe" "$@"
 fi
 
 # Checked before setup, which can take minutes. A split may follow the name, as in rows.jsonl@train.
@@ -36,4 +40,4 @@ rows=$quote${1//$quote/$quote$quote}$quote
 shift
 
 "$BASH" "$root/scripts/setup.sh" ${extra[@]+"${extra[@]}"}
-exec "$root/.venv/bin/mmrl" train "$recipe" "data.train=$rows" "$@"
+exec "$root/.venv/bin/mmrl" train "$recipe" "$key=$rows" "$@"

@@ -66,3 +66,22 @@ def cli(capsys):
         return Result(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def reach(tiny, tmp_path):
+    """Overrides for a few tiny steps of `robot_reach`: two of cloning, and two of RL."""
+    cloning = {"steps": 2, "algorithm": "sft", "train": {"learning_rate": 2e-3, "minibatches": 1, "update_epochs": 1}}
+    return {
+        "model.name": tiny(),
+        "model.dtype": "float32",
+        "model.device": "cpu",
+        "data.max_pixels": 1024,
+        "data.train": [{"seed": seed} for seed in range(32)],
+        "env.options": {"size": 32, "dense": True},
+        "stages": [cloning, {}],
+        "rollout.prompts_per_step": 2,
+        "train.steps": 4,
+        "eval.limit": 0,
+        "run.dir": str(tmp_path / "run"),
+    }

@@ -27,7 +27,7 @@ class Sample:
 
     @property
     def length(self) -> int:
-        return len(self.step.action.tokens)
+        return self.step.length
 
 
 @dataclass(frozen=True, eq=False)

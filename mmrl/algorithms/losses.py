@@ -4,7 +4,8 @@ Tensors hold the action tokens of several samples end to end, shape [T]. There i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.nn.functional import logsigmoid
 
 MAX_LOG_RATIO = 20.0
 MAX_KL = 10.0
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class LossInputs:
     values: Tensor | None = None  # of each token's context
     old_values: Tensor | None = None
     returns: Tensor | None = None
+    moves: Tensor | None = None  # [samples]: how many each has, all equally long. Text is one
 
     @property
     def log_ratios(self) -> Tensor:
@@ -51,6 +54,19 @@ TokenLoss = Callable[[LossInputs], Tensor]
 
 
 # Policy losses
+
+
+def with_ratio(function: Callable[..., Result], level: Literal["token", "action", "chunk"]) -> Callable[..., Result]:
+    """RLinf-VLA's granularities: each token takes the ratio of its whole move, or of its whole sample."""
+
+    def coarser(inputs: LossInputs, **arguments: Any) -> Result:
+        units = inputs
+        if level == "action" and inputs.moves is not None:
+            units = replace(inputs, lengths=(inputs.lengths // inputs.moves).repeat_interleave(inputs.moves))
+        new, old = (units.spread(units.summed(own)) for own in (inputs.log_probs, inputs.old_log_probs))
+        return function(replace(inputs, log_probs=new, old_log_probs=old), **arguments)
+
+    return function if level == "token" else coarser
 
 
 def clipped(inputs: LossInputs, low: float, high: float, dual: float | None = None) -> Tensor:

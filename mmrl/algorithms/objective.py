@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from mmrl.algorithms import advantages, aggregations, losses
 from mmrl.algorithms.batch import Batch, LossTerm, Sample
 from mmrl.config.schema import Config
 from mmrl.errors import RunError
-from mmrl.types import Action, Group, Step
+from mmrl.types import Context, Episode, Group, Step
 from mmrl.user_code import import_function
 
 Critic = Callable[[Sequence[Sample]], list[float]]
@@ -33,23 +34,38 @@ class Objective:
         """`step` counts from the start of the stage."""
         played = [group for group in groups if group.scored and self._config.is_rl]
         rollouts = dict(zip(map(id, played), self._advantage(played) if played else [], strict=True))
-        samples = [[*rollouts.get(id(group), []), *_written(group)] for group in groups]
+        typical = fmean([episode.tokens for group in played for episode in group.scored] or [0])
+        samples = [[*self._weighted(g, rollouts.get(id(g), []), typical), *_written(g)] for g in groups]
         warming_up = step <= self._config.critic_warmup
         terms = tuple(term for term in self._terms if not warming_up or "values" in term.needs)
         return Batch([own for own in samples if own], terms)
 
+    def _weighted(self, group: Group, samples: list[Sample], typical: float) -> list[Sample]:
+        """`typical` is the mean length of an episode."""
+        low, high = self._config.success_range
+        if samples and not low <= group.solved / len(group.scored) <= high:
+            return [replace(sample, weight=0.0) for sample in samples]
+        if samples and self._config.aggregation == "episode_mean":
+            lengths = (episode.tokens for episode in group.scored for _ in episode.steps)
+            return [replace(sample, weight=typical / length) for sample, length in zip(samples, lengths, strict=True)]
+        return samples
+
     def _with_critic(self, groups: Sequence[Group]) -> list[list[Sample]]:
         assert self._critic is not None
-        steps = [(group.task, step) for group in groups for episode in group.scored for step in episode.steps]
         # A value depends on the context alone, so one token of one action in each is enough to run.
-        probes = {s.context: Sample(task, Step(s.context, Action(s.action.tokens[:1]))) for task, s in steps}
+        probes = {
+            context: Sample(episode.task, Step(context, replace(action, tokens=action.tokens[:1])))
+            for episode in (episode for group in groups for episode in group.scored)
+            for action in [episode.steps[0].action]
+            for context in [*(step.context for step in episode.steps), episode.last_context]
+            if context is not None
+        }
         values = dict(zip(probes, self._critic(list(probes.values())), strict=True))
         samples: list[list[Sample]] = [[] for _ in groups]
         for own, group in zip(samples, groups, strict=True):
             for episode in group.scored:
                 rewards, expected = episode.step_rewards, [values[step.context] for step in episode.steps]
-                # With no value for the state after a time limit, the last step is taken to have gone as expected.
-                last = (expected[-1] - rewards[-1]) / self._config.gamma if episode.timed_out else 0.0
+                last = self._last_value(episode, values)
                 raw = advantages.gae(rewards, expected, self._config.gamma, self._config.gae_lambda, last).tolist()
                 for step, value, advantage in zip(episode.steps, expected, raw, strict=True):
                     own.append(Sample(group.task, step, advantage=advantage, value=value, target=value + advantage))
@@ -58,6 +74,14 @@ class Objective:
             [replace(sample, advantage=advantage) for sample, advantage in zip(own, scaled.tolist(), strict=True)]
             for own, scaled in zip(samples, advantages.standardised(raws), strict=True)
         ]
+
+    def _last_value(self, episode: Episode, values: Mapping[Context, float]) -> float:
+        if not (episode.timed_out and self._config.bootstrap):
+            return 0.0
+        if episode.last_context:
+            return values[episode.last_context]
+        # With no state to value, the last step is taken to have gone as expected.
+        return (values[episode.steps[-1].context] - episode.step_rewards[-1]) / self._config.gamma
 
 
 def _with_advantages(advantage: advantages.Advantage, groups: Sequence[Group]) -> list[list[Sample]]:
@@ -110,12 +134,13 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
         "clip_cov": partial(losses.covariance_bounds, low=low, high=high),
     }
     known = {name: getattr(aggregations, name) for name in ("response_mean", "token_mean", "response_sum")}
+    known["episode_mean"] = aggregations.token_mean  # of samples that are weighted by their episode's length
     known["constant"] = partial(aggregations.constant, max_tokens=config.rollout.max_new_tokens)
     aggregation = _part("aggregation", algorithm.aggregation, known)
     tokens, steps = algorithm.entropy_tokens, algorithm.entropy_steps
     yield LossTerm(
         "policy_loss",
-        _part("loss", algorithm.loss, policy_losses),
+        losses.with_ratio(_part("loss", algorithm.loss, policy_losses), algorithm.ratio),
         aggregation,
         needs=("advantage",) if algorithm.loss in policy_losses else (),
         selection=partial(aggregations.high_entropy, tokens=tokens, steps=steps) if min(tokens, steps) < 1 else None,

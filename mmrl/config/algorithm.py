@@ -28,6 +28,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ui_s1": {"advantage": "ui_s1", "gamma": 0.5},
     "arpo": {"successes": 8, "clip_high": 0.3},
     "spear": {"advantage": "centred", "loss": "clip_cov", "clip_high": 0.28, "self_imitation": 256, "exploration": 0.1},
+    "rlinf_vla": {"clip_high": 0.28, "dual_clip": 3, "aggregation": "episode_mean", "success_range": [0.1, 0.9]},
+    "rl_co": {"sft": "constant", "sft_weight": 0.1},
     "sft": {**_OFFLINE, "sampling": "demonstrations"},
     "dpo": {**_OFFLINE, "sampling": "preferences", "dpo": 1.0, "sft_weight": 0.0},
     "mpo": {**_OFFLINE, "sampling": "preferences", "dpo": 0.8, "bco": 0.2},
@@ -43,13 +45,13 @@ PARTS = {
         *("spo", "baseline", "gae", "gigpo", "ui_s1", "none"),
     ),
     "loss": ("clipped", "gspo", "cispo", "bapo", "clip_cov", "none"),
-    "aggregation": ("response_mean", "token_mean", "response_sum", "constant"),
+    "aggregation": ("response_mean", "token_mean", "episode_mean", "response_sum", "constant"),
     "sampling": ("fresh", "dynamic", "ada", "knapsack", "dump", "spo", "dart", *_NOT_FOR_RL),
     "sft": ("none", "constant", "decay", "ahpo", "sasr", "ghpo"),
 }
 _FOR_RL = (
     *("aggregation", "sft", "kl", "entropy", "entropy_tokens", "entropy_steps", "care", "replay"),
-    *("horizons", "successes", "self_imitation", "exploration"),
+    *("horizons", "successes", "self_imitation", "exploration", "ratio", "success_range"),
 )
 # Setting one of these keys does nothing, and is refused, unless the part on the right reads it.
 _READERS = {
@@ -58,7 +60,7 @@ _READERS = {
     "dual_clip": ("loss", "clipped", "bapo"),
     "ratio_cap": ("loss", "cispo"),
     "gamma": ("advantage", "gae", "gigpo", "ui_s1"),
-    **dict.fromkeys(("gae_lambda", "value_weight", "value_clip", "critic_warmup"), ("advantage", "gae")),
+    **dict.fromkeys(("gae_lambda", "value_weight", "value_clip", "critic_warmup", "bootstrap"), ("advantage", "gae")),
     "rounds": ("sampling", "dynamic", "ada"),
     "sft_steps": ("sft", "decay", "sasr"),
     **dict.fromkeys(("dpo", "bco", "beta"), ("sampling", *_PAIRS)),
@@ -85,6 +87,13 @@ class AlgorithmConfig(Section):
     """And above at 1 + this, which is `clip` by default."""
     dual_clip: Annotated[float, Field(gt=1), Number] | None = None
     """The largest ratio that a negative advantage is multiplied by."""
+    ratio: Literal["token", "action", "chunk"] = "token"
+    """What has one ratio: a token or value, a robot's move, or its whole chunk. For text, both are the response."""
+    success_range: Annotated[list[Annotated[float, Field(ge=0, le=1), Number]], Field(min_length=2, max_length=2)] = [
+        0,
+        1,
+    ]
+    """A group is masked unless the share of it that is solved lies in this range."""
     ratio_cap: Annotated[float, Field(ge=1), Number] = 5.0
     """CISPO's cap on the ratio itself."""
     kl: Amount = 0.0
@@ -121,6 +130,8 @@ class AlgorithmConfig(Section):
     """The discount from one step of an episode to the next."""
     gae_lambda: Share = 0.95
     """GAE's trade of bias for variance."""
+    bootstrap: bool = True
+    """An episode that a time limit cut off is credited with the value of its last state, and else with nothing."""
     value_weight: Rate = 0.5
     """The weight of the value head's loss."""
     value_clip: Rate = 0.2
@@ -198,6 +209,10 @@ class AlgorithmConfig(Section):
             yield "sft_weight does nothing while sft is none"
         if self.loss == "gspo" and self.aggregation != "response_mean":
             yield "gspo has one ratio a response, so its aggregation must be response_mean"
+        if self.ratio != "token" and self.loss in ("gspo", "bapo", "clip_cov"):
+            yield f"the loss {self.loss} treats ratios in its own way, so ratio must be token"
+        if self.success_range[0] > self.success_range[1]:
+            yield "success_range runs from the least share to the greatest"
         if self.care and self.kl:
             yield "care moves the reference model, so kl would no longer measure distance from the start"
         if self.replay and (self.advantage == "gae" or self.sampling == "dynamic"):

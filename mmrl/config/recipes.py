@@ -24,6 +24,7 @@ _SOURCE_KEYS = ("data.train", "data.eval")
 _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 _TEXT_KEYS = ("data.system_prompt", "data.prompt_template")
 _MAPPING_KEYS = ("data.columns", "env.options")
+_EMBODIED_KEYS = ("robot.head", "robot.cameras", "robot.proprioception", "robot.gripper", "robot.statistics")
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
@@ -57,6 +58,8 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
         values = {key: value for key, value in values.items() if key not in _LENGTH_KEYS}
     if given.get("env.name", values.get("env.name")) != values.get("env.name"):
         values.pop("env.options", None)  # they were another environment's
+    if any(given.get(key, values.get(key)) != values.get(key) for key in _EMBODIED_KEYS):
+        values.pop("robot.embodiment", None)  # it was worked out from them
     for key in _MAPPING_KEYS:
         if isinstance(values.get(key), Mapping) and isinstance(given.get(key), Mapping):
             given[key] = {**values[key], **given[key]}
@@ -125,7 +128,7 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
     """One source of settings by dotted key, with its relative paths taken from `base`."""
     values: dict[str, Any] = {}
     for key, value in written.items():
-        if key in _SECTIONS and isinstance(value, Mapping | None):
+        if key in _SECTIONS and isinstance(value, Mapping | None) and (key, value) != ("env", None):
             values.update({f"{key}.{inner}": item for inner, item in (value or {}).items()})
         elif key in _SECTIONS and f"{key}.name" in _KEYS:
             values[f"{key}.name"] = value
@@ -167,7 +170,9 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return value
     is_model_folder = key == "model.name" and (base / Path(value).expanduser()).is_dir()
     is_template_file = key == "data.prompt_template" and str(value).endswith(JINJA_SUFFIXES)
-    return _absolute(value, base) if key in _PATH_KEYS or is_model_folder or is_template_file else os.fspath(value)
+    is_statistics = key == "robot.statistics" and value not in ("auto", "demonstrations", "bounds")
+    is_path = key in _PATH_KEYS or is_model_folder or is_template_file or is_statistics
+    return _absolute(value, base) if is_path else os.fspath(value)
 
 
 def _names_a_file(value: Any, base: Path) -> bool:

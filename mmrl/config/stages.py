@@ -9,7 +9,7 @@ from mmrl.config.recipes import build_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 
-_RATES = ("learning_rate", "connector_learning_rate", "tower_learning_rate", "value_learning_rate")
+_RATES = ("learning_rate", *(f"{part}_learning_rate" for part in ("connector", "tower", "head", "value")))
 _OPTIMISER = (*_RATES, "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "minibatches", "update_epochs")
 CHANGEABLE = (
     "algorithm.",
@@ -74,3 +74,22 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"algorithm.horizons goes past env.max_steps ({config.env.max_steps}), which evaluation uses. Raise that."
     if algorithm.sampling == "format_preferences" and all(reward.name != "format" for reward in config.rewards):
         yield "specs teaches the form that the reward `format` asks for. Add that to `rewards`."
+    if rollout.group_size == 1 and algorithm.success_range != [0, 1]:
+        yield "algorithm.success_range looks at a group's rollouts, and rollout.group_size is 1. Raise it."
+    if config.robot.head:
+        yield from _robot_conflicts(config)
+
+
+def _robot_conflicts(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    for_text = {
+        "rollout.top_p": config.rollout.top_p < 1,
+        "algorithm.care": algorithm.care,
+        "env.marks": config.env.marks,
+        "data.system_prompt": config.data.system_prompt,
+        f"algorithm.sft={algorithm.sft}": algorithm.sft not in ("none", "constant", "decay", "sasr"),
+    }
+    for key in filter(for_text.get, for_text):
+        yield f"{key} is for a policy that writes text. Unset it."
+    if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
+        yield "robot.residual keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."

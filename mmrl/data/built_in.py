@@ -1,5 +1,6 @@
 """The data sets that need no file. They are records, so that settings such as a system prompt apply to them too."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,12 +10,18 @@ from mmrl.data.record import Record
 from mmrl.errors import InputError, suggest
 
 SEEDS = {"train": range(2_000), "test": range(1_000_000, 1_001_000)}  # for environments that make their own tasks
+_TRIALS = re.compile(rf"{BUILTIN}trials/([1-9]\d{{0,4}})")  # for benchmarks that number their starts
 _NAMES = [f"{BUILTIN}{name}/{split}" for name, splits in (("digits", SPLITS), ("seeds", SEEDS)) for split in splits]
 
 
 def built_in_records(name: str) -> Iterator[Record]:
+    if trials := _TRIALS.fullmatch(name):
+        for trial in range(int(trials[1])):
+            fields = {"id": f"trial-{trial}", "trial": trial, "seed": SEEDS["test"].start + trial}
+            yield Record(fields, trial + 1, f"trial {trial}", Path())
+        return
     if name not in _NAMES:
-        raise InputError(f"There is no data set {name}. {suggest(name, _NAMES)}")
+        raise InputError(f"There is no data set {name}. {suggest(name, [*_NAMES, f'{BUILTIN}trials/500'])}")
     kind, split = name.removeprefix(BUILTIN).split("/")
     if kind == "seeds":
         for row, seed in enumerate(SEEDS[split], start=1):

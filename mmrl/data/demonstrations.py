@@ -8,6 +8,7 @@ from mmrl.data.columns import fold
 from mmrl.data.readers import read_records
 from mmrl.data.sources import load_source
 from mmrl.data.split import overlapping, question_key
+from mmrl.data.trajectories import holds_trajectories
 from mmrl.data.values import as_text
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
@@ -22,6 +23,8 @@ def read_demonstrations(
     Rows of only `id` and `demonstration` are matched by id, and whole rows by their prompt and images.
     """
     path = config.data.demonstrations
+    if holds_trajectories(path):
+        return {}, _trajectories(config)
     if (by_id := _by_id(path)) is not None:
         changed = {task: replace(task, demonstration=by_id[task.id]) for task in train if by_id.get(task.id)}
         if not changed:
@@ -47,6 +50,17 @@ def read_demonstrations(
     matched = set(keys.values())
     changed = {task: replace(task, demonstration=shown[key].demonstration) for task, key in keys.items()}
     return changed, [task for key, task in shown.items() if key not in matched]
+
+
+def _trajectories(config: Config) -> list[Task]:
+    loaded = load_source(config.data.completed(SourceConfig(path=config.data.demonstrations)))
+    errors = [problem for problem in loaded.problems if problem.level == "error"]
+    if not loaded.tasks or (errors and not config.data.skip_bad_rows):
+        remedy = "\nCorrect them, or set data.skip_bad_rows=true to leave them out." if loaded.tasks else ""
+        raise InputError(f"data.demonstrations:\n{summarise(errors or loaded.problems)}{remedy}")
+    if loaded.problems:
+        log.warning(summarise(loaded.problems))
+    return [replace(task, id=f"shown-{task.id}") for task in loaded.tasks]
 
 
 def _by_id(path: str) -> dict[str, str] | None:

@@ -39,6 +39,7 @@ def load_splits(config: Config, given: Given = _NOTHING) -> Splits:
     train = _joined(parts).tasks
     held_out: list[Task] = []
     if config.eval.limit and config.data.eval is None:
+        _refuse_shown(train)
         source_of = _sources(parts).__getitem__
         train, held_out = hold_out(train, config.data.holdout, source_of)
         held_out = at_most(config.eval.limit, held_out, source_of)
@@ -53,7 +54,13 @@ def load_eval_tasks(config: Config, given: Given = _NOTHING) -> list[Task]:
     if config.data.eval is None:
         return load_splits(config, given).eval
     parts = _usable_parts(config, "eval", given)
+    _refuse_shown(_joined(parts).tasks)
     return at_most(config.eval.limit, _joined(parts).tasks, _sources(parts).__getitem__)
+
+
+def _refuse_shown(tasks: list[Task]) -> None:
+    if any(task.env == "shown" for task in tasks):
+        raise InputError("A robot is evaluated in a simulator. Set env and data.eval, or else eval.limit=0.")
 
 
 def warn_of_overlap(train: list[Task], held_out: list[Task]) -> None:
@@ -65,7 +72,7 @@ def warn_of_overlap(train: list[Task], held_out: list[Task]) -> None:
 
 
 def with_demonstrations(splits: Splits, config: Config) -> Splits:
-    if config.data.demonstrations in ("auto", "rows", "labels"):
+    if config.data.demonstrations in ("auto", "rows", "labels") or splits.imitated:
         return splits
     changed, imitated = read_demonstrations(config, splits.train, splits.eval)
     weights = [(weight, [changed.get(task, task) for task in tasks]) for weight, tasks in splits.weights]

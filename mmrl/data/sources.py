@@ -17,9 +17,10 @@ from mmrl.data.readers import read_records
 from mmrl.data.record import Record
 from mmrl.data.rows import TaskMaker, with_verifier
 from mmrl.data.split import FileName
+from mmrl.data.trajectories import holds_trajectories, read_trajectories
 from mmrl.errors import InputError, Problem
 from mmrl.rewards.verifiers import infer_verifier
-from mmrl.types import Task
+from mmrl.types import Observation, Task, Text
 
 Split = Literal["train", "eval"]
 Rows = Iterable[Mapping[str, Any]]
@@ -48,6 +49,8 @@ def load_source(
     `rows` stand in for the source's path. `with_folder` tells it from another file of the same name.
     `live` says that the recipe has an environment to play them in.
     """
+    if rows is None and holds_trajectories(source.path):
+        return _load_trajectories(source)
     records, problems = _read(source.path, rows, split)
     if with_folder and Path(source.path).is_file():
         folder = Path(source.path).parent.name
@@ -69,6 +72,16 @@ def load_source(
     for index, task in enumerate(tasks):
         tasks[index] = with_verifier(task, inferred.pop(task, None), source.spatial)
     return Loaded(with_unique_ids(tasks, Counter()), sorted(problems, key=lambda p: p.row or 0), count, notes)
+
+
+def _load_trajectories(source: SourceConfig) -> Loaded:
+    found = list(read_trajectories(source.path))
+    problems = [item for item in found if isinstance(item, Problem)]
+    tasks = [replace(item, source=source.name or item.source) for item in found if isinstance(item, Task)]
+    if template := source.prompt_template:  # for files that hold no instruction
+        tasks = [replace(t, prompt=Observation((Text(template.replace("{prompt}", t.prompt.text)),))) for t in tasks]
+    bad = sum(problem.level == "error" and problem.row is not None for problem in problems)
+    return Loaded(with_unique_ids(tasks, Counter()), problems, len(tasks) + bad, [])
 
 
 def default_name(source: SourceConfig, with_folder: bool = False) -> str:

@@ -105,6 +105,8 @@ def fingerprint(tasks: Sequence[Task]) -> str:
         labels += [(step.observation.text, repr(step.command)) for step in task.recording]
         content = [task.id, turns, [_image_key(image) for image in task.images], source, labels]
         digest.update(json.dumps(content, sort_keys=True).encode())
+        if task.trajectory:
+            digest.update(task.trajectory.moves.tobytes() + task.trajectory.states.tobytes())
     return digest.hexdigest()
 
 

@@ -37,6 +37,10 @@ class Pool(Protocol):
 
     def release(self, lease: Any, fault: EnvFault | None = None) -> None: ...
 
+    def flush(self) -> None:
+        """Called before the player waits, for a pool that gathers its calls."""
+        return
+
     def reclaim(self) -> None:
         """Take every lease back, and stop whatever is still being done under one."""
 
@@ -53,7 +57,7 @@ class _Local:
         return done
 
 
-class LocalPool:
+class LocalPool(Pool):
     """In the trainer's own process, with no deadline. What an environment raises is raised."""
 
     def __init__(self, make: Callable[[], Host], most: int | None = None) -> None:
@@ -134,7 +138,7 @@ class _Remote:
         self._worker.close()
 
 
-class WorkerPool:
+class WorkerPool(Pool):
     def __init__(self, config: EnvConfig) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
         self._all = []

@@ -10,4 +10,4 @@ class Question(Env):
 
     def step(self, action: Action) -> Transition:
         """Only the rewards know whether an answer is right; they turn a failure into a success."""
-        return Transition(ending=Ending.FAILURE)
+        return Transition(ending=Ending.CUT_OFF if action.cut_off else Ending.FAILURE)

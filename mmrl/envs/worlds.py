@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Self
 
 from mmrl.config.schema import EnvConfig
+from mmrl.envs.batch import BatchPool
 from mmrl.envs.host import Host, Offer
 from mmrl.envs.loading import host_env
 from mmrl.envs.pool import EnvFault, LocalPool, Pool, WorkerPool, options_of
@@ -23,7 +24,7 @@ class Worlds:
         if (name := config.name) and config.workers == 0:
             self.pools["live"] = LocalPool(lambda: host_env(name, options_of(config, 0)), most=1)
         elif name:
-            self.pools["live"] = WorkerPool(config)
+            self.pools["live"] = (BatchPool if config.batch else WorkerPool)(config)
 
     @cached_property
     def offer(self) -> Offer:

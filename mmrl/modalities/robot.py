@@ -1,12 +1,11 @@
 """Between a robot's world and its policy's: which way up the cameras are, and the units of states and moves."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL.Image import Transpose
 
-from mmrl.config.robot import RobotConfig, Scale
+from mmrl.config.robot import Embodiment, RobotConfig, Scale
 from mmrl.errors import InputError, suggest
 from mmrl.modalities.image import load_image, png_bytes
 from mmrl.types import Camera, ImageSource, Observation, Orientation, RobotState, Values
@@ -64,8 +63,8 @@ def proprioception(states: Values, robot: RobotConfig) -> Values:
 
 
 def normalised(values: Values, scale: Scale) -> Values:
-    radius = np.array(scale.radius, np.float32)
-    return np.divide(values - np.array(scale.centre, np.float32), radius, out=np.zeros_like(values), where=radius > 0)
+    radius, centred = np.array(scale.radius), values - np.array(scale.centre)
+    return np.divide(centred, radius, out=np.zeros_like(centred), where=radius > 0).astype(np.float32)
 
 
 def between(low: Any, high: Any) -> Scale:
@@ -80,17 +79,23 @@ def by_quantiles(values: Values) -> Scale:
     return between(np.where(low < high, low, least), np.where(low < high, high, most))
 
 
-def in_convention(moves: Values, robot: RobotConfig, bounds: Sequence[float]) -> Values:
-    """Moves [..., values] with the gripper as the policy writes it. `bounds` are what opens and closes it."""
+def _gripper(embodiment: Embodiment) -> tuple[float, float]:
+    """What opens it, and what closes it."""
+    low, high = embodiment.low[-1], embodiment.high[-1]
+    return (low, high) if np.isclose(embodiment.gripper_open or 0, low) else (high, low)
+
+
+def in_convention(moves: Values, robot: RobotConfig, embodiment: Embodiment) -> Values:
+    """Moves [..., values] with the gripper as the policy writes it."""
     if robot.gripper != "open_is_1":
         return moves
-    opened, closed = bounds
+    opened, closed = _gripper(embodiment)
     return np.concatenate([moves[..., :-1], (moves[..., -1:] - closed) / (opened - closed)], axis=-1)
 
 
-def gripper_bounds(low: Sequence[float], high: Sequence[float], opened: float | None) -> tuple[float, float]:
-    """What opens the gripper, and what closes it."""
-    return (low[-1], high[-1]) if opened is not None and np.isclose(opened, low[-1]) else (high[-1], low[-1])
+def to_chunk(moves: Values, robot: RobotConfig, converted: bool = False) -> Values:
+    """The robot's moves in the policy's units. `converted` ones have its gripper convention already."""
+    return normalised(moves if converted else in_convention(moves, robot, robot.settled), robot.settled.actions)
 
 
 def to_controls(chunk: Values, robot: RobotConfig) -> Values:
@@ -98,8 +103,8 @@ def to_controls(chunk: Values, robot: RobotConfig) -> Values:
     embodiment = robot.settled
     moves = (chunk * embodiment.actions.radius + embodiment.actions.centre).astype(np.float32)
     if robot.gripper != "continuous":
-        opened, closed = gripper_bounds(embodiment.low, embodiment.high, embodiment.gripper_open)
+        opened, closed = _gripper(embodiment)
         middle = (opened + closed) / 2
         opening = moves[:, -1] - 0.5 if robot.gripper == "open_is_1" else (moves[:, -1] - middle) * (opened - middle)
         moves[:, -1] = middle + np.sign(opening) * (opened - middle)
-    return moves.clip(np.float32(embodiment.low), np.float32(embodiment.high))
+    return moves.clip(*np.array([embodiment.low, embodiment.high], np.float32))

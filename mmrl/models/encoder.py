@@ -32,7 +32,8 @@ class Encoder:
     def __init__(self, family: Family, vision: Vision) -> None:
         self._family, self._vision = family, vision
         self._processor, self._tokenizer = family.processor, family.processor.tokenizer
-        self.max_tokens: int = family.model.config.get_text_config().max_position_embeddings
+        self.max_tokens: int = family.config.get_text_config().max_position_embeddings
+        self.horizon: int | None = getattr(family.model.config, "chunk_size", None) if family.expert else None
         self.shape_syntax = family.shape_syntax
         media = family.media_token_ids()
         added = self._tokenizer.added_tokens_decoder.items()
@@ -41,7 +42,7 @@ class Encoder:
 
     @classmethod
     def without_weights(cls, config: Config) -> "Encoder":
-        family = load_outline(config.model, config.data.max_pixels)
+        family = load_outline(config)
         return cls(family, Vision(family, torch.device("cpu"), cache_bytes=0))
 
     def start(self, *turns: Observation, spatial: bool = False) -> Context:
@@ -55,6 +56,14 @@ class Encoder:
 
     def task_context(self, task: Task) -> Context:
         return self.start(*task.turns, spatial=task.spatial)
+
+    def observe(self, observation: Observation, state: Sequence[float]) -> Context:
+        """A robot's context: its cameras and its instruction, with the normalised state beside them."""
+        images, state = observation.images, tuple(state)
+        if (prompt := self._family.robot_prompt(self._escape(observation.text), state)) is None:
+            return replace(self.start(observation), proprioception=state)
+        tokens = self._tokenize(self._processor.image_token * len(images) + prompt, images, add_special_tokens=False)
+        return Context((observation,), tuple(tokens), self._place(images, tokens, offset=0), state)
 
     def extend(self, context: Context, action: Action, observation: Observation) -> Context:
         """Append only: the template supplies what follows the reply, and never sees the reply itself."""

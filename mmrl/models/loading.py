@@ -14,10 +14,11 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from mmrl.config.schema import ModelConfig
+from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
 from mmrl.models.families import FAMILIES, Family
 from mmrl.models.lora import fuse_lora
+from mmrl.models.robot.pretrained import load_pi, policy_kind
 from mmrl.seeds import derive_seed
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -30,31 +31,36 @@ class Loaded:
     lora: Any  # the PEFT wrapper, if there are LoRA layers; they are inserted into `family.model` in place
 
 
-def load_model(config: ModelConfig, max_pixels: int | None, dtype: torch.dtype, seed: int) -> Loaded:
+def load_model(settings: Config, dtype: torch.dtype) -> Loaded:
     """The model on the CPU: frozen weights in `dtype`, and trained ones in float32.
 
     At the learning rates of RL, an update to a bfloat16 weight would mostly round away.
     """
+    config, is_policy = settings.model, _is_robot_policy(settings)
     _find_adapter(config.adapter)
-    exact = config.adapter is not None or "full" in (config.language, config.connector, config.tower)
+    tunings = [config.language, config.connector, config.tower, *[config.expert] * is_policy]
+    exact = config.adapter is not None or "full" in tunings
     with torch.device("cpu"):
-        model, processor = _pretrained(config.name, torch.float32 if exact else dtype)
+        model, processor = (load_pi if is_policy else _pretrained)(config.name, torch.float32 if exact else dtype)
         digest = _sample_digest(model)
         if config.adapter is not None:
             model = _merge_adapter(model, config.adapter)
             for name in _ADAPTER_FILES:
                 digest.update((config.adapter / name).read_bytes())
-        family = _family(model, processor, config, max_pixels)
-        lora = _make_trainable(family, config, seed)
+        family = _family(model, processor, config, settings.data.max_pixels)
+        lora = _make_trainable(family, config, settings.run.seed)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
     model.eval()  # dropout would make the trainer's probabilities differ from the sampler's
     return Loaded(family, digest.hexdigest(), lora)
 
 
-def load_outline(config: ModelConfig, max_pixels: int | None) -> Family:
+def load_outline(settings: Config) -> Family:
     """The processor and the model's shape, with no weights: enough to build and measure prompts."""
+    config, max_pixels = settings.model, settings.data.max_pixels
     _find_adapter(config.adapter)
+    if _is_robot_policy(settings):
+        return _family(*load_pi(config.name, None), config, max_pixels)
     with _explaining(config.name), torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(_model_config(config.name), trust_remote_code=False)
     return _family(model, _processor(config.name), config, max_pixels)
@@ -62,10 +68,23 @@ def load_outline(config: ModelConfig, max_pixels: int | None) -> Family:
 
 def modules_by_part(family: Family) -> Iterator[tuple[str, str, nn.Module]]:
     """(part, name, module) for the whole model. The output layer counts as `language`."""
-    connector = {module for root in family.connectors for module in root.modules()}
-    tower = set(family.tower.modules())
+    roots = {"tower": [family.tower], "connector": family.connectors, "expert": family.expert}  # the later wins
+    parts = {module: part for part, own in roots.items() for root in own for module in root.modules()}
     for name, module in family.model.named_modules():
-        yield "connector" if module in connector else "tower" if module in tower else "language", name, module
+        yield parts.get(module, "language"), name, module
+
+
+def _is_robot_policy(config: Config) -> bool:
+    kind, robot = policy_kind(config.model.name), config.robot
+    if kind and not robot.is_flow:
+        raise InputError(
+            f"model.name is a {kind}, which acts by flow matching. Set robot.head to flow_sde or flow_noise."
+        )
+    if kind and (config.train.activation_checkpointing or robot.reads != ["language"]):
+        raise InputError(
+            f"A {kind} reads its backbone's keys and values. Unset robot.reads and train.activation_checkpointing."
+        )
+    return kind is not None
 
 
 def _family(model: Any, processor: Any, config: ModelConfig, max_pixels: int | None) -> Family:
@@ -144,6 +163,7 @@ def _merge_adapter(model: Any, folder: Path) -> Any:
 
 def _make_trainable(family: Family, config: ModelConfig, seed: int) -> Any:
     tunings = {"language": config.language, "connector": config.connector, "tower": config.tower}
+    tunings |= {"expert": config.expert} if family.expert else {}
     modules = list(modules_by_part(family))
     output_layer = family.model.get_output_embeddings()
     targets = {

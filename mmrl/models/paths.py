@@ -1,4 +1,4 @@
-"""The two things that a way of running the model must do: score actions, and decode new ones."""
+"""What a way of running the model must do: score actions, decode new ones, and read a context."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -23,6 +23,9 @@ class Decoder(Protocol):
 class ModelPath(Protocol):
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
         """[T, hidden]: the state that predicts each token of each action, in order."""
+
+    def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
+        """[tokens, hidden] for each."""
 
     def prefill(self, contexts: Sequence[Context], owners: Tensor) -> Decoder:
         """Start a row for each entry of `owners` [rows], which is a sorted index into `contexts`."""

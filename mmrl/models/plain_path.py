@@ -33,6 +33,12 @@ class PlainPath:
         wanted = [i for end, step in zip(ends, steps, strict=True) for i in range(end - len(step.action.tokens), end)]
         return hidden.flatten(0, 1).index_select(0, torch.tensor(wanted, device=self._device))
 
+    def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
+        inputs = self._inputs([(context, ()) for context in contexts])
+        hidden = self._family.backbone(**inputs, use_cache=False).last_hidden_state
+        self._vision.images_encoded += sum(len(context.media) for context in contexts)
+        return [row[-len(context.tokens) :] for row, context in zip(hidden, contexts, strict=True)]
+
     def prefill(self, contexts: Sequence[Context], owners: Tensor) -> "PlainDecoder":
         decoder = PlainDecoder(self._family.backbone, self._inputs([(context, ()) for context in contexts]))
         self._vision.images_encoded += sum(len(context.media) for context in contexts)

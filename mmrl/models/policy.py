@@ -1,29 +1,29 @@
-"""The policy: a model, the way it is run, and its action head."""
+"""What every policy is: a model, the way it is run, and the weights that are trained."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mmrl.config.schema import Config
+from mmrl.config.schema import Config, RolloutConfig
 from mmrl.config.stages import plan_stages
 from mmrl.errors import RunError
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.encoder import Encoder
-from mmrl.models.loading import load_model
+from mmrl.models.loading import load_model, modules_by_part
 from mmrl.models.paths import ModelPath
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
-from mmrl.models.token_head import WRITTEN, TokenHead
-from mmrl.models.value_head import ValueHead
 from mmrl.models.vision import Vision
-from mmrl.types import Step
+from mmrl.types import Action, Context, Step
 
-VALUE_HEAD = "value_head"
+HEAD, VALUE_HEAD = "head", "value_head"
 
 
 class Scores(NamedTuple):
@@ -48,27 +48,26 @@ class Scores(NamedTuple):
         return Scores._make(None if field is None else field.index_select(0, index) for field in self)
 
 
-class Policy:
+class Policy(ABC):
     """It starts on the plain path; `mmrl.models.sharing.choose_path` moves it."""
 
     def __init__(self, config: Config) -> None:
         self.device = choose_device(config.model.device)
         self.dtype = choose_dtype(config.model.dtype, self.device)
-        loaded = load_model(config.model, config.data.max_pixels, self.dtype, config.run.seed)
+        loaded = load_model(config, self.dtype)
         self.family, self.fingerprint, self._lora = loaded.family, loaded.fingerprint, loaded.lora
         self.model = self.family.model.to(self.device)
         self.trained: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
-        self.value_head = None
-        if any(plan.config.algorithm.advantage == "gae" for plan in plan_stages(config)):
-            self.value_head = ValueHead(self.model.config.get_text_config().hidden_size).to(self.device)
-            self.trained.update(self.value_head.named_parameters(VALUE_HEAD))
+        owners = {name: part for part, name, _ in modules_by_part(self.family)}
+        self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
+        self.has_critic = any(plan.config.algorithm.advantage == "gae" for plan in plan_stages(config))
         self.vision = Vision(self.family, self.device, config.data.cache_mb << 20)
         self.encoder = Encoder(self.family, self.vision)
-        self.head = TokenHead(self.family, config.rollout, self.device)
         self.version = 0  # the training steps behind these weights
         self.path: ModelPath = PlainPath(self.family, self.vision)
+        self.batch_size = config.rollout.batch_size
         self._prefill_tokens = config.train.micro_batch_tokens
         if config.train.activation_checkpointing:
             self._checkpoint_activations()
@@ -85,19 +84,52 @@ class Policy:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
+    @abstractmethod
+    def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
+        """An action for each context, decided by its seed alone, or greedy without. `limit` is on its tokens."""
+
+    @abstractmethod
     def score(self, steps: Sequence[Step], entropies: bool = False) -> Scores:
         """Every pass that scores actions is this one."""
-        actions = [step.action for step in steps]
-        tokens = torch.tensor([token for action in actions for token in action.tokens], device=self.device)
-        places = torch.tensor([place for action in actions for place in range(len(action.tokens))], device=self.device)
-        written = torch.tensor([action.written for action in actions for _ in action.tokens], device=self.device)
-        with self.autocast():
-            hidden = self.path.hidden_states(steps)
-            log_probs, found = self.head.score(hidden, places.masked_fill(written, WRITTEN), tokens, entropies)
-        if self.value_head is None:
-            return Scores(log_probs, found)
-        firsts = torch.arange(len(places), device=self.device) - places
-        return Scores(log_probs, found, self.value_head(hidden.index_select(0, firsts)))
+
+    @abstractmethod
+    def cost(self, steps: Sequence[Step]) -> int:
+        """The tokens that `score` runs through the model, at most."""
+
+    @abstractmethod
+    def sample_with(self, settings: RolloutConfig) -> None:
+        """They hold for scoring too."""
+
+    @property
+    @abstractmethod
+    def sampling(self) -> str:
+        """How it samples, in words."""
+
+    @abstractmethod
+    def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
+        """One that the policy could have sampled, for passes that only measure."""
+
+    @abstractmethod
+    def try_path(self, context: Context, together: bool) -> Tensor:
+        """Numbers that every correct path agrees on, from a few rows that run together or one by one."""
+
+    @property
+    def has_paths(self) -> bool:
+        """Whether there is a choice between the plain path and the shared one."""
+        return True
+
+    def calibrate(self, contexts: Sequence[Context]) -> None:  # noqa: B027 - most policies need none
+        """Called before a run's first step, with examples of what the policy will see."""
+
+    def save(self, folder: Path) -> None:
+        """For an export, once its LoRA layers are merged."""
+        self.model.save_pretrained(folder)
+        self.family.processor.save_pretrained(folder)
+
+    def _adopt(self, name: str, module: nn.Module, part: str) -> None:
+        own = dict(module.to(self.device).named_parameters(name))
+        self.trained |= own
+        self.parts |= dict.fromkeys(own, part)
 
     def log_probs(self, steps: Sequence[Step]) -> Tensor:
         return self.score(steps).log_probs

@@ -69,6 +69,11 @@ class SharedPath:
         wanted = [index for step in steps for index in predictors[step.context, step.action.tokens[:-1]]]
         return hidden.index_select(0, self._tensor(wanted))
 
+    def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
+        lengths = [len(context.tokens) for context in contexts]
+        layout = PackedRow([PackedGroup.of(length, [], self._device) for length in lengths])
+        return torch.split(self._run_row(list(map(_Group, contexts)), layout), lengths)
+
     def prefill(self, contexts: Sequence[Context], owners: Tensor) -> "SharedDecoder":
         cache = PromptCache([len(context.tokens) for context in contexts])
         at_once = max(1, self._prefill_tokens // max(cache.lengths))

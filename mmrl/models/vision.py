@@ -73,6 +73,11 @@ class Vision:
             )
         return features.to(self.device)
 
+    def patches(self, media: Media) -> Tensor:
+        """The tower's own states [places, width]. The caller caches what it makes of them."""
+        outputs = self._run_tower(self.pixels(media)) if self._tower_trained else self._run_frozen_tower(media)
+        return self.family.patches(outputs[0], media)
+
     def _prepare(self, image: PIL.Image.Image) -> Prepared:
         with torch.device("cpu"):
             prepared = self.family.prepare(image)

@@ -35,7 +35,9 @@ def label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]
             problems[task] = task.problem(error)
     for reward in scorer.rewards.values():
         if isinstance(reward, VerifierReward):
-            ruled = [task for task in tasks if task not in problems and reward.verifier(task).is_rule]
+            ruled = [
+                task for task in tasks if task not in problems and task.env != "shown" and reward.verifier(task).is_rule
+            ]
             episodes = [Episode.written(task, reward.verifier(task).write(task.answer)) for task in ruled]
             for task, outcome in zip(ruled, reward.score(episodes, None), strict=True):
                 if cause := getattr(outcome, "cause", None):

@@ -23,7 +23,10 @@ _STYLES = {
 class Demonstrator:
     def __init__(self, player: Player, scorer: Scorer, config: Config, tasks: Sequence[Task]) -> None:
         self._player, self._encoder, self._scorer = player, player.encoder, scorer
-        setting, any_written = config.data.demonstrations, any(task.demonstration or task.recording for task in tasks)
+        setting, any_written = (
+            config.data.demonstrations,
+            any(task.demonstration or task.recording or task.trajectory for task in tasks),
+        )
         self.from_labels = setting == "labels" or (setting == "auto" and not any_written)
         self._form = "{}"
         for options in (reward.options for reward in config.rewards if reward.name == "format"):
@@ -34,14 +37,17 @@ class Demonstrator:
         """A live environment's expert takes the place of a label."""
         if task.env == "question":
             return bool(self.text(task))
-        return bool(task.demonstration or task.recording) or (self.from_labels and self._player.worlds.offer.has_expert)
+        written = task.demonstration or task.recording or task.trajectory
+        return bool(written) or (self.from_labels and self._player.worlds.offer.has_expert)
 
-    def steps(self, task: Task, context: Context | None = None) -> tuple[Step, ...]:
+    def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
         """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""
-        if not self.has(task):
-            return ()
         if task.env == "question":
             return (step,) if (step := self.step(task, context)) else ()
+        if task.env == "shown":
+            return self._player.interface.demonstration(task, seed)
+        if not self.has(task):
+            return ()
         (episode,) = self.play([task])
         if episode.ending is Ending.LOST:
             return ()
@@ -67,7 +73,7 @@ class Demonstrator:
 
     def step(self, task: Task, context: Context | None = None, text: str | None = None) -> Step | None:
         """The demonstration of a question, or else `text`."""
-        if (text := text or self.text(task)) is None:
+        if not (text := text or self.text(task)):
             return None
         context = context or self._encoder.task_context(task)
         return Step(context, self._encoder.write(self._encoder.to_model(context, text, task.spatial)))

@@ -17,13 +17,15 @@ from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.log import log
 from mmrl.models.encoder import Encoder
-from mmrl.rollout.transcript import Interface, Transcript
-from mmrl.types import Action, Command, Context, Ending, Episode, Step, Task
+from mmrl.rollout.robot_transcript import open_interface
+from mmrl.rollout.transcript import Given, Transcript
+from mmrl.types import Action, Context, Ending, Episode, Step, Task
 
 RESETS = 3  # tries, since nothing is lost while no action has been taken
 SOLVED_AT_RESET = "it already succeeds at reset, so any action would be paid. Correct its set-up or its success check."
+UNEQUAL_STARTS = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
 
-Script = Sequence[Command | str]  # actions in pixels
+Script = Sequence[Given]
 
 
 @dataclass(eq=False)
@@ -47,7 +49,7 @@ class Play:
     def turn(self) -> int:
         return len(self.episode.steps)
 
-    def written(self, given: Command | str) -> Action | str:
+    def written(self, given: Given) -> Action | str:
         try:
             return self.transcript.write(given)
         except InvalidAction as error:
@@ -61,7 +63,7 @@ Actor = Callable[[Sequence[Play]], Sequence[Action | str]]
 class Player:
     def __init__(self, encoder: Encoder, worlds: Worlds, config: Config) -> None:
         self.encoder, self.worlds = encoder, worlds
-        self.interface = Interface(encoder, config.env, worlds.actions)
+        self.interface = open_interface(encoder, config, worlds.actions)
         self.max_context = min(config.data.max_prompt_tokens, encoder.max_tokens - config.rollout.max_new_tokens)
         self.faulted: list[str] = []  # the task of each episode that has met a fault since any was finished
         self._warned: set[str] = set()
@@ -108,16 +110,19 @@ class _Round:
         for first, *others in filter(None, groups):
             first.followers = others
             self._waiting.append(first)
-        until = ALL_COMPLETED if self._config.deterministic else FIRST_COMPLETED
-        while self._start_waiting() or self._running:
+        in_step = self._config.deterministic and not self._config.batch  # a batch keeps step by itself
+        until = ALL_COMPLETED if in_step else FIRST_COMPLETED
+        while self._waiting or self._running:
+            self._start_waiting()
+            for pool in self._pools.values():
+                pool.flush()
             done = wait(self._running, return_when=until).done
             answered = [(self._running.pop(future), future) for future in list(self._running) if future in done]
             ready = [play for play, future in answered if self._receive(play, future)]
             self._start_waiting()  # so that they reset while the actor works
             self._act(ready)
 
-    def _start_waiting(self) -> bool:
-        """Whether any are still waiting."""
+    def _start_waiting(self) -> None:
         full: set[str] = set()
         for _ in range(len(self._waiting)):
             play = self._waiting.popleft()
@@ -128,7 +133,6 @@ class _Round:
             else:
                 full.add(task.env)
                 self._waiting.append(play)
-        return bool(self._waiting)
 
     def _receive(self, play: Play, future: Future[Reply]) -> bool:
         """Whether the play now needs an action."""
@@ -151,28 +155,28 @@ class _Round:
             self._send(play, play.action)
             return False
         if play.action:  # it was chosen for another picture, so it is chosen again
-            self._player.warn_once(
-                "the members of its group start in different states, so their rewards compare badly. Make reset "
-                "depend on the task and its seed alone, and keep clocks off the screen.",
-                task,
-            )
+            cause = "the members of its group start in different states, so their rewards compare badly."
+            self._player.warn_once(f"{cause} {UNEQUAL_STARTS}", task)
         return self._look(play, reply, self._player.interface.begin(task, reply.observation))
 
     def _stepped(self, play: Play, reply: Reply) -> bool:
         episode, action, transcript = play.episode, play.action, play.transcript
         assert action is not None
-        corrected = reply.correction is not None
-        episode.steps.append(Step(transcript.context, action, reply.reward, play.seen.state, reply.invalid, corrected))
+        facts = reply.invalid, reply.correction is not None, reply.move_rewards
+        episode.steps.append(Step(transcript.context, action, reply.reward, play.seen.state, *facts))
         said = action.command.arguments.get("text") if action.command and action.command.name == "finish" else None
         must_say = transcript.screen and episode.task.answer is not None  # or a click's numbers could be the answer
         episode.response = said or ("" if must_say else transcript.in_pixels(action))
-        if reply.ending is not None:
-            unfinished = reply.ending is Ending.FAILURE and action.cut_off and episode.task.env == "question"
-            self._finish(play, Ending.CUT_OFF if unfinished else reply.ending, reply)
-            return False
-        assert reply.observation is not None
-        remembered = action if reply.correction is None else transcript.write(reply.correction)
-        return self._look(play, reply, transcript.after(remembered, reply.observation))
+        if reply.observation and reply.observation.parts:
+            remembered = action if reply.correction is None else transcript.write(reply.correction)
+            transcript = transcript.after(remembered, reply.observation)
+            if reply.ending is None:
+                return self._look(play, reply, transcript)
+            if len(transcript.context.tokens) <= self._player.max_context:
+                episode.last_context = transcript.context
+        assert reply.ending is not None
+        self._finish(play, reply.ending, reply)
+        return False
 
     def _look(self, play: Play, reply: Reply, transcript: Transcript) -> bool:
         context, limit = transcript.context, self._player.max_context

@@ -1,7 +1,10 @@
 """An episode so far, as the policy sees it. Training and `Agent.act` share it, so both see the same."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
 
 from mmrl.config.schema import EnvConfig
 from mmrl.errors import InputError, InvalidAction
@@ -9,7 +12,10 @@ from mmrl.modalities.commands import Actions, Screen, build_command, describe_ac
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
 from mmrl.models.encoder import Encoder
-from mmrl.types import Action, Command, Context, Observation, Part, Task, Text
+from mmrl.types import Action, Command, Context, Observation, Part, Step, Task, Text, Values
+
+Given: TypeAlias = "Command | str | Values"  # an action in the user's own pixels or units
+JUNK = "I do not know."  # as an untrained model would write
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class Interface:
             context = self.encoder.extend(context, action, observation)
         return context
 
+    def demonstration(self, task: Task, seed: int) -> tuple[Step, ...]:
+        """The steps of a task that is only shown."""
+        raise NotImplementedError
+
 
 def _on_own_lines(pieces: Sequence[Sequence[Part]]) -> tuple[Part, ...]:
     parts: list[Part] = []
@@ -70,7 +80,7 @@ class Transcript:
             context = interface.context(self.task, observations, taken)
         return Transcript(interface, self.task, observations, taken, context)
 
-    @property
+    @cached_property
     def screen(self) -> Screen | None:
         """The latest one, to which points refer."""
         if (shot := latest_screenshot(self.observations)) is None:
@@ -90,9 +100,10 @@ class Transcript:
     def in_pixels(self, action: Action) -> str:
         return self.interface.encoder.to_pixels(self.context, action.text) if self.task.spatial else action.text
 
-    def write(self, given: Command | str) -> Action:
+    def write(self, given: Given) -> Action:
         """The action of a policy that does what is `given` in pixels. Its `command` is not rounded to the frame."""
         encoder, actions = self.interface.encoder, self.interface.actions
+        assert isinstance(given, Command | str)
         if (screen := self.screen) is None:
             if isinstance(given, Command):
                 raise InvalidAction("A Command is for a Screenshot, and none was shown. Give text.")
@@ -104,3 +115,10 @@ class Transcript:
             command = replace(given, arguments=build_command(given.name, given.arguments, actions, pixels).arguments)
         text = write_command(command, actions, self.interface.config.syntax, screen)
         return replace(encoder.write(text), command=command)
+
+    def arbitrary(self) -> Action:
+        """For trying an environment: junk, and on a screen also clicks."""
+        if self.screen and len(self.taken) % 2:
+            with suppress(InvalidAction):  # the environment may have no such action
+                return self.write(Command("click", {"point": [side / 2 for side in self.screen.size]}))
+        return self.interface.encoder.write(JUNK)

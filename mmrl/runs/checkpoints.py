@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmrl.config.schema import Config
 from mmrl.errors import RunError
+from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.runs import files, identity
 from mmrl.runs.folder import RunFolder
@@ -50,7 +51,7 @@ def read_tensors(checkpoint: Path, name: str) -> dict[str, Tensor]:
 
 def open_policy(folder: RunFolder, config: Config, step: int) -> Policy:
     """The run's policy as it was after `step`."""
-    policy = Policy(config)
+    policy = build_policy(config)
     changes = identity.changed_content(folder, {identity.MODEL: policy.fingerprint})
     identity.refuse(folder, changes, f"Put the original back, or correct its path in {folder.config_file}.")
     if step:

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
-
 from mmrl.config.recipes import build_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
+from mmrl.models.robot.exports import read_robot
 from mmrl.runs import files
 from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.folder import RunFolder
@@ -24,14 +23,6 @@ def export(folder: RunFolder, out: Path, step: int) -> None:
     policy = open_policy(folder, config, step)
     policy.merge_lora()
     family = policy.family
-    # The base model's sampling defaults played no part in training, so they are left behind.
-    policy.model.generation_config = GenerationConfig(
-        eos_token_id=sorted(family.stop_token_ids()),
-        pad_token_id=family.processor.tokenizer.pad_token_id,
-        suppress_tokens=sorted(family.media_token_ids()),
-        max_new_tokens=config.rollout.max_new_tokens,
-        use_cache=True,
-    )
     manifest = {
         "format_version": files.FORMAT_VERSION,
         "step": step,
@@ -42,8 +33,7 @@ def export(folder: RunFolder, out: Path, step: int) -> None:
         "env": config.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
     }
     with files.atomically(out.resolve()) as draft:
-        policy.model.save_pretrained(draft)
-        family.processor.save_pretrained(draft)
+        policy.save(draft)
         files.write_json(draft / MANIFEST, manifest)
 
 
@@ -52,4 +42,7 @@ def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Confi
     values = {"model.name": str(path), "model.device": device, "data.max_pixels": manifest["max_pixels"]}
     values["model.coordinates"] = manifest["coordinates"]
     values |= {f"{section}.{key}": value for section in ("rollout", "env") for key, value in manifest[section].items()}
+    if robot := read_robot(path):
+        values |= {f"robot.{key}": value for key, value in robot.model_dump().items()}
+        values["model.language"] = "frozen"
     return build_config(values).untrainable()

@@ -15,7 +15,8 @@ from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.runs import files
 from mmrl.runs.records import describe_group
-from mmrl.types import Group
+from mmrl.runs.videos import picture
+from mmrl.types import Context, Group
 
 _STEP = re.compile(r"step_(\d+)(\.jsonl)?")
 
@@ -71,6 +72,12 @@ class RunFolder:
         values = config.model_dump(mode="json")
         values["run"]["dir"] = "."  # so that the folder can be moved
         files.write_text(self.config_file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def save_pictures(self, contexts: Mapping[str, Sequence[Context]]) -> None:
+        """The first of each kind, so that one can see which way up the policy is shown its world."""
+        for name, own in contexts.items():
+            if own and (image := picture(own[0])):
+                image.save(self.path / f"{name}.png")
 
     # Steps
 

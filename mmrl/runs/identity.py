@@ -20,7 +20,9 @@ FREE_KEYS = (
     "model.device",
     "data.cache_mb",
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "deadline", "start_deadline", "max_growth_mb")),
+    "env.batch",
     "eval.every",
+    "eval.videos",
     "checkpoint.every",
     "checkpoint.keep",
     "run.dir",
@@ -40,6 +42,14 @@ _MEANINGS = {
 }
 
 
+def as_settled(folder: RunFolder, config: Config) -> Config:
+    """With what the run worked out when it started, which its weights now depend on."""
+    if config.robot.head is None or config.robot.embodiment:
+        return config
+    robot = config.robot.model_copy(update={"embodiment": folder.config().robot.embodiment})
+    return config.model_copy(update={"robot": robot})
+
+
 def changed_settings(folder: RunFolder, config: Config) -> list[str]:
     before, now = _binding(folder.config()), _binding(config)
     return [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]
@@ -49,7 +59,7 @@ def _binding(config: Config) -> dict[str, Any]:
     values = {key: value for key, value in config.flat().items() if key not in FREE_KEYS + _LOCATION_KEYS}
     for key, value in values.items():  # code and demonstrations are compared by fingerprint too
         values[key] = json.loads(_CODE_FOLDER.sub('"', json.dumps(value)))
-    values["data.demonstrations"] = Path(values["data.demonstrations"]).name
+    values |= {key: Path(values[key]).name for key in ("data.demonstrations", "robot.statistics")}
     values["env.options"] = {key: _file_name(value) for key, value in values["env.options"].items()}
     weights = [source.weight for source in config.data.sources("train")]
     return {**values, "the weighting of data.train": weights if any(weights) else None}

@@ -1,9 +1,14 @@
 """Tasks and episodes as the JSON that a run folder keeps."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mmrl.types import Episode, Group, Step, Task
+import numpy as np
+
+from mmrl.rollout.player import Script
+from mmrl.rollout.transcript import Given
+from mmrl.types import Command, Episode, Group, Step, Task
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -33,9 +38,10 @@ def describe_episode(episode: Episode) -> dict[str, Any]:
 
 
 def _describe_step(step: Step) -> dict[str, Any]:
-    command = step.action.command
+    command, controls = step.action.command, step.action.controls
     return {
         "written": step.action.text,
+        **({} if controls is None else {"moves": controls[: step.parts[0]].astype(float).round(4).tolist()}),
         "command": command and {"name": command.name, "arguments": dict(command.arguments)},
         "reward": step.reward,
         "invalid": step.invalid,
@@ -43,10 +49,21 @@ def _describe_step(step: Step) -> dict[str, Any]:
     }
 
 
+def saved_script(episode: Mapping[str, Any]) -> Script:
+    """The actions that were carried out in what `describe_episode` wrote."""
+
+    def action(step: Mapping[str, Any]) -> Given:
+        if "moves" in step:
+            return np.array(step["moves"], np.float32)
+        return Command(**step["command"]) if step["command"] else str(step["written"])
+
+    return [action(step) for step in episode["steps"] if not step["invalid"]]
+
+
 def describe_group(group: Group) -> dict[str, Any]:
     written = {"demonstration": group.demonstration, "rejected": [group.rejected] if group.rejected else []}
     return {
         **describe_task(group.task),
-        **{name: "\n".join(step.action.text for step in steps) for name, steps in written.items() if steps},
+        **{name: "\n".join(step.action.text for step in steps).strip() for name, steps in written.items() if steps},
         "episodes": [describe_episode(episode) for episode in group.episodes],
     }

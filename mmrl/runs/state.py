@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import PIL.Image
 
 from mmrl.errors import RunError
@@ -25,12 +26,17 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
             raise RunError(f"A source's memory holds {value!r:.60}, which cannot be saved. Keep JSON values in it.")
         action, context = value.action, contexts.setdefault(value.context, len(contexts))
         sampled = {"tokens": action.tokens, "log_probs": action.log_probs, "version": action.version}
-        facts = {name: getattr(value, name) for name in ("reward", "state", "invalid", "corrected")}
+        facts = {name: getattr(value, name) for name in ("reward", "state", "invalid", "corrected", "move_rewards")}
+        arrays = {"chunk": action.chunk, "controls": action.controls, **action.trace}
+        sampled["arrays"] = {name: array.tolist() for name, array in arrays.items() if array is not None}
         return {_STEP: {"context": context, "action": {**sampled, "text": action.text}, **facts}}
 
     (folder / STATE).write_text(json.dumps(state, default=step), encoding="utf-8")
     if contexts:
-        listed = [{"tokens": c.tokens, "media": [(m.key, m.slots, m.grid) for m in c.media]} for c in contexts]
+        listed = [
+            {"tokens": c.tokens, "state": c.proprioception, "media": [(m.key, m.slots, m.grid) for m in c.media]}
+            for c in contexts
+        ]
         (folder / CONTEXTS).write_text(json.dumps(listed), encoding="utf-8")
         (folder / IMAGES).mkdir()
         for key, source in {media.key: media.image.source for c in contexts for media in c.media}.items():
@@ -46,10 +52,11 @@ def read_state(folder: Path) -> dict[str, Any]:
         except OSError as error:
             raise RunError(f"{error}. Delete {folder} to use the checkpoint before it.") from None
 
-    contexts = [
-        Context((), tuple(c["tokens"]), tuple(Media(image(k), k, tuple(s), tuple(g)) for k, s, g in c["media"]))
-        for c in (files.read_json(folder / CONTEXTS) if (folder / CONTEXTS).exists() else [])
-    ]
+    def context(saved: Mapping[str, Any]) -> Context:
+        media = tuple(Media(image(key), key, tuple(slots), tuple(grid)) for key, slots, grid in saved["media"])
+        return Context((), tuple(saved["tokens"]), media, tuple(saved["state"]))
+
+    contexts = list(map(context, files.read_json(folder / CONTEXTS) if (folder / CONTEXTS).exists() else []))
 
     def revived(value: Any) -> Any:
         if isinstance(value, list):
@@ -59,7 +66,9 @@ def read_state(folder: Path) -> dict[str, Any]:
         if not isinstance(saved := value.get(_STEP), dict):
             return {key: revived(item) for key, item in value.items()}
         sampled = saved.pop("action")
-        action = Action(tuple(sampled.pop("tokens")), log_probs=tuple(sampled.pop("log_probs")), **sampled)
-        return Step(contexts[saved.pop("context")], action, **saved)
+        trace = {name: np.array(values, np.float32) for name, values in sampled.pop("arrays").items()}
+        sampled |= {name: tuple(sampled[name]) for name in ("tokens", "log_probs")}
+        action = Action(chunk=trace.pop("chunk", None), controls=trace.pop("controls", None), trace=trace, **sampled)
+        return Step(contexts[saved.pop("context")], action, move_rewards=tuple(saved.pop("move_rewards")), **saved)
 
     return {key: revived(value) for key, value in files.read_json(folder / STATE).items()}

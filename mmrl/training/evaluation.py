@@ -2,33 +2,35 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from mmrl.config.schema import Config
+from mmrl.data.loading import Splits
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import RunError
 from mmrl.log import duration, log
-from mmrl.modalities.commands import write_command
 from mmrl.models.device import explaining_out_of_memory
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.baseline import best_blind_response
 from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.blind import blind_script, script_of
+from mmrl.rollout.blind import blind_script, describe_script, script_of
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
+from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player, Script
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs import files
-from mmrl.runs.records import describe_episode, describe_task
+from mmrl.runs.records import describe_episode, describe_task, saved_script
+from mmrl.runs.videos import save_video
 from mmrl.seeds import derive_seed
 from mmrl.training.metrics import episode_metrics, mean_scores, scores_by_source
 from mmrl.training.preflight.screening import screen
 from mmrl.training.statistics import interval, pass_at_k, student_interval
-from mmrl.types import Command, Group, Task
+from mmrl.types import Group, Task
 
 PREDICTIONS = "predictions.jsonl"
 
@@ -66,15 +68,23 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
     ]
     files.remove(out)
     with files.atomically(out) as draft:
+        live = [index for index, group in enumerate(greedy) if group.task.env == "live"]
+        for index in live[: config.eval.videos]:
+            if save_video(greedy[index].episodes[0], draft / (video := f"videos/{index + 1:04}.mp4")):
+                predictions[index]["video"] = video
         files.write_json(draft / "result.json", result)
         files.write_text(draft / PREDICTIONS, files.json_lines(predictions))
     return result
 
 
 @explaining_out_of_memory()
-def evaluate_alone(policy: Policy, scorer: Scorer, tasks: Sequence[Task], config: Config, out: Path) -> dict[str, Any]:
+def evaluate_alone(
+    load: Callable[[Config], Policy], scorer: Scorer, tasks: Sequence[Task], config: Config, out: Path
+) -> dict[str, Any]:
     """An evaluation outside training, which makes the checks that training would have made."""
     with Worlds(config.env) as worlds:
+        config, _ = settle(config, Splits([], list(tasks)), worlds, training=False)
+        policy = load(config)
         player = Player(policy.encoder, worlds, config)
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)
@@ -97,23 +107,14 @@ def blind_baseline(
         return None
     episodes = player.follow(tasks, [script] * len(tasks), quiet=True)
     scorer.apply(episodes)
-    response = " ".join(a if isinstance(a, str) else write_command(a, {}, "json") for a in script)
     scores = [episode.score for episode in episodes if episode.score is not None]
-    return {**_estimate(scores), "response": response} if scores else None
+    return {**_estimate(scores), "response": describe_script(script)} if scores else None
 
 
 def _best_scripts(evaluation: Path) -> list[Script]:
     rows = [row for row in _saved(evaluation) if row["score"] is not None]
     usual = fmean(row["score"] for row in rows)
-    return [
-        [
-            Command(**step["command"]) if step["command"] else step["written"]
-            for step in row["steps"]
-            if not step["invalid"]
-        ]
-        for row in rows
-        if row["score"] >= usual - 1e-9 and "steps" in row
-    ]
+    return [saved_script(row) for row in rows if row["score"] >= usual - 1e-9 and "steps" in row]
 
 
 def paired_gain(before: Path, after: Path) -> dict[str, Any] | None:

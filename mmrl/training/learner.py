@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -106,7 +107,7 @@ class Learner:
             stats.trained_tokens += len(found.log_probs)
             if fresh := [s for s in micro if s.kind == "rollout" and not self._is_stale(s)]:
                 old = self._old_log_probs(fresh, found.take(_places(micro, fresh)), before)
-                sampled = old.new_tensor([value for sample in fresh for value in sample.step.action.log_probs])
+                sampled = old.new_tensor([value for sample in fresh for value in sample.step.log_probs])
                 stats.sampler_gaps += (sampled - old).abs().tolist()
 
     def _calibrate(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> Mapping[str, float]:
@@ -116,17 +117,17 @@ class Learner:
 
     def _inputs(self, samples: Sequence[Sample], found: Scores, before: _Before) -> LossInputs:
         def by_token(values: Iterator[float]) -> Tensor:
-            return found.log_probs.new_tensor(
-                [v for v, s in zip(values, samples, strict=True) for _ in range(s.length)]
-            )
+            return found.log_probs.new_tensor(list(values)).repeat_interleave(lengths, output_size=len(found.log_probs))
 
+        lengths = torch.tensor([sample.length for sample in samples], device=self.policy.device)
         anchored = all(sample in before.reference for sample in samples)
         has_critic = found.values is not None
         return LossInputs(
             log_probs=found.log_probs,
             old_log_probs=self._old_log_probs(samples, found, before),
             advantages=by_token(sample.advantage for sample in samples),
-            lengths=torch.tensor([sample.length for sample in samples], device=self.policy.device),
+            lengths=lengths,
+            moves=torch.tensor([sample.step.parts[0] for sample in samples], device=self.policy.device),
             reference_log_probs=torch.cat([before.reference[s].log_probs for s in samples]) if anchored else None,
             entropies=found.entropies,
             values=found.values,
@@ -139,7 +140,7 @@ class Learner:
         pieces = list(current.split([sample.length for sample in samples]))
         for index, sample in enumerate(samples):
             if self._is_stale(sample):
-                pieces[index] = current.new_tensor(sample.step.action.log_probs)
+                pieces[index] = current.new_tensor(sample.step.log_probs)
             elif sample in before.old:
                 pieces[index] = before.old[sample].log_probs
         return torch.cat(pieces)
@@ -148,7 +149,7 @@ class Learner:
         return not sample.step.action.written and sample.step.action.version < self.policy.version
 
     def _micro_batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-        return micro_batches(samples, self.policy.path.cost, self._config.micro_batch_tokens)
+        return micro_batches(samples, self.policy.cost, self._config.micro_batch_tokens)
 
 
 def _moved(terms: Sequence[LossTerm], samples: Sequence[Sample]) -> list[Sample]:
@@ -157,8 +158,8 @@ def _moved(terms: Sequence[LossTerm], samples: Sequence[Sample]) -> list[Sample]
 
 def _places(samples: Sequence[Sample], chosen: Sequence[Sample]) -> list[int]:
     """Where the tokens of the chosen samples lie among those of all."""
-    wanted = set(chosen)
-    return [place for place, sample in enumerate(s for s in samples for _ in range(s.length)) if sample in wanted]
+    wanted, ends = set(chosen), accumulate(sample.length for sample in samples)
+    return [i for s, end in zip(samples, ends, strict=True) if s in wanted for i in range(end - s.length, end)]
 
 
 def _token_weights(term: LossTerm, samples: Sequence[Sample], before: _Before) -> dict[Sample, Tensor]:

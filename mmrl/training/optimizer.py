@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from mmrl.config.schema import TrainConfig
-from mmrl.models.loading import modules_by_part
-from mmrl.models.policy import VALUE_HEAD, Policy
+from mmrl.models.policy import HEAD, VALUE_HEAD, Policy
 
 
 def rate_factor(config: TrainConfig, step: int, total_steps: int) -> float:
@@ -24,11 +23,11 @@ class Optimizer:
     def __init__(self, policy: Policy, config: TrainConfig) -> None:
         self._parameters, self._max_norm = policy.trained, config.max_grad_norm
         rates = {"connector": config.connector_learning_rate, "tower": config.tower_learning_rate}
+        rates |= {HEAD: config.head_learning_rate, "expert": config.head_learning_rate}
         rates[VALUE_HEAD] = config.value_learning_rate
-        parts = {name: part for part, name, _ in modules_by_part(policy.family)} | {VALUE_HEAD: VALUE_HEAD}
         groups: dict[tuple[float, float], list[tuple[str, Tensor]]] = {}
         for name, parameter in self._parameters.items():
-            rate = rates.get(parts[name.rpartition(".")[0]]) or config.learning_rate
+            rate = rates.get(policy.parts[name]) or config.learning_rate
             decay = config.weight_decay if parameter.ndim > 1 else 0.0
             groups.setdefault((rate, decay), []).append((name, parameter))
         self._rates = [rate for rate, _ in groups]

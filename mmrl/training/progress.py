@@ -93,7 +93,7 @@ class Progress:
         with self._signals.deferred():
             self._save()
         if self._evaluate and evaluating and not self._folder.eval_dir(step).exists():
-            self._policy.head.settings = self._config.rollout  # not the stage's, so that evaluations compare
+            self._policy.sample_with(self._config.rollout)  # not the stage's, so that evaluations compare
             log.info(f"Evaluating after step {step}." if step else "Evaluating before training.")
             log.info(f"Score: {self._evaluate(self._folder.eval_dir(step))['score']:.3f}")
         self._folder.prune(self._config.checkpoint.keep)

@@ -35,7 +35,7 @@ class Stage:
 
     def next_groups(self, step: int) -> list[Group]:
         self._supplies.begin(step, step - self.plan.first_step + 1)
-        self._learner.policy.head.settings = self.plan.config.rollout
+        self._learner.policy.sample_with(self.plan.config.rollout)
         return self._sources[-1].next_groups()
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
@@ -84,7 +84,8 @@ class Schedule:
         plan = next(plan for plan in reversed(self._plans) if plan.first_step <= step)
         if self._stage is None or self._stage.plan is not plan:
             place = f"Stage {plan.number} of {len(self._plans)}, " if len(self._plans) > 1 else ""
-            log.info(place + _describe(plan.config))
+            self._policy.sample_with(plan.config.rollout)
+            log.info(place + _describe(plan.config, self._policy))
             self._stage = Stage(plan, self._supplies(plan))
         return self._stage
 
@@ -102,13 +103,12 @@ class Schedule:
         return Supplies(plan.config, tasks, shown, orders, self._driver, self._demonstrator, learner, self._total_steps)
 
 
-def _describe(config: Config) -> str:
+def _describe(config: Config, policy: Policy) -> str:
     name, rollout = config.algorithm.name, config.rollout
     if config.algorithm.sampling == "demonstrations":
         return f"{name}: {rollout.prompts_per_step} demonstrations a step."
     return (
-        f"{name}: {rollout.prompts_per_step} tasks x {rollout.group_size} rollouts a step, sampled at temperature "
-        f"{rollout.temperature:g} and top-p {rollout.top_p:g}, up to {rollout.max_new_tokens} tokens."
+        f"{name}: {rollout.prompts_per_step} tasks x {rollout.group_size} rollouts a step, sampled {policy.sampling}."
     )
 
 
@@ -120,6 +120,11 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
         raise InputError(f"{where}: no training task has {dict(plan.only)}. Correct `only`.")
     if algorithm.sampling == "dump" and len({task.source for task in tasks}) < 2:
         raise InputError(f"{where}: sampling dump chooses among sources, and the rows have one. Give them a `source`.")
+    if algorithm.sampling != "demonstrations" and any(task.env == "shown" for task in tasks):
+        raise InputError(
+            f"{where}: data.train holds demonstrations, which cannot be played. Set algorithm=sft, or name them in "
+            "data.demonstrations and set env."
+        )
     in_env = any(task.env != "question" for task in tasks)
     if in_env and (part := _only_for_questions(plan.config)):
         raise InputError(f"{where}: {part} is for questions, and these tasks are played in an environment.")

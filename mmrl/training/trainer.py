@@ -16,11 +16,13 @@ from mmrl.log import log
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.device import explaining_out_of_memory
 from mmrl.models.encoder import Encoder
+from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
+from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs import files, identity
@@ -31,7 +33,7 @@ from mmrl.training.evaluation import blind_baseline, evaluate, paired_gain
 from mmrl.training.loop import run_loop
 from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.rehearsal import rehearse
-from mmrl.training.preflight.screening import screen
+from mmrl.training.preflight.screening import Screening, screen
 from mmrl.training.progress import Progress
 from mmrl.training.schedule import Schedule
 from mmrl.types import Observation, Task
@@ -51,18 +53,18 @@ def train(
 def _train(
     folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, fingerprints: Mapping[str, str], worlds: Worlds
 ) -> dict[str, Any]:
-    player = Player(
-        Encoder.without_weights(config), worlds, config
-    )  # so that a wrong row is reported before any download
+    config, splits = settle(config, splits, worlds)
+    # With no weights, so that a wrong row is reported before any download.
+    player = Player(Encoder.without_weights(config), worlds, config)
     usable = screen(splits.train, scorer, player, config)
     held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
-    imitated = screen(splits.imitated, None, player, config).tasks if splits.imitated else []
-    splits = replace(splits, train=usable.tasks, eval=held_out, imitated=imitated)
+    shown = screen(splits.imitated, None, player, config) if splits.imitated else Screening()
+    splits = replace(splits, train=usable.tasks, eval=held_out, imitated=shown.tasks)
     for problem in check_stages(config, splits, scorer, player):
         log.warning(problem.message)
 
     log.info(f"Loading {config.model.name}.")
-    policy = Policy(config)
+    policy = build_policy(config)
     if folder.has_trained():
         identity.refuse(folder, identity.changed_content(folder, {identity.MODEL: policy.fingerprint}))
     total_steps = config.total_steps(len(usable.tasks))
@@ -75,6 +77,8 @@ def _train(
     if start < total_steps:
         rehearse(policy, usable.longest, config)
     policy.vision.forget()  # so that the first step does the work of any other
+    if not start:
+        policy.calibrate(shown.seen or usable.seen)
 
     damaged = DamagedImages(config.data.max_damaged * (len(splits.train) + len(held_out)))
     driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer, damaged)
@@ -89,6 +93,7 @@ def _train(
         folder, config, policy, Prompting.of(config, splits.train, worlds.actions if on_screens else None), fingerprints
     )
     folder.rewind(start)
+    folder.save_pictures({"played": usable.seen, "demonstrated": shown.seen})
 
     evaluator = partial(evaluate, driver, held_out, config) if held_out else None
     run = Progress(folder, config, policy, total_steps, evaluator)
@@ -131,6 +136,7 @@ def _claim(
 def _summarise(folder: RunFolder, driver: Driver, held_out: list[Task], policy: Policy) -> dict[str, Any]:
     history, results, steps = folder.metrics(), folder.evaluations(), policy.version
     useful = [metrics["useful_groups"] for metrics in history if metrics["useful_groups"] is not None]
+    baseline = blind_baseline(driver.player, driver.scorer, held_out, folder.eval_dir(steps)) if held_out else None
     summary = {
         "steps": steps,
         "seconds": sum(metrics["seconds"] for metrics in history),
@@ -138,9 +144,7 @@ def _summarise(folder: RunFolder, driver: Driver, held_out: list[Task], policy: 
         "trained_tokens": sum(metrics["trained_tokens"] for metrics in history),
         "eval_before": results.get(0),
         "eval_after": results.get(steps),
-        "baseline": blind_baseline(driver.player, driver.scorer, held_out, folder.eval_dir(steps))
-        if held_out
-        else None,
+        "baseline": baseline,
         "gain": paired_gain(folder.eval_dir(0), folder.eval_dir(steps)) if held_out else None,
         "stages": [
             {"last_step": last, "eval_after": results.get(last)}

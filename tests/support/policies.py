@@ -4,8 +4,7 @@ import torch
 
 from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
-from mmrl.models.policy import Policy
-from mmrl.models.sharing import arbitrary_action
+from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.training.learner import Learner
 from mmrl.types import Action, Episode, Group, Image, Observation, Step, Task, Text
@@ -21,7 +20,7 @@ def configure(model, overrides=None):
 
 def make_policy(model, overrides=None, shared=True, trained=True):
     """A fresh LoRA layer changes nothing and hides half of its gradient, so by default they are perturbed."""
-    policy = Policy(configure(model, overrides))
+    policy = LanguagePolicy(configure(model, overrides))
     policy.share_context(shared)
     if trained:
         perturb(policy)
@@ -56,7 +55,7 @@ def make_groups(policy, prompts=None, lengths=(1, 7, 3, 12)):
         task, context = Task(str(number), prompt), policy.encoder.start(prompt)
         episodes = []
         for member, length in enumerate(lengths):
-            tokens = arbitrary_action(policy, length + number, seed=10 * number + member).tokens
+            tokens = policy.arbitrary_action(context, length + number, seed=10 * number + member).tokens
             action = Action(tokens, log_probs=(0.0,) * len(tokens), version=10**6)
             episodes.append(Episode(task, [Step(context, action)], reward=float((member + number) % 3)))
         groups.append(Group(task, episodes))

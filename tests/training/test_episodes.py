@@ -8,7 +8,7 @@ import pytest
 
 import mmrl
 from mmrl.errors import Interrupted
-from mmrl.models.policy import Policy
+from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.user_code import import_function
 from tests.support.playing import ROOT, env_named, live
@@ -54,7 +54,7 @@ def test_a_tiny_model_learns_three_steps(lock, algorithm):
 def test_each_step_trains_on_exactly_the_context_that_it_was_sampled_from(
     lock, tiny, monkeypatch, family, history, images
 ):
-    sampled, trained, sample, score = {}, [], LocalSampler.sample, Policy.score
+    sampled, trained, sample, score = {}, [], LocalSampler.sample, LanguagePolicy.score
 
     def sampling(self, requests):
         actions = sample(self, requests)
@@ -64,7 +64,9 @@ def test_each_step_trains_on_exactly_the_context_that_it_was_sampled_from(
         return actions
 
     monkeypatch.setattr(LocalSampler, "sample", sampling)
-    monkeypatch.setattr(Policy, "score", lambda self, steps, *a: trained.extend(steps) or score(self, steps, *a))
+    monkeypatch.setattr(
+        LanguagePolicy, "score", lambda self, steps, *a: trained.extend(steps) or score(self, steps, *a)
+    )
     overrides = {"model.name": tiny(family), "env.history": history, "rewards": ["success", "noise"]}
     run = mmrl.train("image_qa", lock | overrides | {"rollout.group_size": 8}).dir
     steps = [step for step in trained if step.state]  # not the start-up's probes

@@ -4,6 +4,7 @@ from mmrl.models.families.base import Family
 from mmrl.models.families.gemma3 import Gemma3
 from mmrl.models.families.internvl import InternVL
 from mmrl.models.families.llava import Llava
+from mmrl.models.families.pi import Pi
 from mmrl.models.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from mmrl.models.families.smolvlm import SmolVLM
 
@@ -14,6 +15,8 @@ FAMILIES: dict[str, type[Family]] = {
     "idefics3": SmolVLM,
     "internvl": InternVL,
     "llava": Llava,
+    "pi0": Pi,
+    "pi05": Pi,
     "qwen2_5_vl": Qwen25VL,
     "qwen2_vl": Qwen2VL,
     "qwen3_5": Qwen35,

@@ -1,5 +1,6 @@
 """What mmrl must know about a family of models. The defaults suit a tower, a projector and a decoder."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -40,7 +41,6 @@ class Family:
     def __init__(self, model: Any, processor: Any, max_pixels: int | None) -> None:
         """Writes the pixel budget into `processor`, so that an export sizes images as training did."""
         self.model, self.processor = model, processor
-        self.backbone = model.model
         least = self.least_pixels()
         self.max_pixels = max_pixels or max(DEFAULT_MAX_PIXELS, least)
         if self.max_pixels < least:
@@ -51,6 +51,21 @@ class Family:
         self.limit_processor()
 
     # The parts of the model
+
+    @property
+    def backbone(self) -> Any:
+        """The vision-language model, without an output layer."""
+        return self.model.model
+
+    @property
+    def config(self) -> Any:
+        """The backbone's."""
+        return self.model.config
+
+    @property
+    def expert(self) -> list[nn.Module]:
+        """What a pretrained robot policy has besides."""
+        return []
 
     @property
     def tower(self) -> nn.Module:
@@ -73,7 +88,7 @@ class Family:
 
     def sharing_obstacle(self) -> str | None:
         """Why answers cannot be packed behind one prompt, going by the configuration."""
-        text = self.model.config.get_text_config()
+        text = self.config.get_text_config()
         layer_types = getattr(text, "layer_types", None)
         if unusual := sorted(set(layer_types or ()) - {"full_attention"}):
             return f"it has {' and '.join(unusual).replace('_', ' ')} layers"
@@ -87,12 +102,12 @@ class Family:
 
     @property
     def image_token_id(self) -> int:
-        return int(self.model.config.image_token_id)
+        return int(self.config.image_token_id)
 
     def media_token_ids(self) -> set[int]:
         """Tokens that only a processor may write."""
         names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-        ids = {getattr(self.model.config, name, None) for name in names}
+        ids = {getattr(self.config, name, None) for name in names}
         markers = [getattr(self.processor, name, None) for name in ("video_token", *self.marker_names)]
         return {token for token in ids if token is not None} | self._known_ids(markers)
 
@@ -117,7 +132,7 @@ class Family:
         return 200
 
     def least_pixels(self) -> int:
-        return int(self.model.config.vision_config.image_size) ** 2
+        return int(self.config.vision_config.image_size) ** 2
 
     def limit_processor(self) -> None:
         """Make the processor keep to `max_pixels`. A tower with one input size always does."""
@@ -139,6 +154,19 @@ class Family:
         """Each connector's input, to features [connectors, tokens, hidden]."""
         pairs = zip(self.connectors, tower_outputs, strict=True)
         return torch.stack([connector(states).flatten(0, -2) for connector, states in pairs])
+
+    def patches(self, tower_output: Tensor, media: Media) -> Tensor:
+        """The first connector's input, as one state a place. Of an image in tiles, the overview's."""
+        return tower_output[-1]
+
+    def on_grid(self, states: Tensor, media: Media) -> Tensor:
+        """An image's patches or tokens [places, width], as [rows, columns, width]."""
+        side = math.isqrt(len(states))
+        return states.unflatten(0, (side, side)) if side**2 == len(states) else states[None]
+
+    def robot_prompt(self, instruction: str, state: Sequence[float]) -> str | None:
+        """What follows the images, for a model that has no chat template."""
+        return None
 
     # Coordinates
 

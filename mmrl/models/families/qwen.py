@@ -55,6 +55,13 @@ class Qwen2VL(Family):
             grid=grid,
         )
 
+    def patches(self, tower_output: Tensor, media: Media) -> Tensor:
+        """The mean of those that make each token."""
+        return torch.unflatten(tower_output, 0, (len(media.slots), -1)).mean(1)
+
+    def on_grid(self, states: Tensor, media: Media) -> Tensor:
+        return torch.unflatten(states, 0, (media.grid[1] // self.processor.image_processor.merge_size, -1))
+
     def resized(self, grid: tuple[int, ...]) -> tuple[int, int]:
         patch = self.processor.image_processor.patch_size
         return grid[2] * patch, grid[1] * patch
@@ -75,14 +82,19 @@ class Qwen25VL(Qwen2VL):
     shape_syntax = "qwen_json"
 
     def connect(self, tower_outputs: Sequence[Tensor], media: Media) -> Tensor:
+        return self._in_order(super().connect(tower_outputs, media), media)
+
+    def patches(self, tower_output: Tensor, media: Media) -> Tensor:
+        return self._in_order(super().patches(tower_output, media), media)
+
+    def _in_order(self, states: Tensor, media: Media) -> Tensor:
         """The tower works on patches in window order, and only puts them back after the connector."""
         vision = self.model.config.vision_config
         with torch.device("cpu"):
             order, _ = get_vision_window_index(
                 torch.tensor([media.grid]), vision.spatial_merge_size, vision.window_size, vision.patch_size
             )
-        features = super().connect(tower_outputs, media)
-        return features.index_select(1, order.argsort().to(features.device))
+        return states.index_select(-2, order.argsort().to(states.device))
 
 
 class Qwen3VL(Qwen2VL):

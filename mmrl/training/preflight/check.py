@@ -1,7 +1,7 @@
 """`mmrl check`: every check that training makes, on every row, with nothing raised."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from mmrl.config.schema import Config
@@ -13,6 +13,7 @@ from mmrl.modalities.coordinates import find_shapes
 from mmrl.models.encoder import Encoder
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
+from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
 from mmrl.runs.records import describe_episode
 from mmrl.seeds import sample
@@ -23,17 +24,21 @@ from mmrl.training.preflight.trial import try_rollouts
 from mmrl.types import Episode, Task
 
 _BASELINE_TASKS, _BASELINE_EPISODES = 500, 24
+_NO_ROWS = Loaded([], [], 0, [])
 _HIGH_BASELINE = 0.9
 
 
 def check(config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
     """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
     with Worlds(config.env) as worlds:
-        return _check(config, scorer, splits, rollouts, Player(Encoder.without_weights(config), worlds, config))
+        config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), worlds)
+        splits = {**splits, "train": replace(splits["train"], tasks=settled.train)}
+        player = Player(Encoder.without_weights(config), worlds, config)
+        return _check(config, scorer, splits, settled.imitated, rollouts, player)
 
 
 def _check(
-    config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool, player: Player
+    config: Config, scorer: Scorer, splits: Mapping[str, Loaded], shown: list[Task], rollouts: bool, player: Player
 ) -> dict[str, Any]:
     problems: list[Problem] = []
     found: dict[str, Screening] = {}
@@ -41,6 +46,7 @@ def _check(
         own = found[name] = examine(loaded.tasks, scorer, player, config, thorough=True)
         by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *own.doubts, *_untagged_boxes(own.tasks)]
         problems += sorted(by_row, key=lambda problem: problem.row or 0)
+    problems += examine(shown, None, player, config, thorough=True).wrong
     train = found["train"].tasks
     held_out = found["eval"].tasks if "eval" in found else []
     problems += [
@@ -56,7 +62,9 @@ def _check(
         try:
             holding_out = config.eval.limit and "eval" not in found
             parts = hold_out(train, config.data.holdout) if holding_out else (train, held_out)
-            problems += check_stages(config, with_demonstrations(Splits(*parts), config), scorer, player)
+            problems += check_stages(
+                config, with_demonstrations(Splits(*parts, imitated=shown), config), scorer, player
+            )
         except InputError as error:
             problems.append(Problem(str(error)))
         most = _BASELINE_EPISODES if config.env.name else _BASELINE_TASKS

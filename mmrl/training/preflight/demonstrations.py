@@ -20,7 +20,7 @@ def check_stages(config: Config, splits: Splits, scorer: Scorer, player: Player)
     shown = dict.fromkeys(task for plan in plan_stages(config) for task in stage_tasks(plan, splits, demonstrator)[1])
     tasks, limit = sample(list(shown), _TRIED, "demonstrations"), config.rollout.max_new_tokens
     questions = [task for task in tasks if task.env == "question"]
-    played = demonstrator.play([task for task in tasks if task.env != "question"][:_PLAYED], quiet=True)
+    played = demonstrator.play([task for task in tasks if task.has_env][:_PLAYED], quiet=True)
     if played and not questions and all(episode.fault for episode in played):
         raise InputError(f"No demonstration could be played. {played[0].task.name}: {played[0].fault}")
     steps = {task: demonstrator.steps(task) for task in questions} | {e.task: tuple(e.steps) for e in played}
@@ -33,21 +33,14 @@ def check_stages(config: Config, splits: Splits, scorer: Scorer, player: Player)
         f"does not count as solved by the reward {scorer.main}, so SFT and RL would pull apart.": wrong,
         f"is longer than rollout.max_new_tokens ({limit}), so a policy that learns it is cut off.": long,
     }
+    problems = faulty[:1]
     total = config.total_steps(len(splits.train))
-    return (
-        faulty[:1]
-        + [
-            Problem(
-                f"The run ends after step {total}, before stage {plan.number} begins. Raise train.steps.", "warning"
-            )
-            for plan in plan_stages(config)
-            if plan.first_step > total
-        ]
-        + [
-            found[0].problem(
-                f"its demonstration {finding} That holds for {len(found)} of {len(steps)} tried.", "warning"
-            )
-            for finding, found in findings.items()
-            if found
-        ]
-    )
+    for plan in plan_stages(config):
+        if plan.first_step > total:
+            message = f"The run ends after step {total}, before stage {plan.number} begins. Raise train.steps."
+            problems.append(Problem(message, "warning"))
+    for finding, found in findings.items():
+        if found:
+            message = f"its demonstration {finding} That holds for {len(found)} of {len(steps)} tried."
+            problems.append(found[0].problem(message, "warning"))
+    return problems

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from mmrl.errors import InputError, Problem, RunError
 from mmrl.log import log
 from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.player import Play, Player
+from mmrl.rollout.player import UNEQUAL_STARTS, Play, Player
+from mmrl.rollout.transcript import JUNK
 from mmrl.seeds import sample
-from mmrl.types import Action, Command, Episode, Task
+from mmrl.types import Action, Episode, Task
 
 BEGUN = 8  # tasks, unless all are
-PLAYED = 2  # of those, to the end
-_JUNK = "I do not know."  # as an untrained model would write
+PLAYED = 2  # of those, go on
+_LONGEST = 15  # steps
 
 
 def try_episodes(
@@ -24,11 +25,11 @@ def try_episodes(
     if not tasks:
         return [], []
     drawn, most = set(sample(tasks, BEGUN, "episodes")), player.worlds.config.max_steps
-    chosen = [task for task in tasks if task in drawn or (thorough and task.columns.keys() - {"id", "seed"})]
+    chosen = [task for task in tasks if task in drawn or (thorough and task.columns.keys() - {"id", "seed", "trial"})]
     limits = {task: most if index < PLAYED else 1 for index, task in enumerate(chosen)}
 
     def play(tasks: Sequence[Task]) -> dict[Task, Play]:
-        plays = [Play(Episode(task), limits[task], expert=task is chosen[0]) for task in tasks]
+        plays = [Play(Episode(task), min(limits[task], _LONGEST), expert=task is chosen[0]) for task in tasks]
         try:
             player.play([[one] for one in plays], lambda ready: list(map(_any_action, ready)), quiet=True)
         except RunError as error:
@@ -46,9 +47,8 @@ def try_episodes(
     if scorer:
         scorer.apply(episodes[:PLAYED])
     if len({step.state for played in (first, first | second) for step in played[chosen[0]].episode.steps[:1]}) > 1:
-        advice = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
-        doubts.append(chosen[0].problem(f"it starts differently the second time. {advice}", "warning"))
-    if episodes[0].steps and episodes[0].steps[0].invalid and episodes[0].steps[0].action.text != _JUNK:
+        doubts.append(chosen[0].problem(f"it starts differently the second time. {UNEQUAL_STARTS}", "warning"))
+    if episodes[0].steps and episodes[0].steps[0].invalid and episodes[0].steps[0].action.text != JUNK:
         doubts.append(chosen[0].problem("the environment refuses its own expert's first action.", "warning"))
     for task in [task for task in tasks if len(task.recording) > most][:1]:
         doubts.append(task.problem(f"it has {len(task.recording)} steps, and env.max_steps is {most}.", "warning"))
@@ -60,12 +60,4 @@ def try_episodes(
 
 
 def _any_action(play: Play) -> Action | str:
-    """The expert's where it was asked for. Or else junk, and on a screen also clicks."""
-    transcript = play.transcript
-    if play.seen.hint is not None:
-        return play.written(play.seen.hint)
-    if transcript.screen and play.turn % 2:
-        click = play.written(Command("click", {"point": [side / 2 for side in transcript.screen.size]}))
-        if isinstance(click, Action):  # the environment may have no such action
-            return click
-    return transcript.interface.encoder.write(_JUNK)
+    return play.transcript.arbitrary() if play.seen.hint is None else play.written(play.seen.hint)

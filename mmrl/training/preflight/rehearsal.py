@@ -1,21 +1,23 @@
 """Runs the largest micro-batch that training can meet, so that a lack of memory shows before the first step."""
 
+from dataclasses import replace
+
 from mmrl.config.schema import Config
 from mmrl.models.policy import Policy
-from mmrl.models.sharing import arbitrary_action
 from mmrl.types import Context, Step
 
 
 def rehearse(policy: Policy, longest: Context, config: Config) -> None:
     rollout = config.rollout
+    actions = [policy.arbitrary_action(longest, rollout.max_new_tokens, seed) for seed in range(rollout.group_size)]
     steps: list[Step] = []
     for _ in range(rollout.prompts_per_step):
-        context = Context(longest.turns, longest.tokens, longest.media)  # a new one, so that it is not shared
-        for member in range(rollout.group_size):
-            step = Step(context, arbitrary_action(policy, rollout.max_new_tokens, seed=member))
-            if not steps or policy.path.cost([*steps, step]) <= config.train.micro_batch_tokens:
+        context = replace(longest)  # a new one, so that it is not shared
+        for step in (Step(context, action) for action in actions):
+            if not steps or policy.cost([*steps, step]) <= config.train.micro_batch_tokens:
                 steps.append(step)
     log_probs = policy.log_probs(steps)
     if log_probs.requires_grad:
         log_probs.mean().backward()
-    policy.model.zero_grad()
+    for weight in policy.trained.values():
+        weight.grad = None

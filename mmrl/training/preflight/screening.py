@@ -16,6 +16,7 @@ from mmrl.training.preflight.episodes import try_episodes
 from mmrl.types import Context, Episode, Task
 
 DECODED_BEFORE_TRAINING = 200  # tasks; the others' images are decoded when training meets them
+_SHOWN, _SEEN = 32, 256  # demonstrations that are read before training, and contexts that are kept
 _BOX_SLACK = 0.02  # of the image's side: labelling tools let a box run a little over the edge
 
 
@@ -28,6 +29,7 @@ class Screening:
     doubts: list[Problem] = field(default_factory=list)
     example: Episode | None = None  # one that was played in an environment
     extremes: list[Context] = field(default_factory=list)
+    seen: list[Context] = field(default_factory=list)  # some of those in episodes
 
     @property
     def longest(self) -> Context:
@@ -82,14 +84,28 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
         else:
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
             found.too_long.append(task.problem(f"{size} {remedy}, or lower data.max_pixels."))
-    episodes, found.doubts = try_episodes([t for t in found.tasks if t.env != "question"], scorer, player, thorough)
+    episodes, found.doubts = try_episodes([task for task in found.tasks if task.has_env], scorer, player, thorough)
     lost = {episode.task: episode.fault for episode in episodes if episode.fault}
     found.tasks = [task for task in found.tasks if task not in lost]
     found.wrong += [task.problem(fault) for task, fault in lost.items()]
     for episode in (episode for episode in episodes if episode.task not in lost):
         found.example = found.example or episode
         found.note(episode.steps[-1].context)
+        found.seen += [step.context for step in episode.steps] if len(found.seen) < _SEEN else []
+    _examine_shown(found, player)
     return found
+
+
+def _examine_shown(found: Screening, player: Player) -> None:
+    for task in sample([task for task in found.tasks if task.env == "shown"], _SHOWN, "shown"):
+        try:
+            contexts = [step.context for step in player.interface.demonstration(task, seed=0)]
+        except InputError as error:
+            found.tasks.remove(task)
+            found.wrong.append(task.problem(error))
+        else:
+            found.note(contexts[-1])
+            found.seen += [contexts[0], *sample(contexts[1:], _SEEN // _SHOWN - 1, "seen")]
 
 
 def screen(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config: Config) -> Screening:

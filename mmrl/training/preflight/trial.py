@@ -19,7 +19,7 @@ from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
 from mmrl.models.device import explaining_out_of_memory
-from mmrl.models.policy import Policy
+from mmrl.models.policies import build_policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.driver import Driver
@@ -39,10 +39,11 @@ def try_rollouts(
     config: Config, scorer: Scorer, usable: Screening, worlds: Worlds
 ) -> tuple[dict[str, Any], list[Problem]]:
     log.info(f"Loading {config.model.name} to sample from it.")
-    policy, rollout = Policy(config), config.rollout
+    policy, rollout = build_policy(config), config.rollout
     choose_path(policy, config.train.shared_context, usable.probe)
     rehearse(policy, usable.longest, config)
     policy.vision.forget()
+    policy.calibrate(usable.seen)
     driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))

@@ -64,7 +64,8 @@ class Supplies:
         if self.driver.damaged.find(group.task):
             return group
         context = group.scored[0].steps[0].context if group.scored else None
-        return replace(group, demonstration=self.demonstrator.steps(group.task, context), sft_weight=weight)
+        steps = self.demonstrator.steps(group.task, context, derive_seed(self.step, group.task.id))
+        return replace(group, demonstration=steps, sft_weight=weight)
 
     def random(self) -> np.random.Generator:
         return generator(self._seed())
@@ -84,9 +85,8 @@ class Source:
 
     def __init__(self, supplies: Supplies) -> None:
         self.supplies, self.settings, self.rollout = supplies, supplies.config.algorithm, supplies.config.rollout
-        self.memory: dict[
-            str, Any
-        ] = {}  # all that it keeps between steps, as JSON values and Steps; checkpoints hold it
+        # All that it keeps between steps, as JSON values and Steps. Checkpoints hold it.
+        self.memory: dict[str, Any] = {}
 
     def remembered(self) -> dict[str, Any]:
         """A copy that later steps leave alone. It is shallow, so replace the memory's values and do not edit them."""

@@ -1,0 +1,41 @@
+# π_RL on LIBERO: PPO with Flow-SDE on a pretrained π0.5's action expert, sized for one 40 GB GPU and 16 CPU cores.
+# It has never been run on one. Its tokenizer, google/paligemma-3b-pt-224, is gated: accept its terms and log in.
+model:
+  name: lerobot/pi05_libero_finetuned_v044
+  dtype: bfloat16
+  language: frozen
+  expert: full
+data:
+  train: builtin:seeds/train # fresh placements
+  eval: builtin:trials/500 # the 50 standard ones of each of the 10 tasks
+  cache_mb: 16384
+env:
+  name: libero
+  options: {suite: libero_spatial}
+  workers: 16
+  max_growth_mb: 8192 # a worker keeps a few tasks' scenes
+robot:
+  head: flow_sde
+  chunk: 10
+  flow_steps: 10
+  cameras: [agentview, eye_in_hand]
+  orientation: mirrored
+rewards: [success]
+algorithm:
+  name: ppo
+  ratio: chunk
+  critic_warmup: 3
+rollout:
+  prompts_per_step: 64
+  group_size: 1
+  batch_size: 16
+train:
+  steps: 200
+  learning_rate: 5.0e-6
+  value_learning_rate: 3.0e-4
+  minibatches: 4
+  micro_batch_tokens: 8192
+eval:
+  every: 50
+checkpoint:
+  every: 10

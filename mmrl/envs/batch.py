@@ -1,0 +1,60 @@
+"""One simulator that plays many episodes at once, as a pool. Calls are gathered, and made together."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from mmrl.config.schema import EnvConfig
+from mmrl.envs.pool import EnvFault, WorkerPool
+
+
+@dataclass(frozen=True)
+class _Slot:
+    pool: "BatchPool"
+    number: int
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        if method not in self.pool.gathered:
+            return self.pool.worker.call(method, *arguments)
+        future: Future[Any] = Future()
+        self.pool.gathered[method][self.number] = arguments, future
+        return future
+
+
+class BatchPool:
+    def __init__(self, config: EnvConfig) -> None:
+        options = {**config.options, "slots": config.batch}
+        self._workers = WorkerPool(config.model_copy(update={"batch": None, "workers": 1, "options": options}))
+        self._size = config.processes
+        self.reclaim()
+
+    def lease(self) -> _Slot | None:
+        return _Slot(self, self._free.pop()) if self._free else None
+
+    def release(self, lease: _Slot, fault: EnvFault | None = None) -> None:
+        self._free.append(lease.number)
+
+    def flush(self) -> None:
+        """A step moves every slot, so steps wait until no episode is left to reset and each has its action."""
+        method = "reset" if self.gathered["reset"] else "step"
+        if not (calls := self.gathered[method]):
+            return
+        try:
+            replies = self.worker.call(f"{method}_slots", {slot: call[0] for slot, call in calls.items()}).result()
+        except EnvFault as fault:  # every episode was in that process
+            for own in self.gathered.values():
+                while own:
+                    own.popitem()[1][1].set_exception(fault)
+        else:
+            for slot, reply in replies.items():
+                calls.pop(slot)[1].set_result(reply)
+
+    def reclaim(self) -> None:
+        self._workers.reclaim()
+        worker = self._workers.lease()
+        assert worker is not None
+        self.worker, self._free = worker, list(reversed(range(self._size)))
+        self.gathered: dict[str, dict[int, tuple[tuple[Any, ...], Future[Any]]]] = {"reset": {}, "step": {}}
+
+    def close(self) -> None:
+        self._workers.close()

@@ -1,0 +1,10 @@
+"""The policy that a recipe describes."""
+
+from mmrl.config.schema import Config
+from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.policy import Policy
+from mmrl.models.robot.policy import RobotPolicy
+
+
+def build_policy(config: Config) -> Policy:
+    return RobotPolicy(config) if config.robot.head else LanguagePolicy(config)

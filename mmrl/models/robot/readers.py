@@ -1,0 +1,147 @@
+"""What an action head is given of its contexts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import PIL.Image
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import DynamicCache
+
+from mmrl.config.robot import RobotConfig
+from mmrl.errors import InputError
+from mmrl.modalities.image import png_bytes
+from mmrl.models.policy import Policy
+from mmrl.types import Context, Image, Media, Observation, Text
+
+Velocity = Callable[[Tensor, Tensor], Tensor]
+"""Noisy chunks [N, moves, values] and their times [N], to a velocity of the same shape."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    features: Tensor  # [N, all of the reader's sizes]
+    state: Tensor  # [N, values]
+    rows: Tensor  # [N]: which of the contexts that were read
+    expert: Callable[[Tensor], Velocity] | None = None  # a pretrained one, for such rows
+
+    def take(self, index: Tensor) -> "Seen":
+        return replace(self, features=self.features[index], state=self.state[index], rows=self.rows[index])
+
+    def detached(self) -> "Seen":
+        return replace(self, features=self.features.detach())
+
+
+class Reader(Protocol):
+    sizes: list[int]  # of the blocks of features, each of which has a scale of its own
+    shape: tuple[int, int]  # the moves and values that the policy writes, of which the first are used
+    is_cached: bool
+
+    def read(self, contexts: Sequence[Context]) -> Seen: ...
+
+
+class StateReader:
+    """Any vision-language model's states: each camera's on a coarse grid, and the last token's."""
+
+    def __init__(self, policy: Policy, robot: RobotConfig) -> None:
+        self._policy, self._robot = policy, robot
+        self.shape = robot.chunk, len(robot.settled.low)
+        self.is_cached = not policy.trained
+        blanks = [Image(png_bytes(PIL.Image.new("RGB", (64, 64))))] * len(robot.settled.cameras)
+        with torch.no_grad(), policy.autocast():
+            (blocks,) = self._blocks([policy.encoder.start(Observation((*blanks, Text("?"))))])
+        self.sizes = [len(block) for block in blocks]
+
+    def read(self, contexts: Sequence[Context]) -> Seen:
+        """A frozen model reads each context alone, so that a cache hit cannot change a number."""
+        policy = self._policy
+        found = list(map(self._cached, contexts)) if self.is_cached else self._blocks(contexts)
+        empty = torch.zeros(0, device=policy.device)
+        features = torch.stack([torch.cat([empty, *(block.to(policy.device) for block in own)]) for own in found])
+        return Seen(features, _states(contexts, policy.device), torch.arange(len(contexts), device=policy.device))
+
+    def _cached(self, context: Context) -> list[Tensor]:
+        key = "read", context.tokens, tuple(media.key for media in context.media)
+        return self._policy.vision.cache.get(key, lambda: self._blocks([context])[0])
+
+    def _blocks(self, contexts: Sequence[Context]) -> list[list[Tensor]]:
+        policy = self._policy
+        blocks: list[list[Tensor]] = [[] for _ in contexts]
+        if "tower" in self._robot.reads:
+            for own, context in zip(blocks, contexts, strict=True):
+                own += [self._pooled(policy.vision.patches(media), media) for media in context.media]
+        if "language" in self._robot.reads:
+            for own, context, states in zip(blocks, contexts, policy.path.context_states(contexts), strict=True):
+                own += [*(self._pooled(states[list(m.slots)], m) for m in context.media), states[-1].float()]
+        return blocks
+
+    def _pooled(self, states: Tensor, media: Media) -> Tensor:
+        grid = self._policy.family.on_grid(states.float(), media).permute(2, 0, 1)
+        return functional.adaptive_avg_pool2d(grid, self._robot.grid).flatten()
+
+
+class PiReader:
+    """Runs a π0's prompt once, and hands its keys and values to the action expert at each denoising step."""
+
+    is_cached = False
+
+    def __init__(self, policy: Policy, robot: RobotConfig) -> None:
+        self._policy, config, embodiment = policy, policy.model.config, robot.settled
+        self.sizes = [policy.family.config.text_config.hidden_size]
+        self.shape = config.chunk_size, config.max_action_dim
+        self._state_size = getattr(config, "max_state_dim", 0) if config.model_type == "pi0" else None
+        needs = {
+            "robot.chunk": (robot.chunk, config.chunk_size),
+            "the number of values in a move": (len(embodiment.low), config.max_action_dim),
+            "the number of values in the state": (len(embodiment.state.centre), self._state_size or torch.inf),
+        }
+        for what, (wanted, most) in needs.items():
+            if wanted > most:
+                raise InputError(f"This {config.model_type} takes at most {most} as {what}, which is {wanted}.")
+
+    def read(self, contexts: Sequence[Context]) -> Seen:
+        policy, device = self._policy, self._policy.device
+        embeddings = torch.nn.utils.rnn.pad_sequence(list(map(self._embedded, contexts)), batch_first=True)
+        lengths = torch.tensor([[len(context.tokens)] for context in contexts], device=device)
+        mask, state = (torch.arange(embeddings.shape[1], device=device) < lengths).long(), _states(contexts, device)
+        prompt = policy.family.backbone(
+            inputs_embeds=embeddings,
+            attention_mask=mask,
+            position_ids=mask.cumsum(-1) - 1,
+            token_type_ids=torch.zeros_like(mask),  # all of it attends in both directions
+            use_cache=True,
+        )
+
+        def expert(rows: Tensor) -> Velocity:
+            layers = [(layer.keys[rows], layer.values[rows]) for layer in prompt.cache.layers]
+            inputs = {"attention_mask": mask[rows]}
+            if self._state_size:
+                inputs["state"] = functional.pad(state[rows], (0, self._state_size - state.shape[1]))
+
+            def velocity(noisy: Tensor, times: Tensor) -> Tensor:
+                with policy.autocast():  # the expert appends to its cache, so each call gets a new one
+                    found: Tensor = policy.model(
+                        noise=noisy, timestep=times, cache=DynamicCache(layers), **inputs
+                    ).logits
+                return found.float()
+
+            return velocity
+
+        mean = (prompt.last_hidden_state.detach().float() * mask[..., None]).sum(1) / lengths
+        return Seen(mean, state, torch.arange(len(contexts), device=device), expert)
+
+    def _embedded(self, context: Context) -> Tensor:
+        policy = self._policy
+        tokens = torch.tensor(context.tokens, device=policy.device)
+        # The image token lies past the end of the embeddings.
+        embeddings: Tensor = policy.model.get_input_embeddings()(tokens * (tokens != policy.family.image_token_id))
+        for media in context.media:
+            slots = torch.tensor(media.slots, device=policy.device)
+            embeddings = embeddings.index_copy(0, slots, policy.vision.features(media)[0].to(embeddings.dtype))
+        return embeddings
+
+
+def _states(contexts: Sequence[Context], device: torch.device) -> Tensor:
+    return torch.tensor([context.proprioception for context in contexts], dtype=torch.float32, device=device)

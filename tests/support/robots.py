@@ -1,0 +1,55 @@
+"""Robots for tests. Workers load this file by its path, so it imports nothing heavy."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+import mmrl
+from mmrl.envs.robots.reach import Reach
+
+CORNERS = [[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (255, 255, 0)]]
+HEADS = ("gaussian", "bins", "flow_sde", "flow_noise")
+
+
+def robot_named(name):
+    return f"{Path(__file__)}:{name}"
+
+
+def corners(side=32):
+    return np.array(CORNERS, np.uint8).repeat(side // 2, 0).repeat(side // 2, 1)
+
+
+class Slider(mmrl.RobotEnv):
+    """It must slide to 6. Its moves have a lopsided range, and each pays 1."""
+
+    low, high, gripper_open, time_limit = (0.0, -1.0), (4.0, 1.0), -1.0, 5
+    packages = ("numpy",)
+
+    def start(self, task):
+        self.place, self.moves, self.task = 0.0, 0, task
+
+    def observe(self):
+        frame = (corners() * float(os.environ.get("SLIDER_LIGHT", 1))).astype(np.uint8)
+        return [
+            mmrl.Camera(frame, "front"),
+            mmrl.Camera(frame // 2, "wrist"),
+            mmrl.RobotState([self.place, 7]),
+            "Slide.",
+        ]
+
+    def move(self, values):
+        self.place, self.moves = self.place + values[0] * float(os.environ.get("SLIDER_GAIN", 1)), self.moves + 1
+        won = self.moves == self.task.columns["wins_at"] if "wins_at" in self.task.columns else self.place >= 6
+        return mmrl.Transition(reward=1, ending="success" if won else None)
+
+    def expert(self):
+        return [1.5 + self.moves / 2, 1]
+
+
+class Crashing(Reach):
+    def move_slots(self, moves):
+        if (mark := Path(os.environ["CRASH_ONCE"])).exists():
+            mark.unlink()
+            os._exit(3)
+        return super().move_slots(moves)
