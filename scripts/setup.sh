@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Makes .venv and installs mmrl in it; does nothing when that is already done.
-# gui adds what browser tasks need, Chromium included. dev adds that, and the tools for testing.
-# Usage: [PYTHON=/path/to/python] scripts/setup.sh [gui|dev]
+# gui adds what browser tasks need, Chromium included. maniskill and libero add a simulator and what it draws with.
+# dev adds the tools for testing and all of those, except LIBERO's assets.
+# Usage: [PYTHON=/path/to/python] scripts/setup.sh [gui|maniskill|libero|dev]
 set -euo pipefail
 
 # Standard output belongs to the command that a calling script runs next.
@@ -10,6 +11,7 @@ exec 1>&2
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 stamp=$venv/mmrl-installed
+lavapipe=mesa-lavapipe=26.2.3
 
 fail() {
     echo "setup: $*"
@@ -59,24 +61,86 @@ pip_install() {
     "$venv/bin/python" -m pip install --disable-pip-version-check "$@"
 }
 
-# The system's own Chromium where there is one or apt can add it, and otherwise Playwright's.
-install_browser() {
-    "$venv/bin/python" -m mmrl.envs.chromium >/dev/null 2>&1 && return
-    echo "setup: installing Chromium"
-    # Ubuntu's package is only a pointer to a snap.
+# Whether a module's own test passes.
+works() {
+    "$venv/bin/python" -m "$@" >/dev/null 2>&1
+}
+
+has_package() {
+    "$venv/bin/python" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"
+}
+
+# Debian only: Ubuntu's Chromium is only a pointer to a snap.
+apt_install() {
     if [ "$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then
-        { apt-get update && apt-get install -y chromium fonts-liberation; } || true
+        { apt-get update && apt-get install -y "$@"; } || true
     fi
-    "$venv/bin/python" -m mmrl.envs.chromium >/dev/null 2>&1 || "$venv/bin/python" -m playwright install chromium || true
+}
+
+# The system's own Chromium where there is one or apt can add it, and otherwise Playwright's.
+prepare_gui() {
+    works mmrl.envs.chromium && return
+    echo "setup: installing Chromium"
+    apt_install chromium fonts-liberation
+    works mmrl.envs.chromium || "$venv/bin/python" -m playwright install chromium || true
     "$venv/bin/python" -m mmrl.envs.chromium || fail "Chromium does not start (see above). Install it, or run:" \
         "sudo $venv/bin/python -m playwright install-deps chromium"
 }
 
+# A Vulkan driver for the CPU. Debian 12's is too old for SAPIEN.
+install_lavapipe() {
+    local conda
+    for conda in micromamba mamba conda; do
+        command -v "$conda" >/dev/null || continue
+        # It records where it is, so a copy that moved with the checkout is of no use.
+        rm -rf "$venv/lavapipe"
+        "$conda" create -y -p "$venv/lavapipe" --override-channels -c conda-forge "$lavapipe" && return
+    done
+}
+
+prepare_maniskill() {
+    local libraries=(libvulkan1 libgl1 libglib2.0-0)
+    has_package mani_skill || fail "ManiSkill needs Linux on x86-64, and Python 3.11 or 3.12."
+    if ! works mmrl.envs.robots.maniskill; then
+        echo "setup: installing what ManiSkill draws with"
+        apt_install "${libraries[@]}"
+        works mmrl.envs.robots.vulkan || install_lavapipe || true
+        "$venv/bin/python" -m mmrl.envs.robots.maniskill || fail "ManiSkill cannot draw (see above). On Debian or" \
+            "Ubuntu, run: sudo apt-get install ${libraries[*]}. Without a GPU's Vulkan driver, also install" \
+            "micromamba, mamba or conda and run this again, which puts $lavapipe from conda-forge in $venv/lavapipe."
+    fi
+    # This downloads PhysX's GPU library.
+    if command -v nvidia-smi >/dev/null && ! "$venv/bin/python" -c 'import sapien; sapien.physx.enable_gpu()'; then
+        echo "setup: ManiSkill's GPU simulator is not ready (see above). Its CPU simulator is."
+    fi
+}
+
+prepare_libero_drawing() {
+    local libraries=(libosmesa6 libgl1 libglib2.0-0)
+    has_package libero || fail "LIBERO needs Linux."
+    works mmrl.envs.robots.libero --without-assets && return
+    echo "setup: installing what LIBERO draws with"
+    apt_install "${libraries[@]}"
+    "$venv/bin/python" -m mmrl.envs.robots.libero --without-assets || fail "LIBERO cannot draw (see above)." \
+        "On Debian or Ubuntu, run: sudo apt-get install ${libraries[*]}"
+}
+
+prepare_libero() {
+    prepare_libero_drawing
+    "$venv/bin/python" -m mmrl.envs.robots.libero --download || fail "LIBERO's assets are not ready (see above)."
+}
+
+prepare_dev() {
+    prepare_gui
+    if has_package mani_skill; then prepare_maniskill; fi
+    if has_package libero; then prepare_libero_drawing; fi
+}
+
 case "$*" in
     "") extra=base target=. ;;
-    gui | dev) extra=$1 target=".[$1]" ;;
+    gui | maniskill | libero | dev) extra=$1 target=".[$1]" ;;
     *)
-        echo "usage: scripts/setup.sh [gui|dev]"
+        echo "usage: scripts/setup.sh [gui|maniskill|libero|dev]"
         exit 2
         ;;
 esac
@@ -91,11 +155,15 @@ cd "$root"
 
 # An editable install records where the checkout is, so moving it counts as a change.
 fingerprint=$({ echo "$root" && cat pyproject.toml constraints/default.txt; } | cksum)
-case "$(cat "$stamp" 2>/dev/null)" in
-    "$fingerprint dev" | "$fingerprint $extra" | "$fingerprint ${extra/base/gui}") exit 0 ;;
+installed=$(cat "$stamp" 2>/dev/null) || true
+case "$installed" in
+    "$fingerprint "*) ;;
+    *) installed=$fingerprint && rm -f "$stamp" ;;
+esac
+case "$installed " in
+    *" $extra "*) exit 0 ;;
 esac
 
-rm -f "$stamp"
 echo "setup: installing mmrl; the first time takes a few minutes"
 if ! pip_install -c constraints/default.txt -e "$target"; then
     if [ "${CI:-}" = true ]; then
@@ -105,5 +173,9 @@ if ! pip_install -c constraints/default.txt -e "$target"; then
         "Python 3.11 on Linux. Falling back to the ranges in pyproject.toml."
     pip_install -e "$target" || fail "pip could not install mmrl (see above)."
 fi
-[ "$extra" = base ] || install_browser
-echo "$fingerprint $extra" >"$stamp"
+[ "$extra" = base ] || "prepare_$extra"
+if [ "$extra" = dev ]; then
+    extra="dev gui"
+    if has_package mani_skill; then extra="$extra maniskill"; fi
+fi
+echo "$installed base $extra" >"$stamp"

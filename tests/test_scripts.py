@@ -24,6 +24,8 @@ case "$*" in
     "-m pip "*--target*) mkdir .venv/oldest ;;
     "-m pip "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
+    "-m mmrl.envs.robots.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
+    *--download) [ -z "$OFFLINE" ] ;;
 esac
 """
 FAKE_MMRL = """#!/bin/sh
@@ -135,6 +137,37 @@ def test_installs_again_only_after_a_change(ready: Machine) -> None:
         assert [installs(), installs()] == [True, False]
     ready.root = ready.root.rename(ready.root.with_name("moved"))
     assert installs()
+
+
+def test_every_extra_is_remembered(ready: Machine) -> None:
+    extras = ["maniskill", "gui", "libero"]
+    for expected in ([".[maniskill]", ".[gui]", ".[libero]"], []):
+        targets = []
+        for extra in extras:
+            assert ready.run("scripts/setup.sh", extra).returncode == 0
+            targets += [call.split()[-1] for call in ready.calls("pip install")]
+        assert targets == expected
+
+
+def test_dev_covers_all_but_liberos_assets(ready: Machine) -> None:
+    assert ready.run("scripts/setup.sh", "dev", OFFLINE="1").returncode == 0
+    assert ready.calls("robots.maniskill")
+    assert ready.calls("robots.libero --without-assets")
+    assert "assets are not ready" in ready.run("scripts/setup.sh", "libero", OFFLINE="1").stderr
+    for extra in ("dev", "gui", "maniskill"):
+        ready.run("scripts/setup.sh", extra)
+        assert not ready.calls("")
+    assert ready.run("scripts/setup.sh", "libero").returncode == 0
+    assert ready.calls("--download")
+
+
+def test_lavapipe_comes_from_a_conda_that_is_there(ready: Machine) -> None:
+    result = ready.run("scripts/setup.sh", "maniskill", NO_VULKAN="1")
+    assert result.returncode == 1
+    assert "install micromamba, mamba or conda" in result.stderr
+    write_program(ready.bin / "mamba", '#!/bin/sh\necho "mamba $*" >>"$CALLS"; mkdir "$4"')
+    assert ready.run("scripts/setup.sh", "maniskill", NO_VULKAN="1").returncode == 0
+    assert "-c conda-forge mesa-lavapipe=" in ready.calls("mamba create")[0]
 
 
 def test_pins_fall_back_to_ranges(ready: Machine) -> None:

@@ -44,7 +44,11 @@ class ManiSkill(RobotEnv):
         cameras: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        """`backend` is cpu or gpu. `dense` pays ManiSkill's normalised reward. `options` go to `gymnasium.make`."""
+        """`backend` is cpu or gpu. `dense` pays ManiSkill's normalised reward. `options` go to `gymnasium.make`.
+
+        A seed fixes the start, but PhysX solves contacts in an order that depends on earlier episodes.
+        `reconfiguration_freq=1` rebuilds the scene for each, which makes whole episodes repeat exactly.
+        """
         check_counts(size=size, slots=slots, time_limit=time_limit)
         for name in options.keys() & _OURS:
             raise InputError(f"mmrl sets ManiSkill's {name} itself. Use the option {_OURS[name]}.")
@@ -57,7 +61,7 @@ class ManiSkill(RobotEnv):
         if task not in known:
             raise InputError(f"ManiSkill has no task {task}. {suggest(str(task), known)}")
         if slots > 1:
-            _check_slots_are_apart(known[task], control_mode)
+            _check_slots_are_apart(known[task], control_mode, options)
         if backend == "gpu":
             _check_gpu(renderer)
         options = {"render_backend": renderer, **options, "control_mode": control_mode, "sim_backend": backend}
@@ -131,12 +135,14 @@ def _load() -> tuple[str, Mapping[str, Any]]:
     return renderer, REGISTERED_ENVS
 
 
-def _check_slots_are_apart(spec: Any, control_mode: str) -> None:
+def _check_slots_are_apart(spec: Any, control_mode: str, options: Mapping[str, Any]) -> None:
     remedy = "Use one slot and more workers"
     # Such tasks draw their objects when the scene is built, which cannot be done for one slot of several.
     own = takewhile(lambda kind: kind.__name__ != "BaseEnv", spec.cls.__mro__)
     if any("reconfiguration_freq" in inspect.signature(kind.__init__).parameters for kind in own):
         raise InputError(f"{spec.uid} gives each slot other objects, so a seed would not fix the start. {remedy}.")
+    if options.get("reconfiguration_freq"):
+        raise InputError(f"reconfiguration_freq rebuilds all slots at once. {remedy}.")
     if "target" in control_mode:
         raise InputError(f"with {control_mode}, starting one slot resets every slot's target. {remedy}.")
 

@@ -1,4 +1,4 @@
-"""Finds a Vulkan driver that SAPIEN can draw with."""
+"""Finds a Vulkan driver that SAPIEN can draw with. As a program, it says whether there is one."""
 
 import os
 import subprocess
@@ -36,3 +36,10 @@ def choose_renderer() -> str:
     if named:
         raise InputError(f"{named}={os.environ[named]} names no Vulkan driver that works ({said}). Unset it. {SETUP}")
     raise InputError(f"ManiSkill needs a Vulkan driver, a GPU's or a recent lavapipe, and none works ({said}). {SETUP}")
+
+
+if __name__ == "__main__":
+    try:
+        print(choose_renderer())
+    except InputError as error:
+        sys.exit(str(error))

@@ -1,0 +1,98 @@
+"""Loads LIBERO with an OpenGL library and its 3D assets, and with no question, download or file of settings."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from ctypes.util import find_library
+from functools import cache
+from importlib.util import find_spec
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+from mmrl.errors import InputError
+
+SETUP = "Run `scripts/setup.sh libero`."
+_ASSETS, _REPOSITORY = "MMRL_LIBERO_ASSETS", "lerobot/libero-assets"
+_LIBRARIES = {"osmesa": "OSMesa", "egl": "EGL"}
+
+
+@cache
+def load_libero() -> Any:
+    """The module `libero.libero`, with its environments and benchmarks imported."""
+    if find_spec("libero") is None:
+        raise InputError(f"LIBERO is not installed. {SETUP}")
+    os.environ["MUJOCO_GL"] = _choose_gl()
+    os.environ.setdefault("LP_NUM_THREADS", "1")
+    # Without this module robosuite warns, and opens a log in /tmp that may be another user's.
+    sys.modules.setdefault("robosuite.macros_private", ModuleType("macros_private"))
+    try:
+        import robosuite  # noqa: F401
+    except (AttributeError, ImportError, OSError, RuntimeError) as error:  # PyOpenGL raises any of them
+        raise gl_error(error) from None
+    # LIBERO would ask about its folders, and keep those of one installation in ~/.libero for all.
+    with TemporaryDirectory() as folder, patch.dict(os.environ, LIBERO_CONFIG_PATH=folder):
+        Path(folder, "config.yaml").write_text("{}")
+        import libero.libero as core
+
+        core.get_libero_path = core.get_default_path_dict().get
+        import libero.libero.benchmark
+        import libero.libero.envs
+    return core
+
+
+def load_suite(name: str) -> Any:
+    with redirect_stdout(StringIO()):
+        return load_libero().benchmark.get_benchmark(name)()
+
+
+def gl_error(cause: Exception) -> InputError:
+    return InputError(f"robosuite cannot draw with MUJOCO_GL={os.environ['MUJOCO_GL']} ({cause!r:.300}). {SETUP}")
+
+
+def find_assets(given: str | Path | None) -> Path:
+    folder = Path(given or os.environ.get(_ASSETS) or _cache()).expanduser().resolve()
+    if not (folder / "scenes").is_dir():
+        raise assets_error(folder, "it has no folder scenes")
+    return folder
+
+
+def assets_error(folder: Path, cause: object) -> InputError:
+    return InputError(
+        f"LIBERO's 3D assets are missing from {folder}: {cause}. {SETUP} "
+        f"Or name a folder that has them, in the option assets or in {_ASSETS}."
+    )
+
+
+def download_assets() -> None:
+    """To LIBERO's own cache, unless the user has named a folder. It finishes a download that was cut short."""
+    from huggingface_hub import snapshot_download
+
+    if not os.environ.get(_ASSETS):
+        try:
+            snapshot_download(_REPOSITORY, repo_type="dataset", local_dir=_cache())
+        except Exception as error:  # those of its HTTP library have no base in common with its own
+            raise InputError(
+                f"cannot download the data set {_REPOSITORY} from the Hugging Face Hub ({error!r:.200}). "
+                f"Try again, or set {_ASSETS} to a copy of it."
+            ) from None
+
+
+def _cache() -> Path:
+    return Path.home() / ".cache" / "libero" / "assets"
+
+
+def _choose_gl() -> str:
+    if named := os.environ.get("MUJOCO_GL"):
+        if named in _LIBRARIES and not find_library(_LIBRARIES[named]):
+            raise InputError(f"MUJOCO_GL={named}, but lib{_LIBRARIES[named]} is missing. Unset it. {SETUP}")
+        return named
+    # Without a GPU, EGL is the slower one.
+    has_gpu = Path("/dev/nvidiactl").exists() and find_library("EGL_nvidia")
+    for name in ("egl", "osmesa") if has_gpu else ("osmesa", "egl"):
+        if find_library(_LIBRARIES[name]):
+            return name
+    raise InputError(f"LIBERO draws with libOSMesa or libEGL, and both are missing. {SETUP}")
