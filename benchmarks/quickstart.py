@@ -12,6 +12,8 @@ import re
 from pathlib import Path
 from statistics import fmean
 
+from common import print_header, print_row
+
 import mmrl
 
 
@@ -26,8 +28,9 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for the run folders")
     options = parser.parse_args()
 
-    print("| Seed | Before | After | Gain (paired 95% interval) | Blind | Unparsable | Training | First digit only |")
-    print("| --- " * 8 + "|")
+    print_header(
+        "Seed", "Before", "After", "Gain (paired 95% interval)", "Blind", "Unparsable", "Training", "First digit only"
+    )
     for seed in options.seeds:
         run = mmrl.train("quickstart", {"run.seed": seed, "run.dir": options.runs / f"quickstart-seed{seed}"})
         before, after, gain = (run.summary[key] for key in ("eval_before", "eval_after", "gain"))
@@ -41,7 +44,7 @@ def main() -> None:
             f"{run.summary['seconds']:.0f} s",
             f"{first_digit_score(run.dir, 0):.1%} to {first_digit_score(run.dir, run.summary['steps']):.1%}",
         ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(*cells)
 
 
 if __name__ == "__main__":

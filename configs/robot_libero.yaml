@@ -6,7 +6,7 @@ model:
   tower_layers: 2
 data:
   train: builtin:seeds/train # fresh placements
-  eval: builtin:trials/50 # the standard ones
+  eval: builtin:trials/20 # the first of the 50 standard ones
   max_pixels: 16384
 env:
   name: libero

@@ -24,7 +24,8 @@ rewards: [success]
 algorithm:
   name: ppo
   ratio: chunk
-  critic_warmup: 3
+  critic_warmup: 10
+  value_clip: 1.0
 rollout:
   prompts_per_step: 64
   group_size: 1
@@ -32,7 +33,7 @@ rollout:
 train:
   steps: 200
   learning_rate: 5.0e-6
-  value_learning_rate: 3.0e-4
+  value_learning_rate: 1.0e-3
   minibatches: 4
   micro_batch_tokens: 8192
 eval:

@@ -9,7 +9,7 @@ data:
   cache_mb: 8192
 env:
   name: maniskill
-  options: {task: PickCube-v1, size: 256, dense: true}
+  options: {task: PickCube-v1, size: 256}
   batch: 128
 robot:
   head: gaussian
@@ -18,11 +18,11 @@ robot:
   width: 512
   gripper: binary
   expert_episodes: 200
-rewards: [{name: success, weight: 10}] # more than an episode's dense reward, or it would pay to wait
+rewards: [success]
 algorithm:
   name: ppo
   ratio: action
-  gamma: 0.8
+  gamma: 0.95
   value_clip: 1.0
   critic_warmup: 5
 stages:

@@ -107,6 +107,10 @@ class Command:
         return self.arguments[argument]
 
 
+Given: TypeAlias = "Command | str | Values"  # an action in the user's own pixels or units
+Script: TypeAlias = Sequence[Given]
+
+
 @dataclass(frozen=True, eq=False)
 class Action:
     """What the policy chose, and all that is needed to score it again.

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -78,3 +79,11 @@ def _describe(value: Any, depth: int) -> Any:
     attributes = getattr(getattr(value, "__self__", value), "__dict__", {})  # an object's, or a method's owner's
     method = getattr(value, "__func__", type(value).__call__)
     return _describe((method, tuple(sorted(attributes.items()))), depth - 1)
+
+
+def finite(value: Any) -> float | None:
+    """What a user's code returned, if it is one finite number."""
+    try:
+        return float(value) if hasattr(value, "__float__") and math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, or a huge integer
+        return None

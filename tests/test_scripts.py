@@ -219,6 +219,16 @@ def test_the_gui_agent_needs_no_rows_and_gets_a_browser(ready: Machine, override
     assert not ready.calls("pip install")
 
 
+@pytest.mark.parametrize("simulator", ["maniskill", "libero"])
+def test_a_robot_gets_its_simulator_and_takes_a_file_as_demonstrations(ready: Machine, simulator: str) -> None:
+    recipe = f"robot_{simulator}"
+    assert ready.run(f"scripts/{recipe}.sh", "run.seed=1").stdout.splitlines()[1:] == ["train", recipe, "run.seed=1"]
+    assert ready.calls("pip install")[0].endswith(f".[{simulator}]")
+    (ready.cwd / "demos.h5").touch()
+    words = ready.run(f"scripts/{recipe}.sh", "--gpu", "demos.h5").stdout.splitlines()[1:]
+    assert words == ["train", f"{recipe}_gpu", "data.demonstrations='demos.h5'"]
+
+
 @pytest.mark.parametrize(
     "command", [["scripts/image_qa.sh"], ["scripts/image_qa.sh", "absent.jsonl"], ["scripts/setup.sh", "x"]]
 )

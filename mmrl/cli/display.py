@@ -27,7 +27,11 @@ def run_report(folder: Path, summary: Result) -> str:
             _baseline_line(summary["baseline"]),
             "",
         ]
-    lines += [_verdict(summary), "", "Next:"]
+    lines.append(_verdict(summary))
+    if len(summary["stages"]) > 1 and (gain := summary["stages"][-1]["gain"]):
+        low, high = gain["interval"]
+        lines.append(f"The last stage's own part is {gain['score']:+.3f} ({low:+.3f} to {high:+.3f}).")
+    lines += ["", "Next:"]
     if summary["eval_after"]:
         lines.append(f"  {program} eval {run} eval.pass_k=4")
     lines.append(f"  {program} export {run} {shlex.quote(f'exports/{folder.name}')}")

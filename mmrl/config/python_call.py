@@ -31,7 +31,8 @@ def read_call(
     for split in ("train", "eval"):
         if f"data.{split}" in values:
             values[f"data.{split}"] = _source(values[f"data.{split}"], split, given)
-    return load_config(recipe, values), given
+    # A run's own recipe holds what was worked out for that run, which may not suit this one.
+    return load_config(recipe, values | {"robot.embodiment": None}), given
 
 
 def _reward(reward: Any, given: Given) -> Any:

@@ -24,7 +24,6 @@ _SOURCE_KEYS = ("data.train", "data.eval")
 _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 _TEXT_KEYS = ("data.system_prompt", "data.prompt_template")
 _MAPPING_KEYS = ("data.columns", "env.options")
-_EMBODIED_KEYS = ("robot.head", "robot.cameras", "robot.proprioception", "robot.gripper", "robot.statistics")
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
@@ -58,8 +57,6 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
         values = {key: value for key, value in values.items() if key not in _LENGTH_KEYS}
     if given.get("env.name", values.get("env.name")) != values.get("env.name"):
         values.pop("env.options", None)  # they were another environment's
-    if any(given.get(key, values.get(key)) != values.get(key) for key in _EMBODIED_KEYS):
-        values.pop("robot.embodiment", None)  # it was worked out from them
     for key in _MAPPING_KEYS:
         if isinstance(values.get(key), Mapping) and isinstance(given.get(key), Mapping):
             given[key] = {**values[key], **given[key]}

@@ -30,6 +30,7 @@ class Embodiment(Section):
     low: list[float]
     high: list[float]
     gripper_open: float | None = None
+    max_pixels: int | None = None
     reference: dict[str, Any] | None = None  # what the simulator showed and did when training began
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmrl.config.algorithm import PARTS
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import JINJA_SUFFIXES, build_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 
@@ -81,15 +81,20 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 
 def _robot_conflicts(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
+    algorithm, template = config.algorithm, config.data.prompt_template or ""
     for_text = {
         "rollout.top_p": config.rollout.top_p < 1,
         "algorithm.care": algorithm.care,
         "env.marks": config.env.marks,
         "data.system_prompt": config.data.system_prompt,
+        "data.prompt_template, with {prompt} or as a Jinja file,": "{prompt}" in template
+        or template.endswith(JINJA_SUFFIXES),
+        "algorithm rise": algorithm.sampling == "rise",
         f"algorithm.sft={algorithm.sft}": algorithm.sft not in ("none", "constant", "decay", "sasr"),
     }
     for key in filter(for_text.get, for_text):
         yield f"{key} is for a policy that writes text. Unset it."
+    if algorithm.entropy and config.robot.head == "flow_sde" and not config.robot.residual:
+        yield "algorithm.entropy does nothing with flow_sde, whose noise is fixed. Set robot.noise."
     if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
         yield "robot.residual keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."

@@ -79,7 +79,7 @@ def _load_trajectories(source: SourceConfig) -> Loaded:
     problems = [item for item in found if isinstance(item, Problem)]
     tasks = [replace(item, source=source.name or item.source) for item in found if isinstance(item, Task)]
     if template := source.prompt_template:  # for files that hold no instruction
-        tasks = [replace(t, prompt=Observation((Text(template.replace("{prompt}", t.prompt.text)),))) for t in tasks]
+        tasks = [replace(task, prompt=Observation((Text(template),))) for task in tasks]
     bad = sum(problem.level == "error" and problem.row is not None for problem in problems)
     return Loaded(with_unique_ids(tasks, Counter()), problems, len(tasks) + bad, [])
 

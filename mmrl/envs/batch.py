@@ -47,7 +47,10 @@ class BatchPool:
                     own.popitem()[1][1].set_exception(fault)
         else:
             for slot, reply in replies.items():
-                calls.pop(slot)[1].set_result(reply)
+                if isinstance(reply, str):
+                    calls.pop(slot)[1].set_exception(EnvFault(reply))
+                else:
+                    calls.pop(slot)[1].set_result(reply)
 
     def reclaim(self) -> None:
         self._workers.reclaim()

@@ -1,6 +1,5 @@
 """Runs beside an environment, in its process. It owns the resets, and checks all that comes back."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from mmrl.envs.observations import as_observation, observation_digest
 from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.commands import KIND, Actions
 from mmrl.types import Action, Command, Ending, Observation, Task
+from mmrl.user_code import finite
 
 _ENDINGS = (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)
 
@@ -123,6 +123,6 @@ def checked(outcome: Any, method: str = "step") -> Transition:
         raise InputError(f"{method} returned {outcome!r:.60}. Return mmrl.Transition(observation, reward, ending).")
     if outcome.ending is not None and outcome.ending not in _ENDINGS:
         raise InputError(f"{method} gave the ending {outcome.ending!r:.60}. Give None, {', '.join(_ENDINGS)}.")
-    if not (hasattr(outcome.reward, "__float__") and math.isfinite(outcome.reward)):
+    if finite(outcome.reward) is None:
         raise InputError(f"{method} gave the reward {outcome.reward!r:.60}. Give a finite number.")
     return outcome

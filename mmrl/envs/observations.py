@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 
 from mmrl.errors import InputError
+from mmrl.modalities.commands import encodable
 from mmrl.modalities.image import image_digest, load_image, png_bytes
 from mmrl.types import Camera, Image, Observation, Part, RobotState, Screenshot, Text, Values
 
@@ -22,7 +23,7 @@ def as_observation(seen: Any) -> Observation:
 
 def _part(part: Any) -> Part:
     if isinstance(part, str | Text):
-        return Text((part if isinstance(part, str) else part.text).encode(errors="replace").decode())
+        return Text(encodable(part if isinstance(part, str) else part.text))
     if isinstance(part, PIL.Image.Image | np.ndarray):
         return Image(_pixels(part))
     if isinstance(part, Screenshot):

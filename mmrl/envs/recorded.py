@@ -3,6 +3,7 @@
 import math
 
 from mmrl.envs.base import Env, Transition
+from mmrl.modalities.commands import holds
 from mmrl.modalities.image import image_size
 from mmrl.types import Action, Command, Ending, Observation, RecordedStep, Task
 
@@ -49,8 +50,7 @@ def _agrees(command: Command, step: RecordedStep) -> bool:
         if isinstance(wanted, str):
             return wanted.casefold().split() == (given or "").casefold().split()
         if given is not None and argument == "point" and recorded.target:
-            x1, y1, x2, y2 = recorded.target
-            return bool(x1 <= given[0] <= x2 and y1 <= given[1] <= y2)
+            return holds(recorded.target, given)
         return given is not None and math.dist(given, wanted) <= reach
 
     return all(map(same, recorded.arguments))

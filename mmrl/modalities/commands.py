@@ -86,7 +86,7 @@ def read_command(text: str, actions: Actions, screen: Screen) -> Command:
 
 def build_command(name: str, given: Mapping[str, Any], actions: Actions, screen: Screen) -> Command:
     if (name := _own_name(name, actions)) not in actions:
-        raise InvalidAction(f"There is no action {_sound(name):.40}. Choose from: {', '.join(actions)}.")
+        raise InvalidAction(f"There is no action {encodable(name):.40}. Choose from: {', '.join(actions)}.")
     given = {"point": [given["x"], given["y"]], **given} if {"x", "y"} <= given.keys() else given
     arguments = {}
     for argument, kind in actions[name].items():
@@ -142,7 +142,7 @@ def _value(argument: str, kind: str, value: Any, screen: Screen) -> Any:
         value = " ".join(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise InvalidAction(f"{argument} must be text.")
-    text = _sound(str(value))
+    text = encodable(str(value))
     if kind == "text":
         return text
     if kind == "keys":
@@ -153,7 +153,7 @@ def _value(argument: str, kind: str, value: Any, screen: Screen) -> Any:
     return choices[text.strip().lower()]
 
 
-def _sound(text: str) -> str:
+def encodable(text: str) -> str:
     """JSON can spell half of a surrogate pair, which no encoder accepts."""
     return text.encode(errors="replace").decode()
 
@@ -208,12 +208,12 @@ def _mark_at(point: Sequence[float], command: Command, screen: Screen | None) ->
     found = []
     for number, box in enumerate(screen.marks if screen and command.name != "drag" else (), start=1):
         x1, y1, x2, y2 = box
-        if _holds(box, point) and _holds(command.target or box, ((x1 + x2) / 2, (y1 + y2) / 2)):
+        if holds(box, point) and holds(command.target or box, ((x1 + x2) / 2, (y1 + y2) / 2)):
             found.append(((x2 - x1) * (y2 - y1), number))
     return min(found)[1] if found else None
 
 
-def _holds(box: Box, point: Sequence[float]) -> bool:
+def holds(box: Box, point: Sequence[float]) -> bool:
     return box[0] <= point[0] <= box[2] and box[1] <= point[1] <= box[3]
 
 

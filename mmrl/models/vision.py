@@ -60,8 +60,7 @@ class Vision:
         if self._tower_trained:
             features = self.family.connect(self._run_tower(self.pixels(media)), media)
         elif self._connector_trained:
-            states = self.cache.get(("tower", media.key), lambda: self._run_frozen_tower(media))
-            features = self.family.connect([tensor.to(self.device) for tensor in states], media)
+            features = self.family.connect(self._tower_states(media), media)
         else:
             (features,) = self.cache.get(
                 ("features", media.key), lambda: [self.family.connect(self._run_frozen_tower(media), media)]
@@ -73,10 +72,17 @@ class Vision:
             )
         return features.to(self.device)
 
-    def patches(self, media: Media) -> Tensor:
-        """The tower's own states [places, width]. The caller caches what it makes of them."""
-        outputs = self._run_tower(self.pixels(media)) if self._tower_trained else self._run_frozen_tower(media)
+    def patches(self, media: Media, cached: bool = True) -> Tensor:
+        """The tower's own states [places, width]. A caller that keeps what it makes of them needs none `cached`."""
+        if self._tower_trained:
+            outputs = self._run_tower(self.pixels(media))
+        else:
+            outputs = self._tower_states(media) if cached else self._run_frozen_tower(media)
         return self.family.patches(outputs[0], media)
+
+    def _tower_states(self, media: Media) -> list[Tensor]:
+        states = self.cache.get(("tower", media.key), lambda: self._run_frozen_tower(media))
+        return [tensor.to(self.device) for tensor in states]
 
     def _prepare(self, image: PIL.Image.Image) -> Prepared:
         with torch.device("cpu"):

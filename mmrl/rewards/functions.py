@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, TypeVar, overload
 from mmrl.errors import InputError
 from mmrl.rewards.conventions import BATCHED, Convention, choose_convention
 from mmrl.types import Episode, Task
+from mmrl.user_code import finite
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CONCURRENCY = 16  # calls of one async reward in flight at once
@@ -147,9 +147,9 @@ def _read(result: Any) -> Outcome:
     if result is None:
         return Score(None)
     if not isinstance(result, Mapping):
-        value = _finite(result)
+        value = finite(result)
         return Failure(f"it returned {result!r:.60}, not a finite number") if value is None else Score(value)
-    numbers = {str(name): value for name, part in result.items() if (value := _finite(part)) is not None}
+    numbers = {str(name): value for name, part in result.items() if (value := finite(part)) is not None}
     for key in _TOTAL_KEYS:
         if key in result:
             total = _read(result[key])
@@ -158,10 +158,3 @@ def _read(result: Any) -> Outcome:
     if not result or len(numbers) < len(result):
         return Failure(f"it returned {result!r:.100}, whose parts are not all finite numbers")
     return Score(sum(numbers.values()), numbers)
-
-
-def _finite(value: Any) -> float | None:
-    try:
-        return float(value) if hasattr(value, "__float__") and math.isfinite(value) else None
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, or a huge integer
-        return None

@@ -11,9 +11,7 @@ import numpy as np
 
 from mmrl.modalities.commands import write_command
 from mmrl.rewards.verifiers.baselines import points
-from mmrl.rollout.player import Script
-from mmrl.rollout.transcript import Given
-from mmrl.types import Command, Episode, Values
+from mmrl.types import Command, Episode, Given, Script, Values
 
 
 def script_of(episode: Episode) -> Script:

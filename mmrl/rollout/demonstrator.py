@@ -8,8 +8,8 @@ from mmrl.config.schema import Config
 from mmrl.data.values import structured
 from mmrl.modalities.coordinates import write_shapes
 from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.player import Player, Script
-from mmrl.types import Context, Ending, Episode, Step, Task
+from mmrl.rollout.player import Player
+from mmrl.types import Context, Ending, Episode, Script, Step, Task
 
 # A label shows no reasoning, so a style that wants some gets an empty block.
 _STYLES = {

@@ -11,7 +11,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits, with_demonstrations
 from mmrl.envs.host import Robot
-from mmrl.envs.robots.recording import record_expert
+from mmrl.envs.robots.recording import load_recorded, record_expert, save_recorded
 from mmrl.envs.robots.reference import Probe, compare_orientation, probe, warn_of_change
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError, suggest
@@ -24,19 +24,22 @@ from mmrl.seeds import sample
 from mmrl.types import Observation, Task, Text, Trajectory
 
 _LEAST_SPREAD = 0.1  # of the widest value of the state. One that the demonstrations hold still must not explode in RL
-_ANEW = ("noise", "residual", "flow_steps", "statistics", "recorded_cameras", "expert_episodes", "embodiment")
+_ANEW = ("recorded_cameras", "expert_episodes", "embodiment")  # keys that may differ from an export's
 
 
-def settle(config: Config, splits: Splits, worlds: Worlds, training: bool = True) -> tuple[Config, Splits]:
-    """The recipe with `robot.embodiment` filled in, and the tasks with their demonstrations. Others pass through."""
+def settle(config: Config, splits: Splits, worlds: Worlds, keep: Path | None = None) -> tuple[Config, Splits]:
+    """The recipe with `robot.embodiment` filled in, and the tasks with their demonstrations. Others pass through.
+
+    An expert's demonstrations are kept in the file `keep`, and read from it if it is there.
+    """
     robot, offered = config.robot, worlds.offer.robot
     _check_pairing(config, splits, offered)
-    if robot.head is None:
+    if robot.head is None or not (splits.train or splits.eval):
         return config, splits
     live = [task for task in [*splits.train, *splits.eval] if task.env == "live"]
     seen = probe(worlds, live[0]) if live else None
-    if training:
-        splits = _with_expert(with_demonstrations(splits, config), config, worlds)
+    if splits.train:
+        splits = _with_expert(with_demonstrations(splits, config), config, worlds, keep)
     embodiment = robot.embodiment or _from_export(config)
     cameras = embodiment.cameras if embodiment else _cameras(robot, seen, [*splits.train, *splits.imitated])
     train, imitated = ([_fitted(t, robot, cameras, seen) for t in own] for own in (splits.train, splits.imitated))
@@ -64,21 +67,36 @@ def _check_pairing(config: Config, splits: Splits, offered: Robot | None) -> Non
             raise InputError(f"{task.name}: robot.head needs a robot. Set env, or give a robot's demonstrations.")
 
 
-def _with_expert(splits: Splits, config: Config, worlds: Worlds) -> Splits:
+def _with_expert(splits: Splits, config: Config, worlds: Worlds, keep: Path | None) -> Splits:
     needed = any(plan.config.algorithm.needs_demonstrations for plan in plan_stages(config))
+    if splits.imitated and not needed:
+        log.warning("No stage imitates data.demonstrations. Add one of sft, or set algorithm.sft=constant.")
     if not needed or any(task.trajectory for task in [*splits.train, *splits.imitated]):
         return splits
     tasks = sample(splits.train, config.robot.expert_episodes, "expert", config.run.seed)
-    return replace(splits, imitated=record_expert(worlds, tasks, config.robot.chunk))
+    if keep and keep.exists():
+        return replace(splits, imitated=load_recorded(keep, tasks))
+    shown = record_expert(worlds, tasks, config.robot.chunk)
+    if keep:
+        save_recorded(keep, shown)
+    return replace(splits, imitated=shown)
 
 
 def _from_export(config: Config) -> Embodiment | None:
     if (exported := read_robot(Path(config.model.name))) is None:
         return None
-    for key in type(exported).model_fields:
-        was, now = getattr(exported, key), getattr(config.robot, key)
-        if was != now and key not in _ANEW and not (key == "cameras" and now in (None, exported.settled.cameras)):
-            raise InputError(f"model.name was trained with robot.{key}={was}, and this recipe has {now}. Set it back.")
+    robot, embodiment = config.robot, exported.settled
+    inherited = {"cameras": embodiment.cameras, "statistics": "auto", "residual": exported.residual or robot.residual}
+    pairs = {
+        f"robot.{key}": (getattr(exported, key), getattr(robot, key))
+        for key in type(robot).model_fields
+        if key not in _ANEW
+        and getattr(robot, key) != inherited.get(key, ...)
+        and (key, robot.cameras) != ("cameras", None)
+    }
+    for key, (was, now) in (pairs | {"data.max_pixels": (embodiment.max_pixels, config.data.max_pixels)}).items():
+        if was != now:
+            raise InputError(f"model.name was trained with {key}={was}, and this recipe has {now}. Set it back.")
     return exported.embodiment
 
 
@@ -122,7 +140,9 @@ def _embodiment(
         low, high = np.quantile(np.concatenate([own.moves for own in shown.values()]), [0, 1], axis=0).tolist()
     unscaled = Scale(centre=[], radius=[])
     draft = Embodiment(cameras=cameras, state_size=size, state=unscaled, actions=unscaled, low=low, high=high)
-    draft = draft.model_copy(update={"gripper_open": opened, "reference": seen and seen.reference})
+    draft = draft.model_copy(
+        update={"gripper_open": opened, "max_pixels": config.data.max_pixels, "reference": seen and seen.reference}
+    )
     state, actions = _scales(config, draft, list(shown.values()))
     return draft.model_copy(update={"state": state, "actions": actions})
 
@@ -167,6 +187,11 @@ def _check_fit(embodiment: Embodiment, offered: Robot | None, shown: dict[Task, 
     _check_sizes(embodiment.state_size, len(embodiment.low), shown)
     if offered and len(offered.low) != len(embodiment.low):
         raise InputError(f"The policy's moves have {len(embodiment.low)} values, and this robot's {len(offered.low)}.")
+    for task, own in shown.items():
+        if len(frozen := np.flatnonzero((np.ptp(own.moves, axis=0) > 0) & (np.array(embodiment.actions.radius) == 0))):
+            raise InputError(
+                f"{task.name} changes value {frozen[0]} of a move, which this policy's statistics hold fixed."
+            )
     if offered and embodiment.gripper_open not in (None, offered.gripper_open):
         raise InputError(f"The policy opens a gripper with {embodiment.gripper_open:g}, and this robot does not.")
 
@@ -176,6 +201,15 @@ def _warn(
 ) -> None:
     for doubt in offered.doubts if offered else ():
         log.warning(doubt)
+    embodiment = robot.settled
+    if fixed := [str(index) for index, radius in enumerate(embodiment.actions.radius) if radius == 0]:
+        log.info(f"The policy holds the value {', '.join(fixed)} of each move fixed, as its demonstrations did.")
+    if (
+        offered
+        and embodiment.reference
+        and not np.allclose([offered.low, offered.high], [embodiment.low, embodiment.high])
+    ):
+        log.warning("This robot's moves have other bounds than the policy was trained with. Check its control mode.")
     if "language" not in robot.reads and len({task.prompt.text for task in [*shown, *tasks]} - {""}) > 1:
         log.warning("The tasks have different instructions, and with robot.reads=[tower] the policy reads none.")
     if not (offered and seen and shown):

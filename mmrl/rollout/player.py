@@ -18,14 +18,12 @@ from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.log import log
 from mmrl.models.encoder import Encoder
 from mmrl.rollout.robot_transcript import open_interface
-from mmrl.rollout.transcript import Given, Transcript
-from mmrl.types import Action, Context, Ending, Episode, Step, Task
+from mmrl.rollout.transcript import Transcript
+from mmrl.types import Action, Context, Ending, Episode, Given, Script, Step, Task
 
 RESETS = 3  # tries, since nothing is lost while no action has been taken
 SOLVED_AT_RESET = "it already succeeds at reset, so any action would be paid. Correct its set-up or its success check."
 UNEQUAL_STARTS = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
-
-Script = Sequence[Given]
 
 
 @dataclass(eq=False)

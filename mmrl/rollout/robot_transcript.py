@@ -11,8 +11,8 @@ from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.commands import Actions
 from mmrl.modalities.robot import as_seen, normalised, proprioception, state_of, to_chunk, to_controls
 from mmrl.models.encoder import Encoder
-from mmrl.rollout.transcript import Given, Interface, Transcript
-from mmrl.types import Action, Camera, Context, Observation, RobotState, Step, Task, Text
+from mmrl.rollout.transcript import Interface, Transcript
+from mmrl.types import Action, Camera, Context, Given, Observation, RobotState, Step, Task, Text
 
 
 def open_interface(encoder: Encoder, config: Config, actions: Actions) -> Interface:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
 
 from mmrl.config.schema import EnvConfig
 from mmrl.errors import InputError, InvalidAction
@@ -12,9 +11,8 @@ from mmrl.modalities.commands import Actions, Screen, build_command, describe_ac
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
 from mmrl.models.encoder import Encoder
-from mmrl.types import Action, Command, Context, Observation, Part, Step, Task, Text, Values
+from mmrl.types import Action, Command, Context, Given, Observation, Part, Step, Task, Text
 
-Given: TypeAlias = "Command | str | Values"  # an action in the user's own pixels or units
 JUNK = "I do not know."  # as an untrained model would write
 
 

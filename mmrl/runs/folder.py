@@ -27,6 +27,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.manifest_file = path / "run.json"
         self.metrics_file = path / "metrics.jsonl"
+        self.demonstrations_file = path / "demonstrations.safetensors"
         self.summary_file = path / "summary.json"
 
     @classmethod
@@ -56,8 +57,9 @@ class RunFolder:
             lock.release()
 
     def _is_unused(self) -> bool:
-        """Evaluating a recipe's untrained model leaves `evals` here before any training."""
-        return self.path.is_dir() and all(p.name == "evals" or p.name[0] == "." for p in self.path.iterdir())
+        """Evaluating a recipe's untrained model, or a start that fails, may leave these here before any training."""
+        early = ("evals", self.demonstrations_file.name)
+        return self.path.is_dir() and all(p.name in early or p.name[0] == "." for p in self.path.iterdir())
 
     # Settings
 

@@ -44,8 +44,6 @@ _MEANINGS = {
 
 def as_settled(folder: RunFolder, config: Config) -> Config:
     """With what the run worked out when it started, which its weights now depend on."""
-    if config.robot.head is None or config.robot.embodiment:
-        return config
     robot = config.robot.model_copy(update={"embodiment": folder.config().robot.embodiment})
     return config.model_copy(update={"robot": robot})
 

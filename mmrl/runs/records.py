@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmrl.rollout.player import Script
-from mmrl.rollout.transcript import Given
-from mmrl.types import Command, Episode, Group, Step, Task
+from mmrl.types import Command, Episode, Given, Group, Script, Step, Task
 
 
 def describe_task(task: Task) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import av
 import PIL.Image
 
 from mmrl.modalities.image import load_image
@@ -35,6 +34,8 @@ def save_video(episode: Episode, path: Path) -> bool:
 
 def _encode(frames: Sequence[PIL.Image.Image], path: Path) -> None:
     """As H.264 with even sides, which browsers play."""
+    import av  # which is slow to import, and which most commands never need
+
     width, height = (max(sides) + max(sides) % 2 for sides in zip(*(frame.size for frame in frames), strict=True))
     with av.open(str(path), "w", format="mp4") as container:
         stream = container.add_stream("h264", FRAMES_A_SECOND, {"crf": "18", "threads": "1"})

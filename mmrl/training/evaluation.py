@@ -21,7 +21,7 @@ from mmrl.rollout.blind import blind_script, describe_script, script_of
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.embodiment import settle
-from mmrl.rollout.player import Player, Script
+from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs import files
 from mmrl.runs.records import describe_episode, describe_task, saved_script
@@ -30,7 +30,7 @@ from mmrl.seeds import derive_seed
 from mmrl.training.metrics import episode_metrics, mean_scores, scores_by_source
 from mmrl.training.preflight.screening import screen
 from mmrl.training.statistics import interval, pass_at_k, student_interval
-from mmrl.types import Group, Task
+from mmrl.types import Group, Script, Task
 
 PREDICTIONS = "predictions.jsonl"
 
@@ -83,7 +83,7 @@ def evaluate_alone(
 ) -> dict[str, Any]:
     """An evaluation outside training, which makes the checks that training would have made."""
     with Worlds(config.env) as worlds:
-        config, _ = settle(config, Splits([], list(tasks)), worlds, training=False)
+        config, _ = settle(config, Splits([], list(tasks)), worlds)
         policy = load(config)
         player = Player(policy.encoder, worlds, config)
         usable = screen(tasks, scorer, player, config)

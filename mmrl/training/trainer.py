@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -53,7 +54,9 @@ def train(
 def _train(
     folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, fingerprints: Mapping[str, str], worlds: Worlds
 ) -> dict[str, Any]:
-    config, splits = settle(config, splits, worlds)
+    if not folder.has_trained():
+        files.remove(folder.demonstrations_file)  # the settings may have changed
+    config, splits = settle(config, splits, worlds, folder.demonstrations_file)
     # With no weights, so that a wrong row is reported before any download.
     player = Player(Encoder.without_weights(config), worlds, config)
     usable = screen(splits.train, scorer, player, config)
@@ -137,6 +140,12 @@ def _summarise(folder: RunFolder, driver: Driver, held_out: list[Task], policy: 
     history, results, steps = folder.metrics(), folder.evaluations(), policy.version
     useful = [metrics["useful_groups"] for metrics in history if metrics["useful_groups"] is not None]
     baseline = blind_baseline(driver.player, driver.scorer, held_out, folder.eval_dir(steps)) if held_out else None
+
+    def gain(before: int, after: int) -> dict[str, Any] | None:
+        return (
+            paired_gain(folder.eval_dir(before), folder.eval_dir(after)) if {before, after} <= results.keys() else None
+        )
+
     summary = {
         "steps": steps,
         "seconds": sum(metrics["seconds"] for metrics in history),
@@ -145,10 +154,10 @@ def _summarise(folder: RunFolder, driver: Driver, held_out: list[Task], policy: 
         "eval_before": results.get(0),
         "eval_after": results.get(steps),
         "baseline": baseline,
-        "gain": paired_gain(folder.eval_dir(0), folder.eval_dir(steps)) if held_out else None,
+        "gain": gain(0, steps),
         "stages": [
-            {"last_step": last, "eval_after": results.get(last)}
-            for last in {metrics["stage"]: metrics["step"] for metrics in history}.values()
+            {"last_step": last, "eval_after": results.get(last), "gain": gain(before, last)}
+            for before, last in pairwise([0, *{metrics["stage"]: metrics["step"] for metrics in history}.values()])
         ],
         "best_step": folder.best_step(),
         "images_encoded": policy.vision.images_encoded,

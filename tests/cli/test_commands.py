@@ -55,6 +55,10 @@ def test_help_and_rule_based_scoring_import_no_torch(tmp_path):
     program = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('mmrl', run_name='__main__')"
     assert "quickstart" in subprocess.check_output([sys.executable, "-c", program, "--help"], text=True)
     assert '"score": 0.5' in subprocess.check_output([sys.executable, "-c", program, "score", rows], text=True)
+    mistaken = subprocess.run(
+        [sys.executable, "-c", program, "train", "image_qa", "train.stepz=1"], capture_output=True
+    )
+    assert mistaken.returncode == 2
 
 
 def test_the_public_api_resolves():

@@ -196,3 +196,11 @@ def test_a_pretrained_policy_scores_what_it_samples_and_trains_both_its_halves(p
 def test_a_pretrained_policy_refuses_what_it_cannot_do(pi, head, settings, cause):
     with pytest.raises(InputError, match=cause):
         robot_policy(pi("pi05"), head, **settings)
+
+
+@pytest.mark.parametrize(("kind", "expert"), [("pi0", "full"), ("pi05", "full"), ("pi05", "lora"), (None, "full")])
+def test_sampling_and_training_agree_in_bfloat16(pi, tiny, kind, expert):
+    policy = robot_policy(pi(kind) if kind else tiny(), "flow_sde", model__dtype="bfloat16", model__expert=expert)
+    steps = sampled(policy)
+    assert gap(policy, steps) < 0.1
+    policy.log_probs(steps).sum().backward()

@@ -48,8 +48,13 @@ class Slider(mmrl.RobotEnv):
 
 
 class Crashing(Reach):
+    def start_slot(self, slot, task):
+        if task.seed == 13 and "CRASH_ONCE" not in os.environ:
+            raise mmrl.InputError("there is no such scene.")
+        super().start_slot(slot, task)
+
     def move_slots(self, moves):
-        if (mark := Path(os.environ["CRASH_ONCE"])).exists():
+        if (mark := Path(os.environ.get("CRASH_ONCE", "absent"))).exists():
             mark.unlink()
             os._exit(3)
         return super().move_slots(moves)

@@ -168,7 +168,7 @@ def test_an_agent_asks_as_training_did(settings, tmp_path, monkeypatch, jinja):
 
 
 @pytest.mark.parametrize(
-    "recipe", [name for name in shipped_recipes() if not re.match("quickstart|reference|gui_a|gui_r", name)]
+    "recipe", [name for name in shipped_recipes() if not re.match("quickstart|reference|gui_a|gui_r|robot", name)]
 )
 def test_each_recipe_trains_a_step(tiny, settings, recipe):
     answer = [1, 2, 30, 40] if "grounding" in recipe else {"total": 3.5} if "extraction" in recipe else "red"

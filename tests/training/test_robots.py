@@ -1,9 +1,11 @@
 """Whole runs of a tiny robot policy."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import av
@@ -15,8 +17,9 @@ from safetensors.torch import load_file
 
 import mmrl
 from mmrl.config.recipes import load_config
+from mmrl.envs.loading import host_env
 from mmrl.errors import InputError
-from tests.support.playing import ROOT
+from tests.support.playing import ROOT, live
 from tests.support.robots import CORNERS, HEADS, corners, robot_named
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
@@ -138,11 +141,12 @@ def test_a_batched_simulator_that_dies_loses_only_the_episodes_in_it(reach, tmp_
     ],
     ids=["flow", "bins"],
 )
-def test_a_run_resumes_bit_for_bit(reach, settings):
+def test_a_run_resumes_bit_for_bit(reach, settings, monkeypatch):
     own = reach | settings | {"checkpoint.every": 3}
     expected = outcome(run := train(own).dir)
     assert max(step["sampler_gap"] or 0 for step in metrics(run)) < 1e-4
     shutil.rmtree(run / "checkpoints/step_000004")
+    monkeypatch.setattr("mmrl.envs.robots.host.RobotHost.record", None)  # the expert's episodes were kept
     assert outcome(train(own).dir) == expected
 
 
@@ -157,6 +161,19 @@ def test_a_critic_warms_up_and_a_residual_learns_beside_a_policy_that_stands_sti
     run = train(reach | VLA | settings).dir
     before, after = weights_at(run, 2), weights_at(run, 4)
     assert {name.startswith(trained) for name in after if not torch.equal(before[name], after[name])} == {True}
+
+
+@pytest.mark.slow
+def test_a_bad_row_costs_a_batched_simulators_other_episodes_nothing(reach):
+    own = {"env": robot_named("Crashing"), "env.workers": 1, "env.batch": 4, "stages": [{}]}
+    report = mmrl.check("robot_reach", reach | own | {"data.train": [{"seed": 0}, {"seed": 13}, {"seed": 2}]})
+    assert [problem["row"] for problem in report["problems"]] == [2]
+
+
+def test_a_runs_recipe_starts_another_run_with_statistics_of_its_own(slider, tmp_path):
+    first = train(slider | {"data.train": "builtin:seeds/train"}).dir / "config.yaml"
+    second = mmrl.train(first, {"run.dir": tmp_path / "second", "robot.statistics": "bounds"}).dir / "config.yaml"
+    assert [load_config(own).robot.settled.actions.radius for own in (first, second)] == [[0.5, 0], [2, 1]]
 
 
 # Conventions
@@ -224,6 +241,43 @@ def test_a_simulator_that_has_changed_since_training_is_noticed(slider, cli, mon
     assert warning in cli("eval", run).err
 
 
+# Real simulators
+
+
+def leftward(episode):
+    return float(episode.steps[0].action.chunk[0, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("simulator", ["maniskill", "libero"])
+def test_a_real_simulator_is_cloned_played_and_trained_on(reach, monkeypatch, simulator):
+    if not find_spec({"maniskill": "mani_skill"}.get(simulator, simulator)) and os.environ.get("CI") != "true":
+        pytest.skip(f"needs scripts/setup.sh {simulator}")
+    if simulator == "libero":
+        monkeypatch.setenv("MMRL_LIBERO_ASSETS", str(shared_data("../libero-assets")))
+    own = {key: value for key, value in reach.items() if not key.startswith("env.")}
+    own |= {
+        "env.options.size": 32,
+        "env.workers": 1,
+        "env.max_steps": 2,
+        "env.deadline": 300,
+        "env.start_deadline": 300,
+    }
+    own |= {"robot.expert_episodes": 1, "algorithm.horizons": [2], "rollout.group_size": 2, "train.minibatches": 1}
+    own |= {"rollout.prompts_per_step": 1, "data.train": [{"seed": 0}], "train.steps": 3}
+    run = mmrl.train(f"robot_{simulator}", own, rewards=["success", leftward]).dir
+    *cloned, played = metrics(run)
+    assert all(step["sft_loss"] > 0 for step in cloned)
+    assert (played["lost_episodes"], played["episode_steps"]) == (0, 2)
+    assert played["sampler_gap"] < 1e-4 < played["grad_norm"]
+    assert np.array(PIL.Image.open(run / "played.png")).std() > 10
+
+
+def test_the_example_robots_expert_solves_it():
+    host = host_env(f"{ROOT}/envs/pendulum.py:Pendulum", {})
+    assert all(host.record(live(seed=seed), 4) for seed in range(10))
+
+
 # Demonstrations from files
 
 
@@ -261,11 +315,12 @@ def test_demonstrations_that_do_not_fit_the_robot_are_named(slider, cli, tmp_pat
 
 
 def test_a_real_data_set_is_cloned_with_no_simulator(reach):
-    own = {"env": None, "data.train": str(shared_data("lerobot_gr1_picknplace")), "robot.chunk": 100, "stages": [{}]}
-    settings = {key: value for key, value in reach.items() if key != "env.options"} | own | {"train.steps": 2}
+    own = {key: value for key, value in reach.items() if key.startswith(("model.", "run.", "data.max"))}
+    own |= {"data.train": str(shared_data("lerobot_gr1_picknplace")), "robot.chunk": 100, "train.steps": 2}
     with pytest.raises(InputError, match="cannot be played"):
-        train(settings)
-    run = train(settings | {"algorithm": "sft"}).dir
+        mmrl.train("robot_cloning", own | {"algorithm": "grpo"})
+    assert mmrl.check("robot_cloning", own, rollouts=True)["usable"] == 5
+    run = mmrl.train("robot_cloning", own).dir
     assert all(step["sft_loss"] > 0 for step in metrics(run))
     embodiment = load_config(run / "config.yaml").robot.settled
     assert (embodiment.cameras, len(embodiment.low)) == (["ego_view"], 44)
@@ -317,6 +372,7 @@ def test_other_pretrained_policies_are_refused_by_name(reach, tmp_path, config, 
         ({"rollout.top_p": 0.9}, "writes text"),
         ({"algorithm.sft": "ahpo"}, "writes text"),
         ({"robot.residual": 0.1, "algorithm": "rl_co"}, "frozen in RL"),
+        ({"data.prompt_template": "Please {prompt}"}, "writes text|no row has"),
         ({"robot.flow_steps": 9}, "does nothing"),
         ({"env": f"{ROOT}/envs/lamps.py:Lamps", "env.options": {}}, "no subclass of mmrl.RobotEnv"),
         ({"env.options": {"time_limit": 1}}, "expert solved none"),

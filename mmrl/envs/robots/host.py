@@ -40,17 +40,24 @@ class RobotHost(Host):
     def reset(self, task: Task, hinting: bool) -> Reply:
         self._end()
         self._playing = True
-        return self.reset_slots({0: (task, hinting)})[0]
+        if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], str):
+            raise InputError(reply)
+        return reply
 
     def step(self, action: Action, last: bool) -> Reply:
         if (reply := self.step_slots({0: (action, last)})[0]).ending:
             self._end()
         return reply
 
-    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, Reply]:
-        replies = {}
+    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, Reply | str]:
+        """A task that the simulator refuses gets the reason, and costs the others nothing."""
+        replies: dict[int, Reply | str] = {}
         for slot, (task, _) in calls.items():
-            self._env.start_slot(slot, task)
+            try:
+                self._env.start_slot(slot, task)
+            except InputError as error:
+                replies[slot] = str(error)
+                continue
             self._moves_left[slot] = self._env.time_limit
             if self._env.solved():
                 replies[slot] = Reply(None, ending=Ending.SUCCESS)

@@ -1,14 +1,23 @@
 """Has a simulator's scripted expert make demonstrations."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from mmrl.envs.pool import EnvFault
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.types import Observation, Task, Text
+from mmrl.types import Observation, Task, Text, Trajectory
+
+_PREFIX = "shown-"
 
 
 def record_expert(worlds: Worlds, tasks: Sequence[Task], every: int) -> list[Task]:
@@ -27,14 +36,45 @@ def record_expert(worlds: Worlds, tasks: Sequence[Task], every: int) -> list[Tas
                 except EnvFault as fault:
                     recorded, cause = None, str(fault).rstrip(".")
                 if recorded:
-                    prompt = Observation((Text(task.prompt.text or recorded[0]),))
-                    shown.append(
-                        replace(task, id=f"shown-{task.id}", prompt=prompt, env="shown", trajectory=recorded[1])
-                    )
+                    shown.append(_shown(task, *recorded))
     finally:
         pool.reclaim()
     if not shown:
         raise InputError(f"The expert solved none of {len(tasks)} tasks: {cause}. Name a file in data.demonstrations.")
     if len(shown) < len(tasks):
         log.warning(f"The expert solved {len(shown)} of the {len(tasks)} tasks. The others are left out: {cause}.")
+    return shown
+
+
+def _shown(task: Task, instruction: str, trajectory: Trajectory) -> Task:
+    prompt = Observation((Text(task.prompt.text or instruction),))
+    return replace(task, id=_PREFIX + task.id, prompt=prompt, env="shown", trajectory=trajectory)
+
+
+def save_recorded(file: Path, tasks: Sequence[Task]) -> None:
+    """So that a resumed run imitates the very same episodes, and need not wait for them."""
+    arrays: dict[str, Any] = {}
+    index = {}
+    for task, own in ((task, task.trajectory) for task in tasks if task.trajectory):
+        index[task.id] = task.prompt.text, own.every, list(own.cameras)
+        arrays |= {f"{task.id}/moves": own.moves, f"{task.id}/states": own.states}
+        for name, frames in own.cameras.items():
+            for number, frame in enumerate(frames):
+                assert isinstance(frame, bytes)
+                arrays[f"{task.id}/{name}/{number}"] = np.frombuffer(frame, np.uint8)
+    save_file(arrays, file, {"index": json.dumps(index)})
+
+
+def load_recorded(file: Path, tasks: Sequence[Task]) -> list[Task]:
+    shown = []
+    try:
+        with safe_open(file, "numpy") as saved:
+            index, read = json.loads(saved.metadata()["index"]), saved.get_tensor
+            for task in (task for task in tasks if _PREFIX + task.id in index):
+                instruction, every, names = index[key := _PREFIX + task.id]
+                states = read(f"{key}/states")
+                cameras = {name: [read(f"{key}/{name}/{n}").tobytes() for n in range(len(states))] for name in names}
+                shown.append(_shown(task, instruction, Trajectory(read(f"{key}/moves"), states, cameras, every)))
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} is damaged ({error}). Delete it to have the expert recorded again.") from None
     return shown

@@ -115,9 +115,11 @@ class RobotPolicy(Policy):
     def cost(self, steps: Sequence[Step]) -> int:
         if self._reader.is_cached:
             return len(steps)
-        # The expert has a copy of the prompt's keys and values for each step.
-        contexts = [step.context for step in steps] if self.family.expert else {step.context for step in steps}
-        return sum(len(context.tokens) for context in contexts)
+        if not self.family.expert:
+            return sum(len(context.tokens) for context in {step.context for step in steps})
+        # Each pass of the expert has its own copy of the prompt's keys and values.
+        passes = self._robot.flow_steps if self._robot.head == "flow_noise" else 1
+        return passes * sum(len(step.context.tokens) for step in steps)
 
     def sample_with(self, settings: RolloutConfig) -> None:
         self._temperature = settings.temperature

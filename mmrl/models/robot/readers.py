@@ -71,7 +71,7 @@ class StateReader:
         blocks: list[list[Tensor]] = [[] for _ in contexts]
         if "tower" in self._robot.reads:
             for own, context in zip(blocks, contexts, strict=True):
-                own += [self._pooled(policy.vision.patches(media), media) for media in context.media]
+                own += [self._pooled(policy.vision.patches(m, not self.is_cached), m) for m in context.media]
         if "language" in self._robot.reads:
             for own, context, states in zip(blocks, contexts, policy.path.context_states(contexts), strict=True):
                 own += [*(self._pooled(states[list(m.slots)], m) for m in context.media), states[-1].float()]
@@ -114,14 +114,18 @@ class PiReader:
             use_cache=True,
         )
 
+        # An expert that is trained whole runs in float32: rounding would use up much of a chunk's clip range.
+        dtype = policy.model.model.dit.layers[0].mlp.up_proj.weight.dtype
+
         def expert(rows: Tensor) -> Velocity:
-            layers = [(layer.keys[rows], layer.values[rows]) for layer in prompt.cache.layers]
+            layers = [(own.keys[rows].to(dtype), own.values[rows].to(dtype)) for own in prompt.cache.layers]
             inputs = {"attention_mask": mask[rows]}
             if self._state_size:
                 inputs["state"] = functional.pad(state[rows], (0, self._state_size - state.shape[1]))
 
             def velocity(noisy: Tensor, times: Tensor) -> Tensor:
-                with policy.autocast():  # the expert appends to its cache, so each call gets a new one
+                # The expert appends to its cache, so each call gets a new one.
+                with torch.autocast(device.type, torch.bfloat16, enabled=dtype != torch.float32):
                     found: Tensor = policy.model(
                         noise=noisy, timestep=times, cache=DynamicCache(layers), **inputs
                     ).logits

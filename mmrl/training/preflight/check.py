@@ -30,6 +30,8 @@ _HIGH_BASELINE = 0.9
 
 def check(config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
     """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
+    if not splits["train"].tasks:  # then their problems are all that there is to say
+        splits = {"train": splits["train"]}
     with Worlds(config.env) as worlds:
         config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), worlds)
         splits = {**splits, "train": replace(splits["train"], tasks=settled.train)}
@@ -72,7 +74,8 @@ def _check(
         if baseline and baseline["score"] > _HIGH_BASELINE:
             message = f"Always answering {baseline['response']!r:.60} scores {baseline['score']:.2f}."
             problems.append(Problem(f"{message} The model can learn to ignore its input: vary the answers.", "warning"))
-        if rollouts and not any(problem.level == "error" for problem in reward_problems):
+        playable = all(task.env != "shown" for task in train)
+        if rollouts and playable and not any(problem.level == "error" for problem in reward_problems):
             trial, advice = try_rollouts(config, scorer, found["train"], player.worlds)
             problems += advice
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}

@@ -49,7 +49,7 @@ def try_rollouts(
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
     started = time.perf_counter()
-    groups = driver.play(tasks, rollout.group_size, seed, progress=0.0)
+    groups = driver.play(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=()))
     seconds = time.perf_counter() - started
     can_blank = any(task.images for task in tasks) and all(task.env == "question" for task in tasks)
     blind = driver.play(list(map(_blanked, tasks)), rollout.group_size, seed, progress=0.0) if can_blank else []
@@ -58,6 +58,8 @@ def try_rollouts(
     Learner(policy, plain, steps).update(Objective(plain).prepare(groups))
     seconds = (seconds + time.perf_counter() - started) * rollout.prompts_per_step / len(tasks)
 
+    plans = plan_stages(config)
+    imitating = sum(plan.steps or 0 for plan in plans if plan.config.algorithm.sampling == "demonstrations")
     episodes = _episodes(groups)
     result = {
         "tasks": len(tasks),
@@ -68,7 +70,7 @@ def try_rollouts(
         "cut_off": fmean(episode.cut_off for episode in episodes),
         "unparsable": fmean(e.unparsable or any(step.invalid for step in e.steps) for e in episodes),
         "seconds_per_step": seconds,
-        "expected_seconds": seconds * steps,
+        "expected_seconds": seconds * max(1, steps - imitating),
         "peak_bytes": _peak_bytes(policy.device),
         "examples": [
             {"row": e.task.name, "response": e.response, "answer": e.task.answer, "score": e.score}

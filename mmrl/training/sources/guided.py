@@ -1,6 +1,5 @@
 """Sources that add demonstrations to RL, for as long as they are needed."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
@@ -12,6 +11,7 @@ from mmrl.training.learner import UpdateStats
 from mmrl.training.sources.base import Source, Wrapper
 from mmrl.training.sources.offline import Demonstrations
 from mmrl.types import Group, Observation, Task, Text
+from mmrl.user_code import finite
 
 HINT = "\nA solution begins like this:\n"
 
@@ -46,9 +46,9 @@ class Gated(Wrapper):
         return [self.supplies.demonstrate(g, w) if w else g for g, w in zip(groups, weights, strict=True)]
 
     def _weight(self, group: Group) -> float:
-        if not (hasattr(weight := self._gate(group), "__float__") and 0 <= weight < math.inf):
-            raise RunError(f"algorithm.sft gave {weight!r:.60} for {group.task.name}. It must give a number from 0 up.")
-        return float(weight)
+        if (weight := finite(given := self._gate(group))) is None or weight < 0:
+            raise RunError(f"algorithm.sft gave {given!r:.60} for {group.task.name}. It must give a number from 0 up.")
+        return weight
 
 
 class Sasr(Wrapper):

@@ -60,10 +60,11 @@ class SelfImitation(Wrapper):
         due = waiting and (len(waiting) >= self.settings.self_imitation or supplies.step - waiting[0][3] >= self.OLDEST)
         self.memory["samples"] = fresh if due else [*waiting, *fresh]
         terms = [term for term in batch.terms if term.name == "policy_loss"]
+        usual = median(means or [0])
         replayed = [
-            Sample(supplies.by_id[task], step, "replayed", advantage=reward - median(means))
+            Sample(supplies.by_id[task], step, "replayed", advantage=reward - usual)
             for task, step, reward, _ in (waiting if due else [])
-            if reward > median(means)
+            if reward > usual
         ]
         if not (replayed and terms):
             return batch
