@@ -64,7 +64,7 @@ def proprioception(states: Values, robot: RobotConfig) -> Values:
 
 def normalised(values: Values, scale: Scale) -> Values:
     radius, centred = np.array(scale.radius), values - np.array(scale.centre)
-    return np.divide(centred, radius, out=np.zeros_like(centred), where=radius > 0).astype(np.float32)
+    return np.asarray(np.divide(centred, radius, out=np.zeros_like(centred), where=radius > 0), np.float32)
 
 
 def between(low: Any, high: Any) -> Scale:

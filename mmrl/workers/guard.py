@@ -8,9 +8,12 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
+
+_CPU_SHARE = 0.004
 
 
 def kill_tree(leader: int, known: Set[int] = frozenset()) -> None:
@@ -40,8 +43,13 @@ def _has_ended(pid: int) -> bool:
 def _watch(leader: int) -> None:
     """A worker that crashes hands its descendants to init, so they are noted while it lives."""
     known: set[int] = set()
+    due = 0.0
     while not select.select([sys.stdin], [], [], 0.5)[0]:
-        groups = _groups(leader)
+        groups = known
+        if time.monotonic() >= due:
+            # A browser has hundreds of threads to look through, and the trainer needs the cores.
+            started, groups = time.process_time(), _groups(leader)
+            due = time.monotonic() + (time.process_time() - started) / _CPU_SHARE
         if _has_ended(leader):
             break
         known = groups

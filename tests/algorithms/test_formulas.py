@@ -84,6 +84,8 @@ def test_gae():
     assert [sample.target for sample in samples] == close([0.882, 1])
     assert [sample.advantage for sample in samples] == close([-0.7071, 0.7071])
     episode.last_observation = Observation(())
+    assert objective.prepare([Group(TASK, [episode])]).samples[1].target == close(1)  # an answer that was cut off
+    episode.task = Task("live", Observation(()), env="live")
     assert objective.prepare([Group(TASK, [episode])]).samples[1].target == close(0.6)
 
 

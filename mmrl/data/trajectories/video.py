@@ -46,7 +46,7 @@ class _Reel:
         decoder = _idle.take(self) or _Decoder(self)
         try:
             frame = decoder.frame_at(position / _TICKS)
-            image = frame.to_image()  # type: ignore[no-untyped-call]
+            image = frame.to_image()
         except BaseException:
             decoder.close()
             raise

@@ -74,6 +74,7 @@ class ManiSkill(RobotEnv):
         self._expert = EXPERTS.get(task) if control_mode == "pd_ee_delta_pos" and sim.agent.uid in _PANDAS else None
         self._instruction = INSTRUCTIONS.get(task, task)
         self._prompted, self._solved = [False] * slots, False
+        sim.get_sensor_images()  # the first compiles shaders, which can take longer than a step may
 
     def start_slot(self, slot: int, task: Task) -> None:
         import torch
@@ -85,7 +86,7 @@ class ManiSkill(RobotEnv):
 
     def observe_slots(self, slots: Sequence[int]) -> list[list[Any]]:
         sim, rows = self._sim, list(slots)
-        images, extra = sim.get_sensor_images(), sim._get_obs_extra(sim.get_info())
+        images, extra = sim.get_sensor_images() if self._cameras else {}, sim._get_obs_extra(sim.get_info())
         frames = {name: images[name]["rgb"][rows].cpu().numpy() for name in self._cameras}
         parts = (extra.get("tcp_pose"), sim.agent.robot.get_qpos(), extra.get("goal_pos"))
         states = np.hstack([part[rows].cpu().numpy() for part in parts if part is not None])

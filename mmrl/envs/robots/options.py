@@ -14,8 +14,8 @@ def check_counts(**counts: object) -> None:
 def chosen_cameras(wanted: Sequence[str] | None, known: Sequence[str]) -> list[str]:
     """All of them, unless some are wanted."""
     names = list(dict.fromkeys(known if wanted is None else [wanted] if isinstance(wanted, str) else wanted))
-    if not names:
-        raise InputError(f"the policy needs a camera, and this simulator has {', '.join(known) or 'none'}.")
+    if not names and wanted is None:
+        raise InputError("this task has no camera. Choose another.")
     for name in names:
         if name not in known:
             raise InputError(f"there is no camera {name}. {suggest(str(name), known)}")
