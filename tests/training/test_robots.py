@@ -83,7 +83,6 @@ def test_each_head_learns_to_reach_by_rl_alone(reach, settings):
     """An episode is paid the distance that it gains, of 0.7, and 1 for arriving. Standing still earns nothing."""
     own = {"stages": [{}], "robot.chunk": 8, "robot.width": 64, "train.steps": 30, "rollout.prompts_per_step": 8}
     rewards = [step["reward"] for step in metrics(train(reach | own | {"train.learning_rate": 5e-3} | settings).dir)]
-    print(np.round(rewards[::3], 2), fmean(rewards[-5:]))
     assert fmean(rewards[:2]) < 0.1 < 0.4 < fmean(rewards[-5:])
 
 
