@@ -23,15 +23,13 @@ stages:
     algorithm: sft
     rollout: {prompts_per_step: 4}
     train: {learning_rate: 2.0e-4, connector_learning_rate: 3.0e-4}
-  - steps: 30
-  - rollout: {prompts_per_step: 16} # few groups still hold a miss, so larger and gentler steps settle the policy
-    train: {learning_rate: 1.5e-5, connector_learning_rate: 5.0e-5, schedule: linear, warmup_steps: 3}
+  - {}
 rollout:
   prompts_per_step: 8
   group_size: 4
   max_new_tokens: 20
 train:
-  steps: 76
+  steps: 66
   learning_rate: 3.0e-5
   connector_learning_rate: 1.0e-4
   warmup_steps: 5
