@@ -1,8 +1,9 @@
-"""TRL's half of versus_trl.py: an unmodified GRPOTrainer, set up to be as fast on a CPU as it can be."""
+"""TRL's half of versus_trl.py: an unmodified GRPOTrainer, set up to be as fast as it can be without vLLM."""
 
 import argparse
 import json
 import os
+import sys
 import time
 from functools import lru_cache
 from pathlib import Path
@@ -21,27 +22,32 @@ from trl import GRPOConfig, GRPOTrainer
 
 from mmrl.rewards.shaping import noise
 
-# Without `size`, the processor enlarges each image to 2048 px before it shrinks it to one tile.
-PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": work.IMAGE_SIZE}}
 LORA = {
     "r": work.LORA_RANK,
     "lora_alpha": work.LORA_ALPHA,
     "lora_dropout": 0.0,
     # Bare names would match the vision tower's projections too, and send gradients through it.
-    "target_modules": r".*\.text_model\..*\.(q|k|v|o|gate|up|down)_proj",
+    "target_modules": r".*\.(text|language)_model\..*\.(q|k|v|o|gate|up|down)_proj",
 }
+
+
+def processor_settings(model: Any, size: int) -> dict[str, Any]:
+    if model.config.model_type == "qwen2_5_vl":
+        return {"size": {"shortest_edge": 56**2, "longest_edge": size**2}}
+    # Without `size`, SmolVLM's processor enlarges each image to 2048 px before it shrinks it to one tile.
+    return {"do_image_splitting": False, "size": {"longest_edge": size}}
 
 
 def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
     return {
-        "use_cpu": True,
+        "use_cpu": options.device == "cpu",
         "max_steps": options.steps,
-        "num_generations": work.GROUP_SIZE,
+        "num_generations": options.group_size,
         "per_device_train_batch_size": options.micro_batch,
-        "gradient_accumulation_steps": work.ROLLOUTS // options.micro_batch,
-        "max_completion_length": work.RESPONSE_TOKENS,
+        "gradient_accumulation_steps": options.prompts * options.group_size // options.micro_batch,
+        "max_completion_length": options.response_tokens,
         # The checkpoint's configuration turns the cache off.
-        "generation_kwargs": {"min_new_tokens": work.RESPONSE_TOKENS, "use_cache": True},
+        "generation_kwargs": {"min_new_tokens": options.response_tokens, "use_cache": True},
         "temperature": 1.0,
         "beta": 0.0,
         "learning_rate": 1e-4,
@@ -49,7 +55,7 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
         "optim": "adamw_torch_fused",
         # TRL turns both of these on unless told otherwise.
         "activation_checkpointing": False,
-        "bf16": options.autocast,
+        "bf16": options.trl_autocast,
         "pad_to_multiple_of": None,
         "shuffle_dataset": False,
         "dataloader_pin_memory": False,
@@ -60,9 +66,9 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def load_dataset(rows: Path) -> Dataset:
+def load_dataset(rows: Path, prompts: int) -> Dataset:
     # TRL fetches the whole batch for each micro-batch, and would decode a column of images each time.
-    @lru_cache(maxsize=2 * work.PROMPTS)
+    @lru_cache(maxsize=2 * prompts)
     def decode(name: str) -> Image.Image:
         return Image.open(rows.parent / name).convert("RGB")
 
@@ -83,19 +89,15 @@ def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
 class Recorder(TrainerCallback):
     """Records each step's time and work, under the names of mmrl's metrics."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, rollouts: int) -> None:
         self.steps: list[dict[str, float]] = []
-        self.tokens_before = 0
-        model.model.vision_model.embeddings.register_forward_hook(self.count_images)
-        model.model.text_model.norm.register_forward_hook(self.count_tokens)
+        self.rollouts, self.tokens_before = rollouts, 0
+        model.get_decoder().norm.register_forward_hook(self.count_tokens)
         self.start_step()
 
     def start_step(self) -> None:
-        self.images_encoded = self.tokens_read = 0
+        self.tokens_read = 0
         self.started = time.perf_counter()
-
-    def count_images(self, module: Any, inputs: Any, patches: torch.Tensor) -> None:
-        self.images_encoded += len(patches)
 
     def count_tokens(self, module: Any, inputs: Any, states: torch.Tensor) -> None:
         self.tokens_read += states.shape[:-1].numel()
@@ -113,11 +115,11 @@ class Recorder(TrainerCallback):
             {
                 "step": state.global_step,
                 "seconds": time.perf_counter() - self.started,
-                "prompt_tokens": tokens / work.ROLLOUTS - response_tokens,
+                "prompt_tokens": tokens / self.rollouts - response_tokens,
                 "response_tokens": response_tokens,
-                "trained_tokens": response_tokens * work.ROLLOUTS if logs["grad_norm"] > 0 else 0,
+                "trained_tokens": response_tokens * self.rollouts if logs["grad_norm"] > 0 else 0,
                 "useful_groups": 1 - logs["frac_reward_zero_std"],
-                "images_encoded": self.images_encoded,
+                "device_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0,
                 "tokens_read": self.tokens_read,
             }
         )
@@ -128,37 +130,38 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path)
     parser.add_argument("output", type=Path, help="the JSON file to write")
-    parser.add_argument("--model", default=work.MODEL)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--steps", type=int, default=1)
-    parser.add_argument("--micro-batch", type=int, default=4)
-    parser.add_argument("--autocast", action="store_true")
-    options = parser.parse_args()
+    parser.add_argument("options", type=json.loads, help="versus_trl.py's, with `micro_batch`, as JSON")
+    given = parser.parse_args()
+    options = argparse.Namespace(**given.options)
 
     loading = {"dtype": options.dtype, "attn_implementation": "sdpa"}
     model = AutoModelForImageTextToText.from_pretrained(options.model, **loading)
-    settings = trainer_settings(options)
-    recorder = Recorder(model)
+    settings, processor = trainer_settings(options), processor_settings(model, options.image_size)
+    recorder = Recorder(model, options.prompts * options.group_size)
     trainer = GRPOTrainer(
         model=model,
-        processing_class=AutoProcessor.from_pretrained(options.model, padding_side="left", **PROCESSOR),
+        processing_class=AutoProcessor.from_pretrained(options.model, padding_side="left", **processor),
         peft_config=LoraConfig(**LORA),
-        args=GRPOConfig(output_dir=str(options.output.with_suffix("")), **settings),
-        train_dataset=load_dataset(options.rows),
+        args=GRPOConfig(output_dir=str(given.output.with_suffix("")), **settings),
+        train_dataset=load_dataset(given.rows, options.prompts),
         reward_funcs=reward,
         callbacks=[recorder],
     )
-    trainer.train()
+    try:
+        trainer.train()
+    except torch.OutOfMemoryError:
+        sys.exit(work.OUT_OF_MEMORY)
 
     config = {
         "model": {"name": options.model, **loading},
-        "processor": PROCESSOR,
+        "processor": processor,
         "lora": LORA,
         "grpo": settings,
+        "device": torch.cuda.get_device_name() if options.device == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
     }
     trained = trainer.get_num_trainable_parameters()
-    options.output.write_text(json.dumps({"steps": recorder.steps, "trained_parameters": trained, "config": config}))
+    given.output.write_text(json.dumps({"steps": recorder.steps, "trained_parameters": trained, "config": config}))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@ from functools import cache
 
 import pytest
 
+from tests.support import DEVICE
+
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -40,7 +42,7 @@ def settings(tiny, colours, tmp_path):
     return {
         "model.name": tiny(),
         "model.dtype": "float32",
-        "model.device": "cpu",
+        "model.device": DEVICE,
         "data.train": str(colours),
         "rewards": ["noise"],
         "rollout.prompts_per_step": 2,
@@ -75,7 +77,7 @@ def reach(tiny, tmp_path):
     return {
         "model.name": tiny(),
         "model.dtype": "float32",
-        "model.device": "cpu",
+        "model.device": DEVICE,
         "data.max_pixels": 1024,
         "data.train": [{"seed": seed} for seed in range(32)],
         "env.options": {"size": 32, "dense": True},

@@ -39,6 +39,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def device_memory(device: torch.device) -> dict[str, int]:
+    """A metric for a GPU: the most that tensors have taken up on it so far."""
+    return {"device_bytes": torch.cuda.max_memory_allocated(device)} if device.type == "cuda" else {}
+
+
 def matches_cpu(device: torch.device) -> bool:
     """Whether the operations that training relies on give the CPU's values and gradients there."""
     try:

@@ -10,6 +10,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError, Interrupted, RunError
 from mmrl.log import log
+from mmrl.models.device import device_memory
 from mmrl.models.policy import Policy
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
@@ -73,6 +74,7 @@ class Progress:
             "stage": stage.plan.number,
             **step_metrics(stage.played, stats),
             "demonstrations": sum(bool(group.demonstration) for group in groups),
+            **device_memory(self._policy.device),
             "seconds": time.perf_counter() - self._started,
         }
         self._folder.record_step(metrics, groups)

@@ -39,7 +39,7 @@ def robot_policy(model, head, trained=True, **settings):
     random = torch.Generator().manual_seed(0)
     for name, weight in policy.trained.items() if trained else ():
         if not weight.any() and "standardiser" not in name:
-            weight.data = 0.05 * torch.randn(weight.shape, generator=random, device="cpu")
+            weight.data = 0.05 * torch.randn(weight.shape, generator=random, device="cpu").to(weight.device)
     return policy
 
 

@@ -8,6 +8,7 @@ from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.training.learner import Learner
 from mmrl.types import Action, Episode, Group, Image, Observation, Step, Task, Text
+from tests.support import DEVICE
 from tests.support.rows import picture
 
 REAL_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -15,7 +16,7 @@ SHARING = ("smolvlm", "idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internv
 
 
 def configure(model, overrides=None):
-    return config_from({"model.name": model, "model.dtype": "float32", "model.device": "cpu", **(overrides or {})})
+    return config_from({"model.name": model, "model.dtype": "float32", "model.device": DEVICE, **(overrides or {})})
 
 
 def make_policy(model, overrides=None, shared=True, trained=True):
@@ -32,7 +33,7 @@ def perturb(policy, scale=0.02):
     random = torch.Generator().manual_seed(0)
     for name, weight in policy.trained.items():
         if "lora_B" in name:
-            weight.add_(torch.randn(weight.shape, generator=random, device="cpu") * scale)
+            weight.add_(torch.randn(weight.shape, generator=random, device="cpu").to(weight.device) * scale)
 
 
 def ask(text, *images):

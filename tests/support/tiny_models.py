@@ -273,8 +273,9 @@ SPECS = {
 FAMILIES = tuple(SPECS)
 
 
-def _tokenizer(tokens):
+def make_tokenizer(tokens, filler=0):
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in MERGES]
+    pieces += [f"Ġw{number}" for number in range(filler)]
     core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, MERGES))
     # Qwen's split keeps a run of newlines whole, so "\n" + "\n\n" merges across a template's seams.
     split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
@@ -308,7 +309,7 @@ def _randomize(model):
 def build(family, folder, *, seed=0, vocab_size=None):
     """Save a float32 model and its processor to `folder`; `vocab_size` adds rows that no token uses."""
     spec = SPECS[family]
-    tokenizer = _tokenizer(spec.tokens)
+    tokenizer = make_tokenizer(spec.tokens)
     if vocab_size is not None and vocab_size < len(tokenizer):
         raise ValueError(f"vocab_size must be at least the tokenizer's {len(tokenizer)}, got {vocab_size}")
     to_id = tokenizer.convert_tokens_to_ids

@@ -1,0 +1,3 @@
+import os
+
+DEVICE = os.environ.get("MMRL_TEST_DEVICE", "cpu")
