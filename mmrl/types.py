@@ -30,6 +30,7 @@ class Stored(Protocol):
 
 ImageSource: TypeAlias = "Path | Stored | bytes | PIL.Image.Image"
 Box: TypeAlias = tuple[float, float, float, float]  # x1, y1, x2, y2
+Span: TypeAlias = tuple[float, float]  # start and end, in seconds
 Values: TypeAlias = "NDArray[np.float32]"
 Orientation: TypeAlias = Literal["upright", "mirrored", "upside_down", "half_turn"]  # upside down: rows reversed
 
@@ -62,10 +63,21 @@ class Camera(Image):
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    """A file or a list of frames, optionally cut to a span in seconds."""
+    """A file or a list of frames. Times count from its first frame, also where only a `span` of it is shown."""
 
-    source: Path | tuple[Image, ...]
-    span: tuple[float, float] | None = None
+    source: Path | Stored | tuple[Image, ...]
+    span: Span | None = None
+    times: tuple[float, ...] = ()  # when each of a list's frames is shown. By default, one a second
+    frames: int | None = None  # how many to show, in place of the recipe's count or rate
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The frames that are shown of a video, with their true times."""
+
+    frames: tuple[Image, ...]
+    times: tuple[float, ...]
+    span: Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +104,10 @@ class Observation:
     @property
     def images(self) -> tuple[Image, ...]:
         return tuple(part for part in self.parts if isinstance(part, Image))
+
+    @property
+    def videos(self) -> tuple[Video, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Video))
 
 
 @dataclass(frozen=True)
@@ -220,6 +236,10 @@ class Task:
     def images(self) -> tuple[Image, ...]:
         turns = (*self.turns, *(step.observation for step in self.recording))
         return tuple(image for turn in turns for image in turn.images)
+
+    @property
+    def videos(self) -> tuple[Video, ...]:
+        return tuple(video for turn in self.turns for video in turn.videos)
 
     def problem(self, cause: object, level: Literal["error", "warning"] = "error") -> Problem:
         return Problem(f"{self.name}: {cause}", level, self.row)
