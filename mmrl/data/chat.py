@@ -1,21 +1,17 @@
-"""A row's messages, in any trainer's spelling, and the places of its images among them."""
+"""A row's messages, in any trainer's spelling."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 from mmrl.data.columns import Row, fold
-from mmrl.data.media import ImageFinder, is_url, media_kind
+from mmrl.data.finder import MediaFinder, held
+from mmrl.data.kinds import KINDS, Kind
+from mmrl.data.media import is_url, media_kind
+from mmrl.data.slots import Message, Role
 from mmrl.data.values import as_text, listed, structured, whole_text
 from mmrl.errors import InputError, suggest
-from mmrl.types import Image, Observation, Part, Text
 
-IMAGE_MARKER = "<image>"
-SLOT = "\udbff"  # holds an image's place in a text. No row can spell it, since half a surrogate pair is refused
-
-Role = Literal["system", "user", "assistant", "tool"]
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -27,13 +23,6 @@ _BLOCK_TYPES = ("text", "image", "video", "audio")
 _INLINE_FILE = re.compile(r"<(img|video|audio)>([^<>]++)</\1>")
 
 
-@dataclass
-class Message:
-    role: Role
-    text: str
-    images: list[Image | None] = field(default_factory=list)  # one a slot; None awaits one from the image column
-
-
 def is_chat(value: Any) -> bool:
     """A prompt's text may be JSON for other reasons, so there the first message must have a known role."""
     first = next(iter(listed(structured(value))), None)
@@ -41,7 +30,7 @@ def is_chat(value: Any) -> bool:
     return any(not isinstance(value, str) or fold(role) in _ROLES for role in roles)
 
 
-def read_chat(value: Any, finder: ImageFinder) -> tuple[list[Message], Any]:
+def read_chat(value: Any, finder: MediaFinder) -> tuple[list[Message], Any]:
     """The messages up to the last assistant turn, if the chat ends in one, and that turn's content."""
     turns = [turn for item in listed(structured(value)) for turn in _turns(item)]
     reply = turns.pop()[1] if turns and turns[-1][0] == "assistant" else None
@@ -49,13 +38,13 @@ def read_chat(value: Any, finder: ImageFinder) -> tuple[list[Message], Any]:
         raise InputError("the chat has no user turn for the model to answer. End it with one, or with its reply.")
     if _is_blocks(reply):
         last = message("assistant", reply, finder)
-        if last.images:
-            raise InputError("the last assistant turn holds an image, which the model would never see. Move it.")
+        if kind := next((kind for kind in KINDS if last.media[kind]), None):
+            raise InputError(f"the model would never see the {kind} in the last assistant turn. Move it.")
         reply = last.text
     return [message(role, content, finder) for role, content in turns], reply
 
 
-def read_history(value: Any, finder: ImageFinder) -> list[Message]:
+def read_history(value: Any, finder: MediaFinder) -> list[Message]:
     """Earlier exchanges, as pairs of a question and its reply."""
     pairs = [listed(pair) for pair in listed(structured(value))]
     if any(len(pair) != 2 for pair in pairs):
@@ -64,7 +53,7 @@ def read_history(value: Any, finder: ImageFinder) -> list[Message]:
     return [message(role, text, finder) for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def message(role: Role, content: Any, finder: ImageFinder) -> Message:
+def message(role: Role, content: Any, finder: MediaFinder) -> Message:
     """From text, or from a list of content blocks."""
     if not _is_blocks(content):
         is_value = role in ("assistant", "tool") and not media_kind(content)  # such as a box, or a tool's result
@@ -76,83 +65,40 @@ def message(role: Role, content: Any, finder: ImageFinder) -> Message:
         kind = _block_type(block)
         if kind == "text":
             result.text += whole_text(as_text(block.get("text") or block.get("value")))
-        elif kind == "image":
-            held = Row(block).first(("image", "image_url", "url", "path", "bytes", "base64", "value"))
-            images: Sequence[Image | None] = finder.images(Row(block).get(held)) if held else [None]
-            result.images += images
-            result.text += SLOT * len(images)
+        elif kind in KINDS:
+            result.text += _slots_of_block(result, kind, Row(block), finder)
         elif kind in _BLOCK_TYPES:
             raise unreadable(f"a block of {kind}")
         else:
-            raise InputError(f"a content block has the unknown type {kind!r:.40}. Give text and image blocks.")
+            raise InputError(f"a content block has the unknown type {kind!r:.40}. Give text, image or video blocks.")
     return result
 
 
-def read_inline_files(turn: Message, finder: ImageFinder) -> None:
-    """ms-swift's older `<img>photo.jpg</img>`. Such tags around anything but a file's name stay text."""
+def read_inline_files(turn: Message, finder: MediaFinder) -> None:
+    """ms-swift's older `<img>a.jpg</img>` and `<video>a.mp4</video>`. Around anything but a file they stay text."""
+    in_blocks = {kind for kind in KINDS if turn.media[kind]}
 
     def take(tag: re.Match[str]) -> str:
         if not (is_url(tag[2]) or media_kind(tag[2])):
             return tag[0]
-        if tag[1] != "img":
-            raise unreadable(f"the {tag[1]} {tag[2]:.200}")
-        images = finder.images(tag[2])
-        turn.images += images
-        return SLOT * len(images)
+        if tag[1] == "audio":
+            raise unreadable(f"the audio {tag[2]:.200}")
+        kind: Kind = "image" if tag[1] == "img" else "video"
+        return tag[0] if kind in in_blocks else turn.slots_for(kind, finder.find(kind, tag[2]))
 
-    if not turn.images:
-        turn.text = _INLINE_FILE.sub(take, turn.text)
+    turn.text = _INLINE_FILE.sub(take, turn.text)
 
 
 def unreadable(what: str) -> InputError:
-    return InputError(f"{what} cannot be read, and the model would never see it. Only images and text are supported.")
+    return InputError(f"{what} cannot be read, and the model would never hear it. Give text, images and videos.")
 
 
-def mark_slots(turns: list[Message], images: list[Image], markers: str) -> list[Image]:
-    """Turns the `<image>` markers into slots, as the layout has it. Returns all the images, in the slots' order."""
-    slots = [image for turn in turns for image in turn.images]
-    if slots:  # the row gives its images' places itself, so any marker is text
-        if slots.count(None) != len(images):
-            raise InputError(
-                f"the messages have {slots.count(None)} empty image blocks for the {len(images)} images "
-                "of the image column. Give one block an image."
-            )
-        waiting = iter(images)
-        return [image or next(waiting) for image in slots]
-    # A system prompt may speak of the marker, so it has a say only if the other turns lack some.
-    marked = [turn for turn in turns if turn.role != "system"]
-    if 0 < _count(marked) < len(images) or (not _count(marked) and _count(turns) == len(images)):
-        marked = turns
-    if images and markers != "text" and (markers != "if_matching" or _count(marked) == len(images)):
-        for turn in marked:
-            turn.text = turn.text.replace(IMAGE_MARKER, "" if markers == "deleted" else SLOT)
-    return images
-
-
-def observations(turns: list[Message], images: list[Image]) -> list[Observation]:
-    """Images stand in their slots or, where there are none, before the first user text."""
-    texts = [turn.text if images else turn.text.replace(SLOT, IMAGE_MARKER) for turn in turns]
-    slots = sum(text.count(SLOT) for text in texts)
-    if not slots:
-        first = next((index for index, turn in enumerate(turns) if turn.role == "user"), -1)
-        texts[first] = SLOT * len(images) + texts[first]
-    elif slots != len(images):
-        raise InputError(
-            f"the prompt has {slots} {IMAGE_MARKER} markers for {len(images)} images. "
-            "Give one marker an image, or none."
-        )
-    waiting, result = iter(images), []
-    for turn, text in zip(turns, texts, strict=True):
-        parts: list[Part] = []
-        for index, piece in enumerate(text.split(SLOT)):
-            parts += islice(waiting, min(index, 1))
-            parts += [Text(whole_text(piece))] if piece else []
-        result.append(Observation(tuple(parts), turn.role))
-    return result
-
-
-def _count(turns: list[Message]) -> int:
-    return sum(turn.text.count(IMAGE_MARKER) for turn in turns)
+def _slots_of_block(turn: Message, kind: Kind, block: Row, finder: MediaFinder) -> str:
+    if held(kind, block) is not None:
+        return turn.slots_for(kind, finder.find(kind, block.fields))
+    if block.get("value") is not None:
+        return turn.slots_for(kind, finder.find(kind, {**block.fields, kind: block.get("value")}))
+    return turn.slots_for(kind, [block])
 
 
 def _turns(item: Any) -> list[tuple[Role, Any]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmrl.data.chat import Message
+from mmrl.data.slots import Message
 from mmrl.data.values import as_text, listed, plain, structured
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size

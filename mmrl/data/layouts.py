@@ -2,12 +2,15 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from mmrl.data.chat import is_chat
 from mmrl.data.columns import Row
+from mmrl.data.kinds import Kind
+from mmrl.data.slots import Markers
+from mmrl.data.timing import SPAN_COLUMNS
 
-IMAGE_KEYS = ("images", "image")
+MEDIA_KEYS: dict[Kind, tuple[str, str]] = {"image": ("images", "image"), "video": ("videos", "video")}
+FILE_KEYS = (*MEDIA_KEYS["image"], *MEDIA_KEYS["video"])
 SYSTEM_KEYS = ("system", "system_prompt")
 SOURCE_KEYS = ("source", "data_source")
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -24,9 +27,6 @@ REWARD_METHODS = {
     **dict.fromkeys(("map", "od_ap", "od_ap50", "odlength", "weighted_sum"), "detection"),
 }
 
-# What `<image>` in a row's text does: it must place the images, does so if the counts match, is text, or is deleted.
-Markers = Literal["counted", "if_matching", "text", "deleted"]
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -37,7 +37,7 @@ class Layout:
     labels: tuple[str, ...] = _LABELS
     replies: tuple[str, ...] = ()  # the last assistant turn, in rows that are not chats
     markers: Markers = "counted"
-    alpaca: bool = False  # `input` follows `instruction`, `history` lists earlier exchanges, `<img>` holds an image
+    alpaca: bool = False  # `input` follows `instruction`, `history` lists earlier exchanges, `<img>` holds a file
 
 
 LAYOUTS = {
@@ -59,7 +59,7 @@ LAYOUTS = {
 LAST_RESORTS = ("text", "content")
 KNOWN_KEYS = {
     *("id", "verifier", "demonstration", "reward_model", "extra_info", "ability", "accu_reward_method"),
-    *(*IMAGE_KEYS, *SYSTEM_KEYS, *SOURCE_KEYS, "history", "objects"),
+    *(*FILE_KEYS, *SPAN_COLUMNS, *SYSTEM_KEYS, *SOURCE_KEYS, "history", "objects", "evidence"),
     *(key for layout in LAYOUTS.values() for key in (*layout.prompts, *layout.labels, *layout.replies)),
 }
 
@@ -67,7 +67,7 @@ _SWIFT = LAYOUTS["ms_swift"]
 _SWIFT_OR_LLAMA_FACTORY = replace(_SWIFT, owner="ms-swift's or LLaMA-Factory's")
 _TRL_OR_SWIFT = replace(_SWIFT, owner="TRL's or ms-swift's")
 _NO_PROMPT = replace(LAYOUTS["mmrl"], labels=_SWIFT.labels, replies=_REPLIES)
-# Without verl's other keys its chats look like TRL's, so a marker for each image is taken at its word.
+# Without verl's other keys its chats look like TRL's, so a marker for each medium is taken at its word.
 _LIKE_TRL = replace(LAYOUTS["trl"], markers="if_matching")
 
 

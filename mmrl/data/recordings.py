@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmrl.data.columns import Row
-from mmrl.data.media import ImageFinder
+from mmrl.data.finder import MediaFinder
 from mmrl.data.values import as_text, listed, structured, whole_text
 from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.commands import SCREEN_ACTIONS, Screen, read_command
@@ -24,7 +24,7 @@ def is_recorded(row: Row) -> bool:
     return any(key in first for key in (*_IMAGE_KEYS, *_ACTION_KEYS))
 
 
-def read_recording(row: Row, finder: ImageFinder) -> tuple[RecordedStep, ...]:
+def read_recording(row: Row, finder: MediaFinder) -> tuple[RecordedStep, ...]:
     if len(steps := structured(row.get("steps"))) > MAX_STEPS:
         raise InputError(f"it has {len(steps)} steps, and the limit is {MAX_STEPS}.")
     recording: list[RecordedStep] = []
@@ -39,7 +39,7 @@ def read_recording(row: Row, finder: ImageFinder) -> tuple[RecordedStep, ...]:
     return tuple(recording)
 
 
-def _read_step(step: Row, finder: ImageFinder, pointer: list[Any]) -> Iterator[RecordedStep]:
+def _read_step(step: Row, finder: MediaFinder, pointer: list[Any]) -> Iterator[RecordedStep]:
     """Several actions on one screenshot become a step each."""
     images = finder.images(step.get(step.first(_IMAGE_KEYS) or "image"))
     if len(images) != 1 or not (actions := listed(step.get(step.first(_ACTION_KEYS) or "action"))):

@@ -8,35 +8,41 @@ from typing import Any, NoReturn
 
 from mmrl.config.schema import Reading, RowField
 from mmrl.data import chat
-from mmrl.data.chat import IMAGE_MARKER, Message
 from mmrl.data.columns import Columns, Row, fold
+from mmrl.data.finder import MediaFinder, Medium
 from mmrl.data.grounding import ground
+from mmrl.data.kinds import KINDS, Kind
 from mmrl.data.layouts import (
     CHAT_KEYS,
-    IMAGE_KEYS,
+    FILE_KEYS,
     KNOWN_KEYS,
     LAST_RESORTS,
     LAYOUTS,
+    MEDIA_KEYS,
     REWARD_METHODS,
     SOURCE_KEYS,
     SYSTEM_KEYS,
     Layout,
     detect,
 )
-from mmrl.data.media import ImageFinder, media_kind, without_media
+from mmrl.data.media import media_kind, without_media
 from mmrl.data.record import Record
 from mmrl.data.recordings import is_recorded, read_recording
+from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations
 from mmrl.data.templates import load_template
+from mmrl.data.timing import SPAN_COLUMNS
 from mmrl.data.values import as_text, listed, may_mark_thousands, plain, structured, whole_text, with_decimal_point
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.parsing import answer_span
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.types import Observation, Task
+from mmrl.types import Image, Observation, Task, Video
 
-_UNREAD_MEDIA = ("video", "videos", "audio", "audios")
-_NUMBERED_IMAGE = re.compile(r"(?:image|img)[ _]?\d+")
+_UNREAD_MEDIA = ("audio", "audios")
+_FIELDS: dict[Kind, RowField] = {"image": "images", "video": "videos"}
+_NUMBERED_MEDIUM = re.compile(r"(?:image|img|video)[ _]?\d+")
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.I | re.S)
 _WORKING = re.compile(r"</think>|\\boxed|\banswer(?: is\b|:)", re.I)
+_Media = dict[Kind, list[Medium]]
 _PAIR_VERIFIERS = ("point", "temporal_iou")  # to them, 10,20 is two numbers
 
 
@@ -45,7 +51,7 @@ class _Keys:
     """The columns that a row's fields come from."""
 
     prompt: str | None
-    images: str | None
+    media: Mapping[Kind, str | None]
     label: str | None
     reply: str | None
 
@@ -72,7 +78,9 @@ class TaskMaker:
         row, reading = Row(record.fields), self._reading
         layout = detect(row, self._columns.names) if reading.layout == "auto" else LAYOUTS[reading.layout]
         keys = self._keys(row, layout)
-        finder = ImageFinder(reading.media_dir or record.folder, reading.allow_urls, record.origin)
+        finder = MediaFinder(
+            reading.media_dir or record.folder, reading.allow_urls, record.origin, record.decimal_comma
+        )
         for key in _UNREAD_MEDIA:
             if listed(structured(row.get(key))):
                 raise chat.unreadable(f"`{key}`")
@@ -82,7 +90,8 @@ class TaskMaker:
         if recording and keys.prompt is None:
             keys = replace(keys, prompt=row.first(["task_prompt"]))
         turns, reply = self._conversation(row, layout, keys, finder)
-        images = chat.mark_slots(turns, finder.images(_value(row, keys.images)), layout.markers)
+        media = _placed_media(row, keys, turns, layout, finder)
+        images = [image for image in media["image"] if isinstance(image, Image)]
         reply, boxes, box_verifier = ground(row.get("objects"), turns, reply, images)
         if self._template:
             turns[-1].text = self._template.render(turns[-1].text, keys.prompt, row)
@@ -95,14 +104,14 @@ class TaskMaker:
             )
         if reading.system_prompt and not any(turn.role == "system" for turn in turns):
             turns.insert(0, Message("system", whole_text(reading.system_prompt)))
-        *history, prompt = chat.observations(turns, images)
-        if is_question and not prompt.images and not prompt.text.strip():
-            raise InputError("the prompt is empty. Give text or an image.")
+        *history, prompt = observations(turns, media)
+        if is_question and not (prompt.images or prompt.videos or prompt.text.strip()):
+            raise InputError("the prompt is empty. Give text, an image or a video.")
 
         label = _value(row, keys.label)
         verifier = self._verifier(row) or (box_verifier if label is None else None)
-        warnings = [*self._unseen_media(row, keys, bool(images))] if is_question else []
-        warnings += self._doubts(row, keys, [*history, prompt])
+        warnings = [*self._unseen_media(row, keys, any(media.values()))] if is_question else []
+        warnings += [*finder.warnings, *self._doubts(row, keys, [*history, prompt], media)]
         if record.decimal_comma and verifier not in _PAIR_VERIFIERS:
             label, reply = (_read_number(value, warnings) for value in (label, reply))
         answer, demonstration = _answer(boxes if label is None else label, keys.label, reply)
@@ -135,17 +144,21 @@ class TaskMaker:
         return whole_text(as_text(_value(row, self._key(row, field, *usual)))).strip() or None
 
     def _keys(self, row: Row, layout: Layout) -> _Keys:
-        if "images" not in self._mapped and all(listed(row.get(key)) for key in IMAGE_KEYS):
-            raise InputError("the row has both `images` and `image`. Keep one, or set data.columns.images.")
-        image_keys = IMAGE_KEYS if listed(row.get("images")) else IMAGE_KEYS[::-1]
+        media = {kind: self._media_key(row, kind) for kind in KINDS}
         prompt = self._key(row, "prompt", *layout.prompts)
         free = [key for key in layout.replies if key not in self._mapped.values()]
         if layout.alpaca and prompt not in CHAT_KEYS and self._columns.names.isdisjoint(layout.labels + layout.replies):
             free = [key for key in LAST_RESORTS if key not in self._shown and key not in self._mapped.values()]
         label = self._key(row, "answer", *layout.labels)
-        return _Keys(prompt, self._key(row, "images", *image_keys), label, row.first(free))
+        return _Keys(prompt, media, label, row.first(free))
 
-    def _conversation(self, row: Row, layout: Layout, keys: _Keys, finder: ImageFinder) -> tuple[list[Message], Any]:
+    def _media_key(self, row: Row, kind: Kind) -> str | None:
+        filled = [key for key in MEDIA_KEYS[kind] if listed(row.get(key)) and key not in self._mapped.values()]
+        if len(filled) > 1 and _FIELDS[kind] not in self._mapped:
+            raise InputError(f"the row has both `{kind}s` and `{kind}`. Keep one, or set data.columns.{kind}s.")
+        return self._key(row, _FIELDS[kind], *filled, *MEDIA_KEYS[kind])
+
+    def _conversation(self, row: Row, layout: Layout, keys: _Keys, finder: MediaFinder) -> tuple[list[Message], Any]:
         """The turns up to the prompt, and the reply that the row gives to it."""
         prompt, reply = _value(row, keys.prompt), _value(row, keys.reply)
         if keys.prompt in CHAT_KEYS or chat.is_chat(prompt):
@@ -167,30 +180,31 @@ class TaskMaker:
         method = REWARD_METHODS.get(fold(row.get("accu_reward_method")))
         return fold(self._text(row, "verifier") or method or self._reading.verifier or "") or None
 
-    def _unseen_media(self, row: Row, keys: _Keys, has_images: bool) -> Iterator[str]:
-        """Training would run without these and never say so. Beside other images, they may be masks or originals."""
-        declared = has_images or any(key in row for key in (self._mapped.get("images"), *IMAGE_KEYS) if key)
-        used = {keys.prompt, keys.images, keys.label, keys.reply, "id", "demonstration", *SOURCE_KEYS, *SYSTEM_KEYS}
-        used |= {"input", "history", *self._mapped.values()}
+    def _unseen_media(self, row: Row, keys: _Keys, has_media: bool) -> Iterator[str]:
+        """Training would run without these and never say so. Beside other media, they may be masks or originals."""
+        declared = has_media or any(key in row for key in (*map(self._mapped.get, _FIELDS.values()), *FILE_KEYS) if key)
+        used = {keys.prompt, *keys.media.values(), keys.label, keys.reply, "id", "demonstration"}
+        used |= {"input", "history", *SOURCE_KEYS, *SYSTEM_KEYS, *self._mapped.values()}
         for key, value in row.fields.items():
-            if (name := fold(key)) in used or (declared and not _NUMBERED_IMAGE.fullmatch(name)):
+            if (name := fold(key)) in used or (declared and not _NUMBERED_MEDIUM.fullmatch(name)):
                 continue
             if (kind := media_kind(value)) is None:
                 continue
             if declared:
-                yield f"the model never sees `{key}`. To show several images, list them in one column."
-            elif kind != "image":
+                yield f"the model never sees `{key}`. To show several {kind}s, list them in one column."
+            elif kind not in KINDS:
                 raise chat.unreadable(f"the {kind} in `{key}`")
             else:
                 raise InputError(
-                    f"`{key}` holds an image that the model would never see. "
-                    f'Set data.columns.images={key}, or add "images": [] to a row that is only text.'
+                    f"the model would never see the {kind} in `{key}`. "
+                    f'Set data.columns.{kind}s={key}, or add "{kind}s": [] to a row that is only text.'
                 )
 
-    def _doubts(self, row: Row, keys: _Keys, turns: list[Observation]) -> Iterator[str]:
+    def _doubts(self, row: Row, keys: _Keys, turns: list[Observation], media: _Media) -> Iterator[str]:
         """What is allowed, and is more often a mistake."""
-        if not any(turn.images for turn in turns) and any(_looks_marked(turn) for turn in turns):
-            yield f"{IMAGE_MARKER} is kept as text, since the row has no image. If it should have one, give `images`."
+        for kind in KINDS:
+            if not media[kind] and any(looks_marked(turn, kind) for turn in turns):
+                yield f"<{kind}> is kept as text, since the row has no {kind}. If it should have one, give `{kind}s`."
         if self._template and keys.prompt and self._shown.isdisjoint(("prompt", keys.prompt)):
             yield "the template leaves the row's prompt out. Add {prompt} to it, or {{ content }} to a Jinja file."
         if keys.label in self._shown:
@@ -214,6 +228,19 @@ def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Tas
 
 def _value(row: Row, key: str | None) -> Any:
     return None if key is None else row.get(key)
+
+
+def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, finder: MediaFinder) -> _Media:
+    """Each kind's media, in the order of the slots that the turns are given for them."""
+    found = {kind: finder.find(kind, _value(row, keys.media[kind])) for kind in KINDS}
+    if keys.prompt == "conversations" and found["video"] and not found["image"]:
+        lend_image_markers(turns, len(found["video"]))
+    media = {kind: mark_slots(turns, kind, found[kind], layout.markers, finder) for kind in KINDS}
+    if (videos := [video for video in media["video"] if isinstance(video, Video)]) and (key := row.first(SPAN_COLUMNS)):
+        if len(videos) > 1:
+            raise InputError(f"`{key}` is for one video, and the row has {len(videos)}. Give each `start` and `end`.")
+        media["video"] = [finder.with_settings(videos[0], Row({name: row.get(name) for name in SPAN_COLUMNS}))]
+    return media
 
 
 def _seed(value: Any) -> int:
@@ -269,13 +296,6 @@ def _kept_columns(record: Record, commas_are_decimal: bool) -> dict[str, Any]:
             converted = record.decimal_comma and commas_are_decimal
             columns[name] = with_decimal_point(without_media(value)) if converted else without_media(value)
     return columns
-
-
-def _looks_marked(turn: Observation) -> bool:
-    """A placeholder opens or closes a line, where a word in a sentence seldom does."""
-    if turn.role != "user" or IMAGE_MARKER not in turn.text or "</image>" in turn.text:
-        return False
-    return any(IMAGE_MARKER in (line.strip()[:7], line.strip()[-7:]) for line in turn.text.splitlines())
 
 
 def _options(value: Any) -> list[str]:

@@ -14,7 +14,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from mmrl.data.columns import fold
 from mmrl.data.downloads import Download
-from mmrl.data.layouts import IMAGE_KEYS
+from mmrl.data.layouts import FILE_KEYS
 from mmrl.data.values import plain
 from mmrl.errors import InputError
 from mmrl.modalities.image import content_digest
@@ -99,7 +99,7 @@ def fingerprint(tasks: Sequence[Task]) -> str:
         turns = [[turn.role, *(p.text if isinstance(p, Text) else None for p in turn.parts)] for turn in task.turns]
         source = None if isinstance(task.source, FileName) else task.source
         # A table writes an absent value as an empty cell, where JSON leaves the key out.
-        naming_files = (*IMAGE_KEYS, "steps") if task.recording else IMAGE_KEYS
+        naming_files = (*FILE_KEYS, "steps") if task.recording else FILE_KEYS
         columns = {fold(k): v for k, v in task.columns.items() if v is not None and fold(k) not in naming_files}
         labels = plain([task.answer, task.verifier, task.demonstration, task.spatial, columns], _type_name)
         labels += [(step.observation.text, repr(step.command)) for step in task.recording]

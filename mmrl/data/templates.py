@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.config.recipes import JINJA_SUFFIXES
-from mmrl.data.chat import IMAGE_MARKER, SLOT
 from mmrl.data.columns import Columns, Row, fold
 from mmrl.data.media import without_media
+from mmrl.data.slots import with_slots
 from mmrl.data.values import as_text, plain
 from mmrl.errors import InputError, suggest
 from mmrl.text_files import read_text
@@ -25,7 +25,7 @@ class Template:
     fill: Callable[[dict[str, Any]], str]  # from the value of each name
 
     def render(self, prompt: str, prompt_key: str | None, row: Row) -> str:
-        """`prompt` has its images' slots, so it also stands for the column that it came from."""
+        """`prompt` has its media's slots, so it also stands for the column that it came from."""
         return self.fill(
             {name: prompt if name in ("prompt", prompt_key) else without_media(row.get(name)) for name in self.names}
         )
@@ -42,7 +42,7 @@ def _braces(text: str, columns: Columns) -> Template:
             names.add(name)
         elif near := get_close_matches(name, columns.choices() | {"prompt"}, n=1, cutoff=0.8):
             raise InputError(f"data.prompt_template has {{{name}}}, which is not a column. Did you mean {{{near[0]}}}?")
-    text = text.replace(IMAGE_MARKER, SLOT)
+    text = with_slots(text)
 
     def fill(values: dict[str, Any]) -> str:
         return _FIELD.sub(lambda found: as_text(values.get(fold(found[1] or ""), found[0])), text)
@@ -55,7 +55,7 @@ def _jinja(path: Path, columns: Columns) -> Template:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
-    source = read_text(path).strip().replace(IMAGE_MARKER, SLOT)
+    source = with_slots(read_text(path).strip())
     try:
         template, variables = sandbox.from_string(source), meta.find_undeclared_variables(sandbox.parse(source))
     except TemplateSyntaxError as error:

@@ -96,6 +96,18 @@ def with_decimal_point(cell: Any) -> Any:
     return cell
 
 
+def number_list(value: Any, decimal_comma: bool) -> list[Any]:
+    """The items of a list, or of a cell such as `[1.5, 2]`, `1,5; 2` or `1.5 2`. They may still be text."""
+    if not isinstance(value, str):
+        return listed(value)
+    text = value.strip().strip("[]()").strip()
+    if ";" in text or "|" in text:
+        items = re.split("[;|]", text)
+    else:  # with decimal commas, one that separates has a space after it, unless none has
+        items = re.split(r",?\s+" if decimal_comma and len(text.split()) > 1 else r"\s*,\s*|\s+", text)
+    return [item.strip(" '\"") for item in items]
+
+
 def may_mark_thousands(cell: Any) -> bool:
     """`1,234` and `1.234` are each a little over one to some, and over a thousand to others."""
     return isinstance(cell, str) and bool(_MAYBE_THOUSANDS.fullmatch(cell.strip()))

@@ -40,6 +40,7 @@ def sharegpt(question, reply):
         ("verl/deepeyes.parquet", "verl", 7, "su", 1, "Yes, the sink is on the right side of the microwave."),
         ("verl/gsm8k.parquet", "verl", 8, "su", 0, "160"),
         ("llama_factory/mllm_demo.json", "LLaMA-Factory", 4, "uau", 1, "因为他正在双膝跪地滑行庆祝。"),
+        ("llama_factory/mllm_video_demo.json", "LLaMA-Factory", 2, "u", 0, "She is cooking."),
         ("ms_swift/alpaca.csv", "ms-swift", 3, "u", 0, "CCCCC"),
         ("ms_swift/chatml.jsonl", "ms-swift", 3, "uau", 0, "DDDDD"),
         ("ms_swift/sharegpt.jsonl", "ms-swift", 3, "uauau", 0, "FFFFF"),
@@ -59,7 +60,6 @@ def test_real_samples_load_as_they_are(name, owner, rows, roles, images, answer)
 @pytest.mark.parametrize(
     ("name", "failing", "reason"),
     [
-        ("llama_factory/mllm_video_demo.json", [1, 2], "`videos` cannot be read"),
         ("ms_swift/multi_modal_1.jsonl", [1, 2], "data.allow_urls"),
         ("ms_swift/multi_modal_2.jsonl", [1, 2, 3], "data.allow_urls"),
         ("vlm_r1/gui_multi-image.jsonl", [1], "layout_vlm_r1/images."),
@@ -138,8 +138,8 @@ def test_images_keep_their_order_across_blocks():
         ({"prompt": chat([{"type": "image"}])}, "1 empty image blocks for the 0 images"),
         ({"prompt": "Q", "images": [A], "image": B}, "both `images` and `image`"),
         ({"prompt": "Q", "Audio": "a.wav"}, "`audio` cannot be read"),
-        ({"prompt": chat([{"type": "video_url", "video_url": {"url": "a.mp4"}}])}, "block of video cannot be read"),
-        ({"query": "<video>a.mp4</video>Q"}, "the video a.mp4 cannot be read"),
+        ({"prompt": chat([{"type": "audio_url", "audio_url": {"url": "a.wav"}}])}, "block of audio cannot be read"),
+        ({"query": "<audio>a.wav</audio>Q"}, "the audio a.wav cannot be read"),
         ({"prompt": "Q", "Prompt ": "Q2"}, "differ only in case"),
         ({"prompt": " ", "note": 1}, "`prompt` is empty"),
         ({"prompt": "\ud83d"}, "surrogate"),

@@ -22,7 +22,7 @@ def read_folder(folder: Path, split: Split) -> Entries:
 
         yield from read_saved(folder, split)
         return
-    files, subfolders = _listing(folder)
+    files, subfolders = listing(folder)
     row_files = [file for file in files if file.suffix.lower() in ROW_SUFFIXES]
     metadata = [file for file in row_files if file.stem.lower() == "metadata"]
     splits = {subfolder.name: subfolder for subfolder in subfolders if is_split_name(subfolder.name)}
@@ -102,17 +102,17 @@ def _no_rows(folder: Path, below: list[Path]) -> str:
     )
 
 
-def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
+def listing(folder: Path) -> tuple[list[Path], list[Path]]:
     """Files and subfolders, without hidden ones. Numbers sort by value, so that shard 10 follows shard 9."""
-    with os.scandir(folder) as listing:
-        found = [item for item in listing if not item.name.startswith(".") and item.name.lower() not in _CLUTTER]
+    with os.scandir(folder) as items:
+        found = [item for item in items if not item.name.startswith(".") and item.name.lower() not in _CLUTTER]
     found.sort(key=lambda item: (re.sub(r"\d+", lambda number: number[0].zfill(20), item.name), item.name))
     files = [folder / item.name for item in found if not item.is_dir()]
     return files, [folder / item.name for item in found if item.is_dir()]
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    files, subfolders = _listing(folder)
+    files, subfolders = listing(folder)
     yield from files
     for subfolder in subfolders:
         if not (subfolder.is_symlink() and folder.resolve().is_relative_to(subfolder.resolve())):  # a loop
@@ -120,7 +120,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _has_structure(folder: Path) -> bool:
-    files, subfolders = _listing(folder)
+    files, subfolders = listing(folder)
     return bool(subfolders) or any(file.suffix.lower() in ROW_SUFFIXES for file in files)
 
 
