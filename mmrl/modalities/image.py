@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import PIL.Image
@@ -37,11 +37,23 @@ _TURN_BY_ORIENTATION: dict[object, Transpose] = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
-_SIDEWAYS = {Transpose.TRANSPOSE, Transpose.ROTATE_270, Transpose.TRANSVERSE, Transpose.ROTATE_90}
+SIDEWAYS = {Transpose.TRANSPOSE, Transpose.ROTATE_270, Transpose.TRANSVERSE, Transpose.ROTATE_90}
 _PNG_METADATA = re.compile(rb"eXIf|exif|adobe\.xmp")
 _WARNING_FILTERS = threading.Lock()  # catch_warnings edits state that all threads share
 
 Fact = TypeVar("Fact")
+Source = TypeVar("Source", bound=ImageSource)
+
+
+@runtime_checkable
+class Described(Protocol):
+    """A source that can say what it holds without being read, such as a frame of a video."""
+
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+    @property
+    def digest(self) -> str: ...
 
 
 def load_image(source: ImageSource) -> PIL.Image.Image:
@@ -58,7 +70,7 @@ def load_image(source: ImageSource) -> PIL.Image.Image:
 
 def image_size(source: ImageSource) -> tuple[int, int]:
     """The (width, height) that `load_image` would give, without decoding where the format allows."""
-    return _once(_size, source)
+    return source.size if isinstance(source, Described) else once(_size, source)
 
 
 def image_digest(source: ImageSource) -> str:
@@ -69,7 +81,13 @@ def image_digest(source: ImageSource) -> str:
 
 def content_digest(source: ImageSource) -> str:
     """A hash of a file's bytes, even if they are damaged, or of the size and pixels that a PIL image loads to."""
-    return _once(_digest, source)
+    return source.digest if isinstance(source, Described) else once(_digest, source)
+
+
+def once(measure: Callable[[Source], Fact], source: Source) -> Fact:
+    """`measure(source)`, which is remembered for as long as the source cannot have changed."""
+    version = _version(source)
+    return measure(source) if version is None else _remembered(measure, cast(Hashable, source), version)
 
 
 def png_bytes(image: PIL.Image.Image) -> bytes:
@@ -98,7 +116,7 @@ def _size(source: ImageSource) -> tuple[int, int]:
     with _opened(source) as image:
         if _header_may_mislead(source, image):
             image.load()
-        return (image.height, image.width) if _upright_turn(image) in _SIDEWAYS else image.size
+        return (image.height, image.width) if _upright_turn(image) in SIDEWAYS else image.size
 
 
 def _digest(source: ImageSource) -> str:
@@ -110,12 +128,6 @@ def _digest(source: ImageSource) -> str:
         while chunk := file.read(1 << 16):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _once(measure: Callable[[ImageSource], Fact], source: ImageSource) -> Fact:
-    """`measure(source)`, which is remembered for as long as the source cannot have changed."""
-    version = _version(source)
-    return measure(source) if version is None else _remembered(measure, cast(Hashable, source), version)
 
 
 @lru_cache(maxsize=1 << 19)

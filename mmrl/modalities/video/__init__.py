@@ -1,40 +1,57 @@
-"""Videos, as files or as lists of frames: how long they last, and which frames are shown when."""
+"""Videos, as files or as lists of frames: how long they last, and which frames are shown when.
+
+Nothing here decodes more than a file's first frame. The others wait until their pixels are read.
+"""
 
 import hashlib
 
-from mmrl.errors import InputError
 from mmrl.modalities.image import content_digest, image_size
+from mmrl.modalities.video.decoding import configure_decoding, probe
+from mmrl.modalities.video.files import file_digest
+from mmrl.modalities.video.frames import lazy_frames
 from mmrl.modalities.video.timeline import Timeline
-from mmrl.types import Clip, Image, Span, Video
+from mmrl.types import Clip, Span, Video
 
 __all__ = ["configure_decoding", "sample_video", "video_digest", "video_size", "video_span"]
 
 
 def video_span(video: Video) -> Span:
-    return Timeline.of_list(len(_frames(video)), video.times).clamp(video.span)
+    """The span that is shown, clamped to the video. The whole of it runs from 0 to the end of the last frame."""
+    return _timeline(video).clamp(video.span)
 
 
 def video_size(video: Video) -> tuple[int, int]:
-    return image_size(_frames(video)[0].source)
+    """The (width, height) at full resolution, upright and in square pixels."""
+    if not isinstance(video.source, tuple):
+        return probe(video.source).size
+    _timeline(video)  # refuses an empty list
+    return image_size(video.source[0].source)
 
 
 def sample_video(video: Video, *, count: int | None, fps: float | None, most: int, max_pixels: int) -> Clip:
-    frames = _frames(video)
-    timeline = Timeline.of_list(len(frames), video.times)
+    """The frames on screen at `count` evenly spaced times, or else `fps` times a second, but at `most` so many.
+
+    A file's frames are shrunk to `max_pixels`. A list's are left as they are.
+    """
+    timeline = _timeline(video)
     span = timeline.clamp(video.span)
-    chosen = timeline.choose(span, count, fps, most)
-    return Clip(tuple(frames[number] for number in chosen), tuple(timeline.times[chosen].tolist()), span)
+    numbers = timeline.choose(span, count, fps, most)
+    if isinstance(video.source, tuple):
+        frames = tuple(video.source[number] for number in numbers)
+    else:
+        frames = lazy_frames(video.source, numbers, max_pixels)
+    return Clip(frames, tuple(timeline.times[numbers].tolist()), span)
 
 
 def video_digest(video: Video) -> str:
-    return hashlib.sha256(" ".join(content_digest(frame.source) for frame in _frames(video)).encode()).hexdigest()
-
-
-def configure_decoding(cache_bytes: int, deadline: float) -> None:
-    """Lists of frames need no decoder."""
-
-
-def _frames(video: Video) -> tuple[Image, ...]:
+    """A hash of the content, even if it is damaged, whatever its name and whichever span is shown."""
     if not isinstance(video.source, tuple):
-        raise InputError(f"{video.source} is a video file. Give a list of its frames.")
-    return video.source
+        return file_digest(video.source)
+    return hashlib.sha256(" ".join(content_digest(frame.source) for frame in video.source).encode()).hexdigest()
+
+
+def _timeline(video: Video) -> Timeline:
+    if isinstance(video.source, tuple):
+        return Timeline.of_list(len(video.source), video.times)
+    index = probe(video.source)
+    return Timeline(str(video.source), index.times, index.end)

@@ -1,0 +1,85 @@
+"""Asks the decoder's process, and remembers its answers. A native decoder can spin for ever, holding the GIL."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+from mmrl.errors import InputError
+from mmrl.log import log
+from mmrl.modalities.video.cache import Cache
+from mmrl.modalities.video.files import VideoFile, content, file_digest
+from mmrl.modalities.video.index import Index
+from mmrl.workers import Worker, WorkerError, WorkerLost
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Frames of one file that are decoded together."""
+
+    file: VideoFile = field(compare=False)
+    digest: str
+    numbers: tuple[int, ...]  # in increasing order
+    size: tuple[int, int]
+
+
+def configure_decoding(cache_bytes: int, deadline: float) -> None:
+    """Sets, for this process, how much memory decoded frames may keep and how many seconds a decoder may take."""
+    global _deadline
+    if cache_bytes < 0 or not 0 < deadline < math.inf:
+        raise InputError(f"Videos cannot have a cache of {cache_bytes} bytes and {deadline} s. Give positive numbers.")
+    _frames.resize(cache_bytes)
+    _deadline = deadline
+
+
+def probe(file: VideoFile) -> Index:
+    return _indexes.get(file_digest(file), lambda: _ask("index", file))
+
+
+def decode(selection: Selection) -> list[bytes]:
+    """An image file for each frame."""
+    return _frames.get(selection, lambda: _decode(selection))
+
+
+def _decode(selection: Selection) -> list[bytes]:
+    file = selection.file
+    if file_digest(file) != selection.digest:
+        raise InputError(f"{file} has changed since its frames were chosen. Leave it as it is during a run.")
+    index = probe(file)
+    request = index, selection.numbers, selection.size
+    if index.suits_decord and _HAS_DECORD:
+        try:
+            return list(_worker.call("decord", content(file), *request, deadline=_deadline))
+        except WorkerLost as error:
+            log.warning(f"decord could not read {file}, so PyAV will. {error}")
+        except WorkerError as error:
+            log.debug(f"decord misread {file}, so PyAV will read it. {error}")
+        index.suits_decord = False
+    return list(_ask("pyav", file, *request))
+
+
+def _ask(job: str, file: VideoFile, *args: Any) -> Any:
+    try:
+        return _worker.call(job, content(file), *args, deadline=_deadline)
+    except WorkerLost as error:
+        raise InputError(
+            f"{file} could not be read. {error} Convert it to MP4 with frequent key frames, or remove its row."
+        ) from error
+    except WorkerError as error:
+        if error.kind == InputError.__name__:
+            raise InputError(f"{file} {error.message}") from None
+        raise InputError(f"{file} is damaged ({error.message}). Replace it or remove its row.") from error
+
+
+def _build() -> Callable[..., Any]:
+    from mmrl.modalities.video.jobs import run  # only the worker loads FFmpeg
+
+    return run
+
+
+_HAS_DECORD = find_spec("decord") is not None
+_deadline = 60.0
+_worker = Worker("for videos", _build)
+_indexes: Cache[Index] = Cache(256 << 20, lambda index: index.nbytes)  # 16 bytes a frame: 150 hours at 30 a second
+_frames: Cache[list[bytes]] = Cache(512 << 20, lambda frames: sum(map(len, frames)))
