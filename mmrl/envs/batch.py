@@ -6,6 +6,7 @@ from typing import Any
 
 from mmrl.config.schema import EnvConfig
 from mmrl.envs.pool import EnvFault, WorkerPool
+from mmrl.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class BatchPool:
                     own.popitem()[1][1].set_exception(fault)
         else:
             for slot, reply in replies.items():
-                if isinstance(reply, str):
-                    calls.pop(slot)[1].set_exception(EnvFault(reply))
+                if isinstance(reply, InputError):
+                    calls.pop(slot)[1].set_exception(EnvFault(str(reply)))
                 else:
                     calls.pop(slot)[1].set_result(reply)
 

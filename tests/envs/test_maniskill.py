@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,6 +62,25 @@ def test_seed_alone_fixes_the_start(pick):
     assert pick.reset(task(seed), False).state == first
     assert pick._env.expert()[-1] == pick.offer().robot.gripper_open
     assert pick.reset(task(seed + 1), False).state != first
+
+
+def test_seeding_slots_singly_gives_maniskills_own_starts(pick):
+    host = host_env("maniskill", {"task": "PickCube-v1", "size": 32})
+    maniskill._seed_slots_singly(host._env._sim)
+    ours, theirs = ([own.reset(task(seed), False).state for seed in (3, 4, 3)] for own in (host, pick))
+    host.close()
+    assert ours == theirs
+
+
+def test_starting_a_slot_seeds_it_as_if_it_were_alone_and_leaves_the_others(push):
+    from mani_skill.envs.utils.randomization.batched_rng import BatchedRNG
+
+    sim = SimpleNamespace(_episode_seed=np.arange(3), _batched_episode_rng=BatchedRNG.from_seeds(range(3)))
+    others = sim._batched_episode_rng.rngs[:2]
+    maniskill._seed_slots_singly(sim)
+    sim._set_episode_rng([7], np.array([2]))
+    assert [sim._episode_rng.rand(), *sim._batched_episode_rng[[2]].rand()] == np.random.RandomState(7).rand(2).tolist()
+    assert (sim._episode_seed[0], sim._batched_episode_rng.rngs[:2]) == (7, others)
 
 
 def test_rebuilding_the_scene_makes_contacts_repeat_too():

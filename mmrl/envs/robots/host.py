@@ -40,8 +40,8 @@ class RobotHost(Host):
     def reset(self, task: Task, hinting: bool) -> Reply:
         self._end()
         self._playing = True
-        if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], str):
-            raise InputError(reply)
+        if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], InputError):
+            raise reply
         return reply
 
     def step(self, action: Action, last: bool) -> Reply:
@@ -49,14 +49,14 @@ class RobotHost(Host):
             self._end()
         return reply
 
-    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, Reply | str]:
-        """A task that the simulator refuses gets the reason, and costs the others nothing."""
-        replies: dict[int, Reply | str] = {}
+    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, Reply | InputError]:
+        """A task that the simulator refuses gets the error, and costs the others nothing."""
+        replies: dict[int, Reply | InputError] = {}
         for slot, (task, _) in calls.items():
             try:
                 self._env.start_slot(slot, task)
             except InputError as error:
-                replies[slot] = str(error)
+                replies[slot] = error
                 continue
             self._moves_left[slot] = self._env.time_limit
             if self._env.solved():
@@ -68,11 +68,17 @@ class RobotHost(Host):
         """A chunk stops at the move that ends its episode."""
         chunks = {slot: action.controls for slot, (action, _) in calls.items() if action.controls is not None}
         done: dict[int, list[Transition]] = {slot: [] for slot in calls}
-        for index in range(max(map(len, chunks.values()))):
-            going = [slot for slot, own in done.items() if index < len(chunks[slot]) and not (own and own[-1].ending)]
-            for slot, outcome in self._move({slot: chunks[slot][index] for slot in going}).items():
+        seen: dict[int, Observation] = {}
+        going = set(calls)
+        while going:
+            outcomes = self._move({slot: self._clipped(chunks[slot][len(done[slot])]) for slot in sorted(going)})
+            for slot, outcome in outcomes.items():
                 done[slot].append(outcome)
-        seen = self._observe([slot for slot, own in done.items() if own[-1].ending in (None, Ending.CUT_OFF)])
+                if outcome.ending or len(done[slot]) == len(chunks[slot]):
+                    going.remove(slot)
+            # At once, since a batched simulator goes on moving a slot that was cut off while the others finish.
+            stopped = [slot for slot in outcomes if slot not in going]
+            seen |= self._observe([slot for slot in stopped if outcomes[slot].ending in (None, Ending.CUT_OFF)])
         replies = {}
         for slot, own in done.items():
             rewards = tuple(float(outcome.reward) for outcome in own)
@@ -87,21 +93,19 @@ class RobotHost(Host):
         ending: str | None = first.ending
         while ending is None and (move := self._env.expert()) is not None:
             moves.append(self._clipped(move))
-            ending = self._move({0: moves[-1]})[0].ending
+            ending = self._move({0: moves[-1].copy()})[0].ending  # which the simulator may write over
             if ending is None and len(moves) % every == 0:
                 seen.append(self._observe([0])[0])
         self._end()
         if ending != Ending.SUCCESS or not moves:
             return None
-        cameras = {name: [cameras_of(own)[name].source for own in seen] for name in cameras_of(seen[0])}
+        views = list(map(cameras_of, seen))
+        cameras = {name: [view[name].source for view in views] for name in views[0]}
         return seen[0].text, Trajectory(np.stack(moves), np.stack(list(map(state_of, seen))), cameras, every)
 
     def probe(self, task: Task) -> tuple[Observation, Observation, dict[str, str]]:
         """The first observation, the one after a fixed move, and the versions behind them."""
-        self._end()
-        self._playing = True
-        self._env.start_slot(0, task)
-        before = self._observe([0])[0]
+        before = self.reset(task, False).observation or self._observe([0])[0]  # a solved task's reply has none
         self._moves_left[0] = _PROBE_MOVES
         while not self._move({0: self._low + _PROBE_SHARE * (self._high - self._low)})[0].ending:
             pass
@@ -109,8 +113,8 @@ class RobotHost(Host):
         self._end()
         return before, after, {name: metadata.version(name) for name in self._env.packages}
 
-    def _move(self, moves: Mapping[int, Any]) -> dict[int, Transition]:
-        outcomes = self._env.move_slots({slot: self._clipped(move) for slot, move in moves.items()}) if moves else {}
+    def _move(self, moves: Mapping[int, Values]) -> dict[int, Transition]:
+        outcomes = self._env.move_slots(moves)
         timed = {}
         for slot in moves:
             self._moves_left[slot] -= 1

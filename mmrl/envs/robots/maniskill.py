@@ -67,6 +67,8 @@ class ManiSkill(RobotEnv):
         options = {"render_backend": renderer, **options, "control_mode": control_mode, "sim_backend": backend}
         options["sensor_configs"] = {"width": size, "height": size, **options.get("sensor_configs", {})}
         self._sim = sim = _make(task, num_envs=slots, reward_mode="normalized_dense" if dense else "none", **options)
+        if slots > 1:
+            _seed_slots_singly(sim)
         self._cameras = chosen_cameras(cameras, list(sim.scene.sensors))
         self.low, self.high = sim.single_action_space.low.tolist(), sim.single_action_space.high.tolist()
         self.gripper_open = self.high[-1] if sim.agent.uid in _PANDAS else None
@@ -79,9 +81,8 @@ class ManiSkill(RobotEnv):
     def start_slot(self, slot: int, task: Task) -> None:
         import torch
 
-        # Tasks draw from the first slot's generators or from their own, so all get this seed.
-        seeds = [task.seed % 2**32] * self._sim.num_envs
-        _, info = self._sim.reset(seed=seeds, options={"env_idx": torch.tensor([slot], device=self._sim.device)})
+        slots = torch.tensor([slot], device=self._sim.device)
+        _, info = self._sim.reset(seed=[task.seed % 2**32], options={"env_idx": slots})
         self._prompted[slot], self._solved = bool(task.prompt.text.strip()), self._flags(info, "success")[slot]
 
     def observe_slots(self, slots: Sequence[int]) -> list[list[Any]]:
@@ -146,6 +147,17 @@ def _check_slots_are_apart(spec: Any, control_mode: str, options: Mapping[str, A
         raise InputError(f"reconfiguration_freq rebuilds all slots at once. {remedy}.")
     if "target" in control_mode:
         raise InputError(f"with {control_mode}, starting one slot resets every slot's target. {remedy}.")
+
+
+def _seed_slots_singly(sim: Any) -> None:
+    """ManiSkill's `reset` makes two generators for every slot, so starting 256 in turn would take a minute."""
+
+    def seed_slot(seeds: Sequence[int], slots: Any) -> None:
+        # Tasks draw from the slot's generator or from the common one. With one slot, those are the same.
+        sim._episode_seed[:] = seeds[0]
+        sim._episode_rng = sim._batched_episode_rng.rngs[int(slots[0])] = np.random.RandomState(seeds[0])
+
+    sim._set_main_rng, sim._set_episode_rng = lambda seeds: None, seed_slot
 
 
 def _check_gpu(renderer: str) -> None:
