@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from ctypes.util import find_library
 from importlib.util import find_spec
 
 import numpy as np
@@ -181,3 +184,11 @@ def test_missing_software_is_named(monkeypatch, finder, named, message):
     monkeypatch.setattr(libero_files, finder, lambda name: None)
     with pytest.raises(InputError, match=message + SETUP):
         libero_files.load_libero.__wrapped__()
+
+
+@pytest.mark.skipif(not find_library("EGL"), reason="needs EGL")
+def test_egl_draws_where_gpus_are_named_by_uuid():
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("MUJOCO_", "PYOPENGL_"))}
+    variables |= {"MUJOCO_GL": "egl", "CUDA_VISIBLE_DEVICES": "GPU-1234abcd"}
+    command = [sys.executable, "-m", "mmrl.envs.robots.libero", "--without-assets"]
+    assert "drew a frame" in subprocess.check_output(command, env=variables, text=True)

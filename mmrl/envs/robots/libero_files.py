@@ -18,6 +18,7 @@ from mmrl.errors import InputError
 SETUP = "Run `scripts/setup.sh libero`."
 _ASSETS, _REPOSITORY = "MMRL_LIBERO_ASSETS", "lerobot/libero-assets"
 _LIBRARIES = {"osmesa": "OSMesa", "egl": "EGL"}
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @cache
@@ -33,6 +34,9 @@ def load_libero() -> Any:
         import robosuite  # noqa: F401
     except (AttributeError, ImportError, OSError, RuntimeError) as error:  # PyOpenGL raises any of them
         raise gl_error(error) from None
+    # robosuite takes EGL's device from this list, and fails on one that is empty or that holds UUIDs, as Slurm's may.
+    if not os.environ.get(_VISIBLE, "0").replace(",", "").isdecimal():
+        os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", "0")
     # LIBERO would ask about its folders, and keep those of one installation in ~/.libero for all.
     with TemporaryDirectory() as folder, patch.dict(os.environ, LIBERO_CONFIG_PATH=folder):
         Path(folder, "config.yaml").write_text("{}")
@@ -91,7 +95,8 @@ def _choose_gl() -> str:
             raise InputError(f"MUJOCO_GL={named}, but lib{_LIBRARIES[named]} is missing. Unset it. {SETUP}")
         return named
     # Without a GPU, EGL is the slower one.
-    has_gpu = Path("/dev/nvidiactl").exists() and find_library("EGL_nvidia")
+    hidden = os.environ.get(_VISIBLE) in ("", "-1")
+    has_gpu = not hidden and Path("/dev/nvidiactl").exists() and find_library("EGL_nvidia")
     for name in ("egl", "osmesa") if has_gpu else ("osmesa", "egl"):
         if find_library(_LIBRARIES[name]):
             return name
