@@ -1,9 +1,13 @@
 """The ways in which mmrl stops on purpose. Each message names the cause and the remedy."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any, Literal
+
+AGAIN = "Download or write it again."
 
 
 class InputError(ValueError):
@@ -48,3 +52,24 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(wrong, names, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(names)}."
+
+
+@contextmanager
+def explaining(lead: str, *kinds: type[Exception], remedy: str = "") -> Iterator[None]:
+    """For a block that reads the user's files: an exception of these kinds becomes an `InputError` after `lead`."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except kinds as error:
+        cause = f"the entry {error} is missing" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
+        raise InputError(f"{lead}: {cause:.1000}. {remedy}".rstrip()) from error
+
+
+def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
+    """The JSON object that another program wrote as `name`."""
+    with explaining(f"{name} is not valid JSON", ValueError, TypeError, RecursionError, remedy=AGAIN):
+        value = json.loads(text)
+    if not isinstance(value, dict):
+        raise InputError(f"{name} is not a JSON object. {AGAIN}")
+    return value

@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from mmrl.config.schema import Config, ModelConfig
-from mmrl.errors import InputError
+from mmrl.errors import InputError, explaining
 from mmrl.models.families import FAMILIES, Family
 from mmrl.models.lora import fuse_lora
-from mmrl.models.robot.pretrained import load_pi, policy_kind
+from mmrl.models.robot.checkpoints import policy_kind
+from mmrl.models.robot.pretrained import load_pi
 from mmrl.seeds import derive_seed
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -100,8 +101,9 @@ def _pretrained(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     with _explaining(name):
         _model_config(name)
         processor = _processor(name)
+        # By default transformers swaps layers for kernels from the Hub, chosen for inference on the present device.
         model, report = AutoModelForImageTextToText.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            name, dtype=dtype, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.name: {name} lacks {len(missing)} weights, such as {missing[0]}.")
@@ -123,14 +125,8 @@ def _processor(name: str) -> Any:
     return processor
 
 
-@contextmanager
-def _explaining(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"model.name: cannot load {name}: {error}") from error
+def _explaining(name: str) -> AbstractContextManager[None]:
+    return explaining(f"model.name: cannot load {name}", OSError, ValueError, SafetensorError)
 
 
 def _sample_digest(model: nn.Module) -> "hashlib._Hash":

@@ -279,7 +279,7 @@ def test_a_damaged_hdf5_frame_is_named(tmp_path):
 def test_files_that_cannot_be_read(tmp_path):
     path = write_robomimic(tmp_path / "lift.hdf5", make_demos())
     os.truncate(path, path.stat().st_size // 2)
-    with pytest.raises(InputError, match=r"lift\.hdf5 is damaged or incomplete .*truncated"):
+    with pytest.raises(InputError, match=r"lift\.hdf5 is damaged or incomplete: .*truncated"):
         read(path)
     h5py.File(path, "w").close()
     with pytest.raises(InputError, match="no episodes called"):

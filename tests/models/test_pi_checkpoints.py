@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
 from mmrl.models.robot import pretrained
-from mmrl.models.robot.pretrained import load_pi, policy_kind
+from mmrl.models.robot.checkpoints import open_checkpoint, policy_kind
+from mmrl.models.robot.pretrained import load_pi
 from mmrl.models.robot.statistics import read_statistics
 from tests.support.tiny_pi import build_pi, tiny_statistics
 
@@ -144,7 +145,7 @@ def test_the_real_variants_are_transformers_own_and_an_outline_needs_no_weights(
     edit(folder / "config.json", image_resolution=[224, 224])
     with pytest.raises(InputError, match="<image> is token 259, not 257152"):
         load_pi(str(folder), None)
-    ours, theirs = pretrained._model_config(pretrained.open_checkpoint(str(folder))), hf.PI05Config()
+    ours, theirs = pretrained._model_config(open_checkpoint(str(folder))), hf.PI05Config()
     assert ours.dit_config.to_dict() == theirs.dit_config.to_dict()
     assert ours.vlm_config.text_config.to_dict() == theirs.vlm_config.text_config.to_dict()
     assert ours.vlm_config.vision_config.to_dict().items() <= theirs.vlm_config.vision_config.to_dict().items()

@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 import mmrl
 from mmrl.config.recipes import load_config
 from mmrl.envs.loading import host_env
+from mmrl.envs.robots.host import RobotHost
 from mmrl.errors import InputError
 from tests.support.playing import ROOT, live
 from tests.support.robots import CORNERS, HEADS, corners, robot_named
@@ -239,7 +240,10 @@ def test_opening_an_agent_imports_no_simulator(reach):
 def test_a_simulator_that_has_changed_since_training_is_noticed(slider, cli, monkeypatch, variable, warning):
     run = train(slider | {"data.eval": "builtin:seeds/test", "eval.limit": 1, "train.steps": 1}).dir
     assert load_config(run / "config.yaml").robot.settled.reference["versions"] == {"numpy": np.__version__}
+    probes, probe = [], RobotHost.probe
+    monkeypatch.setattr(RobotHost, "probe", lambda host, task: probes.append(task) or probe(host, task))
     assert "not as it was" not in cli("eval", run).err
+    assert len(probes) == 1
     monkeypatch.setenv(variable, "0.8")
     assert warning in cli("eval", run).err
 

@@ -1,18 +1,14 @@
 """Finds the files of a data set, and says what is wrong with one that is not there in full."""
 
-import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from mmrl.errors import InputError
+from mmrl.errors import AGAIN, InputError, explaining, parse_object
 from mmrl.text_files import read_text
-
-AGAIN = "Download or write it again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +62,7 @@ def check_present(path: Path) -> None:
 
 def read_object(path: Path) -> dict[str, Any]:
     check_present(path)
-    return parse_object(read_text(path), str(path))
+    return parse_object(read_text(path), path)
 
 
 def read_objects(path: Path) -> list[dict[str, Any]]:
@@ -76,23 +72,6 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
     return [parse_object(line, f"{path} line {number}") for number, line in lines if line.strip()]
 
 
-def parse_object(text: str | bytes, name: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON ({error}). {AGAIN}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{name} is not a JSON object. {AGAIN}")
-    return value
-
-
-@contextmanager
-def explained(name: object) -> Iterator[None]:
-    """A failure to read `name` in the block becomes an `InputError`."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # HDF5, Arrow and FFmpeg report damage with many exception types
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
-        raise InputError(f"{name} is damaged or incomplete ({cause:.200}). {AGAIN}") from error
+def explained(name: object) -> AbstractContextManager[None]:
+    """HDF5, Arrow and FFmpeg report damage with many exception types, so any failure to read `name` counts."""
+    return explaining(f"{name} is damaged or incomplete", Exception, remedy=AGAIN)

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmrl.data.trajectories.episodes import REMEDY, Listed, Shown, choose_split, to_tasks
-from mmrl.data.trajectories.files import AGAIN, File, explained
+from mmrl.data.trajectories.files import File, explained
 from mmrl.data.trajectories.frames import Frames
 from mmrl.data.trajectories.lerobot_meta import Entry, Meta
 from mmrl.data.trajectories.parquet import Steps
-from mmrl.errors import InputError, Problem
+from mmrl.errors import AGAIN, InputError, Problem
 from mmrl.types import Task
 
 _ACTION, _STATE = ("action", "actions"), ("observation.state", "state")

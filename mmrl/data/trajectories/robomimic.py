@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmrl.data.trajectories.episodes import REMEDY, Listed, NoObservations, Shown, choose_split, to_tasks
-from mmrl.data.trajectories.files import parse_object
 from mmrl.data.trajectories.hdf5 import Node
-from mmrl.errors import InputError, Problem
+from mmrl.errors import InputError, Problem, parse_object
 from mmrl.types import Orientation, Task
 
 _CAMERA = re.compile(r"(?:robot0_)?(.+)_(?:image|rgb)")

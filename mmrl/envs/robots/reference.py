@@ -40,7 +40,7 @@ def probe(worlds: Worlds, task: Task) -> Probe:
         pool.reclaim()
     reference = {
         "setting": _setting(worlds),
-        "task": json.dumps([task.prompt.text, task.seed, dict(task.columns)], default=str),
+        "task": _written(task),
         "versions": versions,
         "frames": {
             name: _thumbnail(own.source, 4).astype("u1").tobytes().hex() for name, own in cameras_of(before).items()
@@ -50,13 +50,18 @@ def probe(worlds: Worlds, task: Task) -> Probe:
     return Probe(task.prompt.text or before.text, before, reference)
 
 
-def warn_of_change(then: Mapping[str, Any], worlds: Worlds) -> None:
-    """Another environment, or other options, are a change that the user asked for."""
-    if then["setting"] != _setting(worlds):
-        return
+def probe_again(worlds: Worlds, task: Task, then: Mapping[str, Any], any_task: bool) -> Probe:
+    """`probe`, with a warning if the simulator has changed. With `any_task`, that of the earlier probe will do."""
+    if then["setting"] != _setting(worlds):  # another environment, or other options: the user asked for a change
+        return probe(worlds, task)
     prompt, seed, columns = json.loads(then["task"])
-    task = Task("reference", Observation((Text(prompt),)), env="live", seed=seed, columns=columns)
-    now, changes = probe(worlds, task).reference, []
+    again = probe(worlds, Task("reference", Observation((Text(prompt),)), env="live", seed=seed, columns=columns))
+    _warn_of_change(then, again.reference)
+    return again if any_task or _written(task) == then["task"] else probe(worlds, task)
+
+
+def _warn_of_change(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = []
     for name in then["frames"].keys() & now["frames"].keys():
         old, new = (np.frombuffer(bytes.fromhex(own["frames"][name]), "u1").astype(float) for own in (then, now))
         if (difference := abs(new - old).mean()) > _BRIGHTNESS:
@@ -89,6 +94,10 @@ def compare_orientation(trajectory: Trajectory, robot: RobotConfig, live: Observ
                 remedy = "Correct the file." if trajectory.orientation else f"Set robot.orientation={best}."
                 return f"beside the simulator's, its camera {name} looks {best}, and is read as {assumed}. {remedy}"
     return None
+
+
+def _written(task: Task) -> str:
+    return json.dumps([task.prompt.text, task.seed, dict(task.columns)], default=str)
 
 
 def _thumbnail(source: ImageSource, side: int) -> Values:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from mmrl.config.robot import Scale
-from mmrl.errors import InputError
-from mmrl.models.robot.pretrained import Checkpoint, Json, explaining, open_checkpoint, read_json
+from mmrl.errors import InputError, explaining, parse_object
+from mmrl.models.robot.checkpoints import FAULTS, Checkpoint, Json, open_checkpoint
+from mmrl.text_files import read_text
 
 _NEEDS = {
     "MEAN_STD": ("mean", "std"),
@@ -43,7 +44,7 @@ _Pair = tuple[_Feature, _Feature]
 def read_statistics(model: str, file: str | None, state_size: int, action_size: int) -> tuple[Scale, Scale] | None:
     """The scales of the state and the actions: from `file`, or else the checkpoint's own, if it has any."""
     checkpoint = open_checkpoint(model)
-    with explaining(f"robot.statistics: cannot read {file or f'those of {model}'}"):
+    with explaining(f"robot.statistics: cannot read {file or f'those of {model}'}", *FAULTS):
         if file is not None:
             candidates = [_from_file(Path(file).expanduser(), checkpoint)]
         else:
@@ -109,7 +110,7 @@ def _from_file(path: Path, checkpoint: Checkpoint | None) -> _Pair:
             f"robot.statistics: {path} is not a .json or .safetensors file. Name openpi's norm_stats.json, "
             "a LeRobot normaliser's .safetensors, or a LeRobot data set's meta/stats.json."
         )
-    table = read_json(path) if path.suffix == ".json" else _tensors(path)
+    table = parse_object(read_text(path), f"robot.statistics: {path}") if path.suffix == ".json" else _tensors(path)
     openpi = "norm_stats" in table
     pair = _pair(path, table.get("norm_stats", table), openpi)
     if checkpoint is None:
