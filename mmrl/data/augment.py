@@ -1,4 +1,4 @@
-"""Random flips and crops of a task's first image, which move its boxes and points too."""
+"""Random flips and crops of a task's first image, which move its boxes and points too. Videos stay as they are."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import numpy as np
 import PIL.Image
 from PIL.Image import Transpose
 
+from mmrl.data.values import structured
 from mmrl.errors import InputError
 from mmrl.modalities.coordinates import find_shapes, write_number
 from mmrl.modalities.image import load_image
@@ -98,12 +99,22 @@ def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Ta
             return response(value)
         return json.loads(response(json.dumps(value))) if task.spatial and value is not None else value
 
-    columns = {
-        name: label(value) if name in ("chosen", "rejected") or _is_label(value, task) else value
-        for name, value in task.columns.items()
-    }
+    def column(name: str, value: Any) -> Any:
+        if name == "evidence" and _is_box(value) and not task.videos:
+            return move(value)
+        return label(value) if name in ("chosen", "rejected") or _is_label(value, task) else value
+
+    def call(text: str) -> str:
+        """A tool's box is in the image, unless it may be in a video."""
+        return tagged(text) if task.videos or _TAGGED.search(text) else _moved(text, move, only_boxes=True)
+
+    columns = {name: column(name, value) for name, value in task.columns.items()}
     *history, prompt = (Observation(tuple(part(p, turn.role) for p in turn.parts), turn.role) for turn in task.turns)
-    demonstration = task.demonstration and response(task.demonstration)
+    turns = structured(task.demonstration)
+    if isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, str) for turn in turns):
+        demonstration: str | None = json.dumps([*map(call, turns[:-1]), response(turns[-1])], ensure_ascii=False)
+    else:
+        demonstration = task.demonstration and response(task.demonstration)
     return replace(
         task,
         prompt=prompt,
@@ -118,13 +129,19 @@ def _is_label(column: Any, task: Task) -> bool:
     return isinstance(column, type(task.answer)) and bool(column == task.answer)
 
 
+def _is_box(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 4 and all(isinstance(number, int | float) for number in value)
+
+
 class _NamedError(Exception):
     pass
 
 
-def _moved(text: str, move: Callable[[Values], Values]) -> str:
+def _moved(text: str, move: Callable[[Values], Values], only_boxes: bool = False) -> str:
     pieces, done = [], 0
     for shape in find_shapes(text):
+        if only_boxes and not shape.is_box:
+            continue
         written = text[shape.start : shape.end]
         if re.search("[a-oq-wyzA-Z=:]", written):
             raise _NamedError

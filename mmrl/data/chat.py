@@ -62,7 +62,8 @@ def message(role: Role, content: Any, finder: MediaFinder) -> Message:
         return Message(role, whole_text(as_text(content)))
     result = Message(role, "")
     for block in content:
-        kind = _block_type(block)
+        # Qwen's examples leave the type out beside a medium's settings.
+        kind = _block_type(block) or Row(block).first(KINDS) or ""
         if kind == "text":
             result.text += whole_text(as_text(block.get("text") or block.get("value")))
         elif kind in KINDS:

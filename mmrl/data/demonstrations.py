@@ -20,7 +20,7 @@ def read_demonstrations(
 ) -> tuple[dict[Task, Task], list[Task]]:
     """Training tasks with their demonstrations added, and the file's tasks that are not among them.
 
-    Rows of only `id` and `demonstration` are matched by id, and whole rows by their prompt and images.
+    Rows of only `id` and `demonstration` are matched by id, and whole rows by their prompt and media.
     """
     path = config.data.demonstrations
     if holds_trajectories(path):
@@ -38,7 +38,7 @@ def read_demonstrations(
     if problems := problems + [task.problem("it has no demonstration and no answer.") for task in empty]:
         raise InputError(f"data.demonstrations:\n{summarise(problems)}")
     if leaked := set(overlapping(held_out, loaded.tasks)):
-        log.warning(f"{len(leaked)} demonstrations show a held-out image or prompt, and are left out.")
+        log.warning(f"{len(leaked)} demonstrations show a held-out image, video or prompt, and are left out.")
     shown = {
         question_key(task): replace(
             task, id=f"shown-{task.id}", demonstration=task.demonstration or as_text(task.answer) or None

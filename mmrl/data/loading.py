@@ -1,7 +1,7 @@
 """The training and evaluation tasks that a recipe names."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
@@ -11,7 +11,7 @@ from mmrl.data.sources import Loaded, Rows, Split, default_name, load_source, wi
 from mmrl.data.split import at_most, hold_out, overlapping
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
-from mmrl.types import Task
+from mmrl.types import Task, Tool
 
 __all__ = ["Given", "Loaded", "Splits", "load_eval_tasks", "load_source", "load_split", "load_splits"]
 
@@ -27,6 +27,13 @@ class Splits:
     eval: list[Task]
     weights: list[tuple[float, list[Task]]] = field(default_factory=list)  # empty if no source has a weight
     imitated: list[Task] = field(default_factory=list)  # from a file of demonstrations, and in no row of `train`
+
+    def with_tools(self, tools: Collection[Tool]) -> "Splits":
+        new = {task: task.with_tools(tools) for task in (*self.train, *self.eval, *self.imitated)}
+        for tool in set(tools).difference(*(task.tools for task in new.values())) if new else ():
+            raise InputError(f"tools: no row is a question with the image or video that {tool.name} needs. Remove it.")
+        train, held_out, imitated = ([new[task] for task in own] for own in (self.train, self.eval, self.imitated))
+        return Splits(train, held_out, [(w, [new[task] for task in own]) for w, own in self.weights], imitated)
 
 
 def load_split(config: Config, split: Split, given: Given = _NOTHING) -> Loaded:
@@ -66,7 +73,7 @@ def _refuse_shown(tasks: list[Task]) -> None:
 def warn_of_overlap(train: list[Task], held_out: list[Task]) -> None:
     if leaked := overlapping(train, held_out):
         log.warning(
-            f"{len(leaked)} of {len(held_out)} evaluation rows share an image or a text prompt with "
+            f"{len(leaked)} of {len(held_out)} evaluation rows share an image, a video or a text prompt with "
             f"training (the first is {leaked[0].name}), so their scores will flatter the model."
         )
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from mmrl.config.schema import Reading, RowField
 from mmrl.data import chat
@@ -12,10 +12,10 @@ from mmrl.data.columns import Columns, Row, fold
 from mmrl.data.finder import MediaFinder, Medium
 from mmrl.data.grounding import ground
 from mmrl.data.kinds import KINDS, Kind
+from mmrl.data.labels import kept_columns, read_answer, read_decimal
 from mmrl.data.layouts import (
     CHAT_KEYS,
     FILE_KEYS,
-    KNOWN_KEYS,
     LAST_RESORTS,
     LAYOUTS,
     MEDIA_KEYS,
@@ -25,23 +25,20 @@ from mmrl.data.layouts import (
     Layout,
     detect,
 )
-from mmrl.data.media import media_kind, without_media
+from mmrl.data.media import media_kind
 from mmrl.data.record import Record
 from mmrl.data.recordings import is_recorded, read_recording
 from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations
 from mmrl.data.templates import load_template
-from mmrl.data.timing import SPAN_COLUMNS
-from mmrl.data.values import as_text, listed, may_mark_thousands, plain, structured, whole_text, with_decimal_point
+from mmrl.data.timing import span_columns
+from mmrl.data.values import as_text, listed, may_mark_thousands, structured, whole_text
 from mmrl.errors import InputError, suggest
-from mmrl.rewards.parsing import answer_span
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.types import Image, Observation, Task, Video
 
 _UNREAD_MEDIA = ("audio", "audios")
 _FIELDS: dict[Kind, RowField] = {"image": "images", "video": "videos"}
 _NUMBERED_MEDIUM = re.compile(r"(?:image|img|video)[ _]?\d+")
-_ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.I | re.S)
-_WORKING = re.compile(r"</think>|\\boxed|\banswer(?: is\b|:)", re.I)
 _Media = dict[Kind, list[Medium]]
 _PAIR_VERIFIERS = ("point", "temporal_iou")  # to them, 10,20 is two numbers
 
@@ -113,8 +110,8 @@ class TaskMaker:
         warnings = [*self._unseen_media(row, keys, any(media.values()))] if is_question else []
         warnings += [*finder.warnings, *self._doubts(row, keys, [*history, prompt], media)]
         if record.decimal_comma and verifier not in _PAIR_VERIFIERS:
-            label, reply = (_read_number(value, warnings) for value in (label, reply))
-        answer, demonstration = _answer(boxes if label is None else label, keys.label, reply)
+            label, reply = (read_decimal(value, warnings) for value in (label, reply))
+        answer, demonstration = read_answer(boxes if label is None else label, keys.label, reply)
         self.layouts[layout.owner] += 1
         self.label_keys.update(filter(None, [keys.label or keys.reply]))
         task = Task(
@@ -128,7 +125,7 @@ class TaskMaker:
             env="recorded" if recording else "live" if self._live else "question",
             recording=recording,
             seed=_seed(row.get("seed")) if self._live else 0,
-            columns=_kept_columns(record, verifier not in _PAIR_VERIFIERS),
+            columns=kept_columns(record, verifier not in _PAIR_VERIFIERS, {kind for kind in KINDS if media[kind]}),
             origin=record.origin,
             row=record.row,
         )
@@ -207,6 +204,8 @@ class TaskMaker:
                 yield f"<{kind}> is kept as text, since the row has no {kind}. If it should have one, give `{kind}s`."
         if self._template and keys.prompt and self._shown.isdisjoint(("prompt", keys.prompt)):
             yield "the template leaves the row's prompt out. Add {prompt} to it, or {{ content }} to a Jinja file."
+        if self._live and "seed" in self._columns.names and row.get("seed") is None:
+            yield "it has no `seed`, so it is played with the seed 0."
         if keys.label in self._shown:
             yield f"the template shows `{keys.label}`, so the model is given the answer."
         lettered = [key for key in "abcd" if key in row] if "a" in row and "b" in row else []
@@ -236,66 +235,28 @@ def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, f
     if keys.prompt == "conversations" and found["video"] and not found["image"]:
         lend_image_markers(turns, len(found["video"]))
     media = {kind: mark_slots(turns, kind, found[kind], layout.markers, finder) for kind in KINDS}
-    if (videos := [video for video in media["video"] if isinstance(video, Video)]) and (key := row.first(SPAN_COLUMNS)):
+    videos = [video for video in media["video"] if isinstance(video, Video)]
+    if videos and (span := span_columns(row)).fields:
         if len(videos) > 1:
-            raise InputError(f"`{key}` is for one video, and the row has {len(videos)}. Give each `start` and `end`.")
-        media["video"] = [finder.with_settings(videos[0], Row({name: row.get(name) for name in SPAN_COLUMNS}))]
+            raise InputError(
+                f"`{max(span.fields)}` is for one video, and the row has {len(videos)}. Give each `start` and `end`."
+            )
+        media["video"] = [finder.with_settings(videos[0], span)]
     return media
 
 
 def _seed(value: Any) -> int:
-    if not (found := re.fullmatch(r"\s*(\d{0,18})(?:[.,]0+)?\s*", as_text(value))):
-        raise InputError(f"the seed is {value!r:.40}. Give a whole number from 0 up.")
+    """`2,000` may be two or two thousand, and `1.2E+08` is what a spreadsheet shows of a longer number."""
+    text = as_text(value).strip()
+    if (found := re.fullmatch(r"(\d)[.,]?(\d{0,17})[eE]\+?(\d\d?)", text)) and len(found[2]) == int(found[3]):
+        return int(found[1] + found[2])
+    if may_mark_thousands(text) or not (found := re.fullmatch(r"(\d{0,18})(?:[.,]0+)?", text)):
+        raise InputError(f"the seed is {value!r:.40}. Give a whole number from 0 up, in digits alone.")
     return int(found[1] or 0)
 
 
 def _both_chats(prompt: Any, completion: Any) -> bool:
     return all(isinstance(value, list) and chat.is_chat(value) for value in (prompt, completion))
-
-
-def _answer(label: Any, label_key: str | None, reply: Any) -> tuple[Any, str | None]:
-    """The answer and the demonstration: the reply beside a label, or else whichever of them shows its working."""
-    given = plain(reply if label is None else label, _no_answer)
-    whole_text(as_text(given))
-    demonstration = None if label is None else whole_text(as_text(reply)).strip() or None
-    if not isinstance(given, str):
-        return given, demonstration
-    answer = text = given.strip()
-    if tagged := _ANSWER_TAGS.findall(text):
-        answer = tagged[-1].strip()
-    elif label is None or label_key == "solution":
-        answer = text.rpartition("\n#### ")[2]  # as GSM8K ends its solutions
-        answer = (answer_span(answer) or answer) if _WORKING.search(answer) else answer
-    worked = answer != text and not _ANSWER_TAGS.fullmatch(text)
-    return answer or None, demonstration or (text if worked else None)
-
-
-def _no_answer(value: Any) -> NoReturn:
-    found = (
-        value if isinstance(value, float) else "binary data" if hasattr(value, "read_bytes") else type(value).__name__
-    )
-    raise InputError(f"the answer holds {found}. Give text, finite numbers, or lists and mappings of them.")
-
-
-def _read_number(cell: Any, warnings: list[str]) -> Any:
-    number = with_decimal_point(cell)
-    if may_mark_thousands(cell):
-        warnings.append(
-            f"the table has decimal commas, and {cell.strip()} is read as {number.strip()}. "
-            "If its mark separates thousands, remove the mark."
-        )
-    return number
-
-
-def _kept_columns(record: Record, commas_are_decimal: bool) -> dict[str, Any]:
-    """The row for rewards. Keys that a layout knows are in lower case, as rewards ask for them."""
-    columns: dict[str, Any] = {}
-    for key, value in record.fields.items():
-        name = fold(key) if fold(key) in KNOWN_KEYS else str(key).strip()
-        if columns.get(name) is None:
-            converted = record.decimal_comma and commas_are_decimal
-            columns[name] = with_decimal_point(without_media(value)) if converted else without_media(value)
-    return columns
 
 
 def _options(value: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Holds tasks out for evaluation, so that none of their images is trained on."""
+"""Holds tasks out for evaluation, so that none of their images or videos is trained on."""
 
 import hashlib
 import json
@@ -18,8 +18,9 @@ from mmrl.data.layouts import FILE_KEYS
 from mmrl.data.values import plain
 from mmrl.errors import InputError
 from mmrl.modalities.image import content_digest
+from mmrl.modalities.video import video_digest
 from mmrl.seeds import derive_seed, generator
-from mmrl.types import Image, Task, Text
+from mmrl.types import Image, Part, Task, Text, Video
 
 MAX_HELD_OUT = 1000
 
@@ -40,7 +41,8 @@ def hold_out(tasks: Sequence[Task], share: float, source_of: SourceOf = _OWN_SOU
     clusters = _clusters(tasks)
     if len(clusters) < 2:
         raise InputError(
-            "Nothing can be held out: the rows all share an image or a prompt. Give data.eval, or set eval.limit=0."
+            "Nothing can be held out: the rows all share an image, a video or a prompt. "
+            "Give data.eval, or set eval.limit=0."
         )
     wanted = min(max(1, round(share * len(tasks))), MAX_HELD_OUT)
     sizes = Counter(map(source_of, tasks))
@@ -82,21 +84,22 @@ def at_most(limit: int, tasks: Sequence[Task], source_of: SourceOf = _OWN_SOURCE
 
 
 def overlapping(train: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
-    """The held-out tasks that share an image, or a whole text prompt, with training."""
+    """The held-out tasks that share an image, a video or a whole text prompt with training."""
     seen = {key for task in train for key in _content(task)}
     return [task for task in held_out if seen.intersection(_content(task))]
 
 
 def question_key(task: Task) -> Hashable:
-    """Equal for tasks that show the same images and text."""
-    return tuple(map(_image_key, task.images)), tuple(turn.text for turn in task.turns), _setting(task)
+    """Equal for tasks that show the same images, frames and text."""
+    media = (*map(_image_key, task.images), *map(_as_shown, task.videos))
+    return media, tuple(turn.text for turn in task.turns), _setting(task)
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
     """A digest of all that the tasks say. It stays the same when their files move."""
     digest = hashlib.sha256()
     for task in tasks:
-        turns = [[turn.role, *(p.text if isinstance(p, Text) else None for p in turn.parts)] for turn in task.turns]
+        turns = [[turn.role, *map(_described, turn.parts)] for turn in task.turns]
         source = None if isinstance(task.source, FileName) else task.source
         # A table writes an absent value as an empty cell, where JSON leaves the key out.
         naming_files = (*FILE_KEYS, "steps") if task.recording else FILE_KEYS
@@ -110,15 +113,23 @@ def fingerprint(tasks: Sequence[Task]) -> str:
     return digest.hexdigest()
 
 
+def _described(part: Part) -> Hashable:
+    return part.text if isinstance(part, Text) else _as_shown(part) if isinstance(part, Video) else None
+
+
+def _as_shown(video: Video) -> Hashable:
+    return _video_key(video), video.span, video.times, video.frames
+
+
 def _type_name(value: Any) -> str:
     """An object's `repr` may hold its address, which differs in each process."""
     return type(value).__name__
 
 
 def _content(task: Task) -> list[str]:
-    images = [_image_key(image) for image in task.images]
+    media = [*map(_image_key, task.images), *map(_video_key, task.videos)]
     text = "\n".join(turn.text for turn in task.turns if turn.role != "system")
-    return images or [text + _setting(task)]
+    return media or [text + _setting(task)]
 
 
 def _setting(task: Task) -> str:
@@ -142,7 +153,23 @@ def _image_key(image: Image) -> str:
             return content_digest(image.source)
         return _PIXEL_DIGESTS.get(image) or _PIXEL_DIGESTS.setdefault(image, content_digest(image.source))
     except InputError:  # reported, by row, where the image is needed
-        return f"unreadable {image.source.name if isinstance(image.source, Path) else ''}"
+        return _unreadable(image.source)
+
+
+def _video_key(video: Video) -> str:
+    """As for an image, whatever the span. Lists that only share some frames differ, or a black frame would link all."""
+    if isinstance(video.source, tuple):  # `video_digest` would download the frames that are URLs
+        return hashlib.sha256(" ".join(map(_image_key, video.source)).encode()).hexdigest()
+    if isinstance(video.source, Download):
+        return video.source.url
+    try:
+        return video_digest(video)
+    except InputError:
+        return _unreadable(video.source)
+
+
+def _unreadable(source: object) -> str:
+    return f"unreadable {source.name if isinstance(source, Path) else ''}"
 
 
 def _clusters(tasks: Sequence[Task]) -> list[list[Task]]:

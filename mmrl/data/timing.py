@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from mmrl.data.columns import Row
-from mmrl.data.values import as_text, may_mark_thousands, number_list, with_decimal_point
+from mmrl.data.columns import Row, fold
+from mmrl.data.values import as_text, listed, may_mark_thousands, number_list, with_decimal_point
 from mmrl.errors import InputError
 from mmrl.types import Span, Video
 
@@ -34,15 +34,22 @@ def timed(video: Video, settings: Row, decimal_comma: bool) -> Video:
     return replace(video, times=_times(video, settings, decimal_comma))
 
 
+def span_columns(row: Row) -> Row:
+    """A spreadsheet's heading may be `Video start` or `videoStart`."""
+    names = {name.replace("_", ""): name for name in SPAN_COLUMNS}
+    found = ((names.get(re.sub("[ _-]", "", fold(key))), row.get(key)) for key in row.fields if "video" in fold(key))
+    return Row({name: value for name, value in found if name and value is not None})
+
+
 def has_ignored_sampling(video: Video, settings: Row) -> bool:
     """A rate is how often to sample a file, but says when a list's frames were taken."""
-    rate_is_read = isinstance(video.source, tuple) and settings.get("times") is None
+    rate_is_read = isinstance(video.source, tuple) and not listed(settings.get("times"))
     return settings.first(_SAMPLING if rate_is_read else (*_RATES, *_SAMPLING)) is not None
 
 
 def _span(settings: Row, decimal_comma: bool) -> Span | None:
     keys = [settings.first((end, f"video_{end}")) for end in ("start", "end")]
-    if (pair := settings.get("span")) is not None:
+    if listed(pair := settings.get("span")):
         if any(keys):
             raise InputError(f"the video has both `span` and `{keys[0] or keys[1]}`. Keep one.")
         if len(ends := number_list(pair, decimal_comma)) != 2:
@@ -62,11 +69,11 @@ def _span(settings: Row, decimal_comma: bool) -> Span | None:
 def _times(video: Video, settings: Row, decimal_comma: bool) -> tuple[float, ...]:
     given = settings.get("times")
     if not isinstance(video.source, tuple):
-        if given not in (None, []):
+        if listed(given):
             raise InputError("`times` is for a list of frames, and a file has its own. Give `start` and `end`.")
         return ()
     count = len(video.source)
-    if given is not None:
+    if listed(given):
         times = tuple(_seconds(time, "times", decimal_comma) for time in number_list(given, decimal_comma))
         if len(times) != count:
             raise InputError(f"the video has {len(times)} `times` for {count} frames. Give one time a frame.")
@@ -74,7 +81,7 @@ def _times(video: Video, settings: Row, decimal_comma: bool) -> tuple[float, ...
             if later <= earlier:
                 raise InputError(f"`times` must increase, but {later:g} follows {earlier:g}. Put the frames in order.")
         return times
-    if (key := settings.first(_RATES)) is None:
+    if video.times or (key := settings.first(_RATES)) is None:
         return video.times
     rate = _number(settings.get(key), decimal_comma)
     if not (0 < rate < math.inf and math.isfinite(count / rate)):

@@ -103,8 +103,10 @@ def number_list(value: Any, decimal_comma: bool) -> list[Any]:
     text = value.strip().strip("[]()").strip()
     if ";" in text or "|" in text:
         items = re.split("[;|]", text)
-    else:  # with decimal commas, one that separates has a space after it, unless none has
-        items = re.split(r",?\s+" if decimal_comma and len(text.split()) > 1 else r"\s*,\s*|\s+", text)
+    elif decimal_comma and len(text.split()) > 1:  # then only a comma with a space after it separates
+        items = re.split(r",?\s+", text)
+    else:
+        items = re.split(r",\s*|\s+,?\s*", text)
     return [item.strip(" '\"") for item in items]
 
 

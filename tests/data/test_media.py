@@ -21,6 +21,7 @@ from tests.support.loading import load, picture, problem_of, task_of, write_rows
 DATA = picture(7)
 BASE64 = base64.b64encode(DATA).decode()
 URI = f"data:image/png;base64,{BASE64}"
+MP4 = b"\0\0\0\x18ftypmp42" + bytes(40)
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_data_uris_round_trip_and_text_stays_text(data, text):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
-        body = b"<html>" if self.path == "/page" else DATA
+        body = {"/page": b"<html>", "/a.mp4": MP4}.get(self.path, DATA)
         target = {"/moved": "/a.png", "/ftp": f"ftp://127.0.0.1:{self.server.server_port}/a.png"}.get(self.path)
         with contextlib.suppress(OSError):
             if self.path == "/drip":
@@ -163,6 +164,18 @@ def test_a_url_is_fetched_once_on_first_use(server, tmp_path):
     assert [load_image(task.images[0].source) for task in tasks] == [load_image(DATA)] * 2
     assert (server.requests, fingerprint(tasks)) == (["/%C3%A9%20b.png"], before)
     assert [file.read_bytes() for file in (tmp_path / "mmrl" / "downloads").iterdir()] == [DATA]
+
+
+def test_a_video_is_fetched_on_first_use_and_may_be_larger(server, monkeypatch):
+    monkeypatch.setattr(downloads, "MAX_BYTES", 10)
+    videos = [f"{server.url}/a.mp4", f"{server.url}/page", [f"{server.url}/1.png"]]
+    task = task_of({"prompt": "Q", "videos": videos}, allow_urls=True)
+    assert fingerprint([task])
+    assert not server.requests
+    assert task.videos[0].source.read_bytes() == MP4
+    with pytest.raises(InputError, match="not a video"):
+        task.videos[1].source.read_bytes()
+    assert task.videos[2].source[0].source.kind == "image"
 
 
 def test_a_redirect_is_followed(server):

@@ -35,7 +35,7 @@ def read_parquet(path: Path) -> Entries:
 
 
 def with_features(rows: Iterable[Any], features: Mapping[str, Any], name: str, folder: Path) -> Entries:
-    """Rows as `datasets` stores them, with class numbers turned to names and JSON parsed. Images stay encoded."""
+    """Rows as `datasets` stores them, with class numbers turned to names and JSON parsed. Media stay encoded."""
     coded = [key for key, feature in features.items() if any(f"'{kind}'" in str(feature) for kind in _CODED)]
     for number, row in enumerate(rows, start=1):
         origin = f"{name} row {number}"

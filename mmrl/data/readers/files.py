@@ -1,8 +1,10 @@
 """Tells a file's format from its first bytes and its suffix."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from mmrl.data.media import media_kind
 from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json
 from mmrl.data.readers.splits import Split
@@ -22,7 +24,7 @@ def read_file(path: Path, split: Split) -> Entries:
     entries = _by_column(path, split) if split.name and _has_split_column(path) else _by_format(path, split)
     if path.stem.lower() != "metadata":
         return entries
-    return (_with_images(entry) if isinstance(entry, Entry) else entry for entry in entries)
+    return (_with_media(entry) if isinstance(entry, Entry) else entry for entry in entries)
 
 
 def _has_split_column(path: Path) -> bool:
@@ -71,12 +73,18 @@ def _by_format(path: Path, split: Split) -> Entries:
     return read_table(path)
 
 
-def _with_images(entry: Entry) -> Entry:
-    """In the metadata of a Hugging Face image folder, `file_name` or `file_names` names the row's images."""
+def _with_media(entry: Entry) -> Entry:
+    """In the metadata of a Hugging Face image or video folder, `file_name` or `file_names` names the row's media."""
     if not isinstance(entry.value, Mapping):
         return entry
     keys = {key.strip().lower(): key for key in entry.value}
     named = keys.get("file_name") or keys.get("file_names")
-    if named is None or "images" in keys:
+    if named is None:
         return entry
-    return entry._replace(value={"images" if key == named else key: value for key, value in entry.value.items()})
+    files = entry.value[named]
+    # Unlike Path's, this `isdir` does not raise for an impossible name.
+    of_frames = isinstance(files, str) and files.strip() and os.path.isdir(entry.folder / files)  # noqa: PTH112
+    column = "videos" if of_frames or media_kind(files) == "video" else "images"
+    if column in keys:
+        return entry
+    return entry._replace(value={column if key == named else key: value for key, value in entry.value.items()})

@@ -1,17 +1,17 @@
-"""Folders: saved data sets, shards, images with metadata, and images sorted into classes."""
+"""Folders: saved data sets, shards, and images or clips that have metadata or are sorted into classes."""
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from mmrl.data.kinds import kind_of
 from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.files import ROW_SUFFIXES, read_file
 from mmrl.data.readers.splits import Split, is_split_name, split_kind
 from mmrl.errors import InputError, Problem
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json")
 _SHARD_NUMBER = re.compile(r"[-_.]?\d+(-of-\d+.*)?$")
 
@@ -56,9 +56,9 @@ def _metadata(folder: Path, files: list[Path], splits: list[str], split: Split) 
 
 
 def _first_folder(entry: Entry) -> str:
-    images = entry.value.get("images") if isinstance(entry.value, dict) else None
-    image = images[0] if isinstance(images, list) and images else images
-    return str(image).replace("\\", "/").removeprefix("./").partition("/")[0]
+    files = entry.value.get("images") or entry.value.get("videos") if isinstance(entry.value, dict) else None
+    file = files[0] if isinstance(files, list) and files else files
+    return str(file).replace("\\", "/").removeprefix("./").partition("/")[0]
 
 
 def _shards(folder: Path, files: list[Path], split: Split) -> Entries:
@@ -78,19 +78,27 @@ def _shards(folder: Path, files: list[Path], split: Split) -> Entries:
 
 
 def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Entries:
+    """Of images and videos, the commoner kind is read. The other is likely thumbnails, or strays."""
     contents = {subfolder.name: list(_walk(subfolder)) for subfolder in subfolders}
-    classes = {name: images for name, files in contents.items() if (images := list(filter(_is_image, files)))}
+    below = [file for files in contents.values() for file in files]
+    counts = Counter(kind_of(file.name) for file in below)
+    kind = "video" if counts["video"] >= counts["image"] else "image"
+
+    def is_read(file: Path) -> bool:
+        return kind_of(file.name) == kind
+
+    classes = {name: media for name, files in contents.items() if (media := list(filter(is_read, files)))}
     if len(classes) < 2:
-        raise InputError(_no_rows(folder, [file for files in contents.values() for file in files]))
-    unread = [file for files in contents.values() for file in files if not _is_image(file)]
+        raise InputError(_no_rows(folder, below))
+    unread = [file for file in below if not is_read(file)]
     if any(file.stem.lower() == "metadata" and file.suffix.lower() in ROW_SUFFIXES for file in unread):
         raise InputError(_no_rows(folder, unread))
-    if names := [file.relative_to(folder).as_posix() for file in [*filter(_is_image, loose), *unread]]:
-        yield Problem(f"{folder.name}: only images in its class folders are read, not {_some(names)}.", "warning")
-    for answer, images in classes.items():
-        for image in images:
-            name = image.relative_to(folder).as_posix()
-            yield Entry({"images": [name], "answer": answer}, f"{folder.name}/{name}", folder)
+    if names := [file.relative_to(folder).as_posix() for file in [*filter(is_read, loose), *unread]]:
+        yield Problem(f"{folder.name}: only {kind}s in its class folders are read, not {_some(names)}.", "warning")
+    for answer, media in classes.items():
+        for file in media:
+            name = file.relative_to(folder).as_posix()
+            yield Entry({f"{kind}s": [name], "answer": answer}, f"{folder.name}/{name}", folder)
 
 
 def _no_rows(folder: Path, below: list[Path]) -> str:
@@ -98,7 +106,7 @@ def _no_rows(folder: Path, below: list[Path]) -> str:
         return f"{folder} has no rows of its own. Name a file or folder inside it, such as {deeper[0].parent}."
     return (
         f"{folder} has no rows. Add a metadata.jsonl or metadata.csv with a `file_name` column, "
-        "or sort its images into one folder a class."
+        "or sort its images or videos into one folder a class."
     )
 
 
@@ -122,10 +130,6 @@ def _walk(folder: Path) -> Iterator[Path]:
 def _has_structure(folder: Path) -> bool:
     files, subfolders = listing(folder)
     return bool(subfolders) or any(file.suffix.lower() in ROW_SUFFIXES for file in files)
-
-
-def _is_image(file: Path) -> bool:
-    return file.suffix.lower() in IMAGE_SUFFIXES
 
 
 def _some(names: list[str]) -> str:

@@ -15,7 +15,9 @@ from mmrl.text_files import read_lines
 HEADER_LINES = 100  # the header is looked for in this many lines
 _SAMPLE_SIZE = 1_000_000
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
-_USUAL_NAMES = PROMPT_KEYS | {"id", "image", "images", "file_name", "answer", "label", "solution", "verifier"}
+_USUAL_NAMES = PROMPT_KEYS | {
+    *("id", "image", "images", "video", "videos", "file_name", "answer", "label", "solution", "verifier")
+}
 _DECLARED = re.compile(r'"?sep=([^\w\s"]|\t)"?[,;\t ]*', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 is a thousand in London and about one in Paris

@@ -1,0 +1,69 @@
+"""The columns that tools and environments read: `evidence`, a list of demonstrated turns, and `seed`."""
+
+import json
+
+import pytest
+
+from mmrl.config.schema import SourceConfig
+from mmrl.data.augment import augmented
+from mmrl.data.loading import load_source
+from mmrl.data.values import structured
+from tests.support.loading import picture, task_of
+
+IMAGE = picture(size=(100, 50))
+TURNS = ['<tool_call>{"name": "zoom", "arguments": {"box": [10, 20, 30, 40]}}</tool_call>', "Café"]
+
+
+def table(folder, text, live=False):
+    (folder / "a.png").write_bytes(IMAGE)
+    (folder / "rows.csv").write_text(text, encoding="utf-8")
+    return load_source(SourceConfig(path=str(folder / "rows.csv")), live=live)
+
+
+def test_demonstrated_turns_and_evidence_survive():
+    task = task_of({"prompt": "Q", "image": IMAGE, "demonstration": TURNS, "Evidence": ["1", 2, 3, "4.5"]})
+    assert (json.loads(task.demonstration), task.columns["evidence"]) == (TURNS, [1, 2, 3, 4.5])
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ('"[10,5; 20; 30; 40]"', [10.5, 20, 30, 40]),
+        ("[10,5, 20, 30, 40]", [10.5, 20, 30, 40]),
+        ("10,20,30,40", [10, 20, 30, 40]),
+        ("[10,20, 30,40]", [10, 20, 30, 40]),
+        ("the left bar, in red", "the left bar, in red"),
+    ],
+)
+@pytest.mark.parametrize("written", [json.dumps(TURNS), repr(TURNS)])
+def test_they_survive_a_table_with_decimal_commas(tmp_path, cell, expected, written):
+    quoted = written.replace('"', '""')
+    (task,) = table(tmp_path, f'prompt;image;answer;evidence;demonstration\nQ;a.png;1,5;{cell};"{quoted}"').tasks
+    assert (task.answer, task.columns["evidence"], structured(task.demonstration)) == ("1.5", expected, TURNS)
+
+
+def flipped(task):
+    changed = (augmented(task, ["flip"], seed) for seed in range(20))
+    return next(task for task in changed if "<box>[70" in task.prompt.text)
+
+
+def test_augmenting_moves_the_evidence_and_the_tools_boxes():
+    row = {"prompt": "<box>[10, 20, 30, 40]</box>", "image": IMAGE, "evidence": [10, 20, 30, 40]}
+    task = flipped(task_of(row | {"demonstration": TURNS}))
+    assert task.columns["evidence"] == [70, 20, 90, 40]
+    assert json.loads(task.demonstration) == [TURNS[0].replace("10, 20, 30", "70, 20, 90"), "Café"]
+
+
+def test_augmenting_leaves_videos_and_their_spans_alone():
+    row = {"prompt": "<video><box>[10, 20, 30, 40]</box><image>", "image": IMAGE, "video": [IMAGE] * 2}
+    task = task_of(row | {"evidence": [0, 1], "answer": [0, 1], "verifier": "temporal_iou"})
+    changed = flipped(task)
+    assert (changed.prompt.parts[0], changed.answer, changed.columns["evidence"]) == (task.videos[0], [0, 1], [0, 1])
+    alone = task_of({"prompt": "Q", "video": [IMAGE]})
+    assert augmented(alone, ["flip", "crop"], 0) is alone
+
+
+def test_a_seed_is_never_guessed(tmp_path):
+    loaded = table(tmp_path, 'prompt,seed\nQ,7E+00\nQ,1.200E+03\nQ,\nQ,"2,000"\nQ,1.23457E+11', live=True)
+    assert [task.seed for task in loaded.tasks] == [7, 1200, 0]
+    assert [(problem.row, problem.level) for problem in loaded.problems] == [(3, "warning"), (4, "error"), (5, "error")]
