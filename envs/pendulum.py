@@ -1,6 +1,6 @@
 """A robot of your own: a pendulum that must be swung to a mark, which only its camera shows.
 
-mmrl train robot_reach env=envs/pendulum.py:Pendulum robot.expert_episodes=32
+mmrl train robot_reach run.dir=runs/pendulum env=envs/pendulum.py:Pendulum robot.expert_episodes=32
 """
 
 import math

@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmrl.errors import InputError, InvalidAction, RunError
-from mmrl.types import Action, Camera, Command, Episode, Image, RobotState, Screenshot, Task
+from mmrl.types import Action, Camera, Command, Episode, Image, RobotState, Screenshot, Task, Video
 
 if TYPE_CHECKING:
     from mmrl.agent import Agent, load_agent
     from mmrl.api import Run, check, train
     from mmrl.envs.base import Env, Transition
     from mmrl.envs.robots.base import RobotEnv
+    from mmrl.envs.tools.definition import Box, Span, tool
     from mmrl.envs.web import WebApp
     from mmrl.rewards.functions import reward
 
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Action",
     "Agent",
+    "Box",
     "Camera",
     "Command",
     "Env",
@@ -30,12 +32,15 @@ __all__ = [
     "Run",
     "RunError",
     "Screenshot",
+    "Span",
     "Task",
     "Transition",
+    "Video",
     "WebApp",
     "check",
     "load_agent",
     "reward",
+    "tool",
     "train",
 ]
 
@@ -49,6 +54,9 @@ _HOMES = {
     "Env": "envs.base",
     "Transition": "envs.base",
     "RobotEnv": "envs.robots.base",
+    "Box": "envs.tools.definition",
+    "Span": "envs.tools.definition",
+    "tool": "envs.tools.definition",
     "WebApp": "envs.web",
     "reward": "rewards.functions",
 }

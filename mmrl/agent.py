@@ -1,15 +1,18 @@
 """Puts a trained model to use from Python."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import PIL.Image
 
-from mmrl.config.schema import Config
+from mmrl.config.recipes import FROM_PYTHON
+from mmrl.config.schema import Config, EnvConfig
 from mmrl.envs.observations import as_observation
+from mmrl.envs.tools.definition import load_tools
+from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.modalities.screenshot import latest_screenshot
@@ -17,6 +20,7 @@ from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
+from mmrl.rollout.player import Play, Player
 from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.rollout.transcript import Transcript
@@ -25,7 +29,7 @@ from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export import MANIFEST, export_config
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.prompting import Prompting
-from mmrl.types import Action, Task
+from mmrl.types import Action, Episode, Task, Tool
 
 Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 
@@ -33,8 +37,9 @@ Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 class Agent:
     """A trained policy. It sees prompts and images exactly as it did in training."""
 
-    def __init__(self, policy: Policy, prompting: Prompting, config: Config) -> None:
-        self._policy, self._prompting = policy, prompting
+    def __init__(self, policy: Policy, prompting: Prompting, config: Config, tools: Sequence[Tool] = ()) -> None:
+        self._policy, self._prompting, self._tools = policy, prompting, tools
+        self._player = Player(policy.encoder, Worlds(EnvConfig()), config)
         self._interface = open_interface(policy.encoder, config, prompting.actions or SCREEN_ACTIONS)
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
@@ -44,6 +49,7 @@ class Agent:
         prompt: str,
         images: Picture | Sequence[Picture] = (),
         *,
+        videos: Any = (),
         max_new_tokens: int | None = None,
         spatial: bool | None = None,
         **columns: Any,
@@ -52,6 +58,8 @@ class Agent:
 
         The run's system prompt and template apply, and `columns` fill the template. With `spatial`, boxes and
         points come back in pixels of the first image. That is the default if the run trained on them alone.
+        `videos` are given as in a row. The run's tools are called as the model asks, and if it is still calling at
+        `tools.max_calls`, the response is empty.
         """
         if not isinstance(self._policy, LanguagePolicy):
             raise InputError("This agent drives a robot, and writes no text. Call reset, and then act.")
@@ -59,11 +67,19 @@ class Agent:
             raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
         prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
-        task = prompting.task({**columns, "prompt": prompt, "images": list(pictures)})
-        encoder = self._policy.encoder
-        context = encoder.task_context(task)
-        text = LocalSampler(self._policy, max_new_tokens).sample([Request(context)])[0].text
-        return encoder.to_pixels(context, text) if task.spatial else text
+        row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
+        episode, sampler = (
+            Episode(prompting.task(row).with_tools(self._tools)),
+            LocalSampler(self._policy, max_new_tokens),
+        )
+        self._player.play(
+            [[Play(episode, self._player.max_steps)]],
+            lambda plays: sampler.sample([Request(play.transcript.context) for play in plays]),
+            quiet=True,
+        )
+        if episode.fault:
+            raise InputError(episode.fault)
+        return episode.response
 
     def reset(self, prompt: str = "", **columns: Any) -> None:
         """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
@@ -90,8 +106,17 @@ class Agent:
         return replace(action, text=transcript.in_pixels(action))
 
 
-def load_agent(path: str | os.PathLike[str], *, checkpoint: str | int = "last", device: str = "auto") -> Agent:
-    """Open a run folder at `checkpoint` (`"best"`, `"last"` or a step), or an export."""
+def load_agent(
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "last",
+    device: str = "auto",
+    tools: Sequence[Callable[..., Any]] = (),
+) -> Agent:
+    """Open a run folder at `checkpoint` (`"best"`, `"last"` or a step), or an export.
+
+    Opening one runs no code of its own, so pass those of its `tools` that are not built in.
+    """
     path = Path(path).expanduser()
     if (path / MANIFEST).exists():
         if checkpoint != "last":
@@ -104,4 +129,13 @@ def load_agent(path: str | os.PathLike[str], *, checkpoint: str | int = "last", 
         manifest, step = folder.manifest(), folder.find_step(checkpoint)
         policy = open_policy(folder, config := folder.config({"model.device": device}), step)
         policy.share_context(manifest["shared_context"])
-    return Agent(policy, Prompting(**manifest["prompting"]), config)
+    return Agent(policy, Prompting(**manifest["prompting"]), config, _tools(config, tools))
+
+
+def _tools(config: Config, given: Sequence[Callable[..., Any]]) -> list[Tool]:
+    own = [name.rpartition(":")[2] for name in config.tools.use if ":" in name]
+    by_name = {getattr(function, "__name__", repr(function)): function for function in given}
+    if by_name.keys() != set(own):
+        raise InputError(f"This model was trained with {len(own)} tools of your own. Pass tools=[{', '.join(own)}].")
+    names = [FROM_PYTHON + name if ":" in name else name for name in config.tools.use]
+    return list(load_tools(config.tools.model_copy(update={"use": names}), [by_name[name] for name in own]))

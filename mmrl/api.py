@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.python_call import Rewards, read_call
+from mmrl.config.python_call import Rewards, Tools, read_call
 from mmrl.config.recipes import FROM_PYTHON, load_config
 from mmrl.config.schema import Config
 from mmrl.config.stages import own_parts
-from mmrl.data.loading import load_eval_tasks, load_split, load_splits, warn_of_overlap
+from mmrl.data.loading import Splits, load_eval_tasks, load_split, load_splits, warn_of_overlap
 from mmrl.data.split import fingerprint
+from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
 from mmrl.rewards.entries import OWN_VERIFIER
@@ -25,7 +26,7 @@ from mmrl.rewards.probes import label_problems, probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.runs import identity
 from mmrl.runs.folder import RunFolder
-from mmrl.runs.trust import is_trusted, trust
+from mmrl.runs.trust import is_trusted, own_code, trust
 from mmrl.types import Task
 from mmrl.user_code import file_digest, import_function
 
@@ -33,6 +34,8 @@ _FREE_IN_EVALUATION = (
     "data.",
     "eval.",
     "env.",
+    "video.",
+    "tools.",
     "rollout.",
     "rewards",
     "run.seed",
@@ -55,17 +58,19 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     *,
     rewards: Rewards | None = None,
+    tools: Tools | None = None,
 ) -> Run:
     """Train a shipped recipe or a YAML file, or resume it if its `run.dir` holds a run.
 
     `overrides` are by dotted key, as in `{"train.steps": 50}`. There, `data.train` and `data.eval` may be rows:
     a list of dicts or a `datasets.Dataset`. `rewards` replace the recipe's: each is a function, or is written as
-    in a recipe. The first is the score that evaluation reports.
+    in a recipe. The first is the score that evaluation reports. `tools` are given in the same way.
     """
-    config, given = read_call(recipe, overrides, rewards)
+    config, given = read_call(recipe, overrides, rewards, tools)
     parts = {name: import_function(name, "algorithm")[1] for name in own_parts(config)}
     scorer = Scorer(config, given.functions)
-    splits = load_splits(config, given.rows)
+    offered = load_tools(config.tools, given.tools)
+    splits = load_splits(config, given.rows).with_tools(offered)
     _check_rewards(scorer, config, splits.train, splits.eval)
     fingerprints = {
         identity.TRAIN_DATA: fingerprint(splits.train),
@@ -74,6 +79,7 @@ def train(
         identity.ENV: file_digest(config.env.name or ""),
         **{identity.PART + name.rpartition(":")[2]: digest for name, digest in parts.items()},
         **{identity.REWARD + name: digest for name, digest in scorer.digests.items()},
+        **{identity.TOOL + tool.name: digest for tool, digest in offered.items() if digest},
     }
     folder = _folder(config)
     with folder.locked():
@@ -81,7 +87,7 @@ def train(
             config = identity.as_settled(folder, config)
             changes = identity.changed_settings(folder, config)
             identity.refuse(folder, changes or identity.changed_content(folder, fingerprints))
-        for risk in [*_risks(config), *_env_risks(config)]:
+        for risk in [*_risks(config), *_env_risks(config), *own_code(config.tools.use)]:
             trust(risk)
 
         from mmrl.training import trainer
@@ -94,20 +100,22 @@ def check(
     overrides: Mapping[str, Any] | None = None,
     *,
     rewards: Rewards | None = None,
+    tools: Tools | None = None,
     rollouts: bool = False,
 ) -> dict[str, Any]:
     """What `mmrl check --json` prints, for the arguments of `train`. `rollouts` also samples from the model."""
-    config, given = read_call(recipe, overrides, rewards)
+    config, given = read_call(recipe, overrides, rewards, tools)
     for name in own_parts(config):
         import_function(name, "algorithm")
     scorer = Scorer(config, given.functions)
+    offered = list(load_tools(config.tools, given.tools))
     splits = {"train": load_split(config, "train", given.rows)}
     if config.data.eval is not None:
         splits["eval"] = load_split(config, "eval", given.rows)
 
     from mmrl.training.preflight import check as preflight
 
-    return preflight.check(config, scorer, splits, rollouts)
+    return preflight.check(config, scorer, splits, rollouts, offered)
 
 
 def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None = None) -> dict[str, Any]:
@@ -126,6 +134,7 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
         raise InputError("eval.limit is 0, so there is nothing to evaluate. Set it, and data.eval if need be.")
     scorer = Scorer(config)
     tasks = _held_out(folder, config) if is_run and config.data.eval is None else load_eval_tasks(config)
+    tasks = Splits([], tasks).with_tools(load_tools(config.tools)).eval
     _check_rewards(scorer, config, tasks)
     if is_run and config.data.eval != folder.config().data.eval:
         with suppress(InputError):  # the training rows may be gone, or have come from Python
@@ -165,7 +174,7 @@ def _check_rewards(scorer: Scorer, config: Config, tasks: Sequence[Task], others
 
 def _risks(config: Config) -> list[str]:
     """What the settings would execute or contact."""
-    code = [r.name for r in config.rewards if ":" in r.name and not r.name.startswith(FROM_PYTHON)]
+    code = own_code(reward.name for reward in config.rewards)
     endpoints = [json.dumps(r.options, sort_keys=True) for r in config.rewards if '"url"' in json.dumps(r.options)]
     return code + endpoints
 
@@ -189,6 +198,12 @@ def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Confi
             raise InputError(
                 f"Scoring this run would start the environment {risk}, which you have not trained with on this "
                 "machine. If you trust it, name it again in env=..."
+            )
+    for name in config.tools.use if overrides.keys().isdisjoint(("tools", "tools.use")) else ():
+        if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
+            raise InputError(
+                f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
+                "Name its tools again, as in 'tools=[file.py:function]'."
             )
     if "rewards" in overrides:
         return config

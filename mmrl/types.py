@@ -8,8 +8,8 @@ Parts compare by identity, so contexts can be matched without reading any pixels
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
@@ -112,7 +112,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Command:
-    """An action on a screen, such as `Command("click", {"point": (80, 40)})`. Points are in the screenshot's pixels."""
+    """An action on a screen, such as `Command("click", {"point": (80, 40)})`, or a tool's call. Both use pixels."""
 
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -142,7 +142,7 @@ class Action:
     version: int = 0  # the training steps that the sampling policy had taken
     text: str = ""
     cut_off: bool = False  # it reached the token limit before a stop token
-    command: Command | None = None  # what the text says to do, if it answers a screenshot
+    command: Command | None = None  # what the text says to do, on a screen or with a tool
     error: str | None = None  # or why it says nothing that can be done
     controls: Values | None = None  # the chunk in the robot's own units and bounds
     trace: Mapping[str, Values] = field(default_factory=dict)  # what else the head drew on its way to the chunk
@@ -158,12 +158,18 @@ Turn: TypeAlias = Observation | Action
 
 @dataclass(frozen=True)
 class Media:
-    """An image's place in a context."""
+    """The place in a context of an image, or of the frames of a video that the model takes as one."""
 
     image: Image
     key: str  # a digest of the content
     slots: tuple[int, ...]  # the indices of the tokens that its features replace
     grid: tuple[int, ...] = ()  # patches along time, height and width, for models that number them so
+    times: tuple[float, ...] = ()  # of frames
+    later: tuple[Image, ...] = ()  # the frames after `image`
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.image, *self.later
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,11 +180,40 @@ class Context:
     tokens: tuple[int, ...]
     media: tuple[Media, ...] = ()
     proprioception: tuple[float, ...] = ()  # normalised
+    earlier: Context | None = field(default=None, repr=False)  # the one that it extends, and shares with
 
     @property
     def key(self) -> Hashable:
         """Equal for contexts that look the same to the model."""
-        return self.tokens, tuple(media.key for media in self.media), self.proprioception
+        return self.tokens, tuple((media.key, media.times) for media in self.media), self.proprioception
+
+    @property
+    def lineage(self) -> tuple[Context, ...]:
+        """Those that it extends, from the first, and then itself."""
+        found = [self]
+        while found[-1].earlier:
+            found.append(found[-1].earlier)
+        return tuple(reversed(found))
+
+    @property
+    def first_image(self) -> Image | None:
+        """The one that boxes and points refer to."""
+        return next((media.image for media in self.media if not media.times), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """A function that the policy may call before it answers."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]  # as a JSON schema
+    supplied: tuple[str, ...]  # its parameters that come from the task
+    code: str | bytes  # `file.py:function`, `module:function`, or pickled
+    deadline: float
+
+    def arguments_of(self, kind: Literal["box", "span"]) -> list[str]:
+        return [name for name, schema in self.parameters["properties"].items() if schema.get("format") == kind]
 
 
 @dataclass(frozen=True)
@@ -215,6 +250,7 @@ class Task:
     env: Literal["question", "recorded", "live", "shown"] = "question"
     recording: tuple[RecordedStep, ...] = ()
     trajectory: Trajectory | None = None
+    tools: tuple[Tool, ...] = ()  # for a question
     seed: int = 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row as the user wrote it
     origin: str = ""  # where to find it, for messages: "rows.jsonl line 14"
@@ -229,6 +265,10 @@ class Task:
         return self.env in ("recorded", "live")
 
     @property
+    def is_single_step(self) -> bool:
+        return self.env == "question" and not self.tools
+
+    @property
     def turns(self) -> tuple[Observation, ...]:
         return (*self.history, self.prompt)
 
@@ -240,6 +280,12 @@ class Task:
     @property
     def videos(self) -> tuple[Video, ...]:
         return tuple(video for turn in self.turns for video in turn.videos)
+
+    def with_tools(self, tools: Iterable[Tool]) -> Task:
+        """Offered those that it has the media for: a row without a video is not offered `frames`."""
+        has = {"task": True, "image": bool(self.images), "video": bool(self.videos)}
+        able = [t for t in tools if all(map(has.get, t.supplied)) and (has["image"] or not t.arguments_of("box"))]
+        return replace(self, tools=tuple(able)) if able and self.env == "question" else self
 
     def problem(self, cause: object, level: Literal["error", "warning"] = "error") -> Problem:
         return Problem(f"{self.name}: {cause}", level, self.row)
@@ -314,7 +360,17 @@ class Episode:
     @property
     def timed_out(self) -> bool:
         """Whether it could have gone on, but for a limit on its steps or its context."""
-        return self.last_observation is not None and self.task.has_env
+        return self.last_observation is not None and not self.task.is_single_step
+
+    @property
+    def calls(self) -> list[Step]:
+        """The steps that called a tool, or tried to."""
+        return [step for step in self.steps if self.task.tools and (step.action.command or step.action.error)]
+
+    @property
+    def frame_times(self) -> list[float]:
+        """Of the frames that the policy had seen when it last acted, in the order shown."""
+        return [time for step in self.steps[-1:] for media in step.context.media for time in dict.fromkeys(media.times)]
 
     @property
     def step_rewards(self) -> list[float]:

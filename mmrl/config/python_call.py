@@ -9,6 +9,7 @@ from mmrl.config.recipes import FROM_PYTHON, load_config
 from mmrl.config.schema import Config, SourceConfig
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
+Tools = Sequence[Callable[..., Any] | str]
 
 
 @dataclass
@@ -16,18 +17,22 @@ class Given:
     """The objects that names beginning with `FROM_PYTHON` stand for."""
 
     functions: list[Callable[..., Any]] = field(default_factory=list)
+    tools: list[Callable[..., Any]] = field(default_factory=list)
     rows: dict[str, Iterable[Mapping[str, Any]]] = field(default_factory=dict)
 
 
 def read_call(
-    recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None, rewards: Rewards | None
+    recipe: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None,
+    rewards: Rewards | None,
+    tools: Tools | None = None,
 ) -> tuple[Config, Given]:
     values, given = dict(overrides or {}), Given()
     if isinstance(values.get("data"), Mapping):
         values = {f"data.{key}": value for key, value in values.pop("data").items()} | values
-    chosen = values.get("rewards") if rewards is None else rewards
-    if chosen is not None:
-        values["rewards"] = [_reward(r, given) for r in (chosen if isinstance(chosen, list | tuple) else [chosen])]
+    for key, chosen, functions in (("rewards", rewards, given.functions), ("tools", tools, given.tools)):
+        if (chosen := values.get(key) if chosen is None else chosen) is not None and not _is_section(key, chosen):
+            values[key] = [_named(own, functions) for own in (chosen if isinstance(chosen, list | tuple) else [chosen])]
     for split in ("train", "eval"):
         if f"data.{split}" in values:
             values[f"data.{split}"] = _source(values[f"data.{split}"], split, given)
@@ -35,13 +40,17 @@ def read_call(
     return load_config(recipe, values | {"robot.embodiment": None}), given
 
 
-def _reward(reward: Any, given: Given) -> Any:
-    if isinstance(reward, Mapping) and "name" in reward:
-        return {**reward, "name": _reward(reward["name"], given)}
-    if not callable(reward):
-        return reward
-    given.functions.append(reward)
-    return FROM_PYTHON + getattr(reward, "__name__", type(reward).__name__)
+def _is_section(key: str, value: Any) -> bool:
+    return key == "tools" and isinstance(value, Mapping)
+
+
+def _named(entry: Any, functions: list[Callable[..., Any]]) -> Any:
+    if isinstance(entry, Mapping) and "name" in entry:
+        return {**entry, "name": _named(entry["name"], functions)}
+    if not callable(entry):
+        return entry
+    functions.append(entry)
+    return FROM_PYTHON + getattr(entry, "__name__", type(entry).__name__)
 
 
 def _source(value: Any, split: str, given: Given) -> Any:

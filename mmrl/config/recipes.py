@@ -20,6 +20,7 @@ JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 _DATA_SET_NAME = re.compile(r"([\w-][\w.-]*)/(?!.*\.(?i:jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)(@|$))[\w.:@-]+")
 _KEYS = tuple(Config().flat())
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
+_SHORT_FOR = {key.split(".")[0]: key for key in _KEYS if key.endswith((".name", ".use"))}
 _SOURCE_KEYS = ("data.train", "data.eval")
 _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 _TEXT_KEYS = ("data.system_prompt", "data.prompt_template")
@@ -127,8 +128,8 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
     for key, value in written.items():
         if key in _SECTIONS and isinstance(value, Mapping | None) and (key, value) != ("env", None):
             values.update({f"{key}.{inner}": item for inner, item in (value or {}).items()})
-        elif key in _SECTIONS and f"{key}.name" in _KEYS:
-            values[f"{key}.name"] = value
+        elif key in _SHORT_FOR:
+            values[_SHORT_FOR[key]] = value
         else:
             values[str(key)] = value
     for key in list(values):
@@ -153,7 +154,7 @@ def _unknown_key(key: str) -> str:
 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:
-    if key == "rewards":
+    if key in ("rewards", "tools.use") and value is not None:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
     if key == "stages" and isinstance(value, list | tuple):
         return [_anchor_stage(stage, base) for stage in value]

@@ -13,12 +13,13 @@ from pydantic import (
 )
 
 from mmrl.config.algorithm import AlgorithmConfig
+from mmrl.config.looking import ToolsConfig, VideoConfig
 from mmrl.config.robot import RobotConfig
 from mmrl.config.section import Amount, Count, Number, Positive, Rate, Section
 
 _UNLIMITED = 10_000
 Tuning = Literal["frozen", "lora", "full"]
-RowField = Literal["id", "prompt", "images", "answer", "verifier", "source", "demonstration", "system"]
+RowField = Literal["id", "prompt", "images", "videos", "answer", "verifier", "source", "demonstration", "system"]
 
 
 class ModelConfig(Section):
@@ -267,6 +268,8 @@ class EvalConfig(Section):
     """The most tasks evaluated. 0 turns evaluation and the held-out split off."""
     pass_k: Count = 0
     """Also sample this many responses a task, and report pass@k up to it."""
+    votes: Positive = 1
+    """Sample so many answers about a video, and double its frames until they agree (Video-RTS). 1 is greedy."""
     videos: Count = 8
     """How many episodes in a live environment are saved as videos of what the policy saw."""
 
@@ -309,6 +312,8 @@ class StageConfig(Section):
 class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
+    video: VideoConfig = VideoConfig()
+    tools: ToolsConfig = ToolsConfig()
     env: EnvConfig = EnvConfig()
     robot: RobotConfig = RobotConfig()
     rewards: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="verifier")]
@@ -367,6 +372,16 @@ class Config(Section):
         if self.env.batch and robot.head is None:
             raise ValueError("env.batch is for a robot's simulator. Set robot.head, or use env.workers")
         return self
+
+    @model_validator(mode="after")
+    def _tools_are_for_questions(self) -> Self:
+        if self.tools.use and (self.env.name or self.robot.head):
+            raise ValueError("tools are for questions. In an environment, make them its actions")
+        return self
+
+    @property
+    def max_steps(self) -> int:
+        return self.tools.max_calls + 1 if self.tools.use else self.env.max_steps
 
     def total_steps(self, tasks: int) -> int:
         return self.train.steps or math.ceil((self.train.epochs or 1) * tasks / self.rollout.prompts_per_step)

@@ -5,13 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmrl.config.recipes import BUILTIN
+from mmrl.data.digit_scenes import clip_rows, page_rows
 from mmrl.data.digits import SPLITS, digit_tasks
 from mmrl.data.record import Record
 from mmrl.errors import InputError, suggest
+from mmrl.types import Task
 
 SEEDS = {"train": range(2_000), "test": range(1_000_000, 1_001_000)}  # for environments that make their own tasks
 _TRIALS = re.compile(rf"{BUILTIN}trials/([1-9]\d{{0,4}})")  # for benchmarks that number their starts
-_NAMES = [f"{BUILTIN}{name}/{split}" for name, splits in (("digits", SPLITS), ("seeds", SEEDS)) for split in splits]
+_SCENES = {"digit_clips": clip_rows, "digit_pages": page_rows}
+_NAMES = [f"{BUILTIN}{name}/{split}" for name in ("digits", "seeds", *_SCENES) for split in SPLITS]
+
+
+def is_only_a_start(task: Task) -> bool:
+    """Whether its row holds no more than the built-in seeds and trials do."""
+    return task.columns.keys() <= {"id", "seed", "trial"}
 
 
 def built_in_records(name: str) -> Iterator[Record]:
@@ -26,6 +34,11 @@ def built_in_records(name: str) -> Iterator[Record]:
     if kind == "seeds":
         for row, seed in enumerate(SEEDS[split], start=1):
             yield Record({"id": f"seed-{seed}", "seed": seed}, row, f"seed {seed}", Path())
+        return
+    if kind in _SCENES:
+        for row, scene in enumerate(_SCENES[kind](split), start=1):
+            known = {"id": f"{kind}-{split}-{row}", "verifier": "number", "source": kind}
+            yield Record(scene | known, row, known["id"], Path())
         return
     for row, task in enumerate(digit_tasks(split), start=1):
         fields = {key: getattr(task, key) for key in ("id", "answer", "verifier", "source")}

@@ -11,7 +11,8 @@ import PIL.Image
 from mmrl.errors import InputError
 from mmrl.modalities.commands import encodable
 from mmrl.modalities.image import image_digest, load_image, png_bytes
-from mmrl.types import Camera, Image, Observation, Part, RobotState, Screenshot, Text, Values
+from mmrl.modalities.video import video_digest
+from mmrl.types import Camera, Image, Observation, Part, RobotState, Screenshot, Text, Values, Video
 
 
 def as_observation(seen: Any) -> Observation:
@@ -37,7 +38,18 @@ def _part(part: Any) -> Part:
         return RobotState(_numbers(part.values))
     if isinstance(part, Image):
         return Image(_pixels(part.source))
+    if isinstance(part, Video):
+        return _video(part)
     raise InputError(f"an observation holds {part!r:.60}. Give text, an Image, a Screenshot or a list of those.")
+
+
+def _video(video: Video) -> Video:
+    """Its source may be a file's name, or frames in any form that an image may have."""
+    source: Any = video.source
+    if isinstance(source, list | tuple | np.ndarray):
+        frames = (Image(_pixels(frame.source if isinstance(frame, Image) else frame)) for frame in source)
+        return replace(video, source=tuple(frames), times=tuple(map(float, video.times)))
+    return replace(video, source=Path(source) if isinstance(source, str) else source)
 
 
 def _numbers(given: Any) -> Values:
@@ -66,6 +78,8 @@ def observation_digest(observation: Observation) -> str:
     def content(part: Part) -> object:
         if isinstance(part, RobotState):
             return part.values.tobytes()
+        if isinstance(part, Video):
+            return video_digest(part), part.span, part.times, part.frames
         return image_digest(part.source) if isinstance(part, Image) else part
 
     return hashlib.sha256(repr(list(map(content, observation.parts))).encode()).hexdigest()[:16]

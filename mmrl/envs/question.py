@@ -1,13 +1,73 @@
-"""A question is an episode of one step."""
+"""A question is an episode of one step, and of one more for each call of a tool."""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from mmrl.envs.base import Env, Transition
-from mmrl.types import Action, Ending, Observation, Task
+from mmrl.envs.host import Host
+from mmrl.envs.pool import Pool
+from mmrl.envs.tools.calling import Toolbox
+from mmrl.types import Action, Ending, Observation, Task, Text
 
 
 class Question(Env):
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+
     def reset(self, task: Task) -> Observation:
+        self._task = task
         return Observation(())  # there is nothing to see but the task's prompt
 
     def step(self, action: Action) -> Transition:
         """Only the rewards know whether an answer is right; they turn a failure into a success."""
+        if action.command and self._task.tools:
+            return Transition(self._toolbox.call(action.command, self._task))
         return Transition(ending=Ending.CUT_OFF if action.cut_off else Ending.FAILURE)
+
+    def refused(self, reason: str) -> Transition:
+        return Transition(Observation((Text(f"Error: {reason}"),), "tool"))
+
+
+class QuestionPool(Pool):
+    """A round's calls run side by side. All are waited for, so that the next actions are sampled in one batch."""
+
+    def __init__(self, processes: int) -> None:
+        self._toolbox, self._threads = Toolbox(processes), ThreadPoolExecutor(processes, "mmrl-tools")
+        self._calls: list[Future[Any]] = []
+
+    def lease(self) -> "_Asked":
+        return _Asked(self, Host(Question(self._toolbox), settle=lambda seen: seen))
+
+    def submit(self, host: Host, method: str, *arguments: Any) -> Future[Any]:
+        if method == "step" and arguments[0].command:
+            self._calls.append(self._threads.submit(host, method, *arguments))
+            return self._calls[-1]
+        done: Future[Any] = Future()
+        done.set_result(host(method, *arguments))
+        return done
+
+    def release(self, lease: Any, fault: Exception | None = None) -> None:
+        return
+
+    def flush(self) -> None:
+        wait(self._calls)
+        self._calls.clear()
+
+    def reclaim(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        while wait(self._calls, timeout=0.05).not_done:
+            self._toolbox.interrupt()
+        self._calls.clear()
+
+    def close(self) -> None:
+        self.reclaim()
+        self._toolbox.close()
+
+
+class _Asked:
+    def __init__(self, pool: QuestionPool, host: Host) -> None:
+        self._pool, self._host = pool, host
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._pool.submit(self._host, method, *arguments)

@@ -8,7 +8,7 @@ from mmrl.envs.batch import BatchPool
 from mmrl.envs.host import Host, Offer
 from mmrl.envs.loading import host_env
 from mmrl.envs.pool import EnvFault, LocalPool, Pool, WorkerPool, options_of
-from mmrl.envs.question import Question
+from mmrl.envs.question import QuestionPool
 from mmrl.envs.recorded import Recorded
 from mmrl.errors import InputError, suggest
 from mmrl.modalities.commands import SCREEN_ACTIONS, Actions
@@ -18,7 +18,7 @@ class Worlds:
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
         self.pools: dict[str, Pool] = {  # by `Task.env`. A task's own images stay where they are
-            "question": LocalPool(lambda: Host(Question(), settle=lambda seen: seen)),
+            "question": QuestionPool(config.processes),
             "recorded": LocalPool(lambda: Host(Recorded(config.patches), settle=lambda seen: seen)),
         }
         if (name := config.name) and config.workers == 0:

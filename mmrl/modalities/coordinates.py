@@ -185,6 +185,15 @@ class Frame:
             return _TAGGED.sub(lambda tagged: self.to_model(tagged[0]), text)
         return _rescale(text, {"x": self.scale_x, "y": self.scale_y}, self.decimals)
 
+    def box_to_pixels(self, box: Sequence[float]) -> list[float]:
+        return [round(value / scale, 2) for value, scale in zip(box, (self.scale_x, self.scale_y) * 2, strict=True)]
+
+    def box_to_model(self, box: Sequence[float]) -> list[float]:
+        """Rounded outwards, so that it still holds all that it held."""
+        steps, roundings = 10**self.decimals, (math.floor, math.floor, math.ceil, math.ceil)
+        scaled = (round(v * scale * steps, 6) for v, scale in zip(box, (self.scale_x, self.scale_y) * 2, strict=True))
+        return [whole(v) / steps if self.decimals else whole(v) for v, whole in zip(scaled, roundings, strict=True)]
+
 
 def _rescale(text: str, factors: dict[str, float], decimals: int) -> str:
     pieces, done = [], 0

@@ -66,9 +66,12 @@ class PlainPath:
             "position_ids": torch.stack(positions, dim=-2),
             **family.backbone_arguments(input_ids == family.image_token_id),
         }
-        images = [self._vision.pixels(media) for context, _ in rows for media in context.media]
-        for name in images[0] if images else ():
-            inputs[name] = torch.cat([image[name] for image in images], dim=family.image_axis)
+        pixels: dict[str, list[Tensor]] = {}
+        for media in (media for context, _ in rows for media in context.media):
+            own = self._vision.pixels(media)
+            for name, tensor in (family.frame_arguments(own) if media.times else own).items():
+                pixels.setdefault(name, []).append(tensor)
+        inputs |= {name: torch.cat(tensors, dim=family.image_axis) for name, tensors in pixels.items()}
         return {name: tensor.to(self._device) for name, tensor in inputs.items()}
 
 

@@ -63,8 +63,8 @@ class Policy(ABC):
         owners = {name: part for part, name, _ in modules_by_part(self.family)}
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
         self.has_critic = any(plan.config.algorithm.advantage == "gae" for plan in plan_stages(config))
-        self.vision = Vision(self.family, self.device, config.data.cache_mb << 20)
-        self.encoder = Encoder(self.family, self.vision)
+        self.vision = Vision(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
+        self.encoder = Encoder(self.vision, config)
         self.version = 0  # the training steps behind these weights
         self.path: ModelPath = PlainPath(self.family, self.vision)
         self.batch_size = config.rollout.batch_size

@@ -18,6 +18,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from mmrl.models.packing import Row
+
 SHARED_ATTENTION = "mmrl_shared_context"
 
 
@@ -53,67 +55,68 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class PackedGroup:
-    """A prompt, then its answers end to end."""
+class Branches:
+    """Sequences end to end that follow the same tokens, as a group's answers follow its prompt."""
 
-    prompt_length: int
-    padded: Tensor  # [answers, longest]: where each answer's tokens lie; padding repeats the first token
-    unpadded: Tensor  # [answer tokens]: where each token lies in `padded`, flattened
+    padded: Tensor  # [branches, longest]: where each one's tokens lie; padding repeats the first token
+    unpadded: Tensor  # [tokens]: where each token lies in `padded`, flattened
 
     @classmethod
-    def of(cls, prompt_length: int, answer_lengths: Sequence[int], device: torch.device) -> "PackedGroup":
-        lengths = torch.tensor(answer_lengths, dtype=torch.long, device="cpu")[:, None]
-        places = torch.arange(max(answer_lengths, default=0), device="cpu")
-        real = places < lengths
-        padded = lengths.cumsum(0) - lengths + places * real
-        return cls(prompt_length, padded.to(device), real.flatten().nonzero()[:, 0].to(device))
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Branches":
+        sizes = torch.tensor(lengths, dtype=torch.long, device="cpu")[:, None]
+        places = torch.arange(max(lengths), device="cpu")
+        real = places < sizes
+        padded = sizes.cumsum(0) - sizes + places * real
+        return cls(padded.to(device), real.flatten().nonzero()[:, 0].to(device))
 
-    def attend_answers(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        prompt_key: Tensor,
-        prompt_value: Tensor,
-        scale: float,
-    ) -> Tensor:
-        """Each answer sees the prompt and itself. Padding comes last, where causality hides it."""
-        answers, longest = self.padded.shape
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, stem: Sequence[Tensor], scale: float) -> Tensor:
+        """Each sees the keys and values of the `stem`, and itself. Padding comes last, where causality hides it."""
+        branches, longest = self.padded.shape
 
-        def by_answer(states: Tensor) -> Tensor:
-            return (
-                states[0]
-                .index_select(1, self.padded.flatten())
-                .view(states.shape[1], answers, longest, -1)
-                .transpose(0, 1)
-            )
+        def by_branch(states: Tensor) -> Tensor:
+            rows = states[0].index_select(1, self.padded.flatten())
+            return rows.view(states.shape[1], branches, longest, -1).transpose(0, 1)
 
-        keys = torch.cat([prompt_key.expand(answers, -1, -1, -1), by_answer(key)], dim=2)
-        values = torch.cat([prompt_value.expand(answers, -1, -1, -1), by_answer(value)], dim=2)
-        mask = causal_lower_right(longest, self.prompt_length + longest)
-        output = scaled_dot_product_attention(by_answer(query), keys, values, mask, scale=scale, enable_gqa=True)
+        keys, values = (
+            torch.cat([shared.expand(branches, -1, -1, -1), by_branch(own)], dim=2)
+            for shared, own in zip(stem, (key, value), strict=True)
+        )
+        mask = causal_lower_right(longest, keys.shape[2])
+        output = scaled_dot_product_attention(by_branch(query), keys, values, mask, scale=scale, enable_gqa=True)
         return output.transpose(0, 1).flatten(1, 2).index_select(1, self.unpadded)[None]
 
 
-@dataclass(frozen=True)
 class PackedRow:
-    """Several groups end to end in one row, with no padding."""
+    """Attention within a `Row`, which has no padding."""
 
-    groups: Sequence[PackedGroup]
+    def __init__(self, row: Row, device: torch.device) -> None:
+        self._parents = [block.parent for block in row.blocks]
+        self._lengths = [[piece.length for piece in block.pieces] for block in row.blocks]
+        self._branches = [
+            parent and Branches.of(own, device) for parent, own in zip(self._parents, self._lengths, strict=True)
+        ]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        sizes = [size for group in self.groups for size in (group.prompt_length, len(group.unpadded))]
-        pieces = list(zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True))
-        outputs = []
-        for group, prompt, answers in zip(self.groups, pieces[::2], pieces[1::2], strict=True):
-            outputs.append(_causal(*prompt, scale))
-            if len(group.unpadded):
-                # The prompt's keys and values are copied for each answer. Make them again; do not save them.
-                arguments = (*answers, *prompt[1:], scale)
-                outputs.append(
-                    checkpoint(group.attend_answers, *arguments, use_reentrant=False, preserve_rng_state=False)
-                )
+        sizes = list(map(sum, self._lengths))
+        blocks = list(zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True))
+        outputs: list[Tensor] = []
+        stems: list[Sequence[Tensor]] = []  # the keys and values before each block
+        for block, parent, branches in zip(blocks, self._parents, self._branches, strict=True):
+            if parent is None or branches is None:
+                stems.append(())
+                outputs.append(_causal(*block, scale))
+                continue
+            stems.append(self._stem(stems[parent[0]], blocks[parent[0]][1:], *parent))
+            # The stem's keys and values are copied for each branch. Make them again; do not save them.
+            arguments = (*block, stems[-1], scale)
+            outputs.append(checkpoint(branches.attend, *arguments, use_reentrant=False, preserve_rng_state=False))
         return torch.cat(outputs, dim=2)
+
+    def _stem(self, before: Sequence[Tensor], states: Sequence[Tensor], block: int, piece: int) -> Sequence[Tensor]:
+        if not before:
+            return states
+        start, length = sum(self._lengths[block][:piece]), self._lengths[block][piece]
+        return [torch.cat([old, new.narrow(2, start, length)], dim=2) for old, new in zip(before, states, strict=True)]
 
 
 # Sampling
@@ -129,22 +132,20 @@ class PromptCache:
 
 @dataclass(frozen=True)
 class Prefill:
-    """Some of the cache's prompts, end to end in one row."""
+    """A row that holds the cache's prompts from the `first` on, and fills the cache in as it is run."""
 
+    row: PackedRow
     cache: PromptCache
-    prompts: Sequence[int]
+    first: int
+    places: Tensor  # [prompts, longest]: where their tokens lie in the row. Padding may point anywhere
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        cache = self.cache
+        cache, (prompts, longest) = self.cache, self.places.shape
         if layer not in cache.layers:
             cache.layers[layer] = key.new_zeros(2, len(cache.lengths), key.shape[1], max(cache.lengths), key.shape[3])
-        sizes = [cache.lengths[prompt] for prompt in self.prompts]
-        pieces = zip(self.prompts, query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
-        outputs = []
-        for prompt, queries, keys, values in pieces:
-            cache.layers[layer][:, prompt, :, : keys.shape[2]] = torch.cat([keys, values])
-            outputs.append(_causal(queries, keys, values, scale))
-        return torch.cat(outputs, dim=2)
+        states = torch.cat([key, value])[:, :, self.places].transpose(1, 2)
+        cache.layers[layer][:, self.first : self.first + prompts, :, :longest] = states
+        return self.row.attend(layer, query, key, value, scale)
 
 
 class Decoding:

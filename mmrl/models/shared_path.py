@@ -1,42 +1,16 @@
 """The shared-context path: a group costs P + GR tokens and one image encoding, not G(P + R) and G."""
 
-from collections.abc import Sequence
-from itertools import accumulate, takewhile
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from mmrl.models.families import Family
-from mmrl.models.shared_attention import (
-    AttentionLayout,
-    Decoding,
-    PackedGroup,
-    PackedRow,
-    Prefill,
-    PromptCache,
-)
+from mmrl.models.packing import Line, Row
+from mmrl.models.shared_attention import AttentionLayout, Decoding, PackedRow, Prefill, PromptCache
 from mmrl.models.vision import Vision
 from mmrl.types import Context, Step
-
-Answer = tuple[int, ...]
-
-
-class _Group(NamedTuple):
-    """What one context takes up in a row."""
-
-    context: Context
-    opening: Answer = ()  # the tokens that all its answers begin with, which join the prompt
-    rests: Sequence[Answer] = ()
-
-    @classmethod
-    def of(cls, context: Context, answers: Sequence[Answer]) -> "_Group":
-        opening = tuple(same[0] for same in takewhile(lambda same: len(set(same)) == 1, zip(*answers, strict=False)))
-        return cls(context, opening, [answer[len(opening) :] for answer in answers if answer != opening])
-
-    @property
-    def shared(self) -> int:
-        return len(self.context.tokens) + len(self.opening)
 
 
 class SharedPath:
@@ -45,86 +19,96 @@ class SharedPath:
         self._prefill_tokens = prefill_tokens
 
     def cost(self, steps: Sequence[Step]) -> int:
-        prompts = sum(len(context.tokens) for context in {step.context for step in steps})
-        return prompts + sum(len(step.action.tokens) for step in steps)
+        held = {opening for context in {step.context for step in steps} for opening in Line(context).openings()}
+        answers = sum(len(step.action.tokens) for step in steps if _line(step) not in held)
+        return _distinct_tokens([step.context for step in steps]) + answers
 
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
-        # An action's last token predicts nothing, so it is no input. Equal answers are computed once.
-        answers: dict[Context, list[Answer]] = {step.context: [] for step in steps}
-        for context, answer in dict.fromkeys((step.context, step.action.tokens[:-1]) for step in steps):
-            answers[context].append(answer)
-        groups = [_Group.of(context, own) for context, own in answers.items()]
-
-        predictors: dict[tuple[Context, Answer], list[int]] = {}
-        end = 0
-        for group in groups:
-            end += group.shared
-            shared = range(end - len(group.opening) - 1, end)
-            for rest in [(), *group.rests]:
-                predictors[group.context, group.opening + rest] = [*shared, *range(end, end + len(rest))]
-                end += len(rest)
-
-        layout = PackedRow([PackedGroup.of(g.shared, [len(rest) for rest in g.rests], self._device) for g in groups])
-        hidden = self._run_row(groups, layout)
-        wanted = [index for step in steps for index in predictors[step.context, step.action.tokens[:-1]]]
+        row = Row.of(lines := list(map(_line, steps)))
+        hidden = self._run(row, PackedRow(row, self._device))
+        wanted = [place for line in lines for place in row.places[line][len(line.context.tokens) - 1 :]]
         return hidden.index_select(0, self._tensor(wanted))
 
     def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
-        lengths = [len(context.tokens) for context in contexts]
-        layout = PackedRow([PackedGroup.of(length, [], self._device) for length in lengths])
-        return torch.split(self._run_row(list(map(_Group, contexts)), layout), lengths)
+        row = Row.of(lines := list(map(Line, contexts)))
+        hidden = self._run(row, PackedRow(row, self._device))
+        wanted = self._tensor([place for line in lines for place in row.places[line]])
+        return torch.split(hidden.index_select(0, wanted), [len(line.tokens) for line in lines])
 
     def prefill(self, contexts: Sequence[Context], owners: Tensor) -> "SharedDecoder":
         cache = PromptCache([len(context.tokens) for context in contexts])
-        at_once = max(1, self._prefill_tokens // max(cache.lengths))
-        last_states = []
-        for first in range(0, len(contexts), at_once):
-            prompts = range(first, min(first + at_once, len(contexts)))
-            hidden = self._run_row([_Group(contexts[prompt]) for prompt in prompts], Prefill(cache, prompts))
-            last_states.append(hidden[self._tensor(list(accumulate(cache.lengths[p] for p in prompts))) - 1])
+        last_states: list[Tensor] = []
+        for batch in self._batches(contexts):
+            row = Row.of(lines := list(map(Line, batch)))
+            places, longest = [row.places[line] for line in lines], max(len(line.tokens) for line in lines)
+            padded = self._tensor([own + own[-1:] * (longest - len(own)) for own in places])
+            layout = Prefill(PackedRow(row, self._device), cache, sum(map(len, last_states)), padded)
+            last_states.append(self._run(row, layout)[padded[:, -1]])
         positions = [self._family.positions(context) for context in contexts]
         last = torch.stack([p.max().expand(*p.shape[:-1], 1) for p in positions], dim=-2).to(self._device)
-        hidden, layout = torch.cat(last_states)[owners], Decoding(cache, owners)
-        return SharedDecoder(self._family, layout, hidden, last.index_select(-2, owners))
+        hidden = torch.cat(last_states)[owners]
+        return SharedDecoder(self._family, Decoding(cache, owners), hidden, last.index_select(-2, owners))
 
-    def _run_row(self, groups: Sequence[_Group], layout: AttentionLayout) -> Tensor:
-        """The last hidden states [tokens, hidden] of one row that holds each prompt and then its answers."""
-        family = self._family
-        tokens: list[int] = []
-        slots: list[int] = []
-        positions = []
-        for group in groups:
-            slots += [len(tokens) + slot for media in group.context.media for slot in media.slots]
-            tokens += [*group.context.tokens, *group.opening, *(token for rest in group.rests for token in rest)]
-            positions.append(self._positions(group))
+    def _batches(self, contexts: Sequence[Context]) -> Iterator[list[Context]]:
+        batch: list[Context] = []
+        for context in contexts:
+            if batch and _distinct_tokens([*batch, context]) > self._prefill_tokens:
+                yield batch
+                batch = []
+            batch.append(context)
+        yield batch
 
+    def _run(self, row: Row, layout: AttentionLayout) -> Tensor:
+        """The last hidden states [tokens, hidden]."""
+        family, pieces = self._family, row.pieces
+        tokens = [token for line, start, end in pieces for token in line.tokens[start:end]]
         embeddings = family.model.get_input_embeddings()(self._tensor([tokens]))
         arguments = {}
-        if slots:
-            images = [media for group in groups for media in group.context.media]
-            distinct = {key: self._vision.features(media) for key, media in {m.key: m for m in images}.items()}
-            features = torch.cat([distinct[media.key] for media in images], dim=1).to(embeddings.dtype)
-            places = self._tensor(slots)
+        if images := [(piece.line, media) for piece in pieces for media in piece.media]:
+            distinct = {key: self._vision.features(media) for key, media in {m.key: m for _, m in images}.items()}
+            features = torch.cat([distinct[media.key] for _, media in images], dim=1).to(embeddings.dtype)
+            places = self._tensor([row.places[line][slot] for line, media in images for slot in media.slots])
             embeddings = embeddings.index_copy(1, places, features[:1])
             is_image = places.new_zeros(1, len(tokens), dtype=torch.bool).index_fill_(1, places, True)
             arguments = family.language_arguments(features, is_image)
         hidden: Tensor = family.language(
             inputs_embeds=embeddings,
-            position_ids=torch.cat(positions, dim=-1).unsqueeze(-2).to(self._device),
+            position_ids=self._positions(row).unsqueeze(-2).to(self._device),
             use_cache=False,
             layout=layout,
             **arguments,
         ).last_hidden_state
         return hidden[0]
 
-    def _positions(self, group: _Group) -> Tensor:
-        """Every answer counts on from the prompt, as if it were the only one."""
-        prompt, opened = self._family.positions(group.context), len(group.opening)
-        places = prompt.new_tensor([*range(opened), *(opened + i for rest in group.rests for i in range(len(rest)))])
-        return torch.cat([prompt, (prompt.max() + 1 + places).expand(*prompt.shape[:-1], -1)], dim=-1)
+    def _positions(self, row: Row) -> Tensor:
+        """Every answer counts on from its context, as if it were the only one."""
+
+        @cache
+        def of_context(context: Context) -> tuple[list[list[int]], int, torch.Size]:
+            own = self._family.positions(context)
+            return own.reshape(-1, own.shape[-1]).tolist(), int(own.max()) + 1 - own.shape[-1], own.shape[:-1]
+
+        pieces = row.pieces
+        first, _, shape = of_context(pieces[0].line.context)
+        axes: list[list[int]] = [[] for _ in first]
+        for line, start, end in pieces:
+            known, shift, _ = of_context(line.context)
+            for axis, own in zip(axes, known, strict=True):
+                axis += [*own[start:end], *range(max(start, len(own)) + shift, end + shift)]
+        return torch.tensor(axes, device="cpu").view(*shape, -1)
 
     def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(values, device=self._device)
+
+
+def _line(step: Step) -> Line:
+    """An action's last token predicts nothing, so it is no input."""
+    return Line(step.context, step.action.tokens[:-1])
+
+
+def _distinct_tokens(contexts: Sequence[Context]) -> int:
+    whole = {own for context in set(contexts) for own in context.lineage}
+    return sum(len(own.tokens) - len(own.earlier.tokens if own.earlier else ()) for own in whole)
 
 
 class SharedDecoder:

@@ -1,6 +1,6 @@
 """Images to features. Whatever is frozen is computed once an image; whatever is trained, once a pass."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import PIL.Image
@@ -27,8 +27,9 @@ class Layout:
 class Vision:
     """One instance has one preprocessing, so its cache is keyed by content alone."""
 
-    def __init__(self, family: Family, device: torch.device, cache_bytes: int) -> None:
+    def __init__(self, family: Family, device: torch.device, cache_bytes: int, frame_pixels: int | None = None) -> None:
         self.family, self.device = family, device
+        self.frame_pixels = max(min(frame_pixels or family.max_pixels, family.max_pixels), family.least_pixels())
         self.cache = TensorCache(cache_bytes)
         self.images_encoded = 0
         self._layouts: dict[Hashable, Layout] = {}
@@ -41,17 +42,18 @@ class Vision:
         self.cache.clear()
         self.images_encoded = 0
 
-    def layout(self, image: Image) -> Layout:
-        size = image_size(image.source)
-        key = self.family.layout_key(size)
+    def layout(self, image: Image, is_frame: bool = False) -> Layout:
+        family, size = self.family, image_size(image.source)
+        key = ("frame", size) if is_frame else family.layout_key(size)
         if key not in self._layouts:
-            blank = self._prepare(PIL.Image.new("RGB", size))
-            ids = self.family.processor.tokenizer.encode(blank.placeholder, add_special_tokens=False)
-            self._layouts[key] = Layout(blank.placeholder, ids.count(self.family.image_token_id), blank.grid)
+            blank = self._prepare([PIL.Image.new("RGB", size)] * family.frames_at_once, is_frame)
+            ids = family.processor.tokenizer.encode(blank.placeholder, add_special_tokens=False)
+            tokens = ids.count(family.frame_token_id if is_frame else family.image_token_id)
+            self._layouts[key] = Layout(blank.placeholder, tokens, blank.grid)
         return self._layouts[key]
 
     def pixels(self, media: Media) -> dict[str, Tensor]:
-        """The model's own image arguments, for passes that run the tower every time."""
+        """The tower's arguments, for passes that run it every time."""
         tensors = self.cache.get(("pixels", media.key), lambda: list(self._load(media).values()))
         return dict(zip(self._tensor_names, tensors, strict=True))
 
@@ -84,9 +86,12 @@ class Vision:
         states = self.cache.get(("tower", media.key), lambda: self._run_frozen_tower(media))
         return [tensor.to(self.device) for tensor in states]
 
-    def _prepare(self, image: PIL.Image.Image) -> Prepared:
+    def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool) -> Prepared:
+        image = images[0]
         with torch.device("cpu"):
-            prepared = self.family.prepare(image)
+            prepared = (
+                self.family.prepare_frames(images, self.frame_pixels) if are_frames else self.family.prepare(image)
+            )
         if prepared.pixels > self.family.max_pixels:
             raise RunError(
                 f"The processor made {prepared.pixels} pixels of a {image.width} x {image.height} image, "
@@ -96,7 +101,7 @@ class Vision:
         return prepared
 
     def _load(self, media: Media) -> dict[str, Tensor]:
-        return self._prepare(load_image(media.image.source)).tensors
+        return self._prepare([load_image(image.source) for image in media.images], bool(media.times)).tensors
 
     def _run_frozen_tower(self, media: Media) -> list[Tensor]:
         with torch.no_grad():

@@ -8,6 +8,7 @@ from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.functions import Failure, Outcome, RewardFunction, Score
+from mmrl.rewards.looking import SelfVerification
 from mmrl.rewards.shaping import SHAPING
 from mmrl.rewards.verifiers import VERIFIERS, Verifier, infer_verifier
 from mmrl.types import Episode, Task
@@ -43,8 +44,12 @@ def build_reward(
         shaping = RewardFunction(SHAPING[name], options, built_in=True)
         shaping.name = name
         return shaping, None
+    if name == SelfVerification.name:
+        if options:
+            raise InputError(f"rewards: {name} has no options.")
+        return SelfVerification(), None
     if ":" not in name:
-        hint = suggest(name, [OWN_VERIFIER, *VERIFIERS, *SHAPING])
+        hint = suggest(name, [OWN_VERIFIER, *VERIFIERS, *SHAPING, SelfVerification.name])
         raise InputError(f"rewards: there is no reward {name}. {hint} Your own is written file.py:function.")
     if not name.startswith(FROM_PYTHON):
         function, digest = import_function(name, "rewards")

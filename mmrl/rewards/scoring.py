@@ -10,9 +10,12 @@ from mmrl.errors import InputError, RunError
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
 from mmrl.rewards.functions import Failure, Outcome
+from mmrl.rewards.looking import Ask, SelfVerification, evidence_of
 from mmrl.rewards.shaping import RETURN
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
+
+_ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", SelfVerification.name)
 
 
 class Scorer:
@@ -20,8 +23,10 @@ class Scorer:
 
     def __init__(self, config: Config, functions: Sequence[Callable[..., Any]] = ()) -> None:
         """`functions` stand, in order, for the entries of `config.rewards` that were given from Python."""
-        if config.rewards[0].name == "laser":
-            raise InputError("rewards: laser needs to know whether an answer is right. Write [verifier, laser].")
+        if (first := config.rewards[0].name) in ("laser", "tool_success", SelfVerification.name):
+            raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
+        for name in (entry.name for entry in config.rewards if entry.name in _ABOUT_TOOLS and not config.tools.use):
+            raise InputError(f"rewards: {name} has no calls to judge. Remove it, or set tools.")
         self.rewards: dict[str, Reward] = {}
         self.digests: dict[str, str] = {}  # of the code that is not built in
         self._weights: dict[str, float] = {}
@@ -41,8 +46,16 @@ class Scorer:
                 "rewards: return pays the steps' rewards always, and env.step_rewards is gated. Use success."
             )
 
+    def let_ask(self, ask: Ask) -> None:
+        """For rewards that question the policy."""
+        for reward in self.rewards.values():
+            if isinstance(reward, SelfVerification):
+                reward.ask, reward.judge = ask, self.rewards[self.main].score
+
     def check(self, task: Task) -> None:
         """Raises `InputError` if the task could never be scored."""
+        if task.tools:
+            evidence_of(task)
         needs = {"success": ("live", "recorded"), RETURN: ("live", "recorded"), "matched": ("recorded",)}
         for name, reward in () if task.env == "shown" else self.rewards.items():
             if task.env not in needs.get(name, [task.env]):
@@ -70,6 +83,11 @@ class Scorer:
         if self._success is None and isinstance(main, VerifierReward):
             return main.verifier(task).success
         return 1.0 if self._success is None else self._success
+
+    def is_solved(self, episode: Episode) -> bool:
+        """By the first reward alone."""
+        self._record(self.main, [episode], self.rewards[self.main].score([episode], None))
+        return episode.solved
 
     def score(self, episodes: Sequence[Episode], progress: float | None = None) -> None:
         """`apply`, and report the episodes that it loses. Stops the run if they are most."""

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 
+from mmrl.rewards.looking import evidence, tool_cost, tool_success
 from mmrl.rewards.parsing import well_formed
 from mmrl.types import Ending, Episode
 
@@ -51,7 +52,7 @@ def noise(response: str) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
-SHAPING: dict[str, Callable[..., float]] = {
+SHAPING: dict[str, Callable[..., float | None]] = {
     "success": success,
     RETURN: episode_return,
     "matched": matched,
@@ -59,4 +60,7 @@ SHAPING: dict[str, Callable[..., float]] = {
     "overlong": overlong,
     "laser": laser,
     "noise": noise,
+    "tool_success": tool_success,
+    "tool_cost": tool_cost,
+    "evidence": evidence,
 }

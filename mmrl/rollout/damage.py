@@ -1,4 +1,4 @@
-"""Keeps one damaged image from ending a run, and many from going unnoticed."""
+"""Keeps one damaged image or video from ending a run, and many from going unnoticed."""
 
 import math
 from weakref import WeakSet
@@ -6,7 +6,8 @@ from weakref import WeakSet
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.modalities.image import load_image
-from mmrl.types import Task
+from mmrl.models.clips import Clips
+from mmrl.types import Context, Task
 
 
 class DamagedImages:
@@ -16,25 +17,36 @@ class DamagedImages:
         self._sound: WeakSet[Task] = WeakSet()  # weak, since an augmented task holds its pixels
         self._faults: dict[Task, str] = {}
 
-    def find(self, task: Task) -> str | None:
-        """What is wrong with the task's images. They are decoded when it is first met, before they join a batch."""
+    def find(self, task: Task, clips: Clips) -> str | None:
+        """What is wrong with the task's media. They are decoded when it is first met, before they join a batch."""
         if task not in self._sound and task not in self._faults:
-            if fault := damage(task):
+            if fault := damage(task, clips):
                 self._faults[task] = fault
                 log.warning(f"{fault} The row is skipped.")
             else:
                 self._sound.add(task)
         if len(self._faults) > self._most:
             raise InputError(
-                f"{len(self._faults)} rows have a damaged image, which is more than data.max_damaged allows. "
+                f"{len(self._faults)} rows have a damaged image or video, which is more than data.max_damaged allows. "
                 "`mmrl check` lists them all."
             )
         return self._faults.get(task)
 
 
-def damage(task: Task) -> str | None:
+def damaged_frames(context: Context) -> str | None:
+    """Of a video that the latest observation brought. An environment's images have been decoded already."""
     try:
-        for image in task.images:
+        for media in context.media[len(context.earlier.media) if context.earlier else 0 :]:
+            for frame in media.images if media.times else ():
+                load_image(frame.source)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def damage(task: Task, clips: Clips) -> str | None:
+    try:
+        for image in (*task.images, *(frame for video in task.videos for frame in clips.of(video).frames)):
             load_image(image.source)
     except InputError as error:
         return f"{task.name}: {error}"

@@ -1,16 +1,21 @@
 """Writes a task's demonstration as the tokens that the policy would have sampled."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import Literal
 
 from mmrl.config.schema import Config
 from mmrl.data.values import structured
 from mmrl.modalities.coordinates import write_shapes
+from mmrl.rewards.looking import evidence_of
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.player import Player
-from mmrl.types import Context, Ending, Episode, Script, Step, Task
+from mmrl.types import Command, Context, Ending, Episode, Script, Step, Task
 
+_CALL = re.compile(r"<tool_call>|^\w+\(", re.M)
 # A label shows no reasoning, so a style that wants some gets an empty block.
 _STYLES = {
     "think_answer": "<think></think><answer>{}</answer>",
@@ -42,7 +47,7 @@ class Demonstrator:
 
     def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
         """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""
-        if task.env == "question":
+        if task.is_single_step:
             return (step,) if (step := self.step(task, context)) else ()
         if task.env == "shown":
             return self._player.interface.demonstration(task, seed)
@@ -51,20 +56,21 @@ class Demonstrator:
         (episode,) = self.play([task])
         if episode.ending is Ending.LOST:
             return ()
-        if self._scorer.main == "success" and episode.ending is not Ending.SUCCESS:
+        if (self._scorer.main == "success" and episode.ending is not Ending.SUCCESS) or has_bad_calls(episode):
             self._player.warn_once("its demonstration does not succeed. No such one is imitated.", task)
             return ()
-        first, *rest = episode.steps
-        return (replace(first, context=context) if context and context.key == first.context.key else first, *rest)
+        first = episode.steps[0].context
+        return _rooted(episode.steps, context) if context and context.key == first.key else tuple(episode.steps)
 
     def play(self, tasks: Sequence[Task], quiet: bool = False) -> list[Episode]:
-        """For tasks that have an environment."""
-        return self._player.follow(tasks, list(map(_script, tasks)), quiet)
+        """For tasks that have an environment or tools."""
+        scripts = [[*_calls(task), self.text(task) or ""] if task.tools else _script(task) for task in tasks]
+        return self._player.follow(tasks, scripts, quiet)
 
     def text(self, task: Task, formatted: bool = True) -> str | None:
-        """In the user's pixels. Not `formatted`, it is the bare label."""
+        """The answer, after any calls, in the user's pixels. Not `formatted`, it is the bare label."""
         if task.demonstration and formatted:
-            return task.demonstration
+            return _turns(task)[-1]
         if task.answer is None or (formatted and not self.from_labels):
             return None
         label = self._scorer.right_answer(task)
@@ -86,3 +92,32 @@ def _script(task: Task) -> Script | None:
     if isinstance(listed := structured(task.demonstration), list) and listed:
         return [action if isinstance(action, str) else json.dumps(action) for action in listed]
     return [line.strip() for line in task.demonstration.splitlines() if line.strip()]
+
+
+def _turns(task: Task) -> list[str]:
+    """A question's demonstration. With tools, it may be a list: calls, and then the answer."""
+    listed = structured(task.demonstration) if task.tools else None
+    if not (isinstance(listed, list) and len(listed) > 1 and _CALL.search(str(listed[0]))):
+        return [task.demonstration or ""]
+    return [turn if isinstance(turn, str) else json.dumps(turn) for turn in listed]
+
+
+def _calls(task: Task) -> Sequence[str | Command]:
+    """Those of the demonstration. A row with only a label looks at its `evidence`, if a tool can."""
+    if task.demonstration or not (evidence := evidence_of(task)):
+        return _turns(task)[:-1]
+    kind: Literal["box", "span"] = "box" if len(evidence) == 4 else "span"
+    able = ((tool.name, name) for tool in task.tools for name in tool.arguments_of(kind))
+    return [Command(tool, {argument: list(evidence)}) for tool, argument in islice(able, 1)]
+
+
+def has_bad_calls(episode: Episode) -> bool:
+    return bool(episode.task.tools) and (episode.timed_out or any(step.invalid for step in episode.steps))
+
+
+def _rooted(steps: Sequence[Step], first: Context) -> tuple[Step, ...]:
+    """With an equal first context in the place of their own."""
+    contexts: dict[Context | None, Context] = {steps[0].context: first}
+    for context in (step.context for step in steps[1:]):
+        contexts[context] = replace(context, earlier=contexts.get(context.earlier, context.earlier))
+    return tuple(replace(step, context=contexts[step.context]) for step in steps)

@@ -21,14 +21,20 @@ class Driver:
     scorer: Scorer
     damaged: DamagedImages = field(default_factory=DamagedImages)
 
+    def __post_init__(self) -> None:
+        self.scorer.let_ask(lambda tasks: [group.episodes[0] for group in self.play_unscored(tasks, 1, None)])
+
     @property
     def encoder(self) -> Encoder:
         return self.player.encoder
 
+    def damage(self, task: Task) -> str | None:
+        return self.damaged.find(task, self.encoder.clips)
+
     def play(
         self, tasks: Sequence[Task], size: Each, seed: int | None, progress: float | None = None, limit: Each = ()
     ) -> list[Group]:
-        """A scored group of `size` episodes for each task, of at most `limit` steps or else `env.max_steps`.
+        """A scored group of `size` episodes for each task, of at most `limit` steps or else the recipe's most.
 
         Without a seed, the policy acts greedily.
         """
@@ -39,12 +45,12 @@ class Driver:
     def play_unscored(self, tasks: Sequence[Task], size: Each, seed: int | None, limit: Each = ()) -> list[Group]:
         sizes, limits = (
             [value] * len(tasks) if isinstance(value, int) else value
-            for value in (size, limit or self.player.worlds.config.max_steps)
+            for value in (size, limit or self.player.max_steps)
         )
         groups = [Group(task, [Episode(task) for _ in range(n)]) for task, n in zip(tasks, sizes, strict=True)]
         plays = []
         for slot, (group, steps) in enumerate(zip(groups, limits, strict=True)):
-            if damage := self.damaged.find(group.task):
+            if damage := self.damage(group.task):
                 for episode in group.episodes:
                     episode.lose(damage)
             # The slot tells apart two draws of one task in the same step.

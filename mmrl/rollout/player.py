@@ -17,6 +17,7 @@ from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.log import log
 from mmrl.models.encoder import Encoder
+from mmrl.rollout.damage import damaged_frames
 from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.transcript import Transcript
 from mmrl.types import Action, Context, Ending, Episode, Given, Script, Step, Task
@@ -63,6 +64,7 @@ class Player:
         self.encoder, self.worlds = encoder, worlds
         self.interface = open_interface(encoder, config, worlds.actions)
         self.max_context = min(config.data.max_prompt_tokens, encoder.max_tokens - config.rollout.max_new_tokens)
+        self.max_steps = config.max_steps
         self.faulted: list[str] = []  # the task of each episode that has met a fault since any was finished
         self._warned: set[str] = set()
 
@@ -76,7 +78,7 @@ class Player:
 
     def follow(self, tasks: Sequence[Task], scripts: Sequence[Script | None], quiet: bool = False) -> list[Episode]:
         """Episodes of given actions, or of the environment's expert where a script is None."""
-        most = self.worlds.config.max_steps
+        most = self.max_steps
         plays = [
             Play(Episode(task), min(len(script), most) if script else most, script=script, expert=script is None)
             for task, script in zip(tasks, scripts, strict=True)
@@ -164,7 +166,8 @@ class _Round:
         episode.steps.append(Step(transcript.context, action, reply.reward, play.seen.state, *facts))
         said = action.command.arguments.get("text") if action.command and action.command.name == "finish" else None
         must_say = transcript.screen and episode.task.answer is not None  # or a click's numbers could be the answer
-        episode.response = said or ("" if must_say else transcript.in_pixels(action))
+        is_call = bool(episode.task.tools and (action.command or action.error))  # and so could a call's
+        episode.response = "" if is_call else said or ("" if must_say else transcript.in_pixels(action))
         if reply.observation and reply.observation.parts:
             remembered = action if reply.correction is None else transcript.write(reply.correction)
             transcript = transcript.after(remembered, reply.observation)
@@ -178,13 +181,16 @@ class _Round:
 
     def _look(self, play: Play, reply: Reply, transcript: Transcript) -> bool:
         context, limit = transcript.context, self._player.max_context
-        if len(context.tokens) > limit and play.episode.task.env != "question":
+        if len(context.tokens) > limit and (play.turn or play.episode.task.env != "question"):
             cause = f"past {limit} tokens. Raise data.max_prompt_tokens, or lower env.history or data.max_pixels."
             if play.turn:
                 self._player.warn_once(f"episodes are cut off as their context grows {cause}", play.episode.task)
                 self._finish(play, Ending.CUT_OFF, reply)
             else:
                 self._lose(play, f"its first observation is {cause}")
+            return False
+        if (play.turn or play.episode.task.has_env) and (fault := damaged_frames(context)):
+            self._lose(play, fault)
             return False
         shared = self._contexts.setdefault((play.episode.task, context.key), context)  # and so is its computation
         play.seen, play.transcript = reply, replace(transcript, context=shared)

@@ -7,7 +7,9 @@ from functools import cached_property
 
 from mmrl.config.schema import EnvConfig
 from mmrl.errors import InputError, InvalidAction
+from mmrl.modalities.calls import read_call, with_boxes
 from mmrl.modalities.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
+from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
 from mmrl.models.encoder import Encoder
@@ -40,7 +42,7 @@ class Interface:
             ]
         if not (parts := _on_own_lines(pieces)):
             raise InputError("there is nothing to show: the environment gave no observation, and the row no prompt.")
-        context = self.encoder.start(*task.history, replace(task.prompt, parts=parts), spatial=task.spatial)
+        context = self.encoder.task_context(replace(task, prompt=replace(task.prompt, parts=parts)))
         for action, observation in zip(taken, later, strict=True):
             context = self.encoder.extend(context, action, observation)
         return context
@@ -72,7 +74,7 @@ class Transcript:
         """Actions keep the tokens that were sampled, also when the context is built again without an old image."""
         interface, taken = self.interface, (*self.taken, action)
         observations = (*self.observations, interface.show(observation))
-        if windowed(observations, interface.config.history) == list(observations):
+        if self.task.tools or windowed(observations, interface.config.history) == list(observations):
             context = interface.encoder.extend(self.context, action, observations[-1])
         else:
             context = interface.context(self.task, observations, taken)
@@ -86,14 +88,21 @@ class Transcript:
         marks = shot.marks if self.interface.config.marks else ()
         return Screen(image_size(shot.source), self.interface.encoder.frame(shot), marks)
 
+    @property
+    def _frame(self) -> Frame:
+        return self.interface.encoder.frame(image) if (image := self.context.first_image) else Frame()
+
     def read(self, action: Action) -> Action:
-        """On a screen, the action with its `command`, or with its `error`."""
-        if action.command or (screen := self.screen) is None:
-            return action
+        """On a screen, or if it calls a tool, the action with its `command` or with its `error`."""
         try:
-            return replace(action, command=read_command(action.text, self.interface.actions, screen))
+            return action if action.command else replace(action, command=self._command(action.text))
         except InvalidAction as error:
             return replace(action, error=str(error))
+
+    def _command(self, text: str) -> Command | None:
+        if tools := self.task.tools:
+            return (call := read_call(text, tools)) and with_boxes(call, tools, self._frame.box_to_pixels)
+        return read_command(text, self.interface.actions, self.screen) if self.screen else None
 
     def in_pixels(self, action: Action) -> str:
         return self.interface.encoder.to_pixels(self.context, action.text) if self.task.spatial else action.text
@@ -102,6 +111,8 @@ class Transcript:
         """The action of a policy that does what is `given` in pixels. Its `command` is not rounded to the frame."""
         encoder, actions = self.interface.encoder, self.interface.actions
         assert isinstance(given, Command | str)
+        if (tools := self.task.tools) and (call := read_call(given, tools) if isinstance(given, str) else given):
+            return self._write_call(call)
         if (screen := self.screen) is None:
             if isinstance(given, Command):
                 raise InvalidAction("A Command is for a Screenshot, and none was shown. Give text.")
@@ -113,6 +124,12 @@ class Transcript:
             command = replace(given, arguments=build_command(given.name, given.arguments, actions, pixels).arguments)
         text = write_command(command, actions, self.interface.config.syntax, screen)
         return replace(encoder.write(text), command=command)
+
+    def _write_call(self, call: Command) -> Action:
+        """The tool is given the box that the text says, as it would be had the policy written it."""
+        encoder, tool = self.interface.encoder, next(tool for tool in self.task.tools if tool.name == call.name)
+        text = encoder.tool_syntax.write(with_boxes(call, [tool], self._frame.box_to_model), tool)
+        return self.read(encoder.write(f"{call.thought}\n{text}".lstrip()))
 
     def arbitrary(self) -> Action:
         """For trying an environment: junk, and on a screen also clicks."""

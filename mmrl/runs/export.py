@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import FROM_PYTHON, build_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.models.robot.exports import read_robot
@@ -31,6 +31,9 @@ def export(folder: RunFolder, out: Path, step: int) -> None:
         "prompting": folder.manifest()["prompting"],
         "rollout": config.rollout.model_dump(mode="json"),
         "env": config.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
+        "video": config.video.model_dump(),
+        # An export names no code of its user's, which `load_agent` is given again.
+        "tools": config.tools.model_dump() | {"use": [_unstored(name) for name in config.tools.use]},
     }
     with files.atomically(out.resolve()) as draft:
         policy.save(draft)
@@ -41,8 +44,13 @@ def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Confi
     """Settings that run an export as it was trained."""
     values = {"model.name": str(path), "model.device": device, "data.max_pixels": manifest["max_pixels"]}
     values["model.coordinates"] = manifest["coordinates"]
-    values |= {f"{section}.{key}": value for section in ("rollout", "env") for key, value in manifest[section].items()}
+    sections = ("rollout", "env", "video", "tools")
+    values |= {f"{section}.{key}": value for section in sections for key, value in manifest[section].items()}
     if robot := read_robot(path):
         values |= {f"robot.{key}": value for key, value in robot.model_dump().items()}
         values["model.language"] = "frozen"
     return build_config(values).untrainable()
+
+
+def _unstored(tool: str) -> str:
+    return FROM_PYTHON + tool.rpartition(":")[2] if ":" in tool else tool

@@ -21,6 +21,9 @@ FREE_KEYS = (
     "data.cache_mb",
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "deadline", "start_deadline", "max_growth_mb")),
     "env.batch",
+    "video.cache_mb",
+    "video.deadline",
+    "tools.deadline",
     "eval.every",
     "eval.videos",
     "checkpoint.every",
@@ -33,7 +36,7 @@ _LOCATION_KEYS = ("model.name", "model.adapter", "data.train", "data.eval", "dat
 _CODE_FOLDER = re.compile(r'"/[^"]*/(?=[^/"]+\.py:)')
 
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
-DEMONSTRATIONS, PART, ENV = "demonstrations", "part:", "environment"
+DEMONSTRATIONS, PART, ENV, TOOL = "demonstrations", "part:", "environment", "tool:"
 _MEANINGS = {
     DEMONSTRATIONS: "the demonstrations (data.demonstrations)",
     MODEL: "the starting weights (model.name, model.adapter)",

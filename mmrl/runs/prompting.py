@@ -45,7 +45,7 @@ class Prompting:
         """A row of `prompt`, `images` and other columns, read as a training row was."""
         if missing := sorted(set(self.columns).difference(map(str.lower, row))):
             raise InputError(f"The run's prompt template shows {missing[0]}. Pass it, as {missing[0]}=...")
-        used = {"prompt", "images", "system", *re.findall(r"\w+", (self.template or "").lower())}
+        used = {"prompt", "images", "videos", "system", *re.findall(r"\w+", (self.template or "").lower())}
         if unused := [key for key in row if key.lower() not in used]:
             method = "reset" if live else "answer"
             raise InputError(f"{unused[0]} is no argument of `{method}`, and the run's template does not show it.")

@@ -1,12 +1,13 @@
 """Tasks and episodes as the JSON that a run folder keeps."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmrl.types import Command, Episode, Given, Group, Script, Step, Task
+from mmrl.types import Command, Episode, Given, Group, Script, Step, Task, Video
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -16,6 +17,7 @@ def describe_task(task: Task) -> dict[str, Any]:
         "source": task.source,
         "prompt": task.prompt.text,
         "images": [str(image.source) if isinstance(image.source, Path) else None for image in task.images],
+        **({"videos": list(map(_describe_video, task.videos))} if task.videos else {}),
         "answer": task.answer,
         "verifier": task.verifier,
     }
@@ -31,8 +33,21 @@ def describe_episode(episode: Episode) -> dict[str, Any]:
         "ending": episode.ending,
         "unparsable": episode.unparsable,
         "fault": episode.fault,
-        **({} if episode.task.env == "question" else {"steps": list(map(_describe_step, episode.steps))}),
+        **({} if episode.task.is_single_step else {"steps": list(map(_describe_step, episode.steps))}),
+        **({"results": _results(episode)} if episode.task.tools else {}),
+        **({"frame_times": episode.frame_times} if episode.frame_times else {}),
     }
+
+
+def _describe_video(video: Video) -> dict[str, Any]:
+    span = video.span and [time if math.isfinite(time) else None for time in video.span]
+    return {"file": str(video.source) if isinstance(video.source, Path) else None, "span": span}
+
+
+def _results(episode: Episode) -> list[str]:
+    """The text that each call brought."""
+    turns = [step.context.turns[-1] for step in episode.steps[1:] if step.context.turns]
+    return [turn.text for turn in turns]
 
 
 def _describe_step(step: Step) -> dict[str, Any]:

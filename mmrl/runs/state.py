@@ -24,7 +24,8 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
     def step(value: Any) -> dict[str, Any]:
         if not isinstance(value, Step):
             raise RunError(f"A source's memory holds {value!r:.60}, which cannot be saved. Keep JSON values in it.")
-        action, context = value.action, contexts.setdefault(value.context, len(contexts))
+        *_, context = (contexts.setdefault(own, len(contexts)) for own in value.context.lineage)
+        action = value.action
         sampled = {"tokens": action.tokens, "log_probs": action.log_probs, "version": action.version}
         facts = {name: getattr(value, name) for name in ("reward", "state", "invalid", "corrected", "move_rewards")}
         arrays = {"chunk": action.chunk, "controls": action.controls, **action.trace}
@@ -34,14 +35,23 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
     (folder / STATE).write_text(json.dumps(state, default=step), encoding="utf-8")
     if contexts:
         listed = [
-            {"tokens": c.tokens, "state": c.proprioception, "media": [(m.key, m.slots, m.grid) for m in c.media]}
+            {"tokens": c.tokens, "state": c.proprioception, "media": list(map(_described, c.media))}
+            | {"earlier": contexts.get(c.earlier) if c.earlier else None}
             for c in contexts
         ]
         (folder / CONTEXTS).write_text(json.dumps(listed), encoding="utf-8")
         (folder / IMAGES).mkdir()
-        for key, source in {media.key: media.image.source for c in contexts for media in c.media}.items():
-            source = png_bytes(load_image(source)) if isinstance(source, PIL.Image.Image) else source
-            (folder / IMAGES / key).write_bytes(source if isinstance(source, bytes) else source.read_bytes())
+        for media in {media.key: media for context in contexts for media in context.media}.values():
+            for number, image in enumerate(media.images):
+                source = (
+                    png_bytes(load_image(image.source)) if isinstance(image.source, PIL.Image.Image) else image.source
+                )
+                data = source if isinstance(source, bytes) else source.read_bytes()
+                (folder / IMAGES / f"{media.key}-{number}").write_bytes(data)
+
+
+def _described(media: Media) -> list[Any]:
+    return [media.key, media.slots, media.grid, media.times]
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -52,11 +62,15 @@ def read_state(folder: Path) -> dict[str, Any]:
         except OSError as error:
             raise RunError(f"{error}. Delete {folder} to use the checkpoint before it.") from None
 
-    def context(saved: Mapping[str, Any]) -> Context:
-        media = tuple(Media(image(key), key, tuple(slots), tuple(grid)) for key, slots, grid in saved["media"])
-        return Context((), tuple(saved["tokens"]), media, tuple(saved["state"]))
+    def media(key: str, slots: list[int], grid: list[int], times: list[float]) -> Media:
+        first, *later = (image(f"{key}-{number}") for number in range(len(times) or 1))
+        return Media(first, key, tuple(slots), tuple(grid), tuple(times), tuple(later))
 
-    contexts = list(map(context, files.read_json(folder / CONTEXTS) if (folder / CONTEXTS).exists() else []))
+    contexts: list[Context] = []
+    for saved in files.read_json(folder / CONTEXTS) if (folder / CONTEXTS).exists() else []:
+        shown = tuple(media(*own) for own in saved["media"])
+        earlier = None if saved["earlier"] is None else contexts[saved["earlier"]]
+        contexts.append(Context((), tuple(saved["tokens"]), shown, tuple(saved["state"]), earlier))
 
     def revived(value: Any) -> Any:
         if isinstance(value, list):

@@ -1,13 +1,21 @@
 """Keeps a run folder from someone else from running code just by being opened.
 
-A run's settings name its reward code. That code is loaded only if this user has trained with it, or names
-it again on the command line.
+A run's settings name the code of its rewards and tools. That code is loaded only if this user has trained with it,
+or names it again on the command line.
 """
 
 import hashlib
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from mmrl.config.recipes import FROM_PYTHON
+
+
+def own_code(names: Iterable[str]) -> list[str]:
+    """Those that would be imported."""
+    return [name for name in names if ":" in name and not name.startswith(FROM_PYTHON)]
 
 
 def trust(reward: str) -> None:

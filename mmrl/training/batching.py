@@ -19,8 +19,8 @@ def micro_batches(
 ) -> Iterator[list[Sample]]:
     """Runs of samples that cost at most `budget` tokens.
 
-    A group is split only if it is too large by itself, because each piece repeats the prompt. One sample
-    that is too large goes alone: nothing is ever cut.
+    A group, with all the steps that extend its prompt, is split only if it is too large by itself, because each
+    piece repeats the prompt. One sample that is too large goes alone: nothing is ever cut.
     """
 
     def fits(candidates: Sequence[Sample]) -> bool:
@@ -28,7 +28,7 @@ def micro_batches(
 
     by_context: dict[Context, list[Sample]] = {}
     for sample in samples:
-        by_context.setdefault(sample.step.context, []).append(sample)
+        by_context.setdefault(sample.step.context.lineage[0], []).append(sample)
     batch: list[Sample] = []
     for group in by_context.values():
         for piece in [group] if fits(group) else _inseparable(group):

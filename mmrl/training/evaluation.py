@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,16 +31,21 @@ from mmrl.seeds import derive_seed
 from mmrl.training.metrics import episode_metrics, mean_scores, scores_by_source
 from mmrl.training.preflight.screening import screen
 from mmrl.training.statistics import interval, pass_at_k, student_interval
+from mmrl.training.voting import by_agreement
 from mmrl.types import Group, Script, Task
 
 PREDICTIONS = "predictions.jsonl"
 
 
 def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -> dict[str, Any]:
-    """The score is the first reward's, on the greedy response. pass@k samples as training does."""
+    """The score is the first reward's, on the greedy response or the one voted for. pass@k samples as training does."""
     k = config.eval.pass_k
-    greedy = _play(driver, tasks, config, size=1, seed=None)
-    sampled = _play(driver, tasks, config, size=k, seed=derive_seed(config.run.seed, "eval")) if k else []
+    play, seed = partial(_play, driver, config), derive_seed(config.run.seed, "eval")
+    if config.eval.votes > 1:
+        greedy = by_agreement(tasks, partial(play, size=config.eval.votes, seed=seed), driver)
+    else:
+        greedy = play(tasks, size=1, seed=None)
+    sampled = play(tasks, size=k, seed=seed) if k else []
 
     episodes = [episode for group in greedy for episode in group.scored]
     by_source = scores_by_source(episodes)
@@ -54,6 +60,7 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
         "unparsable": fmean(episode.unparsable for episode in episodes),
         "cut_off": fmean(episode.cut_off for episode in episodes),
         **episode_metrics(episodes),
+        **({"frames": fmean(len(e.frame_times) for e in episodes)} if any(task.videos for task in tasks) else {}),
         "lost": len(tasks) - len(episodes),
         "pass_at_k": _pass_rates(sampled, k),
     }
@@ -131,7 +138,7 @@ def _saved(evaluation: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (evaluation / PREDICTIONS).read_bytes().splitlines()]
 
 
-def _play(driver: Driver, tasks: Sequence[Task], config: Config, size: int, seed: int | None) -> list[Group]:
+def _play(driver: Driver, config: Config, tasks: Sequence[Task], size: int, seed: int | None) -> list[Group]:
     """A few times a training step's prompts at once: with no activations to keep, they fit where it does."""
     at_once = 4 * config.rollout.prompts_per_step
     groups: list[Group] = []

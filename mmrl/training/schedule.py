@@ -126,9 +126,11 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
             "data.demonstrations and set env."
         )
     in_env = any(task.env != "question" for task in tasks)
-    if in_env and (part := _only_for_questions(plan.config)):
-        raise InputError(f"{where}: {part} is for questions, and these tasks are played in an environment.")
-    if algorithm.horizons and not in_env:
+    single = all(task.is_single_step for task in tasks)
+    if not single and (part := _only_for_questions(plan.config)):
+        these = "are played in an environment" if in_env else "have tools"
+        raise InputError(f"{where}: {part} is for questions of one step, and these tasks {these}.")
+    if algorithm.horizons and single:
         raise InputError(f"{where}: algorithm.horizons limits an episode's steps, and a question has only one.")
     if not algorithm.needs_demonstrations:
         return tasks, []
@@ -151,7 +153,7 @@ def _only_for_questions(config: Config) -> str | None:
         f"sampling {algorithm.sampling}": algorithm.sampling in ("spo", "preferences", "format_preferences"),
         "ghpo": algorithm.sft == "ghpo",
         "algorithm.replay (unlike successes and self_imitation)": algorithm.replay,
-        "data.augment": config.data.augment,
+        "data.augment": config.data.augment and not config.tools.use,
     }
     return next((name for name, used in parts.items() if used), None)
 

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from mmrl.config.recipes import config_from
+from mmrl.envs.tools.definition import load_tools
 from mmrl.envs.worlds import Worlds
 from mmrl.models.encoder import Encoder
 from mmrl.rollout.player import Play, Player
@@ -38,3 +39,13 @@ def play(player, tasks, size=1, say=lambda play: "go"):
     groups = [[Play(Episode(task), player.worlds.config.max_steps) for _ in range(size)] for task in tasks]
     player.play(groups, lambda ready: [player.encoder.write(say(one)) for one in ready])
     return [[one.episode for one in group] for group in groups]
+
+
+def scripted(encoder, config, task, *scripts):
+    """A group in which each member writes its script, in the model's own frame, as if it had sampled it."""
+    task = task.with_tools(load_tools(config.tools))
+    with Worlds(config.env) as worlds:
+        player = Player(encoder, worlds, config)
+        plays = [Play(Episode(task), player.max_steps, script=script) for script in scripts]
+        player.play([plays], lambda ready: [encoder.write(one.script[one.turn]) for one in ready])
+    return [one.episode for one in plays]

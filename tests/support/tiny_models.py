@@ -87,12 +87,27 @@ def _template(image, turn, prompt, start=""):
     )
 
 
-def _chatml(image, *, start="", last_reply="", prompt=""):
+def _chatml(image, *, start="", last_reply="", prompt="", call=None):
+    """With `call`, which renders the function `f`, it knows tools."""
     lead = "{{ '" + last_reply + "' if loop.last and m.role == 'assistant' else '' }}"
-    turn = "<|im_start|>{{ m.role }}\n" + lead + "{{ body(m) }}<|im_end|>\n"
-    return _template(image, turn, "<|im_start|>assistant\n" + prompt, start)
+    turn = "<|im_start|>{{ m.role }}\n" + lead + "{{ body(m) }}"
+    if call:
+        start += "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools><|im_end|>{{ '\n' }}{% endif %}"
+        turn = (
+            "{% if m.role == 'tool' %}<|im_start|>user\n<tool_response>{{ body(m) }}</tool_response>{% else %}"
+            + turn
+            + "{% for c in m.tool_calls %}{% set f = c.function %}<tool_call>\n"
+            + call
+            + "\n</tool_call>{% endfor %}{% endif %}"
+        )
+    return _template(image, turn + "<|im_end|>\n", "<|im_start|>assistant\n" + prompt, start)
 
 
+JSON_CALL = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+XML_CALL = (
+    "<function={{ f.name }}>{% for k, v in f.arguments | items %}{{ '\n' }}<parameter={{ k }}>\n"
+    "{{ v if v is string else v | tojson }}\n</parameter>{% endfor %}{{ '\n' }}</function>"
+)
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 QWEN2_TEMPLATE = _chatml(
     QWEN_IMAGE,
@@ -102,7 +117,10 @@ QWEN2_TEMPLATE = _chatml(
 # Earlier replies lose their think block, so a longer conversation does not extend a shorter one.
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 QWEN3_5_TEMPLATE = _chatml(
-    QWEN_IMAGE, last_reply=NO_THOUGHT, prompt="{{ '<think>\n' if enable_thinking else '" + NO_THOUGHT + "' }}"
+    QWEN_IMAGE,
+    last_reply=NO_THOUGHT,
+    prompt="{{ '<think>\n' if enable_thinking else '" + NO_THOUGHT + "' }}",
+    call=XML_CALL,
 )
 SMOL_TEMPLATE = _template(
     "<image>",
@@ -222,10 +240,10 @@ SPECS = {
     "qwen3_vl": _qwen(
         "Qwen3VL",
         16,
-        _chatml(QWEN_IMAGE),
+        _chatml(QWEN_IMAGE, call=JSON_CALL),
         text={"head_dim": 16, "rope_parameters": INTERLEAVED_MROPE},
         vision=QWEN3_VIT | {"deepstack_visual_indexes": [0, 1]},
-        plain=("<think>", "</think>"),
+        plain=("<think>", "</think>", "<tool_call>", "</tool_call>"),
     ),
     "internvl": Family(
         INTERNVL_TOKENS,
@@ -267,7 +285,7 @@ SPECS = {
         | {"linear_key_head_dim": 16, "linear_num_key_heads": 2}
         | {"linear_value_head_dim": 16, "linear_num_value_heads": 4},
         vision=QWEN3_VIT,
-        plain=("<think>", "</think>"),
+        plain=("<think>", "</think>", "<tool_call>", "</tool_call>"),
     ),
 }
 FAMILIES = tuple(SPECS)

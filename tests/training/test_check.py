@@ -187,6 +187,7 @@ PASSING = [
     "bccd/wbc_test.jsonl",
     "layout_easyr1/number_game.jsonl",
     "layout_llama_factory/mllm_demo.json",
+    "layout_llama_factory/mllm_video_demo.json",
     "layout_ms_swift/alpaca.csv",
     "layout_ms_swift/chatml.jsonl",
     "layout_ms_swift/sharegpt.jsonl",
@@ -196,8 +197,6 @@ PASSING = [
     "layout_vlm_r1/gui_multi-image.jsonl",
 ]
 FAILING = {
-    "gmdcsa24/train.jsonl": "videos",
-    "layout_llama_factory/mllm_video_demo.json": "videos",
     "layout_ms_swift/multi_modal_1.jsonl": "allow_urls",
     "layout_ms_swift/multi_modal_2.jsonl": "allow_urls",
     "layout_vlm_r1/gui_multi-image_rows_only.jsonl": "not found",

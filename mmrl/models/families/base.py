@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmrl.errors import InputError
 from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import pad_to_ratio
-from mmrl.types import Context, Media
+from mmrl.types import Clip, Context, Media
 
 DEFAULT_MAX_PIXELS = 512 * 512
 Coordinates = Literal["pixels", "resized"] | int  # of the original image, of the resized one, or from 0 to this
@@ -37,6 +37,9 @@ class Family:
     end_of_turn: ClassVar[tuple[str, ...]] = ()  # stop tokens that some checkpoints forget to list
     coordinates: Coordinates = 1000  # what its boxes and points count
     shape_syntax: ClassVar[str] = "plain"  # how it spells them
+    tags_calls: ClassVar[bool] = False  # it knows `<tool_call>`, even if its chat template does not
+    frames_at_once: ClassVar[int] = 1  # those that the tower takes as one image
+    untiled: ClassVar[dict[str, Any]] = {}  # the image processor's arguments for a frame
 
     def __init__(self, model: Any, processor: Any, max_pixels: int | None) -> None:
         """Writes the pixel budget into `processor`, so that an export sizes images as training did."""
@@ -141,14 +144,14 @@ class Family:
         """Image sizes with the same key get the same placeholder and grid."""
         return None
 
-    def prepare(self, image: PIL.Image.Image) -> Prepared:
-        output = self._process(pad_to_ratio(image, self.max_ratio, max_side=4096))
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
+        output = self._process(pad_to_ratio(image, self.max_ratio, max_side=4096), **options)
         pixel_values = output["pixel_values"]
         placeholder = self.processor.replace_image_token(output, image_idx=0)
         return Prepared({"pixel_values": pixel_values}, placeholder, pixel_values.numel() // 3)
 
-    def _process(self, image: PIL.Image.Image) -> Any:
-        return self.processor.image_processor([image], return_tensors="pt")
+    def _process(self, image: PIL.Image.Image, **options: Any) -> Any:
+        return self.processor.image_processor([image], return_tensors="pt", **options)
 
     def connect(self, tower_outputs: Sequence[Tensor], media: Media) -> Tensor:
         """Each connector's input, to features [connectors, tokens, hidden]."""
@@ -167,6 +170,24 @@ class Family:
     def robot_prompt(self, instruction: str, state: Sequence[float]) -> str | None:
         """What follows the images, for a model that has no chat template."""
         return None
+
+    # Videos
+
+    @property
+    def frame_token_id(self) -> int:
+        return self.image_token_id
+
+    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> Prepared:
+        """`frames_at_once` of one size."""
+        return self.prepare(frames[0], **self.untiled)
+
+    def video_prompt(self, clip: Clip, placeholder: str) -> str:
+        """What stands for a video and tells its times, given what stands for `frames_at_once` of it."""
+        return "".join(f"Frame at {seconds(time)} s: {placeholder}\n" for time in clip.times)
+
+    def frame_arguments(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`prepare_frames`'s tensors, under the names that the whole model takes them by."""
+        return tensors
 
     # Coordinates
 
@@ -191,3 +212,7 @@ class Family:
     def backbone_arguments(self, is_image: Tensor) -> dict[str, Any]:
         """For the whole backbone, given the places [rows, tokens] of image features."""
         return {}
+
+
+def seconds(time: float) -> str:
+    return f"{time:.2f}".rstrip("0").rstrip(".")

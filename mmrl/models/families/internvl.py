@@ -1,6 +1,7 @@
 """InternVL, in transformers' own layout (the `-hf` checkpoints): square tiles and a thumbnail."""
 
 from collections.abc import Hashable
+from typing import Any, ClassVar
 
 from mmrl.models.families.base import Family
 
@@ -9,6 +10,7 @@ class InternVL(Family):
     marker_names = ("start_image_token", "end_image_token")
     end_of_turn = ("<|im_end|>",)
     shape_syntax = "internvl"
+    untiled: ClassVar[dict[str, Any]] = {"crop_to_patches": False}
 
     def least_pixels(self) -> int:
         size = self.processor.image_processor.size

@@ -24,7 +24,7 @@ class Pi(Family):
     def expert(self) -> list[nn.Module]:
         return [self.model.model.dit, self.model.embed_action_time, self.model.action_out_proj]
 
-    def prepare(self, image: PIL.Image.Image) -> Prepared:
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
         """A square with black bars on both sides, as in training. transformers would pad one side with grey."""
         square, processor = PIL.ImageOps.pad(image, (max(image.size),) * 2), self.processor
         pixels = self._process(square)["pixel_values"]

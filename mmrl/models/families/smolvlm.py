@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
+from datetime import timedelta
+from typing import Any, ClassVar
 
 import PIL.Image
+from num2words import num2words
+from transformers.models.smolvlm import video_processing_smolvlm as wording
 
 from mmrl.errors import InputError
-from mmrl.models.families.base import Family
+from mmrl.models.families.base import Family, seconds
+from mmrl.types import Clip
 
 
 class SmolVLM(Family):
@@ -17,6 +21,7 @@ class SmolVLM(Family):
     image_axis = 1
     marker_names = ("fake_image_token",)
     end_of_turn = ("<end_of_utterance>",)
+    untiled: ClassVar[dict[str, Any]] = {"do_image_splitting": False, "do_resize": False}
 
     @property
     def _token_side(self) -> int:
@@ -48,5 +53,17 @@ class SmolVLM(Family):
     def layout_key(self, size: tuple[int, int]) -> Hashable:
         return size if self.processor.image_processor.do_image_splitting else None
 
-    def _process(self, image: PIL.Image.Image) -> Any:
-        return self.processor.image_processor([[image]], return_tensors="pt", return_row_col_info=True)
+    def _process(self, image: PIL.Image.Image, **options: Any) -> Any:
+        return self.processor.image_processor([[image]], return_tensors="pt", return_row_col_info=True, **options)
+
+    def video_prompt(self, clip: Clip, placeholder: str) -> str:
+        """The processor's own, except that a time keeps the fraction of a second that the processor cuts off."""
+        length = timedelta(seconds=int(clip.span[1]))
+        intro: str = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.times)), video_duration=length)
+        frames = (wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=_clock(time)) + placeholder for time in clip.times)
+        return intro + "".join(frames) + str(wording.DEFAULT_MEDIA_OUTTRO)
+
+
+def _clock(time: float) -> str:
+    minutes, rest = divmod(round(time, 2), 60)
+    return f"{minutes:02.0f}:{'0' * (rest < 10)}{seconds(rest)}"

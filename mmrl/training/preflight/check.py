@@ -21,26 +21,35 @@ from mmrl.training.evaluation import blind_baseline
 from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.screening import Screening, examine
 from mmrl.training.preflight.trial import try_rollouts
-from mmrl.types import Episode, Task
+from mmrl.types import Episode, Task, Tool
 
 _BASELINE_TASKS, _BASELINE_EPISODES = 500, 24
 _NO_ROWS = Loaded([], [], 0, [])
 _HIGH_BASELINE = 0.9
 
 
-def check(config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
+def check(
+    config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool, tools: Sequence[Tool] = ()
+) -> dict[str, Any]:
     """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
     with Worlds(config.env) as worlds:
         config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), worlds)
-        splits = {**splits, "train": replace(splits["train"], tasks=settled.train)}
+        settled = replace(settled, eval=splits.get("eval", _NO_ROWS).tasks).with_tools(tools)
+        splits = {name: replace(own, tasks=getattr(settled, name)) for name, own in splits.items()}
         player = Player(Encoder.without_weights(config), worlds, config)
-        return _check(config, scorer, splits, settled.imitated, rollouts, player)
+        return _check(config, scorer, splits, settled.imitated, rollouts, player, tools)
 
 
 def _check(
-    config: Config, scorer: Scorer, splits: Mapping[str, Loaded], shown: list[Task], rollouts: bool, player: Player
+    config: Config,
+    scorer: Scorer,
+    splits: Mapping[str, Loaded],
+    shown: list[Task],
+    rollouts: bool,
+    player: Player,
+    tools: Sequence[Tool],
 ) -> dict[str, Any]:
     problems: list[Problem] = []
     found: dict[str, Screening] = {}
@@ -64,9 +73,8 @@ def _check(
         try:
             holding_out = config.eval.limit and "eval" not in found
             parts = hold_out(train, config.data.holdout) if holding_out else (train, held_out)
-            problems += check_stages(
-                config, with_demonstrations(Splits(*parts, imitated=shown), config), scorer, player
-            )
+            whole = with_demonstrations(Splits(*parts, imitated=shown), config).with_tools(tools)
+            problems += check_stages(config, whole, scorer, player)
         except InputError as error:
             problems.append(Problem(str(error)))
         most = _BASELINE_EPISODES if config.env.name else _BASELINE_TASKS

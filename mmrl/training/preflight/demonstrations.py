@@ -5,7 +5,7 @@ from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
 from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.demonstrator import Demonstrator
+from mmrl.rollout.demonstrator import Demonstrator, has_bad_calls
 from mmrl.rollout.player import Player
 from mmrl.seeds import sample
 from mmrl.training.schedule import stage_tasks
@@ -19,8 +19,8 @@ def check_stages(config: Config, splits: Splits, scorer: Scorer, player: Player)
     demonstrator = Demonstrator(player, scorer, config, [*splits.train, *splits.imitated])
     shown = dict.fromkeys(task for plan in plan_stages(config) for task in stage_tasks(plan, splits, demonstrator)[1])
     tasks, limit = sample(list(shown), _TRIED, "demonstrations"), config.rollout.max_new_tokens
-    questions = [task for task in tasks if task.env == "question"]
-    played = demonstrator.play([task for task in tasks if task.has_env][:_PLAYED], quiet=True)
+    questions = [task for task in tasks if task.is_single_step]
+    played = demonstrator.play([task for task in tasks if task.has_env or task.tools][:_PLAYED], quiet=True)
     if played and not questions and all(episode.fault for episode in played):
         raise InputError(f"No demonstration could be played. {played[0].task.name}: {played[0].fault}")
     steps = {task: demonstrator.steps(task) for task in questions} | {e.task: tuple(e.steps) for e in played}
@@ -30,6 +30,9 @@ def check_stages(config: Config, splits: Splits, scorer: Scorer, player: Player)
     scorer.apply(episodes := [episode for episode in [*written, *played] if episode.task not in splits.imitated])
     wrong = [episode.task for episode in episodes if episode.score is not None and not episode.solved]
     findings = {
+        "makes a call that fails, or more than tools.max_calls, so it is not imitated.": [
+            episode.task for episode in played if has_bad_calls(episode)
+        ],
         f"does not count as solved by the reward {scorer.main}, so SFT and RL would pull apart.": wrong,
         f"is longer than rollout.max_new_tokens ({limit}), so a policy that learns it is cut off.": long,
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mmrl.data.built_in import is_only_a_start
 from mmrl.errors import InputError, Problem, RunError
 from mmrl.log import log
 from mmrl.rewards.scoring import Scorer
@@ -24,8 +25,8 @@ def try_episodes(
     """
     if not tasks:
         return [], []
-    drawn, most = set(sample(tasks, BEGUN, "episodes")), player.worlds.config.max_steps
-    chosen = [task for task in tasks if task in drawn or (thorough and task.columns.keys() - {"id", "seed", "trial"})]
+    drawn, most = set(sample(tasks, BEGUN, "episodes")), player.max_steps
+    chosen = [task for task in tasks if task in drawn or (thorough and not is_only_a_start(task))]
     limits = {task: most if index < PLAYED else 1 for index, task in enumerate(chosen)}
 
     def play(tasks: Sequence[Task]) -> dict[Task, Play]:

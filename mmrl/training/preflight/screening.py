@@ -9,15 +9,14 @@ from mmrl.log import log
 from mmrl.modalities.image import image_size, load_image
 from mmrl.rewards.probes import label_problems
 from mmrl.rewards.scoring import Scorer
-from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rollout.player import Player
 from mmrl.seeds import sample
 from mmrl.training.preflight.episodes import try_episodes
+from mmrl.training.preflight.labels import check_labels
 from mmrl.types import Context, Episode, Task
 
 DECODED_BEFORE_TRAINING = 200  # tasks; the others' images are decoded when training meets them
 _SHOWN, _SEEN = 32, 256  # demonstrations that are read before training, and contexts that are kept
-_BOX_SLACK = 0.02  # of the image's side: labelling tools let a box run a little over the edge
 
 
 @dataclass
@@ -61,6 +60,9 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
     for task in tasks:
         try:
             sizes = [load_image(i.source).size if task in decoded else image_size(i.source) for i in task.images]
+            for clip in map(player.encoder.clips.of, task.videos):
+                for frame in clip.frames if task in decoded else ():
+                    load_image(frame.source)
         except InputError as error:
             found.damaged.append(task.problem(error))
             continue
@@ -73,7 +75,7 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
             found.tasks.append(task)
             continue
         try:
-            _check_boxes(task, scorer, sizes)
+            check_labels(task, scorer, sizes)
             context = player.encoder.task_context(task)
         except InputError as error:
             found.wrong.append(task.problem(error))
@@ -82,8 +84,9 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
             found.tasks.append(task)
             found.note(context)
         else:
+            lower = "video.max_tokens" if task.videos else "data.max_pixels"
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
-            found.too_long.append(task.problem(f"{size} {remedy}, or lower data.max_pixels."))
+            found.too_long.append(task.problem(f"{size} {remedy}, or lower {lower}."))
     episodes, found.doubts = try_episodes([task for task in found.tasks if task.has_env], scorer, player, thorough)
     lost = {episode.task: episode.fault for episode in episodes if episode.fault}
     found.tasks = [task for task in found.tasks if task not in lost]
@@ -123,23 +126,3 @@ def screen(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config:
     for doubt in found.doubts:
         log.warning(doubt.message)
     return found
-
-
-def _check_boxes(task: Task, scorer: Scorer | None, sizes: Sequence[tuple[int, int]]) -> None:
-    verifier = scorer.verifier(task) if scorer else VERIFIERS.get(task.verifier or "")
-    if not (verifier and verifier.spatial and sizes):
-        return
-    try:
-        boxes = verifier.shapes(task.answer)
-    except ValueError:  # a label that only the user's own reward reads
-        return
-    width, height = sizes[0]
-    for box in boxes:
-        shares = [value / side for value, side in zip(box, (width, height) * 2, strict=False)]
-        if min(shares) < -_BOX_SLACK or max(shares) > 1 + _BOX_SLACK:
-            raise InputError(
-                f"the box [{', '.join(f'{value:g}' for value in box)}] lies outside its {width} x {height} image. "
-                "Give [x1, y1, x2, y2] in pixels of the upright image."
-            )
-    if boxes and min(width, height) > 4 and max(map(max, boxes)) <= 1:
-        raise InputError(f"its boxes run from 0 to 1. Give them in pixels of the {width} x {height} image.")

@@ -18,6 +18,7 @@ from mmrl.envs.worlds import Worlds
 from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
+from mmrl.models.clips import Clips
 from mmrl.models.device import explaining_out_of_memory
 from mmrl.models.policies import build_policy
 from mmrl.models.sharing import choose_path
@@ -29,7 +30,7 @@ from mmrl.seeds import derive_seed, sample
 from mmrl.training.learner import Learner
 from mmrl.training.preflight.rehearsal import rehearse
 from mmrl.training.preflight.screening import Screening
-from mmrl.types import Episode, Group, Image, Observation, Task
+from mmrl.types import Episode, Group, Image, Observation, Part, Task, Video
 
 LEAST_TASKS = 8
 
@@ -51,8 +52,9 @@ def try_rollouts(
     started = time.perf_counter()
     groups = driver.play(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=()))
     seconds = time.perf_counter() - started
-    can_blank = any(task.images for task in tasks) and all(task.env == "question" for task in tasks)
-    blind = driver.play(list(map(_blanked, tasks)), rollout.group_size, seed, progress=0.0) if can_blank else []
+    can_blank = any(task.images or task.videos for task in tasks) and all(task.env == "question" for task in tasks)
+    blanked = [_blanked(task, policy.encoder.clips) for task in tasks if can_blank]
+    blind = driver.play(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
     Learner(policy, plain, steps).update(Objective(plain).prepare(groups))
@@ -104,13 +106,18 @@ def _advice(result: dict[str, Any], config: Config) -> Iterator[str]:
         )
 
 
-def _blanked(task: Task) -> Task:
+def _blanked(task: Task, clips: Clips) -> Task:
+    def empty(size: tuple[int, int]) -> Image:
+        return Image(PIL.Image.new("RGB", size, BACKGROUND))
+
+    def blank_part(part: Part) -> Part:
+        if isinstance(part, Video):
+            times = tuple(dict.fromkeys((clip := clips.of(part)).times))
+            return Video((empty(image_size(clip.frames[0].source)),) * len(times), times=times, frames=len(times))
+        return empty(image_size(part.source)) if isinstance(part, Image) else part
+
     def blank(turn: Observation) -> Observation:
-        parts = (
-            Image(PIL.Image.new("RGB", image_size(part.source), BACKGROUND)) if isinstance(part, Image) else part
-            for part in turn.parts
-        )
-        return replace(turn, parts=tuple(parts))
+        return replace(turn, parts=tuple(map(blank_part, turn.parts)))
 
     return replace(task, prompt=blank(task.prompt), history=tuple(map(blank, task.history)))
 

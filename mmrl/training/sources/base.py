@@ -42,7 +42,7 @@ class Supplies:
     @property
     def max_steps(self) -> int:
         algorithm = self.config.algorithm
-        return horizon(self.stage_step, algorithm.horizons or [self.config.env.max_steps], algorithm.horizon_steps)
+        return horizon(self.stage_step, algorithm.horizons or [self.config.max_steps], algorithm.horizon_steps)
 
     def draw(self, count: int | None = None, order: str = "tasks") -> list[Task]:
         """The next tasks, by default a step's worth."""
@@ -61,7 +61,7 @@ class Supplies:
 
     def demonstrate(self, group: Group, weight: float = 1.0) -> Group:
         """The group with its task's demonstration, if it has one."""
-        if self.driver.damaged.find(group.task):
+        if self.driver.damage(group.task):
             return group
         context = group.scored[0].steps[0].context if group.scored else None
         steps = self.demonstrator.steps(group.task, context, derive_seed(self.step, group.task.id))

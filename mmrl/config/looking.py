@@ -1,0 +1,42 @@
+"""How videos are shown, and the tools with which the policy can look closer."""
+
+from typing import Any
+
+from pydantic import field_validator
+
+from mmrl.config.section import Count, Positive, Rate, Section
+
+USUAL_FPS = 2.0
+
+
+class VideoConfig(Section):
+    frames: Positive | None = None
+    """Show so many frames, evenly spaced in time. Beside `fps`, it is the most."""
+    fps: Rate | None = None
+    """Show so many frames a second. With neither this nor `frames`, it is 2."""
+    max_tokens: Positive = 2048
+    """The most image tokens of one video. Past it, fewer frames are spread over the same time."""
+    max_pixels: Positive | None = None
+    """The most pixels of one frame, if fewer than `data.max_pixels`. Only Qwen makes fewer tokens of it."""
+    shuffle: bool = False
+    """Show the frames out of order. A score that does not fall in evaluation owes nothing to their order."""
+    cache_mb: Count = 512
+    """Memory for decoded frames."""
+    deadline: Rate = 60.0
+    """Seconds that a decoder may take over one video before it is stopped."""
+
+
+class ToolsConfig(Section):
+    use: list[str] = []
+    """`zoom`, `frames`, `calculator`, `file.py:function` or `module:function`. `tools: [...]` is short for it."""
+    max_calls: Positive = 3
+    """An episode that calls once more, in place of answering, is cut off."""
+    deadline: Rate = 10.0
+    """Seconds that a call may take. Then its process is killed, and the policy is told."""
+    describe: bool = True
+    """List them in the prompt. A model that learns them from demonstrations can do without."""
+
+    @field_validator("use", mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or []

@@ -1,0 +1,116 @@
+"""Typed functions to tools."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import cloudpickle
+import pydantic
+
+from mmrl.config.looking import ToolsConfig
+from mmrl.config.recipes import FROM_PYTHON
+from mmrl.errors import InputError, suggest
+from mmrl.types import Tool
+from mmrl.user_code import code_digest, import_function
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_NUMBERS = {"type": "array", "items": {"type": "number"}}
+Box = Annotated[
+    tuple[float, float, float, float],
+    pydantic.WithJsonSchema(_NUMBERS | {"format": "box", "minItems": 4, "maxItems": 4}),
+]
+"""The model writes it in its own coordinates, and the tool is given pixels of the task's first image."""
+Span = Annotated[
+    tuple[float, float],
+    pydantic.WithJsonSchema(
+        _NUMBERS | {"format": "span", "minItems": 2, "maxItems": 2, "description": "[start, end] in seconds"}
+    ),
+]
+BUILT_IN = {
+    "zoom": "mmrl.envs.tools.looking:zoom",
+    "frames": "mmrl.envs.tools.looking:frames",
+    "calculator": "mmrl.envs.tools.calculator:calculator",
+}
+SUPPLIED = ("task", "image", "video")
+
+
+def tool(function: Function) -> Function:
+    """Mark a plain or async function as a tool, and check at once that a model could call it.
+
+    Its docstring describes it, and its annotated parameters are the arguments. Parameters named `task`, `image`
+    (the first, as a PIL image) and `video` come from the task. It returns text, a value that JSON can hold, images,
+    a `Video`, or a list of text and those. To refuse a call, it raises `InvalidAction` with the reason.
+    """
+    describe(function, "", 1.0)
+    return function
+
+
+def load_tools(config: ToolsConfig, functions: Sequence[Callable[..., Any]] = ()) -> dict[Tool, str]:
+    """The tools, each with a digest of its code unless it is built in. `functions` are those given from Python."""
+    tools, remaining = {}, list(functions)
+    for name in config.use:
+        if name.startswith(FROM_PYTHON):
+            if not remaining:
+                raise InputError(f"tools: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again.")
+            function = remaining.pop(0)
+            tools[describe(function, _pickled(function), config.deadline)] = code_digest(function)
+        elif ":" in (code := BUILT_IN.get(name, name)):
+            function, digest = import_function(code, "tools")
+            tools[describe(function, code, config.deadline)] = "" if name in BUILT_IN else digest
+        else:
+            raise InputError(
+                f"tools: there is no {name}. {suggest(name, BUILT_IN)} Write your own as file.py:function."
+            )
+    names = [own.name for own in tools]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"tools: two are named {twice[0]}. Keep one, or rename it.")
+    return tools
+
+
+def describe(function: Callable[..., Any], code: str | bytes, deadline: float) -> Tool:
+    name = getattr(function, "__name__", "")
+    if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise InputError(f"The tool {function!r:.60} must be a function, named in letters, digits and underscores.")
+    if not (description := inspect.getdoc(function)):
+        raise InputError(f"The tool {name} has no docstring, which is all that tells the model what it does.")
+    try:
+        schema = _without_titles(argument_model(function).model_json_schema())
+    except (pydantic.PydanticUserError, NameError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"The tool {name} has an argument that a model cannot write. {cause}") from None
+    supplied = tuple(key for key in inspect.signature(function).parameters if key in SUPPLIED)
+    parameters = {key: value for key, value in schema.items() if key != "additionalProperties"}
+    return Tool(name, description, parameters, supplied, code, deadline)
+
+
+def argument_model(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
+    """Fields go by aliases, since pydantic keeps names such as `schema` and `json` for itself."""
+    hints, fields = get_type_hints(function, include_extras=True), {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise InputError(f"The tool {function.__name__} takes {parameter}. Give each parameter a keyword.")
+        if name not in SUPPLIED and name not in hints:
+            raise InputError(f"The tool {function.__name__} needs a type for {name}, as in `{name}: str`.")
+        if name not in SUPPLIED:
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"argument_{name}"] = hints[name], pydantic.Field(default, alias=name)
+    settings = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model: type[pydantic.BaseModel] = pydantic.create_model("Arguments", __config__=settings, **fields)  # type: ignore[call-overload]
+    return model
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(function))
+    except Exception as error:
+        raise InputError(
+            f"The tool {getattr(function, '__name__', function)} cannot be sent to a process of its own ({error}). "
+            "Open connections inside it, or name it as file.py:function."
+        ) from None
+
+
+def _without_titles(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return list(map(_without_titles, schema)) if isinstance(schema, list) else schema
+    return {k: _without_titles(v) for k, v in schema.items() if not (k == "title" and isinstance(v, str))}

@@ -1,0 +1,123 @@
+"""Tool calls as text. Three spellings are read, and none is ever executed:
+
+<tool_call>{"name": "zoom", "arguments": {"box": [0, 0, 8, 8]}}</tool_call>
+<tool_call><function=zoom><parameter=box>[0, 0, 8, 8]</parameter></function></tool_call>
+zoom([0, 0, 8, 8])
+"""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmrl.errors import InvalidAction, suggest
+from mmrl.types import Command, Tool
+from mmrl.user_code import finite
+
+TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+MAX_CHARACTERS = 20_000  # of a call
+_FUNCTION = re.compile(r"<function=([^<>]*+)>")
+_PARAMETER = re.compile(r"<parameter=([^<>]*+)>\n?((?:(?!</?parameter).)*+)</parameter>", re.S)
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+def read_call(text: str, tools: Sequence[Tool]) -> Command | None:
+    """None for an answer. A call that cannot be made raises `InvalidAction`, which says how to mend it."""
+    whole, text, by_name = text, text.rpartition("</think>")[2], {tool.name: tool for tool in tools}
+    plain = list(re.finditer(rf"^[ \t`]*+((?:{'|'.join(map(re.escape, by_name))})\()", text, re.M))
+    if not (calls := text.count(TAGS[0]) or len(plain)):
+        return None
+    if calls > 1:
+        raise InvalidAction("Make one call at a time.")
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidAction(f"A call may have up to {MAX_CHARACTERS} characters.")
+    call = text[text.index(TAGS[0]) if TAGS[0] in text else plain[0].start(1) :]
+    try:
+        name, arguments = (_tagged if TAGS[0] in text else _plain)(call, by_name)
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # so no set, bytes, NaN or half a pair
+    except InvalidAction:
+        raise
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise InvalidAction(f"The call cannot be read: {str(error).partition(': <')[0]:.100}.") from None
+    return replace(_checked(name, arguments, by_name), thought=whole.removesuffix(call).strip("` \n"))
+
+
+def write_tagged(call: Command) -> str:
+    body = json.dumps({"name": call.name, "arguments": dict(call.arguments)}, ensure_ascii=False)
+    return f"{TAGS[0]}\n{body}\n{TAGS[1]}"
+
+
+def write_plain(call: Command, tool: Tool) -> str:
+    """The first parameter goes without its name."""
+    first = next(iter(tool.parameters["properties"]), None)
+    named = sorted(call.arguments.items(), key=lambda item: item[0] != first)
+    written = (f"{name}=" * (name != first) + json.dumps(value, ensure_ascii=False) for name, value in named)
+    return f"{call.name}({', '.join(written)})"
+
+
+def with_boxes(call: Command, tools: Sequence[Tool], convert: Callable[[Sequence[float]], Sequence[float]]) -> Command:
+    boxes = next(tool for tool in tools if tool.name == call.name).arguments_of("box")
+    return replace(call, arguments={k: list(convert(v)) if k in boxes else v for k, v in call.arguments.items()})
+
+
+def _tagged(text: str, tools: Mapping[str, Tool]) -> tuple[Any, Any]:
+    body = text.removeprefix(TAGS[0]).partition(TAGS[1])[0]
+    if function := _FUNCTION.match(body.strip()):
+        name = function[1].strip()
+        known = tools[name].parameters["properties"] if name in tools else {}
+        values = {key.strip(): value.removesuffix("\n") for key, value in _PARAMETER.findall(body)}
+        return name, {k: v if known.get(k, {}).get("type") == "string" else _loosely(v) for k, v in values.items()}
+    if not isinstance(call := json.loads(body), dict):
+        raise InvalidAction('A call is {"name": ..., "arguments": {...}}.')
+    arguments = call.get("arguments", call.get("parameters", {}))
+    return call.get("name"), json.loads(arguments) if isinstance(arguments, str) else arguments
+
+
+def _loosely(text: str) -> Any:
+    try:
+        return _literal(_parsed(text.strip()))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _plain(text: str, tools: Mapping[str, Tool]) -> tuple[str, dict[str, Any]]:
+    call = _parsed(text[: text.rfind(")") + 1] or text)
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+        raise InvalidAction("Write the call alone.")
+    tool, values = tools[call.func.id], list(map(_literal, call.args))
+    names = list(tool.parameters["properties"])
+    length = tool.parameters["properties"][names[0]].get("maxItems", 0) if names else 0
+    if length > 1 and _numbers(values[:length], length):  # a box or a span without its brackets
+        values[:length] = [values[:length]]
+    if len(values) > len(names):
+        raise InvalidAction(f"Too many arguments. {tool.name} takes: {', '.join(names) or 'none'}.")
+    return tool.name, dict(zip(names, values, strict=False)) | {str(k.arg): _literal(k.value) for k in call.keywords}
+
+
+def _parsed(text: str) -> ast.expr:
+    with warnings.catch_warnings(action="ignore"):  # of a stray backslash
+        return ast.parse(text, mode="eval").body
+
+
+def _literal(node: ast.expr) -> Any:
+    return _JSON_WORDS[node.id] if isinstance(node, ast.Name) and node.id in _JSON_WORDS else ast.literal_eval(node)
+
+
+def _checked(name: Any, arguments: Any, tools: Mapping[str, Tool]) -> Command:
+    """The arguments' other types are checked beside the tool itself."""
+    if not isinstance(name, str) or name not in tools:
+        raise InvalidAction(f"There is no tool {name!r:.40}. {suggest(f'{name!s:.40}', tools)}")
+    if not isinstance(arguments, dict):
+        raise InvalidAction('The arguments must be named, as in {"name": value}.')
+    for key in arguments.keys() & tools[name].arguments_of("box"):
+        if not _numbers(arguments[key], 4):
+            raise InvalidAction(f"{key} must be four numbers, [x1, y1, x2, y2].")
+    return Command(name, arguments)
+
+
+def _numbers(values: Any, length: int) -> bool:
+    listed = isinstance(values, list | tuple) and len(values) == length
+    return listed and all(finite(value) is not None and abs(value) < 1e9 for value in values)

@@ -1,0 +1,81 @@
+"""How one model is told of tools, calls them and reads their results: by its chat template, if that knows how."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from jinja2 import TemplateError
+
+from mmrl.errors import InvalidAction
+from mmrl.modalities.calls import read_call, write_plain, write_tagged
+from mmrl.types import Command, Tool
+
+Message = dict[str, Any]
+_CALL = re.compile(r"<tool_call>.*</tool_call>", re.S)
+_PROBE = Command("probe", {"size": [1, 2]})
+_PROBED = Tool("probe", "", {"type": "object", "properties": {"size": {"type": "array"}}}, (), "", 1.0)
+
+
+class ToolSyntax:
+    def __init__(self, render: Callable[..., str], tagged: bool) -> None:
+        """`tagged` is for a template that does not: it chooses `<tool_call>` over a plain `name(arguments)`."""
+        self._render, self._tagged, self.is_native = render, tagged, False
+        with suppress(TemplateError, TypeError, InvalidAction):
+            self.is_native = read_call(self._templated(_PROBE), [_PROBED]) == _PROBE
+
+    def render(self, messages: list[Message], tools: Sequence[Tool], unit: str, escape: Callable[[str], str]) -> str:
+        """The chat with the tools' descriptions. `unit` is what the model's coordinates count."""
+        functions = [_function(tool, unit, escape) for tool in tools]
+        if self.is_native:
+            return self._render(messages, tools=[{"type": "function", "function": own} for own in functions])
+        if self._tagged:
+            listed = [json.dumps(own, ensure_ascii=False) for own in functions]
+            form = write_tagged(Command("NAME", {"ARGUMENT": "VALUE"}))
+        else:
+            listed, form = list(map(_signature, functions)), "NAME(ARGUMENTS)"
+        note = "\n".join(["\nBefore you answer, you may use these tools:", *listed, "To use one, reply only:", form])
+        return self._render([*messages[:-1], messages[-1] | {"content": [*messages[-1]["content"], _text(note)]}])
+
+    def write(self, call: Command, tool: Tool) -> str:
+        if self.is_native:
+            return self._templated(call)
+        return write_tagged(call) if self._tagged else write_plain(call, tool)
+
+    def result(self, content: list[Any]) -> Message:
+        if self.is_native:
+            return {"role": "tool", "content": content}
+        wrapped = [_text("<tool_response>\n"), *content, _text("\n</tool_response>")]
+        return {"role": "user", "content": wrapped if self._tagged else content}
+
+    def _templated(self, call: Command) -> str:
+        function = {"name": call.name, "arguments": json.loads(json.dumps(dict(call.arguments)))}
+        reply = {
+            "role": "assistant",
+            "content": [_text("")],
+            "tool_calls": [{"type": "function", "function": function}],
+        }
+        found = _CALL.search(self._render([{"role": "user", "content": [_text("?")]}, reply]))
+        return found[0] if found else ""
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _function(tool: Tool, unit: str, escape: Callable[[str], str]) -> dict[str, Any]:
+    parameters = deepcopy(dict(tool.parameters))
+    for name in tool.arguments_of("box"):
+        parameters["properties"][name]["description"] = f"[x1, y1, x2, y2] {unit}"
+    return {"name": tool.name, "description": escape(tool.description), "parameters": parameters}
+
+
+def _signature(function: dict[str, Any]) -> str:
+    def parameter(name: str, schema: dict[str, Any]) -> str:
+        kind = schema.get("description") or " or ".join(map(json.dumps, schema.get("enum", ()))) or schema.get("type")
+        return name + (f": {kind}" if kind else "") + (f" = {schema['default']!r}" if "default" in schema else "")
+
+    listed = ", ".join(parameter(*item) for item in function["parameters"]["properties"].items())
+    return f"{function['name']}({listed}): {function['description']}"

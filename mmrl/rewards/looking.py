@@ -1,0 +1,97 @@
+"""Rewards for how tools were used."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from mmrl.errors import InputError
+from mmrl.rewards.functions import Failure, Outcome, Score
+from mmrl.rewards.verifiers.labels import decoded, numbers_in
+from mmrl.types import Context, Episode, Observation, Task, Text
+
+Ask = Callable[[Sequence[Task]], list[Episode]]
+"""Has the policy answer each task greedily."""
+Judge = Callable[[Sequence[Episode], float | None], list[Outcome]]
+_MAY_ABSTAIN = "\nIf what is shown does not tell, say: I don't know."
+
+
+def tool_success(episode: Episode) -> float:
+    """Paid once, for a right answer after a call that worked. Paid for calls alone, a policy only calls."""
+    return float(episode.solved and any(not step.invalid for step in episode.calls))
+
+
+def tool_cost(episode: Episode) -> float:
+    """Minus one for each call, also for one that failed. The weight is the price."""
+    return float(-len(episode.calls))
+
+
+def evidence(episode: Episode) -> float | None:
+    """The best IoU of a box or a span that was looked at with the row's `evidence`."""
+    if not (label := evidence_of(episode.task)):
+        return None
+    kind: Literal["box", "span"] = "box" if len(label) == 4 else "span"
+    named = {tool.name: tool.arguments_of(kind) for tool in episode.task.tools}
+    calls = [step.action.command for step in episode.calls if step.action.command and not step.invalid]
+    seen = [numbers_in(call[name]) for call in calls for name in named[call.name] if name in call.arguments]
+    return max((_overlap(label, own) for own in seen), default=0.0)
+
+
+def evidence_of(task: Task) -> tuple[float, ...]:
+    """A box or a span; nothing if the row has none."""
+    written = next((value for key, value in task.columns.items() if key.lower() == "evidence"), None)
+    if written is None or written == "" or written == []:
+        return ()
+    values = numbers_in(decoded(written))
+    half = len(values) // 2
+    if len(values) not in (2, 4) or any(low >= high for low, high in zip(values[:half], values[half:], strict=True)):
+        raise InputError(f"`evidence` is {written!r:.60}. Give [x1, y1, x2, y2] in pixels, or [start, end] in seconds.")
+    return values
+
+
+def _overlap(first: Sequence[float], second: Sequence[float]) -> float:
+    def size(values: Sequence[float]) -> float:
+        return math.prod(max(0.0, high - low) for low, high in zip(values[:half], values[half:], strict=True))
+
+    half = len(first) // 2
+    shared = size([*map(max, first[:half], second[:half]), *map(min, first[half:], second[half:])])
+    return shared / (size(first) + size(second) - shared)
+
+
+class SelfVerification:
+    """TimeSearch-R's test that the calls found enough: the policy answers again, from only what they returned."""
+
+    name = "self_verification"
+
+    def __init__(self) -> None:
+        self.ask: Ask | None = None  # there is none while rewards are tried without a model
+        self.judge: Judge | None = None  # the first reward
+
+    def check(self, task: Task) -> None:
+        return
+
+    def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
+        tasks = {e.steps[-1].context: task for e in episodes if (e.score or 0) > 0 and (task := _asked_again(e))}
+        again: dict[Context, Outcome] = {}
+        if tasks and self.ask and self.judge:
+            answers = self.ask(list(tasks.values()))
+            judged = zip(tasks, answers, self.judge(answers, progress), strict=True)
+            again = {context: Failure(answer.fault) if answer.fault else outcome for context, answer, outcome in judged}
+        outcomes = (again.get(episode.steps[-1].context, Score(0.0)) for episode in episodes)
+        return [
+            Score(_capped(episode.score) * _capped(outcome.value)) if isinstance(outcome, Score) else outcome
+            for episode, outcome in zip(episodes, outcomes, strict=True)
+        ]
+
+
+def _asked_again(episode: Episode) -> Task | None:
+    task, turns = episode.task, episode.steps[-1].context.turns
+    results = [turn for turn in turns[len(task.turns) :] if isinstance(turn, Observation)]
+    if not (found := [part for turn in results for part in turn.parts if not isinstance(part, Text)]):
+        return None
+    prompt = Observation((*found, Text(task.prompt.text + _MAY_ABSTAIN)))
+    return replace(task, prompt=prompt, history=tuple(t for t in task.history if t.role == "system"), tools=())
+
+
+def _capped(score: float | None) -> float:
+    return 1.0 if (score or 0) > 0.5 else max(0.0, score or 0)

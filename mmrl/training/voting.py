@@ -1,0 +1,53 @@
+"""Video-RTS's evaluation: several answers are sampled, and frames are added for as long as they disagree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mmrl.errors import InputError
+from mmrl.rewards.parsing import answer_span
+from mmrl.rollout.driver import Driver
+from mmrl.types import Episode, Group, Observation, Task, Video
+
+
+def by_agreement(tasks: Sequence[Task], play: Callable[[Sequence[Task]], list[Group]], driver: Driver) -> list[Group]:
+    """One episode for each task: one of those that gave the commonest answer, with the most frames that it took."""
+    chosen, waiting = {}, {task: task for task in tasks}
+    while waiting:
+        asked, waiting = waiting, {}
+        for task, group in zip(asked, play(list(asked.values())), strict=True):
+            camps = [[other for other in group.scored if _agree(own, other, driver)] for own in group.scored]
+            largest = max(camps, key=len, default=[])
+            chosen[task] = Group(task, largest[:1] or group.episodes[:1])
+            if len(largest) < len(group.scored) and (denser := _denser(group.task, driver)):
+                waiting[task] = denser
+    return [chosen[task] for task in tasks]
+
+
+def _agree(first: Episode, second: Episode, driver: Driver) -> bool:
+    """Whether the second would be right if the first were the label. The true label is never read."""
+    if first.unparsable or second.unparsable:
+        return False
+    said, other = ((answer_span(episode.response) or "").strip() for episode in (first, second))
+    if said.casefold() == other.casefold():
+        return True
+    trial = Episode.written(replace(first.task, answer=said), second.response)
+    try:
+        driver.scorer.rewards[driver.scorer.main].check(trial.task)
+    except InputError:  # it is worded in a way that no label may be
+        return False
+    return driver.scorer.is_solved(trial)
+
+
+def _denser(task: Task, driver: Driver) -> Task | None:
+    """With twice the frames, or None if the videos, their budget and the context have room for no more."""
+
+    def doubled(turn: Observation) -> Observation:
+        parts = (
+            replace(p, frames=2 * len(encoder.clips.of(p).frames)) if isinstance(p, Video) else p for p in turn.parts
+        )
+        return replace(turn, parts=tuple(parts))
+
+    encoder = driver.encoder
+    denser = replace(task, prompt=doubled(task.prompt), history=tuple(map(doubled, task.history)))
+    before, after = encoder.task_context(task), encoder.task_context(denser)
+    return denser if len(after.media) > len(before.media) and len(after.tokens) <= driver.player.max_context else None

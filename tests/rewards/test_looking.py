@@ -1,0 +1,73 @@
+import pytest
+
+from mmrl.errors import InputError
+from mmrl.models.encoder import Encoder
+from mmrl.rewards.scoring import Scorer
+from mmrl.types import Episode, Image, Observation, Task, Text, Video
+from tests.support.playing import scripted
+from tests.support.policies import configure
+from tests.support.rows import picture
+
+VIDEO = Video(tuple(Image(picture("blue", seed=seed)) for seed in range(10)))
+
+
+def scored(model, rewards, *scripts, ask=None, **columns):
+    settings = {"tools": ["zoom", "frames"], "rewards": rewards, "model.coordinates": "pixels", "env.workers": 1}
+    config = configure(model, settings | {"data.max_pixels": 64**2, "video.frames": 2})
+    task = Task("a", Observation((Image(picture()), VIDEO, Text("How many?"))), "7", "number", columns=columns)
+    episodes, scorer = scripted(Encoder.without_weights(config), config, task, *scripts), Scorer(config)
+    scorer.let_ask(ask)
+    scorer.check(episodes[0].task)
+    scorer.score(episodes)
+    return episodes
+
+
+def test_a_call_is_paid_only_with_a_right_answer_and_always_costs(tiny):
+    call, rewards = "zoom([0, 0, 9, 9])", ["verifier", "tool_success", {"name": "tool_cost", "weight": 0.1}]
+    episodes = scored(tiny(), rewards, [call, call, "7"], [call, "8"], ["7"], ["zoom(", "7"])
+    assert [episode.scores["tool_success"] for episode in episodes] == [1, 0, 0, 0]
+    assert [episode.reward for episode in episodes] == pytest.approx([1.8, -0.1, 1, 0.9])
+
+
+def test_evidence_is_the_best_overlap_of_what_was_looked_at(tiny):
+    scripts = (
+        ["zoom([0, 0, 64, 64])", "zoom([0, 0, 10, 9])", "frames([4, 8])", "1"],
+        ["zoom([0, 0, 64, 64])", "7"],
+        ["7"],
+    )
+    boxes, spans, none = (
+        scored(tiny(), ["verifier", "evidence"], *scripts, evidence=e) for e in ([0, 0, 10, 10], "[2, 6]", None)
+    )
+    assert [episode.scores["evidence"] for episode in boxes] == pytest.approx([0.9, 100 / 64**2, 0])
+    assert [episode.scores["evidence"] for episode in spans] == pytest.approx([1 / 3, 0, 0])
+    assert "evidence" not in none[0].scores
+    with pytest.raises(InputError, match="`evidence` is"):
+        scored(tiny(), ["verifier", "evidence"], ["7"], evidence=[6, 2])
+
+
+def test_self_verification_gives_timesearch_rs_worked_example(tiny):
+    asked = []
+
+    def ask(tasks):
+        asked.extend(tasks)
+        return [Episode.written(t, "7" if t.videos[0].span == (2, 4) else "I don't know.") for t in tasks]
+
+    rewards = [{"name": name, "weight": 0.5} for name in ("verifier", "self_verification")]
+    rewards.append({"name": "format", "options": {"style": "answer"}})
+    right, wrong = "<answer>7</answer>", "<answer>8</answer>"
+    scripts = ["I see 7.\nframes([2, 4])", right], ["frames([5, 9])", right], ["frames([2, 4])", wrong], [right]
+    episodes = scored(tiny(), rewards, *scripts, ask=ask)
+    assert [episode.reward for episode in episodes] == [2, 1.5, 1, 1.5]
+    assert [(len(t.videos), t.images, t.tools, "7" in t.prompt.text) for t in asked] == [(1, (), (), False)] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"rewards": ["verifier", "tool_cost"]}, "no calls to judge"),
+        ({"rewards": ["tool_success"], "tools": ["zoom"]}, "whether an answer is right"),
+    ],
+)
+def test_rewards_that_could_never_be_paid_are_refused(settings, reason):
+    with pytest.raises(InputError, match=reason):
+        Scorer(configure("unused", settings))
