@@ -1,4 +1,4 @@
-"""On a machine with a GPU: runs the model and training tests there, then times mmrl, its plain path and TRL.
+"""On a machine with a GPU: runs the model and training tests there, then times images and videos.
 
     python benchmarks/gpu.py [--no-tests] [options of versus_trl.py]
 
@@ -18,6 +18,8 @@ ROOT = Path(__file__).parent.parent
 TESTS = ["tests/models", "tests/algorithms", "tests/training", "-q", "-m", "not slow", "-n", "auto"]
 WORKLOAD = ["--prompts=8", "--group-size=8", "--response-tokens=64", "--image-size=896", "--micro-batches=8"]
 SETTINGS = ["train.micro_batch_tokens=8800", "data.cache_mb=1024"]
+VIDEO = ["model.device=cuda", "video.frames=16", "data.max_pixels=262144", "rollout.prompts_per_step=4"]
+VIDEO += ["rollout.min_new_tokens=64", "rollout.max_new_tokens=64", "video.max_tokens=4096"]
 
 
 def run(*arguments: str, **environment: str) -> int:
@@ -31,7 +33,13 @@ def main() -> None:
     failed = not options.no_tests and run("-m", "pytest", *TESTS, MMRL_TEST_DEVICE="cuda", OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory(prefix="random-qwen-") as model:
         compared = ["benchmarks/versus_trl.py", f"--model={model}", "--device=cuda", *WORKLOAD, "--plain"]
-        sys.exit(run("-m", "tests.support.random_qwen", model) or run(*compared, *SETTINGS, *rest) or failed)
+        if run("-m", "tests.support.random_qwen", model):
+            sys.exit("gpu: the model could not be made (see above).")
+        statuses = [
+            run(*compared, *SETTINGS, *rest),
+            run("benchmarks/video_speed.py", f"model.name={model}", *VIDEO, *SETTINGS),
+        ]
+    sys.exit(failed or max(statuses))
 
 
 if __name__ == "__main__":

@@ -13,17 +13,21 @@ if [ "${1:-}" = --gpu ]; then
     shift
 fi
 
+# Some tasks have rows of their own, or an environment that makes them.
+extra=() has_own=true
 case $task in
     gui_agent) extra=(gui) ;;
     robot_*) extra=("${task#robot_}") ;;
-    *) extra=() ;;
+    video_qa) extra=(video) ;;
+    visual_tools) ;;
+    *) has_own=false ;;
 esac
 
-# An environment can make its own tasks. A robot's file holds demonstrations.
+# A robot's file holds demonstrations.
 key=data.train
 [[ $task != robot_* ]] || key=data.demonstrations
-if [ ${#extra[@]} -gt 0 ] && { [ $# -eq 0 ] || { [ ! -e "$1" ] && [[ $1 == *=* ]]; }; }; then
-    "$BASH" "$root/scripts/setup.sh" "${extra[@]}"
+if $has_own && { [ $# -eq 0 ] || { [ ! -e "$1" ] && [[ $1 == *=* ]]; }; }; then
+    "$BASH" "$root/scripts/setup.sh" ${extra[@]+"${extra[@]}"}
     exec "$root/.venv/bin/mmrl" train "$recipe" "$@"
 fi
 

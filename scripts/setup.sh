@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Makes .venv and installs mmrl in it; does nothing when that is already done.
-# gui adds what browser tasks need, Chromium included. maniskill and libero add a simulator and what it draws with.
+# video adds decord. gui adds what browser tasks need, Chromium included.
+# maniskill and libero add a simulator and what it draws with.
 # dev adds the tools for testing and all of those, except LIBERO's assets.
-# Usage: [PYTHON=/path/to/python] scripts/setup.sh [gui|maniskill|libero|dev]
+# Usage: [PYTHON=/path/to/python] scripts/setup.sh [video|gui|maniskill|libero|dev]
 set -euo pipefail
 
 # Standard output belongs to the command that a calling script runs next.
@@ -138,9 +139,9 @@ prepare_dev() {
 
 case "$*" in
     "") extra=base target=. ;;
-    gui | maniskill | libero | dev) extra=$1 target=".[$1]" ;;
+    video | gui | maniskill | libero | dev) extra=$1 target=".[$1]" ;;
     *)
-        echo "usage: scripts/setup.sh [gui|maniskill|libero|dev]"
+        echo "usage: scripts/setup.sh [video|gui|maniskill|libero|dev]"
         exit 2
         ;;
 esac
@@ -173,9 +174,9 @@ if ! pip_install -c constraints/default.txt -e "$target"; then
         "Python 3.11 on Linux. Falling back to the ranges in pyproject.toml."
     pip_install -e "$target" || fail "pip could not install mmrl (see above)."
 fi
-[ "$extra" = base ] || "prepare_$extra"
+[ "$extra" = base ] || [ "$extra" = video ] || "prepare_$extra"
 if [ "$extra" = dev ]; then
-    extra="dev gui"
+    extra="dev video gui"
     if has_package mani_skill; then extra="$extra maniskill"; fi
 fi
 echo "$installed base $extra" >"$stamp"

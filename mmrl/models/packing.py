@@ -13,6 +13,9 @@ from typing import NamedTuple
 from mmrl.types import Action, Context, Media
 
 Tokens = tuple[int, ...]
+# What different prompts begin with, such as a description of tools, is shared if it is this much of the longest.
+# Less would not repay the slower attention of the rest.
+_WORTH_SHARING = 0.25
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,9 @@ class Row:
     @classmethod
     def of(cls, lines: Sequence[Line]) -> "Row":
         row, holders = cls(), {opening: line for line in lines for opening in line.openings()}
-        for bundle in _bundles([line for line in dict.fromkeys(lines) if line not in holders], 0):
+        own = [line for line in dict.fromkeys(lines) if line not in holders]
+        longest = max(len(line.context.lineage[0].tokens) for line in own)
+        for bundle in [own] if _common_length(own, 0) >= _WORTH_SHARING * longest else _bundles(own, 0):
             row._add([bundle], [], None)
         for line in sorted(holders, key=lambda line: -len(line.tokens)):  # a holder may itself be held
             row.places[line] = row.places[holders[line]][: len(line.tokens)]

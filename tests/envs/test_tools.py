@@ -40,10 +40,9 @@ def test_zoom_reads_the_models_frame_and_crops_the_upright_original(tiny, tmp_pa
     exif = PIL.Image.Exif()
     exif[274] = 6
     upright.transpose(PIL.Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    thin = [0, 0, box[2], 0.01]
-    _, episodes = played(
-        tiny(family), ["zoom"], [Image(tmp_path / "turned.png")], [f"zoom({box})", f"zoom({thin})", "a"]
-    )
+    thin = [0, 0, box[2], 0.1]
+    script = [f"zoom({box})", f"zoom({thin})", "a"]
+    _, episodes = played(tiny(family), ["zoom"], [Image(tmp_path / "turned.png")], script)
     crop, line = (load_image(result.images[0].source) for result in results(episodes[0]))
     assert np.array_equal(crop, upright.crop((400, 0, 800, 100)))
     assert line.size == (800, 1)
