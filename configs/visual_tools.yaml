@@ -21,7 +21,7 @@ stages:
     algorithm: sft
     rollout: {prompts_per_step: 4}
     train: {learning_rate: 2.0e-4, connector_learning_rate: 3.0e-4}
-  - {}
+  - train: {schedule: linear}
 rollout:
   prompts_per_step: 8
   group_size: 4

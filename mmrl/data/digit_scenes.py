@@ -27,9 +27,10 @@ def clip_rows(split: str) -> Iterator[dict[str, Any]]:
         shown = [random.choice(np.flatnonzero(labels == label)) for label in random.permutation(10)[:_FRAMES]]
         place, word = ((0, "first"), (-1, "last"))[number % 2]
         yield {
-            "prompt": f"Which digit is shown {word}?\nAnswer with one digit.",
+            "prompt": f"Which digit is shown {word}?",
             "videos": [[pictures[index] for index in shown]],
             "answer": str(labels[shown[place]]),
+            "demonstration": f"{'-'.join(map(str, labels[shown]))}. Answer: {labels[shown[place]]}",
         }
 
 
