@@ -199,7 +199,9 @@ def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Confi
                 f"Scoring this run would start the environment {risk}, which you have not trained with on this "
                 "machine. If you trust it, name it again in env=..."
             )
-    for name in config.tools.use if overrides.keys().isdisjoint(("tools", "tools.use")) else ():
+    named = overrides.get("tools")
+    named_again = "tools.use" in overrides or ("use" in named if isinstance(named, Mapping) else bool(named))
+    for name in () if named_again else config.tools.use:
         if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
             raise InputError(
                 f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "

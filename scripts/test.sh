@@ -1,21 +1,22 @@
 #!/usr/bin/env bash
 # Runs the linters, the type checker and the quick tests.
-# --all adds the slow tests, then the model tests on the oldest supported transformers.
+# --all adds the slow tests, then the model tests on the oldest supported transformers, then those in 4 bits.
 # Usage: scripts/test.sh [--all] [pytest arguments, with paths relative to the repository]
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 python=$root/.venv/bin/python
-oldest=$root/.venv/oldest
 
-# A folder on PYTHONPATH shadows one package without a second copy of torch.
-install_oldest() {
-    if ! cmp -s constraints/oldest.txt "$oldest/installed.txt"; then
-        rm -rf "$oldest"
-        "$python" -m pip install --disable-pip-version-check --no-deps --target "$oldest" \
-            -r constraints/oldest.txt
-        cp constraints/oldest.txt "$oldest/installed.txt"
+# Runs pytest with the packages of constraints/$1.txt on PYTHONPATH, which needs no second copy of torch.
+test_with() {
+    local pins=constraints/$1.txt folder=$root/.venv/$1
+    shift
+    if ! cmp -s "$pins" "$folder/installed.txt"; then
+        rm -rf "$folder"
+        "$python" -m pip install --disable-pip-version-check --no-deps --target "$folder" -r "$pins"
+        cp "$pins" "$folder/installed.txt"
     fi
+    PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest "$@"
 }
 
 "$BASH" "$root/scripts/setup.sh" dev
@@ -36,5 +37,6 @@ fi
 
 shift
 "$python" -m pytest "$@"
-install_oldest
-PYTHONPATH=$oldest${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest tests/models -m "not slow and not trl"
+test_with oldest tests/models -m "not slow and not trl"
+# Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.
+HF_HUB_OFFLINE=1 test_with 4bit tests/training/test_small_device.py -k four -n 0

@@ -76,7 +76,7 @@ class Objective:
         ]
 
     def _last_value(self, episode: Episode, values: Mapping[Context, float]) -> float:
-        if not (episode.timed_out and self._config.bootstrap):
+        if not (episode.timed_out and episode.task.has_env and self._config.bootstrap):  # no answer is a wrong one
             return 0.0
         if episode.last_context:
             return values[episode.last_context]

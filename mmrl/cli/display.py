@@ -51,6 +51,7 @@ def evaluation_report(result: Result) -> str:
             f"{'Actions an episode':<22} {result['episode_steps']:.1f}  ({result['invalid_actions']:.1%} invalid)"
         )
         lines.append(f"{'Out of steps':<22} {result['timed_out']:.1%}")
+    lines += [f"{'Frames a task':<22} {result['frames']:.1f}"] if "frames" in result else []
     lines += [f"{'Lost to faults':<22} {result['lost']} tasks, which are not scored"] if result["lost"] else []
     return "\n".join([*lines, f"Predictions are in {_shown(Path(result['predictions']))}"])
 
@@ -70,7 +71,7 @@ def check_report(report: Result) -> str:
         lines.append(_baseline_line(report["baseline"]))
     if episode := report["episode"]:
         lines += ["", f"An episode of {episode['row']}, played without the model:", f"  {episode['prompt']!r:.300}"]
-        lines += [f"  {s['written']!r:.80}{' (refused)' * s['invalid']}" for s in episode["steps"][:10]]
+        lines += [f"  {s.get('moves', s['written'])!r:.80}{' (refused)' * s['invalid']}" for s in episode["steps"][:10]]
         lines.append(
             f"  It ended in {episode['ending']} at step {len(episode['steps'])}, with the reward {episode['reward']:g}."
         )

@@ -47,6 +47,8 @@ class ModelConfig(Section):
     """`auto` takes CUDA, then an Apple GPU that passes a probe, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` takes bfloat16 where the hardware has it. Trained weights are always kept in float32."""
+    quantization: Literal["4bit"] | None = None
+    """Hold the language model's frozen linear layers in 4 bits (NF4). It needs bitsandbytes."""
 
 
 class Reading(Section):
@@ -362,6 +364,8 @@ class Config(Section):
         model, robot = self.model, self.robot
         if robot.head is None and {model.language, model.connector, model.tower} == {"frozen"}:
             raise ValueError("model: language, connector and tower are all frozen. Set one to lora or full")
+        if model.quantization and model.language == "full":
+            raise ValueError("model: 4-bit weights cannot be trained. Set language to lora, or unset quantization")
         if "language" not in robot.reads:
             if {model.language, model.connector} != {"frozen"}:
                 raise ValueError("robot.reads leaves model.language and model.connector unused. Set both to frozen")

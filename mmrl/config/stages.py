@@ -70,8 +70,9 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"The advantage {algorithm.advantage} compares a step's rollouts. Raise rollout.prompts_per_step."
     if algorithm.advantage == "gae" and config.env.max_steps == 1:
         yield "With env.max_steps at 1, every miss is a time-out, from which gae learns nothing. Raise it, or use grpo."
-    if max(algorithm.horizons, default=0) > config.env.max_steps:
-        yield f"algorithm.horizons goes past env.max_steps ({config.env.max_steps}), which evaluation uses. Raise that."
+    if max(algorithm.horizons, default=0) > config.max_steps:
+        limit = "tools.max_calls and the answer" if config.tools.use else "env.max_steps"
+        yield f"algorithm.horizons goes past {limit} ({config.max_steps}), which evaluation uses. Raise that."
     if algorithm.sampling == "format_preferences" and all(reward.name != "format" for reward in config.rewards):
         yield "specs teaches the form that the reward `format` asks for. Add that to `rewards`."
     if rollout.group_size == 1 and algorithm.success_range != [0, 1]:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,8 @@ import PIL.Image
 from PIL.Image import Transpose
 
 from mmrl.data.values import structured
-from mmrl.errors import InputError
+from mmrl.errors import InputError, InvalidAction
+from mmrl.modalities.calls import read_call, with_boxes, write_tagged
 from mmrl.modalities.coordinates import find_shapes, write_number
 from mmrl.modalities.image import load_image
 from mmrl.seeds import generator
@@ -100,19 +102,23 @@ def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Ta
         return json.loads(response(json.dumps(value))) if task.spatial and value is not None else value
 
     def column(name: str, value: Any) -> Any:
-        if name == "evidence" and _is_box(value) and not task.videos:
+        if name == "evidence" and _is_box(value):
             return move(value)
         return label(value) if name in ("chosen", "rejected") or _is_label(value, task) else value
 
     def call(text: str) -> str:
-        """A tool's box is in the image, unless it may be in a video."""
-        return tagged(text) if task.videos or _TAGGED.search(text) else _moved(text, move, only_boxes=True)
+        with suppress(InvalidAction):  # which the demonstration's own check reports
+            if found := read_call(text, task.tools):
+                return f"{tagged(found.thought)}\n{write_tagged(with_boxes(found, task.tools, move))}".lstrip()
+        return tagged(text)
 
     columns = {name: column(name, value) for name, value in task.columns.items()}
     *history, prompt = (Observation(tuple(part(p, turn.role) for p in turn.parts), turn.role) for turn in task.turns)
     turns = structured(task.demonstration)
     if isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, str) for turn in turns):
-        demonstration: str | None = json.dumps([*map(call, turns[:-1]), response(turns[-1])], ensure_ascii=False)
+        demonstration: str | None = json.dumps(
+            [*map(call if task.tools else tagged, turns[:-1]), response(turns[-1])], ensure_ascii=False
+        )
     else:
         demonstration = task.demonstration and response(task.demonstration)
     return replace(
@@ -137,11 +143,9 @@ class _NamedError(Exception):
     pass
 
 
-def _moved(text: str, move: Callable[[Values], Values], only_boxes: bool = False) -> str:
+def _moved(text: str, move: Callable[[Values], Values]) -> str:
     pieces, done = [], 0
     for shape in find_shapes(text):
-        if only_boxes and not shape.is_box:
-            continue
         written = text[shape.start : shape.end]
         if re.search("[a-oq-wyzA-Z=:]", written):
             raise _NamedError

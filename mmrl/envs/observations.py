@@ -47,9 +47,16 @@ def _video(video: Video) -> Video:
     """Its source may be a file's name, or frames in any form that an image may have."""
     source: Any = video.source
     if isinstance(source, list | tuple | np.ndarray):
-        frames = (Image(_pixels(frame.source if isinstance(frame, Image) else frame)) for frame in source)
-        return replace(video, source=tuple(frames), times=tuple(map(float, video.times)))
+        return replace(video, source=tuple(map(_frame, source)), times=tuple(map(float, video.times)))
     return replace(video, source=Path(source) if isinstance(source, str) else source)
+
+
+def _frame(frame: Any) -> Image:
+    """Files are left unread, since few of a long video's frames will be shown."""
+    source = frame.source if isinstance(frame, Image) else frame
+    if isinstance(source, np.ndarray | PIL.Image.Image):
+        return Image(_pixels(source))
+    return Image(Path(source) if isinstance(source, str) else source)
 
 
 def _numbers(given: Any) -> Values:

@@ -10,7 +10,9 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice, zip_longest
 from typing import Any
 
 from mmrl.errors import InvalidAction, suggest
@@ -84,17 +86,31 @@ def _loosely(text: str) -> Any:
 
 
 def _plain(text: str, tools: Mapping[str, Tool]) -> tuple[str, dict[str, Any]]:
-    call = _parsed(text[: text.rfind(")") + 1] or text)
-    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
-        raise InvalidAction("Write the call alone.")
-    tool, values = tools[call.func.id], list(map(_literal, call.args))
+    call = _first_call(text)
+    tool = tools[text.partition("(")[0]]
     names = list(tool.parameters["properties"])
+
+    def value(name: str | None, node: ast.expr) -> Any:
+        is_text = tool.parameters["properties"].get(name, {}).get("type") == "string"
+        return ast.get_source_segment(text, node) if is_text and not isinstance(node, ast.Constant) else _literal(node)
+
+    values = [value(name, node) for name, node in zip_longest(names[: len(call.args)], call.args)]
     length = tool.parameters["properties"][names[0]].get("maxItems", 0) if names else 0
     if length > 1 and _numbers(values[:length], length):  # a box or a span without its brackets
         values[:length] = [values[:length]]
     if len(values) > len(names):
         raise InvalidAction(f"Too many arguments. {tool.name} takes: {', '.join(names) or 'none'}.")
-    return tool.name, dict(zip(names, values, strict=False)) | {str(k.arg): _literal(k.value) for k in call.keywords}
+    return tool.name, dict(zip(names, values, strict=False)) | {
+        str(k.arg): value(k.arg, k.value) for k in call.keywords
+    }
+
+
+def _first_call(text: str) -> ast.Call:
+    for closing in islice(re.finditer(r"\)", text), 50):
+        with suppress(SyntaxError):
+            if isinstance(call := _parsed(text[: closing.end()]), ast.Call):
+                return call
+    raise SyntaxError("write name(arguments), with text in quotes")
 
 
 def _parsed(text: str) -> ast.expr:

@@ -1,12 +1,9 @@
 """Chooses where and in what precision the model runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch.nn import functional
 
-from mmrl.errors import InputError, RunError
+from mmrl.errors import InputError
 from mmrl.log import log
 
 
@@ -65,15 +62,3 @@ def _probe(device: torch.device) -> list[torch.Tensor]:
     totals = (log_probs.detach().exp() * 2**40).long().cumsum(-1)
     assert kernel.grad is not None
     return [log_probs.detach(), kernel.grad, totals.float() / 2**40]
-
-
-@contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            "The device ran out of memory. Lower train.micro_batch_tokens or rollout.batch_size, or set "
-            "train.activation_checkpointing=true; a run resumes with any of these. In a new run, you can "
-            f"also lower data.max_pixels or rollout.max_new_tokens.\n{error}"
-        ) from error

@@ -18,6 +18,7 @@ from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
 from mmrl.models.families import FAMILIES, Family
 from mmrl.models.lora import fuse_lora
+from mmrl.models.quantization import quantize
 from mmrl.models.robot.checkpoints import policy_kind
 from mmrl.models.robot.pretrained import load_pi
 from mmrl.seeds import derive_seed
@@ -52,6 +53,8 @@ def load_model(settings: Config, dtype: torch.dtype) -> Loaded:
         lora = _make_trainable(family, config, settings.run.seed)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+    if config.quantization:
+        quantize(family.language, dtype)
     model.eval()  # dropout would make the trainer's probabilities differ from the sampler's
     return Loaded(family, digest.hexdigest(), lora)
 

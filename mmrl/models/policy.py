@@ -16,8 +16,10 @@ from mmrl.errors import RunError
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.encoder import Encoder
 from mmrl.models.loading import load_model, modules_by_part
+from mmrl.models.memory import Budget
 from mmrl.models.paths import ModelPath
 from mmrl.models.plain_path import PlainPath
+from mmrl.models.quantization import dequantize
 from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
 from mmrl.models.vision import Vision
@@ -56,7 +58,7 @@ class Policy(ABC):
         self.dtype = choose_dtype(config.model.dtype, self.device)
         loaded = load_model(config, self.dtype)
         self.family, self.fingerprint, self._lora = loaded.family, loaded.fingerprint, loaded.lora
-        self.model = self.family.model.to(self.device)
+        self.model, self._is_quantized = self.family.model.to(self.device), bool(config.model.quantization)
         self.trained: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
@@ -67,8 +69,8 @@ class Policy(ABC):
         self.encoder = Encoder(self.vision, config)
         self.version = 0  # the training steps behind these weights
         self.path: ModelPath = PlainPath(self.family, self.vision)
-        self.batch_size = config.rollout.batch_size
-        self._prefill_tokens = config.train.micro_batch_tokens
+        self.batch = Budget("rollout.batch_size", config.rollout.batch_size)
+        self.micro_batch = Budget("train.micro_batch_tokens", config.train.micro_batch_tokens)
         if config.train.activation_checkpointing:
             self._checkpoint_activations()
 
@@ -79,7 +81,7 @@ class Policy(ABC):
     def share_context(self, share: bool) -> None:
         self.model.set_attn_implementation({"text_config": SHARED_ATTENTION if share else "sdpa"})
         parts = self.family, self.vision
-        self.path = SharedPath(*parts, self._prefill_tokens) if share else PlainPath(*parts)
+        self.path = SharedPath(*parts, self.micro_batch) if share else PlainPath(*parts)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -134,6 +136,10 @@ class Policy(ABC):
     def log_probs(self, steps: Sequence[Step]) -> Tensor:
         return self.score(steps).log_probs
 
+    def clear_gradients(self) -> None:
+        for weight in self.trained.values():
+            weight.grad = None
+
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Set every trained weight. One that is missing or left over is an error, never a default."""
         expected = {name: parameter.shape for name, parameter in self.trained.items()}
@@ -161,6 +167,8 @@ class Policy(ABC):
 
     def merge_lora(self) -> None:
         """Fold the LoRA layers into the model's own weights. It cannot be trained afterwards."""
+        if self._is_quantized:
+            dequantize(self.family.language)
         if self._lora is not None:
             self._lora.merge_and_unload(safe_merge=True)
             self._lora, self.trained = None, {}

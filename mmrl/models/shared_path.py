@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mmrl.models.families import Family
+from mmrl.models.memory import Budget
 from mmrl.models.packing import Line, Row
 from mmrl.models.shared_attention import AttentionLayout, Decoding, PackedRow, Prefill, PromptCache
 from mmrl.models.vision import Vision
@@ -14,7 +15,7 @@ from mmrl.types import Context, Step
 
 
 class SharedPath:
-    def __init__(self, family: Family, vision: Vision, prefill_tokens: int) -> None:
+    def __init__(self, family: Family, vision: Vision, prefill_tokens: Budget) -> None:
         self._family, self._vision, self._device = family, vision, vision.device
         self._prefill_tokens = prefill_tokens
 
@@ -52,7 +53,7 @@ class SharedPath:
     def _batches(self, contexts: Sequence[Context]) -> Iterator[list[Context]]:
         batch: list[Context] = []
         for context in contexts:
-            if batch and _distinct_tokens([*batch, context]) > self._prefill_tokens:
+            if batch and _distinct_tokens([*batch, context]) > self._prefill_tokens.size:
                 yield batch
                 batch = []
             batch.append(context)

@@ -11,6 +11,7 @@ from mmrl.config.schema import RolloutConfig
 from mmrl.models.families import Family
 
 LOGITS_AT_ONCE = 2**22  # 16 MB in float32
+_MORE_ON_A_GPU = 16  # where launching so many small chunks would take longer than computing them
 WRITTEN = -1  # stands for the place of a demonstration's token, to which no sampling setting applies
 _RESOLUTION = 2**40
 
@@ -53,7 +54,7 @@ class TokenHead:
 
     def score(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> tuple[Tensor, Tensor | None]:
         """Log-probs [T] and entropies [T]. Logits exist a chunk at a time, and are made again in the backward pass."""
-        rows = max(1, LOGITS_AT_ONCE // len(self.is_stop))
+        rows = max(1, LOGITS_AT_ONCE * (_MORE_ON_A_GPU if hidden.is_cuda else 1) // len(self.is_stop))
         chunks = zip(hidden.split(rows), places.split(rows), tokens.split(rows), strict=True)
         scored = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
         found = torch.cat([scored(*chunk, entropies) for chunk in chunks])

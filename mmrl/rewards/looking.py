@@ -1,6 +1,7 @@
 """Rewards for how tools were used."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -32,15 +33,15 @@ def evidence(episode: Episode) -> float | None:
         return None
     kind: Literal["box", "span"] = "box" if len(label) == 4 else "span"
     named = {tool.name: tool.arguments_of(kind) for tool in episode.task.tools}
-    calls = [step.action.command for step in episode.calls if step.action.command and not step.invalid]
+    calls = [step.action.command for step in episode.steps[:-1] if step.action.command and not step.invalid]
     seen = [numbers_in(call[name]) for call in calls for name in named[call.name] if name in call.arguments]
     return max((_overlap(label, own) for own in seen), default=0.0)
 
 
 def evidence_of(task: Task) -> tuple[float, ...]:
-    """A box or a span; nothing if the row has none."""
+    """A box or a span; nothing if the row has none, or has a quotation there."""
     written = next((value for key, value in task.columns.items() if key.lower() == "evidence"), None)
-    if written is None or written == "" or written == []:
+    if written is None or not re.fullmatch(r"[][(), '\"]*+[-.\d][][(), '\"\d.eE+-]*", str(written)):
         return ()
     values = numbers_in(decoded(written))
     half = len(values) // 2

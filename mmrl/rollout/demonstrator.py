@@ -95,8 +95,8 @@ def _script(task: Task) -> Script | None:
 
 
 def _turns(task: Task) -> list[str]:
-    """A question's demonstration. With tools, it may be a list: calls, and then the answer."""
-    listed = structured(task.demonstration) if task.tools else None
+    """A question's demonstration. It may be a list: calls of tools, and then the answer."""
+    listed = structured(task.demonstration)
     if not (isinstance(listed, list) and len(listed) > 1 and _CALL.search(str(listed[0]))):
         return [task.demonstration or ""]
     return [turn if isinstance(turn, str) else json.dumps(turn) for turn in listed]

@@ -112,15 +112,19 @@ class _Round:
             self._waiting.append(first)
         in_step = self._config.deterministic and not self._config.batch  # a batch keeps step by itself
         until = ALL_COMPLETED if in_step else FIRST_COMPLETED
+        ready: list[Play] = []
         while self._waiting or self._running:
             self._start_waiting()
             for pool in self._pools.values():
                 pool.flush()
             done = wait(self._running, return_when=until).done
             answered = [(self._running.pop(future), future) for future in list(self._running) if future in done]
-            ready = [play for play, future in answered if self._receive(play, future)]
+            ready += [play for play, future in answered if self._receive(play, future)]
             self._start_waiting()  # so that they reset while the actor works
-            self._act(ready)
+            # A question's group keeps step, so that each turn reads its prompt once.
+            if all(play.episode.task.env != "question" for play in self._running.values()):
+                self._act(ready)
+                ready = []
 
     def _start_waiting(self) -> None:
         full: set[str] = set()
@@ -214,9 +218,12 @@ class _Round:
 
     def _send(self, play: Play, action: Action) -> None:
         assert play.lease is not None
+        last = play.turn + 1 >= play.limit
+        if last and action.command and play.episode.task.tools:
+            action = replace(action, command=None, error="No calls are left.")
         play.action = action
         sent = replace(action, text=play.transcript.in_pixels(action))
-        self._running[play.lease.call("step", sent, play.turn + 1 >= play.limit)] = play
+        self._running[play.lease.call("step", sent, last)] = play
 
     def _finish(self, play: Play, ending: Ending, reply: Reply) -> None:
         play.episode.ending, play.episode.last_observation = ending, reply.observation

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Protocol
 
@@ -27,12 +28,18 @@ class LocalSampler:
         self._policy, self._limit = policy, max_new_tokens
 
     def sample(self, requests: Sequence[Request]) -> list[Action]:
-        actions, size = [], self._policy.batch_size
+        actions: list[Action] = []
         for _, alike in groupby(requests, key=lambda request: request.seed is None):
-            run = list(alike)
-            for batch in (run[first : first + size] for first in range(0, len(run), size)):
-                seeds = [request.seed for request in batch if request.seed is not None]
-                actions += self._policy.act([request.context for request in batch], seeds or None, self._limit)
+            left = list(alike)
+            while left:
+                sampled = self._policy.batch.fit(partial(self._sample_first, left))
+                actions, left = actions + sampled, left[len(sampled) :]
         if not all(math.isfinite(sum(action.log_probs)) for action in actions):
             raise RunError("The model's output is not finite. Lower train.learning_rate, and start a new run.")
         return actions
+
+    def _sample_first(self, requests: Sequence[Request]) -> list[Action]:
+        batch = requests[: self._policy.batch.size]
+        self._policy.batch.spend(len(batch), divisible=len(batch) > 1)
+        seeds = [request.seed for request in batch if request.seed is not None]
+        return self._policy.act([request.context for request in batch], seeds or None, self._limit)

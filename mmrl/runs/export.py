@@ -27,6 +27,7 @@ def export(folder: RunFolder, out: Path, step: int) -> None:
         "format_version": files.FORMAT_VERSION,
         "step": step,
         "max_pixels": family.max_pixels,
+        "max_prompt_tokens": config.data.max_prompt_tokens,
         "coordinates": family.coordinates,
         "prompting": folder.manifest()["prompting"],
         "rollout": config.rollout.model_dump(mode="json"),
@@ -43,7 +44,7 @@ def export(folder: RunFolder, out: Path, step: int) -> None:
 def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Config:
     """Settings that run an export as it was trained."""
     values = {"model.name": str(path), "model.device": device, "data.max_pixels": manifest["max_pixels"]}
-    values["model.coordinates"] = manifest["coordinates"]
+    values |= {"model.coordinates": manifest["coordinates"], "data.max_prompt_tokens": manifest["max_prompt_tokens"]}
     sections = ("rollout", "env", "video", "tools")
     values |= {f"{section}.{key}": value for section in sections for key, value in manifest[section].items()}
     if robot := read_robot(path):

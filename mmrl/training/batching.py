@@ -31,7 +31,7 @@ def micro_batches(
         by_context.setdefault(sample.step.context.lineage[0], []).append(sample)
     batch: list[Sample] = []
     for group in by_context.values():
-        for piece in [group] if fits(group) else _inseparable(group):
+        for piece in [group] if fits(group) else inseparable(group):
             if batch and not fits(batch + piece):
                 yield batch
                 batch = []
@@ -40,7 +40,7 @@ def micro_batches(
         yield batch
 
 
-def _inseparable(samples: Sequence[Sample]) -> list[list[Sample]]:
+def inseparable(samples: Sequence[Sample]) -> list[list[Sample]]:
     """Each sample alone, but for the two sides of a preference, whose loss needs both."""
     pieces: list[list[Sample]] = []
     for sample in samples:

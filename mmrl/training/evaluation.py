@@ -13,7 +13,7 @@ from mmrl.data.loading import Splits
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import RunError
 from mmrl.log import duration, log
-from mmrl.models.device import explaining_out_of_memory
+from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.baseline import best_blind_response

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -14,7 +15,7 @@ from mmrl.config.schema import Config
 from mmrl.errors import RunError
 from mmrl.models.policy import Policy, Scores
 from mmrl.seeds import derive_seed
-from mmrl.training.batching import micro_batches, minibatches
+from mmrl.training.batching import inseparable, micro_batches, minibatches
 from mmrl.training.optimizer import Optimizer, rate_factor
 
 
@@ -31,6 +32,11 @@ class UpdateStats:
     @property
     def skipped_updates(self) -> int:
         return sum(not math.isfinite(norm) for norm in self.grad_norms)
+
+    def add(self, other: "UpdateStats") -> None:
+        self.losses |= {name: self.losses.get(name, 0.0) + loss for name, loss in other.losses.items()}
+        self.trained_tokens += other.trained_tokens
+        self.sampler_gaps += other.sampler_gaps
 
 
 @dataclass(frozen=True)
@@ -56,13 +62,16 @@ class Learner:
         for epoch in range(config.update_epochs):
             seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
             for samples in minibatches(batch.groups, config.minibatches, seed):
-                self._backward(batch.terms, samples, before, stats)
+                stats.add(self.policy.micro_batch.fit(partial(self._backward, batch.terms, samples, before)))
                 stats.grad_norms.append(self.optimizer.step(factor, only_critic))
         self.policy.version += 1
         return stats
 
-    @torch.no_grad()
     def score(self, samples: Sequence[Sample], entropies: bool = False) -> dict[Sample, Scores]:
+        return self.policy.micro_batch.fit(partial(self._score, samples, entropies))
+
+    @torch.no_grad()
+    def _score(self, samples: Sequence[Sample], entropies: bool) -> dict[Sample, Scores]:
         scores: dict[Sample, Scores] = {}
         for micro in self._micro_batches(samples):
             found = self.policy.score([sample.step for sample in micro], entropies)
@@ -82,13 +91,12 @@ class Learner:
         anchored = _moved([term for term in batch.terms if "reference" in term.needs], batch.samples)
         return _Before(self.score(old, selecting), self.score_as_reference(anchored) if anchored else {})
 
-    def _backward(
-        self, terms: Sequence[LossTerm], samples: Sequence[Sample], before: _Before, stats: UpdateStats
-    ) -> None:
-        """Accumulate the gradient of one update. It does not depend on how the samples are split."""
+    def _backward(self, terms: Sequence[LossTerm], samples: Sequence[Sample], before: _Before) -> UpdateStats:
+        """Accumulate the gradient of one update, from nothing. It does not depend on how the samples are split."""
+        self.policy.clear_gradients()
         weights = {term: _token_weights(term, samples, before) for term in terms}
         arguments = {term: self._calibrate(term, samples, before) for term in terms}
-        stats.losses.update({term.name: stats.losses.get(term.name, 0.0) for term in terms if weights[term]})
+        stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
         wants_entropies = any("entropies" in term.needs for term in terms)
         for micro in self._micro_batches(_moved(terms, samples)):
             found = self.policy.score([sample.step for sample in micro], wants_entropies)
@@ -109,6 +117,7 @@ class Learner:
                 old = self._old_log_probs(fresh, found.take(_places(micro, fresh)), before)
                 sampled = old.new_tensor([value for sample in fresh for value in sample.step.log_probs])
                 stats.sampler_gaps += (sampled - old).abs().tolist()
+        return stats
 
     def _calibrate(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> Mapping[str, float]:
         if term.calibration is None or not (own := _moved([term], samples)):
@@ -149,7 +158,10 @@ class Learner:
         return not sample.step.action.written and sample.step.action.version < self.policy.version
 
     def _micro_batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-        return micro_batches(samples, self.policy.cost, self._config.micro_batch_tokens)
+        policy = self.policy
+        for micro in micro_batches(samples, policy.cost, policy.micro_batch.size):
+            policy.micro_batch.spend(policy.cost([sample.step for sample in micro]), len(inseparable(micro)) > 1)
+            yield micro
 
 
 def _moved(terms: Sequence[LossTerm], samples: Sequence[Sample]) -> list[Sample]:

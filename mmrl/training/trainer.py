@@ -15,8 +15,8 @@ from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.modalities.screenshot import latest_screenshot
-from mmrl.models.device import explaining_out_of_memory
 from mmrl.models.encoder import Encoder
+from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path

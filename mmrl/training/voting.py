@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mmrl.errors import InputError
+from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.parsing import answer_span
 from mmrl.rollout.driver import Driver
 from mmrl.types import Episode, Group, Observation, Task, Video
@@ -28,11 +29,12 @@ def _agree(first: Episode, second: Episode, driver: Driver) -> bool:
     if first.unparsable or second.unparsable:
         return False
     said, other = ((answer_span(episode.response) or "").strip() for episode in (first, second))
-    if said.casefold() == other.casefold():
-        return True
-    trial = Episode.written(replace(first.task, answer=said), second.response)
+    reward = driver.scorer.rewards[driver.scorer.main]
+    if said.casefold() == other.casefold() or not isinstance(reward, VerifierReward):  # the user's own can read the row
+        return said.casefold() == other.casefold()
+    trial = Episode.written(replace(first.task, answer=said, verifier=reward.kind(first.task)), second.response)
     try:
-        driver.scorer.rewards[driver.scorer.main].check(trial.task)
+        reward.check(trial.task)
     except InputError:  # it is worded in a way that no label may be
         return False
     return driver.scorer.is_solved(trial)

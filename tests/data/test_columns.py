@@ -4,10 +4,13 @@ import json
 
 import pytest
 
+from mmrl.config.looking import ToolsConfig
 from mmrl.config.schema import SourceConfig
 from mmrl.data.augment import augmented
 from mmrl.data.loading import load_source
 from mmrl.data.values import structured
+from mmrl.envs.tools.definition import load_tools
+from mmrl.modalities.calls import read_call
 from tests.support.loading import picture, task_of
 
 IMAGE = picture(size=(100, 50))
@@ -49,9 +52,12 @@ def flipped(task):
 
 def test_augmenting_moves_the_evidence_and_the_tools_boxes():
     row = {"prompt": "<box>[10, 20, 30, 40]</box>", "image": IMAGE, "evidence": [10, 20, 30, 40]}
-    task = flipped(task_of(row | {"demonstration": TURNS}))
+    tools, sum_ = load_tools(ToolsConfig(use=["zoom", "calculator"])), 'calculator("max(10, 20, 30, 40)")'
+    task = flipped(task_of(row | {"demonstration": [sum_, *TURNS]}).with_tools(tools))
     assert task.columns["evidence"] == [70, 20, 90, 40]
-    assert json.loads(task.demonstration) == [TURNS[0].replace("10, 20, 30", "70, 20, 90"), "Café"]
+    *calls, answer = json.loads(task.demonstration)
+    arguments = [read_call(call, task.tools).arguments for call in calls]
+    assert (arguments, answer) == ([{"expression": "max(10, 20, 30, 40)"}, {"box": [70, 20, 90, 40]}], "Café")
 
 
 def test_augmenting_leaves_videos_and_their_spans_alone():

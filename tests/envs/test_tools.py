@@ -13,7 +13,7 @@ import mmrl
 from mmrl.config.looking import ToolsConfig
 from mmrl.envs.tools.calculator import calculator
 from mmrl.envs.tools.definition import load_tools
-from mmrl.errors import InputError, InvalidAction
+from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.modalities.image import load_image
 from mmrl.models.encoder import Encoder
 from mmrl.types import Command, Ending, Image, Observation, Task, Text, Video
@@ -81,8 +81,14 @@ def test_the_policy_recovers_from_whatever_goes_wrong_in_a_call(tiny, caplog):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+def test_a_tool_that_never_works_stops_the_run(tiny):
+    with pytest.raises(RunError, match="misbehave has failed 16 times"):
+        played(tiny(), [own("misbehave")], [], *[["misbehave('raise')", "a"]] * 16)
+
+
 def test_a_call_is_never_taken_for_the_answer(tiny):
     _, (episode,) = played(tiny(), ["calculator"], [], ["calculator('7')"] * 2, **{"tools.max_calls": 1})
+    assert [step.invalid for step in episode.steps] == [False, True]
     assert (episode.response, episode.ending, episode.timed_out) == ("", Ending.CUT_OFF, True)
 
 

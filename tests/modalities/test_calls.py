@@ -23,12 +23,16 @@ quick = settings(max_examples=200, derandomize=True, deadline=None, database=Non
         '<tool_call>{"name": "zoom", "arguments": "{\\"box\\": [1, 2, 3, 4]}"}</tool_call> Now I wait.',
         "<tool_call>\n<function=zoom>\n<parameter=box>\n[1, 2, 3, 4]\n</parameter>\n</function>\n</tool_call>",
         "zoom([1, 2, 3, 4])",
-        "zoom(1, 2, 3, 4).",
+        "zoom(1, 2, 3, 4).\nThen I answer (maybe).",
         "`zoom(box=[1,2,3,4])`",
     ],
 )
 def test_every_spelling_is_read(text):
     assert read_call(text, TOOLS) == ZOOM
+
+
+def test_text_may_go_without_its_quotes():
+    assert read_call("calculator(2^(3 + 1))", TOOLS) == Command("calculator", {"expression": "2^(3 + 1)"})
 
 
 def test_reasoning_is_kept_and_is_not_searched_for_calls():
@@ -54,7 +58,7 @@ def test_an_answer_is_no_call(answer):
         ("zoom([1, 2, 3, 4]", "cannot be read"),
         ("zoom([1, 2, 3, 4], 5)", "Too many"),
         ("zoom([1, 2, 3, 4])\nzoom([1, 2, 3, 4])", "one call at a time"),
-        ("calculator(print('run'))", "cannot be read"),
+        ("frames(print('run'))", "cannot be read"),
         ("calculator(" + "[" * 5000 + ")", "cannot be read"),
         ("calculator('" + "1" * 30_000 + "')", "up to 20000"),
     ],

@@ -92,17 +92,21 @@ def test_the_real_model_matches():
 
 
 def count_positions_along_the_row(monkeypatch):
-    def positions(self, group):
-        prompt = self._family.positions(group.context)
-        following = prompt.max() + 1 + torch.arange(len(group.opening) + sum(map(len, group.rests)))
-        return torch.cat([prompt, following.expand(*prompt.shape[:-1], -1)], dim=-1)
+    def positions(self, row):
+        right, end = real(self, row), 0
+        for block in row.blocks:
+            start, end = end, end + sum(piece.length for piece in block.pieces)
+            if len(block.pieces) > 1:
+                right[..., start:end] = right[..., start : start + 1] + torch.arange(end - start)
+        return right
 
+    real = SharedPath._positions
     monkeypatch.setattr(SharedPath, "_positions", positions)
 
 
 def let_answers_see_each_other(monkeypatch):
-    real = shared_attention.PackedGroup.of
-    monkeypatch.setattr(shared_attention.PackedGroup, "of", lambda p, lengths, device: real(p, [sum(lengths)], device))
+    real = shared_attention.Branches.of
+    monkeypatch.setattr(shared_attention.Branches, "of", lambda lengths, device: real([sum(lengths)], device))
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])

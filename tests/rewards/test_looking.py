@@ -36,7 +36,8 @@ def test_evidence_is_the_best_overlap_of_what_was_looked_at(tiny):
         ["7"],
     )
     boxes, spans, none = (
-        scored(tiny(), ["verifier", "evidence"], *scripts, evidence=e) for e in ([0, 0, 10, 10], "[2, 6]", None)
+        scored(tiny(), ["verifier", "evidence"], *scripts, evidence=e)
+        for e in ([0, 0, 10, 10], "[2, 6]", "See page 2, line 6.")
     )
     assert [episode.scores["evidence"] for episode in boxes] == pytest.approx([0.9, 100 / 64**2, 0])
     assert [episode.scores["evidence"] for episode in spans] == pytest.approx([1 / 3, 0, 0])

@@ -43,9 +43,14 @@ def play(player, tasks, size=1, say=lambda play: "go"):
 
 def scripted(encoder, config, task, *scripts):
     """A group in which each member writes its script, in the model's own frame, as if it had sampled it."""
+
+    def act(ready):
+        assert len({one.turn for one in ready}) == 1  # the group keeps step
+        return [encoder.write(one.script[one.turn]) for one in ready]
+
     task = task.with_tools(load_tools(config.tools))
     with Worlds(config.env) as worlds:
         player = Player(encoder, worlds, config)
         plays = [Play(Episode(task), player.max_steps, script=script) for script in scripts]
-        player.play([plays], lambda ready: [encoder.write(one.script[one.turn]) for one in ready])
+        player.play([plays], act)
     return [one.episode for one in plays]

@@ -74,6 +74,18 @@ def test_evaluation_adds_frames_until_the_answers_agree(tiny, tmp_path):
     assert (result["score"], result["frames"]) == (1, pytest.approx((2 + 8 + 12) / 3))
 
 
+def test_voting_never_reads_the_label(tiny, tmp_path):
+    def is_right(response, solution):
+        return float(response == solution)
+
+    config = configure(tiny(), {"video.frames": 30, "eval.votes": 3, "rewards": ["<python>:is_right"]})
+    video, encoder = Video(write_video(tmp_path / "a.mp4")), Encoder.without_weights(config)
+    task = Task("a", Observation((video, Text("99"))), "8", columns={"solution": "8"})
+    with Worlds(config.env) as worlds:
+        driver = Driver(Player(encoder, worlds, config), Undecided(encoder), Scorer(config, [is_right]))
+        assert evaluate(driver, [task], config, tmp_path / "eval")["score"] == 0
+
+
 @pytest.mark.slow
 def test_video_qa_trains_on_real_clips_with_choices_and_spans(settings, cli, tmp_path):
     data = shared_data("gmdcsa24")

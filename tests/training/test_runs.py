@@ -11,7 +11,6 @@ import torch
 
 import mmrl
 from mmrl.errors import InputError, RunError
-from mmrl.models.language_policy import LanguagePolicy
 from tests.support.rows import colour_rows, picture, read_rows, write_rows
 from tests.support.runs import metrics
 
@@ -115,20 +114,6 @@ def test_gradients_that_stay_infinite_stop_the_run(settings, monkeypatch):
     with pytest.raises(RunError, match="not finite in 3 steps"):
         mmrl.train("image_qa", settings | {"train.steps": 9})
     assert [step["grad_norm"] for step in metrics(settings["run.dir"])] == [None] * 3
-
-
-def test_too_little_memory_shows_before_the_first_step(settings, monkeypatch):
-    real = LanguagePolicy.score
-
-    def with_little_memory(policy, steps, *rest):
-        if sum(len(step.action.tokens) for step in steps) > 100:
-            raise torch.OutOfMemoryError("out of memory")
-        return real(policy, steps, *rest)
-
-    monkeypatch.setattr(LanguagePolicy, "score", with_little_memory)
-    with pytest.raises(RunError, match=r"Lower train\.micro_batch_tokens"):
-        mmrl.train("image_qa", settings | {"rollout.max_new_tokens": 64})
-    assert not (Path(settings["run.dir"]) / "metrics.jsonl").exists()
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import pickle
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,7 @@ import pydantic
 
 from mmrl.envs.observations import as_observation
 from mmrl.envs.tools.definition import argument_model
-from mmrl.errors import InputError, InvalidAction
+from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.log import log
 from mmrl.modalities.image import load_image
 from mmrl.modalities.video import video_span
@@ -26,6 +27,7 @@ from mmrl.workers import Worker, WorkerError, WorkerLost
 
 MAX_CHARACTERS = 8000  # of each text in a result
 _LOADING_SECONDS = 120.0
+_HOPELESS = 16  # failures of a tool that has never worked
 _PICTURES = (PIL.Image.Image, Image, Video)
 
 
@@ -36,6 +38,8 @@ class Toolbox:
         self._workers = [Worker("for tools", _Server) for _ in range(processes)]
         self._idle: LifoQueue[Worker] = LifoQueue()  # so that no more are started than are needed
         self._warned: set[str] = set()
+        self._failures: Counter[str] = Counter()
+        self._working: set[str] = set()
         for worker in self._workers:
             self._idle.put(worker)
 
@@ -55,6 +59,7 @@ class Toolbox:
             raise self._failure(call, str(error).replace(f"The worker {worker.name}", "It")) from None
         finally:
             self._idle.put(worker)
+        self._working.add(call.name)
         try:
             for video in result.videos:
                 video_span(video)
@@ -71,7 +76,13 @@ class Toolbox:
         for worker in self._workers:
             worker.close()
 
-    def _failure(self, call: Command, cause: str) -> InvalidAction:
+    def _failure(self, call: Command, cause: str) -> InvalidAction | RunError:
+        self._failures[call.name] += 1
+        if call.name not in self._working and self._failures[call.name] >= _HOPELESS:
+            return RunError(
+                f"The tool {call.name} has failed {_HOPELESS} times, and never worked. The latest: {cause}\n"
+                "Mend it. To refuse a call's arguments, raise mmrl.InvalidAction."
+            )
         if (kind := f"{call.name} {cause.partition(':')[0]}") not in self._warned:
             self._warned.add(kind)
             log.warning(

@@ -19,7 +19,7 @@ from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
 from mmrl.models.clips import Clips
-from mmrl.models.device import explaining_out_of_memory
+from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policies import build_policy
 from mmrl.models.sharing import choose_path
 from mmrl.rewards.scoring import Scorer

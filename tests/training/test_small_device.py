@@ -1,0 +1,109 @@
+"""Training with little memory: batches that halve themselves, and 4-bit weights."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import mmrl
+from mmrl.config.recipes import config_from
+from mmrl.errors import InputError, RunError
+from mmrl.models.language_policy import LanguagePolicy
+from mmrl.runs.checkpoints import open_policy
+from mmrl.runs.folder import RunFolder
+from tests.support import DEVICE
+from tests.support.policies import gradient, make_groups, make_policy, mixed_prompts, relative_error, steps_of
+from tests.support.runs import metrics
+
+
+def limit(monkeypatch, method, fits):
+    """The failure comes after the work, so that a pass leaves something to be discarded."""
+    real = getattr(LanguagePolicy, method)
+
+    def with_little_memory(policy, batch, *rest):
+        result = real(policy, batch, *rest)
+        if not fits(policy, batch):
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+    monkeypatch.setattr(LanguagePolicy, method, with_little_memory)
+
+
+def test_a_micro_batch_halves_itself_without_changing_the_update(tiny, monkeypatch, capsys):
+    policy = make_policy(tiny())
+    groups = make_groups(policy)
+    expected, stats = gradient(policy, groups)
+    largest = policy.cost(steps_of(groups[-1:]))
+    limit(monkeypatch, "score", lambda policy, steps: policy.cost(steps) < largest)  # the groups before it succeed
+    found, halved = gradient(policy, groups, {"train.micro_batch_tokens": largest})
+    assert relative_error(found, expected) < 1e-5
+    assert (halved.trained_tokens, len(halved.sampler_gaps)) == (stats.trained_tokens, len(stats.sampler_gaps))
+    assert f"train.micro_batch_tokens={largest // 2}" in capsys.readouterr().err
+
+
+def test_a_run_with_little_memory_samples_and_learns_the_same(settings, monkeypatch, tmp_path):
+    roomy = mmrl.train("image_qa", settings | {"run.dir": tmp_path / "roomy", "train.steps": 1})
+    limit(monkeypatch, "score", lambda policy, steps: len(steps) <= 3)
+    limit(monkeypatch, "act", lambda policy, contexts: len(contexts) <= 3)
+    tight = mmrl.train("image_qa", settings | {"train.steps": 1})
+    for key in ("reward", "trained_tokens", "grad_norm"):
+        assert metrics(tight.dir)[0][key] == pytest.approx(metrics(roomy.dir)[0][key], rel=1e-4)
+
+
+def test_a_sample_that_cannot_fit_shows_before_the_first_step(settings, monkeypatch):
+    limit(monkeypatch, "score", lambda policy, steps: all(len(step.action.tokens) < 60 for step in steps))
+    with pytest.raises(RunError, match="smaller batches cannot help"):
+        mmrl.train("image_qa", settings | {"rollout.max_new_tokens": 64})
+    assert not (Path(settings["run.dir"]) / "metrics.jsonl").exists()
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs MMRL_TEST_DEVICE=cuda")
+def test_a_real_lack_of_memory_changes_no_gradient(tiny):
+    policy = make_policy(tiny())
+    groups = make_groups(policy, mixed_prompts() * 8, lengths=(200, 300, 250, 280))
+    roomy = {"train.micro_batch_tokens": 10**6}
+    torch.cuda.reset_peak_memory_stats()
+    expected = gradient(policy, groups, roomy)[0]
+    torch.cuda.empty_cache()
+    held, total = torch.cuda.memory_reserved(), torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((held + (torch.cuda.max_memory_allocated() - held) / 2) / total)
+    try:
+        found = gradient(policy, groups, roomy)[0]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert policy.micro_batch.size < 10**6
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_four_bits_shrink_the_language_model_and_keep_the_paths_equal(tiny, dtype):
+    pytest.importorskip("bitsandbytes")
+    settings = {"model.dtype": dtype, "model.connector": "full"}
+    whole, small = (make_policy(tiny("qwen2_5_vl"), settings | {"model.quantization": q}) for q in (None, "4bit"))
+    sizes = [
+        sum(w.nbytes for w in p.family.language.layers.parameters() if not w.requires_grad) for p in (whole, small)
+    ]
+    assert sizes[1] < 0.3 * sizes[0]
+    groups = make_groups(small)
+    shared = gradient(small, groups)[0]
+    assert torch.cosine_similarity(shared, gradient(whole, groups)[0], dim=0) > 0.6
+    small.share_context(False)
+    assert relative_error(shared, gradient(small, groups)[0]) < {"float32": 1e-4, "bfloat16": 0.1}[dtype]
+
+
+def test_a_four_bit_run_exports_the_model_that_it_trained(settings, cli, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    run = mmrl.train("image_qa", settings | {"model.quantization": "4bit"})
+    assert all(step["sampler_gap"] < 1e-4 and step["grad_norm"] > 0 for step in metrics(run.dir))
+    assert cli("export", run.dir, tmp_path / "out").status == 0
+    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    folder = RunFolder.existing(run.dir)
+    trained, exported = open_policy(folder, folder.config(), 2), make_policy(str(tmp_path / "out"), trained=False)
+    found, expected = (policy.log_probs(steps_of(make_groups(policy))) for policy in (exported, trained))
+    assert (found - expected).abs().max() < 1e-4
+
+
+def test_four_bits_cannot_be_trained_in_full():
+    with pytest.raises(InputError, match="cannot be trained"):
+        config_from({"model.quantization": "4bit", "model.language": "full"})
