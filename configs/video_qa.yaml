@@ -1,24 +1,30 @@
-# Questions about videos. By default, generated clips in which the order of three handwritten digits decides the answer.
-# It trades detail for speed on a CPU. For real footage, raise video.frames and data.max_pixels, or start from video_qa_gpu.
+# Questions about videos: a cold start on the rows' demonstrations or labels, then RL. By default, generated clips
+# in which the order of three handwritten digits decides the answer.
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   connector: full
 data:
   train: builtin:digit_clips/train
-  max_pixels: 16384 # 128 x 128, which is 4 tokens a frame
+  max_pixels: 65536 # 256 x 256, which is 16 tokens a frame. With 4, this model is slow to learn the digits
 video:
-  frames: 4
+  frames: 4 # few, to be quick on a CPU. Raise it to find when something happens
 rewards: [verifier]
 algorithm: grpo
+stages:
+  - steps: 80
+    algorithm: sft
+    rollout: {prompts_per_step: 4}
+    train: {learning_rate: 2.0e-4, connector_learning_rate: 5.0e-5, warmup_steps: 5}
+  - {}
 rollout:
   prompts_per_step: 8
-  group_size: 8
+  group_size: 4
   max_new_tokens: 16
-  temperature: 0.7
 train:
-  steps: 40
-  learning_rate: 1.0e-4
-  connector_learning_rate: 5.0e-5
-  micro_batch_tokens: 512
+  steps: 92
+  learning_rate: 3.0e-5
+  connector_learning_rate: 2.0e-5
+  schedule: linear
+  micro_batch_tokens: 1024
 eval:
-  limit: 200
+  limit: 150

@@ -202,7 +202,10 @@ def test_image_qa_path_survives_yaml(ready: Machine, name: str) -> None:
     assert yaml.safe_load(rows.removeprefix("data.train=")) == name
 
 
-@pytest.mark.parametrize("task", ["image_qa", "extraction", "grounding", "gui_agent", "gui_grounding", "gui_recorded"])
+@pytest.mark.parametrize(
+    "task",
+    ["image_qa", "extraction", "grounding", "video_qa", "visual_tools", "gui_agent", "gui_grounding", "gui_recorded"],
+)
 def test_each_task_launches_its_recipe_or_the_gpu_twin(ready: Machine, task: str) -> None:
     (ready.cwd / "rows").touch()
     for flags, recipe in (([], task), (["--gpu"], f"{task}_gpu")):
@@ -217,6 +220,12 @@ def test_the_gui_agent_needs_no_rows_and_gets_a_browser(ready: Machine, override
     assert ready.calls("-m mmrl.envs.chromium")
     ready.run("scripts/setup.sh")
     assert not ready.calls("pip install")
+
+
+@pytest.mark.parametrize(("task", "installed"), [("video_qa", ".[video]"), ("visual_tools", " .")])
+def test_videos_and_tools_have_rows_of_their_own(ready: Machine, task: str, installed: str) -> None:
+    assert ready.run(f"scripts/{task}.sh", "run.seed=1").stdout.splitlines()[1:] == ["train", task, "run.seed=1"]
+    assert ready.calls("pip install")[0].endswith(installed)
 
 
 @pytest.mark.parametrize("simulator", ["maniskill", "libero"])

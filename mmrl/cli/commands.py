@@ -129,3 +129,12 @@ def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print."
         return
     for shipped, path in shipped_recipes().items():
         print(f"{shipped:<18}{read_text(path).splitlines()[0].lstrip('# ')}")
+
+
+@app.command()
+def doctor() -> None:
+    """Say what works on this machine, and how to get the rest."""
+    from mmrl.cli.doctor import examine
+
+    for line in examine():
+        print(printable(line), flush=True)

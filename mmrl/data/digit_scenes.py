@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
+from numpy.typing import NDArray
 
 from mmrl.data.digits import digit_tasks
 from mmrl.seeds import generator
 
 _COUNTS = {"train": 2000, "test": 300}
 _FRAMES = 3
+_CLIP_DIGITS = 300  # of each split: few, so that a CPU soon has every frame in its cache
 _PAGE, _CARD, _RING = 1000, 20, 130  # pixels: two sides and a radius
 _CORNERS = [(x, y) for y in (160, 490, 820) for x in (160, 490, 820)]
 
 
 def clip_rows(split: str) -> Iterator[dict[str, Any]]:
     """Three different digits, one a second. The question is which comes first, or last."""
-    pictures, labels = _digits(split)
+    pictures, labels = _digits(split, most=_CLIP_DIGITS)
     for number in range(_COUNTS[split]):
         random = generator("digit clip", split, number)
         shown = [random.choice(np.flatnonzero(labels == label)) for label in random.permutation(10)[:_FRAMES]]
@@ -49,8 +51,8 @@ def page_rows(split: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _digits(split: str) -> tuple[list[Any], "np.ndarray[Any, Any]"]:
-    tasks = digit_tasks(split)
+def _digits(split: str, most: int | None = None) -> tuple[list[Any], NDArray[np.int64]]:
+    tasks = digit_tasks(split)[:most]
     return [task.images[0].source for task in tasks], np.array([int(task.answer) for task in tasks])
 
 

@@ -75,3 +75,18 @@ def test_nothing_private_or_compiled_is_imported():
                     assert parts[0] not in ("flash_attn", "triton", "vllm", "deepspeed"), path
                     if parts[0] in ("transformers", "peft", "torch"):
                         assert not any(part.startswith("_") for part in parts), path
+
+
+def test_doctor_says_what_works_and_how_to_get_the_rest(cli, monkeypatch):
+    from mmrl.cli import doctor
+
+    absent = doctor.Part("Absent", "no_such_package", (), "get it")
+    broken = doctor.Part("Broken", "json", ("-c", "raise SystemExit('It has no driver.')"), "mend it")
+    monkeypatch.setattr(doctor, "PARTS", (doctor.PARTS[1], absent, broken))
+    result = cli("doctor")
+    works, *others = (" ".join(line.split()) for line in result.out.splitlines())
+    assert (result.status, works[:13]) == (0, "Video yes av ")
+    assert others == [
+        "Absent no no_such_package is not installed. Run: get it",
+        "Broken no It has no driver. Run: mend it",
+    ]

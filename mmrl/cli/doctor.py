@@ -1,0 +1,61 @@
+"""What works on this machine, and how to get the rest. Each part is tried in a process of its own, as it may crash."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+_SECONDS = 180
+_DEVICE = """import torch, transformers
+from mmrl.models.device import choose_device, choose_dtype
+device = choose_device("auto")
+name = torch.cuda.get_device_name() if device.type == "cuda" else device.type
+print(f"{name} in {choose_dtype('auto', device)}, with torch {torch.__version__}", end=" ")
+print("and transformers", transformers.__version__)"""
+
+
+class Part(NamedTuple):
+    name: str
+    package: str
+    trial: tuple[str, ...]  # arguments for Python, which prints what it found
+    remedy: str
+
+
+def _version_of(package: str) -> tuple[str, str]:
+    return "-c", f"import {package}; print('{package}', {package}.__version__)"
+
+
+PARTS = (
+    Part("Training", "torch", ("-c", _DEVICE), "scripts/setup.sh"),
+    Part("Video", "av", _version_of("av"), "scripts/setup.sh"),
+    Part("Video by decord", "decord", _version_of("decord"), "scripts/setup.sh video"),
+    Part("4-bit weights", "bitsandbytes", _version_of("bitsandbytes"), "pip install bitsandbytes"),
+    Part("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
+    Part("ManiSkill", "mani_skill", ("-m", "mmrl.envs.robots.maniskill"), "scripts/setup.sh maniskill"),
+    Part("LIBERO", "libero", ("-m", "mmrl.envs.robots.libero"), "scripts/setup.sh libero"),
+)
+
+
+def examine() -> Iterator[str]:
+    for part in PARTS:
+        works, finding = _try(part)
+        remedy = "" if works or part.remedy in finding else f" Run: {part.remedy}"
+        yield f"{part.name:<17}{'yes' if works else 'no':<5}{finding.rstrip('.')}.{remedy}"
+
+
+def _try(part: Part) -> tuple[bool, str]:
+    if find_spec(part.package) is None:
+        return False, f"{part.package} is not installed"
+    try:
+        result = subprocess.run(
+            [sys.executable, *part.trial],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"It did not answer in {_SECONDS} s"
+    lines = (result.stderr if result.returncode else result.stdout).strip().splitlines()
+    return not result.returncode, lines[-1] if lines else f"It exited with status {result.returncode}"
