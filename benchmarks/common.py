@@ -43,6 +43,16 @@ def difference(first: list[float], second: list[float], unit: float = 100, decim
     return f"{mean} ({low} to {high})"
 
 
+def print_stages(name: str, run: mmrl.Run, first: list[float]) -> list[float]:
+    """A row for a run of a cold start and then RL, beside the `first` run's last scores. Returns its own."""
+    summary = run.summary
+    before, warm, last = (scores_at(run, n) for n in (0, summary["stages"][0]["last_step"], summary["steps"]))
+    shown = [f"{fmean(scores):.1%}" for scores in (before, warm, last)]
+    shown += [difference(last, warm), difference(first, last) if first else ""]
+    print_row(name, *shown, f"{summary['baseline']['score']:.1%}", f"{summary['seconds']:.0f} s")
+    return last
+
+
 def print_row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

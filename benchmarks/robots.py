@@ -7,9 +7,8 @@
 
 import argparse
 from pathlib import Path
-from statistics import fmean
 
-from common import difference, print_header, print_row, scores_at
+from common import print_header, print_stages
 
 import mmrl
 from mmrl.config.recipes import parse_overrides
@@ -34,11 +33,7 @@ def main() -> None:
         folder = options.runs / f"{options.recipe}-{name}-seed{options.seed}"
         settings = parse_overrides(options.overrides) | changes | {"run.seed": options.seed, "run.dir": folder}
         run = mmrl.train(options.recipe, settings)
-        summary = run.summary
-        before, cloned, last = (scores_at(run, n) for n in (0, summary["stages"][0]["last_step"], summary["steps"]))
-        shown = [f"{fmean(scores):.1%}" for scores in (before, cloned, last)]
-        shown += [difference(last, cloned), difference(first, last) if first else ""]
-        print_row(name, *shown, f"{summary['baseline']['score']:.1%}", f"{summary['seconds']:.0f} s")
+        last = print_stages(name, run, first)
         first = first or last
 
 

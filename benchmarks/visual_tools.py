@@ -7,9 +7,8 @@ Finished runs are read, not trained again.
 
 import argparse
 from pathlib import Path
-from statistics import fmean
 
-from common import difference, print_header, print_row, scores_at
+from common import print_header, print_stages
 
 import mmrl
 from mmrl.config.recipes import parse_overrides
@@ -31,11 +30,7 @@ def main() -> None:
         folder = options.runs / f"visual_tools-{name}-seed{options.seed}"
         settings = {"data.eval": "builtin:digit_pages/test", "run.seed": options.seed, "run.dir": folder}
         run = mmrl.train("visual_tools", settings | parse_overrides(options.overrides) | ARMS[name])
-        summary = run.summary
-        before, warm, last = (scores_at(run, n) for n in (0, summary["stages"][0]["last_step"], summary["steps"]))
-        shown = [f"{fmean(scores):.1%}" for scores in (before, warm, last)]
-        shown += [difference(last, warm), difference(first, last) if first else ""]
-        print_row(name, *shown, f"{summary['baseline']['score']:.1%}", f"{summary['seconds']:.0f} s")
+        last = print_stages(name, run, first)
         first = first or last
 
 
