@@ -126,7 +126,7 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
     """One source of settings by dotted key, with its relative paths taken from `base`."""
     values: dict[str, Any] = {}
     for key, value in written.items():
-        if key in _SECTIONS and isinstance(value, Mapping | None) and (key, value) != ("env", None):
+        if key in _SECTIONS and isinstance(value, Mapping | None) and not (key in ("env", "tools") and value is None):
             values.update({f"{key}.{inner}": item for inner, item in (value or {}).items()})
         elif key in _SHORT_FOR:
             values[_SHORT_FOR[key]] = value

@@ -92,3 +92,10 @@ def test_any_override_is_accepted_or_refused_in_words(key, text):
     with suppress(InputError):
         config = load_config("quickstart", parse_overrides([f"{key}={text}"]))
         assert build_config(config.flat()) == config
+
+
+@pytest.mark.parametrize(
+    ("given", "names"), [(None, []), ([], []), ("frames", ["frames"]), ({"max_calls": 2}, ["zoom"])]
+)
+def test_tools_are_named_in_short_or_turned_off(given, names):
+    assert load_config("visual_tools", {"tools": given}).tools.use == names
