@@ -2,7 +2,8 @@
 
     python benchmarks/video_speed.py [--steps 2] [key=value ...]
 
-The work is the recipe `reference` with new H.264 clips in the place of images. Decoding is timed too.
+The work is the recipe `reference` with new H.264 clips in the place of images, at the default 2 frames a second and
+at `video_qa`'s frame size. Decoding them is timed too.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from common import print_header, print_row
 import mmrl
 from mmrl.config.recipes import load_config, parse_overrides
 
-WORK = {"video.frames": 8, "data.max_pixels": 128**2, "rollout.prompts_per_step": 1, "train.micro_batch_tokens": 1024}
+WORK = {"data.max_pixels": 256**2, "rollout.prompts_per_step": 1, "train.micro_batch_tokens": 1024}
 
 
 def write_clip(path: Path, seed: int) -> Path:
