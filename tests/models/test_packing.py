@@ -43,7 +43,7 @@ def test_the_shared_path_equals_the_plain_one_on_tool_calls(tiny, family):
     groups = [tool_group(policy)]
     steps = steps_of(groups)
     assert [len(episode.steps) for episode in groups[0].episodes] == list(map(len, SCRIPTS))
-    assert sum(step.invalid for step in steps) == 1
+    assert sum(step.invalid for step in steps) == 2  # the malformed call, and the one too many
 
     read = []
     policy.family.language.register_forward_hook(lambda *call: read.append(call[2].last_hidden_state.shape[1]))
