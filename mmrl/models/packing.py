@@ -4,13 +4,13 @@ A group of answers to a question is its prompt and then each answer. An episode 
 one sequence, and episodes that took the same first steps share those too. So the row is a tree, written block by block.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from mmrl.types import Action, Context, Media
+from mmrl.types import Context, Media
 
 Tokens = tuple[int, ...]
 # What different prompts begin with, such as a description of tools, is shared if it is this much of the longest.
@@ -37,11 +37,20 @@ class Line:
             marked[media.slots[0]] = media.key, media.times
         return marked
 
-    def openings(self) -> Iterator["Line"]:
-        """The earlier steps of its episode, without the last token of each action, which predicts nothing."""
-        for context in self.context.lineage[1:]:
-            if context.earlier and context.turns and isinstance(action := context.turns[-2], Action):
-                yield Line(context.earlier, action.tokens[:-1])
+
+def holders(lines: Sequence[Line]) -> dict[Line, Line]:
+    """For each line that a later step of an episode begins with, such a step's line."""
+    later: dict[Context | None, dict[Context, Line]] = {}
+    for line in lines:
+        for context in line.context.lineage[1:]:
+            later.setdefault(context.earlier, {})[context] = line
+    return {
+        line: holder
+        for line in lines
+        for context, holder in later.get(line.context, {}).items()
+        if context.tokens[len(line.context.tokens) : len(line.tokens)] == line.answer
+        and len(context.tokens) > len(line.tokens)
+    }
 
 
 class Piece(NamedTuple):
@@ -73,13 +82,13 @@ class Row:
 
     @classmethod
     def of(cls, lines: Sequence[Line]) -> "Row":
-        row, holders = cls(), {opening: line for line in lines for opening in line.openings()}
-        own = [line for line in dict.fromkeys(lines) if line not in holders]
+        row, held = cls(), holders(lines)
+        own = [line for line in dict.fromkeys(lines) if line not in held]
         longest = max(len(line.context.lineage[0].tokens) for line in own)
         for bundle in [own] if _common_length(own, 0) >= _WORTH_SHARING * longest else _bundles(own, 0):
             row._add([bundle], [], None)
-        for line in sorted(holders, key=lambda line: -len(line.tokens)):  # a holder may itself be held
-            row.places[line] = row.places[holders[line]][: len(line.tokens)]
+        for line in sorted(held, key=lambda line: -len(line.tokens)):  # a holder may itself be held
+            row.places[line] = row.places[held[line]][: len(line.tokens)]
         return row
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmrl.models.families import Family
 from mmrl.models.memory import Budget
-from mmrl.models.packing import Line, Row
+from mmrl.models.packing import Line, Row, holders
 from mmrl.models.shared_attention import AttentionLayout, Decoding, PackedRow, Prefill, PromptCache
 from mmrl.models.vision import Vision
 from mmrl.types import Context, Step
@@ -20,8 +20,8 @@ class SharedPath:
         self._prefill_tokens = prefill_tokens
 
     def cost(self, steps: Sequence[Step]) -> int:
-        held = {opening for context in {step.context for step in steps} for opening in Line(context).openings()}
-        answers = sum(len(step.action.tokens) for step in steps if _line(step) not in held)
+        held = holders(lines := list(map(_line, steps)))
+        answers = sum(len(line.answer) + 1 for line in lines if line not in held)
         return _distinct_tokens([step.context for step in steps]) + answers
 
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
