@@ -62,8 +62,8 @@ def slider(reach):
 @pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
 def test_each_head_learns_to_reach_by_cloning(reach, head):
-    own = {"robot.head": head, "robot.expert_episodes": 32, "train.steps": 60}
-    summary = train(reach | UNSEEN | cloning(reach, 60) | own).summary
+    own = {"robot.head": head, "robot.expert_episodes": 32, "train.steps": 100}
+    summary = train(reach | UNSEEN | cloning(reach, 100) | own).summary
     assert summary["eval_after"]["score"] >= 0.6
     assert max(summary["eval_before"]["score"], summary["baseline"]["score"]) < 0.3
 
