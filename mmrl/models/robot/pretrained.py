@@ -112,6 +112,7 @@ def _variant(config: Json, key: str, default: str, known: dict[str, Json]) -> Js
 
 def _with_weights(model_class: Any, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
     options = {"config": config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options["use_kernels"] = False  # those from the Hub are chosen for inference
     if checkpoint.layout == "transformers":
         model, report = model_class.from_pretrained(checkpoint.name, use_safetensors=True, **options)
     else:

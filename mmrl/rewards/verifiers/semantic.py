@@ -147,7 +147,7 @@ def _load(model: str) -> tuple[Any, Any]:
 
     try:
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):  # loading must not shift the run's random numbers
-            encoder = AutoModel.from_pretrained(model, dtype=torch.float32, trust_remote_code=False)
+            encoder = AutoModel.from_pretrained(model, dtype=torch.float32, trust_remote_code=False, use_kernels=False)
             return AutoTokenizer.from_pretrained(model, trust_remote_code=False), encoder.eval()
     except (OSError, ValueError) as error:
         raise InputError(
