@@ -68,10 +68,8 @@ class Agent:
         pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
         prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
         row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
-        episode, sampler = (
-            Episode(prompting.task(row).with_tools(self._tools)),
-            LocalSampler(self._policy, max_new_tokens),
-        )
+        episode = Episode(prompting.task(row).with_tools(self._tools))
+        sampler = LocalSampler(self._policy, max_new_tokens)
         self._player.play(
             [[Play(episode, self._player.max_steps)]],
             lambda plays: sampler.sample([Request(play.transcript.context) for play in plays]),

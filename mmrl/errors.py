@@ -39,6 +39,17 @@ class Problem:
     row: int | None = None  # counted from 1, among the rows of its file
 
 
+@contextmanager
+def explaining_access(name: str) -> Iterator[None]:
+    """For a file that is missing or forbidden, whatever it should hold."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise InputError(f"{name} not found. Correct the path.") from error
+    except PermissionError as error:
+        raise InputError(f"{name} may not be read. Change its permissions.") from error
+
+
 def summarise(problems: Sequence[Problem], most: int = 5) -> str:
     lines = [problem.message for problem in problems[:most]]
     if len(problems) > most:

@@ -215,6 +215,10 @@ class Tool:
     def arguments_of(self, kind: Literal["box", "span"]) -> list[str]:
         return [name for name, schema in self.parameters["properties"].items() if schema.get("format") == kind]
 
+    def arguments_for(self, evidence: Sequence[float]) -> list[str]:
+        """Those that could look at a box or a span."""
+        return self.arguments_of("box" if len(evidence) == 4 else "span")
+
 
 @dataclass(frozen=True)
 class RecordedStep:

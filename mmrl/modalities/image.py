@@ -22,7 +22,7 @@ import PIL.Image
 from PIL.ExifTags import Base as ExifTag
 from PIL.Image import Transpose
 
-from mmrl.errors import InputError, RunError
+from mmrl.errors import InputError, RunError, explaining_access
 from mmrl.types import ImageSource, Stored
 
 BACKGROUND = (255, 255, 255)
@@ -173,13 +173,10 @@ def _file(source: Path | Stored | bytes) -> BinaryIO:
 def _explained(source: ImageSource) -> Iterator[None]:
     name = _name(source)
     try:
-        yield
-    except FileNotFoundError as error:
-        raise InputError(f"{name} not found. Correct the path.") from error
+        with explaining_access(name):
+            yield
     except IsADirectoryError as error:
         raise InputError(f"{name} is a folder. Name an image file inside it.") from error
-    except PermissionError as error:
-        raise InputError(f"{name} may not be read. Change its permissions.") from error
     except PIL.UnidentifiedImageError as error:
         raise InputError(f"{name} is not an image in a known format. Convert it to PNG or JPEG.") from error
     except PIL.Image.DecompressionBombError as error:

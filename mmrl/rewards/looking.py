@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from mmrl.errors import InputError
 from mmrl.rewards.functions import Failure, Outcome, Score
@@ -31,8 +30,7 @@ def evidence(episode: Episode) -> float | None:
     """The best IoU of a box or a span that was looked at with the row's `evidence`."""
     if not (label := evidence_of(episode.task)):
         return None
-    kind: Literal["box", "span"] = "box" if len(label) == 4 else "span"
-    named = {tool.name: tool.arguments_of(kind) for tool in episode.task.tools}
+    named = {tool.name: tool.arguments_for(label) for tool in episode.task.tools}
     calls = [step.action.command for step in episode.steps[:-1] if step.action.command and not step.invalid]
     seen = [numbers_in(call[name]) for call in calls for name in named[call.name] if name in call.arguments]
     return max((_overlap(label, own) for own in seen), default=0.0)

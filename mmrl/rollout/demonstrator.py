@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Literal
 
 from mmrl.config.schema import Config
 from mmrl.data.values import structured
@@ -106,8 +105,7 @@ def _calls(task: Task) -> Sequence[str | Command]:
     """Those of the demonstration. A row with only a label looks at its `evidence`, if a tool can."""
     if task.demonstration or not (evidence := evidence_of(task)):
         return _turns(task)[:-1]
-    kind: Literal["box", "span"] = "box" if len(evidence) == 4 else "span"
-    able = ((tool.name, name) for tool in task.tools for name in tool.arguments_of(kind))
+    able = ((tool.name, name) for tool in task.tools for name in tool.arguments_for(evidence))
     return [Command(tool, {argument: list(evidence)}) for tool, argument in islice(able, 1)]
 
 

@@ -29,9 +29,11 @@ def _agree(first: Episode, second: Episode, driver: Driver) -> bool:
     if first.unparsable or second.unparsable:
         return False
     said, other = ((answer_span(episode.response) or "").strip() for episode in (first, second))
+    if said.casefold() == other.casefold():
+        return True
     reward = driver.scorer.rewards[driver.scorer.main]
-    if said.casefold() == other.casefold() or not isinstance(reward, VerifierReward):  # the user's own can read the row
-        return said.casefold() == other.casefold()
+    if not isinstance(reward, VerifierReward):  # the user's own could read the label from the row
+        return False
     trial = Episode.written(replace(first.task, answer=said, verifier=reward.kind(first.task)), second.response)
     try:
         reward.check(trial.task)

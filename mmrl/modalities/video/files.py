@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from mmrl.errors import InputError, RunError
+from mmrl.errors import InputError, RunError, explaining_access
 from mmrl.modalities.image import once
 from mmrl.types import Stored
 
@@ -54,11 +54,8 @@ def _open(file: VideoFile) -> BinaryIO:
 @contextmanager
 def _explained(file: VideoFile) -> Iterator[None]:
     try:
-        yield
-    except FileNotFoundError as error:
-        raise InputError(f"{file} not found. Correct the path.") from error
-    except PermissionError as error:
-        raise InputError(f"{file} may not be read. Change its permissions.") from error
+        with explaining_access(str(file)):
+            yield
     except (InputError, RunError):
         raise
     except (OSError, ValueError) as error:
