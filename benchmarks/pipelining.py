@@ -15,7 +15,8 @@ from common import print_header, print_row
 from mmrl.config.recipes import config_from
 from mmrl.envs.worlds import Worlds
 from mmrl.models.encoder import Encoder
-from mmrl.rollout.player import Play, Player
+from mmrl.rollout.player import Player
+from mmrl.rollout.round import Play
 from mmrl.types import Episode, Observation, Task
 
 EPISODES = 64

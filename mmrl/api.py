@@ -7,11 +7,12 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmrl.config.engine import VllmConfig
 from mmrl.config.python_call import Rewards, Tools, read_call
 from mmrl.config.recipes import FROM_PYTHON, load_config
 from mmrl.config.schema import Config
@@ -21,6 +22,7 @@ from mmrl.data.split import fingerprint
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
+from mmrl.ranks import ranks
 from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.rewards.probes import label_problems, probe_rewards
 from mmrl.rewards.scoring import Scorer
@@ -37,6 +39,7 @@ _FREE_IN_EVALUATION = (
     "video.",
     "tools.",
     "rollout.",
+    "vllm.",
     "rewards",
     "run.seed",
     "model.device",
@@ -53,6 +56,7 @@ class Run:
     summary: dict[str, Any]  # as in `summary.json`
 
 
+@ranks.launched()
 def train(
     recipe: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
@@ -82,7 +86,7 @@ def train(
         **{identity.TOOL + tool.name: digest for tool, digest in offered.items() if digest},
     }
     folder = _folder(config)
-    with folder.locked():
+    with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
             config = identity.as_settled(folder, config)
             changes = identity.changed_settings(folder, config)
@@ -189,6 +193,7 @@ def _env_risks(config: Config) -> list[str]:
 
 
 def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
+    overrides = {**_on_this_machine(), **overrides}
     trained, config = folder.config().flat(), folder.config(overrides)
     for key, value in config.flat().items():
         if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
@@ -222,6 +227,12 @@ def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Confi
         )
         return folder.config({**overrides, "rewards": [OWN_VERIFIER]})
     return config
+
+
+def _on_this_machine() -> dict[str, Any]:
+    """A run's server and cluster are contacted only if they are named again."""
+    alone = {"rollout.sampler": "local", "rollout.staleness": 0, "env.ray": None, "env.ray_options": {}}
+    return alone | {f"vllm.{key}": value for key, value in VllmConfig().model_dump().items()}
 
 
 def _held_out(folder: RunFolder, config: Config) -> list[Task]:

@@ -29,6 +29,9 @@ class Interrupted(KeyboardInterrupt):
         super().__init__()
         self.signal_number = signal_number
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Interrupted, (self.signal_number,)
+
 
 @dataclass(frozen=True)
 class Problem:

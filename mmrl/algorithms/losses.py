@@ -30,6 +30,7 @@ class LossInputs:
     old_values: Tensor | None = None
     returns: Tensor | None = None
     moves: Tensor | None = None  # [samples]: how many each has, all equally long. Text is one
+    sampler_log_probs: Tensor | None = None
 
     @property
     def log_ratios(self) -> Tensor:
@@ -63,10 +64,28 @@ def with_ratio(function: Callable[..., Result], level: Literal["token", "action"
         units = inputs
         if level == "action" and inputs.moves is not None:
             units = replace(inputs, lengths=(inputs.lengths // inputs.moves).repeat_interleave(inputs.moves))
-        new, old = (units.spread(units.summed(own)) for own in (inputs.log_probs, inputs.old_log_probs))
-        return function(replace(inputs, log_probs=new, old_log_probs=old), **arguments)
+        names = [
+            name for name in ("log_probs", "old_log_probs", "sampler_log_probs") if getattr(inputs, name) is not None
+        ]
+        sums: dict[str, Any] = {name: units.spread(units.summed(getattr(inputs, name))) for name in names}
+        return function(replace(inputs, **sums), **arguments)
 
     return function if level == "token" else coarser
+
+
+def corrected(loss: Callable[..., Tensor], how: str, cap: float) -> Callable[..., Tensor]:
+    """Weighs each token by how much likelier the trainer, before this step, finds it than its sampler did.
+
+    Truncated importance sampling caps the weight. AReaL's decoupled loss drops the tokens that are past the cap.
+    """
+
+    def weighted(inputs: LossInputs, **arguments: Any) -> Tensor:
+        assert inputs.sampler_log_probs is not None
+        weights = (inputs.old_log_probs - inputs.sampler_log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        weights = weights.clamp(max=cap) if how == "truncated" else weights.masked_fill(weights > cap, 0)
+        return weights * loss(inputs, **arguments)
+
+    return loss if how == "none" else weighted
 
 
 def clipped(inputs: LossInputs, low: float, high: float, dual: float | None = None) -> Tensor:

@@ -137,10 +137,11 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
     known["episode_mean"] = aggregations.token_mean  # of samples that are weighted by their episode's length
     known["constant"] = partial(aggregations.constant, max_tokens=config.rollout.max_new_tokens)
     aggregation = _part("aggregation", algorithm.aggregation, known)
+    policy_loss = _part("loss", algorithm.loss, policy_losses)
     tokens, steps = algorithm.entropy_tokens, algorithm.entropy_steps
     yield LossTerm(
         "policy_loss",
-        losses.with_ratio(_part("loss", algorithm.loss, policy_losses), algorithm.ratio),
+        losses.with_ratio(losses.corrected(policy_loss, *config.correction), algorithm.ratio),
         aggregation,
         needs=("advantage",) if algorithm.loss in policy_losses else (),
         selection=partial(aggregations.high_entropy, tokens=tokens, steps=steps) if min(tokens, steps) < 1 else None,

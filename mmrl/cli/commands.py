@@ -9,7 +9,9 @@ from typing import Annotated, TextIO
 
 import typer
 
+from mmrl.cli import serving, viewing
 from mmrl.cli.display import check_report, evaluation_report, run_report
+from mmrl.cli.options import CHECKPOINT, AsJson, Overrides, Recipe
 from mmrl.errors import Interrupted
 from mmrl.log import printable
 
@@ -20,14 +22,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[key=value]...", help="Recipe keys to change. Each value is YAML."),
-]
-Recipe = Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-_CHECKPOINT = typer.Option("--checkpoint", metavar="best|last|N", help="Which checkpoint of the run.")
 
 
 @contextmanager
@@ -43,13 +37,15 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
     """Train a recipe. If its run.dir holds a run, resume it."""
     from mmrl import api
     from mmrl.config.recipes import parse_overrides
+    from mmrl.ranks import is_first_process
 
     try:
         with _quiet_output():
             run = api.train(recipe, parse_overrides(overrides or []))
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
-    print(printable(run_report(run.dir, run.summary)))
+    if is_first_process():
+        print(printable(run_report(run.dir, run.summary)))
 
 
 @app.command()
@@ -88,7 +84,7 @@ def score(
 def evaluate(
     target: Annotated[str, typer.Argument(metavar="RUN_OR_RECIPE", help="A run folder, or a recipe.")],
     overrides: Overrides = None,
-    checkpoint: Annotated[str | None, _CHECKPOINT] = None,
+    checkpoint: Annotated[str | None, CHECKPOINT] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a run, or a recipe's untrained model, and save each prediction."""
@@ -104,7 +100,7 @@ def evaluate(
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path, typer.Argument(help="A new folder for the model.")],
-    checkpoint: Annotated[str, _CHECKPOINT] = "last",
+    checkpoint: Annotated[str, CHECKPOINT] = "last",
 ) -> None:
     """Write a merged float32 model that plain transformers loads."""
     from mmrl.runs.folder import RunFolder
@@ -116,6 +112,10 @@ def export(
 
     export(folder, out, step)
     print(printable(f"Exported step {step} to {out}."))
+
+
+for command in (*viewing.COMMANDS, *serving.COMMANDS):
+    app.command()(command)
 
 
 @app.command()

@@ -96,6 +96,10 @@ class AlgorithmConfig(Section):
     """A group is masked unless the share of it that is solved lies in this range."""
     ratio_cap: Annotated[float, Field(ge=1), Number] = 5.0
     """CISPO's cap on the ratio itself."""
+    correction: Literal["auto", "none", "truncated", "decoupled"] = "auto"
+    """For the gap between sampler and trainer. `auto` is `decoupled` with staleness, and else `truncated` with vLLM."""
+    correction_cap: Annotated[float, Field(ge=1), Number] | None = None
+    """The largest weight that it gives a token. By default 2 for `truncated`, and 5 for `decoupled`."""
     kl: Amount = 0.0
     """The weight of the KL divergence from the policy that the stage started with. 0 needs no reference pass."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from mmrl.config.algorithm import AlgorithmConfig
+from mmrl.config.engine import VllmConfig
 from mmrl.config.looking import ToolsConfig, VideoConfig
 from mmrl.config.robot import RobotConfig
 from mmrl.config.section import Amount, Count, Number, Positive, Rate, Section
@@ -158,6 +159,10 @@ class EnvConfig(Section):
     """Play so many episodes at once in one batched simulator, such as ManiSkill's on a GPU, in place of workers."""
     instances: list[str] = []
     """Copies of an app, such as their URLs. An episode has one to itself, as the option `instance`."""
+    ray: str | None = None
+    """The address of a Ray cluster on which the workers run, or `auto` for the one on this machine."""
+    ray_options: dict[str, Any] = {}
+    """Ray's options for each worker's actor, such as `resources`, `num_gpus` and `runtime_env`."""
     deterministic: bool = False
     """Wait for every worker before each round of actions, so that a run can be repeated bit for bit."""
     deadline: Rate = 60.0
@@ -210,8 +215,10 @@ class RolloutConfig(Section):
     """Used alike in sampling and in scoring."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the likeliest tokens that hold this much probability."""
-    sampler: Literal["local"] = "local"
-    """`local` samples in the trainer's process."""
+    sampler: Literal["local", "vllm"] = "local"
+    """`local` samples from the trainer's own model. `vllm` is set up in the section of that name."""
+    staleness: Annotated[Count, Field(le=64)] = 0
+    """Above 0, episodes go on during updates, and may be trained on this many steps after they began."""
     batch_size: Positive = 128
     """The most responses decoded at once."""
 
@@ -255,6 +262,8 @@ class TrainConfig(Section):
     """Recompute activations in the backward pass, to save memory."""
     shared_context: bool | Literal["force"] = True
     """Compute each image and prompt once a group. `force` tries it on a model not known to allow it."""
+    backend: Literal["ddp", "fsdp2", "zero2", "zero3"] = "ddp"
+    """How the ranks that a launcher starts hold the model. One process needs none."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -324,6 +333,7 @@ class Config(Section):
     stages: Annotated[list[StageConfig], Field(min_length=1)] = [StageConfig()]
     """The run's parts, in order. Each is the recipe with some keys changed."""
     rollout: RolloutConfig = RolloutConfig()
+    vllm: VllmConfig = VllmConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -378,6 +388,22 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _can_be_spread(self) -> Self:
+        if self.model.quantization and self.train.backend in ("fsdp2", "zero3"):
+            raise ValueError(f"{self.train.backend} cannot shard 4-bit weights. Set train.backend to ddp")
+        if self.rollout.sampler == "vllm" and self.robot.head:
+            raise ValueError("vLLM samples text, and cannot run an action head. Set rollout.sampler to local")
+        if self.rollout.sampler != "vllm" and self.vllm != VllmConfig():
+            raise ValueError("the section vllm does nothing until rollout.sampler is vllm")
+        if self.env.ray is None and self.env.ray_options:
+            raise ValueError("env.ray_options does nothing until env.ray names a cluster")
+        if self.env.ray and (self.env.name is None or self.env.workers == 0):
+            raise ValueError("env.ray places an environment's workers. Set env.name, and env.workers above 0")
+        if self.rollout.staleness and self.env.deterministic:
+            raise ValueError("with rollout.staleness, timing decides each batch. Set env.deterministic to false")
+        return self
+
+    @model_validator(mode="after")
     def _tools_are_for_questions(self) -> Self:
         if self.tools.use and (self.env.name or self.robot.head):
             raise ValueError("tools are for questions. In an environment, make them its actions")
@@ -386,6 +412,14 @@ class Config(Section):
     @property
     def max_steps(self) -> int:
         return self.tools.max_calls + 1 if self.tools.use else self.env.max_steps
+
+    @property
+    def correction(self) -> tuple[str, float]:
+        """`algorithm.correction` and its cap, with their defaults worked out."""
+        rollout, how = self.rollout, self.algorithm.correction
+        if how == "auto":
+            how = "decoupled" if rollout.staleness else "truncated" if rollout.sampler == "vllm" else "none"
+        return how, self.algorithm.correction_cap or (5.0 if how == "decoupled" else 2.0)
 
     def total_steps(self, tasks: int) -> int:
         return self.train.steps or math.ceil((self.train.epochs or 1) * tasks / self.rollout.prompts_per_step)

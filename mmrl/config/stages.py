@@ -77,6 +77,13 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "specs teaches the form that the reward `format` asks for. Add that to `rewards`."
     if rollout.group_size == 1 and algorithm.success_range != [0, 1]:
         yield "algorithm.success_range looks at a group's rollouts, and rollout.group_size is 1. Raise it."
+    if rollout.staleness and algorithm.is_rl:
+        if algorithm.sampling not in ("fresh", "dynamic", "ada"):
+            yield f"rollout.staleness starts tasks early, and sampling {algorithm.sampling} chooses them step by step."
+        if algorithm.sft == "sasr":
+            yield "sasr's steps of SFT would let waiting episodes grow older than rollout.staleness. Unset one of them."
+    if algorithm.correction_cap and config.correction[0] == "none":
+        yield "algorithm.correction_cap does nothing while no correction is made. Set algorithm.correction."
     if config.robot.head:
         yield from _robot_conflicts(config)
 

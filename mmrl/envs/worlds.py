@@ -47,6 +47,10 @@ class Worlds:
             raise InputError(f"env.actions: there is no action {name}. {suggest(name, offered)}")
         return {name: offered[name] for name in self.config.actions or offered}
 
+    def reclaim(self) -> None:
+        for pool in self.pools.values():
+            pool.reclaim()
+
     def __enter__(self) -> Self:
         return self
 

@@ -5,13 +5,14 @@ from torch.nn import functional
 
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.ranks import ranks
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         if torch.cuda.is_available():
-            return torch.device("cuda")
-        if torch.backends.mps.is_available():
+            return choose_device("cuda")
+        if torch.backends.mps.is_available() and ranks.count == 1:
             if matches_cpu(torch.device("mps")):
                 return torch.device("mps")
             log.warning("The Apple GPU did not reproduce the CPU's results in a short probe. Using the CPU.")
@@ -21,7 +22,8 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"model.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices.")
     if device.type == "mps" and not (torch.backends.mps.is_available() and matches_cpu(device)):
         raise InputError("model.device is mps, but no Apple GPU here matches the CPU. Set model.device=cpu.")
-    return device
+    # With its number, since another thread's current GPU is always the first.
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from mmrl.config.schema import Config, RolloutConfig
@@ -28,7 +28,11 @@ class LanguagePolicy(Policy):
             self._adopt(VALUE_HEAD, self.value_head, VALUE_HEAD)
 
     def sample_with(self, settings: RolloutConfig) -> None:
-        self.head.settings = settings
+        self.rollout = self.head.settings = settings
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.family.language.get_submodule("layers").children())
 
     @property
     def sampling(self) -> str:
@@ -38,7 +42,7 @@ class LanguagePolicy(Policy):
     def cost(self, steps: Sequence[Step]) -> int:
         return self.path.cost(steps)
 
-    def score(self, steps: Sequence[Step], entropies: bool = False) -> Scores:
+    def _score(self, steps: Sequence[Step], entropies: bool) -> Scores:
         actions = [step.action for step in steps]
         tokens = torch.tensor([token for action in actions for token in action.tokens], device=self.device)
         places = torch.tensor([place for action in actions for place in range(len(action.tokens))], device=self.device)

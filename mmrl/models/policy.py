@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from mmrl.config.stages import plan_stages
 from mmrl.errors import RunError
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.encoder import Encoder
+from mmrl.models.holder import Holder
 from mmrl.models.loading import load_model, modules_by_part
 from mmrl.models.memory import Budget
 from mmrl.models.paths import ModelPath
@@ -43,6 +46,9 @@ class Scores(NamedTuple):
         fields = ([None] * len(lengths) if field is None else field.split(lengths) for field in self)
         return [Scores._make(piece) for piece in zip(*fields, strict=True)]
 
+    def to(self, device: torch.device | str) -> "Scores":
+        return Scores._make(None if field is None else field.to(device) for field in self)
+
     def take(self, places: Sequence[int]) -> "Scores":
         if len(places) == len(self.log_probs):
             return self
@@ -59,15 +65,19 @@ class Policy(ABC):
         loaded = load_model(config, self.dtype)
         self.family, self.fingerprint, self._lora = loaded.family, loaded.fingerprint, loaded.lora
         self.model, self._is_quantized = self.family.model.to(self.device), bool(config.model.quantization)
+        self.modules: dict[str, nn.Module] = {"": self.model}  # by the prefix of their weights' names
         self.trained: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
         owners = {name: part for part, name, _ in modules_by_part(self.family)}
+        self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}  # when whole
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
         self.has_critic = any(plan.config.algorithm.advantage == "gae" for plan in plan_stages(config))
         self.vision = Vision(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
         self.encoder = Encoder(self.vision, config)
         self.version = 0  # the training steps behind these weights
+        self.revision = 0  # rises whenever they change, so that a copy can tell that it is behind
+        self.holder, self.rollout = Holder(), config.rollout
         self.path: ModelPath = PlainPath(self.family, self.vision)
         self.batch = Budget("rollout.batch_size", config.rollout.batch_size)
         self.micro_batch = Budget("train.micro_batch_tokens", config.train.micro_batch_tokens)
@@ -90,17 +100,25 @@ class Policy(ABC):
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
         """An action for each context, decided by its seed alone, or greedy without. `limit` is on its tokens."""
 
-    @abstractmethod
     def score(self, steps: Sequence[Step], entropies: bool = False) -> Scores:
         """Every pass that scores actions is this one."""
+        return self.holder.run(partial(self._score, steps, entropies))
+
+    @abstractmethod
+    def _score(self, steps: Sequence[Step], entropies: bool) -> Scores: ...
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """Those of the language model, if `score` runs each exactly once whatever it is given."""
+        return []
 
     @abstractmethod
     def cost(self, steps: Sequence[Step]) -> int:
         """The tokens that `score` runs through the model, at most."""
 
-    @abstractmethod
     def sample_with(self, settings: RolloutConfig) -> None:
         """They hold for scoring too."""
+        self.rollout = settings
 
     @property
     @abstractmethod
@@ -129,8 +147,10 @@ class Policy(ABC):
         self.family.processor.save_pretrained(folder)
 
     def _adopt(self, name: str, module: nn.Module, part: str) -> None:
-        own = dict(module.to(self.device).named_parameters(name))
+        self.modules[name] = module.to(self.device)
+        own = dict(module.named_parameters(name))
         self.trained |= own
+        self.shapes |= {own_name: parameter.shape for own_name, parameter in own.items()}
         self.parts |= dict.fromkeys(own, part)
 
     def log_probs(self, steps: Sequence[Step]) -> Tensor:
@@ -140,30 +160,41 @@ class Policy(ABC):
         for weight in self.trained.values():
             weight.grad = None
 
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained ones, each whole and not copied. If they are sharded, all ranks must go through all of them."""
+        return ((name, self.holder.whole(weight)) for name, weight in self.trained.items())
+
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Set every trained weight. One that is missing or left over is an error, never a default."""
-        expected = {name: parameter.shape for name, parameter in self.trained.items()}
         given = {name: tensor.shape for name, tensor in weights.items()}
-        if unmatched := sorted({name for name, _ in expected.items() ^ given.items()}):
+        if unmatched := sorted({name for name, _ in self.shapes.items() ^ given.items()}):
             raise RunError(f"{len(unmatched)} saved weights do not match the model, such as {unmatched[0]}.")
-        with torch.no_grad():
-            for name, parameter in self.trained.items():
-                parameter.copy_(weights[name])
+        for name, weight in self.trained.items():
+            self.holder.assign(weight, weights[name])
+        self.revision += 1
 
     def snapshot(self) -> dict[str, Tensor]:
-        return {name: parameter.detach().clone() for name, parameter in self.trained.items()}
+        """A copy of this rank's part of the trained weights."""
+        return {name: self.holder.local(weight).clone() for name, weight in self.trained.items()}
 
     @contextmanager
     def using(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
         """Be an earlier policy for a while. Frozen weights are the same in both, so they are not copied."""
-        current = {name: parameter.data for name, parameter in self.trained.items()}
+        self.revision += 1
         try:
-            for name, parameter in self.trained.items():
-                parameter.data = snapshot[name]
-            yield
+            with self.holder.swapped(self.trained, snapshot):
+                yield
         finally:
-            for name, parameter in self.trained.items():
-                parameter.data = current[name]
+            self.revision += 1
+
+    def replica(self, standalone: bool) -> Self:
+        """A copy to sample from. Unless it must be `standalone`, it shares the frozen weights."""
+        frozen = [] if standalone else [weight for weight in self.model.parameters() if not weight.requires_grad]
+        copy = deepcopy(self, {id(own): own for own in [self.vision.cache, self.batch, *frozen]})
+        for layer in (module for block in copy.layers for module in block.modules() if isinstance(module, nn.Linear)):
+            if layer.weight.requires_grad:  # autocast would round it so at every use
+                layer.weight.data = layer.weight.data.to(self.dtype)
+        return copy
 
     def merge_lora(self) -> None:
         """Fold the LoRA layers into the model's own weights. It cannot be trained afterwards."""
@@ -171,7 +202,7 @@ class Policy(ABC):
             dequantize(self.family.language)
         if self._lora is not None:
             self._lora.merge_and_unload(safe_merge=True)
-            self._lora, self.trained = None, {}
+            self._lora, self.trained, self.shapes = None, {}, {}
 
     def _checkpoint_activations(self) -> None:
         self.model.activation_checkpointing_enable({"use_reentrant": False})

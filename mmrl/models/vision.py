@@ -55,7 +55,7 @@ class Vision:
     def pixels(self, media: Media) -> dict[str, Tensor]:
         """The tower's arguments, for passes that run it every time."""
         tensors = self.cache.get(("pixels", media.key), lambda: list(self._load(media).values()))
-        return dict(zip(self._tensor_names, tensors, strict=True))
+        return dict(zip(self._tensor_names or self._load(media), tensors, strict=True))
 
     def features(self, media: Media) -> Tensor:
         """[connectors, tokens, hidden]. Images go through alone, so a cache hit cannot change a number."""

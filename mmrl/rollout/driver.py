@@ -1,15 +1,17 @@
 """Has the policy play groups of episodes, and scores them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from mmrl.models.encoder import Encoder
+from mmrl.ranks import ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
-from mmrl.rollout.player import Play, Player
+from mmrl.rollout.player import Player
+from mmrl.rollout.round import Play
 from mmrl.rollout.sampler import Request, Sampler
 from mmrl.seeds import derive_seed
-from mmrl.types import Action, Episode, Group, Task
+from mmrl.types import Action, Episode, Group, Task, Text
 
 Each = int | Sequence[int]  # one number for all tasks, or one for each
 
@@ -31,6 +33,13 @@ class Driver:
     def damage(self, task: Task) -> str | None:
         return self.damaged.find(task, self.encoder.clips)
 
+    def among_ranks(self, tasks: Sequence[Task], play: Callable[[list[int]], list[Group]]) -> list[Group]:
+        """A group for each task. Each rank is given the places of some to `play`, with the present weights."""
+        self.sampler.refresh()
+        places = ranks.own(range(len(tasks)))
+        shares = ranks.each(lambda: play(places) if places else [], held_by(tasks))
+        return [shares[place % ranks.count][place // ranks.count] for place in range(len(tasks))]
+
     def play(
         self, tasks: Sequence[Task], size: Each, seed: int | None, progress: float | None = None, limit: Each = ()
     ) -> list[Group]:
@@ -38,27 +47,43 @@ class Driver:
 
         Without a seed, the policy acts greedily.
         """
-        groups = self.play_unscored(tasks, size, seed, limit)
+
+        def play(places: list[int]) -> list[Group]:
+            return self.score(self.play_unscored(tasks, size, seed, limit, places), progress)
+
+        return self.among_ranks(tasks, play)
+
+    def score(self, groups: list[Group], progress: float | None = None) -> list[Group]:
         self.scorer.score([episode for group in groups for episode in group.episodes], progress)
         return groups
 
-    def play_unscored(self, tasks: Sequence[Task], size: Each, seed: int | None, limit: Each = ()) -> list[Group]:
+    def play_unscored(
+        self, tasks: Sequence[Task], size: Each, seed: int | None, limit: Each = (), places: Sequence[int] = ()
+    ) -> list[Group]:
+        """On this rank alone. Given `places`, only those tasks."""
         sizes, limits = (
             [value] * len(tasks) if isinstance(value, int) else value
             for value in (size, limit or self.player.max_steps)
         )
-        groups = [Group(task, [Episode(task) for _ in range(n)]) for task, n in zip(tasks, sizes, strict=True)]
-        plays = []
-        for slot, (group, steps) in enumerate(zip(groups, limits, strict=True)):
-            if damage := self.damage(group.task):
-                for episode in group.episodes:
-                    episode.lose(damage)
-            # The slot tells apart two draws of one task in the same step.
-            seeds = (None if seed is None else derive_seed(seed, slot, group.task.id, n) for n in range(sizes[slot]))
-            plays.append([Play(episode, steps, own) for episode, own in zip(group.scored, seeds, strict=False)])
-        self.player.play(plays, self._sample)
-        return groups
+        begun = [self.begin(tasks[n], sizes[n], limits[n], seed, n) for n in places or range(len(tasks))]
+        self.player.play([plays for _, plays in begun], self.act)
+        return [group for group, _ in begun]
 
-    def _sample(self, plays: Sequence[Play]) -> list[Action]:
+    def begin(self, task: Task, size: int, limit: int, seed: int | None, place: int) -> tuple[Group, list[Play]]:
+        """`place` tells apart two draws of one task in the same step."""
+        group = Group(task, [Episode(task) for _ in range(size)])
+        if damage := self.damage(task):
+            for episode in group.episodes:
+                episode.lose(damage)
+        seeds = (None if seed is None else derive_seed(seed, place, task.id, n) for n in range(size))
+        return group, [Play(episode, limit, own) for episode, own in zip(group.scored, seeds, strict=False)]
+
+    def act(self, plays: Sequence[Play]) -> list[Action]:
         seeds = (None if play.seed is None else derive_seed(play.seed, play.turn) for play in plays)
         return self.sampler.sample([Request(p.transcript.context, seed) for p, seed in zip(plays, seeds, strict=True)])
+
+
+def held_by(tasks: Sequence[Task]) -> list[object]:
+    """What every rank has of them, and so need not be sent. Parts compare by identity, which is then kept."""
+    turns = [turn for task in tasks for turn in (*task.turns, *(step.observation for step in task.recording))]
+    return [*tasks, *(part for turn in turns for part in turn.parts if not isinstance(part, Text))]

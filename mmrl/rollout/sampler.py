@@ -1,6 +1,7 @@
-"""Samples actions from the policy, in the trainer's own process."""
+"""What a sampler is, and those that run the policy's own model."""
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,8 +23,19 @@ class Sampler(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[Action]:
         """One action for each request. Neighbours with the same context share its computation."""
 
+    def refresh(self) -> None:
+        """Take up the policy's present weights, version and settings.
 
-class LocalSampler:
+        All ranks call it together, on their main thread, perhaps while another thread is in `sample`.
+        """
+        return
+
+    def close(self) -> None:
+        """Called on each rank alone, however the run ends."""
+        return
+
+
+class LocalSampler(Sampler):
     def __init__(self, policy: Policy, max_new_tokens: int | None = None) -> None:
         self._policy, self._limit = policy, max_new_tokens
 
@@ -43,3 +55,26 @@ class LocalSampler:
         self._policy.batch.spend(len(batch), divisible=len(batch) > 1)
         seeds = [request.seed for request in batch if request.seed is not None]
         return self._policy.act([request.context for request in batch], seeds or None, self._limit)
+
+
+class ReplicaSampler(LocalSampler):
+    """Samples from a copy of a policy that is sharded, or is being updated."""
+
+    def __init__(self, policy: Policy, standalone: bool) -> None:
+        super().__init__(policy.replica(standalone))
+        self._source, self._lock = policy, threading.Lock()
+
+    def sample(self, requests: Sequence[Request]) -> list[Action]:
+        with self._lock:
+            return super().sample(requests)
+
+    def refresh(self) -> None:
+        copy, source = self._policy, self._source
+        if (copy.revision, copy.version, copy.rollout) == (source.revision, source.version, source.rollout):
+            return
+        with self._lock:
+            if copy.revision != source.revision:
+                for name, weight in source.weights():
+                    copy.trained[name].data.copy_(weight)
+            copy.revision, copy.version = source.revision, source.version
+            copy.sample_with(source.rollout)

@@ -16,7 +16,7 @@ from mmrl.errors import InputError
 from mmrl.runs import files
 from mmrl.runs.records import describe_group
 from mmrl.runs.videos import picture
-from mmrl.types import Context, Group
+from mmrl.types import Action, Context, Group
 
 _STEP = re.compile(r"step_(\d+)(\.jsonl)?")
 
@@ -94,7 +94,9 @@ class RunFolder:
         except ValueError as error:
             raise InputError(f"{self.metrics_file} is damaged ({error}). Delete the broken line.") from None
 
-    def record_step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    def record_step(
+        self, metrics: Mapping[str, Any], groups: Sequence[Group], advantages: Mapping[Action, float]
+    ) -> None:
         path = self._at("rollouts", metrics["step"]).with_suffix(".jsonl")
         files.write_text(path, files.json_lines(describe_group(group) for group in groups))
         files.append_line(self.metrics_file, metrics)

@@ -16,11 +16,16 @@ FREE_KEYS = (
     "train.epochs",
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
+    "train.backend",
     "rollout.batch_size",
+    "rollout.sampler",
+    "vllm.",
     "model.device",
     "data.cache_mb",
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "deadline", "start_deadline", "max_growth_mb")),
     "env.batch",
+    "env.ray",
+    "env.ray_options",
     "video.cache_mb",
     "video.deadline",
     "tools.deadline",
@@ -56,8 +61,12 @@ def changed_settings(folder: RunFolder, config: Config) -> list[str]:
     return [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]
 
 
+def _binds(key: str) -> bool:
+    return {key, f"{key.partition('.')[0]}."}.isdisjoint(FREE_KEYS + _LOCATION_KEYS)
+
+
 def _binding(config: Config) -> dict[str, Any]:
-    values = {key: value for key, value in config.flat().items() if key not in FREE_KEYS + _LOCATION_KEYS}
+    values = {key: value for key, value in config.flat().items() if _binds(key)}
     for key, value in values.items():  # code and demonstrations are compared by fingerprint too
         values[key] = json.loads(_CODE_FOLDER.sub('"', json.dumps(value)))
     values |= {key: Path(values[key]).name for key in ("data.demonstrations", "robot.statistics")}

@@ -1,4 +1,4 @@
-"""Divides a step's samples among updates, and each update among forward passes."""
+"""Divides a step's samples among updates, and each update among the ranks and their forward passes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,6 +14,20 @@ def minibatches(groups: Sequence[Sequence[Sample]], count: int, seed: int) -> li
     return [[sample for index in share for sample in groups[index]] for share in shares]
 
 
+def shares(samples: Sequence[Sample], cost: Callable[[Sequence[Step]], int], count: int) -> list[list[Sample]]:
+    """For so many ranks, about equal in cost. Samples that share a prompt stay together."""
+    if count == 1:
+        return [list(samples)]
+    dealt: list[list[Sample]] = [[] for _ in range(count)]
+    loads = [0] * count
+    priced = [(cost([sample.step for sample in group]), group) for group in _by_prompt(samples)]
+    for price, group in sorted(priced, key=lambda pair: -pair[0]):
+        rank = loads.index(min(loads))
+        dealt[rank] += group
+        loads[rank] += price
+    return dealt
+
+
 def micro_batches(
     samples: Sequence[Sample], cost: Callable[[Sequence[Step]], int], budget: int
 ) -> Iterator[list[Sample]]:
@@ -26,11 +40,8 @@ def micro_batches(
     def fits(candidates: Sequence[Sample]) -> bool:
         return cost([sample.step for sample in candidates]) <= budget
 
-    by_context: dict[Context, list[Sample]] = {}
-    for sample in samples:
-        by_context.setdefault(sample.step.context.lineage[0], []).append(sample)
     batch: list[Sample] = []
-    for group in by_context.values():
+    for group in _by_prompt(samples):
         for piece in [group] if fits(group) else inseparable(group):
             if batch and not fits(batch + piece):
                 yield batch
@@ -49,3 +60,10 @@ def inseparable(samples: Sequence[Sample]) -> list[list[Sample]]:
         else:
             pieces.append([sample])
     return pieces
+
+
+def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
+    by_context: dict[Context, list[Sample]] = {}
+    for sample in samples:
+        by_context.setdefault(sample.step.context.lineage[0], []).append(sample)
+    return list(by_context.values())

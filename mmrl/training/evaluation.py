@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +17,7 @@ from mmrl.log import duration, log
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
+from mmrl.ranks import ranks
 from mmrl.rewards.baseline import best_blind_response
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.blind import blind_script, describe_script, script_of
@@ -23,7 +25,7 @@ from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
-from mmrl.rollout.sampler import LocalSampler
+from mmrl.rollout.samplers import open_sampler
 from mmrl.runs import files
 from mmrl.runs.records import describe_episode, describe_task, saved_script
 from mmrl.runs.videos import save_video
@@ -42,10 +44,11 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
     k = config.eval.pass_k
     play, seed = partial(_play, driver, config), derive_seed(config.run.seed, "eval")
     if config.eval.votes > 1:
-        greedy = by_agreement(tasks, partial(play, size=config.eval.votes, seed=seed), driver)
+        answer = partial(by_agreement, play=partial(play, size=config.eval.votes, seed=seed), driver=driver)
     else:
-        greedy = play(tasks, size=1, seed=None)
-    sampled = play(tasks, size=k, seed=seed) if k else []
+        answer = partial(play, size=1, seed=None)
+    greedy = driver.among_ranks(tasks, lambda places: answer([tasks[place] for place in places]))
+    sampled = driver.among_ranks(tasks, lambda places: play([tasks[n] for n in places], k, seed)) if k else []
 
     episodes = [episode for group in greedy for episode in group.scored]
     by_source = scores_by_source(episodes)
@@ -64,6 +67,11 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
         "lost": len(tasks) - len(episodes),
         "pass_at_k": _pass_rates(sampled, k),
     }
+    ranks.first(lambda: _save(out, result, greedy, sampled, config))
+    return result
+
+
+def _save(out: Path, result: dict[str, Any], greedy: Sequence[Group], sampled: Sequence[Group], config: Config) -> None:
     predictions = [
         {
             **describe_task(group.task),
@@ -81,7 +89,6 @@ def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -
                 predictions[index]["video"] = video
         files.write_json(draft / "result.json", result)
         files.write_text(draft / PREDICTIONS, files.json_lines(predictions))
-    return result
 
 
 @explaining_out_of_memory()
@@ -96,8 +103,9 @@ def evaluate_alone(
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")
-        driver = Driver(player, LocalSampler(policy), scorer, DamagedImages(config.data.max_damaged * len(tasks)))
-        result = evaluate(driver, usable.tasks, config, out)
+        with closing(open_sampler(policy, config, out.with_name(".sampler"))) as sampler:
+            driver = Driver(player, sampler, scorer, DamagedImages(config.data.max_damaged * len(tasks)))
+            result = evaluate(driver, usable.tasks, config, out)
         return {**result, "baseline": blind_baseline(player, scorer, usable.tasks, out)}
 
 
@@ -149,8 +157,7 @@ def _play(driver: Driver, config: Config, tasks: Sequence[Task], size: int, seed
             left = (now - started) / len(groups) * (len(tasks) - len(groups))
             log.info(f"  {len(groups)}/{len(tasks)} tasks, {duration(left)} left")
             reported = now
-    driver.scorer.score([episode for group in groups for episode in group.episodes])
-    return groups
+    return driver.score(groups)
 
 
 def _estimate(scores: Sequence[float]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Turns a batch into updates of the policy."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -13,10 +13,14 @@ from mmrl.algorithms.batch import Batch, LossTerm, Sample
 from mmrl.algorithms.losses import LossInputs
 from mmrl.config.schema import Config
 from mmrl.errors import RunError
-from mmrl.models.policy import Policy, Scores
+from mmrl.models.policy import VALUE_HEAD, Policy, Scores
+from mmrl.ranks import ranks
 from mmrl.seeds import derive_seed
-from mmrl.training.batching import inseparable, micro_batches, minibatches
+from mmrl.training.backends.base import Backend
+from mmrl.training.batching import inseparable, micro_batches, minibatches, shares
 from mmrl.training.optimizer import Optimizer, rate_factor
+
+_Arguments = Mapping[LossTerm, Mapping[str, float]]
 
 
 @dataclass
@@ -28,6 +32,7 @@ class UpdateStats:
     grad_norms: list[float] = field(default_factory=list)  # one an update
     trained_tokens: int = 0
     sampler_gaps: list[float] = field(default_factory=list)  # |sampler's log-prob - trainer's|, one a token
+    staleness: list[int] = field(default_factory=list)  # the steps since it was sampled, one a rollout's action
 
     @property
     def skipped_updates(self) -> int:
@@ -48,35 +53,50 @@ class _Before:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: Config, steps: int) -> None:
+    """Every rank holds the whole batch, and makes the passes of its share."""
+
+    def __init__(self, policy: Policy, config: Config, steps: int, backend: Backend | None = None) -> None:
         """For one stage of so many steps. The policy as it is now becomes the reference."""
-        self.policy, self.optimizer = policy, Optimizer(policy, config.train)
+        self.policy, self.backend = policy, backend or Backend(policy)
+        self.optimizer = Optimizer(self.backend, config.train)
         self.reference = policy.snapshot() if config.algorithm.needs_reference else {}
         self._config, self._seed, self._steps = config.train, config.run.seed, steps
+        self._staleness = config.rollout.staleness
 
     def update(self, batch: Batch, step: int = 1) -> UpdateStats:
         """`step` counts from the start of the stage."""
+        ranks.agree(_outline(batch), "The ranks hold different batches. Draw random numbers from `supplies.random()`.")
         config, factor = self._config, rate_factor(self._config, step, self._steps)
         stats, before = UpdateStats(config.learning_rate * factor), self._look_ahead(batch)
-        only_critic = all("values" in term.needs for term in batch.terms)
+        stats.staleness = [self._age(sample) for sample in batch.samples if sample.kind == "rollout"]
+        parts = [VALUE_HEAD] if all("values" in term.needs for term in batch.terms) else None
         for epoch in range(config.update_epochs):
             seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
             for samples in minibatches(batch.groups, config.minibatches, seed):
-                stats.add(self.policy.micro_batch.fit(partial(self._backward, batch.terms, samples, before)))
-                stats.grad_norms.append(self.optimizer.step(factor, only_critic))
+                arguments = {term: self._calibrate(term, samples, before) for term in batch.terms}
+                for share in self.backend.passes(partial(self._backward, arguments, samples, before)):
+                    stats.add(share)
+                stats.grad_norms.append(self.optimizer.step(factor, parts))
         self.policy.version += 1
         return stats
 
     def score(self, samples: Sequence[Sample], entropies: bool = False) -> dict[Sample, Scores]:
-        return self.policy.micro_batch.fit(partial(self._score, samples, entropies))
+        if not samples:
+            return {}
+        scores: dict[Sample, Scores] = {}
+        for numbers, found in self.backend.passes(partial(self._score, samples, entropies)):
+            if found is not None:
+                own = [samples[number] for number in numbers]
+                scores.update(zip(own, found.to(self.policy.device).split([s.length for s in own]), strict=True))
+        return {sample: scores[sample] for sample in samples}
 
     @torch.no_grad()
-    def _score(self, samples: Sequence[Sample], entropies: bool) -> dict[Sample, Scores]:
-        scores: dict[Sample, Scores] = {}
-        for micro in self._micro_batches(samples):
-            found = self.policy.score([sample.step for sample in micro], entropies)
-            scores.update(zip(micro, found.split([sample.length for sample in micro]), strict=True))
-        return scores
+    def _score(self, samples: Sequence[Sample], entropies: bool) -> tuple[list[int], Scores | None]:
+        """Which of the samples this rank scored, and their scores."""
+        numbers = {sample: number for number, sample in enumerate(samples)}
+        passes = [(micro, found) for micro, found in self._passes(samples, samples[0], entropies) if micro]
+        joined = Scores.join([found for _, found in passes]).to("cpu") if passes else None
+        return [numbers[sample] for micro, _ in passes for sample in micro], joined
 
     def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, Scores]:
         with self.policy.using(self.reference):
@@ -91,33 +111,42 @@ class Learner:
         anchored = _moved([term for term in batch.terms if "reference" in term.needs], batch.samples)
         return _Before(self.score(old, selecting), self.score_as_reference(anchored) if anchored else {})
 
-    def _backward(self, terms: Sequence[LossTerm], samples: Sequence[Sample], before: _Before) -> UpdateStats:
+    def _backward(self, terms: _Arguments, samples: Sequence[Sample], before: _Before) -> UpdateStats:
         """Accumulate the gradient of one update, from nothing. It does not depend on how the samples are split."""
-        self.policy.clear_gradients()
+        self.backend.clear()
         weights = {term: _token_weights(term, samples, before) for term in terms}
-        arguments = {term: self._calibrate(term, samples, before) for term in terms}
         stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
         wants_entropies = any("entropies" in term.needs for term in terms)
-        for micro in self._micro_batches(_moved(terms, samples)):
-            found = self.policy.score([sample.step for sample in micro], wants_entropies)
+        for micro, found in self._passes(_moved(terms, samples), samples[0], wants_entropies):
             losses = {}
-            for term in terms:
+            for term, arguments in terms.items():
                 if own := _moved([term], micro):
                     inputs = self._inputs(own, found.take(_places(micro, own)), before)
                     by_token = torch.cat([weights[term][sample] for sample in own]).to(inputs.log_probs)
-                    losses[term] = (term.token_loss(inputs, **arguments[term]) * by_token).sum()
-            total = torch.stack([term.weight * loss for term, loss in losses.items()]).sum()
-            if total.requires_grad:  # rows without an image reach no weight of a model whose language is frozen
-                total.backward()
+                    losses[term] = (term.token_loss(inputs, **arguments) * by_token).sum()
+            total = sum((term.weight * loss for term, loss in losses.items()), found.log_probs.new_zeros(()))
+            self.backend.backward(total, found)
 
             for term, loss in losses.items():
                 stats.losses[term.name] += loss.item()
-            stats.trained_tokens += len(found.log_probs)
-            if fresh := [s for s in micro if s.kind == "rollout" and not self._is_stale(s)]:
+            stats.trained_tokens += sum(sample.length for sample in micro)
+            if fresh := [s for s in micro if s.kind == "rollout" and self._age(s) <= 0]:
                 old = self._old_log_probs(fresh, found.take(_places(micro, fresh)), before)
-                sampled = old.new_tensor([value for sample in fresh for value in sample.step.log_probs])
-                stats.sampler_gaps += (sampled - old).abs().tolist()
+                stats.sampler_gaps += (_as_sampled(fresh, old) - old).abs().tolist()
         return stats
+
+    def _passes(
+        self, samples: Sequence[Sample], spare: Sample, entropies: bool
+    ) -> Iterator[tuple[list[Sample], Scores]]:
+        """This rank's. Where all must make equally many, it fills up with passes of `spare`, and lists no sample."""
+        policy, budget = self.policy, self.policy.micro_batch
+        micros = list(micro_batches(shares(samples, policy.cost, ranks.count)[ranks.number], policy.cost, budget.size))
+        if self.backend.in_step:
+            micros += [[]] * (max(1, *ranks.gather(len(micros))) - len(micros))
+        for micro in micros:
+            steps = [sample.step for sample in micro or [spare]]
+            budget.spend(policy.cost(steps), len(inseparable(micro)) > 1)
+            yield micro, policy.score(steps, entropies)
 
     def _calibrate(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> Mapping[str, float]:
         if term.calibration is None or not (own := _moved([term], samples)):
@@ -134,6 +163,7 @@ class Learner:
         return LossInputs(
             log_probs=found.log_probs,
             old_log_probs=self._old_log_probs(samples, found, before),
+            sampler_log_probs=_as_sampled(samples, found.log_probs),
             advantages=by_token(sample.advantage for sample in samples),
             lengths=lengths,
             moves=torch.tensor([sample.step.parts[0] for sample in samples], device=self.policy.device),
@@ -155,16 +185,24 @@ class Learner:
         return torch.cat(pieces)
 
     def _is_stale(self, sample: Sample) -> bool:
-        return not sample.step.action.written and sample.step.action.version < self.policy.version
+        """Older than any rollout may be, as replayed samples are."""
+        return self._age(sample) > self._staleness
 
-    def _micro_batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-        policy = self.policy
-        for micro in micro_batches(samples, policy.cost, policy.micro_batch.size):
-            policy.micro_batch.spend(policy.cost([sample.step for sample in micro]), len(inseparable(micro)) > 1)
-            yield micro
+    def _age(self, sample: Sample) -> int:
+        return 0 if sample.step.action.written else self.policy.version - sample.step.action.version
 
 
-def _moved(terms: Sequence[LossTerm], samples: Sequence[Sample]) -> list[Sample]:
+def _outline(batch: Batch) -> int:
+    """The same in any process, as it hashes only numbers."""
+    return hash(tuple((s.step.action.tokens, s.length, s.advantage, s.weight) for s in batch.samples))
+
+
+def _as_sampled(samples: Sequence[Sample], like: Tensor) -> Tensor:
+    """The sampler's log-probs. A demonstration has none, and gets zeros."""
+    return like.new_tensor([value for sample in samples for value in sample.step.log_probs or [0.0] * sample.length])
+
+
+def _moved(terms: Iterable[LossTerm], samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if any(term.can_move(sample) for term in terms)]
 
 

@@ -12,5 +12,5 @@ def run_loop(run: Progress, schedule: Schedule) -> None:
         with run.changing_weights():
             stats = stage.update(batch)
             stage.observe(batch, stats)
-            run.record(step, stage, groups, stats)
+            run.record(step, stage, groups, batch, stats)
         run.save_and_evaluate()  # when either is due

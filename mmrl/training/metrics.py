@@ -44,6 +44,9 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "learning_rate": stats.learning_rate,
         "trained_tokens": stats.trained_tokens,
         "sampler_gap": _mean(stats.sampler_gaps),
+        **(
+            {"staleness": fmean(stats.staleness), "max_staleness": max(stats.staleness)} if any(stats.staleness) else {}
+        ),
     }
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
 

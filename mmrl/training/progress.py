@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from mmrl.algorithms.batch import Batch
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError, Interrupted, RunError
 from mmrl.log import log
 from mmrl.models.device import device_memory
 from mmrl.models.policy import Policy
-from mmrl.runs.checkpoints import Checkpoint
+from mmrl.ranks import ranks
 from mmrl.runs.folder import RunFolder
 from mmrl.training.health import diagnose
 from mmrl.training.learner import UpdateStats
@@ -33,7 +34,7 @@ class Progress:
     ) -> None:
         self._folder, self._config, self._total_steps = folder, config, total_steps
         self._policy, self._evaluate = policy, evaluate
-        self._checkpoint: Checkpoint | None = None  # of the latest step, taken before the next one samples
+        self._unsaved: tuple[Stage, dict[str, Any]] | None = None  # the latest step's, before the next one samples
         self._stage_ends = {plan.first_step - 1 for plan in plan_stages(config)}
         self._history = folder.metrics()
         self._signals = StopSignals()
@@ -48,8 +49,9 @@ class Progress:
             try:
                 yield
             except (Interrupted, InputError, RunError) as stop:
-                if self._between_steps:
-                    self._save()
+                if self._between_steps and ranks.all_raised(stop):
+                    with suppress(Interrupted), self._signals.deferred():
+                        self._save()
                     remedy = " The same command resumes the run." if isinstance(stop, Interrupted) else ""
                     log.info(f"Stopped after step {self._policy.version}, which is saved.{remedy}")
                 raise
@@ -57,6 +59,7 @@ class Progress:
     def remaining_steps(self) -> Iterator[int]:
         self.save_and_evaluate()  # the untrained model, or an evaluation that a stop cut short
         for step in range(self._policy.version + 1, self._total_steps + 1):
+            ranks.each(lambda: None)  # a chance to stop
             self._started = time.perf_counter()
             yield step
 
@@ -67,8 +70,8 @@ class Progress:
             yield
             self._between_steps = True
 
-    def record(self, step: int, stage: Stage, groups: Sequence[Group], stats: UpdateStats) -> None:
-        self._checkpoint = stage.checkpoint()
+    def record(self, step: int, stage: Stage, groups: Sequence[Group], batch: Batch, stats: UpdateStats) -> None:
+        self._unsaved = stage, stage.state()
         metrics = {
             "step": step,
             "stage": stage.plan.number,
@@ -77,7 +80,8 @@ class Progress:
             **device_memory(self._policy.device),
             "seconds": time.perf_counter() - self._started,
         }
-        self._folder.record_step(metrics, groups)
+        advantages = {sample.step.action: sample.advantage for sample in batch.samples if sample.kind == "rollout"}
+        ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))
         self._history.append(metrics)
         log.info(progress_line(self._history, self._total_steps))
         for kind, warning in diagnose(self._history, stage.played, self._config.rollout, self._total_steps).items():
@@ -94,14 +98,16 @@ class Progress:
             return
         with self._signals.deferred():
             self._save()
-        if self._evaluate and evaluating and not self._folder.eval_dir(step).exists():
+        if self._evaluate and evaluating and not ranks.first(self._folder.eval_dir(step).exists):
             self._policy.sample_with(self._config.rollout)  # not the stage's, so that evaluations compare
             log.info(f"Evaluating after step {step}." if step else "Evaluating before training.")
             log.info(f"Score: {self._evaluate(self._folder.eval_dir(step))['score']:.3f}")
-        self._folder.prune(self._config.checkpoint.keep)
+        ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
 
     def _save(self) -> None:
         path = self._folder.checkpoint_dir(self._policy.version)
-        if self._checkpoint and not path.exists():
-            self._checkpoint.save(path)
-        self._checkpoint = None  # or it would keep a finished stage's optimiser in memory
+        if self._unsaved and not ranks.first(path.exists):
+            stage, state = self._unsaved
+            checkpoint = stage.checkpoint(state)
+            ranks.first(lambda: checkpoint.save(path))
+        self._unsaved = None

@@ -1,9 +1,10 @@
 """The stages of a run. Each pairs sources of groups with an objective, and has an optimiser of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mmrl.algorithms.batch import Batch, Sample
 from mmrl.algorithms.objective import Objective
@@ -14,9 +15,11 @@ from mmrl.data.order import Mixture
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.models.policy import Policy
+from mmrl.ranks import ranks
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.driver import Driver
 from mmrl.runs.checkpoints import Checkpoint
+from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner, UpdateStats
 from mmrl.training.sources import build_sources
 from mmrl.training.sources.base import Supplies
@@ -51,20 +54,27 @@ class Stage:
         for source in self._sources:
             source.observe(batch, stats)
 
-    def checkpoint(self) -> Checkpoint:
-        """Its tensors are not copied, so it holds only until this stage's or a later one's next update."""
-        orders = {name: order.state() for name, order in self._supplies.orders.items()}
-        state = {"orders": orders, "sources": [source.remembered() for source in self._sources]}
-        return Checkpoint(self._learner.policy.trained, self._learner.optimizer.state(), self._learner.reference, state)
+    def state(self) -> dict[str, Any]:
+        """What it remembers. Later steps leave this alone."""
+        return {**self._supplies.state(), "sources": [source.remembered() for source in self._sources]}
+
+    def checkpoint(self, state: Mapping[str, Any]) -> Checkpoint:
+        """All ranks gather it, and only the first keeps its tensors."""
+        learner, reference = self._learner, {}
+        if learner.reference:
+            with learner.policy.using(learner.reference):
+                reference = _on_first_rank(learner.policy.weights())
+        weights, optimizer = _on_first_rank(learner.policy.weights()), _on_first_rank(learner.backend.state())
+        return Checkpoint(weights, optimizer, reference, state)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         learner, state = self._learner, checkpoint.state
+        if learner.reference:
+            learner.policy.load_weights(checkpoint.reference)
+            learner.reference = learner.policy.snapshot()
         learner.policy.load_weights(checkpoint.weights)
-        learner.optimizer.load_state(checkpoint.optimizer)
-        for name, weight in learner.reference.items():
-            weight.copy_(checkpoint.reference[name])
-        for name, order in self._supplies.orders.items():
-            order.load(state["orders"][name])
+        learner.backend.load_state(checkpoint.optimizer)
+        self._supplies.load(state)
         for source, memory in zip(self._sources, state["sources"], strict=True):
             source.memory = memory
 
@@ -73,10 +83,14 @@ class Stage:
         return torch.stack(values).tolist()
 
 
+def _on_first_rank(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if ranks.is_first}
+
+
 class Schedule:
-    def __init__(self, config: Config, splits: Splits, policy: Policy, driver: Driver, total_steps: int) -> None:
+    def __init__(self, config: Config, splits: Splits, backend: Backend, driver: Driver, total_steps: int) -> None:
         self._plans, self._splits, self._total_steps = plan_stages(config), splits, total_steps
-        self._policy, self._driver = policy, driver
+        self._backend, self._policy, self._driver = backend, backend.policy, driver
         self._demonstrator = Demonstrator(driver.player, driver.scorer, config, [*splits.train, *splits.imitated])
         self._stage: Stage | None = None
 
@@ -99,8 +113,10 @@ class Schedule:
             }
         seed = (plan.config.run.seed, *([plan.number] if plan.number > 1 else []))
         orders = {name: Mixture(own, *seed, *([] if name == "tasks" else [name])) for name, own in pools.items()}
-        learner = Learner(self._policy, plan.config, plan.steps or self._total_steps - plan.first_step + 1)
-        return Supplies(plan.config, tasks, shown, orders, self._driver, self._demonstrator, learner, self._total_steps)
+        steps = plan.steps or self._total_steps - plan.first_step + 1
+        learner = Learner(self._policy, plan.config, steps, self._backend)
+        ends = self._total_steps, min(self._total_steps, plan.first_step + steps - 1)
+        return Supplies(plan.config, tasks, shown, orders, self._driver, self._demonstrator, learner, *ends)
 
 
 def _describe(config: Config, policy: Policy) -> str:

@@ -1,4 +1,7 @@
-"""Ctrl-C and SIGTERM stop a run at once, except while its weights or files are half changed."""
+"""Ctrl-C and SIGTERM stop a run at once, except while its weights or files are half changed.
+
+One of several ranks also waits until it works alone, since the others could be waiting for it in an exchange.
+"""
 
 import signal
 import threading
@@ -7,6 +10,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from mmrl.errors import Interrupted
+from mmrl.ranks import ranks
 
 
 class StopSignals:
@@ -19,9 +23,11 @@ class StopSignals:
         on_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
         numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
         previous = {number: signal.signal(number, self._handle) for number in numbers}
+        ranks.on_parting = self._stop_if_allowed
         try:
             yield
         finally:
+            ranks.on_parting = lambda: None
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -42,5 +48,5 @@ class StopSignals:
             self._stop_if_allowed()
 
     def _stop_if_allowed(self) -> None:
-        if self._received is not None and not self._deferring:
+        if self._received is not None and not self._deferring and ranks.are_apart:
             raise Interrupted(self._received)

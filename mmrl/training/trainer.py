@@ -1,7 +1,9 @@
 """Assembles a run from its settings, and trains it from wherever it stands."""
 
+import math
 import platform
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
@@ -9,7 +11,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from mmrl.config.schema import Config
+from mmrl.config.schema import Config, EnvConfig
 from mmrl.data.loading import Splits
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
@@ -20,20 +22,22 @@ from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
+from mmrl.ranks import ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
-from mmrl.rollout.sampler import LocalSampler
+from mmrl.rollout.samplers import open_sampler
 from mmrl.runs import files, identity
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.prompting import Prompting
+from mmrl.training.backends import check_backend, open_backend, will_shard
 from mmrl.training.evaluation import blind_baseline, evaluate, paired_gain
 from mmrl.training.loop import run_loop
 from mmrl.training.preflight.demonstrations import check_stages
-from mmrl.training.preflight.rehearsal import rehearse
+from mmrl.training.preflight.rehearsal import Rehearsal
 from mmrl.training.preflight.screening import Screening, screen
 from mmrl.training.progress import Progress
 from mmrl.training.schedule import Schedule
@@ -46,71 +50,109 @@ _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft
 def train(
     folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Returns the summary. The caller holds the folder's lock, and has compared settings and data."""
-    with Worlds(config.env) as worlds:
-        return _train(folder, config, splits, scorer, fingerprints, worlds)
+    """Returns the summary. The first rank holds the folder's lock, and all have compared settings and data."""
+    check_backend(config)
+    ranks.join(config.model.device)
+    ranks.agree(dict(fingerprints), "The ranks read different rows or code. Give every node the same files.")
+    with ExitStack() as held:
+        worlds = held.enter_context(Worlds(_own_instances(config.env)))
+        config, splits, usable, shown = _screen(folder, config, splits, scorer, worlds)
+        policy, total_steps = _load(folder, config, usable), config.total_steps(len(splits.train))
+        start = ranks.first(lambda: max(folder.checkpoint_steps(), default=0))
+        if start > total_steps:
+            raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
+        _describe(policy, config, splits, total_steps)
+        if not start:
+            policy.calibrate(shown.seen or usable.seen)
+
+        rehearsal = Rehearsal(policy, usable.longest, config) if start < total_steps else None
+        sampler = held.enter_context(
+            closing(open_sampler(policy, config, folder.path / ".sampler", will_shard(config)))
+        )
+        backend = open_backend(policy, config)
+        if rehearsal:
+            rehearsal.run(backend)
+        policy.vision.forget()  # so that the first step does the work of any other
+
+        damaged = DamagedImages(config.data.max_damaged * (len(splits.train) + len(splits.eval)))
+        driver = Driver(Player(policy.encoder, worlds, config), sampler, scorer, damaged)
+        if config.rollout.staleness:
+            a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
+            held.enter_context(driver.player.in_background(a_step))
+        schedule = Schedule(config, splits, backend, driver, total_steps)
+        if start:
+            log.info(f"Resuming {folder.path} after step {start}.")
+            schedule.current(start).restore(Checkpoint.read(folder.checkpoint_dir(start)))
+            policy.version = start
+
+        def begin() -> None:
+            _claim(folder, config, policy, _prompting(config, splits, usable, worlds), fingerprints)
+            folder.rewind(start)
+            folder.save_pictures({"played": usable.seen, "demonstrated": shown.seen})
+
+        ranks.first(begin)
+        evaluator = partial(evaluate, driver, splits.eval, config) if splits.eval else None
+        run = Progress(folder, config, policy, total_steps, evaluator)
+        with run.saving_on_stop():
+            run_loop(run, schedule)
+        return ranks.first(lambda: _summarise(folder, driver, splits.eval, policy))
 
 
-def _train(
-    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, fingerprints: Mapping[str, str], worlds: Worlds
-) -> dict[str, Any]:
-    if not folder.has_trained():
-        files.remove(folder.demonstrations_file)  # the settings may have changed
-    config, splits = settle(config, splits, worlds, folder.demonstrations_file)
-    # With no weights, so that a wrong row is reported before any download.
+def _own_instances(env: EnvConfig) -> EnvConfig:
+    if 0 < len(env.instances) < ranks.count:
+        raise InputError(f"Each of the {ranks.count} ranks needs one of env.instances, which has {len(env.instances)}.")
+    own = ranks.own(env.instances)
+    return (
+        env.model_copy(update={"instances": own, "workers": env.workers and min(env.workers, len(own))}) if own else env
+    )
+
+
+def _screen(
+    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, worlds: Worlds
+) -> tuple[Config, Splits, Screening, Screening]:
+    """With no weights, so that a wrong row is reported before any download."""
+
+    def settle_first() -> tuple[Config, Splits]:
+        if not folder.has_trained():
+            files.remove(folder.demonstrations_file)  # the settings may have changed
+        return settle(config, splits, worlds, folder.demonstrations_file)
+
+    config, splits = ranks.first(settle_first, [*splits.train, *splits.eval, *splits.imitated])
     player = Player(Encoder.without_weights(config), worlds, config)
     usable = screen(splits.train, scorer, player, config)
     held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
     shown = screen(splits.imitated, None, player, config) if splits.imitated else Screening()
     splits = replace(splits, train=usable.tasks, eval=held_out, imitated=shown.tasks)
+    kept = [task.id for task in (*splits.train, *splits.eval, *splits.imitated)]
+    ranks.agree(kept, "The ranks could use different rows. Run `mmrl check` on each node to see which fail there.")
     for problem in check_stages(config, splits, scorer, player):
         log.warning(problem.message)
+    return config, splits, usable, shown
 
+
+def _load(folder: RunFolder, config: Config, usable: Screening) -> Policy:
     log.info(f"Loading {config.model.name}.")
     policy = build_policy(config)
+    ranks.agree(policy.fingerprint, "The ranks loaded different weights. Give every node the same model.")
     if folder.has_trained():
         identity.refuse(folder, identity.changed_content(folder, {identity.MODEL: policy.fingerprint}))
-    total_steps = config.total_steps(len(usable.tasks))
-    start = max(folder.checkpoint_steps(), default=0)
-    if start > total_steps:
-        raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
-
     choose_path(policy, config.train.shared_context, usable.probe)
-    _describe(policy, len(usable.tasks), len(held_out), total_steps)
-    if start < total_steps:
-        rehearse(policy, usable.longest, config)
-    policy.vision.forget()  # so that the first step does the work of any other
-    if not start:
-        policy.calibrate(shown.seen or usable.seen)
-
-    damaged = DamagedImages(config.data.max_damaged * (len(splits.train) + len(held_out)))
-    driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer, damaged)
-    schedule = Schedule(config, splits, policy, driver, total_steps)
-    if start:
-        log.info(f"Resuming {folder.path} after step {start}.")
-        schedule.current(start).restore(Checkpoint.read(folder.checkpoint_dir(start)))
-        policy.version = start
-    seen = (turn for context in usable.extremes for turn in context.turns if isinstance(turn, Observation))
-    on_screens = latest_screenshot(list(seen)) is not None
-    _claim(
-        folder, config, policy, Prompting.of(config, splits.train, worlds.actions if on_screens else None), fingerprints
-    )
-    folder.rewind(start)
-    folder.save_pictures({"played": usable.seen, "demonstrated": shown.seen})
-
-    evaluator = partial(evaluate, driver, held_out, config) if held_out else None
-    run = Progress(folder, config, policy, total_steps, evaluator)
-    with run.saving_on_stop():
-        run_loop(run, schedule)
-    return _summarise(folder, driver, held_out, policy)
+    policy.share_context(all(ranks.gather(policy.shares_context)))
+    return policy
 
 
-def _describe(policy: Policy, tasks: int, held_out: int, total_steps: int) -> None:
+def _prompting(config: Config, splits: Splits, usable: Screening, worlds: Worlds) -> Prompting:
+    seen = [turn for context in usable.extremes for turn in context.turns if isinstance(turn, Observation)]
+    return Prompting.of(config, splits.train, worlds.actions if latest_screenshot(seen) else None)
+
+
+def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int) -> None:
     path = "shared-context" if policy.shares_context else "plain"
+    where = policy.device.type + (f", as {ranks.count} ranks under {config.train.backend}," if ranks.count > 1 else "")
     log.info(
-        f"Training {_trained_parameters(policy):,} weights on {policy.device} in {_dtype_name(policy)}, "
-        f"on the {path} path, for {total_steps} steps.\n"
-        f"{tasks} training tasks, {held_out} held out; at most {policy.family.max_pixels} pixels an image."
+        f"Training {_trained_parameters(policy):,} weights on {where} in {_dtype_name(policy)}, "
+        f"on the {path} path, for {total_steps} steps.\n{len(splits.train)} training tasks, "
+        f"{len(splits.eval)} held out; at most {policy.family.max_pixels} pixels an image."
     )
 
 
@@ -120,7 +162,8 @@ def _claim(
     """Write the run's settings. Until it has trained a step, they may still change."""
     manifest = {
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
-        "device": str(policy.device),
+        "device": policy.device.type,
+        "ranks": ranks.count,
         "dtype": _dtype_name(policy),
         "shared_context": policy.shares_context,
         "trained_parameters": _trained_parameters(policy),
@@ -129,7 +172,7 @@ def _claim(
     }
     if folder.has_trained():
         recorded = folder.manifest()
-        if moved := [key for key in ("versions", "device", "dtype") if recorded[key] != manifest[key]]:
+        if moved := [key for key in ("versions", "device", "ranks", "dtype") if recorded.get(key) != manifest[key]]:
             log.warning(f"Resuming with other {' and '.join(moved)}, so results will differ in their rounding.")
     else:
         files.remove(folder.eval_dir(0))
@@ -167,7 +210,7 @@ def _summarise(folder: RunFolder, driver: Driver, held_out: list[Task], policy: 
 
 
 def _trained_parameters(policy: Policy) -> int:
-    return sum(parameter.numel() for parameter in policy.trained.values())
+    return sum(shape.numel() for shape in policy.shapes.values())
 
 
 def _dtype_name(policy: Policy) -> str:

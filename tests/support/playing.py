@@ -8,7 +8,8 @@ from mmrl.config.recipes import config_from
 from mmrl.envs.tools.definition import load_tools
 from mmrl.envs.worlds import Worlds
 from mmrl.models.encoder import Encoder
-from mmrl.rollout.player import Play, Player
+from mmrl.rollout.player import Player
+from mmrl.rollout.round import Play
 from mmrl.types import Episode, Observation, Task, Text
 
 ROOT = Path(__file__).parents[2]

@@ -73,8 +73,8 @@ def test_its_gradient_is_the_same_however_the_batch_is_split(train, monkeypatch,
     """Over two updates, so that ratios leave 1. Plain SGD applies them, since Adam magnifies rounding."""
     gradients = []
 
-    def descend(optimizer, factor, only_critic=False):
-        weights = list(optimizer._parameters.values())
+    def descend(optimizer, factor, only=None):
+        weights = list(optimizer._backend.policy.trained.values())
         grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
         gradients.append(torch.cat([grad.flatten() for grad in grads]))
         for weight, grad in zip(weights, grads, strict=True):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmrl.config.robot import RobotConfig
-from mmrl.config.schema import Config, RolloutConfig
+from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, Scores
 from mmrl.models.robot.exports import HEAD_FILE, ROBOT_FILE
@@ -31,7 +31,7 @@ class RobotPolicy(Policy):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._robot = robot = config.robot
-        self._temperature, self._seed, self._is_fitted = config.rollout.temperature, config.run.seed, False
+        self._seed, self._is_fitted = config.run.seed, False
         self._reader: Reader = (PiReader if self.family.expert else StateReader)(self, robot)
         self._shape = robot.chunk, len(robot.settled.low)
         sizes = Sizes(sum(self._reader.sizes), len(robot.settled.state.centre), robot.width, *self._reader.shape)
@@ -69,7 +69,7 @@ class RobotPolicy(Policy):
             for row in range(len(contexts))
         ]
 
-    def score(self, steps: Sequence[Step], entropies: bool = False) -> Scores:
+    def _score(self, steps: Sequence[Step], entropies: bool) -> Scores:
         """In place of its log-probs, a demonstration gets the negative of the head's cloning loss."""
         seen = self._read([step.context for step in steps])
         found = seen.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])
@@ -121,8 +121,9 @@ class RobotPolicy(Policy):
         passes = self._robot.flow_steps if self._robot.head == "flow_noise" else 1
         return passes * sum(len(step.context.tokens) for step in steps)
 
-    def sample_with(self, settings: RolloutConfig) -> None:
-        self._temperature = settings.temperature
+    @property
+    def _temperature(self) -> float:
+        return self.rollout.temperature
 
     @property
     def sampling(self) -> str:

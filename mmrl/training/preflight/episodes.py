@@ -6,7 +6,8 @@ from mmrl.data.built_in import is_only_a_start
 from mmrl.errors import InputError, Problem, RunError
 from mmrl.log import log
 from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.player import UNEQUAL_STARTS, Play, Player
+from mmrl.rollout.player import Player
+from mmrl.rollout.round import UNEQUAL_STARTS, Play
 from mmrl.rollout.transcript import JUNK
 from mmrl.seeds import sample
 from mmrl.types import Action, Episode, Task

@@ -2,25 +2,32 @@
 
 from dataclasses import replace
 
-from mmrl.config.schema import Config, RolloutConfig
+from mmrl.config.schema import Config
 from mmrl.models.policy import Policy
+from mmrl.training.backends.base import Backend
+from mmrl.training.optimizer import Optimizer
 from mmrl.types import Context, Step
 
 
-def rehearse(policy: Policy, longest: Context, config: Config) -> None:
-    policy.micro_batch.fit(lambda: _largest_pass(policy, longest, config.rollout))
-    policy.clear_gradients()
+class Rehearsal:
+    def __init__(self, policy: Policy, longest: Context, config: Config) -> None:
+        """Made while the policy is whole, since a sharded one cannot act."""
+        self._policy, self._longest, self._config, rollout = policy, longest, config, config.rollout
+        self._actions = [policy.arbitrary_action(longest, rollout.max_new_tokens, n) for n in range(rollout.group_size)]
 
+    def run(self, backend: Backend) -> None:
+        optimizer = Optimizer(backend, self._config.train)
+        backend.passes(lambda: self._largest_pass(backend))
+        optimizer.step(0.0)
 
-def _largest_pass(policy: Policy, longest: Context, rollout: RolloutConfig) -> None:
-    actions = [policy.arbitrary_action(longest, rollout.max_new_tokens, seed) for seed in range(rollout.group_size)]
-    steps: list[Step] = []
-    for _ in range(rollout.prompts_per_step):
-        context = replace(longest)  # a new one, so that it is not shared
-        for step in (Step(context, action) for action in actions):
-            if not steps or policy.cost([*steps, step]) <= policy.micro_batch.size:
-                steps.append(step)
-    policy.micro_batch.spend(policy.cost(steps), divisible=len(steps) > 1)
-    log_probs = policy.log_probs(steps)
-    if log_probs.requires_grad:
-        log_probs.mean().backward()
+    def _largest_pass(self, backend: Backend) -> None:
+        policy = self._policy
+        steps: list[Step] = []
+        for _ in range(self._config.rollout.prompts_per_step):
+            context = replace(self._longest)  # a new one, so that it is not shared
+            for step in (Step(context, action) for action in self._actions):
+                if not steps or policy.cost([*steps, step]) <= policy.micro_batch.size:
+                    steps.append(step)
+        policy.micro_batch.spend(policy.cost(steps), divisible=len(steps) > 1)
+        found = policy.score(steps)
+        backend.backward(found.log_probs.mean(), found)

@@ -27,8 +27,9 @@ from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.seeds import derive_seed, sample
+from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
-from mmrl.training.preflight.rehearsal import rehearse
+from mmrl.training.preflight.rehearsal import Rehearsal
 from mmrl.training.preflight.screening import Screening
 from mmrl.types import Episode, Group, Image, Observation, Part, Task, Video
 
@@ -42,7 +43,7 @@ def try_rollouts(
     log.info(f"Loading {config.model.name} to sample from it.")
     policy, rollout = build_policy(config), config.rollout
     choose_path(policy, config.train.shared_context, usable.probe)
-    rehearse(policy, usable.longest, config)
+    Rehearsal(policy, usable.longest, config).run(Backend(policy))
     policy.vision.forget()
     policy.calibrate(usable.seen)
     driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer)

@@ -10,7 +10,6 @@ import torch
 from mmrl.algorithms import curricula
 from mmrl.algorithms.batch import Batch, Sample
 from mmrl.algorithms.curricula import Belief
-from mmrl.data.augment import augmented
 from mmrl.training.learner import UpdateStats
 from mmrl.training.sources.base import Source, Wrapper
 from mmrl.types import Action, Group, Step, Task
@@ -168,6 +167,6 @@ def _revived(source: Source, item: Mapping[str, Any], alike: dict[object, Sample
     supplies, alike, key = source.supplies, {} if alike is None else alike, (item["task"], item["seed"])
     action = Action(tuple(item["tokens"]), log_probs=tuple(item["log_probs"]), version=item["version"])
     if key not in alike:
-        task = augmented(supplies.by_id[item["task"]], supplies.config.data.augment, item["seed"])
+        task = supplies.revive(*key)
         alike[key] = Sample(task, Step(supplies.driver.encoder.task_context(task), action))
     return Sample(alike[key].task, Step(alike[key].step.context, action), advantage=item["advantage"])

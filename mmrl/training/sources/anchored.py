@@ -54,10 +54,10 @@ class Care(Wrapper):
 
     @torch.no_grad()
     def observe(self, batch: Batch, stats: UpdateStats) -> None:
-        learner = self.supplies.learner
+        learner, policy = self.supplies.learner, self.supplies.learner.policy
         if self.supplies.stage_step % self.EVERY == 0:
             for name, weight in learner.reference.items():
-                weight.lerp_(learner.policy.trained[name], self.RATE)
+                weight.lerp_(policy.holder.local(policy.trained[name]), self.RATE)
 
     def _answer_start(self, action: Action) -> int:
         """The first token after the reasoning. A response that shows none is all answer."""

@@ -1,6 +1,6 @@
 """A source gives each step its groups. It may sample once, several times or never."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,13 @@ from mmrl.algorithms.curricula import horizon
 from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
+from mmrl.ranks import ranks
 from mmrl.rollout.demonstrator import Demonstrator
-from mmrl.rollout.driver import Driver, Each
+from mmrl.rollout.driver import Driver, Each, held_by
+from mmrl.rollout.stream import Stream
 from mmrl.seeds import derive_seed, generator
 from mmrl.training.learner import Learner, UpdateStats
-from mmrl.types import Group, Task
+from mmrl.types import Group, Step, Task
 
 
 @dataclass
@@ -31,10 +33,12 @@ class Supplies:
     demonstrator: Demonstrator
     learner: Learner
     total_steps: int
+    last_step: int  # of the stage, counted as the run's are
     step: int = 0  # of the run
     stage_step: int = 0  # of the stage
     played: list[Group] = field(default_factory=list)  # in this step, whether or not they are trained on
     _calls: int = 0
+    _resumed: list[Task] = field(default_factory=list)  # those that a stop left unfinished
 
     def begin(self, step: int, stage_step: int) -> None:
         self.step, self.stage_step, self.played, self._calls = step, stage_step, [], 0
@@ -59,12 +63,50 @@ class Supplies:
         self.played += groups
         return list(groups)
 
+    def play_next(self) -> list[Group]:
+        """A step's worth of the next tasks. With `rollout.staleness`, of those that are first to finish."""
+        rollout, stream = self.config.rollout, self._stream
+        if stream is None:
+            return self.play(self.draw())
+        stream.refresh(self.learner.policy.version)
+        wanted = (1 + min(rollout.staleness, self.last_step - self.step)) * rollout.prompts_per_step
+        tasks, self._resumed = self._resumed, []
+        if (missing := wanted - len(stream.unfinished) - len(tasks)) > 0:
+            tasks += self.draw(missing)
+        stream.begin(tasks, rollout.group_size, self.max_steps, self._seed())
+        groups = stream.take(rollout.prompts_per_step, self.step / self.total_steps)
+        self.played += groups
+        return groups
+
+    def state(self) -> dict[str, Any]:
+        unfinished = [*self._resumed, *(self._stream.unfinished.values() if self._stream else ())]
+        orders = {name: order.state() for name, order in self.orders.items()}
+        return {"orders": orders, "unfinished": [(task.id, task.seed) for task in unfinished]}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        for name, order in self.orders.items():
+            order.load(state["orders"][name])
+        self._resumed = [self.revive(*task) for task in state["unfinished"]]
+
+    def revive(self, name: str, seed: int) -> Task:
+        """The task of this id, as it was drawn."""
+        return augmented(self.by_id[name], self.config.data.augment, seed)
+
+    @cached_property
+    def _stream(self) -> Stream | None:
+        return Stream(self.driver, self.config.rollout.staleness) if self.config.rollout.staleness else None
+
     def demonstrate(self, group: Group, weight: float = 1.0) -> Group:
         """The group with its task's demonstration, if it has one."""
-        if self.driver.damage(group.task):
-            return group
-        context = group.scored[0].steps[0].context if group.scored else None
-        steps = self.demonstrator.steps(group.task, context, derive_seed(self.step, group.task.id))
+        task, context = group.task, group.scored[0].steps[0].context if group.scored else None
+
+        def write() -> tuple[Step, ...]:
+            seed = derive_seed(self.step, task.id)
+            return () if self.driver.damage(task) else self.demonstrator.steps(task, context, seed)
+
+        # What an environment or a tool shows may differ from one rank to the next.
+        is_played = task.has_env or bool(task.tools)
+        steps = ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
         return replace(group, demonstration=steps, sft_weight=weight)
 
     def random(self) -> np.random.Generator:
@@ -93,7 +135,7 @@ class Source:
         return dict(self.memory)
 
     def next_groups(self) -> list[Group]:
-        return self.supplies.play(self.supplies.draw())
+        return self.supplies.play_next()
 
     def revise(self, batch: Batch) -> Batch:
         """The last word on what is trained on, once advantages are known."""

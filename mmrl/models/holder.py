@@ -1,0 +1,39 @@
+"""Where a policy's weights are. Here each is whole; a backend may shard them among the ranks instead."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from mmrl.models.policy import Scores
+
+
+class Holder:
+    is_sharded = False  # then the policy can only score, and all ranks must call each of these together
+
+    def run(self, score: Callable[[], "Scores"]) -> "Scores":
+        return score()
+
+    def local(self, weight: Tensor) -> Tensor:
+        """This rank's part."""
+        return weight.data
+
+    def whole(self, weight: Tensor) -> Tensor:
+        return weight.data
+
+    def assign(self, weight: Tensor, whole: Tensor) -> None:
+        weight.data.copy_(whole)
+
+    @contextmanager
+    def swapped(self, weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
+        """With `others` as their local parts."""
+        current = {name: weight.data for name, weight in weights.items()}
+        try:
+            for name, weight in weights.items():
+                weight.data = others[name]
+            yield
+        finally:
+            for name, weight in weights.items():
+                weight.data = current[name]

@@ -1,0 +1,31 @@
+"""How the ranks hold a policy's weights, gradients and optimiser."""
+
+from importlib.util import find_spec
+
+from mmrl.config.schema import Config
+from mmrl.errors import InputError
+from mmrl.models.policy import Policy
+from mmrl.ranks import ranks
+from mmrl.training.backends.base import Backend
+
+
+def check_backend(config: Config) -> None:
+    if ranks.count > 1 and config.train.backend.startswith("zero") and find_spec("deepspeed") is None:
+        raise InputError(f"train.backend={config.train.backend} needs DeepSpeed. Run: pip install deepspeed")
+
+
+def will_shard(config: Config) -> bool:
+    return ranks.count > 1 and config.train.backend in ("fsdp2", "zero3")
+
+
+def open_backend(policy: Policy, config: Config) -> Backend:
+    """One for a whole run."""
+    if ranks.count == 1 or config.train.backend == "ddp":
+        return Backend(policy)
+    if config.train.backend == "fsdp2":
+        from mmrl.training.backends.fsdp import Fsdp
+
+        return Fsdp(policy)
+    from mmrl.training.backends.zero import Zero2, Zero3
+
+    return (Zero2 if config.train.backend == "zero2" else Zero3)(policy)

@@ -1,0 +1,123 @@
+"""One process, or `ddp`: every rank holds everything, and gradients are summed once an update."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+
+from mmrl.models.holder import Holder
+from mmrl.models.policy import Policy, Scores
+from mmrl.ranks import ranks
+
+Result = TypeVar("Result")
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_BUCKET = 2**25  # values that are summed in one message
+
+
+def make_optimizer(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, fused=True)
+
+
+class Backend(Holder):
+    in_step = False  # whether the ranks exchange something in every pass, and so must make equally many
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.groups: dict[tuple[str, bool], list[str]] = {}  # by part, and by whether they are matrices
+        for name, shape in policy.shapes.items():
+            self.groups.setdefault((policy.parts[name], len(shape) > 1), []).append(name)
+        groups = [{"params": [policy.trained[name] for name in names]} for names in self.groups.values()]
+        self.optimizer = make_optimizer(groups)
+        self.optimizer.register_step_pre_hook(_hold_still)
+
+    # Passes
+
+    def passes(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result. On its own, one that runs out of memory can begin again with smaller passes."""
+        return ranks.each(lambda: self.policy.micro_batch.fit(work))
+
+    def clear(self) -> None:
+        """Before an update's first pass."""
+        self.policy.clear_gradients()
+
+    def backward(self, loss: Tensor, found: Scores) -> None:
+        if loss.requires_grad:  # rows without an image reach no weight of a model whose language is frozen
+            loss.backward()
+
+    # Updates
+
+    def step(self, max_norm: float | None) -> float:
+        """Apply the gradient unless it is not finite, and clear it. Returns its norm before clipping."""
+        self._sum_gradients()
+        norm = float(self.whole(clip_grad_norm_(self.policy.trained.values(), max_norm or math.inf)))
+        if math.isfinite(norm):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _sum_gradients(self) -> None:
+        gradients = []
+        for weight in self.policy.trained.values():
+            if weight.grad is None:  # so that skipping a zero loss is the same as computing it
+                weight.grad = torch.zeros_like(weight)
+            gradients.append(weight.grad)
+        for bucket in _buckets(gradients) if ranks.count > 1 else ():
+            distributed.all_reduce(flat := parameters_to_vector([own.contiguous() for own in bucket]))
+            for gradient, total in zip(bucket, flat.split([own.numel() for own in bucket]), strict=True):
+                gradient.copy_(total.view(gradient.shape))
+
+    # Adam's state. It is saved whole, so that any backend on any number of ranks can read it.
+
+    def restart(self) -> None:
+        """As before any update. The memory is taken now, so that a lack of it shows before the first step."""
+        for tensor in (tensor for group in range(len(self.groups)) for tensor in self._stepped(group)):
+            state = self.optimizer.state[tensor]
+            if not state:
+                state |= {kind: torch.empty_like(tensor) for kind in MOMENTS}
+                state["step"] = torch.empty((), device=tensor.device)
+            for value in state.values():
+                value.zero_()
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        for group, names in enumerate(self.groups.values()):
+            for name in names:
+                yield f"{name}/step", self.optimizer.state[self._stepped(group)[0]]["step"].clone()
+                yield from ((f"{name}/{kind}", self._moment(self.policy.trained[name], kind)) for kind in MOMENTS)
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        for group, names in enumerate(self.groups.values()):
+            for tensor in self._stepped(group):
+                self.optimizer.state[tensor]["step"].copy_(tensors[f"{names[0]}/step"])
+            for name, kind in ((name, kind) for name in names for kind in MOMENTS):
+                self._set_moment(self.policy.trained[name], kind, tensors[f"{name}/{kind}"])
+
+    def _stepped(self, group: int) -> list[Tensor]:
+        """The tensors that the optimiser itself moves."""
+        return list(self.optimizer.param_groups[group]["params"])
+
+    def _moment(self, weight: Tensor, kind: str) -> Tensor:
+        return self.whole(self.optimizer.state[weight][kind])
+
+    def _set_moment(self, weight: Tensor, kind: str, whole: Tensor) -> None:
+        self.assign(self.optimizer.state[weight][kind], whole)
+
+
+def _hold_still(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A group whose rate is zero also gathers no momentum, and counts no step."""
+    for tensor in (tensor for group in optimizer.param_groups if not group["lr"] for tensor in group["params"]):
+        tensor.grad = None
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.numel() > _BUCKET:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    yield bucket

@@ -1,0 +1,118 @@
+"""`zero2` and `zero3`: DeepSpeed shards the gradients and the optimiser, and in its third stage the weights too."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmrl.models.policy import Policy, Scores
+from mmrl.ranks import ranks
+from mmrl.training.backends.in_step import InStep, Root
+
+_LARGEST_BUCKET = 2**26
+
+
+class Zero2(InStep):
+    _STAGE = 2
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        os.environ["DS_ACCELERATOR"] = policy.device.type
+        root = Root(policy)
+        # DeepSpeed hooks every module that it is shown, so it is shown only those that run once a pass.
+        root.layers = nn.ModuleList(policy.layers)
+        for number, weight in enumerate(root.loose):
+            root.register_parameter(f"loose_{number}", weight)
+        with redirect_stdout(sys.stderr):
+            import deepspeed
+
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it needs a compiler, and minutes
+            self._utilities = deepspeed.utils
+            for layer in policy.layers:
+                self._utilities.set_z3_leaf_module(layer, True)
+            self._engine = deepspeed.initialize(model=root, optimizer=self.optimizer, config=self._settings())[0]
+        policy.holder = self
+
+    def _settings(self) -> dict[str, Any]:
+        bucket = min(_LARGEST_BUCKET, sum(shape.numel() for shape in self.policy.shapes.values()))
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # an update has as many passes as its samples need
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": {
+                "stage": self._STAGE,
+                "reduce_bucket_size": bucket,
+                "allgather_bucket_size": _LARGEST_BUCKET,
+                "memory_efficient_linear": False,
+                # Nothing stays gathered, so a change to the shards always counts in the next pass.
+                "stage3_param_persistence_threshold": 0,
+                "stage3_max_reuse_distance": 0,
+            },
+        }
+
+    def run(self, score: Callable[[], Scores]) -> Scores:
+        return Scores(*self._engine(score))
+
+    def _backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss)
+
+    def step(self, max_norm: float | None) -> float:
+        self._engine.optimizer.clip_grad = max_norm or 0.0
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    def restart(self) -> None:
+        super().restart()
+        if self._STAGE == 2:  # it would find each weight's moments only after a first step
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def assign(self, weight: Tensor, whole: Tensor) -> None:
+        weight.data.copy_(whole)
+        self._utilities.safe_set_full_fp32_param(weight, whole)
+
+    def _moment(self, weight: Tensor, kind: str) -> Tensor:
+        return self._utilities.safe_get_full_optimizer_state(weight, kind)  # type: ignore[no-any-return]
+
+    def _set_moment(self, weight: Tensor, kind: str, whole: Tensor) -> None:
+        self._utilities.safe_set_full_optimizer_state(weight, whole, kind)
+
+
+class Zero3(Zero2):
+    """DeepSpeed's setters of whole tensors fail where a size does not divide by the ranks, so shards are cut here."""
+
+    _STAGE, is_sharded = 3, True
+
+    def run(self, score: Callable[[], Scores]) -> Scores:
+        found = super().run(score)
+        if not torch.is_grad_enabled():  # it may have fetched weights for a backward pass that will not come
+            self._engine.empty_partition_cache()
+        return found
+
+    def local(self, weight: Any) -> Tensor:
+        return weight.ds_tensor.data  # type: ignore[no-any-return]
+
+    def whole(self, weight: Tensor) -> Tensor:
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(weight):
+            return weight.data.clone()
+
+    def assign(self, weight: Tensor, whole: Tensor) -> None:
+        self._utilities.safe_set_local_fp32_param(weight, self.local(weight).copy_(self._shard(weight, whole)))
+
+    def _set_moment(self, weight: Tensor, kind: str, whole: Tensor) -> None:
+        self._utilities.safe_set_local_optimizer_state(weight, self._shard(weight, whole), kind)
+
+    def _shard(self, weight: Tensor, whole: Tensor) -> Tensor:
+        size = self.local(weight).numel()
+        return functional.pad(whole.flatten(), (0, size * ranks.count - whole.numel())).view(-1, size)[ranks.number]
+
+    def _stepped(self, group: int) -> list[Tensor]:
+        own = self._engine.optimizer
+        return [own.fp32_partitioned_groups_flat[n] for n, owner in own.sub_group_to_group_id.items() if owner == group]

@@ -1,0 +1,199 @@
+"""Two gloo ranks against one process. Starting the ranks is the slow part, so one launch trains all of the runs."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.engines import on_ranks
+from tests.support.offline import run_offline
+from tests.support.policies import relative_error
+from tests.support.rows import picture, read_rows
+from tests.support.runs import as_words, metrics, outcome
+
+pytestmark = [pytest.mark.slow, pytest.mark.engine]
+
+ROOT = Path(__file__).resolve().parents[2]
+BACKENDS = ["ddp", "fsdp2", "zero2", "zero3"]
+TOLERANCE = 1e-4
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+SGD = {"test.sgd": True, "train.learning_rate": 0.1, "train.max_grad_norm": None}
+# Each is (the model's family, what differs from `base`).
+CASES = {
+    "lora": ("smolvlm", SGD | {"model.connector": "full", "algorithm.kl": 0.0}),
+    "full": (
+        "qwen3_vl",
+        SGD
+        | {"model.language": "full", "model.tower": "full", "model.connector": "full", "algorithm.kl": 0.1}
+        | {"train.activation_checkpointing": True, "train.minibatches": 2, "train.max_grad_norm": 0.05},
+    ),
+    "connector": ("qwen2_5_vl", SGD | {"model.language": "frozen", "model.connector": "full"}),
+}
+STAGES = [{"steps": 1, "algorithm": "sft"}, {}]
+ADAM = {"algorithm": {"name": "ppo", "kl": 0.1, "critic_warmup": 1}, "stages": STAGES, "train.steps": 4}
+ADAM |= {"model.connector": "full", "checkpoint.every": 100, "train.learning_rate": 1e-3}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Six rows, so that the second step meets cached images. Text comes first, and prompts differ in length."""
+    folder, rows = tmp_path_factory.mktemp("ranks"), []
+    for number, images in enumerate([0, 1, 2, 0, 1, 1]):
+        names = [f"{number}-{n}.png" for n in range(images)]
+        for n, name in enumerate(names):
+            picture(["red", "blue"][n], (60 + 20 * number, 40), number).save(folder / name)
+        prompt = "What colour is this? " * (1 + number)
+        rows.append({"prompt": prompt, "images": names, "answer": "red", "flat": number in (2, 3)})
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(folder, tiny):
+    def described(name, family="smolvlm", *changes):
+        overrides = {
+            "model.name": tiny(family),
+            "model.dtype": "float32",
+            "model.device": "cpu",
+            "data.train": str(folder / "rows.jsonl"),
+            "data.max_pixels": None,
+            "rollout.prompts_per_step": 5,
+            "rollout.group_size": 3,
+            "rollout.max_new_tokens": 24,
+            "rollout.temperature": 1.5,
+            "train.steps": 2,
+            "train.micro_batch_tokens": 100,
+            "eval.limit": 0,
+            "run.dir": str(folder / name),
+        }
+        for change in changes:
+            overrides |= change
+        return "image_qa", overrides
+
+    return described
+
+
+@pytest.fixture(scope="module")
+def robot(folder, tiny):
+    def described(name, change):
+        cloning = {"steps": 1, "algorithm": "sft", "train": {"minibatches": 1, "update_epochs": 1}}
+        overrides = {"model.name": tiny(), "model.dtype": "float32", "model.device": "cpu", "data.max_pixels": 1024}
+        overrides |= {"data.train": [{"seed": seed} for seed in range(8)], "env.options": {"size": 32, "dense": True}}
+        overrides |= {"stages": [cloning, {}], "rollout.prompts_per_step": 3, "rollout.group_size": 2, "train.steps": 2}
+        overrides |= {"train.minibatches": 1, "train.update_epochs": 1, "robot.expert_episodes": 3, "eval.limit": 0}
+        return "robot_reach", overrides | SGD | change | {"run.dir": str(folder / name)}
+
+    return described
+
+
+@pytest.fixture(scope="module")
+def trained(folder, run, robot):
+    """The runs of one process, and then those of two ranks."""
+    evaluated = {"data.eval": str(folder / "rows.jsonl"), "eval.limit": 5}
+    for recipe, overrides in [
+        *(run(case, *CASES[case]) for case in CASES),
+        run("adam", "smolvlm", ADAM, evaluated),
+        run("from one", "smolvlm", ADAM, {"train.steps": 3}),
+        robot("robot", {}),
+    ]:
+        on_ranks.train(recipe, overrides)
+    runs = [run("doubled", *CASES["lora"], {"test.factor": 2}), run("missing", *CASES["lora"], {"test.factor": 0})]
+    for backend, fault in zip(BACKENDS, ["error", "signal"] * 2, strict=True):
+        chosen = {"train.backend": backend}
+        shutil.copytree(folder / "from one", folder / f"{backend} from one")
+        runs += [run(f"{backend} {case}", *CASES[case], chosen) for case in CASES]
+        runs += [
+            run(f"{backend} adam", "smolvlm", ADAM, evaluated, chosen),
+            run(f"{backend} stopped", "smolvlm", ADAM, chosen, {"test.fault": fault, "test.fault_after": 3}),
+            run(f"{backend} stopped", "smolvlm", ADAM, chosen),
+            run(f"{backend} from one", "smolvlm", ADAM, chosen),
+            robot(f"{backend} robot", chosen),
+            run(f"{backend} bfloat16", "smolvlm", chosen, {"model.dtype": "bfloat16", "rollout.staleness": 1}),
+        ]
+    (folder / "runs.json").write_text(json.dumps(runs))
+    run_offline([*TORCHRUN, "-m", "tests.engines.on_ranks", folder / "runs.json"], cwd=ROOT)
+    return folder
+
+
+def worst_error(found, expected):
+    """Of any update's change to the weights, or of its gradient's norm before clipping."""
+    found, expected = load_file(f"{found}.updates"), load_file(f"{expected}.updates")
+    assert found.keys() == expected.keys()
+    return max(relative_error(found[name], expected[name]) for name in expected)
+
+
+def last_weights(run, kind="weights"):
+    tensors = load_file(max((run / "checkpoints").iterdir()) / f"{kind}.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def test_the_batches_are_awkward(trained):
+    groups = [group for path in sorted((trained / "lora/rollouts").iterdir()) for group in read_rows(path)]
+    assert {len(group["images"]) for group in groups} == {0, 1, 2}
+    assert len({episode["tokens"] for group in groups for episode in group["episodes"]}) > 1
+    assert all(0 < step["useful_groups"] < 1 for step in metrics(trained / "lora"))
+    summary = json.loads((trained / "lora/summary.json").read_text())
+    assert summary["images_encoded"] < sum(len(group["images"]) for group in groups)
+
+
+@pytest.mark.parametrize("case", [*CASES, "robot"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_two_ranks_make_the_updates_of_one_process(trained, backend, case):
+    run = trained / f"{backend} {case}"
+    assert worst_error(run, trained / case) < TOLERANCE
+    manifest = json.loads((run / "run.json").read_text())
+    assert (manifest["ranks"], manifest["shared_context"]) == (2, True)
+    for key in ("reward", "trained_tokens", "useful_groups"):
+        assert [step[key] for step in metrics(run)] == pytest.approx([step[key] for step in metrics(trained / case)])
+
+
+@pytest.mark.parametrize("mistake", ["doubled", "missing"])
+def test_the_comparison_catches_a_wrong_update(trained, mistake):
+    assert worst_error(trained / mistake, trained / "lora") > 1000 * TOLERANCE
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stop_on_one_rank_saves_on_all_and_resumes_exactly(trained, backend):
+    stops = [(trained / f"{backend} stopped.stop{rank}").read_text() for rank in range(2)]
+    assert stops[0] == stops[1]
+    assert len(load_file(trained / f"{backend} stopped.updates")) == 2  # only the last step was left
+    assert outcome(trained / f"{backend} stopped") == outcome(trained / f"{backend} adam")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_checkpoint_resumes_on_another_number_of_ranks(trained, run, backend):
+    name = f"{backend} to one"
+    shutil.copytree(trained / f"{backend} adam", trained / name)
+    shutil.copytree(trained / "adam", longer := trained / f"{name}, unbroken")
+    for own in (name, longer.name):
+        evaluated = {"data.eval": str(trained / "rows.jsonl"), "eval.limit": 5}
+        on_ranks.train(*run(own, "smolvlm", ADAM, evaluated, {"train.steps": 5, "train.backend": backend}))
+    for found, expected in [(trained / f"{backend} from one", trained / "adam"), (trained / name, longer)]:
+        for kind in ("weights", "optimizer", "reference"):
+            torch.testing.assert_close(last_weights(found, kind), last_weights(expected, kind), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ranks_evaluate_as_one_process_does(trained, backend):
+    found, expected = (
+        read_rows(trained / name / "evals/step_000004/predictions.jsonl") for name in (f"{backend} adam", "adam")
+    )
+    assert [(row["id"], row["response"]) for row in found] == [(row["id"], row["response"]) for row in expected]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ranks_train_in_bfloat16_while_they_sample(trained, backend):
+    first, second = metrics(trained / f"{backend} bfloat16")
+    assert first["sampler_gap"] < 0.05
+    assert 0 < second["grad_norm"] < 100
+
+
+def test_accelerate_launches_the_command(trained, run):
+    recipe, overrides = run("accelerate", "smolvlm", {"train.backend": "fsdp2", "rewards": ["noise"]})
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
+    done = run_offline([*launcher, "-m", "mmrl", *as_words("train", recipe, overrides)])
+    assert done.stdout.count("Trained 2 steps") == done.stderr.count("as 2 ranks under fsdp2") == 1
