@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.engine import VllmConfig
 from mmrl.config.python_call import Rewards, Tools, read_call
-from mmrl.config.recipes import FROM_PYTHON, load_config
+from mmrl.config.recipes import load_config
 from mmrl.config.schema import Config
 from mmrl.config.stages import own_parts
 from mmrl.data.loading import Splits, load_eval_tasks, load_split, load_splits, warn_of_overlap
@@ -23,29 +22,14 @@ from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
 from mmrl.ranks import ranks
-from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.rewards.probes import label_problems, probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.runs import identity
-from mmrl.runs.folder import RunFolder
-from mmrl.runs.trust import is_trusted, own_code, trust
+from mmrl.runs.folder import PREDICTIONS, RunFolder
+from mmrl.runs.reopening import held_out, risks, scoring_config
+from mmrl.runs.trust import trust
 from mmrl.types import Task
 from mmrl.user_code import file_digest, import_function
-
-_FREE_IN_EVALUATION = (
-    "data.",
-    "eval.",
-    "env.",
-    "video.",
-    "tools.",
-    "rollout.",
-    "vllm.",
-    "rewards",
-    "run.seed",
-    "model.device",
-    "model.dtype",
-    "train.shared_context",
-)
 
 
 @dataclass(frozen=True)
@@ -91,7 +75,7 @@ def train(
             config = identity.as_settled(folder, config)
             changes = identity.changed_settings(folder, config)
             identity.refuse(folder, changes or identity.changed_content(folder, fingerprints))
-        for risk in [*_risks(config), *_env_risks(config), *own_code(config.tools.use)]:
+        for risk in risks(config):
             trust(risk)
 
         from mmrl.training import trainer
@@ -130,14 +114,14 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
     if is_run:
         folder = RunFolder.existing(Path(target))
         step = folder.find_step(checkpoint or "last")
-        config = _evaluation_config(folder, overrides)
+        config = scoring_config(folder, overrides)
     else:
         config, step = load_config(target, overrides), 0
         folder = _folder(config)
     if config.eval.limit == 0:
         raise InputError("eval.limit is 0, so there is nothing to evaluate. Set it, and data.eval if need be.")
     scorer = Scorer(config)
-    tasks = _held_out(folder, config) if is_run and config.data.eval is None else load_eval_tasks(config)
+    tasks = held_out(folder, config, overrides) if is_run else load_eval_tasks(config)
     tasks = Splits([], tasks).with_tools(load_tools(config.tools)).eval
     _check_rewards(scorer, config, tasks)
     if is_run and config.data.eval != folder.config().data.eval:
@@ -147,7 +131,7 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
     from mmrl.models.policies import build_policy
     from mmrl.models.policy import Policy
     from mmrl.runs.checkpoints import open_policy
-    from mmrl.training.evaluation import PREDICTIONS, evaluate_alone
+    from mmrl.training.evaluation import evaluate_alone
 
     def load(settled: Config) -> Policy:
         return open_policy(folder, settled, step) if is_run else build_policy(settled.untrainable())
@@ -174,70 +158,3 @@ def _check_rewards(scorer: Scorer, config: Config, tasks: Sequence[Task], others
         if problem.level == "error":
             raise InputError(problem.message)
         log.warning(problem.message)
-
-
-def _risks(config: Config) -> list[str]:
-    """What the settings would execute or contact."""
-    code = own_code(reward.name for reward in config.rewards)
-    endpoints = [json.dumps(r.options, sort_keys=True) for r in config.rewards if '"url"' in json.dumps(r.options)]
-    return code + endpoints
-
-
-def _env_risks(config: Config) -> list[str]:
-    env = config.env
-    return (
-        []
-        if env.name in (None, "miniwob", "reach", "libero")
-        else [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
-    )
-
-
-def _evaluation_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
-    overrides = {**_on_this_machine(), **overrides}
-    trained, config = folder.config().flat(), folder.config(overrides)
-    for key, value in config.flat().items():
-        if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
-            raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
-    for risk in _env_risks(folder.config()):
-        if not is_trusted(risk) and overrides.keys().isdisjoint(("env", "env.name")):
-            raise InputError(
-                f"Scoring this run would start the environment {risk}, which you have not trained with on this "
-                "machine. If you trust it, name it again in env=..."
-            )
-    named = overrides.get("tools")
-    named_again = "tools.use" in overrides or ("use" in named if isinstance(named, Mapping) else bool(named))
-    for name in () if named_again else config.tools.use:
-        if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
-            raise InputError(
-                f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
-                "Name its tools again, as in 'tools=[file.py:function]'."
-            )
-    if "rewards" in overrides:
-        return config
-    for risk in _risks(config):
-        if not is_trusted(risk):
-            raise InputError(
-                f"Scoring this run would use {risk}, which you have not trained with on this machine. "
-                "If you trust it, name it again in 'rewards=[...]'. Or use 'rewards=[verifier]'."
-            )
-    if any(reward.name.startswith(FROM_PYTHON) for reward in config.rewards):
-        log.warning(
-            "This run's rewards were given from Python, and are not stored. Scoring with each row's verifier "
-            "instead. To use your own, add 'rewards=[file.py:function]'."
-        )
-        return folder.config({**overrides, "rewards": [OWN_VERIFIER]})
-    return config
-
-
-def _on_this_machine() -> dict[str, Any]:
-    """A run's server and cluster are contacted only if they are named again."""
-    alone = {"rollout.sampler": "local", "rollout.staleness": 0, "env.ray": None, "env.ray_options": {}}
-    return alone | {f"vllm.{key}": value for key, value in VllmConfig().model_dump().items()}
-
-
-def _held_out(folder: RunFolder, config: Config) -> list[Task]:
-    """The split is made again, and is only held out if the rest is what the run trained on."""
-    splits = load_splits(config)
-    changes = identity.changed_content(folder, {identity.TRAIN_DATA: fingerprint(splits.train)})
-    identity.refuse(folder, changes, "The held-out rows may have been trained on. Name others with data.eval.")
-    return splits.eval

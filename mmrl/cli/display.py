@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.log import duration
+from mmrl.runs.verdict import describe_baseline, last_stage_part, verdict
 
 Result = Mapping[str, Any]
 _MOST_PROBLEMS = 50
@@ -27,11 +28,8 @@ def run_report(folder: Path, summary: Result) -> str:
             _baseline_line(summary["baseline"]),
             "",
         ]
-    lines.append(_verdict(summary))
-    if len(summary["stages"]) > 1 and (gain := summary["stages"][-1]["gain"]):
-        low, high = gain["interval"]
-        lines.append(f"The last stage's own part is {gain['score']:+.3f} ({low:+.3f} to {high:+.3f}).")
-    lines += ["", "Next:"]
+    lines += filter(None, [str(verdict(summary)), last_stage_part(summary)])
+    lines += ["", "Next:", f"  {program} report {run}", f"  {program} demo {run}"]
     if summary["eval_after"]:
         lines.append(f"  {program} eval {run} eval.pass_k=4")
     lines.append(f"  {program} export {run} {shlex.quote(f'exports/{folder.name}')}")
@@ -113,23 +111,7 @@ def _score_line(label: str, result: Result) -> str:
 def _baseline_line(baseline: Result | None) -> str:
     if baseline is None:
         return f"{'Input-blind baseline':<22} unknown: the reward scored no constant response"
-    return f"{'Input-blind baseline':<22} {baseline['score']:.3f}  (always answering {baseline['response']!r:.60})"
-
-
-def _verdict(summary: Result) -> str:
-    if not summary["trained_tokens"]:
-        return "It learned nothing: in no group did the rollouts' rewards differ."
-    if not (gain := summary["gain"]):
-        return "Whether it learned is unknown, since there was too little to evaluate. Set eval.limit and data.eval."
-    low, high = gain["interval"]
-    change = f"{gain['score']:+.3f} (paired 95% interval {low:+.3f} to {high:+.3f})"
-    if high < 0:
-        return f"It got worse: {change}. Try a lower train.learning_rate."
-    if low <= 0:
-        return f"No clear change: {change}. Train for longer, or evaluate on more tasks."
-    if summary["baseline"] and summary["eval_after"]["interval"][0] <= summary["baseline"]["score"]:
-        return f"The score rose by {change}, but is not clearly above that of ignoring the input."
-    return f"It learned: {change}."
+    return f"{'Input-blind baseline':<22} {baseline['score']:.3f}  ({describe_baseline(baseline)})"
 
 
 def _shown(path: Path) -> str:

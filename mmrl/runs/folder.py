@@ -14,11 +14,14 @@ from mmrl.config.recipes import load_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.runs import files
+from mmrl.runs.pictures import album_of
 from mmrl.runs.records import describe_group
 from mmrl.runs.videos import picture
 from mmrl.types import Action, Context, Group
 
-_STEP = re.compile(r"step_(\d+)(\.jsonl)?")
+PREDICTIONS, PICTURES = "predictions.jsonl", "pictures.json"  # in an evaluation's folder
+PICTURED_STEPS, PICTURED_GROUPS = 12, 3
+_STEP = re.compile(r"step_(\d+)(\.jsonl?)?")
 
 
 class RunFolder:
@@ -27,6 +30,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.manifest_file = path / "run.json"
         self.metrics_file = path / "metrics.jsonl"
+        self.warnings_file = path / "warnings.jsonl"
         self.demonstrations_file = path / "demonstrations.safetensors"
         self.summary_file = path / "summary.json"
 
@@ -87,26 +91,48 @@ class RunFolder:
         return bool(self.checkpoint_steps() or self.metrics())
 
     def metrics(self) -> list[dict[str, Any]]:
-        """What follows the last line end was torn off by a crash."""
-        lines = self.metrics_file.read_bytes().split(b"\n")[:-1] if self.metrics_file.exists() else []
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise InputError(f"{self.metrics_file} is damaged ({error}). Delete the broken line.") from None
+        return read_lines(self.metrics_file)
+
+    def warnings(self) -> list[dict[str, Any]]:
+        return read_lines(self.warnings_file)
+
+    def rollout_files(self) -> dict[int, Path]:
+        return self._by_step("rollouts")
+
+    def picture_files(self) -> dict[int, Path]:
+        return self._by_step("pictures")
 
     def record_step(
         self, metrics: Mapping[str, Any], groups: Sequence[Group], advantages: Mapping[Action, float]
     ) -> None:
         path = self._at("rollouts", metrics["step"]).with_suffix(".jsonl")
-        files.write_text(path, files.json_lines(describe_group(group) for group in groups))
+        files.write_text(path, files.json_lines(describe_group(group, advantages) for group in groups))
+        self._record_pictures(metrics["step"], groups)
         files.append_line(self.metrics_file, metrics)
+
+    def _record_pictures(self, step: int, groups: Sequence[Group]) -> None:
+        """Of a few groups, in evenly spaced steps. When those are too many, every other one is dropped."""
+        if not (played := [line for line, group in enumerate(groups) if group.scored]):
+            return
+        kept = self.picture_files()
+        first = min(kept, default=step)
+        stride = 1 << ((step - first) // PICTURED_STEPS).bit_length()
+        for earlier, path in kept.items():
+            if (earlier - first) % stride:
+                files.remove(path)
+        if (step - first) % stride == 0:
+            lines = sorted(played, key=lambda line: not groups[line].useful)[:PICTURED_GROUPS]
+            album = album_of({line: groups[line].episodes for line in lines})
+            files.write_text(self._at("pictures", step).with_suffix(".json"), json.dumps(album))
 
     def rewind(self, step: int) -> None:
         """Forget what came after the checkpoint at `step`. Training will write it again, identically."""
         files.remove_partial(self.path)
         files.remove(self.summary_file)
         files.write_text(self.metrics_file, files.json_lines(m for m in self.metrics() if m["step"] <= step))
-        for kind in ("rollouts", "evals"):
+        if self.warnings_file.exists():
+            files.write_text(self.warnings_file, files.json_lines(w for w in self.warnings() if w["step"] <= step))
+        for kind in ("rollouts", "pictures", "evals"):
             for written, path in self._by_step(kind).items():
                 if written > step:
                     files.remove(path)
@@ -161,3 +187,12 @@ class RunFolder:
     def _by_step(self, kind: str) -> dict[int, Path]:
         found = ((_STEP.fullmatch(path.name), path) for path in (self.path / kind).glob("step_*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """What follows the last line end was torn off by a crash."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Delete the broken line.") from None

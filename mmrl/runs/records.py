@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from mmrl.types import Command, Episode, Given, Group, Script, Step, Task, Video
+from mmrl.types import Action, Command, Episode, Given, Group, Script, Step, Task, Video
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -73,10 +74,20 @@ def saved_script(episode: Mapping[str, Any]) -> Script:
     return [action(step) for step in episode["steps"] if not step["invalid"]]
 
 
-def describe_group(group: Group) -> dict[str, Any]:
+def describe_group(group: Group, advantages: Mapping[Action, float]) -> dict[str, Any]:
     written = {"demonstration": group.demonstration, "rejected": [group.rejected] if group.rejected else []}
     return {
         **describe_task(group.task),
         **{name: "\n".join(step.action.text for step in steps).strip() for name, steps in written.items() if steps},
-        "episodes": [describe_episode(episode) for episode in group.episodes],
+        "episodes": [_with_advantages(episode, advantages) for episode in group.episodes],
     }
+
+
+def _with_advantages(episode: Episode, advantages: Mapping[Action, float]) -> dict[str, Any]:
+    """An episode's is the mean of its steps'. It is null where nothing was trained on."""
+    record, own = describe_episode(episode), [advantages.get(step.action) for step in episode.steps]
+    known = [value for value in own if value is not None]
+    if len(set(known)) > 1:
+        for step, value in zip(record["steps"], own, strict=True):
+            step["advantage"] = value and round(value, 6)
+    return {**record, "advantage": round(fmean(known), 6) if known else None}

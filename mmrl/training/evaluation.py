@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,16 +28,17 @@ from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
 from mmrl.rollout.samplers import open_sampler
 from mmrl.runs import files
+from mmrl.runs.changes import EXAMPLES, Prediction, by_kind, paired
+from mmrl.runs.folder import PICTURES, PREDICTIONS, RunFolder, read_lines
+from mmrl.runs.pictures import album_of
 from mmrl.runs.records import describe_episode, describe_task, saved_script
 from mmrl.runs.videos import save_video
 from mmrl.seeds import derive_seed
 from mmrl.training.metrics import episode_metrics, mean_scores, scores_by_source
 from mmrl.training.preflight.screening import screen
-from mmrl.training.statistics import interval, pass_at_k, student_interval
+from mmrl.training.statistics import interval, mean_gain, pass_at_k
 from mmrl.training.voting import by_agreement
 from mmrl.types import Group, Script, Task
-
-PREDICTIONS = "predictions.jsonl"
 
 
 def evaluate(driver: Driver, tasks: Sequence[Task], config: Config, out: Path) -> dict[str, Any]:
@@ -89,6 +91,16 @@ def _save(out: Path, result: dict[str, Any], greedy: Sequence[Group], sampled: S
                 predictions[index]["video"] = video
         files.write_json(draft / "result.json", result)
         files.write_text(draft / PREDICTIONS, files.json_lines(predictions))
+        album = album_of({line: greedy[line].episodes[:1] for line in _worth_seeing(out, predictions)})
+        files.write_text(draft / PICTURES, json.dumps(album))
+
+
+def _worth_seeing(out: Path, predictions: Sequence[Prediction]) -> list[int]:
+    """The lines of those that a report shows. Before training that is unknown, so they are the first ones."""
+    if not (changes := paired(_saved(RunFolder(out.parents[1]).eval_dir(0)), predictions)):
+        return list(range(len(predictions))[: 5 * EXAMPLES])
+    in_turn = zip_longest(*(own[:EXAMPLES] for own in by_kind(changes).values()))
+    return [change.after_line for row in in_turn for change in row if change]
 
 
 @explaining_out_of_memory()
@@ -123,7 +135,7 @@ def blind_baseline(
     episodes = player.follow(tasks, [script] * len(tasks), quiet=True)
     scorer.apply(episodes)
     scores = [episode.score for episode in episodes if episode.score is not None]
-    return {**_estimate(scores), "response": describe_script(script)} if scores else None
+    return {**_estimate(scores), "response": describe_script(script), "is_script": True} if scores else None
 
 
 def _best_scripts(evaluation: Path) -> list[Script]:
@@ -134,16 +146,11 @@ def _best_scripts(evaluation: Path) -> list[Script]:
 
 def paired_gain(before: Path, after: Path) -> dict[str, Any] | None:
     """The mean change in each task's score between two saved evaluations of the same tasks."""
-    earlier = {row["id"]: row["score"] for row in _saved(before)}
-    pairs = ((earlier.get(row["id"]), row["score"]) for row in _saved(after))
-    changes = [new - old for old, new in pairs if old is not None and new is not None]
-    if len(changes) < 2:
-        return None
-    return {"score": fmean(changes), "interval": list(student_interval(changes)), "count": len(changes)}
+    return mean_gain(paired(_saved(before), _saved(after)))
 
 
 def _saved(evaluation: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (evaluation / PREDICTIONS).read_bytes().splitlines()]
+    return read_lines(evaluation / PREDICTIONS)
 
 
 def _play(driver: Driver, config: Config, tasks: Sequence[Task], size: int, seed: int | None) -> list[Group]:

@@ -1,0 +1,40 @@
+"""Which held-out tasks training fixed, and which it broke."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mmrl.types import Ending
+
+Prediction = Mapping[str, Any]
+EXAMPLES = 8  # of each kind are pictured and shown
+
+
+class Change(NamedTuple):
+    before_line: int
+    after_line: int
+    before: Prediction
+    after: Prediction
+
+    @property
+    def gain(self) -> float:
+        return float(self.after["score"] - self.before["score"])
+
+
+def paired(before: Sequence[Prediction], after: Sequence[Prediction]) -> list[Change]:
+    """The tasks that both evaluations scored."""
+    lines = {row["id"]: line for line, row in enumerate(before) if row["score"] is not None}
+    return [
+        Change(lines[row["id"]], line, before[lines[row["id"]]], row)
+        for line, row in enumerate(after)
+        if row["id"] in lines and row["score"] is not None
+    ]
+
+
+def by_kind(changes: Sequence[Change]) -> dict[str, list[Change]]:
+    """The largest changes come first."""
+    ranked = sorted(changes, key=lambda change: -abs(change.gain))
+    return {
+        "fixed": [change for change in ranked if change.gain > 0],
+        "broken": [change for change in ranked if change.gain < 0],
+        "unsolved": [change for change in ranked if not change.gain and change.after["ending"] != Ending.SUCCESS],
+    }

@@ -1,0 +1,93 @@
+"""Small copies of what the policy saw, kept as JSON. Showing them needs neither the data nor any other file."""
+
+import base64
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import PIL.Image
+
+from mmrl.errors import InputError
+from mmrl.modalities.image import load_image
+from mmrl.types import Camera, Context, Episode, Image, Observation
+
+Item = TypeVar("Item")
+Sight = dict[str, Any]  # `text` and `frames`, each with the number of a `picture` and perhaps a `time`
+
+MOST_EPISODES, MOST_STEPS, MOST_FRAMES = 32, 8, 8  # of a group, an episode and an observation
+MOST_TEXT = 2_000
+TINY = 96  # a picture with no longer side is kept exactly, and drawn with sharp pixels
+
+
+class Album:
+    def __init__(
+        self, side: int = 512, steps: int = MOST_STEPS, most_pictures: int = 320, most_bytes: int = 1_500_000
+    ) -> None:
+        """Pictures are shrunk to `side`, and the frames of videos and cameras to half of that."""
+        self.pictures: list[dict[str, Any]] = []
+        self._side, self._steps, self._most, self._bytes_left = side, steps, most_pictures, most_bytes
+        self._numbers: dict[tuple[str, int], int] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes_left <= 0 or len(self.pictures) >= self._most
+
+    def sights(self, episode: Episode) -> list[Sight | None]:
+        """What was new before each step, and after the last. Of a long episode, some are left out."""
+        contexts = [*(step.context for step in episode.steps), *filter(None, [episode.last_context])]
+        sights: list[Sight | None] = [None] * len(contexts)
+        for turn in spread(range(len(contexts)), self._steps):
+            sights[turn] = sight = self._sight(contexts[turn])
+            if turn < len(episode.task.recording):
+                sight["target"] = episode.task.recording[turn].command.target
+        return sights
+
+    def _sight(self, context: Context) -> Sight:
+        new = context.media[len(context.earlier.media) if context.earlier else 0 :]
+        shown = [
+            (image, f"{media.key}/{place}", media.times[place] if media.times else None)
+            for media in new
+            for place, image in enumerate(media.images)
+        ]
+        frames = [
+            {"picture": number, "time": time}
+            for image, key, time in spread(shown, MOST_FRAMES)
+            if (number := self._keep(image, key, is_frame=time is not None or isinstance(image, Camera))) is not None
+        ]
+        texts = [turn.text for turn in context.turns[-1:] if isinstance(turn, Observation)]
+        return {"text": "".join(texts)[:MOST_TEXT], "frames": frames}
+
+    def _keep(self, image: Image, key: str, is_frame: bool) -> int | None:
+        side = self._side // 2 if is_frame else self._side
+        if (key, side) not in self._numbers and not self.is_full:
+            with suppress(InputError):  # a file that has gone since it was shown is no reason to stop a run
+                self.pictures.append(small_copy(load_image(image.source), side))
+                self._bytes_left -= len(self.pictures[-1]["webp"])
+                self._numbers[key, side] = len(self.pictures) - 1
+        return self._numbers.get((key, side))
+
+
+def album_of(groups: Mapping[int, Sequence[Episode]]) -> dict[str, Any]:
+    """`seen` has the sights of each episode, by its group's line in the records. The first groups go first."""
+    album, seen = Album(), {}
+    for line, episodes in groups.items():
+        if not album.is_full:
+            seen[str(line)] = [album.sights(episode) for episode in episodes[:MOST_EPISODES]]
+    return {"pictures": album.pictures, "seen": seen}
+
+
+def small_copy(image: PIL.Image.Image, side: int) -> dict[str, Any]:
+    """`size` stays the original's, which is what boxes and points refer to."""
+    size, file = image.size, io.BytesIO()
+    image.thumbnail((side, side))
+    image.save(file, "WEBP", lossless=max(size) <= TINY, quality=80, method=0)
+    return {"size": size, "webp": base64.b64encode(file.getvalue()).decode()}
+
+
+def spread(items: Iterable[Item], most: int) -> list[Item]:
+    """At most so many, evenly spaced from the first to the last."""
+    listed = list(items)
+    if len(listed) <= most:
+        return listed
+    return [listed[round(place * (len(listed) - 1) / max(most - 1, 1))] for place in range(most)]

@@ -1,0 +1,125 @@
+"""The settings and held-out tasks of a run that is opened again, with no code or host that the user did not choose."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mmrl.config.engine import VllmConfig
+from mmrl.config.recipes import FROM_PYTHON
+from mmrl.config.schema import Config
+from mmrl.data.loading import load_eval_tasks, load_splits
+from mmrl.data.split import fingerprint
+from mmrl.errors import InputError
+from mmrl.log import log
+from mmrl.rewards.entries import OWN_VERIFIER
+from mmrl.runs import identity
+from mmrl.runs.folder import RunFolder
+from mmrl.runs.trust import is_trusted, own_code
+from mmrl.types import Task
+
+_FREE = (
+    "data.",
+    "eval.",
+    "env.",
+    "video.",
+    "tools.",
+    "rollout.",
+    "vllm.",
+    "rewards",
+    "run.seed",
+    "model.device",
+    "model.dtype",
+    "train.shared_context",
+)
+_UNKNOWN = "which you have not trained with on this machine"
+
+
+def risks(config: Config) -> list[str]:
+    """What the settings would execute or contact."""
+    return [*_reward_risks(config), *_env_risks(config), *_download_risks(config), *own_code(config.tools.use)]
+
+
+def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
+    """Its environment and tools may be used. Its rewards and rows have yet to be checked."""
+    overrides = {**_on_this_machine(), **overrides}
+    trained, config = folder.config().flat(), folder.config(overrides)
+    for key, value in config.flat().items():
+        if value != trained[key] and not key.startswith(_FREE):
+            raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
+    for risk in _env_risks(folder.config()):
+        if not is_trusted(risk) and overrides.keys().isdisjoint(("env", "env.name")):
+            raise InputError(
+                f"Playing this run would start the environment {risk}, {_UNKNOWN}. "
+                "If you trust it, name it again in env=..."
+            )
+    named = overrides.get("tools")
+    named_again = "tools.use" in overrides or ("use" in named if isinstance(named, Mapping) else bool(named))
+    for name in () if named_again else config.tools.use:
+        if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
+            raise InputError(
+                f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
+                "Name its tools again, as in 'tools=[file.py:function]'."
+            )
+    return config
+
+
+def scoring_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
+    """`reopened_config`, with rewards that may be used too."""
+    config = reopened_config(folder, overrides)
+    if "rewards" in overrides:
+        return config
+    for risk in _reward_risks(config):
+        if not is_trusted(risk):
+            raise InputError(
+                f"Scoring this run would use {risk}, {_UNKNOWN}. "
+                "If you trust it, name it again in 'rewards=[...]'. Or use 'rewards=[verifier]'."
+            )
+    if any(reward.name.startswith(FROM_PYTHON) for reward in config.rewards):
+        log.warning(
+            "This run's rewards were given from Python, and are not stored. Scoring with each row's verifier "
+            "instead. To use your own, add 'rewards=[file.py:function]'."
+        )
+        return reopened_config(folder, {**overrides, "rewards": [OWN_VERIFIER]})
+    return config
+
+
+def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> list[Task]:
+    """Without `data.eval` the split is made again, and is only held out if the rest is what the run trained on."""
+    for risk in () if "data.allow_urls" in overrides else _download_risks(folder.config()):
+        if not is_trusted(risk):
+            raise InputError(
+                f"Reading this run's rows would download {risk}, {_UNKNOWN}. "
+                "If you trust them, add data.allow_urls=true."
+            )
+    if config.data.eval is not None:
+        return load_eval_tasks(config)
+    splits = load_splits(config)
+    changes = identity.changed_content(folder, {identity.TRAIN_DATA: fingerprint(splits.train)})
+    identity.refuse(folder, changes, "The held-out rows may have been trained on. Name others with data.eval.")
+    return splits.eval
+
+
+def _reward_risks(config: Config) -> list[str]:
+    code = own_code(reward.name for reward in config.rewards)
+    endpoints = [json.dumps(r.options, sort_keys=True) for r in config.rewards if '"url"' in json.dumps(r.options)]
+    return code + endpoints
+
+
+def _env_risks(config: Config) -> list[str]:
+    env = config.env
+    return (
+        []
+        if env.name in (None, "miniwob", "reach", "libero")
+        else [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
+    )
+
+
+def _download_risks(config: Config) -> list[str]:
+    sources = [*config.data.sources("train"), *config.data.sources("eval")]
+    return [f"the URLs in {source.path}" for source in sources if source.allow_urls]
+
+
+def _on_this_machine() -> dict[str, Any]:
+    """A run's server and cluster are contacted only if they are named again."""
+    alone = {"rollout.sampler": "local", "rollout.staleness": 0, "env.ray": None, "env.ray_options": {}}
+    return alone | {f"vllm.{key}": value for key, value in VllmConfig().model_dump().items()}

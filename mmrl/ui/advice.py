@@ -1,0 +1,54 @@
+"""A run's warnings, each with its remedy: those of training, and what its evaluations show."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mmrl.ui.results import Results
+
+FEW_TASKS, MOST_WARNINGS = 50, 30
+_OFTEN = 0.2
+
+
+class Advice(NamedTuple):
+    where: str
+    message: str
+
+
+def advice(run: Results) -> list[Advice]:
+    first_of_kind: dict[str, Advice] = {}
+    with run.optional("The warnings"):
+        for warning in run.folder.warnings():
+            first_of_kind.setdefault(warning["kind"], Advice(f"Step {warning['step']:d}", warning["message"]))
+    found = [*first_of_kind.values(), *(Advice("Evaluation", message) for message in _of_evaluations(run))]
+    return [*found[:MOST_WARNINGS], *(Advice("Run folder", gap) for gap in list(dict.fromkeys(run.gaps))[:5])]
+
+
+def _of_evaluations(run: Results) -> Iterator[str]:
+    if not (after := run.summary["eval_after"]):
+        return
+    if after["count"] < FEW_TASKS:
+        yield (
+            f"Only {after['count']} tasks were evaluated, so the intervals are wide. "
+            "Raise eval.limit, or give more rows in data.eval."
+        )
+    if after["cut_off"] > _OFTEN:
+        yield f"{after['cut_off']:.0%} of responses were cut off. Raise rollout.max_new_tokens, or ask for short ones."
+    if after["unparsable"] > _OFTEN:
+        yield (
+            f"{after['unparsable']:.0%} of responses held no single answer. Say in the prompt what form it takes, "
+            "or start from demonstrations."
+        )
+    if after["lost"]:
+        yield f"{after['lost']} tasks were lost to faults, and are not scored. See `fault` in predictions.jsonl."
+    best = max(run.evaluations, key=lambda step: run.evaluations[step]["score"], default=0)
+    if best and run.evaluations[best]["interval"][0] > after["score"]:
+        yield (
+            f"The score was clearly higher after step {best} ({run.evaluations[best]['score']:.3f}). "
+            "Use --checkpoint best, and try a lower train.learning_rate."
+        )
+    stages = run.summary["stages"]
+    if len(stages) > 1 and (gain := stages[-1]["gain"]) and gain["interval"][0] <= 0:
+        yield (
+            "The last stage gained nothing that is clear. If few of its groups were useful, add harder rows or "
+            "raise rollout.temperature. Otherwise train it for longer."
+        )

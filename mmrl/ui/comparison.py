@@ -1,0 +1,124 @@
+"""A report on several runs. Those that differ only in their seeds are one setup, with a spread."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+from mmrl.runs import identity
+from mmrl.runs.verdict import Verdict
+from mmrl.training.statistics import welch_interval
+from mmrl.ui.charts import Axis, Chart, Line, Point, points_of, smoothed
+from mmrl.ui.curves import MAIN, SHARES
+from mmrl.ui.pages import render
+from mmrl.ui.results import Results, shareable
+
+MOST_RUNS = 64
+_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.videos")
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    settings: dict[str, Any]
+    runs: list[Results]
+
+    def scores(self, key: str = "eval_after") -> list[float]:
+        """One a seed, of finished runs. A seed that was run twice is no second sample."""
+        by_seed = {run.config.run.seed: run.summary[key] for run in self.runs if run.finished and run.summary[key]}
+        return [result["score"] for result in by_seed.values()]
+
+    def mean(self, key: str = "eval_after") -> float | None:
+        return fmean(scores) if (scores := self.scores(key)) else None
+
+    @property
+    def deviation(self) -> float | None:
+        return stdev(scores) if len(scores := self.scores()) > 1 else None
+
+
+def compare(runs: Sequence[Results]) -> tuple[str, Verdict]:
+    setups = _setups(runs)
+    verdict = _verdict(setups)
+    keys = [key for key in setups[0].settings if any(own.settings[key] != setups[0].settings[key] for own in setups)]
+    page = render(
+        "comparison.html",
+        runs=runs,
+        setups=setups,
+        verdict=verdict,
+        scale=Axis.around([0, 1, *(score for setup in setups for score in setup.scores())]),
+        charts=list(_charts(setups)),
+        differences={key: [shareable(key, setup.settings[key]) for setup in setups] for key in keys},
+    )
+    return page, verdict
+
+
+def _setups(runs: Sequence[Results]) -> list[Setup]:
+    alike = defaultdict(list)
+    for run in runs:
+        settings = {key: value for key, value in run.config.flat().items() if not key.startswith(_INCIDENTAL)}
+        settings["training rows"] = str(run.manifest["fingerprints"][identity.TRAIN_DATA])[:8]
+        settings["evaluation rows"] = str(run.manifest["fingerprints"][identity.EVAL_DATA])[:8]
+        alike[json.dumps(settings)].append(run)
+    stems = [own[0].name.removesuffix(f"-seed{own[0].config.run.seed}") for own in alike.values()]
+    names = [stem if stems.count(stem) == 1 else f"{stem} ({number})" for number, stem in enumerate(stems, start=1)]
+    return [Setup(name, json.loads(settings), own) for name, (settings, own) in zip(names, alike.items(), strict=True)]
+
+
+def _verdict(setups: Sequence[Setup]) -> Verdict:
+    ranked = sorted((setup for setup in setups if setup.scores()), key=lambda setup: -fmean(setup.scores()))
+    if not ranked or len(ranked) == 1 < len(setups):
+        return Verdict("unclear", "There is nothing to compare yet", "Too few of the runs have ended with a score.")
+    if len(ranked) == 1:
+        return _over_seeds(ranked[0])
+    if len({_yardstick(setup) for setup in ranked}) > 1:
+        reason = "They were measured on different tasks, or by different rewards. Each run's own verdict is below."
+        return Verdict("unclear", "These scores do not compare", reason)
+    best, second = ranked[:2]
+    lead = f"{best.name} scores {best.mean():.3f}, and {second.name} {second.mean():.3f}"
+    if min(len(best.scores()), len(second.scores())) < 2:
+        reason = f"{lead}. With one seed, that may be chance. Train each again with another run.seed."
+        return Verdict("unclear", f"{best.name} is ahead, on too few seeds to be sure", reason)
+    low, high = welch_interval(best.scores(), second.scores())
+    lead += f" (95% interval of the difference over seeds, {low:+.3f} to {high:+.3f})."
+    if low <= 0:
+        return Verdict("unclear", "No setup is clearly best", f"{lead} More seeds would narrow it.")
+    return Verdict("good", f"{best.name} is best", lead)
+
+
+def _over_seeds(setup: Setup) -> Verdict:
+    tones = list({run.config.run.seed: run.verdict.tone for run in setup.runs}.values())
+    learned, scores = tones.count("good"), setup.scores()
+    reason = f"The score after training is {setup.mean():.3f} on average, from {min(scores):.3f} to {max(scores):.3f}."
+    return Verdict(
+        "good" if learned == len(tones) else "unclear", f"It learned on {learned} of {len(tones)} seeds", reason
+    )
+
+
+def _yardstick(setup: Setup) -> str:
+    settings = setup.settings
+    reward = settings["rewards"][0]
+    return json.dumps([settings["evaluation rows"], settings["env.name"], settings["env.options"], reward["name"]])
+
+
+def _charts(setups: Sequence[Setup]) -> Iterator[Chart]:
+    for name, (title, note) in {"": ("Held-out score", "After each evaluation."), **MAIN}.items():
+        lines = [_over_runs(setup.name, (_points(r, name) for r in setup.runs), n) for n, setup in enumerate(setups)]
+        if drawn := [line for line in lines if line.points]:
+            yield Chart(title, note, drawn, is_share=name in SHARES)
+
+
+def _points(run: Results, metric: str) -> list[Point]:
+    scores: list[Point] = [(step, result["score"]) for step, result in run.evaluations.items()]
+    return points_of(run.metrics, metric) if metric else scores
+
+
+def _over_runs(name: str, curves: Iterable[Sequence[Point]], colour: int) -> Line:
+    """The mean at each step, in a band from the lowest run to the highest."""
+    by_step = defaultdict(list)
+    for step, value in sorted(point for curve in curves for point in curve):
+        by_step[step].append(value)
+    means, lows, highs = (smoothed([(s, of(own)) for s, own in by_step.items()]) for of in (fmean, min, max))
+    band = [(step, low, high) for (step, low), (_, high) in zip(lows, highs, strict=True)]
+    return Line(name, means, band=band, dots=len(means) < 8, colour=colour)

@@ -1,0 +1,36 @@
+"""`mmrl demo`: a run's model before and after training, side by side."""
+
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mmrl.errors import InputError
+from mmrl.log import log
+from mmrl.ui.demo.opening import open_run
+
+
+@contextmanager
+def running_demo(run: Path, overrides: Mapping[str, Any], checkpoint: str = "last") -> Iterator[str]:
+    """Yields its address. All that can be checked is, before torch is imported."""
+    if find_spec("gradio") is None:
+        raise InputError("The demo needs Gradio. Run `pip install gradio`, or install mmrl[demo].")
+    opened = open_run(run, overrides, checkpoint)
+
+    from mmrl.ui.demo.app import build_app
+    from mmrl.ui.demo.models import BeforeAndAfter
+    from mmrl.ui.demo.server import private_gradio, serving
+
+    log.info(f"Loading {opened.config.model.name}.")
+    with closing(BeforeAndAfter(opened)) as models, private_gradio(), serving(build_app(opened, models)) as address:
+        yield address
+
+
+def serve(run: Path, overrides: Mapping[str, Any], checkpoint: str) -> None:
+    with running_demo(run, overrides, checkpoint) as address, suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploads are deleted then too
+        print(f"The demo is at {address}  (Ctrl-C stops it)", flush=True)
+        threading.Event().wait()

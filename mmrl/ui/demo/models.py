@@ -1,0 +1,86 @@
+"""One model that plays each task twice: with the weights that training began with, and with a checkpoint's."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+from mmrl.data.loading import Splits
+from mmrl.envs.worlds import Worlds
+from mmrl.errors import InputError
+from mmrl.rewards.scoring import Scorer
+from mmrl.rollout.damage import damage
+from mmrl.rollout.driver import Driver
+from mmrl.rollout.embodiment import settle
+from mmrl.rollout.player import Player
+from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.runs.checkpoints import WEIGHTS, open_policy, read_tensors
+from mmrl.types import Episode, Observation, Step, Task
+from mmrl.ui.demo.opening import OpenedRun
+
+_CALIBRATED = "standardiser."  # a robot's, which are set before the first step and never trained
+
+
+class BeforeAndAfter:
+    def __init__(self, run: OpenedRun) -> None:
+        self._run, env = run, run.config.env
+        self._policy = open_policy(run.folder, run.config, 0)
+        self._policy.share_context(run.folder.manifest()["shared_context"])
+        self._untrained = self._policy.snapshot()
+        self._policy.load_weights(read_tensors(run.folder.checkpoint_dir(run.step), WEIGHTS))
+        self._untrained |= {name: own for name, own in self._policy.weights() if name.startswith(_CALIBRATED)}
+        alone = {"batch": 1} if env.batch else {"workers": 0 if env.workers == 0 else 1}
+        self._worlds = Worlds(env.model_copy(update=alone))
+        # Requests take turns on one thread, since they share the weights, and a browser or a renderer is tied to one.
+        self._thread = ThreadPoolExecutor(1, "mmrl-demo")
+        try:
+            self._driver = self._thread.submit(self._open).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def play(self, task: Task, is_upload: bool = False) -> tuple[Episode, Episode]:
+        """Greedily, as evaluation does. An upload has no label, and so no score."""
+        play = self._try_upload if is_upload else self._play_example
+
+        def both() -> tuple[Episode, Episode]:
+            with self._policy.using(self._untrained):
+                before = play(task)
+            return before, play(task)
+
+        return self._thread.submit(both).result()
+
+    def close(self) -> None:
+        self._thread.submit(self._worlds.__exit__).result()
+        self._thread.shutdown()
+
+    def _open(self) -> Driver:
+        config, _ = settle(self._run.config, Splits([], self._run.examples), self._worlds)
+        return Driver(Player(self._policy.encoder, self._worlds, config), LocalSampler(self._policy), Scorer(config))
+
+    def _play_example(self, task: Task) -> Episode:
+        episode = self._play(task)
+        with suppress(InputError):  # a stand-in for the run's reward may not read its labels
+            self._driver.scorer.check(task)
+            self._driver.scorer.apply([episode])
+        return episode
+
+    def _try_upload(self, task: Task) -> Episode:
+        if task.env == "question":
+            return self._play(task)
+        screen, *words = task.prompt.parts  # there is no environment behind it, so one action is all
+        asked = replace(task, prompt=replace(task.prompt, parts=tuple(words)))
+        transcript = self._driver.player.interface.begin(asked, Observation((screen,)))
+        self._refuse_long(len(transcript.context.tokens))
+        action = transcript.read(self._driver.sampler.sample([Request(transcript.context)])[0])
+        return Episode(task, [Step(transcript.context, action, invalid=action.command is None)])
+
+    def _play(self, task: Task) -> Episode:
+        if fault := damage(task, self._policy.encoder.clips):
+            raise InputError(fault.removeprefix(f"{task.name}: "))
+        if task.env == "question":
+            self._refuse_long(len(self._policy.encoder.task_context(task).tokens))
+        return self._driver.play_unscored([task], 1, None)[0].episodes[0]
+
+    def _refuse_long(self, tokens: int) -> None:
+        if tokens > (most := self._driver.player.max_context):
+            raise InputError(f"The prompt has {tokens} tokens with its pictures, and the limit is {most}. Shorten it.")

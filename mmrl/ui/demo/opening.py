@@ -1,0 +1,79 @@
+"""What the demo takes from a run folder: its settings, its way of asking, and its held-out tasks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmrl.config.recipes import BUILTIN, FROM_PYTHON
+from mmrl.config.schema import Config
+from mmrl.data.split import fingerprint
+from mmrl.envs.tools.definition import load_tools
+from mmrl.errors import InputError
+from mmrl.log import log
+from mmrl.rewards.entries import OWN_VERIFIER
+from mmrl.runs import identity
+from mmrl.runs.folder import RunFolder
+from mmrl.runs.prompting import Prompting
+from mmrl.runs.reopening import held_out, reopened_config, scoring_config
+from mmrl.types import Task, Tool
+
+MOST_EXAMPLES = 500
+
+
+@dataclass(frozen=True)
+class OpenedRun:
+    folder: RunFolder
+    step: int
+    config: Config
+    prompting: Prompting
+    tools: list[Tool]
+    examples: list[Task]
+    notes: list[str]  # what the demo has to do without, and why
+
+
+def open_run(path: Path, overrides: Mapping[str, Any], checkpoint: str) -> OpenedRun:
+    folder = RunFolder.existing(path)
+    if not (step := folder.find_step(checkpoint)):
+        raise InputError("Step 0 is the untrained model, which the demo always shows. Choose a later checkpoint.")
+    config, notes, examples = reopened_config(folder, overrides), [], []
+    if not _can_score(folder, config, overrides):
+        stand_in = "success" if config.env.name else OWN_VERIFIER
+        config = reopened_config(folder, {**overrides, "rewards": [stand_in]})
+        notes.append(f"Scores are by `{stand_in}`. To use the run's own rewards, name them again in 'rewards=[...]'.")
+    tools = list(load_tools(config.tools))
+    try:
+        examples = [task.with_tools(tools) for task in _examples(folder, config, overrides)[:MOST_EXAMPLES]]
+    except InputError as error:
+        notes.append(f"There are no held-out examples. {error}")
+    if config.robot.head and not examples:
+        raise InputError(f"A robot's demo plays held-out tasks in its simulator. {notes[-1]}")
+    for note in notes:
+        log.warning(note)
+    return OpenedRun(folder, step, config, Prompting(**folder.manifest()["prompting"]), tools, examples, notes)
+
+
+def _can_score(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> bool:
+    if any(reward.name.startswith(FROM_PYTHON) for reward in config.rewards):
+        return False
+    try:
+        scoring_config(folder, overrides)
+    except InputError:
+        return False
+    return True
+
+
+def _examples(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> list[Task]:
+    """Rows that only the folder names must be those that it was evaluated on, or they could be any file."""
+    sources = config.data.sources("eval")
+    is_chosen = bool(sources) and ("data.eval" in overrides or all(own.path.startswith(BUILTIN) for own in sources))
+    if is_chosen and not config.eval.limit:
+        config = config.model_copy(update={"eval": config.eval.model_copy(update={"limit": MOST_EXAMPLES})})
+    if not config.eval.limit:
+        raise InputError("The run evaluated none. Name some with data.eval=...")
+    if any(source.path.startswith(FROM_PYTHON) for source in sources or config.data.sources("train")):
+        raise InputError("The run's rows were given from Python. Name some with data.eval=...")
+    tasks = held_out(folder, config, overrides)
+    if not is_chosen and fingerprint(tasks) != folder.manifest()["fingerprints"].get(identity.EVAL_DATA):
+        raise InputError("Its rows are not those that the run evaluated. Name those that you want with data.eval=...")
+    return tasks

@@ -1,0 +1,83 @@
+"""What a run folder says about itself, whether or not the run has finished. Nothing outside it is read."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from mmrl.errors import InputError, explaining
+from mmrl.runs import files
+from mmrl.runs.changes import Change, paired
+from mmrl.runs.folder import PREDICTIONS, RunFolder, read_lines
+from mmrl.runs.verdict import verdict
+from mmrl.training.statistics import mean_gain
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, OSError)
+_PRIVATE = ("options", "instances", "ray", "ray_options")  # they may hold addresses and passwords
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder.existing(path)
+        self.name = self.folder.path.resolve().name
+        self.gaps: list[str] = []  # what could not be read
+        with reading(path):
+            self.manifest, self.config = self.folder.manifest(), self.folder.config()
+            self.metrics, self.evaluations = self.folder.metrics(), self.folder.evaluations()
+            self.finished = self.folder.summary_file.exists()
+            self.last_evaluated = max(self.evaluations, default=0)
+            self.stage_ends = list({row["stage"]: row["step"] for row in self.metrics}.values())
+            self.summary = files.read_json(self.folder.summary_file) if self.finished else self._so_far()
+            self.verdict = verdict(self.summary, self.finished)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """From before training to the latest evaluation."""
+        return self._between(0, self.last_evaluated)
+
+    @contextmanager
+    def optional(self, what: str) -> Iterator[None]:
+        """For a part that the report can do without."""
+        try:
+            with reading(self.folder.path):
+                yield
+        except InputError as error:
+            self.gaps.append(f"{what} could not be read. {error}")
+
+    def _between(self, *steps: int) -> list[Change]:
+        with self.optional("The predictions"):
+            if len(set(steps)) == 2:
+                return paired(*(read_lines(self.folder.eval_dir(step) / PREDICTIONS) for step in steps))
+        return []
+
+    def _so_far(self) -> dict[str, Any]:
+        ends = [0, *self.stage_ends[:-1], max([self.last_evaluated, *self.stage_ends[-2:-1]])]
+        return {
+            "steps": len(self.metrics),
+            "seconds": sum(row["seconds"] for row in self.metrics),
+            "trained_tokens": sum(row["trained_tokens"] for row in self.metrics),
+            "eval_before": self.evaluations.get(0),
+            "eval_after": self.evaluations[self.last_evaluated] if self.last_evaluated else None,
+            "baseline": None,
+            "gain": mean_gain(self.changes),
+            "stages": [
+                {"last_step": last, "eval_after": self.evaluations.get(last), "gain": None}
+                for before, last in pairwise(ends)
+                if before < last
+            ],
+        }
+
+
+def reading(path: object) -> AbstractContextManager[None]:
+    return explaining(f"{path} holds a record that mmrl cannot use", *_MALFORMED, remedy="Restore it from a copy.")
+
+
+def shareable(key: str, value: Any) -> Any:
+    """A setting as a file that is passed around may show it."""
+    if value and (key.rpartition(".")[2] in _PRIVATE or key.startswith("vllm.")):
+        return "(not shown)"
+    if isinstance(value, Mapping):
+        return {inner: shareable(inner, item) for inner, item in value.items() if item not in (None, {})}
+    return [shareable("", item) for item in value] if isinstance(value, list) else value
