@@ -101,8 +101,9 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path, typer.Argument(help="A new folder for the model.")],
     checkpoint: Annotated[str, CHECKPOINT] = "last",
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only what was trained, for PEFT.")] = False,
 ) -> None:
-    """Write a merged float32 model that plain transformers loads."""
+    """Write a merged model that plain transformers loads and vLLM serves, with a model card."""
     from mmrl.runs.folder import RunFolder
 
     folder = RunFolder.existing(run)
@@ -110,8 +111,8 @@ def export(
 
     from mmrl.runs.export import export
 
-    export(folder, out, step)
-    print(printable(f"Exported step {step} to {out}."))
+    serve = export(folder, out, step, adapter)
+    print(printable(f"Exported step {step} to {out}." + (f" To serve it:\n  {serve}" if serve else "")))
 
 
 for command in (*viewing.COMMANDS, *serving.COMMANDS):

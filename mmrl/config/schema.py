@@ -297,6 +297,8 @@ class RunConfig(Section):
     """Decides the task order, the samples and LoRA's first weights, but not the held-out split."""
     dir: Path | None = None
     """The run folder. By default `runs/RECIPE-seedSEED`."""
+    loggers: list[Literal["wandb", "tensorboard"]] = []
+    """Where metrics, sample rollouts and videos also go."""
 
 
 class StageConfig(Section):

@@ -27,7 +27,8 @@ _ESCAPED = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
 _REPLY, _VIDEO = f"{_OPEN}reply{_CLOSE}", f"{_OPEN}video{_CLOSE}"
 # Control tokens that a policy writes.
 _OWN_TAG = re.compile(r"(<\|(?:box|object_ref)_(?:start|end)\|>|</?(?:box|ref|tool_call)>)")
-_IN_PIXELS = re.compile(r"\bin (?:absolute )?(?:pixels|pixel coordinates)\b")
+IN_PIXELS = ("in pixels", "in pixel coordinates", "in absolute pixels", "in absolute pixel coordinates")
+_IN_PIXELS = re.compile(rf"\b(?:{'|'.join(IN_PIXELS)})\b")
 
 
 class Encoder:
@@ -65,6 +66,12 @@ class Encoder:
             text = self._render(messages)
         bos = self._tokenizer.bos_token
         return Context(turns, *self._encode(text, turns, add_special_tokens=not (bos and text.startswith(bos))))
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether a context begins with a token that the chat template does not write."""
+        text = self._render(self._exchange()[:1])
+        return self.start(Observation((Text("?"),))).tokens[0] != self._tokenize(text, add_special_tokens=False)[0]
 
     def task_context(self, task: Task) -> Context:
         return self.start(*task.turns, spatial=task.spatial, tools=task.tools)

@@ -11,6 +11,7 @@ from typing import Any
 import peft
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
@@ -68,6 +69,24 @@ def load_outline(settings: Config) -> Family:
     with _explaining(config.name), torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(_model_config(config.name), trust_remote_code=False)
     return _family(model, _processor(config.name), config, max_pixels)
+
+
+def save_adapter(lora: Any, family: Family, folder: Path) -> None:
+    """As PEFT loads it. A part that was trained whole is among its `modules_to_save`."""
+    whole: list[str] = []
+    for name, module in family.model.named_modules():
+        is_whole = (weights := list(module.parameters())) and all(weight.requires_grad for weight in weights)
+        is_listed = name.startswith(tuple(f"{outer}." for outer in whole))
+        if is_whole and not is_listed and "lora_" not in name and not isinstance(module, nn.ModuleList):  # PEFT's rule
+            whole.append(name)
+    lora.save_pretrained(folder, save_embedding_layers=False)
+    weights = load_file(folder / _ADAPTER_FILES[1])
+    for name in whole:
+        weights |= family.model.get_submodule(name).state_dict(prefix=f"base_model.model.{name}.")
+    save_file({name: weight.contiguous().clone() for name, weight in weights.items()}, folder / _ADAPTER_FILES[1])
+    settings = peft.PeftConfig.from_pretrained(folder)
+    settings.modules_to_save, settings.target_modules = whole or None, sorted(settings.target_modules)
+    settings.save_pretrained(folder)
 
 
 def modules_by_part(family: Family) -> Iterator[tuple[str, str, nn.Module]]:

@@ -18,7 +18,7 @@ from mmrl.errors import RunError
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.encoder import Encoder
 from mmrl.models.holder import Holder
-from mmrl.models.loading import load_model, modules_by_part
+from mmrl.models.loading import load_model, modules_by_part, save_adapter
 from mmrl.models.memory import Budget
 from mmrl.models.paths import ModelPath
 from mmrl.models.plain_path import PlainPath
@@ -142,8 +142,11 @@ class Policy(ABC):
         """Called before a run's first step, with examples of what the policy will see."""
 
     def save(self, folder: Path) -> None:
-        """For an export, once its LoRA layers are merged."""
-        self.model.save_pretrained(folder)
+        """For an export: the whole model once its LoRA layers are merged, and until then the adapter."""
+        if self._lora is None:
+            self.model.save_pretrained(folder)
+        else:
+            save_adapter(self._lora, self.family, folder)
         self.family.processor.save_pretrained(folder)
 
     def _adopt(self, name: str, module: nn.Module, part: str) -> None:

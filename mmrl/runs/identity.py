@@ -34,6 +34,7 @@ FREE_KEYS = (
     "checkpoint.every",
     "checkpoint.keep",
     "run.dir",
+    "run.loggers",
 )
 # These say where something lies. It is compared by fingerprint, so its files may move.
 _LOCATION_KEYS = ("model.name", "model.adapter", "data.train", "data.eval", "data.media_dir", "data.prompt_template")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from mmrl.log import log
 from mmrl.models.device import device_memory
 from mmrl.models.policy import Policy
 from mmrl.ranks import ranks
+from mmrl.runs import files
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.tracking import Tracking
 from mmrl.training.health import diagnose
 from mmrl.training.learner import UpdateStats
 from mmrl.training.metrics import progress_line, step_metrics
@@ -31,9 +34,10 @@ class Progress:
         policy: Policy,
         total_steps: int,
         evaluate: Callable[[Path], dict[str, Any]] | None,
+        tracking: Tracking,
     ) -> None:
         self._folder, self._config, self._total_steps = folder, config, total_steps
-        self._policy, self._evaluate = policy, evaluate
+        self._policy, self._evaluate, self._tracking = policy, evaluate, tracking
         self._unsaved: tuple[Stage, dict[str, Any]] | None = None  # the latest step's, before the next one samples
         self._stage_ends = {plan.first_step - 1 for plan in plan_stages(config)}
         self._history = folder.metrics()
@@ -82,12 +86,15 @@ class Progress:
         }
         advantages = {sample.step.action: sample.advantage for sample in batch.samples if sample.kind == "rollout"}
         ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))
+        self._tracking.step(metrics, stage.played)
         self._history.append(metrics)
         log.info(progress_line(self._history, self._total_steps))
         for kind, warning in diagnose(self._history, stage.played, self._config.rollout, self._total_steps).items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 log.warning(warning)
+                noted = {"step": step, "kind": kind, "message": warning}
+                ranks.first(partial(files.append_line, self._folder.warnings_file, noted))
 
     def save_and_evaluate(self) -> None:
         """The checkpoint comes first, so that an evaluation can be interrupted and done again."""
@@ -101,7 +108,9 @@ class Progress:
         if self._evaluate and evaluating and not ranks.first(self._folder.eval_dir(step).exists):
             self._policy.sample_with(self._config.rollout)  # not the stage's, so that evaluations compare
             log.info(f"Evaluating after step {step}." if step else "Evaluating before training.")
-            log.info(f"Score: {self._evaluate(self._folder.eval_dir(step))['score']:.3f}")
+            result = self._evaluate(self._folder.eval_dir(step))
+            self._tracking.evaluation(step, result, self._folder.eval_dir(step))
+            log.info(f"Score: {result['score']:.3f}")
         ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
 
     def _save(self) -> None:

@@ -33,6 +33,7 @@ from mmrl.runs import files, identity
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.prompting import Prompting
+from mmrl.runs.tracking import Tracking, check_loggers
 from mmrl.training.backends import check_backend, open_backend, will_shard
 from mmrl.training.evaluation import blind_baseline, evaluate, paired_gain
 from mmrl.training.loop import run_loop
@@ -52,6 +53,7 @@ def train(
 ) -> dict[str, Any]:
     """Returns the summary. The first rank holds the folder's lock, and all have compared settings and data."""
     check_backend(config)
+    check_loggers(config)
     ranks.join(config.model.device)
     ranks.agree(dict(fingerprints), "The ranks read different rows or code. Give every node the same files.")
     with ExitStack() as held:
@@ -66,9 +68,7 @@ def train(
             policy.calibrate(shown.seen or usable.seen)
 
         rehearsal = Rehearsal(policy, usable.longest, config) if start < total_steps else None
-        sampler = held.enter_context(
-            closing(open_sampler(policy, config, folder.path / ".sampler", will_shard(config)))
-        )
+        sampler = held.enter_context(closing(open_sampler(policy, config, will_shard(config))))
         backend = open_backend(policy, config)
         if rehearsal:
             rehearsal.run(backend)
@@ -92,7 +92,8 @@ def train(
 
         ranks.first(begin)
         evaluator = partial(evaluate, driver, splits.eval, config) if splits.eval else None
-        run = Progress(folder, config, policy, total_steps, evaluator)
+        tracking = held.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
+        run = Progress(folder, config, policy, total_steps, evaluator, tracking)
         with run.saving_on_stop():
             run_loop(run, schedule)
         return ranks.first(lambda: _summarise(folder, driver, splits.eval, policy))

@@ -5,10 +5,16 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from mmrl.config.robot import RobotConfig
+from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
 from mmrl.text_files import read_text
 
 HEAD_FILE, ROBOT_FILE = "action_head.safetensors", "robot.json"
+
+
+def robot_folder(model: ModelConfig) -> Path:
+    """Where they would be: with an adapter that has them, or else with the model."""
+    return model.adapter if model.adapter and (model.adapter / ROBOT_FILE).is_file() else Path(model.name)
 
 
 def read_robot(folder: Path) -> RobotConfig | None:

@@ -16,7 +16,7 @@ from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, Scores
-from mmrl.models.robot.exports import HEAD_FILE, ROBOT_FILE
+from mmrl.models.robot.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.models.robot.flow import FlowNoise, FlowSDE
 from mmrl.models.robot.heads import Bins, Gaussian, Head, Residual, Sizes
 from mmrl.models.robot.layers import Draws, Output, Standardiser
@@ -44,7 +44,7 @@ class RobotPolicy(Policy):
                     self.head, sizes._replace(moves=robot.chunk, values=self._shape[1]), robot.residual
                 )
             self.critic = nn.Sequential(sizes.trunk(), Output(robot.width, 1)) if self.has_critic else None
-        self._load_head(Path(config.model.name) / HEAD_FILE)
+        self._load_head(robot_folder(config.model) / HEAD_FILE)
         self._adopt("standardiser", self.standardiser, HEAD)
         self._adopt(HEAD, self.head, HEAD)
         if self.critic is not None:

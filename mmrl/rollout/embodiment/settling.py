@@ -17,7 +17,7 @@ from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError, suggest
 from mmrl.log import log
 from mmrl.modalities.robot import cameras_of, state_of
-from mmrl.models.robot.exports import read_robot
+from mmrl.models.robot.exports import read_robot, robot_folder
 from mmrl.rollout.embodiment.checks import Shown, check_export, check_fit, check_pairing, check_sizes, warn_of_doubts
 from mmrl.rollout.embodiment.scales import with_scales
 from mmrl.seeds import sample
@@ -54,7 +54,7 @@ def settle(config: Config, splits: Splits, worlds: Worlds, keep: Path | None = N
 
 
 def _from_export(config: Config) -> Embodiment | None:
-    if (exported := read_robot(Path(config.model.name))) is None:
+    if (exported := read_robot(robot_folder(config.model))) is None:
         return None
     check_export(exported, config)
     return exported.embodiment

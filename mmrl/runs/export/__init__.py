@@ -1,0 +1,95 @@
+"""An export is a merged model or an adapter, with the settings that it was trained under."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmrl.config.recipes import FROM_PYTHON, build_config
+from mmrl.config.schema import Config
+from mmrl.errors import InputError
+from mmrl.models.policy import Policy
+from mmrl.models.robot.exports import read_robot
+from mmrl.runs import files
+from mmrl.runs.checkpoints import open_policy
+from mmrl.runs.export.card import model_card
+from mmrl.runs.export.serving import TEMPLATE, serve_command, serving_template
+from mmrl.runs.folder import RunFolder
+from mmrl.runs.prompting import Prompting
+
+MANIFEST = "mmrl.json"
+_SAMPLING = {"max_new_tokens", "min_new_tokens", "temperature", "top_p"}
+
+
+def export(folder: RunFolder, out: Path, step: int, adapter: bool = False) -> str | None:
+    """Returns the command that serves it, if vLLM can."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
+    # Merged into bfloat16 weights, most of a small update would round away.
+    config = folder.config({"model.dtype": "float32", "model.device": "cpu"})
+    if adapter and (obstacle := _adapter_obstacle(config)):
+        raise InputError(f"An adapter cannot hold this run, because {obstacle}. Export it without --adapter.")
+    policy, prompting = open_policy(folder, config, step), Prompting(**folder.manifest()["prompting"])
+    # Weights that come from 4 bits lie between those of bfloat16, so rounding them favours no direction.
+    dtype = "bfloat16" if config.model.quantization else "float32"
+    manifest = _manifest(config, policy) | {"step": step, "prompting": folder.manifest()["prompting"], "dtype": dtype}
+    if adapter:
+        manifest["base"] = config.model.name
+    else:
+        policy.merge_lora()
+        policy.model.to(getattr(torch, dtype))
+    template = None if adapter or config.robot.head else serving_template(policy, prompting)
+    with files.atomically(out.resolve()) as draft:
+        policy.save(draft)
+        files.write_json(draft / MANIFEST, manifest)
+        if template:
+            files.write_text(draft / TEMPLATE, template)
+        command = serve_command(Path(), dtype, config) if template else None
+        files.write_text(draft / "README.md", model_card(folder, config, manifest, command))
+    return serve_command(out, dtype, config) if template else None
+
+
+def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Config:
+    """Settings that run an export as it was trained."""
+    values = {"model.name": str(path), "model.device": device, "model.dtype": manifest["dtype"]}
+    if base := manifest.get("base"):
+        values |= {"model.name": base, "model.adapter": str(path)}
+    values |= {"model.coordinates": manifest["coordinates"], "data.max_pixels": manifest["max_pixels"]}
+    values["data.max_prompt_tokens"] = manifest["max_prompt_tokens"]
+    sections = ("rollout", "env", "video", "tools")
+    values |= {f"{section}.{key}": value for section in sections for key, value in manifest[section].items()}
+    if robot := read_robot(path):
+        values |= {f"robot.{key}": value for key, value in robot.model_dump().items()}
+        values["model.language"] = "frozen"
+    return build_config(values).untrainable()
+
+
+def _manifest(config: Config, policy: Policy) -> dict[str, Any]:
+    return {
+        "format_version": files.FORMAT_VERSION,
+        "max_pixels": policy.family.max_pixels,
+        "max_prompt_tokens": config.data.max_prompt_tokens,
+        "coordinates": policy.family.coordinates,
+        "rollout": config.rollout.model_dump(include=_SAMPLING),
+        "env": config.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
+        "video": config.video.model_dump(),
+        # An export names no code of its user's, which `load_agent` is given again.
+        "tools": config.tools.model_dump() | {"use": [_unstored(name) for name in config.tools.use]},
+    }
+
+
+def _adapter_obstacle(config: Config) -> str | None:
+    model = config.model
+    obstacles = {
+        "it trained no LoRA layer": "lora" not in (model.language, model.connector, model.tower, model.expert),
+        "it trained all of the language model or the tower": "full" in (model.language, model.tower),
+        "it started from another adapter": model.adapter,
+        "it shortened the tower": model.tower_layers,
+        "it was fitted to weights that were rounded to 4 bits": model.quantization,
+    }
+    return next(filter(obstacles.get, obstacles), None)
+
+
+def _unstored(tool: str) -> str:
+    return FROM_PYTHON + tool.rpartition(":")[2] if ":" in tool else tool

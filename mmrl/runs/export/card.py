@@ -1,0 +1,95 @@
+"""An export's model card. It names no folder of the machine that trained it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mmrl.config.schema import Config
+from mmrl.config.stages import plan_stages
+from mmrl.runs import files
+from mmrl.runs.folder import RunFolder
+
+_FRAMES = {"pixels": "pixels of the upright image", "resized": "pixels of the image as the processor resizes it"}
+
+
+def model_card(folder: RunFolder, config: Config, manifest: Mapping[str, Any], serve: str | None) -> str:
+    name, is_adapter = config.model.name, "base" in manifest
+    on_hub = not Path(name).is_absolute()
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "robotics" if config.robot.head else "image-text-to-text",
+        "tags": ["mmrl", "reinforcement-learning"],
+        **({"base_model": name} if on_hub else {}),
+    }
+    plans = [plan for plan in plan_stages(config) if plan.first_step <= max(manifest["step"], 1)]
+    methods = ", then ".join(plan.config.algorithm.name for plan in plans)
+    base = _code(name if on_hub else Path(name).name)
+    paragraphs = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"# {base}, fine-tuned with mmrl",
+        f"{'An adapter' if is_adapter else 'A merged model'} after {manifest['step']} steps of {methods}. "
+        "The base model's licence and limits still apply.",
+        *_results(folder, manifest["step"]),
+        *_use(config, manifest, serve),
+        *_inputs(config, manifest),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _results(folder: RunFolder, step: int) -> Iterator[str]:
+    yield "## Results"
+    evaluations = folder.evaluations()
+    if step not in evaluations:
+        yield "This checkpoint was not evaluated."
+        return
+    summary = files.read_json(folder.summary_file) if folder.summary_file.exists() else {}
+    rows = {"Untrained": evaluations.get(0), "This model": evaluations[step], "Input-blind": summary.get("baseline")}
+    lines = ["| Policy | Held-out score | 95% interval | Tasks |", "| --- | --- | --- | --- |"]
+    for label, result in ((label, result) for label, result in rows.items() if result):
+        low, high = result["interval"]
+        lines.append(f"| {label} | {result['score']:.3f} | {low:.3f} to {high:.3f} | {result['count']} |")
+    yield "\n".join(lines)
+
+
+def _use(config: Config, manifest: Mapping[str, Any], serve: str | None) -> Iterator[str]:
+    plays = config.robot.head or config.env.name or manifest["prompting"]["actions"]
+    call = (
+        'agent.reset("The task")\naction = agent.act(observation)' if plays else 'agent.answer("?", images=["a.png"])'
+    )
+    yield "## Use"
+    yield _block(f'import mmrl\n\nagent = mmrl.load_agent("path/to/this/folder")\n{call}', "python")
+    if config.robot.head:
+        yield "The action head is in `action_head.safetensors`, and its units and statistics are in `robot.json`."
+    if serve:
+        yield "From this folder, vLLM serves it with the prompt and the pixel budget below:"
+        yield _block(serve, "bash")
+    if serve and (plays or config.tools.use):
+        yield "A server answers single turns. It carries out no action or call, and describes none to the model."
+
+
+def _inputs(config: Config, manifest: Mapping[str, Any]) -> Iterator[str]:
+    prompting, frame = manifest["prompting"], manifest["coordinates"]
+    yield "## Inputs"
+    yield f"Images are turned upright, and shrunk to at most {manifest['max_pixels']} pixels."
+    if not config.robot.head:
+        counted = _FRAMES.get(frame, f"from 0 to {frame} along each side")
+        yield f"The model's boxes and points count {counted}. `load_agent` converts them to the image's own pixels."
+    for label, key in (("The system prompt:", "system_prompt"), ("The template of each prompt:", "template")):
+        if prompting[key]:
+            yield label
+            yield _block(prompting[key], "text")
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _block(text: str, language: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+
+
+def _code(text: str) -> str:
+    return f"{_fence(text, 1)} {' '.join(text.split())} {_fence(text, 1)}"

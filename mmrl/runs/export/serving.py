@@ -1,0 +1,77 @@
+"""How vLLM serves an export: with a chat template that asks each question as training did."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import PIL.Image
+
+from mmrl.config.schema import Config
+from mmrl.errors import InputError
+from mmrl.log import log
+from mmrl.models.encoder import IN_PIXELS
+from mmrl.models.policy import Policy
+from mmrl.runs.prompting import Prompting
+from mmrl.types import Task, Text
+
+TEMPLATE = "serving.jinja"  # not the model's own, which `load_agent` and further training would then apply twice
+_MARK = re.compile("\ue002(\\w+)\ue003")
+_PREAMBLE = """\
+{%- set asked = messages[-1].content -%}
+{%- set asked = [{"type": "text", "text": asked}] if asked is string else asked -%}
+{%- set prompt = asked | selectattr("type", "eq", "text") | map(attribute="text") | join("\\n") | trim -%}
+{%- set media = asked | rejectattr("type", "eq", "text") | list -%}
+"""
+
+
+def serve_command(folder: Path, dtype: str, config: Config) -> str:
+    greedy = json.dumps({"temperature": 0, "max_new_tokens": config.rollout.max_new_tokens})
+    words = ["vllm", "serve", str(folder), "--host", "127.0.0.1", "--dtype", dtype]
+    words += ["--chat-template", str(folder / TEMPLATE), "--chat-template-content-format", "openai"]
+    return shlex.join([*words, "--override-generation-config", greedy])
+
+
+def serving_template(policy: Policy, prompting: Prompting) -> str | None:
+    """The model's own, after lines that rewrite the messages. A template's columns are `chat_template_kwargs`."""
+    if (task := _with_marks(prompting)) is None:
+        log.warning("The run's prompt template does more than fill text in, so only `load_agent` can apply it.")
+        return None
+    encoder, processor = policy.encoder, policy.family.processor
+    rewording = task.spatial and isinstance(policy.family.coordinates, int)
+    filters = "".join(f" | replace({_quoted(words)}, {_quoted(encoder.unit)})" for words in IN_PIXELS if rewording)
+
+    def content(text: str) -> str:
+        return f'[{{"type": "text", "text": ({_expression(text)}){filters}}}]'
+
+    parts = " + ".join(content(part.text) if isinstance(part, Text) else "media" for part in task.prompt.parts)
+    lines = [f'{{%- set messages = messages[:-1] + [{{"role": "user", "content": {parts}}}] -%}}']
+    for system in task.history:
+        turn = f'{{"role": "system", "content": {content(system.text)}}}'
+        lines.append(f'{{%- set messages = messages if messages[0].role == "system" else [{turn}] + messages -%}}')
+    lines += ["{{- bos_token -}}"] * encoder.adds_bos
+    own = processor.chat_template
+    return _PREAMBLE + "\n".join(lines) + "\n" + str(own["default"] if isinstance(own, dict) else own)
+
+
+def _with_marks(prompting: Prompting) -> Task | None:
+    """A task with a mark in the place of each value, unless other values would change more than the marks."""
+    names, image = ["prompt", *prompting.columns], PIL.Image.new("RGB", (64, 64))
+    try:
+        marked = prompting.task({name: f"\ue002{name}\ue003" for name in names} | {"images": [image]})
+        values = {name: f"Is {number} a Long, long way Off?" for number, name in enumerate(names)}
+        filled = prompting.task(values | {"images": [image]})
+    except InputError:
+        return None
+    is_plain = _MARK.sub(lambda found: values.get(found[1], ""), marked.prompt.text) == filled.prompt.text
+    return marked if is_plain and all(name.isidentifier() for name in names) else None
+
+
+def _expression(text: str) -> str:
+    pieces = _MARK.split(text)
+    pieces[::2] = map(_quoted, pieces[::2])
+    return " ~ ".join(pieces)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

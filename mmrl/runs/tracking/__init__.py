@@ -1,0 +1,103 @@
+"""Sends a run's progress to wandb and TensorBoard.
+
+Each logger has a process of its own, fed by a thread, so one that fails, hangs or lags costs training nothing.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from queue import Empty, Full, Queue
+from typing import Any
+
+from mmrl.config.schema import Config
+from mmrl.errors import InputError, RunError
+from mmrl.log import log
+from mmrl.runs.folder import RunFolder
+from mmrl.runs.tracking.entries import Entry, evaluation_entry, step_entry
+from mmrl.runs.tracking.loggers import LOGGERS
+from mmrl.types import Group
+from mmrl.workers import Worker
+
+DEADLINE = 120.0  # seconds, for each call and for finishing
+_BACKLOG = 1000
+_SAMPLES_EVERY = 10
+
+
+def check_loggers(config: Config) -> None:
+    for name in config.run.loggers:
+        if find_spec(name) is None:
+            raise InputError(f"run.loggers: {name} is not installed. Run: pip install {name}")
+
+
+class Tracking:
+    def __init__(self, folder: RunFolder, config: Config, names: Sequence[str]) -> None:
+        """After the folder is rewound. A logger that is new to the run is first given its history."""
+        history = folder.metrics()
+        self._feeds = []
+        for name in dict.fromkeys(names):
+            is_new = not (folder.path / name).exists()
+            self._feeds.append(feed := _Feed(name, folder.path / name, config.flat(), len(history)))
+            if is_new and history:
+                evaluations = [evaluation_entry(n, found, None) for n, found in folder.evaluations().items()]
+                feed.put(sorted([*(step_entry(m, ()) for m in history), *evaluations], key=lambda entry: entry.step))
+
+    def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        if self._feeds:
+            shown = metrics["step"] == 1 or metrics["step"] % _SAMPLES_EVERY == 0
+            self._put(step_entry(metrics, groups if shown else ()))
+
+    def evaluation(self, step: int, result: Mapping[str, Any], saved: Path) -> None:
+        self._put(evaluation_entry(step, result, saved))
+
+    def close(self) -> None:
+        for feed in self._feeds:
+            feed.close()
+
+    def _put(self, entry: Entry) -> None:
+        for feed in self._feeds:
+            feed.put([entry])
+
+
+class _Feed:
+    def __init__(self, name: str, *arguments: Any) -> None:
+        self._name, self._worker = name, Worker(name, LOGGERS[name], *arguments, start_deadline=DEADLINE)
+        self._queue: Queue[Sequence[Entry]] = Queue(_BACKLOG)
+        self._closing = self._failed = False
+        self._thread = threading.Thread(target=self._run, name=f"mmrl-{name}", daemon=True)
+        self._thread.start()
+
+    def put(self, entries: Sequence[Entry]) -> None:
+        try:
+            if not self._failed:
+                self._queue.put_nowait(entries)
+        except Full:
+            self._give_up(f"It is {_BACKLOG} steps behind.")
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.join(DEADLINE)
+        if self._thread.is_alive():
+            self._give_up(f"It did not finish in {DEADLINE:g} s.")
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not (self._failed or (self._closing and self._queue.empty())):
+                try:
+                    entries = self._queue.get(timeout=0.2)
+                except Empty:
+                    continue
+                self._worker.call("write", entries, deadline=DEADLINE)
+            if self._worker.pid and not self._failed:
+                self._worker.call("close", deadline=DEADLINE)
+        except RunError as error:
+            self._give_up(str(error))
+        finally:
+            self._worker.close()
+
+    def _give_up(self, cause: str) -> None:
+        if not self._failed:
+            self._failed = True
+            log.warning(f"Training goes on without {self._name}, and metrics.jsonl has every number. {cause}")
+            self._worker.interrupt()
