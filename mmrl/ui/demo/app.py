@@ -79,13 +79,14 @@ def _upload_form(run: OpenedRun, act: Callable[..., Any]) -> tuple[gr.Button, Ca
             columns = [gr.Textbox(label=column) for column in run.prompting.columns]
             spatial = gr.Checkbox(run.prompting.spatial, label="It asks for boxes or points", visible=is_mixed)
             button = gr.Button("Compare", variant="primary")
+    gr.HTML('<div class="mmrl demo"><p id="refusal" class="card message bad"></p></div>', apply_default_css=False)
     return button, act, [files, prompt, spatial, *columns]
 
 
 def _step_controls() -> tuple[gr.Slider, gr.Row, list[gr.Button]]:
-    with gr.Row(visible=False, equal_height=True) as controls:
-        buttons = [gr.Button(name, min_width=90) for name in ("Back", "Replay", "Forward")]
-        place = gr.Slider(1, 2, 1, step=1, label="Step", scale=6, buttons=[])
+    with gr.Row(visible=False, elem_id="controls") as controls:
+        buttons = [gr.Button(name, size="md", min_width=90) for name in ("Back", "Replay", "Forward")]
+        place = gr.Slider(1, 2, 1, step=1, label="Step", scale=7, buttons=[], container=False)
     return place, controls, buttons
 
 

@@ -62,6 +62,7 @@ def serving(app: gr.Blocks) -> Iterator[str]:
             app_kwargs={"middleware": guards},
             theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
             css="".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("drawing.css", "demo.css")),
+            head=f"<script>{(TEMPLATES / 'demo.js').read_text(encoding='utf-8')}</script>",
             quiet=True,
             prevent_thread_lock=True,
         )

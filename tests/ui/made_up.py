@@ -1,0 +1,65 @@
+"""Run folders that no model made, written by the code that training uses."""
+
+import json
+from statistics import fmean
+
+from mmrl.config.recipes import config_from
+from mmrl.modalities.image import png_bytes
+from mmrl.runs import files
+from mmrl.runs.changes import paired
+from mmrl.runs.folder import PICTURES, PREDICTIONS, RunFolder, read_lines
+from mmrl.runs.pictures import album_of
+from mmrl.runs.records import describe_episode, describe_task
+from mmrl.training.statistics import interval, mean_gain
+from mmrl.types import Action, Context, Ending, Episode, Group, Image, Media, Observation, Step, Task, Text
+from tests.support.rows import picture
+
+PROMPTING = {"system_prompt": None, "template": None, "is_jinja": False, "columns": [], "spatial": False}
+
+
+def task(number, prompt="Colour?", size=(16, 16)):
+    image = Image(png_bytes(picture(size=size, seed=number)))
+    return Task(str(number), Observation((image, Text(prompt))), "red", "match")
+
+
+def episode(asked, score, response="red"):
+    context = Context(asked.turns, (), (Media(asked.images[0], asked.id, ()),))
+    step, ending = Step(context, Action((1,), text=response)), Ending.SUCCESS if score else Ending.FAILURE
+    return Episode(asked, [step], ending, response=response, scores={"verifier": score}, score=score, reward=score)
+
+
+def record(folder, step, tasks, response="red"):
+    groups = [Group(own, [episode(own, score, response) for score in (0.0, 1.0)]) for own in tasks]
+    advantages = {own.steps[0].action: 2 * own.score - 1 for group in groups for own in group.episodes}
+    figures = {"reward": 0.5, "useful_groups": 1.0, "trained_tokens": 4, "seconds": 1.0}
+    folder.record_step({"step": step, "stage": 1, **figures}, groups, advantages)
+
+
+def evaluate(folder, step, scores):
+    episodes = [episode(task(number), float(score)) for number, score in enumerate(scores)]
+    rows = [{**describe_task(own.task), "score": own.score, **describe_episode(own)} for own in episodes]
+    estimate = {"score": fmean(scores), "interval": interval(scores), "count": len(scores)}
+    result = {**estimate, "by_source": {"default": estimate}, "cut_off": 0, "unparsable": 0, "lost": 0}
+    files.write_json(folder.eval_dir(step) / "result.json", result)
+    files.write_text(folder.eval_dir(step) / PREDICTIONS, files.json_lines(rows))
+    files.write_text(folder.eval_dir(step) / PICTURES, json.dumps(album_of({0: episodes[:1]})))
+    return result
+
+
+def begun(path, settings=None, rows="same"):
+    folder = RunFolder(path)
+    fingerprints = {"train_data": "same", "eval_data": rows}
+    manifest = {"versions": {}, "device": "cpu", "prompting": PROMPTING, "fingerprints": fingerprints}
+    folder.write_settings(config_from(settings or {}), manifest)
+    return folder
+
+
+def finished(path, before=(0,) * 20, after=(1,) * 18 + (0,) * 2, blind=0.2, **options):
+    folder = begun(path, **options)
+    record(folder, 1, [task(0)])
+    results = {"eval_before": evaluate(folder, 0, before), "eval_after": evaluate(folder, 1, after)}
+    gain = mean_gain(paired(*(read_lines(folder.eval_dir(step) / PREDICTIONS) for step in (0, 1))))
+    baseline = {"score": blind, "interval": [blind, blind], "count": len(after), "response": "red"}
+    summary = {"steps": 1, "seconds": 1.0, "trained_tokens": 4, "gain": gain, "baseline": baseline, "stages": []}
+    files.write_json(folder.summary_file, summary | results)
+    return folder
