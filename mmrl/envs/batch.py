@@ -34,6 +34,7 @@ class BatchPool:
 
     def release(self, lease: _Slot, fault: EnvFault | None = None) -> None:
         self._free.append(lease.number)
+        self.worker.faults = int(fault is not None)
 
     def flush(self) -> None:
         """A step moves every slot, so steps wait until no episode is left to reset and each has its action."""

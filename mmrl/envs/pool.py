@@ -1,21 +1,17 @@
 """Places where an episode can be played. Each is leased to one episode at a time, and answers with futures."""
 
-import os
 import re
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
-import psutil
-
 from mmrl.config.schema import EnvConfig
 from mmrl.envs.host import Host
-from mmrl.envs.loading import host_env
+from mmrl.envs.machine import EnvWorker, Machine, PlaceLost, Site
 from mmrl.errors import RunError
 from mmrl.log import log
-from mmrl.workers import Worker, WorkerError, WorkerLost
+from mmrl.workers import WorkerError, WorkerLost
 
 _SUSPECT = 2  # faults in a row, after which a worker is passed over
 _CLOSING_SECONDS = 10.0
@@ -24,6 +20,10 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 class EnvFault(RunError):
     """An environment hung, died or raised. That says nothing about the policy."""
+
+
+class Displaced(EnvFault):
+    """A sound worker went with its node. That says nothing about the environment either."""
 
 
 class Lease(Protocol):
@@ -86,23 +86,15 @@ class LocalPool(Pool):
 class _Remote:
     """A worker process, and the thread that waits for it. After a crash, its next call starts a fresh process."""
 
-    def __init__(self, name: str, config: EnvConfig, options: Mapping[str, Any], scratch: str) -> None:
+    def __init__(self, worker: EnvWorker, config: EnvConfig) -> None:
+        self.worker, self._config, self._thread = worker, config, ThreadPoolExecutor(1, "mmrl-env")
         self.faults = 0  # since it last finished an episode
-        self._config, self._thread = config, ThreadPoolExecutor(1, "mmrl-env")
-        self._worker = Worker(name, _serve, config.name, options, scratch, start_deadline=config.start_deadline)
-        self._latest: Future[Any] | None = None
+        self.latest: Future[Any] | None = None
         self._settled: int | None = None  # its memory after its first episode
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        self._latest = self._thread.submit(self._call, method, *arguments)
-        return self._latest
-
-    def abandon(self) -> None:
-        while self._latest and not self._latest.done():  # again, in case the process had yet to start
-            self._worker.interrupt()
-            wait([self._latest], timeout=0.1)
-            if self._latest.done():
-                self._worker.close()
+        self.latest = self._thread.submit(self._call, method, *arguments)
+        return self.latest
 
     def close(self) -> Future[None]:
         closed = self._thread.submit(self._retire)
@@ -110,47 +102,50 @@ class _Remote:
         return closed
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        if method == "reset":
-            self._recycle_if_grown()
         try:
-            return self._worker.call(method, *arguments, deadline=self._config.deadline)
+            if method == "reset":
+                self._recycle_if_grown()
+            return self.worker.call(method, *arguments, deadline=self._config.deadline)
         except WorkerLost as error:
-            raise EnvFault(str(error)) from None
+            # Only the first time, or an environment that brings its node down would be tried for ever.
+            raise (Displaced if isinstance(error, PlaceLost) and not self.faults else EnvFault)(str(error)) from None
         except WorkerError as error:
             if error.kind != "InputError":  # a wrong row or return value, which a fresh process would not mend
                 self._retire()
             raise EnvFault(_explain(error)) from None
 
     def _recycle_if_grown(self) -> None:
-        if (pid := self._worker.pid) is None:
+        if not self.worker.calls:
             self._settled = None
         elif self._settled is None:
-            self._settled = _memory(pid) if self._worker.calls > 1 else None
-        elif (grown := _memory(pid) - self._settled >> 20) > self._config.max_growth_mb:
-            log.info(f"The worker {self._worker.name} has grown by {grown} MB, so it is replaced.")
+            self._settled = self.worker.memory() if self.worker.calls > 1 else None
+        elif (grown := self.worker.memory() - self._settled >> 20) > self._config.max_growth_mb:
+            log.info(f"The worker {self.worker.name} has grown by {grown} MB, so it is replaced.")
             self._retire()
             self._settled = None
 
     def _retire(self) -> None:
-        if self._worker.pid is not None:
+        if self.worker.calls:
             with suppress(WorkerLost, WorkerError):
-                self._worker.call("close", deadline=min(self._config.deadline, _CLOSING_SECONDS))
-        self._worker.close()
+                self.worker.call("close", deadline=min(self._config.deadline, _CLOSING_SECONDS))
+        self.worker.close()
 
 
 class WorkerPool(Pool):
     def __init__(self, config: EnvConfig) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
+        self._site = _open_site(config)
         self._all = []
         for number in range(config.processes):
             name = f"env-{number + 1}" + (f" ({config.instances[number]})" if config.instances else "")
-            self._all.append(_Remote(name, config, options_of(config, number), self._scratch.name))
+            self._all.append(_Remote(self._site.worker(name, options_of(config, number)), config))
         self._leased: set[_Remote] = set()
 
     def lease(self) -> _Remote | None:
         """One that keeps failing, as on an app that is down, would otherwise take and lose most of the episodes."""
-        sound = [remote for remote in self._all if remote.faults < _SUSPECT]
-        free = [remote for remote in sound or self._all if remote not in self._leased]
+        # Where a cluster has room for none, one is leased all the same. Its call waits for room.
+        placed = [remote for remote in self._all if remote in self._leased or remote.worker.find_place()]
+        sound = [remote for remote in placed if remote.faults < _SUSPECT]
+        free = [remote for remote in sound or placed or self._all if remote not in self._leased]
         free.sort(key=lambda remote: remote.faults)
         self._leased.update(free[:1])
         return free[0] if free else None
@@ -160,36 +155,33 @@ class WorkerPool(Pool):
         lease.faults = lease.faults + 1 if fault else 0
 
     def reclaim(self) -> None:
+        busy = {remote.latest: remote.worker for remote in self._all if remote.latest and not remote.latest.done()}
+        while busy:  # again, in case a process had yet to start
+            for worker in busy.values():
+                worker.interrupt()
+            for call in wait(busy, timeout=0.1).done:
+                busy.pop(call).close()
         for remote in self._all:
-            remote.abandon()
             remote.faults = min(remote.faults, _SUSPECT - 1)  # one more chance
         self._leased.clear()
 
     def close(self) -> None:
         self.reclaim()
         wait([remote.close() for remote in self._all])
-        self._scratch.cleanup()
+        self._site.close()
 
 
 def options_of(config: EnvConfig, worker: int) -> dict[str, Any]:
     return {**config.options, **({"instance": config.instances[worker]} if config.instances else {})}
 
 
-def _serve(name: str, options: Mapping[str, Any], scratch: str) -> Host:
-    """A killed browser leaves its profile behind, so temporary files go where the pool will remove them."""
+def _open_site(config: EnvConfig) -> Site:
+    assert config.name is not None
+    if not config.ray:
+        return Machine(config.name, config.start_deadline)
+    from mmrl.envs.cluster import Cluster
 
-    os.environ["TMPDIR"] = tempfile.tempdir = scratch
-    return host_env(name, options)
-
-
-def _memory(pid: int) -> int:
-    """Resident bytes of a process and its descendants."""
-    total = 0
-    with suppress(psutil.Error):
-        for process in [leader := psutil.Process(pid), *leader.children(recursive=True)]:
-            with suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total
+    return Cluster(config)
 
 
 def _explain(error: WorkerError) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from mmrl.envs.host import Reply
-from mmrl.envs.pool import EnvFault, Lease
+from mmrl.envs.pool import Displaced, EnvFault, Lease
 from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.log import log
 from mmrl.rollout.damage import damaged_frames
@@ -222,7 +222,10 @@ class Round:
 
     def _fail(self, play: Play, fault: EnvFault) -> None:
         faulted = self._player.faulted
-        faulted += [play.episode.task.id] * (play.started or play.resets == 1)
+        if not isinstance(fault, Displaced):
+            faulted += [play.episode.task.id] * (play.started or play.resets == 1)
+        elif not play.started:
+            play.resets -= 1  # or the idle workers of one lost node could use up all its tries
         # One or two bad tasks do not show that the environment is broken, unless they are all that is played.
         if len(faulted) >= (8 + 2 * self._config.processes) * (1 if len(set(faulted)) > 2 else 4):
             raise RunError(f"The environment keeps failing, and no episode gets finished. The latest fault: {fault}")

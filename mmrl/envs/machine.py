@@ -1,0 +1,74 @@
+"""Where an environment's workers run. `Machine` is the one that this process is on."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+import psutil
+
+from mmrl.envs.host import Host
+from mmrl.envs.loading import host_env
+from mmrl.workers import Worker, WorkerLost
+
+
+class PlaceLost(WorkerLost):
+    """A worker went with the place where it ran, such as a cluster's node."""
+
+
+class EnvWorker(Protocol):
+    """A `Worker` whose function is a `Host`, wherever it runs."""
+
+    name: str
+    calls: int
+
+    def call(self, /, *args: Any, deadline: float) -> Any: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def memory(self) -> int:
+        """Resident bytes of the process and its descendants."""
+
+    def find_place(self) -> bool:
+        """Whether it has somewhere to run now."""
+
+
+class Site(Protocol):
+    def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker: ...
+
+    def close(self) -> None:
+        """Once its workers are closed."""
+
+
+class Machine:
+    def __init__(self, env: str, start_deadline: float) -> None:
+        self._env, self._start_deadline = env, start_deadline
+        self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
+
+    def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker:
+        return _Process(name, _serve, self._env, options, self._scratch.name, start_deadline=self._start_deadline)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+
+class _Process(Worker):
+    def memory(self) -> int:
+        total = 0
+        with suppress(psutil.Error):
+            for process in [leader := psutil.Process(self.pid), *leader.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    total += process.memory_info().rss
+        return total
+
+    def find_place(self) -> bool:
+        return True
+
+
+def _serve(name: str, options: Mapping[str, Any], scratch: str) -> Host:
+    """A killed browser leaves its profile behind, so temporary files go where `Machine` will remove them."""
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    return host_env(name, options)
