@@ -1,14 +1,31 @@
 """The sampler that a recipe describes."""
 
-from pathlib import Path
+from contextlib import ExitStack
 
 from mmrl.config.schema import Config
+from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.policy import Policy
 from mmrl.rollout.sampler import LocalSampler, ReplicaSampler, Sampler
+from mmrl.rollout.vllm.client import Client
+from mmrl.rollout.vllm.launch import start_engine
+from mmrl.rollout.vllm.sampler import VllmSampler
 
 
-def open_sampler(policy: Policy, config: Config, scratch: Path, will_shard: bool = False) -> Sampler:
-    """Called while the policy is still whole. `scratch` is a folder that all ranks see, and may not exist yet."""
+def open_sampler(policy: Policy, config: Config, will_shard: bool = False) -> Sampler:
+    """Called while the policy is still whole."""
+    if config.rollout.sampler == "vllm":
+        return _open_vllm(policy, config, will_shard)
     if will_shard or config.rollout.staleness:
         return ReplicaSampler(policy, will_shard)
     return LocalSampler(policy)
+
+
+def _open_vllm(policy: Policy, config: Config, will_shard: bool) -> Sampler:
+    assert isinstance(policy, LanguagePolicy)
+    url = config.vllm.url
+    engine = Client(url, config.vllm.timeout) if url else start_engine(config, policy.family, policy.dtype)
+    with ExitStack() as on_failure:
+        on_failure.callback(engine.close)
+        sampler = VllmSampler(policy, config, engine, will_shard)
+        on_failure.pop_all()
+    return sampler

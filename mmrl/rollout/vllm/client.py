@@ -1,0 +1,58 @@
+"""The way to an engine that `mmrl serve` runs. It needs no vLLM."""
+
+import time
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from urllib.parse import urlsplit
+
+from mmrl.errors import InputError, RunError
+from mmrl.log import log
+from mmrl.rollout.vllm.messages import ANSWERS, CONTENT_TYPE, PATH, Answer, Message, Tensors, pack
+
+PAUSES = (1, 2, 4, 8)  # seconds before each further attempt
+_RESUME = "Once `mmrl serve` runs there, the same command resumes the run from its last checkpoint."
+
+
+class Client:
+    def __init__(self, url: str, timeout: float) -> None:
+        self._url, self._timeout = urlsplit(url), timeout
+        self._name = f"The vLLM server at {url}"
+
+    def call(self, message: Message, tensors: Tensors) -> list[Answer]:
+        body, pauses = pack(message, tensors), iter(PAUSES)
+        while True:
+            try:
+                return self._post(body)
+            except TimeoutError:
+                late = f"{self._name} gave no answer in {self._timeout:g} s. If it is only slow, raise vllm.timeout."
+                raise RunError(f"{late} {_RESUME}") from None
+            except (OSError, HTTPException) as error:
+                if (pause := next(pauses, None)) is None:
+                    raise RunError(f"{self._name} failed {len(PAUSES) + 1} attempts: {error}. {_RESUME}") from None
+                log.warning(f"{self._name} failed: {error}. Trying again in {pause} s.")
+                time.sleep(pause)
+
+    def close(self) -> None:
+        """The server stays up for the next run."""
+
+    def _post(self, body: bytes) -> list[Answer]:
+        connect = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
+        with closing(connect(self._url.netloc, timeout=self._timeout)) as connection:
+            connection.request("POST", self._url.path.rstrip("/") + PATH, body, {"Content-Type": CONTENT_TYPE})
+            response = connection.getresponse()
+            status, is_ours, reply = (
+                response.status,
+                response.getheader("Content-Type") == CONTENT_TYPE,
+                response.read(),
+            )
+        if is_ours and status == HTTPStatus.OK:
+            return ANSWERS.validate_json(reply)
+        if is_ours:
+            raise (InputError if status == HTTPStatus.BAD_REQUEST else RunError)(reply.decode(errors="replace"))
+        if status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT):
+            raise HTTPException(f"status {status}")
+        raise InputError(
+            f"{self._name} answered with status {status}, and not as mmrl's does. "
+            "Start it with `mmrl serve`, of this version of mmrl."
+        )

@@ -1,0 +1,130 @@
+"""What a trainer asks of an engine, and how it travels: as safetensors, with the message in JSON before them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, Protocol, Self
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from safetensors.torch import load, save
+from torch import Tensor
+
+from mmrl.config.schema import ModelConfig
+from mmrl.models.families import Family
+
+PATH, CONTENT_TYPE = "/mmrl/1", "application/x-mmrl"
+Tensors = Mapping[str, Tensor]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
+
+
+class Shape(_Record):
+    """What an engine is built for. Its weights all come from the trainer."""
+
+    architecture: str
+    dtype: str
+    lora_rank: int  # 0 without LoRA
+
+    @classmethod
+    def of(cls, family: Family, config: ModelConfig, dtype: object) -> Self:
+        text = family.config.get_text_config()
+        return cls(
+            architecture=f"a {family.config.model_type} with {text.num_hidden_layers} layers of width "
+            f"{text.hidden_size} and {text.vocab_size} tokens",
+            dtype=str(dtype).removeprefix("torch."),
+            lora_rank=config.lora_rank if config.language == "lora" else 0,
+        )
+
+    def holds(self, other: Self) -> bool:
+        return (self.architecture, self.dtype) == (
+            other.architecture,
+            other.dtype,
+        ) and self.lora_rank >= other.lora_rank
+
+    def __str__(self) -> str:
+        return f"{self.architecture}, in {self.dtype}, " + (
+            f"LoRA rank {self.lora_rank}" if self.lora_rank else "no LoRA"
+        )
+
+
+class Distribution(_Record):
+    temperature: float
+    top_p: float
+    min_tokens: int
+    banned: list[int]
+    stops: list[int]
+
+
+class Prompt(_Record):
+    tokens: list[int]
+    media: list[tuple[str, list[int]]]  # the name of some features, and the tokens that they replace
+    positions: list[list[int]] | None  # [axes, tokens], where they are not a plain count
+    seeds: list[int | None]  # one for each completion
+
+
+class Claim(_Record):
+    """Takes the engine from whichever run had it."""
+
+    kind: Literal["claim"] = "claim"
+    run: str
+    shape: Shape
+
+
+class Load(_Record):
+    """Comes with whole layers of the language model. Nothing is sampled from then until the next `Commit`."""
+
+    kind: Literal["load"] = "load"
+    run: str
+
+
+class Commit(_Record):
+    """Ends a sync, and comes with the LoRA weights if there are any."""
+
+    kind: Literal["commit"] = "commit"
+    run: str
+    sync: int
+    distribution: Distribution
+    lora_alpha: float
+
+
+class Generate(_Record):
+    """Comes with features [tokens, connectors * hidden]. It is refused unless the engine holds this very sync."""
+
+    kind: Literal["generate"] = "generate"
+    run: str
+    sync: int
+    prompts: list[Prompt]
+    max_tokens: int
+
+
+class Completion(_Record):
+    tokens: list[int]
+    log_probs: list[float]
+    cached: int  # tokens of the prompt that were not computed again
+
+
+class Answer(_Record):
+    prompt: list[int]  # as the engine ran it
+    completions: list[Completion]
+
+
+Message = Claim | Load | Commit | Generate
+ANSWERS = TypeAdapter(list[Answer])
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+
+
+class Endpoint(Protocol):
+    """An engine, or the way to one. Any thread may call it, and a call may be repeated."""
+
+    def call(self, message: Message, tensors: Tensors) -> list[Answer]: ...
+
+    def close(self) -> None: ...
+
+
+def pack(message: Message, tensors: Tensors) -> bytes:
+    return message.model_dump_json().encode() + b"\n" + save(dict(tensors))
+
+
+def unpack(body: bytes) -> tuple[Message, Tensors]:
+    message, _, tensors = body.partition(b"\n")
+    return _MESSAGE.validate_json(message), load(tensors)

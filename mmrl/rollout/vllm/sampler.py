@@ -1,0 +1,149 @@
+"""The sampler: keeps an engine's weights those of the policy, and checks that they are."""
+
+import math
+import threading
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import PIL.Image
+import torch
+
+from mmrl.config.schema import Config, RolloutConfig
+from mmrl.errors import RunError
+from mmrl.models.language_policy import LanguagePolicy
+from mmrl.ranks import ranks
+from mmrl.rollout.sampler import Request, Sampler
+from mmrl.rollout.vllm.messages import Claim, Commit, Distribution, Endpoint, Generate, Load, Message, Shape, Tensors
+from mmrl.rollout.vllm.prompts import Prompter
+from mmrl.rollout.vllm.weights import LanguageWeights
+from mmrl.seeds import generator
+from mmrl.types import Action, Context, Image, Observation, Step, Text
+
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # of the mean gap in log-prob, at temperature 1
+_PROBES, _PROBE_TOKENS = 4, 16
+
+
+@dataclass(frozen=True)
+class _Synced:
+    revision: int
+    version: int
+    rollout: RolloutConfig
+
+
+class VllmSampler(Sampler):
+    def __init__(self, policy: LanguagePolicy, config: Config, engine: Endpoint, will_shard: bool = False) -> None:
+        self._policy, self._engine, self._lora_alpha = policy, engine, config.model.lora_alpha
+        self._weights, self._prompter = LanguageWeights(policy), Prompter(policy, will_shard)
+        self._banned = policy.head.is_banned.nonzero()[:, 0].tolist()
+        self._stops = sorted(policy.family.stop_token_ids())
+        self._probe = _probe_context(policy)
+        self._sends = ranks.is_first or config.vllm.url is None  # a server is shared by all ranks
+        self._run, self._sync = ranks.first(lambda: uuid.uuid4().hex), 0
+        self._synced: _Synced | None = None
+        self._lock = threading.Lock()
+        self._send(Claim(run=self._run, shape=Shape.of(policy.family, config.model, policy.dtype)), {})
+        if not self._weights.are_trained:
+            self._send_layers()
+
+    def sample(self, requests: Sequence[Request]) -> list[Action]:
+        with self._lock:
+            if self._synced is None:
+                raise RunError("vLLM does not hold the policy's weights, since no sync has succeeded.")
+            return self._generate(requests, self._synced.rollout.max_new_tokens, self._synced.version)
+
+    def refresh(self) -> None:
+        policy, before = self._policy, self._synced
+        now = _Synced(policy.revision, policy.version, policy.rollout)
+        if now == before:
+            return
+        with self._lock:
+            self._synced = None
+            if before is None or (before.revision, before.rollout) != (now.revision, now.rollout):
+                ranks.gather(None)  # until no rank is sampling
+                if before is None or before.revision != now.revision:
+                    self._prompter.take_weights()
+                    if self._weights.are_trained:
+                        self._send_layers()
+                self._commit(now.rollout)
+                self._verify(now)
+            self._synced = now
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _send(self, message: Message, tensors: Tensors) -> None:
+        """If it fails, all ranks stop here, and none is left waiting for the next weights."""
+        ranks.each(lambda: self._engine.call(message, tensors) if self._sends else None)
+
+    def _send_layers(self) -> None:
+        for bucket in self._weights.buckets():
+            self._send(Load(run=self._run), bucket)
+
+    def _commit(self, rollout: RolloutConfig) -> None:
+        self._sync += 1
+        distribution = Distribution(
+            temperature=rollout.temperature,
+            top_p=rollout.top_p,
+            min_tokens=rollout.min_new_tokens,
+            banned=self._banned,
+            stops=self._stops,
+        )
+        commit = Commit(run=self._run, sync=self._sync, distribution=distribution, lora_alpha=self._lora_alpha)
+        self._send(commit, self._weights.adapter())
+
+    def _verify(self, now: _Synced) -> None:
+        """The engine answers a question about an image, and the trainer scores its answers."""
+        requests = [Request(self._probe, seed) for seed in range(_PROBES)]
+        actions = ranks.each(partial(self._generate, requests, _PROBE_TOKENS, now.version))[ranks.number]
+        with torch.no_grad():
+            expected = self._policy.log_probs([Step(self._probe, action) for action in actions]).cpu()
+        found = expected.new_tensor([log_prob for action in actions for log_prob in action.log_probs])
+        gap = (found - expected).abs().mean().item()
+        tolerance = TOLERANCES[self._policy.dtype] / min(1, now.rollout.temperature)
+
+        def judge() -> None:
+            if not gap <= tolerance:
+                raise RunError(
+                    f"With the weights of step {now.version}, vLLM's log-probs differ from the trainer's by {gap:.2g} "
+                    f"a token, where rounding explains {tolerance:.2g}. Check that vllm.options leaves the model's "
+                    "arithmetic alone and that a server was started from this recipe, or set rollout.sampler=local."
+                )
+
+        ranks.each(judge)
+
+    def _generate(self, requests: Sequence[Request], limit: int, version: int) -> list[Action]:
+        runs = [(context, [own.seed for own in run]) for context, run in groupby(requests, lambda own: own.context)]
+        contexts, prompts = [context for context, _ in runs], [self._prompter.prompt(*run) for run in runs]
+        message = Generate(run=self._run, sync=self._sync, prompts=prompts, max_tokens=limit)
+        actions = []
+        for context, answer in zip(
+            contexts, self._engine.call(message, self._prompter.features(contexts)), strict=True
+        ):
+            _check_prompt(context, answer.prompt)
+            actions += [self._action(own.tokens, own.log_probs, version) for own in answer.completions]
+        return actions
+
+    def _action(self, tokens: list[int], log_probs: list[float], version: int) -> Action:
+        if not math.isfinite(sum(log_probs)):
+            raise RunError("The model's output is not finite. Lower train.learning_rate, and start a new run.")
+        stopped = tokens[-1] in self._stops
+        text = self._policy.encoder.decode(tokens[:-1] if stopped else tokens)
+        return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
+
+
+def _probe_context(policy: LanguagePolicy) -> Context:
+    noise = PIL.Image.fromarray(generator("probe").integers(0, 256, (56, 84, 3), dtype="uint8"))
+    return policy.encoder.start(Observation((Image(noise), Text("What could this be? Describe it."))))
+
+
+def _check_prompt(context: Context, ran: list[int]) -> None:
+    if tuple(ran) != context.tokens:
+        pairs = enumerate(zip(ran, context.tokens, strict=False))
+        place = next((n for n, (theirs, ours) in pairs if theirs != ours), min(len(ran), len(context.tokens)))
+        raise RunError(
+            f"vLLM ran a prompt of {len(ran)} tokens where the trainer's has {len(context.tokens)}, and they part at "
+            f"token {place}. Remove any of vllm.options that changes prompts, or set rollout.sampler=local."
+        )

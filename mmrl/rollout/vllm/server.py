@@ -1,0 +1,74 @@
+"""Serves one engine to the ranks of a run."""
+
+import ipaddress
+from contextlib import closing
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
+
+from mmrl.config.schema import Config
+from mmrl.errors import InputError, RunError, explaining
+from mmrl.log import log
+from mmrl.models.device import choose_device, choose_dtype
+from mmrl.models.loading import load_outline
+from mmrl.rollout.vllm.launch import check_installed, start_engine
+from mmrl.rollout.vllm.messages import ANSWERS, CONTENT_TYPE, PATH, unpack
+
+if TYPE_CHECKING:
+    from mmrl.rollout.vllm.engine import Engine
+
+
+def serve(config: Config, host: str, port: int) -> None:
+    """Until it is interrupted, or the engine fails. It listens at once, so a run may start while vLLM does."""
+    check_installed()
+    with explaining(f"Cannot listen on {host}:{port}", OSError, remedy="Choose another --host or --port."):
+        server = Server((host, port), _Handler)
+    with server:
+        if not ipaddress.ip_address(server.socket.getsockname()[0]).is_loopback:
+            log.warning(
+                "Whoever reaches this port can use the model and replace its weights. Keep it off open networks."
+            )
+        dtype = choose_dtype(config.model.dtype, choose_device(config.model.device))
+        with closing(start_engine(config, load_outline(config), dtype, alone=True)) as server.engine:
+            log.info(f"Ready. Train with rollout.sampler=vllm vllm.url=http://{host}:{server.server_port}")
+            server.serve_forever()
+            if server.engine.failure:
+                raise server.engine.failure
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 1024  # all ranks call at once
+    engine: "Engine"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+
+    def do_POST(self) -> None:
+        # A web page cannot send this content type without leave, so none can reach a server on loopback.
+        if (self.path, self.headers["Content-Type"]) != (PATH, CONTENT_TYPE):
+            self.send_error(HTTPStatus.NOT_FOUND)
+            return
+        try:
+            with explaining("The vLLM server could not read a call", TypeError, ValueError, SafetensorError):
+                call = unpack(self.rfile.read(int(self.headers["Content-Length"])))
+            self._reply(HTTPStatus.OK, ANSWERS.dump_json(self.server.engine.call(*call)))
+        except InputError as error:
+            self._reply(HTTPStatus.BAD_REQUEST, str(error).encode())
+        except RunError as error:
+            self._reply(HTTPStatus.CONFLICT, str(error).encode())
+        finally:
+            if self.server.engine.failure:
+                self.server.shutdown()
+
+    def _reply(self, status: HTTPStatus, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any) -> None:
+        """The trainer reports what goes wrong."""
