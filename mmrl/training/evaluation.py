@@ -115,7 +115,7 @@ def evaluate_alone(
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")
-        with closing(open_sampler(policy, config, out.with_name(".sampler"))) as sampler:
+        with closing(open_sampler(policy, config)) as sampler:
             driver = Driver(player, sampler, scorer, DamagedImages(config.data.max_damaged * len(tasks)))
             result = evaluate(driver, usable.tasks, config, out)
         return {**result, "baseline": blind_baseline(player, scorer, usable.tasks, out)}
