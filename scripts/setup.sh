@@ -2,8 +2,9 @@
 # Makes .venv and installs mmrl in it; does nothing when that is already done.
 # video adds decord. gui adds what browser tasks need, Chromium included.
 # maniskill and libero add a simulator and what it draws with.
-# dev adds the tools for testing and all of those, except LIBERO's assets.
-# Usage: [PYTHON=/path/to/python] scripts/setup.sh [video|gui|maniskill|libero|dev]
+# gpu adds vLLM, DeepSpeed, Ray and bitsandbytes, with the older torch and transformers that vLLM needs.
+# dev adds the tools for testing and all of those, except LIBERO's assets, vLLM and bitsandbytes.
+# Usage: [PYTHON=/path/to/python] scripts/setup.sh [video|gui|maniskill|libero|gpu|dev]
 set -euo pipefail
 
 # Standard output belongs to the command that a calling script runs next.
@@ -139,9 +140,9 @@ prepare_dev() {
 
 case "$*" in
     "") extra=base target=. ;;
-    video | gui | maniskill | libero | dev) extra=$1 target=".[$1]" ;;
+    video | gui | maniskill | libero | gpu | dev) extra=$1 target=".[$1]" ;;
     *)
-        echo "usage: scripts/setup.sh [video|gui|maniskill|libero|dev]"
+        echo "usage: scripts/setup.sh [video|gui|maniskill|libero|gpu|dev]"
         exit 2
         ;;
 esac
@@ -154,29 +155,37 @@ fi
 
 cd "$root"
 
-# An editable install records where the checkout is, so moving it counts as a change.
-fingerprint=$({ echo "$root" && cat pyproject.toml constraints/default.txt; } | cksum)
 installed=$(cat "$stamp" 2>/dev/null) || true
+pins=constraints/default.txt
+# Once vLLM is there, the default versions would break it.
+case "$installed $extra " in
+    *" gpu "*) pins=constraints/gpu.txt kept=" gpu" target=".[${1:+$1,}gpu]" ;;
+    *) kept= ;;
+esac
+[ "$extra" != gpu ] || target=".[gpu]"
+
+# An editable install records where the checkout is, so moving it counts as a change.
+fingerprint=$({ echo "$root" && cat pyproject.toml "$pins"; } | cksum)
 case "$installed" in
     "$fingerprint "*) ;;
-    *) installed=$fingerprint && rm -f "$stamp" ;;
+    *) installed=$fingerprint && echo "outdated$kept" >"$stamp" ;;
 esac
 case "$installed " in
     *" $extra "*) exit 0 ;;
 esac
 
 echo "setup: installing mmrl; the first time takes a few minutes"
-if ! pip_install -c constraints/default.txt -e "$target"; then
+if ! pip_install -c "$pins" -e "$target"; then
     if [ "${CI:-}" = true ]; then
-        fail "could not install the versions in constraints/default.txt, and CI=true allows no others."
+        fail "could not install the versions in $pins, and CI=true allows no others."
     fi
-    echo "setup: could not install the versions in constraints/default.txt, which were tested with" \
+    echo "setup: could not install the versions in $pins, which were tested with" \
         "Python 3.11 on Linux. Falling back to the ranges in pyproject.toml."
     pip_install -e "$target" || fail "pip could not install mmrl (see above)."
 fi
-[ "$extra" = base ] || [ "$extra" = video ] || "prepare_$extra"
+[[ $extra =~ ^(base|video|gpu)$ ]] || "prepare_$extra"
 if [ "$extra" = dev ]; then
     extra="dev video gui"
     if has_package mani_skill; then extra="$extra maniskill"; fi
 fi
-echo "$installed base $extra" >"$stamp"
+echo "$installed base $extra$kept" >"$stamp"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the linters, the type checker and the quick tests.
-# --all adds the slow tests, then the model tests on the oldest supported transformers, then those in 4 bits.
+# --all adds the slow tests, the engines', the model tests on the oldest supported transformers, and those in 4 bits.
 # Usage: scripts/test.sh [--all] [pytest arguments, with paths relative to the repository]
 set -euo pipefail
 
@@ -19,6 +19,10 @@ test_with() {
     PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest "$@"
 }
 
+# Compiling modules as they are imported takes minutes less than compiling all of them at installation.
+unset PYTHONDONTWRITEBYTECODE
+export PIP_COMPILE=false
+
 "$BASH" "$root/scripts/setup.sh" dev
 cd "$root"
 
@@ -36,7 +40,8 @@ if [ "${1:-}" != --all ]; then
 fi
 
 shift
-"$python" -m pytest "$@"
+"$python" -m pytest -m "not engine" "$@"
+"$python" -m pytest tests/engines --dist loadfile # a file's tests share one launch of their engine
 test_with oldest tests/models -m "not slow and not trl"
 # Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.
 HF_HUB_OFFLINE=1 test_with 4bit tests/training/test_small_device.py -k four -n 0

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import yaml
 
 REPOSITORY = Path(__file__).parents[1]
+TASKS = sorted({path.stem for path in REPOSITORY.glob("scripts/*.sh")} - {"launch", "quickstart", "setup", "test"})
 UTILITIES = ["bash", "cat", "cksum", "cmp", "cp", "dirname", "mkdir", "rm"]
 
 # It logs each call that does something, and its virtual environment holds a copy of itself.
@@ -149,6 +151,20 @@ def test_every_extra_is_remembered(ready: Machine) -> None:
         assert targets == expected
 
 
+def test_once_vllm_is_there_every_extra_keeps_its_versions(ready: Machine) -> None:
+    def installs(*arguments: str) -> list[str]:
+        assert ready.run("scripts/setup.sh", *arguments).returncode == 0
+        return [call.partition(" -c ")[2] for call in ready.calls("pip install")]
+
+    assert installs() == ["constraints/default.txt -e ."]
+    assert installs("gpu") == ["constraints/gpu.txt -e .[gpu]"]
+    assert installs("gpu") == installs() == []
+    assert installs("gui") == ["constraints/gpu.txt -e .[gui,gpu]"]
+    (ready.root / "pyproject.toml").write_text("# changed\n")
+    assert ready.run("scripts/setup.sh", PIP_FAILS="1").returncode == 1
+    assert installs() == ["constraints/gpu.txt -e .[gpu]"]
+
+
 def test_dev_covers_all_but_liberos_assets(ready: Machine) -> None:
     assert ready.run("scripts/setup.sh", "dev", OFFLINE="1").returncode == 0
     assert ready.calls("robots.maniskill")
@@ -202,15 +218,20 @@ def test_image_qa_path_survives_yaml(ready: Machine, name: str) -> None:
     assert yaml.safe_load(rows.removeprefix("data.train=")) == name
 
 
-@pytest.mark.parametrize(
-    "task",
-    ["image_qa", "extraction", "grounding", "video_qa", "visual_tools", "gui_agent", "gui_grounding", "gui_recorded"],
-)
-def test_each_task_launches_its_recipe_or_the_gpu_twin(ready: Machine, task: str) -> None:
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_launches_its_recipe_or_the_gpu_twin_from_anywhere(ready: Machine, task: str) -> None:
     (ready.cwd / "rows").touch()
+    overrides = ["run.dir=my run", "stages=[{}, {steps: 2}]", "data.template=$HOME * `pwd`"]
     for flags, recipe in (([], task), (["--gpu"], f"{task}_gpu")):
-        assert ready.run(f"scripts/{task}.sh", *flags, "rows").stdout.splitlines()[1:3] == ["train", recipe]
+        cwd, *words = ready.run(f"scripts/{task}.sh", *flags, "rows", *overrides).stdout.splitlines()
+        assert (cwd, words[:2], words[3:]) == (str(ready.cwd), ["train", recipe], overrides)
         assert (REPOSITORY / f"configs/{recipe}.yaml").is_file()
+
+
+def test_every_script_is_clean_under_shellcheck() -> None:
+    scripts = [REPOSITORY / ".ci/run", *REPOSITORY.glob("scripts/*.sh"), *REPOSITORY.glob("scripts/*.sbatch")]
+    done = subprocess.run([Path(sys.executable).with_name("shellcheck"), *scripts], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("overrides", [[], ["env.options.page=enter-text"]])
@@ -256,7 +277,8 @@ def test_slow_tests_are_left_out_by_default(ready: Machine) -> None:
 def test_ci_runs_everything_and_then_the_oldest_transformers(ready: Machine) -> None:
     assert ready.run(".ci/run").returncode == 0
     assert ready.calls("-m pytest") == [
-        "python -m pytest",
+        "python -m pytest -m not engine",
+        "python -m pytest tests/engines --dist loadfile",
         f"python -m pytest tests/models -m not slow and not trl on {ready.root}/.venv/oldest",
         f"python -m pytest tests/training/test_small_device.py -k four -n 0 on {ready.root}/.venv/4bit",
     ]

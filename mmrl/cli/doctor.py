@@ -1,5 +1,6 @@
 """What works on this machine, and how to get the rest. Each part is tried in a process of its own, as it may crash."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,12 @@ device = choose_device("auto")
 name = torch.cuda.get_device_name() if device.type == "cuda" else device.type
 print(f"{name} in {choose_dtype('auto', device)}, with torch {torch.__version__}", end=" ")
 print("and transformers", transformers.__version__)"""
+_VLLM = """import sys, vllm.platforms
+if not (kind := vllm.platforms.current_platform.device_type):
+    sys.exit("It finds no device that its build supports")
+print("vllm", vllm.__version__, "on", kind)"""
+_NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "GRADIO_ANALYTICS_ENABLED": "False"}
+_NO_REPORTS |= {"WANDB_ERROR_REPORTING": "false"}
 
 
 class Part(NamedTuple):
@@ -34,6 +41,12 @@ PARTS = (
     Part("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
     Part("ManiSkill", "mani_skill", ("-m", "mmrl.envs.robots.maniskill"), "scripts/setup.sh maniskill"),
     Part("LIBERO", "libero", ("-m", "mmrl.envs.robots.libero"), "scripts/setup.sh libero"),
+    Part("vLLM", "vllm", ("-c", _VLLM), "scripts/setup.sh gpu"),
+    Part("DeepSpeed", "deepspeed", _version_of("deepspeed"), "pip install deepspeed"),
+    Part("Ray", "ray", _version_of("ray"), "pip install ray"),
+    Part("The demo", "gradio", _version_of("gradio"), "pip install gradio"),
+    Part("wandb", "wandb", _version_of("wandb"), "pip install wandb"),
+    Part("TensorBoard", "tensorboard", _version_of("tensorboard"), "pip install tensorboard"),
 )
 
 
@@ -50,6 +63,7 @@ def _try(part: Part) -> tuple[bool, str]:
     try:
         result = subprocess.run(
             [sys.executable, *part.trial],
+            env=os.environ | _NO_REPORTS,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

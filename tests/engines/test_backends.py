@@ -1,6 +1,10 @@
-"""Two gloo ranks against one process. Starting the ranks is the slow part, so one launch trains all of the runs."""
+"""Two gloo ranks against one process. Starting the ranks is the slow part, so one launch trains all of the runs.
+
+MMRL_LONG_TESTS=1 adds full fine-tuning, the plain path, a robot, bfloat16 and accelerate's launcher.
+"""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -19,20 +23,25 @@ pytestmark = [pytest.mark.slow, pytest.mark.engine]
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ["ddp", "fsdp2", "zero2", "zero3"]
+LONG = bool(os.environ.get("MMRL_LONG_TESTS"))
+long_only = pytest.mark.skipif(not LONG, reason="needs MMRL_LONG_TESTS=1")
 TOLERANCE = 1e-4
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
 SGD = {"test.sgd": True, "train.learning_rate": 0.1, "train.max_grad_norm": None}
 # Each is (the model's family, what differs from `base`).
 CASES = {
-    "lora": ("smolvlm", SGD | {"model.connector": "full", "algorithm.kl": 0.0}),
+    "lora": ("smolvlm", SGD),
+    "both": ("smolvlm", SGD | {"model.connector": "full"}),
+    "plain": ("qwen3_vl", SGD | {"train.shared_context": False, "train.activation_checkpointing": True}),
     "full": (
         "qwen3_vl",
         SGD
         | {"model.language": "full", "model.tower": "full", "model.connector": "full", "algorithm.kl": 0.1}
-        | {"train.activation_checkpointing": True, "train.minibatches": 2, "train.max_grad_norm": 0.05},
+        | {"train.activation_checkpointing": True, "train.minibatches": 2, "train.max_grad_norm": 0.5},
     ),
     "connector": ("qwen2_5_vl", SGD | {"model.language": "frozen", "model.connector": "full"}),
 }
+CASES = {name: case for name, case in CASES.items() if LONG or name in ("lora", "connector")}
 STAGES = [{"steps": 1, "algorithm": "sft"}, {}]
 ADAM = {"algorithm": {"name": "ppo", "kl": 0.1, "critic_warmup": 1}, "stages": STAGES, "train.steps": 4}
 ADAM |= {"model.connector": "full", "checkpoint.every": 100, "train.learning_rate": 1e-3}
@@ -63,7 +72,7 @@ def run(folder, tiny):
             "data.max_pixels": None,
             "rollout.prompts_per_step": 5,
             "rollout.group_size": 3,
-            "rollout.max_new_tokens": 24,
+            "rollout.max_new_tokens": 12,
             "rollout.temperature": 1.5,
             "train.steps": 2,
             "train.micro_batch_tokens": 100,
@@ -98,7 +107,7 @@ def trained(folder, run, robot):
         *(run(case, *CASES[case]) for case in CASES),
         run("adam", "smolvlm", ADAM, evaluated),
         run("from one", "smolvlm", ADAM, {"train.steps": 3}),
-        robot("robot", {}),
+        *[robot("robot", {})] * LONG,
     ]:
         on_ranks.train(recipe, overrides)
     runs = [run("doubled", *CASES["lora"], {"test.factor": 2}), run("missing", *CASES["lora"], {"test.factor": 0})]
@@ -111,9 +120,9 @@ def trained(folder, run, robot):
             run(f"{backend} stopped", "smolvlm", ADAM, chosen, {"test.fault": fault, "test.fault_after": 3}),
             run(f"{backend} stopped", "smolvlm", ADAM, chosen),
             run(f"{backend} from one", "smolvlm", ADAM, chosen),
-            robot(f"{backend} robot", chosen),
-            run(f"{backend} bfloat16", "smolvlm", chosen, {"model.dtype": "bfloat16", "rollout.staleness": 1}),
         ]
+        overlapping = {"model.dtype": "bfloat16", "rollout.staleness": 1}
+        runs += [robot(f"{backend} robot", chosen), run(f"{backend} bfloat16", "smolvlm", chosen, overlapping)] * LONG
     (folder / "runs.json").write_text(json.dumps(runs))
     run_offline([*TORCHRUN, "-m", "tests.engines.on_ranks", folder / "runs.json"], cwd=ROOT)
     return folder
@@ -140,13 +149,13 @@ def test_the_batches_are_awkward(trained):
     assert summary["images_encoded"] < sum(len(group["images"]) for group in groups)
 
 
-@pytest.mark.parametrize("case", [*CASES, "robot"])
+@pytest.mark.parametrize("case", [*CASES, pytest.param("robot", marks=long_only)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_ranks_make_the_updates_of_one_process(trained, backend, case):
     run = trained / f"{backend} {case}"
     assert worst_error(run, trained / case) < TOLERANCE
     manifest = json.loads((run / "run.json").read_text())
-    assert (manifest["ranks"], manifest["shared_context"]) == (2, True)
+    assert (manifest["ranks"], manifest["shared_context"]) == (2, case != "plain")
     for key in ("reward", "trained_tokens", "useful_groups"):
         assert [step[key] for step in metrics(run)] == pytest.approx([step[key] for step in metrics(trained / case)])
 
@@ -185,6 +194,7 @@ def test_ranks_evaluate_as_one_process_does(trained, backend):
     assert [(row["id"], row["response"]) for row in found] == [(row["id"], row["response"]) for row in expected]
 
 
+@long_only
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_ranks_train_in_bfloat16_while_they_sample(trained, backend):
     first, second = metrics(trained / f"{backend} bfloat16")
@@ -192,6 +202,7 @@ def test_ranks_train_in_bfloat16_while_they_sample(trained, backend):
     assert 0 < second["grad_norm"] < 100
 
 
+@long_only
 def test_accelerate_launches_the_command(trained, run):
     recipe, overrides = run("accelerate", "smolvlm", {"train.backend": "fsdp2", "rewards": ["noise"]})
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]

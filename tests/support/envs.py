@@ -1,6 +1,8 @@
 """Environments for tests. Workers load this file by its path, so it imports nothing heavy."""
 
+import contextlib
 import os
+import random
 import subprocess
 import sys
 import time
@@ -19,18 +21,24 @@ def is_letter(text):
 
 
 class Lock(mmrl.Env):
-    """Three right answers in a row open it: a letter to red, and anything else to blue. It draws on one buffer."""
+    """Three right answers in a row open it: a letter to red, and anything else to blue. It draws on one buffer.
 
-    def __init__(self):
-        self.frame = np.zeros((32, 32, 3), np.uint8)
+    With `median_seconds`, an episode takes a log-normal time (sigma 1), however many steps it has.
+    """
+
+    def __init__(self, median_seconds=0):
+        self.frame, self.median_seconds = np.zeros((32, 32, 3), np.uint8), median_seconds
 
     def reset(self, task):
         self.left = [["red", "blue", "red"], ["blue", "red", "blue"]][task.seed % 2]
+        self.pause = self.median_seconds * random.lognormvariate(0, 1) / len(self.left)
         return self.show()
 
     def step(self, action):
         if is_letter(action.text) != (self.left.pop(0) == "red"):
+            time.sleep(self.pause * (1 + len(self.left)))
             return mmrl.Transition(ending="failure")
+        time.sleep(self.pause)
         return mmrl.Transition(self.show()) if self.left else mmrl.Transition(ending="success")
 
     def expert(self):
@@ -108,3 +116,25 @@ class Returns(mmrl.Env):
 
     def step(self, action):
         return mmrl.Transition(**self.outcome) if isinstance(self.outcome, dict) else self.outcome
+
+
+class Waiting(mmrl.Env):
+    """Episodes of two steps. In the very first, the second waits for a file that names a policy's version."""
+
+    def __init__(self, run, version):
+        self.run, self.version = Path(run), version
+
+    def reset(self, task):
+        self.steps = 0
+        return f"Start {task.seed}."
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 2:
+            return mmrl.Transition(ending="failure")
+        if (self.run / ".version-0").exists():  # the checks before training are over
+            with contextlib.suppress(FileExistsError):
+                (self.run / ".first").touch(exist_ok=False)
+                while not (self.run / f".version-{self.version}").exists():
+                    time.sleep(0.01)
+        return mmrl.Transition("Go on.")

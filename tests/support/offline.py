@@ -28,5 +28,5 @@ def run_offline(command, environment=None, timeout=900, **options):
     """Fails with the program's output unless it succeeds."""
     variables = os.environ | QUIET | (environment or {})
     done = subprocess.run(offline(command), env=variables, capture_output=True, text=True, timeout=timeout, **options)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-20_000:]
     return done

@@ -97,11 +97,14 @@ def test_a_four_bit_run_exports_the_model_that_it_trained(settings, cli, tmp_pat
     run = mmrl.train("image_qa", settings | {"model.quantization": "4bit"})
     assert all(step["sampler_gap"] < 1e-4 and step["grad_norm"] > 0 for step in metrics(run.dir))
     assert cli("export", run.dir, tmp_path / "out").status == 0
-    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
     folder = RunFolder.existing(run.dir)
     trained, exported = open_policy(folder, folder.config(), 2), make_policy(str(tmp_path / "out"), trained=False)
     found, expected = (policy.log_probs(steps_of(make_groups(policy))) for policy in (exported, trained))
-    assert (found - expected).abs().max() < 1e-4
+    untrained = open_policy(folder, folder.config(), 0)
+    assert (found - expected).abs().max() < 0.05 * (
+        untrained.log_probs(steps_of(make_groups(untrained))) - expected
+    ).abs().max()
 
 
 def test_four_bits_cannot_be_trained_in_full():

@@ -24,15 +24,18 @@ class Fsdp(InStep):
         whole = {weight for weight in root.parameters() if not weight.requires_grad and weight not in layered}
         for layer in policy.layers:
             fully_shard(layer, mesh=mesh)
-        self._root = fully_shard(root, mesh=mesh, ignored_params=whole, reshard_after_forward=False)
+        self._root, self._sharded = (
+            root,
+            fully_shard(root, mesh=mesh, ignored_params=whole, reshard_after_forward=False),
+        )
         policy.trained = {name: root.find(name) for name in policy.trained}
         super().__init__(policy)
         policy.holder = self
 
     def run(self, score: Callable[[], Scores]) -> Scores:
-        found: Scores = self._root(score)  # type: ignore[operator]
+        found = self._root.unpack(self._root(score))
         if not torch.is_grad_enabled():  # or the root's weights would stay as they are now through the next change
-            self._root.reshard()
+            self._sharded.reshard()
         return found
 
     def local(self, weight: Tensor) -> Tensor:

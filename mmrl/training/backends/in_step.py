@@ -35,7 +35,9 @@ class Root(nn.Module):
         layered = {weight for layer in policy.layers for weight in layer.parameters()}
         self._loose = [name for name, weight in policy.trained.items() if weight not in layered]
         self._policy, self._zero = policy, None
-        if policy.layers and self._loose:  # or rows without an image might give frozen layers no backward pass
+        # The first layer's input must need a gradient. Otherwise rows without an image might give frozen layers no
+        # backward pass, and ZeRO-3 would take that layer's pass to be over as it begins.
+        if policy.layers:
             policy.family.language.register_forward_pre_hook(self._tie_in, with_kwargs=True)
 
     def find(self, name: str) -> nn.Parameter:
@@ -49,18 +51,24 @@ class Root(nn.Module):
     def loose(self) -> list[nn.Parameter]:
         return list(map(self.find, self._loose))
 
-    def forward(self, score: Callable[[], Scores]) -> Scores:
-        zero = self._zero = _Zero.apply(*self.loose) if self._loose else None
+    def forward(self, score: Callable[[], Scores]) -> Tensor:
+        """One tensor, since the libraries count the outputs that a gradient reaches. `unpack` divides it."""
+        zero = self._zero = _Zero.apply(*self.loose or [torch.zeros((), device=self._policy.device).requires_grad_()])
         try:
             found = score()
         finally:
             self._zero = None
-        return found if zero is None else found._replace(log_probs=found.log_probs + zero)
+        self._has = [field is not None for field in found]
+        return torch.stack([field for field in found if field is not None]) + zero
+
+    def unpack(self, output: Tensor) -> Scores:
+        fields = iter(output)
+        return Scores._make(next(fields) if has else None for has in self._has)
 
     def _tie_in(self, module: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, options if self._zero is None else options | {
-            "inputs_embeds": options["inputs_embeds"] + self._zero
-        }
+        if self._zero is not None:
+            options = options | {"inputs_embeds": options["inputs_embeds"] + self._zero}
+        return args, options
 
 
 class InStep(Backend):
@@ -80,7 +88,7 @@ class InStep(Backend):
         """Every step has left them clear."""
 
     def backward(self, loss: Tensor, found: Scores) -> None:
-        """Both libraries average over the ranks, and a critic's loss alone would not pass through the layers."""
+        """Both libraries average over the ranks. The zero is for a pass that has no loss."""
         self._backward(ranks.count * loss + 0 * found.log_probs.sum())
 
     def _backward(self, loss: Tensor) -> None:

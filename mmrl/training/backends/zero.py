@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
@@ -24,7 +25,8 @@ class Zero2(InStep):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         os.environ["DS_ACCELERATOR"] = policy.device.type
-        root = Root(policy)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # at every pass
+        root = self._root = Root(policy)
         # DeepSpeed hooks every module that it is shown, so it is shown only those that run once a pass.
         root.layers = nn.ModuleList(policy.layers)
         for number, weight in enumerate(root.loose):
@@ -57,7 +59,7 @@ class Zero2(InStep):
         }
 
     def run(self, score: Callable[[], Scores]) -> Scores:
-        return Scores(*self._engine(score))
+        return self._root.unpack(self._engine(score))
 
     def _backward(self, loss: Tensor) -> None:
         self._engine.backward(loss)
