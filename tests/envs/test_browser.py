@@ -212,14 +212,6 @@ def test_the_example_app_trains_on_leased_instances_with_its_saved_login(setting
     assert run.summary["baseline"]["score"] == 0.5  # always the first task's word
 
 
-@pytest.mark.parametrize("recipe", ["gui_agent", "gui_agent_gpu"])
-def test_the_agents_recipes_train(tiny, settings, recipe):
-    settings["data.train"] = [{"seed": 0}]
-    overrides = {"env.workers": 1, "env.max_steps": 1, "rewards": ["success", "noise"], "train.steps": 1}
-    overrides |= {"model.name": tiny("qwen3_vl"), "model.tower_layers": None}
-    assert metrics(mmrl.train(recipe, settings | overrides).dir)[0]["grad_norm"] > 0
-
-
 def test_a_command_is_moved_from_the_models_frame_to_the_page(tiny):
     with playing(tiny(), "miniwob", workers=1, marks=True) as player:
         (shown,) = player.follow([live()], [None])

@@ -104,10 +104,9 @@ def test_screenagent_is_read_as_it_is():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["gui_recorded", "gui_recorded_gpu"])
-def test_the_recipes_train_on_screenagent(tiny, settings, recipe):
+def test_the_recipe_trains_on_screenagent(tiny, settings):
     overrides = {"data.train": f"{shared_data('screenagent/trajectories.jsonl')}@train", "data.max_pixels": 128**2}
     overrides |= {"model.name": tiny("qwen3_vl"), "rewards": ["matched", "noise"], "train.steps": 1, "eval.limit": 2}
-    run = mmrl.train(recipe, settings | overrides)
+    run = mmrl.train("gui_recorded", settings | overrides)
     assert metrics(run.dir)[0]["grad_norm"] > 0
     assert run.summary["eval_after"]["invalid_actions"] == 1

@@ -47,6 +47,13 @@ class Slider(mmrl.RobotEnv):
         return [1.5 + self.moves / 2, 1]
 
 
+class Arm(Slider):
+    """It has the camera of the manual's example."""
+
+    def observe(self):
+        return [mmrl.Camera(corners(), "base_camera"), mmrl.RobotState([self.place, 7]), "Push."]
+
+
 class Crashing(Reach):
     def start_slot(self, slot, task):
         if task.seed == 13 and "CRASH_ONCE" not in os.environ:

@@ -1,12 +1,10 @@
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import mmrl
-from mmrl.config.recipes import load_config, shipped_recipes
 from mmrl.errors import InputError
 from mmrl.models.shared_path import SharedPath
 from tests.support.rows import picture, read_rows, write_rows
@@ -165,19 +163,6 @@ def test_an_agent_asks_as_training_did(settings, tmp_path, monkeypatch, jinja):
         agent.answer("How long?", img=picture(), unit="cm")
     with pytest.raises(InputError, match="unit"):
         agent.answer("How long?", [picture()])
-
-
-@pytest.mark.parametrize(
-    "recipe", [name for name in shipped_recipes() if not re.match("quickstart|reference|gui_a|gui_r|robot", name)]
-)
-def test_each_recipe_trains_a_step(tiny, settings, recipe):
-    answer = [1, 2, 30, 40] if "grounding" in recipe else {"total": 3.5} if "extraction" in recipe else "red"
-    rows = [{"prompt": "?", "images": [picture(seed=seed)], "answer": answer} for seed in range(2)]
-    del settings["model.dtype"]
-    overrides = {"data.train": rows, "rewards": ["verifier", "noise"], "train.steps": 1}
-    overrides["model.name"] = tiny("qwen3_vl") if recipe.endswith("_gpu") else tiny()
-    overrides["model.tower_layers"] = load_config(recipe).model.tower_layers and 1
-    assert metrics(mmrl.train(recipe, settings | overrides).dir)[0]["grad_norm"] > 0
 
 
 LABELLED = ("bccd", "raccoon", "coco_sample", "chartqa", "vqa_rad", "screenagent")

@@ -1,11 +1,9 @@
 """Whole runs of a tiny robot policy."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
@@ -249,35 +247,6 @@ def test_a_simulator_that_has_changed_since_training_is_noticed(slider, cli, mon
 
 
 # Real simulators
-
-
-def leftward(episode):
-    return float(episode.steps[0].action.chunk[0, 1])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("simulator", ["maniskill", "libero"])
-def test_a_real_simulator_is_cloned_played_and_trained_on(reach, monkeypatch, simulator):
-    if not find_spec({"maniskill": "mani_skill"}.get(simulator, simulator)) and os.environ.get("CI") != "true":
-        pytest.skip(f"needs scripts/setup.sh {simulator}")
-    if simulator == "libero":
-        monkeypatch.setenv("MMRL_LIBERO_ASSETS", str(shared_data("../libero-assets")))
-    own = {key: value for key, value in reach.items() if not key.startswith("env.")}
-    own |= {
-        "env.options.size": 32,
-        "env.workers": 1,
-        "env.max_steps": 2,
-        "env.deadline": 300,
-        "env.start_deadline": 300,
-    }
-    own |= {"robot.expert_episodes": 1, "algorithm.horizons": [2], "rollout.group_size": 2, "train.minibatches": 1}
-    own |= {"rollout.prompts_per_step": 1, "data.train": [{"seed": 0}], "train.steps": 3}
-    run = mmrl.train(f"robot_{simulator}", own, rewards=["success", leftward]).dir
-    *cloned, played = metrics(run)
-    assert all(step["sft_loss"] > 0 for step in cloned)
-    assert (played["lost_episodes"], played["episode_steps"]) == (0, 2)
-    assert played["sampler_gap"] < 1e-4 < played["grad_norm"]
-    assert np.array(PIL.Image.open(run / "played.png")).std() > 10
 
 
 def test_the_example_robots_expert_solves_it():

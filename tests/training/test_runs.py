@@ -38,19 +38,6 @@ def test_a_tiny_model_learns_a_task_that_needs_the_image(tiny, settings, tmp_pat
     assert [agent.answer("Colour?", images=[picture(c, seed=999)]) for c in ("red", "blue")] == ["red", "blue"]
 
 
-@pytest.mark.slow
-def test_a_step_of_the_quick_start_on_the_real_model(cli, tmp_path):
-    overrides = {"train.steps": 1, "rollout.prompts_per_step": 3, "eval.limit": 3, "run.dir": str(tmp_path / "run")}
-    result = cli("train", "quickstart", overrides)
-    assert result.status == 0, result.err
-    assert "on the shared-context path" in result.err
-    for line in ("Score before", "Score after", "Input-blind baseline", "Next:"):
-        assert line in result.out
-    (step,) = metrics(tmp_path / "run")
-    assert step["grad_norm"] > 0
-    assert step["sampler_gap"] < (1e-3 if "in float32" in result.err else 0.1)
-
-
 def test_the_run_folder_keeps_its_contract(settings, cli):
     result = cli("train", "image_qa", settings | {"eval.limit": 3})
     run = Path(settings["run.dir"])

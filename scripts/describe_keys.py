@@ -1,0 +1,80 @@
+"""Writes docs/configuration.md from the recipe's own classes: python scripts/describe_keys.py"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from mmrl.config.algorithm import PARTS, PRESETS, AlgorithmConfig
+from mmrl.config.schema import Config, Reading, RewardConfig, SourceConfig, StageConfig
+from mmrl.config.section import Section
+
+PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
+OPENING = """\
+# Configuration
+
+Every key of a recipe. [Training](training.md#recipes) says how to write recipes and overrides. The defaults are
+those of a key that the recipe leaves out, and for `algorithm` those of `grpo`: a [preset](#presets) changes some.
+
+`python scripts/describe_keys.py` writes this page from `mmrl/config`. Edit the keys' docstrings there."""
+NAMES = {str: "text", int: "whole number", float: "number", bool: "`true`, `false`", Path: "path", NoneType: "`null`"}
+BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+ENTRIES = {
+    "A source": ("An entry of `data.train` or `data.eval`. It may also set {reading}.", SourceConfig),
+    "A reward": ("An entry of `rewards`. A bare name stands for one with the defaults.", RewardConfig),
+    "A stage": ("An entry of `stages`, beside the recipe keys that differ in it.", StageConfig),
+}
+
+
+def takes(kind: Any, limits: list[Any]) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return takes(arguments[0], [*limits, *(own for note in arguments[1:] for own in getattr(note, "metadata", ()))])
+    if origin in (Union, UnionType):
+        return ", ".join(takes(own, [] if own is NoneType else limits) for own in arguments)
+    if origin is Literal:
+        return ", ".join(f"`{value}`" for value in arguments)
+    if origin is list:
+        return f"a list ({takes(arguments[0], [])})"
+    if origin is dict or issubclass(kind, Section):
+        return "a mapping"
+    bounds = {sign: getattr(own, name) for own in limits for name, sign in BOUNDS.items() if hasattr(own, name)}
+    return f"{NAMES[kind]} {' and '.join(f'{sign} {value}' for sign, value in bounds.items())}".strip()
+
+
+def written(value: Any) -> str:
+    return "`" + re.sub(r'"([^"]*)"', r"\1", json.dumps(value)) + "`"
+
+
+def table(section: type[Section], prefix: str, defaults: dict[str, Any], skipped: Any = ()) -> Iterator[str]:
+    yield "| Key | Default | Takes | Meaning |\n| --- | --- | --- | --- |"
+    for name, field in section.model_fields.items():
+        if name in skipped:
+            continue
+        assert field.description, f"{prefix}{name} has no docstring"
+        values = takes(field.annotation, field.metadata)
+        if section is AlgorithmConfig and name in PARTS:
+            values = ", ".join(f"`{part}`" for part in PARTS[name])
+        default = "" if field.is_required() else written(defaults.get(prefix + name, field.default))
+        yield f"| `{prefix}{name}` | {default} | {values} | {' '.join(field.description.split())} |"
+
+
+def page() -> str:
+    config, lines = Config(), [OPENING]
+    sections = {name: type(value) for name, value in config if isinstance(value, Section)}
+    lines += ["\n## At the top\n", *table(Config, "", {"rewards": ["verifier"], "stages": [{}]}, sections)]
+    for name, section in sections.items():
+        lines += [f"\n## {name}\n", *table(section, f"{name}.", config.flat())]
+    reading = ", ".join(f"`{name}`" for name in Reading.model_fields)
+    for title, (words, entry) in ENTRIES.items():
+        rows = table(entry, "", {}, [*Reading.model_fields, "settings"])
+        lines += [f"\n## {title}\n\n{words.format(reading=reading)}\n", *rows]
+    lines += ["\n## Presets\n\n| `algorithm` | Sets |\n| --- | --- |"]
+    lines += [f"| `{name}` | {written(keys) if keys else ''} |" for name, keys in PRESETS.items()]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,188 @@
+"""The manual: its examples run, and the keys, files and headings that it names exist.
+
+A page's examples run in order, in a folder that has the files they name, on a tiny model and for one small step.
+"""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer.main
+
+import mmrl
+from mmrl.cli.commands import app
+from mmrl.config import python_call
+from mmrl.config.recipes import load_config, parse_overrides
+from mmrl.config.schema import Config
+from mmrl.config.stages import plan_stages
+from mmrl.data.loading import load_split
+from tests.support import DEVICE
+from tests.support.rows import colour_rows, picture, read_rows, write_rows
+from tests.support.videos import write_video
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/*.md"))]
+by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+OTHER_PROGRAMS = {"source", "pip", "export", "ray", "vllm", "tensorboard", "wandb"}
+LAUNCHERS = {"torchrun", "accelerate"}
+# These need a browser, a simulator or an engine, or never end. Other tests run them, and here their recipes are loaded.
+ELSEWHERE = re.compile(
+    r"gui_agent|robot_maniskill|robot_libero|envs/todo|vllm|env\.ray|loggers|coco_val|^(demo|serve|doctor)"
+)
+TINY = {"model.device": DEVICE, "model.dtype": "float32", "data.max_pixels": 4096, "train.steps": 1, "eval.limit": 1}
+TINY |= {"rollout.prompts_per_step": 2, "rollout.group_size": 2, "rollout.max_new_tokens": 4, "stages": [{}]}
+
+
+class Reader:
+    """Follows a page's examples."""
+
+    def __init__(self, cli):
+        self.cli, self.names = cli, {"mmrl": mmrl}
+
+    def json(self, text):
+        Path("example.jsonl").write_text(text)
+        for name in re.findall(r'"([\w/]+\.(?:png|mp4))"', text):
+            Path(name).parent.mkdir(exist_ok=True)
+            write_video(Path(name), 4) if name.endswith(".mp4") else picture(size=(1000, 100)).save(name)
+        read = load_split(load_config("image_qa", {"data.train": "example.jsonl"}), "train")
+        assert read.tasks
+        assert not read.problems
+
+    def yaml(self, text):
+        named = re.match(r"# (\S+\.yaml)\n", text)
+        (path := Path(named[1] if named else "example.yaml")).write_text(text)
+        assert plan_stages(load_config(path))
+
+    def python(self, text):
+        code = compile(text, "example.py", "exec")
+        Path("guess.py" if "class Guess" in text else "example.py").write_text(text)
+        if not text.startswith("# with the server running"):
+            exec(code, self.names)
+
+    def bash(self, text):
+        for line in text.replace("\\\n", " ").splitlines():
+            if words := shlex.split(line.removesuffix("&"), comments=True):
+                self.command(*words)
+
+    def command(self, program, *words):
+        if "=" in program:
+            self.command(*words)
+        elif program == "mmrl":
+            self.mmrl(words, runs=not ELSEWHERE.search(" ".join(words)))
+        elif program in LAUNCHERS:
+            self.mmrl(words[words.index("mmrl") + 1 :], runs=False)
+        elif program == "sbatch":
+            self.mmrl(["train", *words[words.index("scripts/slurm.sbatch") + 1 :]], runs=False)
+        elif program == "python":
+            assert (ROOT / words[0]).is_file()
+        elif program not in OTHER_PROGRAMS:
+            assert (ROOT / program).is_file()
+            if Path(program).stem not in ("setup", "test"):
+                recipe = Path(program).stem + "_gpu" * ("--gpu" in words)
+                self.mmrl(["train", recipe, *(word for word in words if "=" in word)], runs=False)
+
+    def mmrl(self, words, runs):
+        name, *rest = (word for word in words if not word.startswith("["))
+        given = typer.main.get_command(app).commands[name].make_context(name, list(rest)).params
+        if "recipe" in given:
+            assert plan_stages(load_config(given["recipe"], parse_overrides(given["overrides"] or ())))
+        if runs:
+            result = self.cli(name, *rest)
+            assert result.status == 0, result.out + result.err
+
+
+class Robot:
+    def move(self, controls):
+        assert np.isfinite(controls).all()
+
+
+def furnish(page, reader):
+    """What the page takes its reader to have."""
+    shutil.copytree(ROOT / "envs", "envs", ignore=shutil.ignore_patterns("__pycache__"))
+    colour_rows(Path(), 6)
+    Path("charts").mkdir()
+    for name in ("charts/1.png", "new.jpg", "screen.png"):
+        picture().save(name)
+    text = page.read_text()
+    if page.stem == "tutorial":
+        for number, kind in enumerate(["good", "scratched", "bent"] * 3):
+            Path("parts", kind).mkdir(parents=True, exist_ok=True)
+            picture(seed=number).save(f"parts/{kind}/{number}.jpg")
+    if page.stem == "migrating":
+        import datasets
+
+        for name, rows in (("train", slice(4)), ("test", slice(4, 6))):
+            datasets.Dataset.from_list(read_rows(Path("rows.jsonl"))[rows]).to_parquet(f"{name}.parquet")
+        Path("reward.py").write_text(
+            "def compute_score(solution_str, ground_truth):\n    return solution_str == ground_truth"
+        )
+    if page.stem == "gui":
+        row = {"prompt": "Go.", "steps": [{"image": "screen.png", "action": {"action": "click", "point": [20, 20]}}]}
+        recorded = {"data.train": write_rows(Path("recorded.jsonl"), [row]), "data.eval": "recorded.jsonl"}
+        mmrl.train("gui_recorded", recorded | {"run.dir": "runs/gui_agent-seed0"})
+    if page.stem == "robots":
+        mmrl.train(
+            "robot_reach", {"run.dir": "runs/robot_maniskill-seed0", "env": f"{ROOT}/tests/support/robots.py:Arm"}
+        )
+        reader.names |= {"pixels": np.array(picture()), "state": np.zeros(2), "robot": Robot()}
+    for recipe, seed in dict.fromkeys(re.findall(r"runs/(image_qa|video_qa|quickstart)-seed(\d)", text)):
+        if f"mmrl train {recipe} " not in text:
+            mmrl.train(recipe, {"run.seed": int(seed)} | ({"data.train": "rows.jsonl"} if recipe == "image_qa" else {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if FENCE.search(p.read_text())], ids=lambda page: page.name)
+def test_examples_run(page, cli, tiny, tmp_path, monkeypatch):
+    def made_tiny(recipe, overrides):
+        written = load_config(recipe, overrides)
+        model = {"model.name": tiny(), "model.tower_layers": written.model.tower_layers and 1}
+        return load_config(recipe, {**overrides, **TINY, **model})
+
+    monkeypatch.setattr(python_call, "load_config", made_tiny)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    furnish(page, reader := Reader(cli))
+    for language, text in FENCE.findall(page.read_text()):
+        getattr(reader, language)(text)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@by_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", FENCE.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@by_page
+def test_the_keys_that_it_names_exist(page):
+    keys = Config().flat()
+    sections = "|".join({key.split(".")[0] for key in keys})
+    text = page.read_text()
+    if page.stem == "migrating":  # only a table's first column is mmrl's
+        text = re.sub(r"^(\|[^|]*\|).*", r"\1", text, flags=re.MULTILINE)
+    named = set(re.findall(rf"(?<![\w./-])((?:{sections})\.[a-z_]+)\b(?!\()", text))
+    files = {name for name in named if name.endswith((".json", ".jsonl", ".py", ".md", ".safetensors", ".parquet"))}
+    assert named <= files | keys.keys()
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(
+        re.findall(r"docs/\w+\.md", PAGES[0].read_text())
+    )
+
+
+def test_the_configuration_page_is_what_the_code_says():
+    script = runpy.run_path(str(ROOT / "scripts/describe_keys.py"))
+    assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/describe_keys.py"
+    assert all(f"| `{key}` |" in script["page"]() for key in Config().flat())
