@@ -55,5 +55,6 @@ def last_stage_part(summary: Result) -> str | None:
 
 
 def describe_baseline(baseline: Result) -> str:
-    response = baseline["response"]
-    return f"always playing {response:.60}" if baseline.get("is_script") else f"always answering {response!r:.60}"
+    verb, what = ("playing", str) if baseline.get("is_script") else ("answering", repr)
+    shown = what(baseline["response"])
+    return f"always {verb} {shown if len(shown) <= 60 else f'{shown:.57}...'}"

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mmrl.modalities.coordinates import find_shapes
@@ -111,11 +111,15 @@ class Canvas:
     def draw(self, task: Record, episode: Record, sights: Sequence[Sight | None], pictures: Sequence[Record]) -> Drawn:
         """The first two are as in a run's records, and the others as in an `Album`. Those may be empty."""
         steps = episode.get("steps", [None])
+        if "results" in episode and steps and episode["response"]:  # in pixels, as the calls before it are
+            steps = [*steps[:-1], {**steps[-1], "written": episode["response"]}]
         results = dict(enumerate(episode.get("results", ()), start=1))
         moments = []
         for turn in spread(range(max(len(steps), len(sights))), self._steps):
             sight = (sights[turn] if turn < len(sights) else None) or {"text": results.get(turn, ""), "frames": []}
             figures = [self._figure(pictures[own["picture"]], own["time"]) for own in sight["frames"][:MOST_FRAMES]]
+            if not figures and "results" not in episode and _follows_invalid(moments, turn):
+                figures = [replace(own, marks=[]) for own in moments[-1].figures]  # the screen is as it was
             step = steps[turn] if turn < len(steps) else None
             moments.append(Moment(turn + 1, figures, sight["text"] if turn else "", step))
             if figures and step and "results" not in episode:
@@ -137,6 +141,10 @@ class Canvas:
 def prompt_of(task: Record, sights: Sequence[Sight | None]) -> str:
     """An environment may state the task itself."""
     return str(task["prompt"] or (sights[0]["text"] if sights and sights[0] else "")).strip()
+
+
+def _follows_invalid(moments: Sequence[Moment], turn: int) -> bool:
+    return any(own.number == turn and own.step and own.step["invalid"] for own in moments[-1:])
 
 
 def _of_label(task: Record) -> list[Mark]:

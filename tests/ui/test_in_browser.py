@@ -1,5 +1,6 @@
 """The report and the demo of each kind of run, in Chromium. `MMRL_SCREENSHOTS` names a folder for pictures of them."""
 
+import json
 import os
 from contextlib import contextmanager
 from functools import cache
@@ -65,9 +66,9 @@ def upload(page, file):
     press(page, "Compare")
 
 
-def evaluated(run, which):
-    """The first held-out task's prediction, before training (0) or after it (-1)."""
-    return read_rows(sorted(run.glob("evals/*/predictions.jsonl"))[which])[0]
+def evaluated(run, which, line=0):
+    """A held-out task's prediction, before training (0) or after it (-1)."""
+    return read_rows(sorted(run.glob("evals/*/predictions.jsonl"))[which])[line]
 
 
 def colour_at(figure, x, y, tmp_path):
@@ -132,6 +133,10 @@ def test_the_demo_draws_boxes_and_calls_and_outlives_bad_uploads(trained, tmp_pa
         upload(page, good)
         expect(page.locator("#after figure svg").first).to_have_attribute("viewBox", "0 0 400 200")
         assert page.locator("#result .score, #result .box.label").count() == 0
+        left, top, right, bottom = json.loads(page.locator("#after .moment > .text").last.inner_text())
+        assert page.locator("#after .box.said path").get_attribute("d").replace(".0", "") == (
+            f"M{left:g} {top:g}H{right:g}V{bottom:g}H{left:g}Z"
+        )
         photograph(page, "demo-upload")
 
         assert address.startswith("http://127.0.0.1:")
@@ -163,34 +168,39 @@ def test_the_demo_steps_through_a_gui_episode_and_acts_on_an_upload(trained, tmp
     kinds.square(0).save(tmp_path / "screen.png")
     with running_demo(run, {"env.name": kinds.SCREEN}) as address, visiting(address) as page:
         press(page, "Compare")
-        expect(page.locator("#before .moment .eyebrow")).to_have_text("End")
+        expect(page.locator("#before .now .eyebrow")).to_have_text("End")
         steps = evaluated(run, -1)["steps"]
         assert page.locator("#after li").count() == len(steps)
-        expect(page.get_by_role("spinbutton")).to_have_value("4")
         press(page, "Back")
-        expect(page.locator("#before .moment .eyebrow")).to_have_text("Step 3")
-        page.get_by_role("spinbutton").fill("1")
-        expect(page.locator("#after .moment .eyebrow")).to_have_text("Step 1")
-        point = page.locator("#after .point.said circle").first
+        expect(page.locator("#before .now .eyebrow")).to_have_text("Step 3")
+        assert page.locator("#before figure:visible").count() == page.locator("#after figure:visible").count() == 1
+        press(page, "Next example")
+        expect(page.locator("#result .task")).to_contain_text(evaluated(run, -1, line=1)["row"])
+        expect(page.locator("#result output")).to_have_text("4 of 4")
+        page.get_by_role("slider").fill("1")
+        expect(page.locator("#after .now .eyebrow")).to_have_text("Step 1")
+        point = page.locator("#after .now .point.said circle").first
         assert [float(point.get_attribute(axis)) for axis in ("cx", "cy")] == steps[0]["command"]["arguments"]["point"]
         photograph(page, "demo-gui")
         page.get_by_role("tab", name="Your own").click()
         page.get_by_label("Prompt").fill("Press the button twice.")
         upload(page, tmp_path / "screen.png")
-        expect(page.locator("#after figure svg")).to_have_attribute("viewBox", "0 0 100 100")
+        expect(page.locator("#after figure svg").first).to_have_attribute("viewBox", "0 0 100 100")
 
 
 def test_the_demo_plays_a_robot_as_its_evaluations_did(trained):
     run = trained("robot")
     with running_demo(run, {}) as address, visiting(address) as page:
         press(page, "Compare")
-        expect(page.locator("#before .moment .eyebrow")).to_have_text("End")
+        expect(page.locator("#before .now .eyebrow")).to_have_text("End")
         for side, which in (("before", 0), ("after", -1)):
             shown = [float(value) for line in page.locator(f"#{side} li").all_inner_texts() for value in line.split()]
             moves = [value for step in evaluated(run, which)["steps"] for value in step["moves"][0]]
             assert shown == pytest.approx(moves, abs=0.006)
-        expect(page.get_by_role("spinbutton")).to_have_value("5")
-        press(page, "Back")
-        expect(page.locator("#before .moment .eyebrow")).to_have_text("Step 4")
+        page.locator("#after li").nth(2).click()
+        press(page, "Forward")
+        expect(page.locator("#before .now .eyebrow")).to_have_text("Step 4")
         assert page.get_by_role("tab", name="Your own").count() == 0
         photograph(page, "demo-robot")
+        press(page, "Play")
+        expect(page.locator("#after .now .eyebrow")).to_have_text("End")

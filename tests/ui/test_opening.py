@@ -1,13 +1,14 @@
 """What the demo refuses before it loads a model."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
 from mmrl.errors import InputError
 from mmrl.ui.demo.opening import open_run
 from mmrl.ui.demo.uploads import uploaded_task
-from tests.support.rows import colour_rows, write_rows
+from tests.support.rows import colour_rows, picture, write_rows
 from tests.ui.made_up import begun
 
 
@@ -70,3 +71,17 @@ def test_an_upload_past_a_limit_is_refused(tmp_path, prompt, files, message):
     (tmp_path / "empty.png").touch()
     with pytest.raises(InputError, match=message):
         uploaded_task(open_run(run_with(tmp_path), {}, "last"), prompt, [tmp_path / "empty.png"] * files, {}, False)
+
+
+@pytest.mark.parametrize(
+    ("template", "typed", "asked"),
+    [("Good or bent?", "", "Good or bent?"), ("{prompt} Be brief.", "Why?", "Why? Be brief.")],
+)
+def test_an_upload_needs_a_prompt_only_if_the_template_shows_one(tmp_path, template, typed, asked):
+    picture().save(tmp_path / "part.png")
+    run = open_run(run_with(tmp_path), {}, "last")
+    run = replace(run, prompting=replace(run.prompting, template=template))
+    task = uploaded_task(run, typed, [tmp_path / "part.png"], {}, False)
+    assert (task.prompt.text.strip(), len(task.images)) == (asked, 1)
+    with pytest.raises(InputError, match="Write a prompt" if typed else "Upload a file"):
+        uploaded_task(run, "", [], {}, False)

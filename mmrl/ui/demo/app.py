@@ -1,8 +1,6 @@
 """The demo's page. All that it shows of rows, uploads and responses goes through our templates, as text."""
 
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +10,29 @@ from mmrl.errors import InputError, RunError
 from mmrl.types import Task
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import OpenedRun
-from mmrl.ui.demo.uploads import MOST_BYTES, uploaded_task
-from mmrl.ui.demo.view import View, message
+from mmrl.ui.demo.uploads import MOST_BYTES, takes_prompt, uploaded_task
+from mmrl.ui.demo.view import message, side_by_side
 from mmrl.ui.pages import clip, render
 
-SECONDS_A_STEP, MOST_SECONDS = 0.7, 20
 _PRIVATE: dict[str, Any] = {"api_visibility": "private"}
-_QUIET: dict[str, Any] = {**_PRIVATE, "show_progress": "hidden"}
 
 
 def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
-    def compare(make_task: Callable[[], Task], files: list[Path] | None = None) -> tuple[Any, ...]:
+    def compare(make_task: Callable[[], Task], files: list[Path] | None = None) -> str:
         is_upload = files is not None
         try:
-            view = View.of(models.play(make_task(), is_upload), run.step, is_upload)
+            return side_by_side(models.play(make_task(), is_upload), is_upload)
         except (InputError, RunError) as error:
-            return None, message(_for_the_page(str(error), files or [])), gr.skip(), gr.Row(visible=False)
-        return view, view.html(), gr.Slider(value=1, maximum=max(view.length, 2)), gr.Row(visible=view.length > 1)
+            return message(_for_the_page(str(error), files or []))
 
-    def example(number: int | None) -> tuple[Any, ...]:
+    def example(number: int | None) -> str:
         return compare(lambda: run.examples[number or 0])
 
-    def upload(paths: list[str] | None, prompt: str | None, spatial: bool, *values: str | None) -> tuple[Any, ...]:
+    def next_example(number: int | None) -> tuple[int, str]:
+        following = ((number or 0) + 1) % len(run.examples)
+        return following, example(following)
+
+    def upload(paths: list[str] | None, prompt: str | None, spatial: bool, *values: str | None) -> str:
         files = [Path(path) for path in paths or ()]
         columns = {name: value or "" for name, value in zip(run.prompting.columns, values, strict=True)}
         return compare(lambda: uploaded_task(run, prompt or "", files, columns, spatial), files)
@@ -41,69 +40,45 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     name = run.folder.path.resolve().name
     with gr.Blocks(title="mmrl demo", analytics_enabled=False) as app:
         gr.HTML(render("demo_heading.html", run=run, name=name), apply_default_css=False)
-        asking: list[tuple[gr.Button, Callable[..., Any], list[Any]]] = []
+        result = gr.HTML(message("Press Compare.", "quiet"), elem_id="result", apply_default_css=False, render=False)
         if run.examples:
             with gr.Tab("Held-out example"), gr.Row(equal_height=True):
                 choices = [(_title(task), number) for number, task in enumerate(run.examples)]
                 chosen = gr.Dropdown(choices, value=0, label="Example", container=False, scale=5)
-                asking.append((gr.Button("Compare", variant="primary"), example, [chosen]))
-                following = gr.Button("Next example")
+                this, following = gr.Button("Compare", variant="primary"), gr.Button("Next example")
+            this.click(example, chosen, result, **_PRIVATE)
+            following.click(next_example, chosen, [chosen, result], show_progress_on=result, **_PRIVATE)
         if not run.config.robot.head:
             with gr.Tab("Your own"):
-                asking.append(_upload_form(run, upload))
-        view, place, controls, playing = gr.State(), *_step_controls()
-        result = gr.HTML(message("Press Compare.", "quiet"), elem_id="result", apply_default_css=False)
-
-        shown = [view, result, place, controls]
-        runs = [button.click(act, inputs, shown, show_progress_on=result, **_PRIVATE) for button, act, inputs in asking]
-        if run.examples:
-            moved = following.click(lambda number: ((number or 0) + 1) % len(run.examples), chosen, chosen, **_QUIET)
-            runs.append(moved.then(example, chosen, shown, show_progress_on=result, **_PRIVATE))
-        back, play, forward = playing
-        films = [start(_play, view, [result, place], **_QUIET) for start in (play.click, *(own.then for own in runs))]
-        for trigger, by in ((back.click, -1), (forward.click, 1), (place.input, 0)):
-            trigger(partial(_move, by), [view, place], [result, place], cancels=films, **_QUIET)
-        others = [button.click for button, *_ in asking] + ([following.click] if run.examples else [])
-        gr.on(others, None, cancels=films, **_QUIET)
+                button, fields = _upload_form(run)
+            button.click(upload, fields, result, **_PRIVATE)
+        result.render()
     return app
 
 
-def _upload_form(run: OpenedRun, act: Callable[..., Any]) -> tuple[gr.Button, Callable[..., Any], list[Any]]:
+def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
     what = "A screenshot" if run.prompting.actions else "Images or a video"
-    usual = run.examples[0].columns.get("prompt") if run.examples else None
+    is_free = takes_prompt(run.prompting)
+    usual = _usual_prompt(run) if is_free else run.prompting.template
     is_mixed = not run.prompting.spatial and any(task.spatial for task in run.examples)
     with gr.Row():
         files = gr.File(label=f"{what}, up to {MOST_BYTES // 10**6} MB", file_count="multiple", height=170)
         with gr.Column():
-            prompt = gr.Textbox(usual if isinstance(usual, str) else "", label="Prompt", lines=2, max_lines=8)
+            label = "Prompt" if is_free else "Prompt, which the run's template sets"
+            prompt = gr.Textbox(usual, label=label, lines=2, max_lines=8, interactive=is_free)
             columns = [gr.Textbox(label=column) for column in run.prompting.columns]
             spatial = gr.Checkbox(run.prompting.spatial, label="It asks for boxes or points", visible=is_mixed)
             button = gr.Button("Compare", variant="primary")
     gr.HTML('<div class="mmrl demo"><p id="refusal" class="card message bad"></p></div>', apply_default_css=False)
-    return button, act, [files, prompt, spatial, *columns]
+    return button, [files, prompt, spatial, *columns]
 
 
-def _step_controls() -> tuple[gr.Slider, gr.Row, list[gr.Button]]:
-    with gr.Row(visible=False, elem_id="controls") as controls:
-        buttons = [gr.Button(name, size="md", min_width=90) for name in ("Back", "Replay", "Forward")]
-        place = gr.Slider(1, 2, 1, step=1, label="Step", scale=7, buttons=[], container=False)
-    return place, controls, buttons
-
-
-def _play(view: View | None) -> Iterator[tuple[Any, Any]]:
-    if view is None or view.length == 1:
-        yield gr.skip(), gr.skip()
-        return
-    for place in range(1, view.length + 1):
-        yield view.html(place), place
-        time.sleep(min(SECONDS_A_STEP, MOST_SECONDS / view.length))
-
-
-def _move(by: int, view: View | None, place: float | None) -> tuple[Any, Any]:
-    if view is None:
-        return gr.skip(), gr.skip()
-    reached = min(max(int(place or 1) + by, 1), view.length)
-    return view.html(reached), reached if by else gr.skip()
+def _usual_prompt(run: OpenedRun) -> str:
+    """The first example's, as it was before any template."""
+    if not run.examples:
+        return ""
+    written = run.examples[0].columns.get("prompt") if run.prompting.template else run.examples[0].prompt.text
+    return written.strip() if isinstance(written, str) else ""
 
 
 def _title(task: Task) -> str:

@@ -61,8 +61,8 @@ def serving(app: gr.Blocks) -> Iterator[str]:
             max_file_size=MOST_BYTES,
             app_kwargs={"middleware": guards},
             theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-            css="".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("drawing.css", "demo.css")),
-            head=f"<script>{(TEMPLATES / 'demo.js').read_text(encoding='utf-8')}</script>",
+            css=_joined("drawing.css", "demo.css"),
+            head=f"<script>{_joined('uploads.js', 'player.js')}</script>",
             quiet=True,
             prevent_thread_lock=True,
         )
@@ -72,3 +72,7 @@ def serving(app: gr.Blocks) -> Iterator[str]:
         yield address
     finally:
         app.close(verbose=False)
+
+
+def _joined(*names: str) -> str:
+    return "".join((TEMPLATES / name).read_text(encoding="utf-8") for name in names)

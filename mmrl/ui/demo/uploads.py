@@ -1,5 +1,6 @@
 """A user's own question as a task."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,17 +8,28 @@ from pathlib import Path
 from mmrl.data.kinds import kind_of
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image
+from mmrl.runs.prompting import Prompting
 from mmrl.types import Screenshot, Task
 from mmrl.ui.demo.opening import OpenedRun
 
 MOST_BYTES, MOST_FILES, MOST_CHARACTERS = 200_000_000, 8, 20_000
 
 
+def takes_prompt(prompting: Prompting) -> bool:
+    """A template may be the whole question, as it is for a folder of images."""
+    place = r"\b(content|prompt)\b" if prompting.is_jinja else r"\{prompt\}"
+    return not prompting.template or bool(re.search(place, prompting.template, re.IGNORECASE))
+
+
 def uploaded_task(
     run: OpenedRun, prompt: str, files: Sequence[Path], columns: Mapping[str, str], spatial: bool
 ) -> Task:
     """It is asked as the run's rows were. On a screen, it is for the first action of an episode."""
-    if not prompt.strip():
+    if not takes_prompt(run.prompting):
+        prompt = ""
+        if not (files or columns):
+            raise InputError("Upload a file to ask about.")
+    elif not prompt.strip():
         raise InputError("Write a prompt.")
     if len(prompt) + sum(map(len, columns.values())) > MOST_CHARACTERS:
         raise InputError(f"The text has more than {MOST_CHARACTERS:,} characters. Shorten it.")
