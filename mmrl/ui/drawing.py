@@ -114,7 +114,7 @@ class Canvas:
         if "results" in episode and steps and episode["response"]:  # in pixels, as the calls before it are
             steps = [*steps[:-1], {**steps[-1], "written": episode["response"]}]
         results = dict(enumerate(episode.get("results", ()), start=1))
-        moments = []
+        moments: list[Moment] = []
         for turn in spread(range(max(len(steps), len(sights))), self._steps):
             sight = (sights[turn] if turn < len(sights) else None) or {"text": results.get(turn, ""), "frames": []}
             figures = [self._figure(pictures[own["picture"]], own["time"]) for own in sight["frames"][:MOST_FRAMES]]

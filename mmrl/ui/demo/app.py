@@ -37,8 +37,8 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
         columns = {name: value or "" for name, value in zip(run.prompting.columns, values, strict=True)}
         return compare(lambda: uploaded_task(run, prompt or "", files, columns, spatial), files)
 
-    name = run.folder.path.resolve().name
-    with gr.Blocks(title="mmrl demo", analytics_enabled=False) as app:
+    name, app = run.folder.path.resolve().name, gr.Blocks(title="mmrl demo", analytics_enabled=False)
+    with app:
         gr.HTML(render("demo_heading.html", run=run, name=name), apply_default_css=False)
         result = gr.HTML(message("Press Compare.", "quiet"), elem_id="result", apply_default_css=False, render=False)
         if run.examples:
@@ -52,7 +52,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
             with gr.Tab("Your own"):
                 button, fields = _upload_form(run)
             button.click(upload, fields, result, **_PRIVATE)
-        result.render()
+        result.render()  # type: ignore[no-untyped-call]
     return app
 
 
