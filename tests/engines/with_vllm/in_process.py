@@ -1,0 +1,340 @@
+"""Engines in the trainer's own process."""
+
+import os
+import threading
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+
+import peft
+import pytest
+import torch
+
+import mmrl
+from mmrl.errors import InputError, RunError
+from mmrl.models.language_policy import LanguagePolicy
+from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.samplers import open_sampler
+from mmrl.rollout.vllm.launch import start_engine
+from mmrl.rollout.vllm.messages import Commit, Generate
+from mmrl.rollout.vllm.sampler import VllmSampler
+from mmrl.types import Episode, Group, Step, Task
+from tests.engines.with_vllm.comparing import (
+    ALL_FULL,
+    LONG,
+    TOLERANCE,
+    VLLM,
+    contexts_of,
+    follows_an_update,
+    gap,
+    play,
+    policy_of,
+    report,
+    update,
+)
+from tests.support.playing import env_named
+from tests.support.policies import REAL_MODEL, ask, configure, gradient, perturb, relative_error
+from tests.support.rows import picture
+from tests.support.runs import metrics, outcome
+from tests.support.vllm_cpu import OPTIONS
+
+FAMILIES = ["qwen2_5_vl", *["qwen3_vl", "qwen2_vl", "idefics3", "llava", "internvl"] * LONG, "smolvlm"]
+TUNINGS = {
+    "lora": {"model.connector": "full"},
+    "all full": ALL_FULL,
+    "all lora": {"model.connector": "lora", "model.tower": "lora", "model.lora_rank": 4, "model.lora_alpha": 6},
+}
+
+
+class Engines:
+    """A process holds one at a time. Starting one takes seconds, so policies of a family take turns on it."""
+
+    def __init__(self, tiny):
+        self.model, self.family, self.engine = cache(lambda family: tiny(family, vocab_size=384)), None, None
+
+    def sampler(self, family, overrides):
+        if family != self.family:
+            self.close()
+            policy, config = policy_of(self.model(family), {})
+            self.family, self.engine = family, start_engine(config, policy.family, policy.dtype)
+        policy, config = policy_of(self.model(family), overrides)
+        return policy, VllmSampler(policy, config, self.engine)
+
+    def close(self):
+        if self.engine:
+            self.engine.close()
+        self.family = self.engine = None
+
+
+@pytest.fixture(scope="module")
+def engines(tiny):
+    with closing(Engines(tiny)) as engines:
+        yield engines
+
+
+@pytest.fixture
+def ready(engines):
+    policy, sampler = engines.sampler("smolvlm", {"model.connector": "full"})
+    sampler.refresh()
+    return policy, sampler, engines.engine
+
+
+def calls_of(engine, monkeypatch):
+    seen, call = [], engine.call
+
+    def watched(message, tensors):
+        seen.append((message, call(message, tensors)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(engine, "call", watched)
+    return seen
+
+
+@pytest.mark.parametrize(("family", "tuning"), [(family, tuning) for family in FAMILIES for tuning in TUNINGS])
+def test_log_probs_are_the_trainers_before_and_after_an_update(engines, family, tuning):
+    follows_an_update(*engines.sampler(family, TUNINGS[tuning]), f"{family}, {tuning}")
+
+
+@pytest.mark.parametrize("only", ["vision_model", "connector"])
+def test_the_same_image_is_seen_anew_when_only_vision_weights_change(engines, only):
+    tuning = {"model.language": "frozen", "model.tower": "full", "model.connector": "full"}
+    follows_an_update(*engines.sampler("smolvlm", tuning), f"{only} alone", only)
+
+
+def test_a_short_tower_small_tiles_a_merged_adapter_and_a_value_head(engines, tmp_path):
+    model = LanguagePolicy(configure(engines.model("smolvlm"), ALL_FULL)).model
+    settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, settings).save_pretrained(tmp_path)
+    overrides = {"model.adapter": str(tmp_path), "model.tower_layers": 1, "data.max_pixels": 32**2, "algorithm": "ppo"}
+    overrides |= {"model.connector": "full"}
+    follows_an_update(*engines.sampler("smolvlm", overrides), "merged adapter")
+
+
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+def test_the_engine_is_given_the_values_of_four_bit_weights(engines):
+    follows_an_update(*engines.sampler("smolvlm", {"model.quantization": "4bit"}), "4 bits")
+
+
+@pytest.mark.parametrize("only", ["connector", "text_model"])
+def test_a_cache_that_outlives_its_weights_is_caught(engines, monkeypatch, only):
+    policy, sampler = engines.sampler("smolvlm", ALL_FULL)
+    sampler.refresh()
+    monkeypatch.setattr(engines.engine, "_clear_caches", lambda: None)
+    update(policy, only)
+    with pytest.raises(RunError, match="log-probs differ from the trainer's"):
+        sampler.refresh()
+
+
+def test_a_sync_that_did_not_arrive_is_caught_and_nothing_is_sampled(ready, monkeypatch):
+    policy, sampler, engine = ready
+    monkeypatch.setattr(engine, "_replace_adapter", lambda *_: None)
+    update(policy, "lora")
+    with pytest.raises(RunError, match="weights of step 1, vLLM's log-probs differ"):
+        sampler.refresh()
+    with pytest.raises(RunError, match="does not hold the policy's weights"):
+        play(sampler, contexts_of(policy))
+
+
+def test_a_prompt_that_is_processed_twice_is_caught(ready, monkeypatch):
+    policy, sampler, engine = ready
+    add = engine._llm.add_request
+
+    def with_second_ending(name, prompt, *rest, **options):
+        return add(name, prompt | {"prompt_token_ids": [*prompt["prompt_token_ids"], 7]}, *rest, **options)
+
+    monkeypatch.setattr(engine._llm, "add_request", with_second_ending)
+    context = contexts_of(policy)[0]
+    with pytest.raises(RunError, match=f"{len(context.tokens) + 1} tokens where the trainer's has"):
+        play(sampler, [context])
+
+
+def test_truncated_importance_sampling_weighs_the_gap_that_remains(engines):
+    """The trainer's weights move and the engine is not told, so their probabilities truly differ."""
+    policy, sampler = engines.sampler("smolvlm", {})
+    sampler.refresh()
+    task = Task("0", ask("What?", picture()))
+    steps = play(sampler, [policy.encoder.start(task.prompt)], count=8)
+    group = Group(task, [Episode(task, [step], reward=number % 2) for number, step in enumerate(steps)])
+    perturb(policy, 0.1)
+
+    log_probs, lengths = policy.log_probs(steps), torch.tensor([len(step.action.tokens) for step in steps])
+    ratios = (log_probs.detach() - torch.tensor([own for step in steps for own in step.action.log_probs])).exp()
+    assert ratios.min() < 0.5 < 2 < ratios.max()
+    signs = torch.tensor([-1, 1] * 4).repeat_interleave(lengths)
+    slopes = torch.autograd.grad(-(ratios.clamp(max=2) * signs * log_probs).sum(), list(policy.trained.values()))
+    expected = torch.cat([slope.flatten() for slope in slopes])
+
+    def error(overrides):
+        found, _ = gradient(policy, [group], VLLM | {"algorithm.aggregation": "token_mean"} | overrides)
+        return relative_error(found / found.norm(), expected / expected.norm())
+
+    assert error({}) < 1e-4
+    assert min(error({"algorithm.correction": "none"}), error({"algorithm.correction_cap": 100})) > 1e-2
+
+
+def test_a_group_shares_its_prompt_and_its_image(engines, monkeypatch):
+    policy, sampler = engines.sampler("smolvlm", {})
+    sampler.refresh()
+    seen, context = calls_of(engines.engine, monkeypatch), policy.encoder.start(ask("What?", picture(size=(99, 99))))
+    steps = play(sampler, [context], count=4)
+    ((message, (answer,)),) = seen
+    assert len(message.prompts) == 1
+    assert answer.prompt == list(context.tokens)
+    assert [own.cached for own in answer.completions] == [0] + [(len(context.tokens) - 1) // 32 * 32] * 3
+    assert answer.completions[1].cached > 0
+    assert len({step.action.tokens for step in steps}) == 4
+    policy.share_context(True)
+    encoded = policy.vision.images_encoded
+    assert gap(policy, steps) < TOLERANCE
+    assert policy.vision.images_encoded == encoded
+
+
+def test_seeds_alone_decide_and_greedy_responses_are_the_local_samplers(ready):
+    policy, sampler, _ = ready
+    contexts = contexts_of(policy)
+    requests = [Request(context, seed) for context in contexts for seed in (None, 2**63 - 1)]
+    together = [action.tokens for action in sampler.sample(requests)]
+    assert [action.tokens for action in sampler.sample(requests[::-1])] == together[::-1]
+    assert [action.tokens for action in LocalSampler(policy).sample(requests[::2])] == together[::2]
+    assert sampler.sample([]) == []
+
+
+@pytest.mark.parametrize("least", [0, 3])
+def test_bans_stops_and_top_p_are_the_trainers_even_when_the_model_is_sure(engines, least):
+    policy, sampler = engines.sampler("smolvlm", {"model.language": "full", "rollout.min_new_tokens": least})
+    head, language = policy.head, policy.family.language
+    with torch.no_grad():  # every state points one way, along which banned tokens lead, and then stop tokens
+        language.get_input_embeddings().weight[:, 0] = 300
+        leads = policy.model.get_output_embeddings().weight[:, 0]
+        leads[head.is_banned], leads[head.is_stop] = 4.0, 3.0
+    policy.sample_with(policy.rollout.model_copy(update={"top_p": 0.5}))
+    sampler.refresh()
+    steps = play(sampler, contexts_of(policy)[1:2], count=16)
+    assert gap(policy, steps) < TOLERANCE
+    assert {(len(step.action.tokens), step.action.cut_off) for step in steps} == {(least + 1, False)}
+    assert all(step.action.log_probs[-1] > -1e-6 for step in steps)
+
+
+def test_new_settings_are_taken_up_and_an_idle_refresh_costs_nothing(ready, monkeypatch):
+    policy, sampler, engine = ready
+    seen, contexts = calls_of(engine, monkeypatch), contexts_of(policy)[:1]
+    sampler.refresh()
+    policy.version = 5
+    sampler.refresh()
+    assert not seen
+    policy.sample_with(policy.rollout.model_copy(update={"temperature": 1.6, "top_p": 1e-6, "max_new_tokens": 3}))
+    sampler.refresh()
+    assert [type(message) for message, _ in seen] == [Commit, Generate]
+    first, second = play(sampler, contexts)
+    assert (first.action.tokens, first.action.version, len(first.action.tokens)) == (second.action.tokens, 5, 3)
+    assert gap(policy, [first]) < TOLERANCE < -sum(first.action.log_probs)
+
+
+def test_each_action_carries_the_version_that_sampled_it_while_weights_change(ready):
+    policy, sampler, _ = ready
+    context, steps, weights, done = contexts_of(policy)[0], [], {0: policy.snapshot()}, threading.Event()
+    arrived = threading.Semaphore(0)
+
+    def keep_sampling():
+        while not done.wait(0.001):
+            steps.extend(play(sampler, [context], count=1))
+            arrived.release()
+
+    (thread := threading.Thread(target=keep_sampling)).start()
+    try:
+        for _ in range(3):
+            update(policy)
+            weights[policy.version] = policy.snapshot()
+            sampler.refresh()
+            while not any(step.action.version == policy.version for step in steps):
+                assert arrived.acquire(timeout=60)
+    finally:
+        done.set()
+        thread.join()
+    for version in {step.action.version for step in steps}:
+        with policy.using(weights[version]):
+            assert gap(policy, [step for step in steps if step.action.version == version]) < TOLERANCE
+
+
+def test_a_prompt_without_room_and_weights_that_are_not_finite_are_named(ready):
+    policy, sampler, _ = ready
+    context = contexts_of(policy)[1]
+    with pytest.raises(RunError, match="raise max_model_len"):
+        play(sampler, [replace(context, tokens=context.tokens * 200)])
+    update(policy, scale=torch.nan)
+    with pytest.raises(RunError, match="not finite"):
+        sampler.refresh()
+
+
+def test_an_engine_that_breaks_says_so_to_every_caller(ready, engines, monkeypatch):
+    policy, sampler, engine = ready
+
+    def out_of_memory():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(engine._llm, "step", out_of_memory)
+    for _ in range(2):
+        with pytest.raises(RunError, match=r"(?s)OutOfMemoryError.*vllm\.memory"):
+            play(sampler, contexts_of(policy)[:1])
+    engines.close()
+
+
+def test_the_comparison_tells_a_videos_times_apart_and_a_full_cache_changes_nothing(engines):
+    engines.close()
+    tight = OPTIONS | {"num_gpu_blocks_override": 12, "max_model_len": 320}  # so requests are put off, and resumed
+    overrides = {"vllm.options": tight, "rollout.max_new_tokens": 70, "rollout.min_new_tokens": 70}
+    policy, config = policy_of(engines.model("qwen2_5_vl"), overrides)
+    early, late = contexts_of(policy)[3:5]
+    with closing(open_sampler(policy, config)) as sampler:
+        sampler.refresh()
+        steps = play(sampler, [early], count=4)
+    assert early.tokens == late.tokens
+    assert gap(policy, steps) < TOLERANCE < gap(policy, [Step(late, step.action) for step in steps]) / 10
+
+
+def test_a_run_of_episodes_trains_and_evaluates(engines, settings, tmp_path, monkeypatch):
+    engines.close()
+    monkeypatch.delenv("VLLM_NO_USAGE_STATS")
+    rows = [{"seed": seed} for seed in range(6)]
+    settings |= VLLM | {"env": env_named("Lock"), "env.workers": 1, "data.train": rows, "data.max_pixels": 1024}
+    settings |= {"data.eval": [{"seed": 7}], "eval.limit": 1, "model.connector": "full", "rollout.group_size": 6}
+    whole = mmrl.train("image_qa", settings | {"run.dir": tmp_path / "whole"})
+    assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
+    assert all(step["sampler_gap"] < TOLERANCE and step["grad_norm"] > 0 for step in metrics(whole.dir))
+    assert whole.summary["eval_after"]["count"] == 1
+    if LONG:
+        mmrl.train("image_qa", settings | {"train.steps": 1})
+        assert outcome(mmrl.train("image_qa", settings).dir) == outcome(whole.dir)
+
+
+def test_bfloat16_passes_its_own_check(engines):
+    engines.close()
+    policy, config = policy_of(engines.model("qwen3_vl"), {"model.dtype": "bfloat16", "model.connector": "full"})
+    with closing(open_sampler(policy, config)) as sampler:
+        update(policy)
+        sampler.refresh()
+        assert TOLERANCE < gap(policy, play(sampler, contexts_of(policy))) < 0.5
+
+
+@pytest.mark.skipif(not LONG, reason="needs MMRL_LONG_TESTS=1")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", TOLERANCE), ("bfloat16", 1.0)])
+def test_a_pretrained_model_follows_an_update(engines, dtype, tolerance):
+    engines.close()
+    options = OPTIONS | {"max_model_len": 1024}
+    policy, config = policy_of(REAL_MODEL, {"model.dtype": dtype, "data.max_pixels": 128**2, "vllm.options": options})
+    with closing(open_sampler(policy, config)) as sampler:
+        sampler.refresh()
+        before = gap(policy, earlier := play(sampler, contexts_of(policy)))
+        update(policy, scale=0.02)
+        missed = gap(policy, earlier)
+        sampler.refresh()
+        after = gap(policy, play(sampler, contexts_of(policy)))
+    report(f"{REAL_MODEL}, {dtype}", before, after, missed)
+    assert max(before, after) < tolerance < missed
+
+
+def test_an_unknown_option_is_named(engines):
+    engines.close()
+    with pytest.raises(InputError, match=r"could not start.*no_such"):
+        open_sampler(*policy_of(engines.model("smolvlm"), {"vllm.options": {"no_such": 1}}))
