@@ -24,6 +24,7 @@ DELAYS = {
     "env.options": {"median_seconds": 1.0},
     "env.workers": 16,
     "env.history": 0,
+    "data.max_pixels": 1024,
     "data.train": [{"seed": 0}, {"seed": 1}],
     "data.eval": [{"seed": 2}, {"seed": 3}],
     "rewards": ["success"],

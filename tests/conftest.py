@@ -44,6 +44,7 @@ def settings(tiny, colours, tmp_path):
         "model.dtype": "float32",
         "model.device": DEVICE,
         "data.train": str(colours),
+        "data.max_pixels": 4096,
         "rewards": ["noise"],
         "rollout.prompts_per_step": 2,
         "rollout.group_size": 4,

@@ -121,6 +121,9 @@ def furnish(page, reader):
         Path("reward.py").write_text(
             "def compute_score(solution_str, ground_truth):\n    return solution_str == ground_truth"
         )
+    if page.stem == "tools":
+        clips = [write_video(Path(f"{frames}.mp4"), frames) for frames in range(4, 9)]
+        write_rows(Path("clips.jsonl"), [{"prompt": "When?", "videos": [clip.name], "answer": 1} for clip in clips])
     if page.stem == "gui":
         row = {"prompt": "Go.", "steps": [{"image": "screen.png", "action": {"action": "click", "point": [20, 20]}}]}
         recorded = {"data.train": write_rows(Path("recorded.jsonl"), [row]), "data.eval": "recorded.jsonl"}

@@ -4,9 +4,9 @@ import pickle
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
-import mmrl
 from mmrl.envs.machine import EnvWorker, Machine
 from mmrl.user_code import file_digest
 from mmrl.workers import WorkerError, WorkerLost
@@ -25,7 +25,7 @@ class Install:
 
     @classmethod
     def here(cls, env: str) -> "Install":
-        return cls(socket.gethostname(), mmrl.__version__, file_digest(env))
+        return cls(socket.gethostname(), version("mmrl"), file_digest(env))
 
     def complaint(self, env: str) -> str | None:
         own, file = Install.here(env), env.rpartition(":")[0]

@@ -69,7 +69,7 @@ def run(folder, tiny):
             "model.dtype": "float32",
             "model.device": "cpu",
             "data.train": str(folder / "rows.jsonl"),
-            "data.max_pixels": None,
+            "data.max_pixels": 4096,
             "rollout.prompts_per_step": 5,
             "rollout.group_size": 3,
             "rollout.max_new_tokens": 12,

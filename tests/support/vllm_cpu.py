@@ -56,6 +56,7 @@ def register():
 
     CpuPlatform.get_cpu_architecture = staticmethod(lambda: CpuArchEnum.OTHER)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.gelu_quick = None  # looked up even when the plain activation is used
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import vLLM once more for each family
     vars(_cpu_ops).update(KERNELS)
 

@@ -24,6 +24,7 @@ def lock(settings):
         "env": env_named("Lock"),
         "env.workers": 0,
         "env.deterministic": True,
+        "data.max_pixels": 1024,
         "data.train": [{"seed": 0}, {"seed": 1}],
         "rewards": ["success"],
         "rollout.group_size": 16,
@@ -41,7 +42,7 @@ def groups_of(run, step):
 @pytest.mark.parametrize("algorithm", ["grpo", "gigpo", "ppo"])
 def test_a_tiny_model_learns_three_steps(lock, algorithm):
     """No constant answer opens the lock, and no fixed series of answers opens it more than half of the time."""
-    overrides = {"algorithm": algorithm, "env.history": 0, "train.steps": 28}
+    overrides = {"algorithm": algorithm, "env.workers": 8, "env.history": 0, "train.steps": 28}
     run = mmrl.train("image_qa", lock | overrides | {"data.eval": [{"seed": 2}, {"seed": 3}], "eval.limit": 2})
     rewards = [step["reward"] for step in metrics(run.dir)]
     assert fmean(rewards[:2]) < 0.25
