@@ -124,11 +124,10 @@ def post_update_cpu(requests, computed, last_sampled, counts, sampled, how_many,
 
 
 @kernel
-def apply_logit_bias_cpu(
-    logits, requests, positions, allowed, _ids, biased, _where, _bias, least, counts, _, stops, __
-):
+def apply_logit_bias_cpu(logits, requests, positions, allowed, _ids, biased, where, bias, least, counts, _, stops, __):
     for row, request in enumerate(requests.tolist()):
-        assert allowed[request] == biased[request] == 0, "only min_tokens"
+        assert allowed[request] == 0, "only logit_bias and min_tokens"
+        logits[row, where[request, : biased[request]].long()] += bias[request, : biased[request]]
         if positions[row] + 1 < least[request]:
             logits[row, stops[request, : counts[request]].long()] = -torch.inf
 

@@ -63,13 +63,13 @@ def report(label, before, after, missed):
     print(f"\nGap, {label}: {before:.1e} before an update, {after:.1e} after it, {missed:.1e} without a sync")
 
 
-def follows_an_update(policy, sampler, label, only=""):
+def follows_an_update(policy, sampler, label, only="", scale=0.05):
     """Before and after. Had the engine missed the update, it would be outside the tolerance a hundredfold."""
     contexts = contexts_of(policy)
     sampler.refresh()
     earlier = play(sampler, contexts)
     before = gap(policy, earlier)
-    update(policy, only)
+    update(policy, only, scale)
     missed = gap(policy, earlier)
     sampler.refresh()
     later = play(sampler, contexts)

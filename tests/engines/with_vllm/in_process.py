@@ -30,7 +30,6 @@ from tests.engines.with_vllm.comparing import (
     gap,
     play,
     policy_of,
-    report,
     update,
 )
 from tests.support.playing import env_named
@@ -314,24 +313,18 @@ def test_bfloat16_passes_its_own_check(engines):
     with closing(open_sampler(policy, config)) as sampler:
         update(policy)
         sampler.refresh()
-        assert TOLERANCE < gap(policy, play(sampler, contexts_of(policy))) < 0.5
+        largest = gap(policy, play(sampler, contexts_of(policy)))
+    print(f"\nGap, bfloat16: {largest:.1e}")
+    assert TOLERANCE < largest < 0.5
 
 
 @pytest.mark.skipif(not LONG, reason="needs MMRL_LONG_TESTS=1")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", TOLERANCE), ("bfloat16", 1.0)])
-def test_a_pretrained_model_follows_an_update(engines, dtype, tolerance):
+def test_a_pretrained_model_follows_an_update(engines):
     engines.close()
-    options = OPTIONS | {"max_model_len": 1024}
-    policy, config = policy_of(REAL_MODEL, {"model.dtype": dtype, "data.max_pixels": 128**2, "vllm.options": options})
+    overrides = {"data.max_pixels": 128**2, "vllm.options": OPTIONS | {"max_model_len": 1024}}
+    policy, config = policy_of(REAL_MODEL, overrides)
     with closing(open_sampler(policy, config)) as sampler:
-        sampler.refresh()
-        before = gap(policy, earlier := play(sampler, contexts_of(policy)))
-        update(policy, scale=0.02)
-        missed = gap(policy, earlier)
-        sampler.refresh()
-        after = gap(policy, play(sampler, contexts_of(policy)))
-    report(f"{REAL_MODEL}, {dtype}", before, after, missed)
-    assert max(before, after) < tolerance < missed
+        follows_an_update(policy, sampler, REAL_MODEL, scale=0.02)
 
 
 def test_an_unknown_option_is_named(engines):
