@@ -24,6 +24,7 @@ _PATIENCE = timedelta(hours=6)  # for the slowest rank's rollouts. One that dies
 class Ranks:
     def __init__(self) -> None:
         self.number, self.count = 0, 1
+        self.gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it, where several ranks have one each
         self.are_apart = True  # this one may stop now without leaving the others waiting
         self.on_parting: Callable[[], None] = lambda: None
         self._shared_error: BaseException | None = None
@@ -49,7 +50,7 @@ class Ranks:
                 atexit.register(distributed.destroy_process_group)  # not now, as a script may train again
         finally:
             log.removeFilter(self._speaks)
-            self.number, self.count, self.are_apart, self._meetings = 0, 1, True, None
+            self.number, self.count, self.gpu, self.are_apart, self._meetings = 0, 1, None, True, None
 
     def join(self, device: str) -> None:
         """On GPUs, each rank takes that of its number on its node."""
@@ -64,6 +65,7 @@ class Ranks:
             if (local := _from_launcher("LOCAL_RANK", 0)) >= (present := torch.cuda.device_count()):
                 raise InputError(f"This node has more ranks than its {present} GPUs. Start one for each.")
             torch.cuda.set_device(local)
+            self.gpu = named.split(",")[local] if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) else str(local)
         atexit.unregister(distributed.destroy_process_group)  # after an error it could wait for the others
         try:
             if not distributed.is_initialized():

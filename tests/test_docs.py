@@ -78,7 +78,7 @@ class Reader:
             self.mmrl(words[words.index("mmrl") + 1 :], runs=False)
         elif program == "sbatch":
             self.mmrl(["train", *words[words.index("scripts/slurm.sbatch") + 1 :]], runs=False)
-        elif program == "python":
+        elif Path(program).name == "python":
             assert (ROOT / words[0]).is_file()
         elif program not in OTHER_PROGRAMS:
             assert (ROOT / program).is_file()

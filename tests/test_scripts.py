@@ -23,7 +23,7 @@ esac
 echo "${{0##*/}} $*${{PYTHONPATH:+ on $PYTHONPATH}}" >>"$CALLS"
 case "$*" in
     "-m venv --clear "*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; : >"$4/pyvenv.cfg" ;;
-    "-m pip "*--target*) mkdir -p .venv/oldest .venv/4bit ;;
+    "-m pip "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm ;;
     "-m pip "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
     "-m mmrl.envs.robots.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
@@ -278,7 +278,8 @@ def test_ci_runs_everything_and_then_the_oldest_transformers(ready: Machine) -> 
     assert ready.run(".ci/run").returncode == 0
     assert ready.calls("-m pytest") == [
         "python -m pytest -m not engine",
-        "python -m pytest tests/engines --dist loadfile",
+        "python -m pytest tests/engines -m engine --dist loadfile",
+        f"python -m pytest tests/engines/with_vllm/launch.py on {ready.root}/.venv/vllm",
         f"python -m pytest tests/models -m not slow and not trl on {ready.root}/.venv/oldest",
         f"python -m pytest tests/training/test_small_device.py -k four -n 0 on {ready.root}/.venv/4bit",
     ]

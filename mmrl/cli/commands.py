@@ -26,7 +26,7 @@ app = typer.Typer(
 
 @contextmanager
 def _quiet_output() -> Iterator[TextIO]:
-    """What a user's reward prints goes to standard error. Yields the real standard output."""
+    """What a user's reward or a library prints goes to standard error. Yields the real standard output."""
     results = sys.stdout
     with redirect_stdout(sys.stderr):
         yield results
@@ -111,7 +111,8 @@ def export(
 
     from mmrl.runs.export import export
 
-    serve = export(folder, out, step, adapter)
+    with _quiet_output():
+        serve = export(folder, out, step, adapter)
     print(printable(f"Exported step {step} to {out}." + (f" To serve it:\n  {serve}" if serve else "")))
 
 

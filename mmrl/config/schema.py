@@ -401,6 +401,8 @@ class Config(Section):
             raise ValueError("env.ray_options does nothing until env.ray names a cluster")
         if self.env.ray and (self.env.name is None or self.env.workers == 0):
             raise ValueError("env.ray places an environment's workers. Set env.name, and env.workers above 0")
+        if self.rollout.staleness and self.env.name and self.env.workers == 0:
+            raise ValueError("with rollout.staleness, an environment cannot share this process. Raise env.workers")
         if self.rollout.staleness and self.env.deterministic:
             raise ValueError("with rollout.staleness, timing decides each batch. Set env.deterministic to false")
         return self

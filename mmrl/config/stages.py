@@ -36,7 +36,7 @@ def plan_stages(config: Config) -> list[Plan]:
             if (stage.steps is None) != (number == len(config.stages)):
                 raise InputError("give `steps` for each stage but the last, which runs until train.steps.")
             own = _changed(config, stage.settings)
-            for reason in _conflicts(own):
+            for reason in _conflicts(own, config):
                 raise InputError(reason)
         except InputError as error:
             raise InputError(f"Stage {number}: {error}" if len(config.stages) > 1 else str(error)) from None
@@ -61,7 +61,7 @@ def _changed(config: Config, settings: Mapping[str, Any]) -> Config:
     return build_config({**values, **settings}) if settings else config
 
 
-def _conflicts(config: Config) -> Iterator[str]:
+def _conflicts(config: Config, run: Config) -> Iterator[str]:
     algorithm, rollout = config.algorithm, config.rollout
     compares = algorithm.compares_within_groups or algorithm.sampling in ("dynamic", "ada", "knapsack", "preferences")
     if rollout.group_size == 1 and compares:
@@ -80,9 +80,14 @@ def _conflicts(config: Config) -> Iterator[str]:
     if rollout.staleness and algorithm.is_rl:
         if algorithm.sampling not in ("fresh", "dynamic", "ada"):
             yield f"rollout.staleness starts tasks early, and sampling {algorithm.sampling} chooses them step by step."
+        if config.eval.every and (rollout.temperature, rollout.top_p) != (run.rollout.temperature, run.rollout.top_p):
+            yield (
+                "with rollout.staleness, evaluations share the sampler with episodes that go on. Set "
+                "rollout.temperature and rollout.top_p for the whole run and not for a stage, or set eval.every=0."
+            )
         if algorithm.sft == "sasr":
             yield "sasr's steps of SFT would let waiting episodes grow older than rollout.staleness. Unset one of them."
-    if algorithm.correction_cap and config.correction[0] == "none":
+    if algorithm.correction_cap and algorithm.correction == "none":
         yield "algorithm.correction_cap does nothing while no correction is made. Set algorithm.correction."
     if config.robot.head:
         yield from _robot_conflicts(config)

@@ -11,7 +11,7 @@ from mmrl.errors import InputError
 if TYPE_CHECKING:
     from playwright.sync_api import Browser, Playwright
 
-SETUP = "Run `scripts/setup.sh gui`, or install mmrl[gui] and Chromium."
+SETUP = "Run `scripts/setup.sh gui`, or install playwright, miniwob and Chromium."
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
 _FLAGS = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

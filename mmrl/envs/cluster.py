@@ -32,7 +32,7 @@ try:
     import ray
     from ray.exceptions import RayActorError, RayError
 except ModuleNotFoundError:
-    raise InputError("env.ray needs Ray. Run `pip install 'mmrl[ray]'`, or unset env.ray.") from None
+    raise InputError("env.ray needs Ray. Run `pip install ray`, or unset env.ray.") from None
 
 _PATIENCE = 10.0  # seconds, for what a sound cluster does at once
 _POLL = 0.1

@@ -10,6 +10,7 @@ import psutil
 
 from mmrl.envs.host import Host
 from mmrl.envs.loading import host_env
+from mmrl.ranks import ranks
 from mmrl.workers import Worker, WorkerLost
 
 
@@ -49,7 +50,8 @@ class Machine:
         self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
 
     def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker:
-        return _Process(name, _serve, self._env, options, self._scratch.name, start_deadline=self._start_deadline)
+        place = self._scratch.name, ranks.gpu
+        return _Process(name, _serve, self._env, options, *place, start_deadline=self._start_deadline)
 
     def close(self) -> None:
         self._scratch.cleanup()
@@ -68,7 +70,9 @@ class _Process(Worker):
         return True
 
 
-def _serve(name: str, options: Mapping[str, Any], scratch: str) -> Host:
+def _serve(name: str, options: Mapping[str, Any], scratch: str, gpu: str | None) -> Host:
     """A killed browser leaves its profile behind, so temporary files go where `Machine` will remove them."""
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    if gpu:  # or the simulators of all ranks would take the first
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     return host_env(name, options)

@@ -136,7 +136,9 @@ class WorkerPool(Pool):
         self._site = _open_site(config)
         self._all = []
         for number in range(config.processes):
-            name = f"env-{number + 1}" + (f" ({config.instances[number]})" if config.instances else "")
+            name = f"env-{number + 1}" + (
+                f" ({_without_secrets(config.instances[number])})" if config.instances else ""
+            )
             self._all.append(_Remote(self._site.worker(name, options_of(config, number)), config))
         self._leased: set[_Remote] = set()
 
@@ -173,6 +175,11 @@ class WorkerPool(Pool):
 
 def options_of(config: EnvConfig, worker: int) -> dict[str, Any]:
     return {**config.options, **({"instance": config.instances[worker]} if config.instances else {})}
+
+
+def _without_secrets(address: str) -> str:
+    """A worker's name gets into faults, and so into reports."""
+    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", address)
 
 
 def _open_site(config: EnvConfig) -> Site:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Holder:
-    is_sharded = False  # then the policy can only score, and all ranks must call each of these together
+    """A sharded policy can only score, and all ranks must call each of these together."""
 
     def run(self, score: Callable[[], "Scores"]) -> "Scores":
         return score()

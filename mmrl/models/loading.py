@@ -75,7 +75,7 @@ def save_adapter(lora: Any, family: Family, folder: Path) -> None:
     """As PEFT loads it. A part that was trained whole is among its `modules_to_save`."""
     whole: list[str] = []
     for name, module in family.model.named_modules():
-        is_whole = (weights := list(module.parameters())) and all(weight.requires_grad for weight in weights)
+        is_whole = {weight.requires_grad for weight in module.parameters()} == {True}
         is_listed = name.startswith(tuple(f"{outer}." for outer in whole))
         if is_whole and not is_listed and "lora_" not in name and not isinstance(module, nn.ModuleList):  # PEFT's rule
             whole.append(name)

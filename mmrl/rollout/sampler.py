@@ -35,6 +35,12 @@ class Sampler(Protocol):
         return
 
 
+def finite(actions: list[Action]) -> list[Action]:
+    if not all(math.isfinite(sum(action.log_probs)) for action in actions):
+        raise RunError("The model's output is not finite. Lower train.learning_rate, and start a new run.")
+    return actions
+
+
 class LocalSampler(Sampler):
     def __init__(self, policy: Policy, max_new_tokens: int | None = None) -> None:
         self._policy, self._limit = policy, max_new_tokens
@@ -46,9 +52,7 @@ class LocalSampler(Sampler):
             while left:
                 sampled = self._policy.batch.fit(partial(self._sample_first, left))
                 actions, left = actions + sampled, left[len(sampled) :]
-        if not all(math.isfinite(sum(action.log_probs)) for action in actions):
-            raise RunError("The model's output is not finite. Lower train.learning_rate, and start a new run.")
-        return actions
+        return finite(actions)
 
     def _sample_first(self, requests: Sequence[Request]) -> list[Action]:
         batch = requests[: self._policy.batch.size]

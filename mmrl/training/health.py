@@ -11,6 +11,7 @@ from mmrl.types import Ending, Group
 WINDOW = 5
 MASTERED = 0.8  # the share solved
 MAX_SAMPLER_GAP = 0.1
+MAX_PAST_CAP = 0.1
 MAX_SKIPPED_STEPS = 3
 
 
@@ -31,6 +32,11 @@ def diagnose(
         warnings["gap"] = (
             f"The sampler's log-probs are {latest['sampler_gap']:.2f} a token away from the trainer's, which "
             "biases the gradient. Try model.dtype=float32 or train.shared_context=false."
+        )
+    if latest.get("past_cap", 0) > MAX_PAST_CAP:
+        warnings["past_cap"] = (
+            f"In step {latest['step']}, {latest['past_cap']:.0%} of the tokens were too far from their sampler to be "
+            "corrected, which biases the gradient. Lower rollout.staleness or train.learning_rate."
         )
     live = [episode for group in groups for episode in group.episodes if group.task.env == "live"]
     if len(lost := [episode for episode in live if episode.ending is Ending.LOST]) > len(live) / 4:

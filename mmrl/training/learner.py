@@ -32,6 +32,7 @@ class UpdateStats:
     grad_norms: list[float] = field(default_factory=list)  # one an update
     trained_tokens: int = 0
     sampler_gaps: list[float] = field(default_factory=list)  # |sampler's log-prob - trainer's|, one a token
+    past_cap: list[bool] = field(default_factory=list)  # where a correction is made, one a rollout's token
     staleness: list[int] = field(default_factory=list)  # the steps since it was sampled, one a rollout's action
 
     @property
@@ -42,6 +43,7 @@ class UpdateStats:
         self.losses |= {name: self.losses.get(name, 0.0) + loss for name, loss in other.losses.items()}
         self.trained_tokens += other.trained_tokens
         self.sampler_gaps += other.sampler_gaps
+        self.past_cap += other.past_cap
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Learner:
         self.optimizer = Optimizer(self.backend, config.train)
         self.reference = policy.snapshot() if config.algorithm.needs_reference else {}
         self._config, self._seed, self._steps = config.train, config.run.seed, steps
-        self._staleness = config.rollout.staleness
+        self._staleness, self._correction = config.rollout.staleness, config.correction
 
     def update(self, batch: Batch, step: int = 1) -> UpdateStats:
         """`step` counts from the start of the stage."""
@@ -130,10 +132,18 @@ class Learner:
             for term, loss in losses.items():
                 stats.losses[term.name] += loss.item()
             stats.trained_tokens += sum(sample.length for sample in micro)
-            if fresh := [s for s in micro if s.kind == "rollout" and self._age(s) <= 0]:
-                old = self._old_log_probs(fresh, found.take(_places(micro, fresh)), before)
-                stats.sampler_gaps += (_as_sampled(fresh, old) - old).abs().tolist()
+            if rollouts := [sample for sample in micro if sample.kind == "rollout"]:
+                self._compare(rollouts, found.take(_places(micro, rollouts)), before, stats)
         return stats
+
+    def _compare(self, rollouts: Sequence[Sample], found: Scores, before: _Before, stats: UpdateStats) -> None:
+        """The trainer's log-probs with the sampler's. Only in fresh actions should they be equal."""
+        old, (how, cap) = self._old_log_probs(rollouts, found, before), self._correction
+        gaps = (old - _as_sampled(rollouts, old)).tolist()
+        ages = (self._age(sample) for sample in rollouts for _ in range(sample.length))
+        stats.sampler_gaps += [abs(gap) for gap, age in zip(gaps, ages, strict=True) if age <= 0]
+        if how != "none":
+            stats.past_cap += [gap > math.log(cap) for gap in gaps]
 
     def _passes(
         self, samples: Sequence[Sample], spare: Sample, entropies: bool

@@ -44,6 +44,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "learning_rate": stats.learning_rate,
         "trained_tokens": stats.trained_tokens,
         "sampler_gap": _mean(stats.sampler_gaps),
+        **({"past_cap": fmean(stats.past_cap)} if stats.past_cap else {}),
         **(
             {"staleness": fmean(stats.staleness), "max_staleness": max(stats.staleness)} if any(stats.staleness) else {}
         ),

@@ -40,7 +40,7 @@ class Progress:
         self._policy, self._evaluate, self._tracking = policy, evaluate, tracking
         self._unsaved: tuple[Stage, dict[str, Any]] | None = None  # the latest step's, before the next one samples
         self._stage_ends = {plan.first_step - 1 for plan in plan_stages(config)}
-        self._history = folder.metrics()
+        self._history = ranks.first(folder.metrics)
         self._signals = StopSignals()
         self._warned: set[str] = set()
         self._between_steps = True  # the weights are those of a finished, recorded step

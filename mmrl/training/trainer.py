@@ -65,7 +65,7 @@ def train(
             raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
         _describe(policy, config, splits, total_steps)
         if not start:
-            policy.calibrate(shown.seen or usable.seen)
+            policy.calibrate(ranks.first(lambda: shown.seen or usable.seen))  # a simulator need not repeat itself
 
         rehearsal = Rehearsal(policy, usable.longest, config) if start < total_steps else None
         sampler = held.enter_context(closing(open_sampler(policy, config, will_shard(config))))

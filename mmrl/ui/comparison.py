@@ -8,15 +8,16 @@ from statistics import fmean, stdev
 from typing import Any
 
 from mmrl.runs import identity
+from mmrl.runs.privacy import shareable
 from mmrl.runs.verdict import Verdict
 from mmrl.training.statistics import welch_interval
 from mmrl.ui.charts import Axis, Chart, Line, Point, points_of, smoothed
 from mmrl.ui.curves import MAIN, SHARES
 from mmrl.ui.pages import render
-from mmrl.ui.results import Results, shareable
+from mmrl.ui.results import Results
 
 MOST_RUNS = 64
-_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.videos")
+_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.videos", "robot.embodiment")  # the last follows the seed
 
 
 @dataclass(frozen=True)

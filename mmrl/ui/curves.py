@@ -22,6 +22,7 @@ _MORE = {
     "cut_off": ("Cut off", "Responses that reached the token limit."),
     "unparsable": ("Unparsable", "Responses with no single answer."),
     "grad_norm": ("Gradient norm", "Before clipping."),
+    "past_cap": ("Past the cap", "Tokens too far from their sampler to be corrected."),
     "sampler_gap": ("Sampler gap", "Between the sampler's and the trainer's log-probs."),
     "learning_rate": ("Learning rate", "As scheduled."),
     "seconds": ("Seconds a step", "Rollouts and update, without evaluation."),

@@ -9,6 +9,7 @@ from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError
 from mmrl.runs import files
 from mmrl.runs.changes import EXAMPLES
+from mmrl.runs.privacy import shareable
 from mmrl.runs.verdict import Result, Verdict, describe_baseline, last_stage_part
 from mmrl.ui import samples
 from mmrl.ui.advice import advice
@@ -17,7 +18,7 @@ from mmrl.ui.comparison import MOST_RUNS, compare
 from mmrl.ui.curves import curves
 from mmrl.ui.drawing import Canvas
 from mmrl.ui.pages import render
-from mmrl.ui.results import Results, reading, shareable
+from mmrl.ui.results import Results, reading
 
 MOST_BYTES = 12_000_000
 # The examples of each kind, the groups of each step, and the steps. Each is tried in turn until the file fits.

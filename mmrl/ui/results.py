@@ -1,6 +1,6 @@
 """What a run folder says about itself, whether or not the run has finished. Nothing outside it is read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +15,6 @@ from mmrl.runs.verdict import verdict
 from mmrl.training.statistics import mean_gain
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, OSError)
-_PRIVATE = ("options", "instances", "ray", "ray_options")  # they may hold addresses and passwords
 
 
 class Results:
@@ -72,12 +71,3 @@ class Results:
 
 def reading(path: object) -> AbstractContextManager[None]:
     return explaining(f"{path} holds a record that mmrl cannot use", *_MALFORMED, remedy="Restore it from a copy.")
-
-
-def shareable(key: str, value: Any) -> Any:
-    """A setting as a file that is passed around may show it."""
-    if value and (key.rpartition(".")[2] in _PRIVATE or key.startswith("vllm.")):
-        return "(not shown)"
-    if isinstance(value, Mapping):
-        return {inner: shareable(inner, item) for inner, item in value.items() if item not in (None, {})}
-    return [shareable("", item) for item in value] if isinstance(value, list) else value

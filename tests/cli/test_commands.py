@@ -67,12 +67,14 @@ def test_the_public_api_resolves():
 
 
 def test_nothing_private_or_compiled_is_imported():
+    wrappers = {"vllm": "vllm/engine.py", "deepspeed": "backends/zero.py", "ray": "envs/cluster.py"}
     for path in Path(mmrl.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-                    assert parts[0] not in ("flash_attn", "triton", "vllm", "deepspeed"), path
+                    assert parts[0] not in ("flash_attn", "triton"), path
+                    assert path.match(wrappers.get(parts[0], "*"))
                     if parts[0] in ("transformers", "peft", "torch"):
                         assert not any(part.startswith("_") for part in parts), path
 

@@ -2,7 +2,8 @@
 
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -11,9 +12,9 @@ import torch
 
 from mmrl.errors import InputError, RunError
 from mmrl.models.loading import load_outline
-from mmrl.rollout.vllm import client, launch
+from mmrl.rollout.vllm import client, launch, server
 from mmrl.rollout.vllm.client import Client
-from mmrl.rollout.vllm.messages import Load, Shape
+from mmrl.rollout.vllm.messages import CONTENT_TYPE, PATH, Load, Shape
 from tests.support.policies import configure
 
 CALL = Load(run="a"), {}
@@ -54,6 +55,14 @@ def test_another_kind_of_server_is_named_at_once(pauses):
     assert not pauses
 
 
+def test_the_server_does_not_answer_a_web_page():
+    with server.Server(("127.0.0.1", 0), server._Handler) as own:
+        threading.Thread(target=own.handle_request, daemon=True).start()
+        with closing(HTTPConnection("127.0.0.1", own.server_port, timeout=60)) as page:
+            page.request("POST", PATH, headers={"Content-Type": CONTENT_TYPE, "Origin": "http://localhost"})
+            assert page.getresponse().status == 404
+
+
 def test_a_server_that_hangs_is_waited_for_once(pauses):
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(RunError, match=r"raise vllm\.timeout"):
         Client(f"http://127.0.0.1:{silent.getsockname()[1]}", 0.05).call(*CALL)
@@ -64,7 +73,7 @@ def test_a_server_that_hangs_is_waited_for_once(pauses):
 def test_a_missing_vllm_is_named_with_its_remedy(settings, cli, monkeypatch, words):
     monkeypatch.setattr(launch, "find_spec", lambda name: None)
     result = cli(*words, settings | {"rollout.sampler": "vllm"})
-    assert (result.status, "mmrl[vllm]" in result.err) == (2, True)
+    assert (result.status, "setup.sh gpu" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_both_loggers_continue_one_run_after_a_resume(settings):
     (rows := run.with_name("rows.jsonl")).write_text(json.dumps({"prompt": MARKUP}) + "\n")
     settings |= {"env": env_named("Lock"), "env.workers": 0, "data.train": str(rows), "data.eval": str(rows)}
     settings |= {"rewards": ["success", "noise"], "eval.limit": 1, "checkpoint.every": 1, "train.steps": 2}
-    logged = settings | {"run.loggers": ["wandb", "tensorboard"]}
+    logged = settings | {"run.loggers": ["wandb", "tensorboard"], "env.options": {"median_seconds": 0}}
     run_offline(command("train", "image_qa", logged), {"WANDB_MODE": "offline"})
     shutil.rmtree(run / "checkpoints/step_000002")  # as if it had been killed before saving that step
     done = run_offline(command("train", "image_qa", logged | {"train.steps": 3}), {"WANDB_MODE": "offline"})
@@ -48,6 +48,8 @@ def test_both_loggers_continue_one_run_after_a_resume(settings):
     assert [{r.run.run_id for r in part if r.HasField("run")} for part in parts] == [
         {(run / "wandb/id").read_text()}
     ] * 2
+    sent = {item.key: item.value_json for record in parts[0] for item in record.run.config.update}
+    assert (sent["train.steps"], sent["env.options"]) == ("2", '"(not shown)"')
     history = [
         {".".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}
         for part in parts

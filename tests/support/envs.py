@@ -61,6 +61,8 @@ class Scripted(mmrl.Env):
         if self.instance == "down":
             raise ConnectionRefusedError("the app is down")
         self.misbehave("reset")
+        if task.columns.get("do") == "gpu":
+            return f"On GPU {os.environ.get('CUDA_VISIBLE_DEVICES')}."
         return f"Start {self.resets if task.columns.get('do') == 'count' else task.seed}."
 
     def step(self, action):

@@ -125,6 +125,14 @@ def test_a_stopped_run_plays_its_unfinished_tasks_again(settings):
     assert len(found) == 12
 
 
+def test_tokens_past_the_cap_are_reported_and_the_run_can_be_evaluated(settings, cli):
+    settings |= {"rollout.staleness": 1, "algorithm.correction_cap": 1.001, "train.steps": 4, "eval.limit": 2}
+    assert "too far from their sampler" in cli("train", "image_qa", settings).err
+    shares = [step["past_cap"] for step in metrics(settings["run.dir"])]
+    assert shares[0] == 0 < 0.1 < max(shares) < 1
+    assert cli("eval", settings["run.dir"]).status == 0
+
+
 def test_an_error_among_the_episodes_stops_the_run_with_its_steps_saved(settings, monkeypatch):
     sample = LocalSampler.sample
 
@@ -145,6 +153,8 @@ def test_an_error_among_the_episodes_stops_the_run_with_its_steps_saved(settings
         ({"algorithm.sampling": "knapsack"}, "chooses them step by step"),
         ({"algorithm.sft": "sasr"}, "grow older"),
         ({"env.deterministic": True}, "timing decides"),
+        ({"env": "reach", "env.workers": 0}, "cannot share this process"),
+        ({"eval.every": 2, "stages": [{"rollout.temperature": 1.5}]}, "evaluations share the sampler"),
     ],
 )
 def test_what_cannot_overlap_is_refused(overrides, message):

@@ -27,7 +27,7 @@ _UNSUPPORTED = ("quantization", "speculative_config", "data_parallel_size", "ena
 def check_installed() -> None:
     if find_spec("vllm") is None:
         raise InputError(
-            "vLLM is not installed. Run `pip install 'mmrl[vllm]'`, or start `mmrl serve` where it is and set vllm.url."
+            "vLLM is not installed. Run `scripts/setup.sh gpu`, or start `mmrl serve` where it is and set vllm.url."
         )
 
 

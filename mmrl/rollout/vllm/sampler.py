@@ -1,6 +1,5 @@
 """The sampler: keeps an engine's weights those of the policy, and checks that they are."""
 
-import math
 import threading
 import uuid
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from mmrl.config.schema import Config, RolloutConfig
 from mmrl.errors import RunError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.ranks import ranks
-from mmrl.rollout.sampler import Request, Sampler
+from mmrl.rollout.sampler import Request, Sampler, finite
 from mmrl.rollout.vllm.messages import Claim, Commit, Distribution, Endpoint, Generate, Load, Message, Shape, Tensors
 from mmrl.rollout.vllm.prompts import Prompter
 from mmrl.rollout.vllm.weights import LanguageWeights
@@ -124,11 +123,9 @@ class VllmSampler(Sampler):
         ):
             _check_prompt(context, answer.prompt)
             actions += [self._action(own.tokens, own.log_probs, version) for own in answer.completions]
-        return actions
+        return finite(actions)
 
     def _action(self, tokens: list[int], log_probs: list[float], version: int) -> Action:
-        if not math.isfinite(sum(log_probs)):
-            raise RunError("The model's output is not finite. Lower train.learning_rate, and start a new run.")
         stopped = tokens[-1] in self._stops
         text = self._policy.encoder.decode(tokens[:-1] if stopped else tokens)
         return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)

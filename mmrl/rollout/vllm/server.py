@@ -47,8 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
 
     def do_POST(self) -> None:
-        # A web page cannot send this content type without leave, so none can reach a server on loopback.
-        if (self.path, self.headers["Content-Type"]) != (PATH, CONTENT_TYPE):
+        # Browsers name an origin with every POST, so no web page can reach a server on loopback.
+        if (self.path, self.headers["Content-Type"]) != (PATH, CONTENT_TYPE) or "Origin" in self.headers:
             self.send_error(HTTPStatus.NOT_FOUND)
             return
         try:

@@ -14,6 +14,7 @@ from mmrl.config.schema import Config
 from mmrl.errors import InputError, RunError
 from mmrl.log import log
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.privacy import shareable
 from mmrl.runs.tracking.entries import Entry, evaluation_entry, step_entry
 from mmrl.runs.tracking.loggers import LOGGERS
 from mmrl.types import Group
@@ -33,11 +34,11 @@ def check_loggers(config: Config) -> None:
 class Tracking:
     def __init__(self, folder: RunFolder, config: Config, names: Sequence[str]) -> None:
         """After the folder is rewound. A logger that is new to the run is first given its history."""
-        history = folder.metrics()
+        history, settings = folder.metrics(), {key: shareable(key, value) for key, value in config.flat().items()}
         self._feeds = []
         for name in dict.fromkeys(names):
             is_new = not (folder.path / name).exists()
-            self._feeds.append(feed := _Feed(name, folder.path / name, config.flat(), len(history)))
+            self._feeds.append(feed := _Feed(name, folder.path / name, settings, len(history)))
             if is_new and history:
                 evaluations = [evaluation_entry(n, found, None) for n, found in folder.evaluations().items()]
                 feed.put(sorted([*(step_entry(m, ()) for m in history), *evaluations], key=lambda entry: entry.step))

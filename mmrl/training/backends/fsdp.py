@@ -14,8 +14,6 @@ from mmrl.training.backends.in_step import InStep, Root
 
 
 class Fsdp(InStep):
-    is_sharded = True
-
     def __init__(self, policy: Policy) -> None:
         root, mesh = Root(policy), init_device_mesh(policy.device.type, (ranks.count,))
         root.parts = nn.ModuleList(policy.modules.values())

@@ -34,7 +34,8 @@ class Root(nn.Module):
         super().__init__()
         layered = {weight for layer in policy.layers for weight in layer.parameters()}
         self._loose = [name for name, weight in policy.trained.items() if weight not in layered]
-        self._policy, self._zero = policy, None
+        self._policy = policy
+        self._zero: Tensor | None = None
         # The first layer's input must need a gradient. Otherwise rows without an image might give frozen layers no
         # backward pass, and ZeRO-3 would take that layer's pass to be over as it begins.
         if policy.layers:
@@ -53,7 +54,8 @@ class Root(nn.Module):
 
     def forward(self, score: Callable[[], Scores]) -> Tensor:
         """One tensor, since the libraries count the outputs that a gradient reaches. `unpack` divides it."""
-        zero = self._zero = _Zero.apply(*self.loose or [torch.zeros((), device=self._policy.device).requires_grad_()])
+        zero: Tensor = _Zero.apply(*self.loose or [nn.Parameter(torch.zeros((), device=self._policy.device))])
+        self._zero = zero
         try:
             found = score()
         finally:

@@ -88,7 +88,7 @@ class Zero2(InStep):
 class Zero3(Zero2):
     """DeepSpeed's setters of whole tensors fail where a size does not divide by the ranks, so shards are cut here."""
 
-    _STAGE, is_sharded = 3, True
+    _STAGE = 3
 
     def run(self, score: Callable[[], Scores]) -> Scores:
         found = super().run(score)

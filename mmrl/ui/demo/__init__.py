@@ -17,7 +17,7 @@ from mmrl.ui.demo.opening import open_run
 def running_demo(run: Path, overrides: Mapping[str, Any], checkpoint: str = "last") -> Iterator[str]:
     """Yields its address. All that can be checked is, before torch is imported."""
     if find_spec("gradio") is None:
-        raise InputError("The demo needs Gradio. Run `pip install gradio`, or install mmrl[demo].")
+        raise InputError("The demo needs Gradio. Run `pip install gradio`.")
     opened = open_run(run, overrides, checkpoint)
 
     from mmrl.ui.demo.app import build_app
