@@ -48,7 +48,7 @@ def test_both_loggers_continue_one_run_after_a_resume(settings):
     assert [{r.run.run_id for r in part if r.HasField("run")} for part in parts] == [
         {(run / "wandb/id").read_text()}
     ] * 2
-    sent = {item.key: item.value_json for record in parts[0] for item in record.run.config.update}
+    sent = {item.key: item.value_json for record in parts[0] for item in record.config.update}
     assert (sent["train.steps"], sent["env.options"]) == ("2", '"(not shown)"')
     history = [
         {".".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}

@@ -12,6 +12,7 @@ from mmrl.models.encoder import Encoder
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
+from mmrl.rollout.sampler import Sampler
 from mmrl.training.evaluation import evaluate
 from mmrl.types import Observation, Task, Text, Video
 from tests.support.policies import configure
@@ -50,7 +51,7 @@ def test_check_names_each_bad_clip_and_span(settings, clips, tmp_path):
     assert "lies outside its video" in errors[7]
 
 
-class Undecided:
+class Undecided(Sampler):
     """Its answers agree once it has seen as many frames as the prompt says."""
 
     def __init__(self, encoder):
@@ -124,7 +125,7 @@ def test_a_policy_learns_to_call_a_tool_and_to_read_its_result(settings, cli, tm
         "stages": [{"steps": 50, "algorithm": "sft", "rollout": {"prompts_per_step": 6}}, {}],
         "train.steps": 52,
     }
-    run = mmrl.train("image_qa", settings | {"train.schedule": "linear"}, tools=[key])
+    run = mmrl.train("image_qa", settings | {"train.schedule": "linear", "data.max_pixels": None}, tools=[key])
     assert (run.summary["eval_before"]["score"], run.summary["eval_after"]["score"]) == (0, 1)
     assert run.summary["eval_after"]["rewards"]["tool_success"] == run.summary["eval_after"]["tool_calls"] == 1
     assert metrics(run.dir)[-1]["tool_calls"] > 0.5

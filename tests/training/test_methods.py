@@ -71,9 +71,11 @@ def test_it_raises_the_reward_and_resumes_exactly(train, method):
 @pytest.mark.parametrize("method", [*METHODS, *OFFLINE])
 def test_its_gradient_is_the_same_however_the_batch_is_split(train, monkeypatch, method):
     """Over two updates, so that ratios leave 1. Plain SGD applies them, since Adam magnifies rounding."""
-    gradients = []
+    gradients, step = [], Optimizer.step
 
     def descend(optimizer, factor, only=None):
+        if not factor:  # the rehearsal
+            return step(optimizer, factor)
         weights = list(optimizer._backend.policy.trained.values())
         grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
         gradients.append(torch.cat([grad.flatten() for grad in grads]))

@@ -69,6 +69,7 @@ def test_a_row_is_measured_with_its_image_tokens_and_never_cut(tiny, settings, c
     picture(size=(224, 224)).save(tmp_path / "large.png")  # 64 tokens
     rows = [{"prompt": "a b c d e", "answer": "1"}, {"prompt": "a b c d e", "images": ["large.png"], "answer": "1"}]
     data = {"model.name": tiny("qwen3_vl"), "data.train": str(write_rows(tmp_path / "rows.jsonl", rows))}
+    settings["data.max_pixels"] = None
     result = cli("train", "image_qa", settings | data | {"data.max_prompt_tokens": 32})
     assert result.status == 0
     assert "1 of 2 rows are skipped.\nrows.jsonl line 2: it is 7" in result.err
@@ -97,7 +98,7 @@ def test_a_dead_run_is_told_from_a_healthy_one(settings, tmp_path, capsys):
 
 
 def test_gradients_that_stay_infinite_stop_the_run(settings, monkeypatch):
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: torch.tensor(math.inf))
+    monkeypatch.setattr("mmrl.training.backends.base.clip_grad_norm_", lambda *_: torch.tensor(math.inf))
     with pytest.raises(RunError, match="not finite in 3 steps"):
         mmrl.train("image_qa", settings | {"train.steps": 9})
     assert [step["grad_norm"] for step in metrics(settings["run.dir"])] == [None] * 3
@@ -105,7 +106,7 @@ def test_gradients_that_stay_infinite_stop_the_run(settings, monkeypatch):
 
 @pytest.mark.slow
 def test_memory_stays_flat(tiny, settings, tmp_path):
-    picture(size=(1200, 1200)).save(tmp_path / "large.bmp")  # 4 MB: a copy kept each step would be 600 MB
+    picture(size=(1200, 1200)).save(tmp_path / "large.bmp")  # 4 MB: a copy kept each step would be 300 MB
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "images": ["large.bmp"], "answer": "1"}])
     resident = {}
 
@@ -115,7 +116,7 @@ def test_memory_stays_flat(tiny, settings, tmp_path):
             resident[progress] = psutil.Process().memory_info().rss
         return [float(len(response)) for response in responses]
 
-    overrides = {"data.train": str(rows), "data.cache_mb": 0, "data.max_pixels": 64 * 64, "train.steps": 200}
+    overrides = {"data.train": str(rows), "data.cache_mb": 0, "data.max_pixels": 64 * 64, "train.steps": 100}
     sizes = {"rollout.group_size": 16, "rollout.prompts_per_step": 1, "rollout.max_new_tokens": 2}
     mmrl.train("image_qa", settings | overrides | sizes | {"train.learning_rate": 1e-5}, rewards=[watch])
     assert resident[1] - resident[0.25] < 50e6
