@@ -10,6 +10,7 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
 
@@ -40,6 +41,7 @@ BROWSER = {  # a cold start teaches it to click, and only the steps of RL are ti
     "model.language": "full",
     "model.tower_layers": None,
     "stages": [{"steps": 40, "algorithm": "sft", "rollout.prompts_per_step": 2, "train.learning_rate": 8e-3}, {}],
+    "rollout.max_new_tokens": 32,  # its tokens are letters
     "train.steps": 52,
     "eval.limit": 0,
 }
@@ -71,7 +73,8 @@ def main() -> None:
     print_header("Workload", "Seed", "Staleness", "Episodes a second", "Ratio", "Episodes", "Reward", "Greedy score")
     with tempfile.TemporaryDirectory() as scratch:
         (model := Path(scratch, "model")).mkdir()
-        tiny = {"model.name": str(build("smolvlm", model)), "model.dtype": "float32", "model.device": "cpu"}
+        with redirect_stdout(sys.stderr):
+            tiny = {"model.name": str(build("smolvlm", model)), "model.dtype": "float32", "model.device": "cpu"}
         for name, seed in (
             (name, seed) for name in WORKLOADS if options.only in (None, name) for seed in options.seeds
         ):

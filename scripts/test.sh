@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the linters, the type checker and the quick tests.
-# --all adds the slow tests, the engines', the model tests on the oldest supported transformers, and those in 4 bits.
+# --all adds the slow tests, the engines', vLLM's, the model tests on the oldest transformers, and those in 4 bits.
 # Usage: scripts/test.sh [--all] [pytest arguments, with paths relative to the repository]
 set -euo pipefail
 

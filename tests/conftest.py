@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -10,6 +11,14 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # Downloads stay in the user's cache, while all that mmrl itself caches goes to a folder of the tests'.
 os.environ.setdefault("HF_HOME", os.path.expanduser(f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"))  # noqa: PTH111
+
+
+# Each full collection walks the million objects of torch and transformers.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

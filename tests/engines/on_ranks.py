@@ -3,6 +3,7 @@
 A run is a recipe and its overrides, among which `test.*` says what is done to it from outside.
 """
 
+import gc
 import json
 import os
 import signal
@@ -69,5 +70,6 @@ def train(recipe, overrides):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     for recipe, overrides in json.loads(Path(sys.argv[1]).read_text()):
         train(recipe, overrides)

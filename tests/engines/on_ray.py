@@ -82,10 +82,10 @@ def test_without_a_cluster_none_is_started(settings, message):
     assert not psutil.Process().children()
 
 
-def test_without_ray_the_extra_is_named(monkeypatch):
+def test_without_ray_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "mmrl.envs.cluster", raising=False)
-    with pytest.raises(InputError, match=r"mmrl\[ray\]"):
+    with pytest.raises(InputError, match="pip install ray"):
         Worlds(on_ray())
 
 

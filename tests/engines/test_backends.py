@@ -153,7 +153,8 @@ def test_the_batches_are_awkward(trained):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_ranks_make_the_updates_of_one_process(trained, backend, case):
     run = trained / f"{backend} {case}"
-    assert worst_error(run, trained / case) < TOLERANCE
+    print(f"{backend} {case}: {(error := worst_error(run, trained / case)):.1e}")
+    assert error < TOLERANCE
     manifest = json.loads((run / "run.json").read_text())
     assert (manifest["ranks"], manifest["shared_context"]) == (2, case != "plain")
     for key in ("reward", "trained_tokens", "useful_groups"):
