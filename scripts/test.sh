@@ -41,7 +41,8 @@ fi
 
 shift
 "$python" -m pytest -m "not engine" "$@"
-"$python" -m pytest tests/engines -m engine --dist loadfile # a file's tests share one launch of their engine
+# A file's tests share one launch of their engine.
+"$python" -m pytest tests/engines tests/envs/test_maniskill.py -m engine --dist loadfile
 test_with vllm tests/engines/with_vllm/launch.py
 test_with oldest tests/models -m "not slow and not trl"
 # Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.support import DEVICE
+from tests.support import DEVICE, LONG
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -15,6 +15,11 @@ os.environ.setdefault("HF_HOME", os.path.expanduser(f"{os.environ.get('XDG_CACHE
 
 # Each full collection walks the million objects of torch and transformers.
 gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not LONG:
+        pytest.skip("needs MMRL_LONG_TESTS=1")
 
 
 def pytest_collection_finish():

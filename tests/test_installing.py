@@ -46,9 +46,11 @@ def committed(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_the_quick_start_evaluates_reports_and_exports(tiny, tmp_path, source):
-    """The wheel trains the real model. The new environment sees this one's packages, but not its mmrl."""
+@pytest.mark.parametrize(
+    ("source", "pretrained"), [("wheel", False), ("git", False), pytest.param("wheel", True, marks=pytest.mark.long)]
+)
+def test_it_trains_the_quick_start_evaluates_reports_and_exports(tiny, tmp_path, source, pretrained):
+    """The new environment sees this one's packages, but not its mmrl."""
     repository, home, work = committed(tmp_path / "repository"), tmp_path / "venv", tmp_path / "work"
     venv.create(home, symlinks=True)
     pip, target = [sys.executable, "-m", "pip", "--python", home / "bin/python"], f"git+{repository.as_uri()}"
@@ -66,7 +68,7 @@ def test_it_trains_the_quick_start_evaluates_reports_and_exports(tiny, tmp_path,
     short = {"train.steps": 1, "rollout.prompts_per_step": 3, "eval.limit": 2}
     folder = "runs/quickstart-seed0"
     commands = [
-        as_words("train", "quickstart", short | ({"model.name": tiny()} if source == "git" else {})),
+        as_words("train", "quickstart", short | ({} if pretrained else {"model.name": tiny()})),
         ["eval", folder, "--json"],
         ["report", folder],
         ["export", folder, "model"],
@@ -76,7 +78,7 @@ def test_it_trains_the_quick_start_evaluates_reports_and_exports(tiny, tmp_path,
         assert line in done.stdout
     assert "on the shared-context path" in done.stderr
     step = json.loads((work / folder / "metrics.jsonl").read_text())
-    if source == "wheel":
+    if pretrained:
         assert step["grad_norm"] > 0
         assert step["sampler_gap"] < (1e-3 if "in float32" in done.stderr else 0.1)
     assert "<svg" in (work / folder / "report.html").read_text()

@@ -278,7 +278,7 @@ def test_ci_runs_everything_and_then_the_oldest_transformers(ready: Machine) -> 
     assert ready.run(".ci/run").returncode == 0
     assert ready.calls("-m pytest") == [
         "python -m pytest -m not engine",
-        "python -m pytest tests/engines -m engine --dist loadfile",
+        "python -m pytest tests/engines tests/envs/test_maniskill.py -m engine --dist loadfile",
         f"python -m pytest tests/engines/with_vllm/launch.py on {ready.root}/.venv/vllm",
         f"python -m pytest tests/models -m not slow and not trl on {ready.root}/.venv/oldest",
         f"python -m pytest tests/training/test_small_device.py -k four -n 0 on {ready.root}/.venv/4bit",

@@ -58,7 +58,8 @@ def unequal(episode):
 def cases():
     for name in shipped_recipes():
         is_slow = load_config(name).env.name in PACKAGES or name.startswith(("video", "visual"))
-        yield pytest.param(name, marks=[pytest.mark.slow] * is_slow)
+        is_long = name in ("robot_maniskill_gpu", "robot_libero_gpu")
+        yield pytest.param(name, marks=[pytest.mark.slow] * is_slow + [pytest.mark.long] * is_long)
 
 
 @pytest.mark.parametrize("name", list(cases()))

@@ -4,7 +4,6 @@ MMRL_LONG_TESTS=1 adds full fine-tuning, the plain path, a robot, bfloat16 and a
 """
 
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.engines import on_ranks
+from tests.support import LONG
 from tests.support.offline import run_offline
 from tests.support.policies import relative_error
 from tests.support.rows import picture, read_rows
@@ -23,8 +23,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.engine]
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ["ddp", "fsdp2", "zero2", "zero3"]
-LONG = bool(os.environ.get("MMRL_LONG_TESTS"))
-long_only = pytest.mark.skipif(not LONG, reason="needs MMRL_LONG_TESTS=1")
 TOLERANCE = 1e-4
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
 SGD = {"test.sgd": True, "train.learning_rate": 0.1, "train.max_grad_norm": None}
@@ -149,7 +147,7 @@ def test_the_batches_are_awkward(trained):
     assert summary["images_encoded"] < sum(len(group["images"]) for group in groups)
 
 
-@pytest.mark.parametrize("case", [*CASES, pytest.param("robot", marks=long_only)])
+@pytest.mark.parametrize("case", [*CASES, pytest.param("robot", marks=pytest.mark.long)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_ranks_make_the_updates_of_one_process(trained, backend, case):
     run = trained / f"{backend} {case}"
@@ -195,7 +193,7 @@ def test_ranks_evaluate_as_one_process_does(trained, backend):
     assert [(row["id"], row["response"]) for row in found] == [(row["id"], row["response"]) for row in expected]
 
 
-@long_only
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_ranks_train_in_bfloat16_while_they_sample(trained, backend):
     first, second = metrics(trained / f"{backend} bfloat16")
@@ -203,7 +201,7 @@ def test_ranks_train_in_bfloat16_while_they_sample(trained, backend):
     assert 0 < second["grad_norm"] < 100
 
 
-@long_only
+@pytest.mark.long
 def test_accelerate_launches_the_command(trained, run):
     recipe, overrides = run("accelerate", "smolvlm", {"train.backend": "fsdp2", "rewards": ["noise"]})
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]

@@ -195,6 +195,7 @@ def test_check_fails_a_task_that_already_succeeds_and_one_that_cannot_start(sett
     assert (report["usable"], report["episode"]["ending"], report["episode"]["images"]) == (1, "cut_off", 1)
 
 
+@pytest.mark.long
 def test_the_example_app_trains_on_leased_instances_with_its_saved_login(settings, serve):
     settings |= {"data.train": read_rows(TODO / "tasks.jsonl")[:2], "data.eval": read_rows(TODO / "tasks.jsonl")[2:4]}
     settings |= {"rollout.prompts_per_step": 1, "rollout.group_size": 2}

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from mmrl.envs.robots import libero_files, libero_reference, vulkan
+from mmrl.envs.robots import libero_files, libero_reference
 from mmrl.envs.robots.host import RobotHost
 from mmrl.envs.robots.libero import TIME_LIMITS, Libero
 from mmrl.errors import InputError, RunError
@@ -31,11 +31,6 @@ def chunk(*move):
 
 @pytest.fixture(scope="module")
 def assets():
-    if find_spec("sapien"):  # for later tests: once a process has drawn with the system's Mesa, lavapipe cannot load
-        vulkan.choose_renderer()
-        import sapien
-
-        sapien.render.RenderSystem()
     try:
         return libero_files.find_assets(folder if (folder := SHARED / "libero-assets").exists() else None)
     except InputError as error:

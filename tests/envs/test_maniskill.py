@@ -15,6 +15,7 @@ from mmrl.types import Action, Ending, Observation, Task, Text
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.engine,  # lavapipe cannot load in a process where LIBERO's tests have drawn with the system's Mesa
     pytest.mark.filterwarnings("ignore:__array_wrap__:DeprecationWarning"),
     pytest.mark.skipif(not find_spec("mani_skill"), reason="needs ManiSkill"),
 ]

@@ -222,7 +222,7 @@ def test_an_interrupt_waits_for_no_hung_worker_and_leaves_no_process(tiny):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.parametrize("env", [SCRIPTED, "miniwob"])
+@pytest.mark.parametrize("env", [SCRIPTED, pytest.param("miniwob", marks=pytest.mark.long)])
 def test_no_process_outlives_a_trainer_that_is_killed(settings, tmp_path, env):
     rows = write_rows(tmp_path / "rows.jsonl", [{"do": "spawn in reset", "seed": 1}])
     overrides = {"env": env, "env.workers": 2, "env.max_steps": 2, "data.train": str(rows), "train.steps": 1000}

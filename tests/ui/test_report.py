@@ -1,4 +1,4 @@
-"""What a report says, on runs that no model made."""
+"""What a report says, mostly on runs that no model made."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from html import unescape
 import pytest
 from scipy.stats import ttest_ind
 
+import mmrl
 from mmrl.cli.display import run_report
 from mmrl.runs import files
 from mmrl.runs.verdict import describe_baseline
@@ -174,6 +175,12 @@ def test_runs_are_compared_over_their_seeds(tmp_path):
     assert "It learned on 2 of 3 seeds" in compared(*slow)
     assert "do not compare" in compared(*fast, run("other", 0, 20, 0.01, rows="others"))
     assert "nothing to compare yet" in compared(fast[0], begun(tmp_path / "new"))
+
+
+def test_seeds_of_a_robot_are_one_setup_though_each_records_its_own_expert(reach, tmp_path):
+    seeds = [reach | {"run.seed": n, "run.dir": tmp_path / f"reach-seed{n}", "eval.limit": 2} for n in range(2)]
+    runs = [mmrl.train("robot_reach", own | {"data.eval": [{"seed": 98}, {"seed": 99}]}).dir for own in seeds]
+    assert "of 2 seeds" in words(write_report(runs, tmp_path / "both.html")[0].read_text(encoding="utf-8"))
 
 
 def test_the_interval_over_seeds_is_welchs():
