@@ -17,4 +17,4 @@ def test_workers_on_a_cluster_of_two_nodes():
     inner = Path(__file__).with_name("on_ray.py")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path may have only 107 characters
         command = [sys.executable, "-m", "pytest", inner, "-p", "no:cacheprovider", f"--basetemp={folder}/tests"]
-        print(run_offline([*command, "--durations=0"], quiet_ray(Path(folder)), cwd=inner.parents[2]).stdout)
+        print(run_offline([*command, "-n", 0], quiet_ray(Path(folder)), cwd=inner.parents[2]).stdout)

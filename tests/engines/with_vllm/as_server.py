@@ -19,7 +19,6 @@ from tests.engines.test_backends import ROOT, SGD, TORCHRUN, worst_error
 from tests.engines.with_vllm import on_ranks
 from tests.engines.with_vllm.comparing import (
     ALL_FULL,
-    LONG,
     SAMPLING,
     TOLERANCE,
     VLLM,
@@ -31,6 +30,7 @@ from tests.engines.with_vllm.comparing import (
     report,
 )
 from tests.engines.with_vllm.servers import serving
+from tests.support import LONG
 from tests.support.rows import picture, write_rows
 from tests.support.runs import command, metrics, outcome
 

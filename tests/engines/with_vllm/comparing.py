@@ -1,7 +1,5 @@
 """Measures the gap between a sampler's log-probs and the trainer's."""
 
-import os
-
 import torch
 
 from mmrl.models.language_policy import LanguagePolicy
@@ -12,7 +10,6 @@ from tests.support.rows import picture
 from tests.support.vllm_cpu import OPTIONS
 
 TOLERANCE = 1e-3
-LONG = bool(os.environ.get("MMRL_LONG_TESTS"))
 VLLM = {"rollout.sampler": "vllm", "vllm.options": OPTIONS, "model.device": "cpu"}
 SAMPLING = {"rollout.max_new_tokens": 6, "rollout.temperature": 0.7, "data.max_pixels": 150**2, "video.frames": 8}
 ALL_FULL = {"model.language": "full", "model.connector": "full", "model.tower": "full"}

@@ -22,7 +22,6 @@ from mmrl.rollout.vllm.sampler import VllmSampler
 from mmrl.types import Episode, Group, Step, Task
 from tests.engines.with_vllm.comparing import (
     ALL_FULL,
-    LONG,
     TOLERANCE,
     VLLM,
     contexts_of,
@@ -32,6 +31,7 @@ from tests.engines.with_vllm.comparing import (
     policy_of,
     update,
 )
+from tests.support import LONG
 from tests.support.playing import env_named
 from tests.support.policies import REAL_MODEL, ask, configure, gradient, perturb, relative_error
 from tests.support.rows import picture

@@ -7,12 +7,12 @@ No file here is named as a test, so only this collects them, with constraints/vl
 MMRL_LONG_TESTS=1 adds families, backends, resumed runs and the pretrained SmolVLM2, which must be in the Hub's cache.
 """
 
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import LONG
 from tests.support.offline import run_offline
 from tests.support.vllm_cpu import ROOT, variables
 
@@ -23,6 +23,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.engine]
 def test_with_real_vllm(files, tmp_path):
     paths = [Path(__file__).with_name(name) for name in files.split()]
     command = [sys.executable, "-m", "pytest", *paths, "-p", "no:cacheprovider", f"--basetemp={tmp_path}/tests"]
-    environment = variables(tmp_path / "plugin", collect_garbage=bool(os.environ.get("MMRL_LONG_TESTS")))
+    environment = variables(tmp_path / "plugin", collect_garbage=LONG)
     done = run_offline([*command, "-n", 0, "-s", "--tb=short"], environment, 3000, cwd=ROOT)
     print(*(line for line in done.stdout.splitlines() if line.startswith("Gap") or " passed" in line), sep="\n")

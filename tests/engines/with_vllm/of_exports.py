@@ -14,8 +14,8 @@ from sklearn.datasets import load_sample_image
 
 import mmrl
 from mmrl.rollout import sampler
-from tests.engines.with_vllm.comparing import LONG
 from tests.engines.with_vllm.servers import serving
+from tests.support import LONG
 from tests.support.rows import picture, write_rows
 from tests.support.vllm_cpu import FLAGS
 
