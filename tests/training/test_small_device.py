@@ -99,12 +99,10 @@ def test_a_four_bit_run_exports_the_model_that_it_trained(settings, cli, tmp_pat
     assert cli("export", run.dir, tmp_path / "out").status == 0
     assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
     folder = RunFolder.existing(run.dir)
-    trained, exported = open_policy(folder, folder.config(), 2), make_policy(str(tmp_path / "out"), trained=False)
-    found, expected = (policy.log_probs(steps_of(make_groups(policy))) for policy in (exported, trained))
-    untrained = open_policy(folder, folder.config(), 0)
-    assert (found - expected).abs().max() < 0.05 * (
-        untrained.log_probs(steps_of(make_groups(untrained))) - expected
-    ).abs().max()
+    exported = make_policy(str(tmp_path / "out"), {"data.max_pixels": settings["data.max_pixels"]}, trained=False)
+    policies = exported, *(open_policy(folder, folder.config(), step) for step in (2, 0))
+    found, expected, untrained = (policy.log_probs(steps_of(make_groups(policy))) for policy in policies)
+    assert (found - expected).abs().max() < 0.05 * (untrained - expected).abs().max()
 
 
 def test_four_bits_cannot_be_trained_in_full():
