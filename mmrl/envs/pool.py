@@ -136,10 +136,9 @@ class WorkerPool(Pool):
         self._site = _open_site(config)
         self._all = []
         for number in range(config.processes):
-            name = f"env-{number + 1}" + (
-                f" ({_without_secrets(config.instances[number])})" if config.instances else ""
-            )
-            self._all.append(_Remote(self._site.worker(name, options_of(config, number)), config))
+            instance = f" ({_without_secrets(config.instances[number])})" if config.instances else ""
+            worker = self._site.worker(f"env-{number + 1}{instance}", options_of(config, number))
+            self._all.append(_Remote(worker, config))
         self._leased: set[_Remote] = set()
 
     def lease(self) -> _Remote | None:

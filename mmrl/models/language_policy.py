@@ -85,11 +85,11 @@ class LanguagePolicy(Policy):
 
         stopped = self.head.is_stop[tokens.gather(1, lengths[:, None] - 1)[:, 0]]
         rows = zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), stopped.tolist(), strict=True)
-        return [self._action(ids[:length], scores[:length], stop) for ids, scores, length, stop in rows]
+        return [self.action(ids[:length], scores[:length], stop, self.version) for ids, scores, length, stop in rows]
 
-    def _action(self, tokens: list[int], log_probs: list[float], stopped: bool) -> Action:
+    def action(self, tokens: list[int], log_probs: list[float], stopped: bool, version: int) -> Action:
         text = self.encoder.decode(tokens[:-1] if stopped else tokens)
-        return Action(tuple(tokens), log_probs=tuple(log_probs), version=self.version, text=text, cut_off=not stopped)
+        return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
 
     def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
         allowed = (~(self.head.is_banned | self.head.is_stop)).nonzero()[:, 0].cpu().numpy()

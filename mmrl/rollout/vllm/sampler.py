@@ -122,13 +122,9 @@ class VllmSampler(Sampler):
             contexts, self._engine.call(message, self._prompter.features(contexts)), strict=True
         ):
             _check_prompt(context, answer.prompt)
-            actions += [self._action(own.tokens, own.log_probs, version) for own in answer.completions]
+            for own in answer.completions:
+                actions.append(self._policy.action(own.tokens, own.log_probs, own.tokens[-1] in self._stops, version))
         return finite(actions)
-
-    def _action(self, tokens: list[int], log_probs: list[float], version: int) -> Action:
-        stopped = tokens[-1] in self._stops
-        text = self._policy.encoder.decode(tokens[:-1] if stopped else tokens)
-        return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
 
 
 def _probe_context(policy: LanguagePolicy) -> Context:

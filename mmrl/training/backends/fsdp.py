@@ -22,10 +22,8 @@ class Fsdp(InStep):
         whole = {weight for weight in root.parameters() if not weight.requires_grad and weight not in layered}
         for layer in policy.layers:
             fully_shard(layer, mesh=mesh)
-        self._root, self._sharded = (
-            root,
-            fully_shard(root, mesh=mesh, ignored_params=whole, reshard_after_forward=False),
-        )
+        self._root = root
+        self._sharded = fully_shard(root, mesh=mesh, ignored_params=whole, reshard_after_forward=False)
         policy.trained = {name: root.find(name) for name in policy.trained}
         super().__init__(policy)
         policy.holder = self

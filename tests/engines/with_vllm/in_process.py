@@ -318,7 +318,7 @@ def test_bfloat16_passes_its_own_check(engines):
     assert TOLERANCE < largest < 0.5
 
 
-@pytest.mark.skipif(not LONG, reason="needs MMRL_LONG_TESTS=1")
+@pytest.mark.long
 def test_a_pretrained_model_follows_an_update(engines):
     engines.close()
     overrides = {"data.max_pixels": 128**2, "vllm.options": OPTIONS | {"max_model_len": 1024}}
