@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Fields that may be None are filled in for the terms that ask for them."""
+    """Fields that may be None are filled in for the built-in terms that ask for them. The rest is public."""
 
     log_probs: Tensor
     old_log_probs: Tensor  # from before this step's first update; the sampler's, for a replayed sample
@@ -37,16 +37,16 @@ class LossInputs:
         return (self.log_probs - self.old_log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
     @property
-    def from_reference(self) -> Tensor:
+    def reference_log_ratios(self) -> Tensor:
         assert self.reference_log_probs is not None
         return self.log_probs - self.reference_log_probs
 
-    def summed(self, by_token: Tensor) -> Tensor:
+    def sum_by_sample(self, by_token: Tensor) -> Tensor:
         """[T] to [samples]."""
         samples = torch.arange(len(self.lengths), device=by_token.device)
-        return by_token.new_zeros(len(samples)).index_add(0, self.spread(samples), by_token)
+        return by_token.new_zeros(len(samples)).index_add(0, self.to_tokens(samples), by_token)
 
-    def spread(self, by_sample: Tensor) -> Tensor:
+    def to_tokens(self, by_sample: Tensor) -> Tensor:
         """[samples] to [T]."""
         return by_sample.repeat_interleave(self.lengths, output_size=len(self.log_probs))
 
@@ -67,7 +67,7 @@ def with_ratio(function: Callable[..., Result], level: Literal["token", "action"
         names = [
             name for name in ("log_probs", "old_log_probs", "sampler_log_probs") if getattr(inputs, name) is not None
         ]
-        sums: dict[str, Any] = {name: units.spread(units.summed(getattr(inputs, name))) for name in names}
+        sums: dict[str, Any] = {name: units.to_tokens(units.sum_by_sample(getattr(inputs, name))) for name in names}
         return function(replace(inputs, **sums), **arguments)
 
     return function if level == "token" else coarser
@@ -96,7 +96,7 @@ def clipped(inputs: LossInputs, low: float, high: float, dual: float | None = No
 
 def gspo(inputs: LossInputs, low: float, high: float) -> Tensor:
     """One ratio a response: the geometric mean of its tokens'."""
-    mean = inputs.spread(inputs.summed(inputs.log_ratios) / inputs.lengths).detach()
+    mean = inputs.to_tokens(inputs.sum_by_sample(inputs.log_ratios) / inputs.lengths).detach()
     ratios = (mean + inputs.log_probs - inputs.log_probs.detach()).clamp(max=10).exp()
     return _pessimistic(ratios, inputs.advantages, low, high)
 
@@ -145,11 +145,11 @@ def _pessimistic(ratios: Tensor, advantages: Tensor, low: float, high: float) ->
 
 
 def kl_k2(inputs: LossInputs) -> Tensor:
-    return inputs.from_reference**2 / 2
+    return inputs.reference_log_ratios**2 / 2
 
 
 def kl_k3(inputs: LossInputs) -> Tensor:
-    log_ratios = inputs.from_reference.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    log_ratios = inputs.reference_log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (torch.expm1(-log_ratios) + log_ratios).clamp(max=MAX_KL)
 
 
@@ -174,10 +174,10 @@ def nll(inputs: LossInputs) -> Tensor:
 
 
 def dpo(inputs: LossInputs, beta: float) -> Tensor:
-    chosen, rejected = beta * inputs.summed(inputs.from_reference).view(-1, 2).T
-    return inputs.spread(-logsigmoid(chosen - rejected).repeat_interleave(2))
+    chosen, rejected = beta * inputs.sum_by_sample(inputs.reference_log_ratios).view(-1, 2).T
+    return inputs.to_tokens(-logsigmoid(chosen - rejected).repeat_interleave(2))
 
 
 def bco(inputs: LossInputs, beta: float) -> Tensor:
-    chosen, rejected = beta * inputs.summed(inputs.from_reference).view(-1, 2).T
-    return inputs.spread((-logsigmoid(chosen) - logsigmoid(-rejected)).repeat_interleave(2))
+    chosen, rejected = beta * inputs.sum_by_sample(inputs.reference_log_ratios).view(-1, 2).T
+    return inputs.to_tokens((-logsigmoid(chosen) - logsigmoid(-rejected)).repeat_interleave(2))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch
 
@@ -25,7 +24,8 @@ class Objective:
         self._terms = tuple(term for term in _terms(config) if term.weight)
         self._advantage: Callable[[Sequence[Group]], list[list[Sample]]] = self._with_critic
         if self._config.advantage not in ("gae", "none"):
-            function = _part("advantage", self._config.advantage, advantages.ADVANTAGES)
+            name = self._config.advantage
+            function = advantages.ADVANTAGES.get(name) or import_function(name, "algorithm.advantage")[0]
             if function in (advantages.gigpo, advantages.ui_s1):
                 function = partial(function, gamma=self._config.gamma)
             self._advantage = partial(_with_advantages, advantages.over_groups(function))
@@ -136,8 +136,8 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
     known = {name: getattr(aggregations, name) for name in ("response_mean", "token_mean", "response_sum")}
     known["episode_mean"] = aggregations.token_mean  # of samples that are weighted by their episode's length
     known["constant"] = partial(aggregations.constant, max_tokens=config.rollout.max_new_tokens)
-    aggregation = _part("aggregation", algorithm.aggregation, known)
-    policy_loss = _part("loss", algorithm.loss, policy_losses)
+    aggregation = known.get(algorithm.aggregation) or import_function(algorithm.aggregation, "algorithm.aggregation")[0]
+    policy_loss = policy_losses.get(algorithm.loss) or _users_loss(algorithm.loss)
     tokens, steps = algorithm.entropy_tokens, algorithm.entropy_steps
     yield LossTerm(
         "policy_loss",
@@ -155,5 +155,15 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
         yield LossTerm("value_loss", loss, aggregations.response_mean, algorithm.value_weight, needs=("values",))
 
 
-def _part(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
-    return built_in[name] if name in built_in else import_function(name, f"algorithm.{key}")[0]
+def _users_loss(name: str) -> losses.TokenLoss:
+    function = import_function(name, "algorithm.loss")[0]
+
+    def checked(inputs: losses.LossInputs) -> torch.Tensor:
+        """Another shape would be broadcast against the tokens' weights, and train on something else."""
+        found, wanted = function(inputs), inputs.log_probs.shape
+        if isinstance(found, torch.Tensor) and found.shape == wanted:
+            return found
+        given = f"the shape {list(found.shape)}" if isinstance(found, torch.Tensor) else f"{found!r:.60}"
+        raise RunError(f"algorithm.loss gave {given}. It must give a loss for each token: a tensor {list(wanted)}.")
+
+    return checked

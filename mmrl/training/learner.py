@@ -67,7 +67,7 @@ class Learner:
 
     def update(self, batch: Batch, step: int = 1) -> UpdateStats:
         """`step` counts from the start of the stage."""
-        ranks.agree(_outline(batch), "The ranks hold different batches. Draw random numbers from `supplies.random()`.")
+        ranks.agree(_outline(batch), "The ranks hold different batches. Draw random numbers from `supplies.rng()`.")
         config, factor = self._config, rate_factor(self._config, step, self._steps)
         stats, before = UpdateStats(config.learning_rate * factor), self._look_ahead(batch)
         stats.staleness = [self._age(sample) for sample in batch.samples if sample.kind == "rollout"]

@@ -11,6 +11,7 @@ import torch
 from mmrl.algorithms import advantages, aggregations, curricula, guidance, losses
 from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
+from mmrl.errors import RunError
 from mmrl.types import Action, Context, Episode, Group, Observation, Step, Task
 
 close = partial(pytest.approx, abs=1e-4)
@@ -125,7 +126,7 @@ def test_bapo():
 
 def test_kl_estimators():
     given = inputs([0.5], [0], reference_log_probs=tensor(0.25).log())
-    values = (given.from_reference, losses.kl_k2(given), losses.kl_k3(given))
+    values = (given.reference_log_ratios, losses.kl_k2(given), losses.kl_k3(given))
     assert [value.item() for value in values] == close([0.6931, 0.2402, 0.1931])
 
 
@@ -212,3 +213,11 @@ def test_the_knapsack_is_solved_exactly(rates):
 
     best = max(value(counts) for counts in product(range(2, 21), repeat=3) if sum(counts) == 24)
     assert value(curricula.knapsack_counts(rates, each=8)) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("wrong", ["inputs.log_probs.mean()", "inputs.log_probs[:, None]", "None"])
+def test_a_users_loss_must_give_one_for_each_token(tmp_path, wrong):
+    (code := tmp_path / "own.py").write_text(f"def loss(inputs): return {wrong}")
+    (term,) = Objective(config_from({"algorithm.loss": f"{code}:loss"})).prepare([]).terms
+    with pytest.raises(RunError, match=r"a loss for each token: a tensor \[2\]"):
+        term.token_loss(inputs([1, 1], [1, -1]))

@@ -11,7 +11,7 @@ from mmrl.algorithms import curricula
 from mmrl.algorithms.batch import Batch, Sample
 from mmrl.algorithms.curricula import Belief
 from mmrl.training.learner import UpdateStats
-from mmrl.training.sources.base import Source, Wrapper
+from mmrl.training.sources.base import Source, Supplies, Wrapper
 from mmrl.types import Action, Group, Step, Task
 
 
@@ -90,7 +90,7 @@ class Dump(Source):
         names = sorted({task.source for task in self.supplies.tasks})
         recent, seen = zip(*(self.memory.get(name, ([], 0)) for name in names), strict=True)
         chances = curricula.dump_probabilities([fmean(values or [0]) for values in recent], seen)
-        chosen = self.supplies.random().choice(len(names), self.rollout.prompts_per_step, p=chances)
+        chosen = self.supplies.rng().choice(len(names), self.rollout.prompts_per_step, p=chances)
         return self.supplies.play(
             [task for index in chosen for task in self.supplies.draw(1, f"source {names[index]}")]
         )
@@ -108,8 +108,8 @@ class SingleStream(Source):
         supplies = self.supplies
         weights = [self._belief(task).weight for task in supplies.tasks]
         count, total = self.rollout.prompts_per_step * self.rollout.group_size, sum(weights)
-        chosen = supplies.random().choice(len(weights), count, count > len(weights), [w / total for w in weights])
-        groups = supplies.play(supplies.vary([supplies.tasks[index] for index in chosen]), 1)
+        chosen = supplies.rng().choice(len(weights), count, count > len(weights), [w / total for w in weights])
+        groups = supplies.play(supplies.augment([supplies.tasks[index] for index in chosen]), 1)
         groups = [replace(group, baseline=self._belief(group.task).value) for group in groups]
         played = [group.scored[0] for group in groups if group.scored]
         for episode, drift in zip(played, self._drifts([episode.task for episode in played]), strict=True):
@@ -122,7 +122,8 @@ class SingleStream(Source):
 
     def _drifts(self, tasks: list[Task]) -> list[float]:
         """How far the log-probs of each task's previous response have moved since it was sampled."""
-        previous = {task.id: _revived(self, self.memory[task.id][1]) for task in tasks if task.id in self.memory}
+        known = [task.id for task in tasks if task.id in self.memory]
+        previous = {key: _revived(self.supplies, self.memory[key][1], {}) for key in known}
         scores = self.supplies.learner.score(list(previous.values()))
         drifts = {
             key: (scores[s].log_probs.cpu() - torch.tensor(s.step.action.log_probs, device="cpu")).abs().mean().item()
@@ -143,9 +144,9 @@ class Replay(Wrapper):
         if not idle:
             return batch
         chances = curricula.replay_probabilities([item["advantage"] for item in kept])
-        chosen = sorted(self.supplies.random().choice(len(kept), len(idle), replace=False, p=chances))
+        chosen = sorted(self.supplies.rng().choice(len(kept), len(idle), replace=False, p=chances))
         contexts: dict[object, Sample] = {}
-        replayed = [_revived(self, kept[index], contexts) for index in chosen]
+        replayed = [_revived(self.supplies, kept[index], contexts) for index in chosen]
         groups = [[sample for sample in group if sample not in idle] for group in batch.groups]
         return replace(batch, groups=[group for group in [*groups, replayed] if group])
 
@@ -162,9 +163,9 @@ def _stored(sample: Sample) -> dict[str, Any]:
     }
 
 
-def _revived(source: Source, item: Mapping[str, Any], alike: dict[object, Sample] | None = None) -> Sample:
+def _revived(supplies: Supplies, item: Mapping[str, Any], alike: dict[object, Sample]) -> Sample:
     """The context is built again from the task. Samples that share `alike` share the contexts of equal tasks."""
-    supplies, alike, key = source.supplies, {} if alike is None else alike, (item["task"], item["seed"])
+    key = item["task"], item["seed"]
     action = Action(tuple(item["tokens"]), log_probs=tuple(item["log_probs"]), version=item["version"])
     if key not in alike:
         task = supplies.revive(*key)

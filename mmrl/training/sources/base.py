@@ -23,7 +23,10 @@ from mmrl.types import Group, Step, Task
 
 @dataclass
 class Supplies:
-    """What a stage's sources work with. A user's `sampling` function is given this."""
+    """What a stage's sources work with.
+
+    A user's `sampling` function is given this. Of it, `tasks`, `step`, `draw`, `play` and `rng` are public.
+    """
 
     config: Config
     tasks: Sequence[Task]
@@ -50,16 +53,17 @@ class Supplies:
 
     def draw(self, count: int | None = None, order: str = "tasks") -> list[Task]:
         """The next tasks, by default a step's worth."""
-        return self.vary(self.orders[order].draw(count or self.config.rollout.prompts_per_step))
+        return self.augment(self.orders[order].draw(self.config.rollout.prompts_per_step if count is None else count))
 
-    def vary(self, tasks: Sequence[Task]) -> list[Task]:
+    def augment(self, tasks: Sequence[Task]) -> list[Task]:
         changes = self.config.data.augment
         return [augmented(task, changes, self._seed()) for task in tasks] if changes else list(tasks)
 
-    def play(self, tasks: Sequence[Task], size: Each = (), limit: Each = ()) -> list[Group]:
-        """Scored groups, by default of `rollout.group_size` episodes of at most `max_steps`."""
-        size, limit = size or self.config.rollout.group_size, limit or self.max_steps
-        groups = self.driver.play(tasks, size, self._seed(), self.step / self.total_steps, limit)
+    def play(self, tasks: Sequence[Task], group_size: Each | None = None, max_steps: Each | None = None) -> list[Group]:
+        """A scored group for each task. By default, the recipe says how many episodes it has, and how long they are."""
+        sizes = _for_each(tasks, self.config.rollout.group_size if group_size is None else group_size)
+        limits = _for_each(tasks, self.max_steps if max_steps is None else max_steps)
+        groups = self.driver.play(tasks, sizes, self._seed(), self.step / self.total_steps, limits)
         self.played += groups
         return list(groups)
 
@@ -109,7 +113,8 @@ class Supplies:
         steps = ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
         return replace(group, demonstration=steps, sft_weight=weight)
 
-    def random(self) -> np.random.Generator:
+    def rng(self) -> np.random.Generator:
+        """A new generator, which is the same on every rank and after resuming."""
         return generator(self._seed())
 
     @cached_property
@@ -120,6 +125,11 @@ class Supplies:
         """A new one at each call, which depends only on the step and on the calls before it in that step."""
         self._calls += 1
         return derive_seed(self.config.run.seed, "rollout", self.step, *([self._calls] if self._calls > 1 else []))
+
+
+def _for_each(tasks: Sequence[Task], counts: Each) -> list[int]:
+    """They may be NumPy's, as those that `rng` draws are."""
+    return [int(count) for count in np.broadcast_to(counts, len(tasks))]
 
 
 class Source:

@@ -58,7 +58,7 @@ class Sasr(Wrapper):
         chance = 1.0
         if self.supplies.stage_step > self.settings.sft_steps:
             chance = guidance.sasr_probability(self.memory.get("norm", 0), self.memory.get("warm_norm", 0))
-        imitating = self.supplies.random().random() < chance
+        imitating = self.supplies.rng().random() < chance
         return Demonstrations(self.supplies).next_groups() if imitating else super().next_groups()
 
     def observe(self, batch: Batch, stats: UpdateStats) -> None:

@@ -66,10 +66,8 @@ class FormatPreferences(_FromStart):
     """After SPECS: both sides are right, and only the chosen one is well formed."""
 
     def choose(self, group: Group) -> Group:
-        demonstrator, chosen = (
-            self.supplies.demonstrator,
-            next(iter(self.supplies.demonstrate(group).demonstration), None),
-        )
+        demonstrator = self.supplies.demonstrator
+        chosen = next(iter(self.supplies.demonstrate(group).demonstration), None)
         right = {bool(e.scores["format"]): _as_written(e.steps[0]) for e in group.scored if e.solved}
         if (chosen := right.get(True, chosen)) is None:
             return group

@@ -25,7 +25,7 @@ class Arpo(Wrapper):
         scores, kept = [episode.score or 0.0 for episode in group.scored], self.memory.get(group.task.id)
         if not (kept and scores and fmean(scores) < 0.2 and pstdev(scores) < 0.05):
             return group
-        earlier = Episode(group.task, ending=Ending.SUCCESS, **kept[self.supplies.random().integers(len(kept))])
+        earlier = Episode(group.task, ending=Ending.SUCCESS, **kept[self.supplies.rng().integers(len(kept))])
         return replace(group, episodes=[earlier, *group.scored[1:]])
 
 
