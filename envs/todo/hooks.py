@@ -14,7 +14,7 @@ class TodoList(mmrl.WebApp):
 
     def expert(self) -> mmrl.Command:
         if self.page.input_value("input"):
-            return self.click_on("button")
+            return self.click_command("button")
         if self.page.locator("input:focus").count():
             return mmrl.Command("type", {"text": self.task.columns["item"]})
-        return self.click_on("input")
+        return self.click_command("input")

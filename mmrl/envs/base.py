@@ -17,8 +17,6 @@ class Transition:
     observation: Any = None
     reward: float = 0.0
     ending: Ending | str | None = None
-    correction: Command | str | None = None  # an action that the policy's history shows in place of its own
-    move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
 
 
 class Env:
@@ -43,15 +41,15 @@ class Env:
         """What follows an action that could not be read, or that `step` refused."""
         return Transition(f"Invalid action. {reason}")
 
-    def solved(self) -> bool:
-        """Whether the task is done. It is asked after `reset`, to find tasks that need no action."""
+    def solved_at_reset(self) -> bool:
+        """Whether the task needs no action, which makes it an error. Only `step` can report a success."""
         return False
 
     def expert(self) -> Command | str | None:
         """A right action for now, if one is known. Demonstrations are made of these."""
         return None
 
-    def end(self) -> None:
+    def end_episode(self) -> None:
         """Called after each episode, however it ended, unless its worker was killed."""
 
     def close(self) -> None:

@@ -44,7 +44,7 @@ class BrowserEnv(Env):
         self._viewport, self._scale = viewport, scale
         self._playwright, self._browser = start_chromium(origins)
 
-    def new_page(self, **settings: Any) -> "Page":
+    def _new_page(self, **settings: Any) -> "Page":
         """With cookies and storage of its own."""
         width, height = self._viewport
         return self._browser.new_context(
@@ -55,12 +55,12 @@ class BrowserEnv(Env):
             **settings,
         ).new_page()
 
-    def screenshot(self) -> Screenshot:
+    def _screenshot(self) -> Screenshot:
         marks = tuple(tuple(value * self._scale for value in box) for box in self.page.evaluate(_CONTROLS))
         return Screenshot(self.page.screenshot(), marks)
 
-    def click_on(self, selector: str) -> Command:
-        """The click on the middle of an element, for an `expert` to return."""
+    def click_command(self, selector: str) -> Command:
+        """A click on the middle of an element, for an `expert` to return. It is not carried out."""
         if (box := self.page.locator(selector).first.bounding_box()) is None:
             raise InputError(f"the expert cannot click on {selector}, which is not visible.")
         x1, y1, width, height = (self._scale * value for value in (box["x"], box["y"], box["width"], box["height"]))

@@ -18,17 +18,17 @@ _MOST_VALUES = 256  # of an observation that is shown as text
 
 
 class Gym(Env):
-    def __init__(self, kind: Any, /, names: Sequence[str] = (), render: bool = False, **options: Any) -> None:
-        """`names` are those of discrete actions. `render` shows a rendered frame in place of the observation."""
+    def __init__(self, kind: Any, /, action_names: Sequence[str] = (), render: bool = False, **options: Any) -> None:
+        """`action_names` are for a discrete space. `render` shows a rendered frame in place of the observation."""
         options |= {"render_mode": "rgb_array"} if render else {}
         try:
             self._env = gymnasium.make(kind, **options) if isinstance(kind, str) else kind(**options)
         except gymnasium.error.Error as error:
             raise InputError(f"it is neither built in nor file.py:Class, and Gymnasium says: {error}") from None
         self._space: Any = self._env.action_space
-        self._names, self._render = [str(name) for name in names], render
-        if names and len(names) != getattr(self._space, "n", None):
-            raise InputError(f"names has {len(names)} entries, and the actions are {self._space}.")
+        self._names, self._render = [str(name) for name in action_names], render
+        if action_names and len(action_names) != getattr(self._space, "n", None):
+            raise InputError(f"action_names has {len(action_names)} entries, and the actions are {self._space}.")
         self._instruction = self._describe_actions()
 
     def reset(self, task: Task) -> list[Any]:
@@ -63,8 +63,10 @@ class Gym(Env):
     def _read(self, text: str) -> Any:
         space, numbers = self._space, [float(number) for number in _NUMBER.findall(text)]
         if self._names:
-            named = (re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.I) for name in self._names)
-            numbers = [float(space.start + index) for index, found in enumerate(named) if found]
+            # The longest first, or "up-left" would also say "up" and "left".
+            any_name = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
+            said = {name.casefold() for name in re.findall(rf"(?<!\w)(?:{any_name})(?!\w)", text, re.I)}
+            numbers = [float(space.start + index) for index, name in enumerate(self._names) if name.casefold() in said]
         action: Any = text
         if not isinstance(space, spaces.Text):
             whole = isinstance(space, spaces.Box) or all(number.is_integer() for number in numbers)

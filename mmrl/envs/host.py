@@ -1,6 +1,6 @@
 """Runs beside an environment, in its process. It owns the resets, and checks all that comes back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,7 @@ class Robot:
     gripper_open: float | None
     time_limit: int
     has_expert: bool
-    doubts: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,27 @@ class Offer:
 
 
 @dataclass(frozen=True)
+class Corrected(Transition):
+    """The episode goes on as if `correction` had been the action, and the policy's history shows that."""
+
+    correction: Command | None = None
+
+
+@dataclass(frozen=True)
 class Reply:
     observation: Observation | None  # None once the episode has truly ended
     state: str = ""  # its digest
     reward: float = 0.0
     ending: Ending | None = None
     invalid: bool = False
-    correction: Command | str | None = None
+    correction: Command | None = None
     hint: Command | str | None = None  # the expert's next action, if it was asked for
-    move_rewards: tuple[float, ...] = ()
+    move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
 
 
 class Host:
-    def __init__(self, env: Env, settle: Callable[[Any], Observation] = as_observation) -> None:
-        """`settle` makes an observation of what the environment returns."""
-        self._env, self._settle = env, settle
+    def __init__(self, env: Env, to_observation: Callable[[Any], Observation] = as_observation) -> None:
+        self._env, self._to_observation = env, to_observation
         self._playing = self._hinting = False
         self._state = ""
 
@@ -58,7 +64,13 @@ class Host:
         return getattr(self, method)(*arguments)
 
     def offer(self) -> Offer:
-        actions = {name: dict(arguments) for name, arguments in self._env.actions.items()}
+        listed = self._env.actions
+        if not (isinstance(listed, Mapping) and all(isinstance(own, Mapping) for own in listed.values())):
+            raise InputError(
+                f"its `actions` is {listed!r:.60}. mmrl reads that as the actions on a screen, "
+                "{name: {argument: kind}}. Write it so, or give yours another name."
+            )
+        actions = {name: dict(arguments) for name, arguments in listed.items()}
         for name, kind in ((name, kind) for name, arguments in actions.items() for kind in arguments.values()):
             if not (isinstance(kind, str) and KIND.fullmatch(kind)):
                 raise InputError(f"{name} has an argument of kind {kind!r}. Use point, text, keys, number or a|b.")
@@ -68,9 +80,9 @@ class Host:
         """A task that is solved already gets an ending at once."""
         self._end()
         self._playing, self._hinting = True, hinting
-        observation = self._settle(self._env.reset(task))
+        observation = self._to_observation(self._env.reset(task))
         self._state = observation_digest(observation)
-        if self._env.solved():
+        if self._env.solved_at_reset():
             self._end()
             return Reply(None, ending=Ending.SUCCESS)
         return Reply(observation, self._state, hint=self._hint())
@@ -84,7 +96,7 @@ class Host:
         except InvalidAction as reason:
             outcome, invalid = checked(self._env.refused(str(reason))), True
         reply = self._reply(outcome, last)
-        if reply.observation is not None and (not invalid or outcome.correction):  # a refusal changes nothing
+        if reply.observation is not None and (not invalid or reply.correction):  # a refusal changes nothing
             self._state = reply.state
         if reply.ending:
             self._end()
@@ -92,10 +104,11 @@ class Host:
 
     def _reply(self, outcome: Transition, last: bool) -> Reply:
         ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
-        reply = Reply(None, "", float(outcome.reward), ending, False, outcome.correction, None, outcome.move_rewards)
+        correction = outcome.correction if isinstance(outcome, Corrected) else None
+        reply = Reply(None, reward=float(outcome.reward), ending=ending, correction=correction)
         if ending not in (None, Ending.CUT_OFF):
             return reply
-        observation = Observation(()) if outcome.observation is None else self._settle(outcome.observation)
+        observation = Observation(()) if outcome.observation is None else self._to_observation(outcome.observation)
         if not (ending or observation.parts):
             raise InputError("step gave neither an observation nor an ending.")
         return replace(reply, observation=observation, state=observation_digest(observation))
@@ -115,7 +128,7 @@ class Host:
     def _end(self) -> None:
         if self._playing:
             self._playing = False
-            self._env.end()
+            self._env.end_episode()
 
 
 def checked(outcome: Any, method: str = "step") -> Transition:

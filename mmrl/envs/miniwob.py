@@ -37,7 +37,7 @@ class MiniWob(BrowserEnv):
         self._default, self._settle = self._known(page), settle
         self._loaded, self._reusable = "", False
         super().__init__(origins=[], viewport=(160, 210), scale=scale)
-        self.page = self.new_page()
+        self.page = self._new_page()
 
     def reset(self, task: Task) -> list[object]:
         name = self._known(task.columns.get("page") or self._default)
@@ -46,7 +46,7 @@ class MiniWob(BrowserEnv):
             self._loaded, self._reusable = name, name in _SIMPLE
         self.page.mouse.move(0, 0)  # or whatever it was left over would be highlighted
         self._instruction = self.page.evaluate(_START, task.seed)
-        return [self.screenshot(), self._instruction]
+        return [self._screenshot(), self._instruction]
 
     def step(self, action: Action) -> Transition:
         assert action.command is not None
@@ -58,21 +58,21 @@ class MiniWob(BrowserEnv):
         done, reward = self.page.evaluate("[WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL]")
         if done or action.command.name == "finish":
             return Transition(ending=Ending.SUCCESS if done and reward >= 1 else Ending.FAILURE)
-        return Transition(self.screenshot())
+        return Transition(self._screenshot())
 
     def expert(self) -> Command | None:
         if self._loaded == "click-option":
             option = f'label:text-is("{self._instruction.split()[1]}") input'
             if not self.page.locator(option).first.is_checked():
-                return self.click_on(option)
+                return self.click_command(option)
         elif self._loaded == "enter-text":
             if not self.page.evaluate("document.activeElement.id === 'tt'"):
-                return self.click_on("#tt")
+                return self.click_command("#tt")
             if not self.page.input_value("#tt"):
                 return Command("type", {"text": self._instruction.split('"')[1]})
         elif self._loaded not in _SIMPLE:
             return None
-        return self.click_on("#subbtn")
+        return self.click_command("#subbtn")
 
     def _known(self, name: object) -> str:
         if (name := str(name).strip()) not in self._files:

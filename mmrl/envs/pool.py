@@ -47,7 +47,9 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-class _Local:
+class LocalLease:
+    """Its calls are made at once, on the caller's thread."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
 
@@ -62,16 +64,16 @@ class LocalPool(Pool):
 
     def __init__(self, make: Callable[[], Host], most: int | None = None) -> None:
         self._make, self._most = make, most
-        self._all: list[_Local] = []
-        self._free: list[_Local] = []
+        self._all: list[LocalLease] = []
+        self._free: list[LocalLease] = []
 
-    def lease(self) -> _Local | None:
+    def lease(self) -> LocalLease | None:
         if not self._free and len(self._all) != self._most:
-            self._all.append(_Local(self._make()))
+            self._all.append(LocalLease(self._make()))
             return self._all[-1]
         return self._free.pop() if self._free else None
 
-    def release(self, lease: _Local, fault: EnvFault | None = None) -> None:
+    def release(self, lease: LocalLease, fault: EnvFault | None = None) -> None:
         self._free.append(lease)
 
     def reclaim(self) -> None:

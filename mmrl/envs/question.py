@@ -1,11 +1,12 @@
 """A question is an episode of one step, and of one more for each call of a tool."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from mmrl.envs.base import Env, Transition
 from mmrl.envs.host import Host
-from mmrl.envs.pool import Pool
+from mmrl.envs.pool import LocalLease, Pool
 from mmrl.envs.tools.calling import Toolbox
 from mmrl.types import Action, Ending, Observation, Task, Text
 
@@ -35,16 +36,8 @@ class QuestionPool(Pool):
         self._toolbox, self._threads = Toolbox(processes), ThreadPoolExecutor(processes, "mmrl-tools")
         self._calls: list[Future[Any]] = []
 
-    def lease(self) -> "_Asked":
-        return _Asked(self, Host(Question(self._toolbox), settle=lambda seen: seen))
-
-    def submit(self, host: Host, method: str, *arguments: Any) -> Future[Any]:
-        if method == "step" and arguments[0].command:
-            self._calls.append(self._threads.submit(host, method, *arguments))
-            return self._calls[-1]
-        done: Future[Any] = Future()
-        done.set_result(host(method, *arguments))
-        return done
+    def lease(self) -> "_QuestionLease":
+        return _QuestionLease(Host(Question(self._toolbox), to_observation=lambda seen: seen), self._submit)
 
     def release(self, lease: Any, fault: Exception | None = None) -> None:
         return
@@ -64,10 +57,19 @@ class QuestionPool(Pool):
         self.reclaim()
         self._toolbox.close()
 
+    def _submit(self, host: Host, *arguments: Any) -> Future[Any]:
+        self._calls.append(self._threads.submit(host, *arguments))
+        return self._calls[-1]
 
-class _Asked:
-    def __init__(self, pool: QuestionPool, host: Host) -> None:
-        self._pool, self._host = pool, host
+
+class _QuestionLease(LocalLease):
+    """Only a step that calls a tool is worth a thread."""
+
+    def __init__(self, host: Host, submit: Callable[..., Future[Any]]) -> None:
+        super().__init__(host)
+        self._submit = submit
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return self._pool.submit(self._host, method, *arguments)
+        if method == "step" and arguments[0].command:
+            return self._submit(self.host, method, *arguments)
+        return super().call(method, *arguments)

@@ -3,6 +3,7 @@
 import math
 
 from mmrl.envs.base import Env, Transition
+from mmrl.envs.host import Corrected
 from mmrl.modalities.commands import holds
 from mmrl.modalities.image import image_size
 from mmrl.types import Action, Command, Ending, Observation, RecordedStep, Task
@@ -36,8 +37,8 @@ class Recorded(Env):
         correction = None if reward == MATCHED else recorded
         self._misses += correction is not None
         if self._left and self._misses <= self._patches:
-            return Transition(self._left[0].observation, reward, correction=correction)
-        return Transition(None, reward, Ending.FAILURE if self._misses else Ending.SUCCESS, correction)
+            return Corrected(self._left[0].observation, reward, correction=correction)
+        return Corrected(None, reward, Ending.FAILURE if self._misses else Ending.SUCCESS, correction)
 
 
 def _agrees(command: Command, step: RecordedStep) -> bool:

@@ -67,7 +67,7 @@ class WebApp(BrowserEnv):
     # The environment
 
     def reset(self, task: Task) -> Screenshot:
-        self.task, self.page = task, self.new_page(storage_state=self._login)
+        self.task, self.page = task, self._new_page(storage_state=self._login)
         self.page.context.on("dialog", lambda dialog: dialog.accept())
         self._loading: set[Request] = set()
         self.page.context.on("request", lambda sent: self._loading.update([sent] * sent.is_navigation_request()))
@@ -80,9 +80,9 @@ class WebApp(BrowserEnv):
         if (response := self.page.goto(url)) and not response.ok:
             raise InputError(f"{url} answered with status {response.status}.")
         self._wait()
-        return self.screenshot()
+        return self._screenshot()
 
-    def solved(self) -> bool:
+    def solved_at_reset(self) -> bool:
         return self.success(self.task)
 
     def step(self, action: Action) -> Transition:
@@ -95,9 +95,9 @@ class WebApp(BrowserEnv):
             return Transition(ending=Ending.SUCCESS)
         if action.command.name == "finish":
             return Transition(ending=Ending.FAILURE)
-        return Transition(self.screenshot() if stayed else [self.screenshot(), BLOCKED])
+        return Transition(self._screenshot() if stayed else [self._screenshot(), BLOCKED])
 
-    def end(self) -> None:
+    def end_episode(self) -> None:
         try:
             self.teardown(self.task)
         finally:

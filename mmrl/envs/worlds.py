@@ -1,7 +1,7 @@
 """All the environments of a run. Workers start when they are first needed, and last until this is closed."""
 
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from mmrl.config.schema import EnvConfig
 from mmrl.envs.batch import BatchPool
@@ -19,7 +19,7 @@ class Worlds:
         self.config = config
         self.pools: dict[str, Pool] = {  # by `Task.env`. A task's own images stay where they are
             "question": QuestionPool(config.processes),
-            "recorded": LocalPool(lambda: Host(Recorded(config.patches), settle=lambda seen: seen)),
+            "recorded": LocalPool(lambda: Host(Recorded(config.patches), to_observation=lambda seen: seen)),
         }
         if (name := config.name) and config.workers == 0:
             self.pools["live"] = LocalPool(lambda: host_env(name, options_of(config, 0)), most=1)
@@ -29,14 +29,12 @@ class Worlds:
     @cached_property
     def offer(self) -> Offer:
         """Asking starts the first worker, so this is where a wrong name or option shows."""
-        if (pool := self.pools.get("live")) is None:
+        if "live" not in self.pools:
             return Offer(SCREEN_ACTIONS, has_expert=False)
         try:
-            offer: Offer = pool.lease().call("offer").result()
+            offer: Offer = self.ask("offer")
         except EnvFault as fault:
             raise InputError(f"The environment {self.config.name} cannot start. {fault}") from None
-        finally:
-            pool.reclaim()
         return offer
 
     @cached_property
@@ -47,13 +45,24 @@ class Worlds:
             raise InputError(f"env.actions: there is no action {name}. {suggest(name, offered)}")
         return {name: offered[name] for name in self.config.actions or offered}
 
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """One call of the live environment's `Host`, while no episode is being played."""
+        pool = self.pools["live"]
+        try:
+            return pool.lease().call(method, *arguments).result()
+        finally:
+            pool.reclaim()
+
     def reclaim(self) -> None:
         for pool in self.pools.values():
             pool.reclaim()
+
+    def close(self) -> None:
+        for pool in self.pools.values():
+            pool.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for pool in self.pools.values():
-            pool.close()
+        self.close()

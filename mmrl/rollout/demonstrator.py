@@ -1,13 +1,12 @@
 """Writes a task's demonstration as the tokens that the policy would have sampled."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
 from mmrl.config.schema import Config
-from mmrl.data.values import structured
+from mmrl.data.values import as_text, structured
 from mmrl.modalities.coordinates import write_shapes
 from mmrl.rewards.looking import evidence_of
 from mmrl.rewards.scoring import Scorer
@@ -27,11 +26,8 @@ _STYLES = {
 class Demonstrator:
     def __init__(self, player: Player, scorer: Scorer, config: Config, tasks: Sequence[Task]) -> None:
         self._player, self._encoder, self._scorer = player, player.encoder, scorer
-        setting, any_written = (
-            config.data.demonstrations,
-            any(task.demonstration or task.recording or task.trajectory for task in tasks),
-        )
-        self.from_labels = setting == "labels" or (setting == "auto" and not any_written)
+        setting = config.data.demonstrations
+        self.from_labels = setting == "labels" or (setting == "auto" and not any(map(_brings_its_own, tasks)))
         self._form = "{}"
         for options in (reward.options for reward in config.rewards if reward.name == "format"):
             self._form = _STYLES[options.get("style", "think_answer")]
@@ -41,8 +37,7 @@ class Demonstrator:
         """A live environment's expert takes the place of a label."""
         if task.env == "question":
             return bool(self.text(task))
-        written = task.demonstration or task.recording or task.trajectory
-        return bool(written) or (self.from_labels and self._player.worlds.offer.has_expert)
+        return _brings_its_own(task) or (self.from_labels and self._player.worlds.offer.has_expert)
 
     def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
         """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""
@@ -84,21 +79,27 @@ class Demonstrator:
         return Step(context, self._encoder.write(self._encoder.to_model(context, text, task.spatial)))
 
 
+def _brings_its_own(task: Task) -> bool:
+    return bool(task.demonstration or task.recording or task.trajectory)
+
+
+def _listed(task: Task) -> list[str]:
+    """The items of a demonstration that is a list, and else none."""
+    listed = structured(task.demonstration)
+    return list(map(as_text, listed)) if isinstance(listed, list) else []
+
+
 def _script(task: Task) -> Script | None:
     """A list of actions, or one a line."""
     if task.recording or not task.demonstration:
         return None
-    if isinstance(listed := structured(task.demonstration), list) and listed:
-        return [action if isinstance(action, str) else json.dumps(action) for action in listed]
-    return [line.strip() for line in task.demonstration.splitlines() if line.strip()]
+    return _listed(task) or [line.strip() for line in task.demonstration.splitlines() if line.strip()]
 
 
 def _turns(task: Task) -> list[str]:
     """A question's demonstration. It may be a list: calls of tools, and then the answer."""
-    listed = structured(task.demonstration)
-    if not (isinstance(listed, list) and len(listed) > 1 and _CALL.search(str(listed[0]))):
-        return [task.demonstration or ""]
-    return [turn if isinstance(turn, str) else json.dumps(turn) for turn in listed]
+    listed = _listed(task)
+    return listed if len(listed) > 1 and _CALL.search(listed[0]) else [task.demonstration or ""]
 
 
 def _calls(task: Task) -> Sequence[str | Command]:

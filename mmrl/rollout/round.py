@@ -155,8 +155,16 @@ class Round:
     def _stepped(self, play: Play, reply: Reply) -> bool:
         episode, action, transcript = play.episode, play.action, play.transcript
         assert action is not None
-        facts = reply.invalid, reply.correction is not None, reply.move_rewards
-        episode.steps.append(Step(transcript.context, action, reply.reward, play.seen.state, *facts))
+        step = Step(
+            transcript.context,
+            action,
+            reward=reply.reward,
+            state=play.seen.state,
+            invalid=reply.invalid,
+            corrected=reply.correction is not None,
+            move_rewards=reply.move_rewards,
+        )
+        episode.steps.append(step)
         said = action.command.arguments.get("text") if action.command and action.command.name == "finish" else None
         must_say = transcript.screen and episode.task.answer is not None  # or a click's numbers could be the answer
         is_call = bool(episode.task.tools and (action.command or action.error))  # and so could a call's

@@ -96,14 +96,14 @@ def test_nothing_that_was_done_shows_in_the_next_episode(opened, page):
     env = opened(MiniWob(page))
     before = env.reset(live())[0].source
     do(env, "scroll", direction="right")
-    env.step(Action(command=env.click_on("input" if page == "choose-date" else "#query")))
+    env.step(Action(command=env.click_command("input" if page == "choose-date" else "#query")))
     assert env.reset(live())[0].source == before
 
 
 def test_a_slow_page_is_waited_for(serve, opened):
     env = opened(WebApp(serve(), viewport=(300, 200), settle=1))
     env.reset(live(url="/wait", success="#done"))
-    assert env.step(Action(command=env.click_on("a"))).ending == Ending.SUCCESS
+    assert env.step(Action(command=env.click_command("a"))).ending == Ending.SUCCESS
 
 
 def test_miniwob_has_no_timer_and_fails_a_wrong_answer(opened):
@@ -112,7 +112,7 @@ def test_miniwob_has_no_timer_and_fails_a_wrong_answer(opened):
     assert image_size(env.reset(live())[0].source) == (320, 420)
     env.page.clock.fast_forward(60_000)
     assert do(env, "click", point=[1, 1]).ending is None
-    assert env.step(Action(command=env.click_on("#subbtn"))).ending == Ending.FAILURE
+    assert env.step(Action(command=env.click_command("#subbtn"))).ending == Ending.FAILURE
 
 
 def test_every_action_reaches_the_page(serve, opened):
@@ -168,7 +168,7 @@ def test_a_listed_origin_is_reached(serve, opened):
     other = serve()
     env = opened(WebApp(serve(), origins=[other], settle=0))
     env.reset(live(url=f"{other}/done", success="#done"))
-    assert env.solved()
+    assert env.solved_at_reset()
 
 
 def test_killing_chromium_in_mid_episode_loses_that_episode_alone(tiny, capsys):

@@ -5,7 +5,7 @@ from mmrl.errors import InputError, InvalidAction
 from mmrl.types import Action
 from tests.support.playing import live, play, playing
 
-LAKE = {"is_slippery": False, "names": ["left", "down", "right", "up"]}
+LAKE = {"is_slippery": False, "action_names": ["left", "down", "right", "up"]}
 
 
 @pytest.mark.parametrize(
@@ -37,5 +37,13 @@ def test_actions_outside_the_space_are_refused(name, good, bad):
 
 
 def test_names_must_fit_the_space():
-    with pytest.raises(InputError, match="names has 1"):
-        Gym("CartPole-v1", names=["left"])
+    with pytest.raises(InputError, match="action_names has 1"):
+        Gym("CartPole-v1", action_names=["left"])
+
+
+def test_a_name_may_hold_another():
+    env = Gym("FrozenLake-v1", action_names=["left", "down", "down-left", "up"], is_slippery=False)
+    env.reset(live())
+    assert env.step(Action(text="Down-left.")).observation == ["1"]
+    with pytest.raises(InvalidAction):
+        env.step(Action(text="down, left"))

@@ -39,7 +39,7 @@ def assets():
 
 @pytest.fixture(scope="module")
 def env(assets):
-    env = Libero(tasks=[8, 7], size=64, assets=assets, keep=2)
+    env = Libero(tasks=[8, 7], size=64, assets=assets, kept_scenes=2)
     yield env
     env.close()
 
@@ -101,13 +101,13 @@ def test_each_camera_is_rendered_once_a_chunk(env, host, monkeypatch):
 
 
 def test_a_darker_picture_and_other_physics_are_doubted(env):
-    assert env.doubts == []
+    assert env.warnings == []
     env.start(task(trial=0))
     model = env._scene._env.sim.model._model
     for values in (model.light_diffuse, model.actuator_gainprm):
         values *= 0.5
     try:
-        picture, move = libero_reference.scene_doubts(env._scene)
+        picture, move = libero_reference.scene_warnings(env._scene)
     finally:
         for values in (model.light_diffuse, model.actuator_gainprm):
             values *= 2
@@ -138,8 +138,8 @@ def test_mistaken_rows_are_named(env, columns, message):
 
 def test_another_suite_places_objects_on_furniture_and_keeps_few_simulators(assets, monkeypatch):
     monkeypatch.setitem(libero_reference.VERSIONS, "mujoco", "1.0")
-    env = Libero("libero_spatial", tasks=[0], assets=assets, keep=1)
-    assert "differently with mujoco" in env.doubts[0]
+    env = Libero("libero_spatial", tasks=[0], assets=assets, kept_scenes=1)
+    assert "differently with mujoco" in env.warnings[0]
     bowls = []
     for own in (task(trial=0, task=7), task(seed=1, task=7)):
         env.start(own)

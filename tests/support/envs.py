@@ -74,10 +74,10 @@ class Scripted(mmrl.Env):
         ending = self.task.columns.get("ending") if self.steps == self.task.columns.get("length", 2) else None
         return mmrl.Transition(f"Step {self.steps}.", self.task.columns.get("reward", 0), ending)
 
-    def solved(self):
+    def solved_at_reset(self):
         return self.task.columns.get("do") == "solved"
 
-    def end(self):
+    def end_episode(self):
         self.note("end")
 
     def note(self, event):

@@ -19,8 +19,8 @@ class RobotEnv(Env):
     """An episode is cut off after so many moves."""
     packages: Sequence[str] = ()
     """Those that decide its physics and pictures. A run records their versions."""
-    doubts: Sequence[str] = ()
-    """Warnings for the user."""
+    warnings: Sequence[str] = ()
+    """Shown when a run starts."""
 
     def start(self, task: Task) -> None:
         """Set the scene. It must depend on the task alone, seed included."""
@@ -41,7 +41,7 @@ class RobotEnv(Env):
     # A batched simulator takes the option `slots`, and has these three in place of start, observe and move.
 
     def start_slot(self, slot: int, task: Task) -> None:
-        """The other slots stay as they are. `solved` is asked of this one next, and `expert` only of slot 0."""
+        """The other slots stay as they are. `solved_at_reset` is asked of this one, and `expert` only of slot 0."""
         self.start(task)
 
     def observe_slots(self, slots: Sequence[int]) -> Sequence[Sequence[Any]]:

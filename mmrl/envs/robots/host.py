@@ -10,7 +10,7 @@ import numpy as np
 
 from mmrl.envs.base import Transition
 from mmrl.envs.host import Host, Offer, Reply, Robot, checked
-from mmrl.envs.observations import observation_digest
+from mmrl.envs.observations import as_observation, observation_digest
 from mmrl.envs.robots.base import RobotEnv
 from mmrl.errors import InputError
 from mmrl.modalities.robot import cameras_of, state_of
@@ -35,7 +35,7 @@ class RobotHost(Host):
     def offer(self) -> Offer:
         env, has_expert = self._env, type(self._env).expert is not RobotEnv.expert
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
-        return Offer({}, False, Robot(*bounds, env.gripper_open, env.time_limit, has_expert, tuple(env.doubts)))
+        return Offer({}, False, Robot(*bounds, env.gripper_open, env.time_limit, has_expert, tuple(env.warnings)))
 
     def reset(self, task: Task, hinting: bool) -> Reply:
         self._end()
@@ -59,7 +59,7 @@ class RobotHost(Host):
                 replies[slot] = error
                 continue
             self._moves_left[slot] = self._env.time_limit
-            if self._env.solved():
+            if self._env.solved_at_reset():
                 replies[slot] = Reply(None, ending=Ending.SUCCESS)
         seen = self._observe([slot for slot in calls if slot not in replies])
         return replies | {slot: Reply(own, observation_digest(own)) for slot, own in seen.items()}
@@ -82,8 +82,8 @@ class RobotHost(Host):
         replies = {}
         for slot, own in done.items():
             rewards = tuple(float(outcome.reward) for outcome in own)
-            whole = Transition(seen.get(slot), sum(rewards), own[-1].ending, move_rewards=rewards)
-            replies[slot] = self._reply(whole, last=calls[slot][1])
+            whole = Transition(seen.get(slot), sum(rewards), own[-1].ending)
+            replies[slot] = replace(self._reply(whole, last=calls[slot][1]), move_rewards=rewards)
         return replies
 
     def record(self, task: Task, every: int) -> tuple[str, Trajectory] | None:
@@ -130,4 +130,4 @@ class RobotHost(Host):
         return values.clip(self._low, self._high)
 
     def _observe(self, slots: list[int]) -> dict[int, Observation]:
-        return dict(zip(slots, map(self._settle, self._env.observe_slots(slots)), strict=True)) if slots else {}
+        return dict(zip(slots, map(as_observation, self._env.observe_slots(slots)), strict=True)) if slots else {}

@@ -36,10 +36,10 @@ class Libero(RobotEnv):
         shadows: bool = True,
         assets: str | Path | None = None,
         time_limit: int | None = None,
-        keep: int = 3,
+        kept_scenes: int = 3,
     ) -> None:
-        """`shadows` covers reflections too. The simulators of the last `keep` tasks stay in memory."""
-        check_counts(size=size, time_limit=time_limit, keep=keep)
+        """`shadows` covers reflections too. The simulators of the last `kept_scenes` tasks stay in memory."""
+        check_counts(size=size, time_limit=time_limit, kept_scenes=kept_scenes)
         if suite not in TIME_LIMITS:
             raise InputError(f"LIBERO has no suite {suite}. {suggest(str(suite), TIME_LIMITS)}")
         self.time_limit = time_limit or TIME_LIMITS[suite]
@@ -49,11 +49,11 @@ class Libero(RobotEnv):
         self._tasks = [self._known(index, "the option tasks") for index in wanted]
         if not self._tasks:
             raise InputError("the option tasks is empty. Leave it out to have them all.")
-        self._keep, self._prompted = keep, False
+        self._kept_scenes, self._prompted = kept_scenes, False
         self._scenes: dict[int, Scene] = {}
         comparable = reference.SCENE in ((suite, index) for index in self._tasks)
         self._enter(reference.SCENE[1] if comparable else self._tasks[0])
-        self.doubts = reference.scene_doubts(self._scene) if comparable else reference.version_doubts()
+        self.warnings = reference.scene_warnings(self._scene) if comparable else reference.version_warnings()
 
     def start(self, task: Task) -> None:
         trial, named = (None if (own := task.columns.get(name)) == "" else own for name in ("trial", "task"))
@@ -74,7 +74,7 @@ class Libero(RobotEnv):
         self._scene.move(values)
         return Transition(ending=Ending.SUCCESS if self._scene.solved else None)
 
-    def solved(self) -> bool:
+    def solved_at_reset(self) -> bool:
         return self._scene.solved
 
     def expert(self) -> Any:
@@ -87,7 +87,7 @@ class Libero(RobotEnv):
 
     def _enter(self, index: int) -> None:
         if index not in self._scenes:
-            if len(self._scenes) >= self._keep:
+            if len(self._scenes) >= self._kept_scenes:
                 self._scenes.pop(next(iter(self._scenes))).close()
             self._scenes[index] = Scene(self._suite, index, self._assets)
         self._index, self._scene = index, self._scenes.pop(index)
@@ -128,7 +128,7 @@ def _main() -> None:
     else:
         env = Libero()
         env.close()
-        print(*env.doubts, sep="\n", end="\n" * bool(env.doubts))
+        print(*env.warnings, sep="\n", end="\n" * bool(env.warnings))
     print("LIBERO drew a frame.")
 
 

@@ -18,17 +18,17 @@ _REMEDY = (
 )
 
 
-def scene_doubts(scene: Scene) -> list[str]:
+def scene_warnings(scene: Scene) -> list[str]:
     colours, state = measure(scene)
-    doubts = []
+    warnings = []
     if (gap := np.abs(colours - _COLOURS).max()) > _COLOUR_SLACK:
-        doubts.append(f"LIBERO's picture of a fixed scene is off by {gap:.0f} of 255 in mean colour. {_REMEDY}")
+        warnings.append(f"LIBERO's picture of a fixed scene is off by {gap:.0f} of 255 in mean colour. {_REMEDY}")
     if (gap := np.abs(state - _STATE).max()) > _STATE_SLACK:
-        doubts.append(f"LIBERO's state after a fixed move is off by {gap:.3f}. {_REMEDY}")
-    return doubts
+        warnings.append(f"LIBERO's state after a fixed move is off by {gap:.3f}. {_REMEDY}")
+    return warnings
 
 
-def version_doubts() -> list[str]:
+def version_warnings() -> list[str]:
     other = [f"{name} {found}" for name, tested in VERSIONS.items() if (found := metadata.version(name)) != tested]
     return [f"LIBERO may draw or move differently with {' and '.join(other)}. {_REMEDY}"] if other else []
 

@@ -108,7 +108,7 @@ class ManiSkill(RobotEnv):
         endings = {slot: Ending.SUCCESS if won[slot] else Ending.FAILURE if lost[slot] else None for slot in moves}
         return {slot: Transition(None, rewards[slot], ending) for slot, ending in endings.items()}
 
-    def solved(self) -> bool:
+    def solved_at_reset(self) -> bool:
         return self._solved
 
     def expert(self) -> Any:

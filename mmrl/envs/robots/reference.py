@@ -31,16 +31,13 @@ class Probe:
 
 
 def probe(worlds: Worlds, task: Task) -> Probe:
-    pool = worlds.pools["live"]
     try:
-        before, after, versions = pool.lease().call("probe", task).result()
+        before, after, versions = worlds.ask("probe", task)
     except EnvFault as fault:
         raise InputError(f"{task.name}: the simulator could not show it. {fault}") from None
-    finally:
-        pool.reclaim()
     reference = {
         "setting": _setting(worlds),
-        "task": _written(task),
+        "task": _as_json(task),
         "versions": versions,
         "frames": {
             name: _thumbnail(own.source, 4).astype("u1").tobytes().hex() for name, own in cameras_of(before).items()
@@ -57,7 +54,7 @@ def probe_again(worlds: Worlds, task: Task, then: Mapping[str, Any], any_task: b
     prompt, seed, columns = json.loads(then["task"])
     again = probe(worlds, Task("reference", Observation((Text(prompt),)), env="live", seed=seed, columns=columns))
     _warn_of_change(then, again.reference)
-    return again if any_task or _written(task) == then["task"] else probe(worlds, task)
+    return again if any_task or _as_json(task) == then["task"] else probe(worlds, task)
 
 
 def _warn_of_change(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -96,7 +93,7 @@ def compare_orientation(trajectory: Trajectory, robot: RobotConfig, live: Observ
     return None
 
 
-def _written(task: Task) -> str:
+def _as_json(task: Task) -> str:
     return json.dumps([task.prompt.text, task.seed, dict(task.columns)], default=str)
 
 

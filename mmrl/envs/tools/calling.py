@@ -29,6 +29,11 @@ MAX_CHARACTERS = 8000  # of each text in a result
 _LOADING_SECONDS = 120.0
 _HOPELESS = 16  # failures of a tool that has never worked
 _PICTURES = (PIL.Image.Image, Image, Video)
+_FROM_TASK: dict[str, Callable[[Task], Any]] = {
+    "task": lambda task: replace(task, tools=()),
+    "image": lambda task: task.images[0].source,  # which the worker decodes
+    "video": lambda task: task.videos[0],
+}
 
 
 class Toolbox:
@@ -44,12 +49,12 @@ class Toolbox:
             self._idle.put(worker)
 
     def call(self, call: Command, task: Task) -> Observation:
-        tool, worker = next(own for own in task.tools if own.name == call.name), self._idle.get()
-        sources = {"task": replace(task, tools=()), "image": task.images[:1], "video": task.videos[:1]}
+        tool = next(own for own in task.tools if own.name == call.name)
+        supplied = {name: _FROM_TASK[name](task) for name in tool.supplied}
+        worker = self._idle.get()
         try:
             if not worker.calls:  # imports are no part of a call's time
                 worker.call("load", [own.code for own in task.tools], deadline=_LOADING_SECONDS)
-            supplied = {name: sources[name] for name in tool.supplied}
             result: Observation = worker.call("call", tool.code, call.arguments, supplied, deadline=tool.deadline)
         except WorkerError as error:
             if error.kind == InvalidAction.__name__:
@@ -108,7 +113,7 @@ class _Server:
             causes = (f"{'.'.join(map(str, own['loc'])):.60}: {own['msg']}." for own in error.errors()[:3])
             raise InvalidAction(" ".join(causes)) from None
         for name, value in supplied.items():
-            arguments[name] = value if name == "task" else load_image(value[0].source) if name == "image" else value[0]
+            arguments[name] = load_image(value) if name == "image" else value
         result = function(**arguments)
         return _observed(asyncio.run(result) if inspect.iscoroutine(result) else result)
 

@@ -70,8 +70,8 @@ def check_fit(embodiment: Embodiment, offered: Robot | None, shown: Shown) -> No
 def warn_of_doubts(
     robot: RobotConfig, offered: Robot | None, seen: Probe | None, shown: Shown, tasks: Sequence[Task]
 ) -> None:
-    for doubt in offered.doubts if offered else ():
-        log.warning(doubt)
+    for warning in offered.warnings if offered else ():
+        log.warning(warning)
     embodiment = robot.settled
     if fixed := [str(index) for index, radius in enumerate(embodiment.actions.radius) if radius == 0]:
         log.info(f"The policy holds the value {', '.join(fixed)} of each move fixed, as its demonstrations did.")

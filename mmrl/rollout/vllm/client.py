@@ -41,11 +41,8 @@ class Client:
         with closing(connect(self._url.netloc, timeout=self._timeout)) as connection:
             connection.request("POST", self._url.path.rstrip("/") + PATH, body, {"Content-Type": CONTENT_TYPE})
             response = connection.getresponse()
-            status, is_ours, reply = (
-                response.status,
-                response.getheader("Content-Type") == CONTENT_TYPE,
-                response.read(),
-            )
+            status, reply = response.status, response.read()
+            is_ours = response.getheader("Content-Type") == CONTENT_TYPE
         if is_ours and status == HTTPStatus.OK:
             return ANSWERS.validate_json(reply)
         if is_ours:

@@ -36,10 +36,8 @@ class Shape(_Record):
         )
 
     def holds(self, other: Self) -> bool:
-        return (self.architecture, self.dtype) == (
-            other.architecture,
-            other.dtype,
-        ) and self.lora_rank >= other.lora_rank
+        is_same_model = (self.architecture, self.dtype) == (other.architecture, other.dtype)
+        return is_same_model and self.lora_rank >= other.lora_rank
 
     def __str__(self) -> str:
         return f"{self.architecture}, in {self.dtype}, " + (

@@ -55,7 +55,7 @@ def _check(
     found: dict[str, Screening] = {}
     for name, loaded in splits.items():
         own = found[name] = examine(loaded.tasks, scorer, player, config, thorough=True)
-        by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *own.doubts, *_untagged_boxes(own.tasks)]
+        by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *own.warnings, *_untagged_boxes(own.tasks)]
         problems += sorted(by_row, key=lambda problem: problem.row or 0)
     problems += examine(shown, None, player, config, thorough=True).wrong
     train = found["train"].tasks

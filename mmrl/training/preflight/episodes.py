@@ -45,20 +45,20 @@ def try_episodes(
     again = [task for task, one in first.items() if one.started and one.episode.fault]
     limits[chosen[0]] = most if chosen[0] in again else 1
     second = play([task for task in chosen if task in again or (task is chosen[0] and first[task].started)])
-    episodes, doubts = [(second if task in again else first)[task].episode for task in chosen], []
+    episodes, warnings = [(second if task in again else first)[task].episode for task in chosen], []
     if scorer:
         scorer.apply(episodes[:PLAYED])
     if len({step.state for played in (first, first | second) for step in played[chosen[0]].episode.steps[:1]}) > 1:
-        doubts.append(chosen[0].problem(f"it starts differently the second time. {UNEQUAL_STARTS}", "warning"))
+        warnings.append(chosen[0].problem(f"it starts differently the second time. {UNEQUAL_STARTS}", "warning"))
     if episodes[0].steps and episodes[0].steps[0].invalid and episodes[0].steps[0].action.text != JUNK:
-        doubts.append(chosen[0].problem("the environment refuses its own expert's first action.", "warning"))
+        warnings.append(chosen[0].problem("the environment refuses its own expert's first action.", "warning"))
     for task in [task for task in tasks if len(task.recording) > most][:1]:
-        doubts.append(task.problem(f"it has {len(task.recording)} steps, and env.max_steps is {most}.", "warning"))
+        warnings.append(task.problem(f"it has {len(task.recording)} steps, and env.max_steps is {most}.", "warning"))
     for task in [task for task in tasks if task.answer is not None and scorer and scorer.main == "success"][:1]:
-        doubts.append(
+        warnings.append(
             task.problem("it has an `answer`, which success does not read. Set rewards=[verifier].", "warning")
         )
-    return episodes, doubts
+    return episodes, warnings
 
 
 def _any_action(play: Play) -> Action | str:

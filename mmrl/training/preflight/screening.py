@@ -25,9 +25,9 @@ class Screening:
     wrong: list[Problem] = field(default_factory=list)
     damaged: list[Problem] = field(default_factory=list)
     too_long: list[Problem] = field(default_factory=list)
-    doubts: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
     example: Episode | None = None  # one that was played in an environment
-    extremes: list[Context] = field(default_factory=list)
+    extremes: list[Context] = field(default_factory=list)  # `longest` and `probe`, once any task is usable
     seen: list[Context] = field(default_factory=list)  # some of those in episodes
 
     @property
@@ -87,7 +87,7 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
             lower = "video.max_tokens" if task.videos else "data.max_pixels"
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
             found.too_long.append(task.problem(f"{size} {remedy}, or lower {lower}."))
-    episodes, found.doubts = try_episodes([task for task in found.tasks if task.has_env], scorer, player, thorough)
+    episodes, found.warnings = try_episodes([task for task in found.tasks if task.has_env], scorer, player, thorough)
     lost = {episode.task: episode.fault for episode in episodes if episode.fault}
     found.tasks = [task for task in found.tasks if task not in lost]
     found.wrong += [task.problem(fault) for task, fault in lost.items()]
@@ -123,6 +123,6 @@ def screen(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config:
         raise InputError(f"None of the {len(tasks)} rows can be used.\n{summarise(dropped)}")
     if dropped:
         log.warning(f"{len(dropped)} of {len(tasks)} rows are skipped.\n{summarise(dropped)}")
-    for doubt in found.doubts:
-        log.warning(doubt.message)
+    for warning in found.warnings:
+        log.warning(warning.message)
     return found

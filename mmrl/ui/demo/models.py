@@ -50,7 +50,7 @@ class BeforeAndAfter:
         return self._thread.submit(both).result()
 
     def close(self) -> None:
-        self._thread.submit(self._worlds.__exit__).result()
+        self._thread.submit(self._worlds.close).result()
         self._thread.shutdown()
 
     def _open(self) -> Driver:

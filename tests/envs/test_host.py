@@ -1,0 +1,30 @@
+import pytest
+
+import mmrl
+from mmrl.envs.host import Host
+from mmrl.errors import InputError
+from tests.support.playing import live
+
+
+class Maze(mmrl.Env):
+    """Its attributes have names that any author might choose."""
+
+    def reset(self, task):
+        self.start, self.end, self.solved = 0, 1, False
+        return "Go."
+
+    def step(self, action):
+        return mmrl.Transition(ending="success")
+
+
+def test_ordinary_attributes_hide_no_hook():
+    host = Host(Maze())
+    assert host.reset(live(), False).ending is None
+    assert host.step(mmrl.Action(text="go"), False).ending == "success"
+
+
+def test_actions_of_another_meaning_are_explained():
+    env = Maze()
+    env.actions = ["left", "right"]
+    with pytest.raises(InputError, match="give yours another name"):
+        Host(env).offer()
