@@ -10,7 +10,7 @@ from mmrl.errors import InputError, RunError
 from mmrl.types import Task
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import OpenedRun
-from mmrl.ui.demo.uploads import MOST_BYTES, takes_prompt, uploaded_task
+from mmrl.ui.demo.uploads import MOST_BYTES, shows_the_prompt, uploaded_task
 from mmrl.ui.demo.view import message, side_by_side
 from mmrl.ui.pages import clip, render
 
@@ -58,7 +58,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
 
 def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
     what = "A screenshot" if run.prompting.actions else "Images or a video"
-    is_free = takes_prompt(run.prompting)
+    is_free = shows_the_prompt(run.prompting)
     usual = _usual_prompt(run) if is_free else run.prompting.template
     is_mixed = not run.prompting.spatial and any(task.spatial for task in run.examples)
     with gr.Row():

@@ -15,17 +15,21 @@ from mmrl.ui.demo.opening import OpenedRun
 MOST_BYTES, MOST_FILES, MOST_CHARACTERS = 200_000_000, 8, 20_000
 
 
-def takes_prompt(prompting: Prompting) -> bool:
+def shows_the_prompt(prompting: Prompting) -> bool:
     """A template may be the whole question, as it is for a folder of images."""
-    place = r"\b(content|prompt)\b" if prompting.is_jinja else r"\{prompt\}"
-    return not prompting.template or bool(re.search(place, prompting.template, re.IGNORECASE))
+    if not (template := prompting.template):
+        return True
+    if not prompting.is_jinja:
+        return "{prompt}" in template.lower()
+    code = " ".join(re.findall(r"\{\{.*?\}\}|\{%.*?%\}", template, re.DOTALL))
+    return bool(re.search(r"\b(content|prompt)\b", code, re.IGNORECASE))
 
 
 def uploaded_task(
     run: OpenedRun, prompt: str, files: Sequence[Path], columns: Mapping[str, str], spatial: bool
 ) -> Task:
     """It is asked as the run's rows were. On a screen, it is for the first action of an episode."""
-    if not takes_prompt(run.prompting):
+    if not shows_the_prompt(run.prompting):
         prompt = ""
         if not (files or columns):
             raise InputError("Upload a file to ask about.")
