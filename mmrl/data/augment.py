@@ -12,10 +12,10 @@ import numpy as np
 import PIL.Image
 from PIL.Image import Transpose
 
-from mmrl.data.values import structured
+from mmrl.data.labels import demonstrated_turns
 from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.calls import read_call, with_boxes, write_tagged
-from mmrl.modalities.coordinates import find_shapes, write_number
+from mmrl.modalities.coordinates import find_shapes, rewrite_tagged, write_number
 from mmrl.modalities.image import load_image
 from mmrl.seeds import generator
 from mmrl.types import Image, Observation, Part, Task, Text
@@ -26,7 +26,6 @@ _TURNS = {
     "flip_vertical": Transpose.FLIP_TOP_BOTTOM,
     "transpose": Transpose.TRANSPOSE,
 }
-_TAGGED = re.compile(r"<(box|point)>.{1,200}?</\1>")
 _LISTED_NUMBER = re.compile(r"-?\d*\.?\d+")
 
 Values = Sequence[float]
@@ -86,7 +85,7 @@ def _window(size: tuple[int, int], shapes: Sequence[Values], random: np.random.G
 
 def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Task:
     def tagged(text: str) -> str:
-        return _TAGGED.sub(lambda found: _moved(found[0], move), text)
+        return rewrite_tagged(text, lambda element: _moved(element, move))
 
     def response(text: str) -> str:
         return _moved(text, move) if task.spatial else tagged(text)
@@ -114,11 +113,10 @@ def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Ta
 
     columns = {name: column(name, value) for name, value in task.columns.items()}
     *history, prompt = (Observation(tuple(part(p, turn.role) for p in turn.parts), turn.role) for turn in task.turns)
-    turns = structured(task.demonstration)
-    if isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, str) for turn in turns):
-        demonstration: str | None = json.dumps(
-            [*map(call if task.tools else tagged, turns[:-1]), response(turns[-1])], ensure_ascii=False
-        )
+    *calls, answer = demonstrated_turns(task.demonstration)
+    if calls:
+        turns = [*map(call if task.tools else tagged, calls), response(answer)]
+        demonstration: str | None = json.dumps(turns, ensure_ascii=False)
     else:
         demonstration = task.demonstration and response(task.demonstration)
     return replace(
@@ -140,7 +138,7 @@ def _is_box(value: Any) -> bool:
 
 
 class _NamedError(Exception):
-    pass
+    """A shape's numbers have names, such as `xmin`."""
 
 
 def _moved(text: str, move: Callable[[Values], Values]) -> str:

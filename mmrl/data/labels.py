@@ -1,4 +1,4 @@
-"""What a row gives its rewards: the answer, and the columns as they were written."""
+"""A row's answer and demonstration, and its columns as rewards are given them."""
 
 import math
 import re
@@ -11,8 +11,9 @@ from mmrl.data.kinds import Kind
 from mmrl.data.layouts import KNOWN_KEYS
 from mmrl.data.media import without_media
 from mmrl.data.record import Record
-from mmrl.data.values import as_text, may_mark_thousands, number_list, plain, whole_text, with_decimal_point
+from mmrl.data.values import as_text, may_mark_thousands, number_list, plain, structured, whole_text, with_decimal_point
 from mmrl.errors import InputError
+from mmrl.modalities.calls import looks_like_call
 from mmrl.rewards.parsing import answer_span
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.I | re.S)
@@ -34,6 +35,14 @@ def read_answer(label: Any, label_key: str | None, reply: Any) -> tuple[Any, str
         answer = (answer_span(answer) or answer) if _WORKING.search(answer) else answer
     worked = answer != text and not _ANSWER_TAGS.fullmatch(text)
     return answer or None, demonstration or (text if worked else None)
+
+
+def demonstrated_turns(demonstration: str | None) -> list[str]:
+    """A question's demonstration is one response, or a list of calls and then the answer."""
+    listed = structured(demonstration)
+    if not (isinstance(listed, list) and len(listed) > 1 and looks_like_call(str(listed[0]))):
+        return [demonstration or ""]
+    return list(map(as_text, listed))
 
 
 def _no_answer(value: Any) -> NoReturn:

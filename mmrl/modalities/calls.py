@@ -21,15 +21,22 @@ from mmrl.user_code import finite
 
 TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 MAX_CHARACTERS = 20_000  # of a call
+_BEFORE_NAME = r"^[ \t`]*+"  # a plain call begins its line
+_ANY_CALL = re.compile(rf"{TAGS[0]}|{_BEFORE_NAME}\w++\(", re.M)
 _FUNCTION = re.compile(r"<function=([^<>]*+)>")
 _PARAMETER = re.compile(r"<parameter=([^<>]*+)>\n?((?:(?!</?parameter).)*+)</parameter>", re.S)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
+def looks_like_call(text: str) -> bool:
+    """Of any tool, for text that is read before a task is offered its own."""
+    return bool(_ANY_CALL.search(text))
+
+
 def read_call(text: str, tools: Sequence[Tool]) -> Command | None:
     """None for an answer. A call that cannot be made raises `InvalidAction`, which says how to mend it."""
     whole, text, by_name = text, text.rpartition("</think>")[2], {tool.name: tool for tool in tools}
-    plain = list(re.finditer(rf"^[ \t`]*+((?:{'|'.join(map(re.escape, by_name))})\()", text, re.M))
+    plain = list(re.finditer(rf"{_BEFORE_NAME}((?:{'|'.join(map(re.escape, by_name))})\()", text, re.M))
     if not (calls := text.count(TAGS[0]) or len(plain)):
         return None
     if calls > 1:

@@ -182,7 +182,7 @@ class Frame:
     def to_model(self, text: str, tagged_only: bool = False) -> str:
         """The user's text with its shapes in this frame, or only those inside <box> or <point> tags."""
         if tagged_only:
-            return _TAGGED.sub(lambda tagged: self.to_model(tagged[0]), text)
+            return rewrite_tagged(text, self.to_model)
         return _rescale(text, {"x": self.scale_x, "y": self.scale_y}, self.decimals)
 
     def box_to_pixels(self, box: Sequence[float]) -> list[float]:
@@ -193,6 +193,11 @@ class Frame:
         steps, roundings = 10**self.decimals, (math.floor, math.floor, math.ceil, math.ceil)
         scaled = (round(v * scale * steps, 6) for v, scale in zip(box, (self.scale_x, self.scale_y) * 2, strict=True))
         return [whole(v) / steps if self.decimals else whole(v) for v, whole in zip(scaled, roundings, strict=True)]
+
+
+def rewrite_tagged(text: str, rewrite: Callable[[str], str]) -> str:
+    """The text with `rewrite` applied to each <box> or <point> element."""
+    return _TAGGED.sub(lambda tagged: rewrite(tagged[0]), text)
 
 
 def _rescale(text: str, factors: dict[str, float], decimals: int) -> str:

@@ -1,11 +1,11 @@
 """Writes a task's demonstration as the tokens that the policy would have sampled."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
 from mmrl.config.schema import Config
+from mmrl.data.labels import demonstrated_turns
 from mmrl.data.values import as_text, structured
 from mmrl.modalities.coordinates import write_shapes
 from mmrl.rewards.looking import evidence_of
@@ -13,7 +13,6 @@ from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.player import Player
 from mmrl.types import Command, Context, Ending, Episode, Script, Step, Task
 
-_CALL = re.compile(r"<tool_call>|^\w+\(", re.M)
 # A label shows no reasoning, so a style that wants some gets an empty block.
 _STYLES = {
     "think_answer": "<think></think><answer>{}</answer>",
@@ -64,7 +63,7 @@ class Demonstrator:
     def text(self, task: Task, formatted: bool = True) -> str | None:
         """The answer, after any calls, in the user's pixels. Not `formatted`, it is the bare label."""
         if task.demonstration and formatted:
-            return _turns(task)[-1]
+            return demonstrated_turns(task.demonstration)[-1]
         if task.answer is None or (formatted and not self.from_labels):
             return None
         label = self._scorer.right_answer(task)
@@ -96,16 +95,10 @@ def _script(task: Task) -> Script | None:
     return _listed(task) or [line.strip() for line in task.demonstration.splitlines() if line.strip()]
 
 
-def _turns(task: Task) -> list[str]:
-    """A question's demonstration. It may be a list: calls of tools, and then the answer."""
-    listed = _listed(task)
-    return listed if len(listed) > 1 and _CALL.search(listed[0]) else [task.demonstration or ""]
-
-
 def _calls(task: Task) -> Sequence[str | Command]:
     """Those of the demonstration. A row with only a label looks at its `evidence`, if a tool can."""
     if task.demonstration or not (evidence := evidence_of(task)):
-        return _turns(task)[:-1]
+        return demonstrated_turns(task.demonstration)[:-1]
     able = ((tool.name, name) for tool in task.tools for name in tool.arguments_for(evidence))
     return [Command(tool, {argument: list(evidence)}) for tool, argument in islice(able, 1)]
 

@@ -7,6 +7,7 @@ import pytest
 from mmrl.config.looking import ToolsConfig
 from mmrl.config.schema import SourceConfig
 from mmrl.data.augment import augmented
+from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import load_source
 from mmrl.data.values import structured
 from mmrl.envs.tools.definition import load_tools
@@ -58,6 +59,21 @@ def test_augmenting_moves_the_evidence_and_the_tools_boxes():
     *calls, answer = json.loads(task.demonstration)
     arguments = [read_call(call, task.tools).arguments for call in calls]
     assert (arguments, answer) == ([{"expression": "max(10, 20, 30, 40)"}, {"box": [70, 20, 90, 40]}], "Café")
+
+
+@pytest.mark.parametrize("element", ["<BOX>{}</BOX>", "<box>\n{}\n</box>", "<box>" + "{0}, " * 20 + "</box>"])
+def test_augmenting_moves_every_box_that_the_model_is_told_in_its_own_frame(element):
+    before, after = (f"<box>{box}</box>" + element.format(box) for box in ([10, 20, 30, 40], [70, 20, 90, 40]))
+    assert flipped(task_of({"prompt": before, "image": IMAGE})).prompt.text == after
+
+
+@pytest.mark.parametrize("turns", [["zoom([10, 20, 30, 40])", 7], ["`zoom([10, 20, 30, 40])`", "7"]])
+def test_a_demonstrated_call_moves_however_its_list_is_written(turns):
+    task = task_of({"prompt": "<box>[10, 20, 30, 40]</box>", "image": IMAGE, "demonstration": turns})
+    assert len(demonstrated_turns(task.demonstration)) == 2
+    task = flipped(task.with_tools(load_tools(ToolsConfig(use=["zoom"]))))
+    call, answer = demonstrated_turns(task.demonstration)
+    assert (read_call(call, task.tools)["box"], answer) == ([70, 20, 90, 40], "7")
 
 
 def test_augmenting_leaves_videos_and_their_spans_alone():
