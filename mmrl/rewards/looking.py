@@ -1,6 +1,5 @@
 """Rewards for how tools were used."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +7,8 @@ from dataclasses import replace
 from mmrl.errors import InputError
 from mmrl.rewards.functions import Failure, Outcome, Score
 from mmrl.rewards.verifiers.labels import decoded, numbers_in
+from mmrl.rewards.verifiers.spatial import box_iou
+from mmrl.rewards.verifiers.temporal import span_iou
 from mmrl.types import Context, Episode, Observation, Task, Text
 
 Ask = Callable[[Sequence[Task]], list[Episode]]
@@ -31,9 +32,11 @@ def evidence(episode: Episode) -> float | None:
     if not (label := evidence_of(episode.task)):
         return None
     named = {tool.name: tool.arguments_for(label) for tool in episode.task.tools}
-    calls = [step.action.command for step in episode.steps[:-1] if step.action.command and not step.invalid]
+    looked = episode.steps[:-1]  # the policy never sees the result of its last step
+    calls = [step.action.command for step in looked if step.action.command and not step.invalid]
     seen = [numbers_in(call[name]) for call in calls for name in named[call.name] if name in call.arguments]
-    return max((_overlap(label, own) for own in seen), default=0.0)
+    iou = box_iou if len(label) == 4 else span_iou
+    return max((iou(own, label) for own in seen if len(own) == len(label)), default=0.0)
 
 
 def evidence_of(task: Task) -> tuple[float, ...]:
@@ -46,15 +49,6 @@ def evidence_of(task: Task) -> tuple[float, ...]:
     if len(values) not in (2, 4) or any(low >= high for low, high in zip(values[:half], values[half:], strict=True)):
         raise InputError(f"`evidence` is {written!r:.60}. Give [x1, y1, x2, y2] in pixels, or [start, end] in seconds.")
     return values
-
-
-def _overlap(first: Sequence[float], second: Sequence[float]) -> float:
-    def size(values: Sequence[float]) -> float:
-        return math.prod(max(0.0, high - low) for low, high in zip(values[:half], values[half:], strict=True))
-
-    half = len(first) // 2
-    shared = size([*map(max, first[:half], second[:half]), *map(min, first[half:], second[half:])])
-    return shared / (size(first) + size(second) - shared)
 
 
 class SelfVerification:

@@ -2,8 +2,9 @@ import pytest
 
 from mmrl.errors import InputError
 from mmrl.models.encoder import Encoder
+from mmrl.rewards.looking import evidence
 from mmrl.rewards.scoring import Scorer
-from mmrl.types import Episode, Image, Observation, Task, Text, Video
+from mmrl.types import Action, Command, Context, Episode, Image, Observation, Step, Task, Text, Tool, Video
 from tests.support.playing import scripted
 from tests.support.policies import configure
 from tests.support.rows import picture
@@ -44,6 +45,13 @@ def test_evidence_is_the_best_overlap_of_what_was_looked_at(tiny):
     assert "evidence" not in none[0].scores
     with pytest.raises(InputError, match="`evidence` is"):
         scored(tiny(), ["verifier", "evidence"], ["7"], evidence=[6, 2])
+
+
+def test_a_span_without_an_end_is_no_evidence():
+    tool = Tool("frames", "", {"properties": {"span": {"format": "span"}}}, (), "", 1)
+    task = Task("a", Observation((VIDEO,)), tools=(tool,), columns={"evidence": [2, 2.5]})
+    actions = Action(command=Command("frames", {"span": [0, 1e10]})), Action(text="7")
+    assert evidence(Episode(task, [Step(Context((), ()), action) for action in actions])) == 0
 
 
 def test_self_verification_gives_timesearch_rs_worked_example(tiny):

@@ -64,7 +64,7 @@ def semantic(
     if progress is not None:  # an exact match tops the range, so that the best of the wrong answers does not
         similarities = stretch(similarities + [1.0] * (1.0 in scores))[: len(pairs)]
     for (row, said, label), similarity in zip(pairs, similarities, strict=True):
-        blend = text_weight * _overlap(said, label) + (1 - text_weight) * similarity
+        blend = text_weight * _word_f1(said, label) + (1 - text_weight) * similarity
         # A list of k guesses earns at most 1/k, which is no more than guessing once.
         scores[row] = max(scores[row] or 0.0, blend * min(1.0, len(label.words) / len(said.words)))
     return scores
@@ -124,7 +124,7 @@ def _contradicts(said: _Phrase, label: _Phrase) -> bool:
     return False
 
 
-def _overlap(said: _Phrase, label: _Phrase) -> float:
+def _word_f1(said: _Phrase, label: _Phrase) -> float:
     return 2 * (Counter(said.words) & Counter(label.words)).total() / (len(said.words) + len(label.words))
 
 

@@ -1,6 +1,6 @@
 """The verifier for spans of time, in seconds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmrl.modalities.coordinates import write_values
@@ -10,11 +10,14 @@ from mmrl.rewards.verifiers.labels import decoded, numbers_in, unusable
 
 def temporal_iou(response: str, answer: Any) -> float | None:
     """The intersection over union of the response's one span with the label. A reversed span scores 0."""
-    start, end = interval_label(answer)
-    if (said := read_interval(answer_span(response) or "")) is None:
-        return None
-    shared = min(end, said[1]) - max(start, said[0])
-    return shared / (max(end, said[1]) - min(start, said[0])) if shared > 0 else 0.0
+    label = interval_label(answer)
+    said = read_interval(answer_span(response) or "")
+    return None if said is None else span_iou(said, label)
+
+
+def span_iou(a: Sequence[float], b: Sequence[float]) -> float:
+    shared = min(a[1], b[1]) - max(a[0], b[0])
+    return shared / (max(a[1], b[1]) - min(a[0], b[0])) if shared > 0 else 0.0
 
 
 def write_interval(answer: Any) -> str:
