@@ -11,7 +11,7 @@ env:
   syntax: ui_tars
   describe_actions: false # the cold start teaches them
 rewards:
-  - {name: matched, weight: 0} # the score to report; the steps' own rewards are what is trained on
+  - {name: step_accuracy, weight: 0} # the score to report; the steps' own rewards are what is trained on
 algorithm: ui_s1
 stages:
   - {steps: 15, algorithm: sft, train: {learning_rate: 3.0e-4, connector_learning_rate: 1.0e-4}}

@@ -11,7 +11,7 @@ env:
   max_steps: 30
   history: 1
 rewards:
-  - {name: matched, weight: 0} # the score to report; the steps' own rewards are what is trained on
+  - {name: step_accuracy, weight: 0} # the score to report; the steps' own rewards are what is trained on
 algorithm: ui_s1
 rollout:
   prompts_per_step: 8

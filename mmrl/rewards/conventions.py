@@ -66,7 +66,7 @@ class Convention:
 
     def _row(self, episode: Episode) -> dict[str, Any]:
         task, text = episode.task, episode.task.prompt.text
-        row = {"prompt": text, "question": text, "source": task.source, **({} if self._built_in else task.columns)}
+        row = {"prompt": text, "source": task.source, **({} if self._built_in else task.columns)}
         row |= {"response": episode.response, "task": task, "episode": episode}
         return row if task.answer is None else {**row, "answer": task.answer}
 

@@ -9,14 +9,14 @@ from mmrl.config.schema import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.functions import Failure, Outcome, RewardFunction, Score
 from mmrl.rewards.looking import SelfVerification
-from mmrl.rewards.shaping import SHAPING
+from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.verifiers import VERIFIERS, Verifier, infer_verifier
 from mmrl.types import Episode, Task
 from mmrl.user_code import code_digest, import_function
 from mmrl.workers import Worker, WorkerError, WorkerLost
 
 OWN_VERIFIER = "verifier"
-_SUPPLIED = {"response", "responses", "answer", "answers", "question", "progress"}
+_SUPPLIED = {"response", "responses", "answer", "answers", "prompt", "progress"}
 
 
 class Reward(Protocol):
@@ -35,13 +35,16 @@ def build_reward(
     """The reward, and a digest of its code unless it is built in. One given from Python is popped off `functions`."""
     name, options = config.name, config.options
     if config.timeout and (":" not in name or name.startswith(FROM_PYTHON)):
-        raise InputError(f"rewards: {name} can take no timeout. That is for a reward named as file.py:function.")
+        raise InputError(
+            f"rewards: {name} can take no timeout. That is for a reward named as file.py:function. "
+            "Those of math and judge go under `options`."
+        )
     if name == OWN_VERIFIER or name in VERIFIERS:
         return VerifierReward(name, options), None
-    if name in SHAPING:
-        if "max_tokens" in inspect.signature(SHAPING[name]).parameters:
+    if name in WITHOUT_ANSWER:
+        if "max_tokens" in inspect.signature(WITHOUT_ANSWER[name]).parameters:
             options = {"max_tokens": max_new_tokens, **options}
-        shaping = RewardFunction(SHAPING[name], options, built_in=True)
+        shaping = RewardFunction(WITHOUT_ANSWER[name], options, built_in=True)
         shaping.name = name
         return shaping, None
     if name == SelfVerification.name:
@@ -49,7 +52,7 @@ def build_reward(
             raise InputError(f"rewards: {name} has no options.")
         return SelfVerification(), None
     if ":" not in name:
-        hint = suggest(name, [OWN_VERIFIER, *VERIFIERS, *SHAPING, SelfVerification.name])
+        hint = suggest(name, [OWN_VERIFIER, *VERIFIERS, *WITHOUT_ANSWER, SelfVerification.name])
         raise InputError(f"rewards: there is no reward {name}. {hint} Your own is written file.py:function.")
     if not name.startswith(FROM_PYTHON):
         function, digest = import_function(name, "rewards")

@@ -5,8 +5,9 @@ from statistics import fmean
 
 from mmrl.errors import InputError, Problem
 from mmrl.rewards.entries import VerifierReward
+from mmrl.rewards.functions import Failure
 from mmrl.rewards.scoring import Scorer
-from mmrl.rewards.shaping import SHAPING
+from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.seeds import sample
 from mmrl.types import Episode, Task
 
@@ -40,9 +41,9 @@ def label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]
             ]
             episodes = [Episode.written(task, reward.verifier(task).write(task.answer)) for task in ruled]
             for task, outcome in zip(ruled, reward.score(episodes, None), strict=True):
-                if cause := getattr(outcome, "cause", None):
-                    problems[task] = task.problem(f"the {reward.kind(task)} verifier failed ({cause})")
-                elif not getattr(outcome, "value", None):
+                if isinstance(outcome, Failure):
+                    problems[task] = task.problem(f"the {reward.kind(task)} verifier failed ({outcome.cause})")
+                elif not outcome.value:
                     label = f"the label {task.answer!r:.60} earns nothing from its own verifier, {reward.kind(task)}."
                     problems[task] = task.problem(f"{label} Correct the label or choose another verifier.")
     return problems
@@ -69,7 +70,8 @@ def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[dict[str, dict
             problems.append(Problem(f"No response could be scored: {faults[0]}"))
         elif faults:
             problems.append(Problem(f"Some episodes will be left out: {faults[0]}", "warning"))
-        if name == scorer.main and name not in SHAPING and best is not None:
+        judges_answers = name in scorer.digests or name not in WITHOUT_ANSWER
+        if name == scorer.main and judges_answers and best is not None:
             problems += [Problem(message, "warning") for message in _doubts(name, best, junk)]
     if not problems and all(scores == {"right": None, "junk": None} for scores in table.values()):
         problems.append(Problem("Every reward returned None for every response tried, so nothing could be learned."))

@@ -16,6 +16,7 @@ from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
 
 _ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", SelfVerification.name)
+_ENVS_JUDGED = {"success": ("live", "recorded"), RETURN: ("live", "recorded"), "step_accuracy": ("recorded",)}
 
 
 class Scorer:
@@ -27,6 +28,8 @@ class Scorer:
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
         for name in (entry.name for entry in config.rewards if entry.name in _ABOUT_TOOLS and not config.tools.use):
             raise InputError(f"rewards: {name} has no calls to judge. Remove it, or set tools.")
+        for name in (entry.name for entry in config.rewards[1:] if entry.success is not None):
+            raise InputError(f"rewards: only the first decides success, so remove `success` from {name}.")
         self.rewards: dict[str, Reward] = {}
         self.digests: dict[str, str] = {}  # of the code that is not built in
         self._weights: dict[str, float] = {}
@@ -56,10 +59,9 @@ class Scorer:
         """Raises `InputError` if the task could never be scored."""
         if task.tools:
             evidence_of(task)
-        needs = {"success": ("live", "recorded"), RETURN: ("live", "recorded"), "matched": ("recorded",)}
         for name, reward in () if task.env == "shown" else self.rewards.items():
-            if task.env not in needs.get(name, [task.env]):
-                remedy = "Give rows of recorded `steps`" + ("" if name == "matched" else ", or set env")
+            if name in _ENVS_JUDGED and name not in self.digests and task.env not in _ENVS_JUDGED[name]:
+                remedy = "Give rows of recorded `steps`" + (", or set env" if "live" in _ENVS_JUDGED[name] else "")
                 raise InputError(f"the reward {name} has no episode to judge. {remedy}.")
             reward.check(task)
 

@@ -1,4 +1,4 @@
-"""Built-in rewards that need no label: those that an environment decides, and those that shape how to answer."""
+"""Built-in rewards that read no `answer`: those that an environment decides, and those that shape how to answer."""
 
 import zlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def episode_return(episode: Episode) -> float:
     return sum(step.reward for step in episode.steps)
 
 
-def matched(episode: Episode) -> float:
+def step_accuracy(episode: Episode) -> float:
     """The share of a recording's steps at which the policy did what was recorded."""
     return sum(not step.corrected for step in episode.steps) / max(len(episode.task.recording), len(episode.steps))
 
@@ -52,10 +52,10 @@ def noise(response: str) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
-SHAPING: dict[str, Callable[..., float | None]] = {
+WITHOUT_ANSWER: dict[str, Callable[..., float | None]] = {
     "success": success,
     RETURN: episode_return,
-    "matched": matched,
+    "step_accuracy": step_accuracy,
     "format": format_reward,
     "overlong": overlong,
     "laser": laser,

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from mmrl.modalities.commands import write_command
-from mmrl.rewards.verifiers.baselines import points
+from mmrl.rewards.verifiers.constant import points
 from mmrl.types import Command, Episode, Given, Script, Values
 
 

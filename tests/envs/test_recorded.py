@@ -7,7 +7,7 @@ import pytest
 import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.data.loading import load_split
-from mmrl.rewards.shaping import matched
+from mmrl.rewards.shaping import step_accuracy
 from tests.support.playing import play, playing
 from tests.support.rows import picture, read_rows, write_rows
 from tests.support.runs import metrics
@@ -53,7 +53,7 @@ def test_each_step_is_scored_and_a_wrong_one_is_patched(tiny, rows, wrong, rewar
         ((episode,),) = play(player, load(rows()).tasks, say=lambda one: wrong.get(one.turn, RIGHT[one.turn]))
     assert ([step.reward for step in episode.steps], episode.ending) == (rewards, ending)
     assert [step.corrected for step in episode.steps] == [reward < 1 for reward in rewards]
-    assert matched(episode) == rewards.count(1) / 4
+    assert step_accuracy(episode) == rewards.count(1) / 4
     history = player.encoder.decode(episode.steps[2].context.tokens)
     assert (RIGHT[1] in history, "<think>Now the text.</think>" in history) == (1 not in wrong, 1 in wrong)
     assert episode.steps[1].action.text == wrong.get(1, RIGHT[1])
@@ -106,7 +106,12 @@ def test_screenagent_is_read_as_it_is():
 @pytest.mark.slow
 def test_the_recipe_trains_on_screenagent(tiny, settings):
     overrides = {"data.train": f"{shared_data('screenagent/trajectories.jsonl')}@train", "data.max_pixels": 128**2}
-    overrides |= {"model.name": tiny("qwen3_vl"), "rewards": ["matched", "noise"], "train.steps": 1, "eval.limit": 2}
+    overrides |= {
+        "model.name": tiny("qwen3_vl"),
+        "rewards": ["step_accuracy", "noise"],
+        "train.steps": 1,
+        "eval.limit": 2,
+    }
     run = mmrl.train("gui_recorded", settings | overrides)
     assert metrics(run.dir)[0]["grad_norm"] > 0
     assert run.summary["eval_after"]["invalid_actions"] == 1

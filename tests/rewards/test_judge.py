@@ -64,7 +64,7 @@ def server(monkeypatch):
 
 
 def test_the_judge_sees_the_question_the_label_and_only_the_answer(server):
-    assert server.ask("<think>a dog?</think>Answer: un chat", question="Who?", model="m", rubric="Any {language}.") == 1
+    assert server.ask("<think>a dog?</think>Answer: un chat", prompt="Who?", model="m", rubric="Any {language}.") == 1
     [(path, headers, body)] = server.requests
     assert (path, headers["Authorization"], body["model"]) == ("/v1/chat/completions", f"Bearer {KEY}", "m")
     system, user = (message["content"] for message in body["messages"])

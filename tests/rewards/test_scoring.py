@@ -11,6 +11,7 @@ import pytest
 import mmrl
 from mmrl.config.python_call import read_call
 from mmrl.errors import InputError, RunError
+from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.types import Action, Context, Ending, Episode, Observation, Step, Task, Text
 from tests.support.rows import write_rows
@@ -116,6 +117,20 @@ def test_a_reward_that_cannot_be_called_is_refused(reward, message):
     with pytest.raises(InputError) as error:
         scored([reward], [])
     assert message in str(error.value)
+
+
+def test_only_the_first_reward_takes_a_threshold():
+    with pytest.raises(InputError, match="remove `success` from iou"):
+        scorer_of("format", {"name": "iou", "success": 0.75})
+
+
+def test_a_users_reward_may_have_the_name_of_a_built_in_one():
+    def success(response):
+        return 1.0
+
+    assert rewards_of([success], ["cat"]) == [1]
+    (problem,) = probe_rewards(scorer_of(success), [task_of()])[1]
+    assert "junk alike" in problem.message
 
 
 @pytest.mark.parametrize(

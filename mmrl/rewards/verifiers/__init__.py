@@ -3,7 +3,7 @@
 A verifier gives a score, or None when the response holds no single answer. A label that it cannot use raises
 `ValueError` whatever the response, so bad data is never mistaken for a bad policy.
 
-A score function may name `progress` (the share of training that is done; None outside training) and `question`.
+A score function may name `progress` (the share of training that is done; None outside training) and `prompt`.
 With `progress` None it gives its plain benchmark metric, in [0, 1], so that scores before and after compare.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mmrl.rewards.verifiers import baselines, fields, judge, numeric, semantic, spatial, symbolic, temporal, text
+from mmrl.rewards.verifiers import constant, fields, judge, numeric, semantic, spatial, symbolic, temporal, text
 from mmrl.rewards.verifiers.inference import infer_verifier
 from mmrl.rewards.verifiers.labels import accepted_texts
 
@@ -35,7 +35,7 @@ class Verifier:
 
     def __post_init__(self) -> None:
         if self.guesses is _unset:
-            object.__setattr__(self, "guesses", partial(baselines.commonest, self.write))
+            object.__setattr__(self, "guesses", partial(constant.commonest, self.write))
 
 
 VERIFIERS: dict[str, Verifier] = {
@@ -50,7 +50,7 @@ VERIFIERS: dict[str, Verifier] = {
         spatial.write_box,
         success=0.5,
         spatial=True,
-        guesses=baselines.boxes,
+        guesses=constant.boxes,
         shapes=lambda answer: [spatial.box_label("iou", answer)],
     ),
     "detection": Verifier(
@@ -58,18 +58,18 @@ VERIFIERS: dict[str, Verifier] = {
         spatial.write_detections,
         success=0.5,
         spatial=True,
-        guesses=baselines.detections,
+        guesses=constant.detections,
         shapes=lambda answer: [item.box for item in spatial.detection_label(answer)],
     ),
     "point": Verifier(
         spatial.point,
         spatial.write_point,
         spatial=True,
-        guesses=baselines.points,
+        guesses=constant.points,
         shapes=lambda answer: [spatial.box_label("point", answer)],
     ),
-    "temporal_iou": Verifier(temporal.temporal_iou, temporal.write_interval, success=0.5, guesses=baselines.intervals),
-    "json": Verifier(fields.json_fields, fields.write_json, guesses=baselines.documents),
+    "temporal_iou": Verifier(temporal.temporal_iou, temporal.write_interval, success=0.5, guesses=constant.intervals),
+    "json": Verifier(fields.json_fields, fields.write_json, guesses=constant.documents),
     "math": Verifier(symbolic.math, partial(text.write_text, "math"), is_rule=False),
     "semantic": Verifier(semantic.semantic, partial(text.write_text, "semantic"), success=0.8, is_rule=False),
     "judge": Verifier(judge.judge, lambda answer: accepted_texts("judge", answer)[0], is_rule=False),

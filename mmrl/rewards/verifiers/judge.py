@@ -49,7 +49,7 @@ async def judge(
     response: str,
     answer: Any,
     *,
-    question: str = "",
+    prompt: str = "",
     url: str | None = None,
     model: str | None = None,
     api_key_env: str = "MMRL_JUDGE_API_KEY",
@@ -68,7 +68,7 @@ async def judge(
         return None
     # JSON keeps the candidate inside its quotes, and with no line breaks it has no line to pass for a verdict.
     reference = labels if len(labels) > 1 else labels[0]
-    case = {"question": question, "reference": reference, "candidate": " ".join(span.split())}
+    case = {"question": prompt, "reference": reference, "candidate": " ".join(span.split())}
     messages = [
         {"role": "system", "content": "\n\n".join([_INSTRUCTIONS[0], rubric or _RUBRIC, _INSTRUCTIONS[1]])},
         {"role": "user", "content": json.dumps(case, ensure_ascii=False).replace("<|", r"\u003c|")},

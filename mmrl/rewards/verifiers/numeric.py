@@ -5,19 +5,15 @@ from numbers import Number, Real
 from typing import Any
 
 from mmrl.rewards.parsing import answer_span, parse_numeral, read_number
-from mmrl.rewards.verifiers.labels import check_flags, unusable
+from mmrl.rewards.verifiers.labels import unusable
 from mmrl.rewards.verifiers.text import label_spans
 
 
-def number(response: str, answer: Any, *, tolerance: float | None = None, relaxed: bool = False) -> float | None:
+def number(response: str, answer: Any, *, tolerance: float | None = None) -> float | None:
     """Whether the one number that the response states is within `tolerance`, a share of the label.
 
     By default only rounding error is tolerated, so whole numbers must be equal.
-    `relaxed` scores as the verifier of that name does.
     """
-    check_flags(relaxed=relaxed)
-    if relaxed:
-        return relaxed_accuracy(response, answer, tolerance=tolerance)
     label, share = _label(answer), _share(tolerance, default=1e-9)
     # Of a long label, even a billionth would reach the next whole number.
     margin = min(share * abs(label), 0.1 if tolerance is None else math.inf)

@@ -60,4 +60,4 @@ def test_huge_numbers_are_not_read(response):
     ],
 )
 def test_relaxed_accuracy(response, answer, score):
-    assert relaxed_accuracy(response, answer) == number(response, answer, relaxed=True) == score
+    assert relaxed_accuracy(response, answer) == score
