@@ -1,4 +1,8 @@
-"""Frames from video files, by their times. A few decoders stay open, so reading on from the last frame is cheap."""
+"""Frames from video files, by their times. A few decoders stay open, so reading on from the last frame is cheap.
+
+`mmrl.modalities.video` indexes a whole file and decodes a chosen set of frames in another process. Here single frames
+are drawn at random from files that hold many episodes.
+"""
 
 import math
 import os
