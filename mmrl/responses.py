@@ -54,7 +54,7 @@ def score_file(path: Path, config: Config) -> Iterator[dict[str, Any]]:
 
 
 def _fields(record: Record, config: Config) -> dict[str, Any]:
-    row = {key.strip().lower() if key.strip().lower() in _FIELDS else key: v for key, v in record.fields.items()}
+    row = {fold(key) if fold(key) in _FIELDS else key: v for key, v in record.fields.items()}
     return row | {field: Row(record.fields).get(fold(column)) for field, column in config.data.columns.items()}
 
 
@@ -63,7 +63,7 @@ def _episode(record: Record, row: Mapping[str, Any], verifier: str, scorer: Scor
         id=str(row.get("id", record.row)),
         prompt=Observation((Text(str(row.get("prompt") or "")),)),
         answer=row.get("answer"),
-        verifier=verifier.strip().lower(),
+        verifier=fold(verifier),
         columns=row,
         origin=record.origin,
         row=record.row,

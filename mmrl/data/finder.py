@@ -15,8 +15,8 @@ from mmrl.data.downloads import Download
 from mmrl.data.kinds import Kind, is_gif, kind_of
 from mmrl.data.media import HOLDERS, SCHEME, is_embedded, stow
 from mmrl.data.readers.folders import listing
-from mmrl.data.timing import IGNORED_SAMPLING, has_ignored_sampling, timed
 from mmrl.data.values import is_missing, listed, structured
+from mmrl.data.video_settings import IGNORED_SAMPLING, has_ignored_sampling, timed
 from mmrl.errors import InputError
 from mmrl.types import Image, Video
 

@@ -7,7 +7,7 @@ from mmrl.data.chat import is_chat
 from mmrl.data.columns import Row
 from mmrl.data.kinds import Kind
 from mmrl.data.slots import Markers
-from mmrl.data.timing import SPAN_COLUMNS
+from mmrl.data.video_settings import SPAN_COLUMNS
 
 MEDIA_KEYS: dict[Kind, tuple[str, str]] = {"image": ("images", "image"), "video": ("videos", "video")}
 FILE_KEYS = (*MEDIA_KEYS["image"], *MEDIA_KEYS["video"])

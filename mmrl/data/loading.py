@@ -7,7 +7,8 @@ from types import MappingProxyType
 
 from mmrl.config.schema import Config, SourceConfig
 from mmrl.data.demonstrations import read_demonstrations
-from mmrl.data.sources import Loaded, Rows, Split, default_name, load_source, with_unique_ids
+from mmrl.data.readers.splits import Purpose
+from mmrl.data.sources import Loaded, Rows, default_name, load_source, with_unique_ids
 from mmrl.data.split import at_most, hold_out, overlapping
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
@@ -36,7 +37,7 @@ class Splits:
         return Splits(train, held_out, [(w, [new[task] for task in own]) for w, own in self.weights], imitated)
 
 
-def load_split(config: Config, split: Split, given: Given = _NOTHING) -> Loaded:
+def load_split(config: Config, split: Purpose, given: Given = _NOTHING) -> Loaded:
     """All the rows of the split's sources, before any is held out. Nothing is logged."""
     return _joined(_load_parts(config, split, given))
 
@@ -86,7 +87,7 @@ def with_demonstrations(splits: Splits, config: Config) -> Splits:
     return Splits([changed.get(task, task) for task in splits.train], splits.eval, weights, imitated)
 
 
-def _load_parts(config: Config, split: Split, given: Given) -> _Parts:
+def _load_parts(config: Config, split: Purpose, given: Given) -> _Parts:
     sources = config.data.sources(split)
     if not sources and split == "train":
         raise InputError("data.train is not set. Name your rows: data.train=rows.jsonl.")
@@ -100,7 +101,7 @@ def _load_parts(config: Config, split: Split, given: Given) -> _Parts:
     return parts
 
 
-def _usable_parts(config: Config, split: Split, given: Given) -> _Parts:
+def _usable_parts(config: Config, split: Purpose, given: Given) -> _Parts:
     parts = _load_parts(config, split, given)
     loaded = _joined(parts)
     errors = [problem for problem in loaded.problems if problem.level == "error"]

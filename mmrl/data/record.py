@@ -12,5 +12,4 @@ class Record:
     row: int  # counted from 1, among the rows of its source; blank lines and headers do not count
     origin: str  # for messages: "rows.jsonl line 14"
     folder: Path  # where its relative paths start, unless the recipe says otherwise
-    from_table: bool = False  # every cell of a CSV or TSV file is text, and an empty one is None
     decimal_comma: bool = False  # its table writes 1,5 for one and a half

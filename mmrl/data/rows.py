@@ -10,7 +10,6 @@ from mmrl.config.schema import Reading, RowField
 from mmrl.data import chat
 from mmrl.data.columns import Columns, Row, fold
 from mmrl.data.finder import MediaFinder, Medium
-from mmrl.data.grounding import ground
 from mmrl.data.kinds import KINDS, Kind
 from mmrl.data.labels import kept_columns, read_answer, read_decimal
 from mmrl.data.layouts import (
@@ -29,9 +28,10 @@ from mmrl.data.media import media_kind
 from mmrl.data.record import Record
 from mmrl.data.recordings import is_recorded, read_recording
 from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations
+from mmrl.data.swift_objects import fill_objects
 from mmrl.data.templates import load_template
-from mmrl.data.timing import span_columns
 from mmrl.data.values import as_text, listed, may_mark_thousands, structured, whole_text
+from mmrl.data.video_settings import span_columns
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.types import Image, Observation, Task, Video
@@ -89,7 +89,7 @@ class TaskMaker:
         turns, reply = self._conversation(row, layout, keys, finder)
         media = _placed_media(row, keys, turns, layout, finder)
         images = [image for image in media["image"] if isinstance(image, Image)]
-        reply, boxes, box_verifier = ground(row.get("objects"), turns, reply, images)
+        reply, boxes, box_verifier = fill_objects(row.get("objects"), turns, reply, images)
         if self._template:
             turns[-1].text = self._template.render(turns[-1].text, keys.prompt, row)
         if is_question and keys.prompt is None and (not self._template or "prompt" in self._shown):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mmrl.config.recipes import BUILTIN, FROM_PYTHON
 from mmrl.config.schema import SourceConfig
@@ -14,6 +14,7 @@ from mmrl.data.columns import Columns
 from mmrl.data.layouts import LAYOUTS
 from mmrl.data.media import stow
 from mmrl.data.readers import read_records
+from mmrl.data.readers.splits import Purpose
 from mmrl.data.record import Record
 from mmrl.data.rows import TaskMaker, with_verifier
 from mmrl.data.split import FileName
@@ -22,7 +23,6 @@ from mmrl.errors import InputError, Problem
 from mmrl.rewards.verifiers import infer_verifier
 from mmrl.types import Observation, Task, Text
 
-Split = Literal["train", "eval"]
 Rows = Iterable[Mapping[str, Any]]
 
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+(?=@|$)")
@@ -40,7 +40,7 @@ def load_source(
     source: SourceConfig,
     rows: Rows | None = None,
     *,
-    split: Split = "train",
+    split: Purpose = "train",
     with_folder: bool = False,
     live: bool = False,
 ) -> Loaded:
@@ -111,12 +111,12 @@ def _title(path: str, with_folder: bool) -> str:
     return "/".join(Path(path).parts[-2 if with_folder or path.startswith(BUILTIN) else -1 :])
 
 
-def _read(path: str, rows: Rows | None, split: Split) -> tuple[list[Record], list[Problem]]:
+def _read(path: str, rows: Rows | None, split: Purpose) -> tuple[list[Record], list[Problem]]:
     if rows is None and path.startswith(FROM_PYTHON):
         raise InputError(f"The rows of data.{split} were passed from Python. Pass them again, or name a file of them.")
     builtin = rows is None and path.startswith(BUILTIN)
     records, problems = [], []
-    for item in built_in_records(path) if builtin else read_records(path if rows is None else rows, split_hint=split):
+    for item in built_in_records(path) if builtin else read_records(path if rows is None else rows, purpose=split):
         if isinstance(item, Problem):
             problems.append(item)
         else:

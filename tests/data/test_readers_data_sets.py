@@ -14,7 +14,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from mmrl.data.readers import MAX_ROW_SIZE, read_records
+from mmrl.data.readers import read_records
+from mmrl.data.readers.entries import MAX_ROW_SIZE
 from mmrl.data.record import Record
 from mmrl.errors import InputError, Problem
 from tests.support.shared import shared_data
@@ -123,7 +124,7 @@ def divided(request, tmp_path, monkeypatch):
 
 def test_a_split_is_named_or_chosen_aloud(divided):
     for hint, expected in [("train", "train"), ("eval", "validation")]:
-        records, (warning,) = read(divided, split_hint=hint)
+        records, (warning,) = read(divided, purpose=hint)
         assert column(records, "answer") == [expected]
         assert f"{expected} is read" in warning
     records, problems = read(f"{divided}@val")
@@ -133,10 +134,10 @@ def test_a_split_is_named_or_chosen_aloud(divided):
 
 
 def test_evaluation_never_takes_training_rows_silently(tmp_path):
-    _, (warning,) = read(make(tmp_path, {"train.jsonl": {"a": 1}}), split_hint="eval")
+    _, (warning,) = read(make(tmp_path, {"train.jsonl": {"a": 1}}), purpose="eval")
     assert "its only split, train, is used for evaluation" in warning
     with pytest.raises(InputError, match=r"several splits \(extra, train\)"):
-        read(make(tmp_path, {"extra.jsonl": {"a": 2}}), split_hint="eval")
+        read(make(tmp_path, {"extra.jsonl": {"a": 2}}), purpose="eval")
 
 
 def test_a_file_has_no_split_but_its_own(tmp_path):
@@ -205,7 +206,7 @@ def test_class_folders_give_images_and_answers(tmp_path):
 
 def test_class_folders_may_lie_in_split_folders(tmp_path):
     make(tmp_path, {f"{split}/{label}/1.png": "" for split in ("train", "val") for label in ("cat", "dog")})
-    records, _ = read(tmp_path, split_hint="eval")
+    records, _ = read(tmp_path, purpose="eval")
     assert [(record.folder.name, record.fields["answer"]) for record in records] == [("val", "cat"), ("val", "dog")]
 
 

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmrl import text_files
-from mmrl.data.readers import MAX_DEPTH, MAX_ROW_SIZE, read_records
+from mmrl.data.readers import read_records
+from mmrl.data.readers.entries import MAX_DEPTH, MAX_ROW_SIZE
 from mmrl.data.record import Record
 from mmrl.errors import InputError, Problem
 
@@ -191,7 +192,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, text, cause):
 )
 def test_the_numbers_tell_the_decimal_mark(tmp_path, text, decimal_comma, warned):
     items = read(tmp_path, "rows.csv", text)
-    assert (items[-1].from_table, items[-1].decimal_comma, list(items[-1].fields)) == (True, decimal_comma, ["q", "a"])
+    assert (items[-1].decimal_comma, list(items[-1].fields)) == (decimal_comma, ["q", "a"])
     assert any(isinstance(item, Problem) and "line 2: 1,234 could be" in item.message for item in items) == warned
 
 

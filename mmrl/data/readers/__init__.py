@@ -5,16 +5,16 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from mmrl.data.readers.entries import MAX_DEPTH, MAX_ROW_SIZE, MAX_ROW_VALUES, Entries, Entry, to_records
+from mmrl.data.readers.entries import Entries, Entry, to_records
 from mmrl.data.readers.files import ROW_SUFFIXES, SPREADSHEET_SUFFIXES, TABLE_SUFFIXES, read_file
 from mmrl.data.readers.folders import read_folder
-from mmrl.data.readers.splits import Split
+from mmrl.data.readers.splits import Purpose, Split, name_and_split
 from mmrl.data.record import Record
 from mmrl.errors import InputError, Problem
 
-__all__ = ["MAX_DEPTH", "MAX_ROW_SIZE", "MAX_ROW_VALUES", "read_records"]
+__all__ = ["read_records"]
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[^/@]+)?")
 _FILE_SUFFIXES = (*ROW_SUFFIXES, *TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, ".gz")
@@ -22,24 +22,22 @@ _DATA_SET_CLASSES = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatas
 
 
 def read_records(
-    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], *, split_hint: Literal["train", "eval"] = "train"
+    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], *, purpose: Purpose = "train"
 ) -> Iterator[Record | Problem]:
     """Each row in order, or the error that it has, and warnings between them.
 
     `source` is a file, a folder or a Hub name, any of which `@split` may follow, or rows in memory. Where it has
-    several splits and names none, `split_hint` chooses. A source that cannot be read at all, or has no rows,
+    several splits and names none, `purpose` chooses. A source that cannot be read at all, or has no rows,
     raises `InputError` during the iteration.
     """
     if isinstance(source, str | os.PathLike):
-        return to_records(_named(os.fspath(source), split_hint), os.fspath(source))
-    return to_records(_in_memory(source, Split(None, split_hint)), "The data passed from Python")
+        return to_records(_named(os.fspath(source), purpose), os.fspath(source))
+    return to_records(_in_memory(source, Split(None, purpose)), "The data passed from Python")
 
 
-def _named(source: str, hint: Literal["train", "eval"]) -> Entries:
-    name, at, wanted = source.rpartition("@")
-    if not (at and name and wanted) or "/" in wanted or os.path.lexists(source):
-        name, wanted = source, ""
-    path, split = Path(name).absolute(), Split(wanted or None, hint)
+def _named(source: str, purpose: Purpose) -> Entries:
+    name, wanted = name_and_split(source)
+    path, split = Path(name).absolute(), Split(wanted, purpose)
     try:
         if _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
             from mmrl.data.readers.data_sets import read_hub

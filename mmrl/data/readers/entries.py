@@ -29,7 +29,6 @@ class Entry(NamedTuple):
     value: Any
     origin: str
     folder: Path
-    from_table: bool = False
     decimal_comma: bool = False
 
 
@@ -57,7 +56,7 @@ def to_records(entries: Iterable[Entry | Problem], source: str) -> Iterator[Reco
             warned = True
             message = f"`{copier.not_finite:.60}` holds NaN or Infinity. Those are read as null, in every row."
             yield Problem(f"{entry.origin}: {message}", "warning", row)
-        yield Record(fields, row, entry.origin, entry.folder, entry.from_table, entry.decimal_comma)
+        yield Record(fields, row, entry.origin, entry.folder, entry.decimal_comma)
     if not row:
         raise InputError(f"{source} has no rows.")
 

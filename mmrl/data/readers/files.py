@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from mmrl.data.columns import fold
 from mmrl.data.media import media_kind
 from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json
@@ -45,7 +46,7 @@ def _by_column(path: Path, split: Split) -> Entries:
 
 def _split_of(entry: Entry) -> str:
     fields = entry.value.items() if isinstance(entry.value, Mapping) else ()
-    return next((str(value or "").strip().lower() for key, value in fields if str(key).strip().lower() == "split"), "")
+    return next((fold(value or "") for key, value in fields if fold(key) == "split"), "")
 
 
 def _by_format(path: Path, split: Split) -> Entries:
@@ -77,7 +78,7 @@ def _with_media(entry: Entry) -> Entry:
     """In the metadata of a Hugging Face image or video folder, `file_name` or `file_names` names the row's media."""
     if not isinstance(entry.value, Mapping):
         return entry
-    keys = {key.strip().lower(): key for key in entry.value}
+    keys = {fold(key): key for key in entry.value}
     named = keys.get("file_name") or keys.get("file_names")
     if named is None:
         return entry

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mmrl.data.columns import fold
 from mmrl.data.readers.entries import PROMPT_KEYS, Entries, Entry
 from mmrl.data.readers.json_scanner import BadJSON, Scanner
 from mmrl.data.readers.splits import Split, split_kind
@@ -116,4 +117,4 @@ def _pieces(scanner: Scanner) -> Iterator[Any]:
 
 
 def _has_prompt(keys: Iterable[str]) -> bool:
-    return any(key.strip().lower() in PROMPT_KEYS for key in keys)
+    return any(fold(key) in PROMPT_KEYS for key in keys)

@@ -1,11 +1,14 @@
 """Chooses among a source's splits, and says so whenever the user did not."""
 
+import os
 import re
 from collections.abc import Collection, Generator
 from dataclasses import dataclass
 from typing import Literal
 
 from mmrl.errors import InputError, Problem, suggest
+
+Purpose = Literal["train", "eval"]  # the key under `data` that names a source
 
 _SPELLINGS = {
     "train": ("train", "training"),
@@ -14,6 +17,12 @@ _SPELLINGS = {
 }
 _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling in spellings}
 _SUITED = {"train": ("train",), "eval": ("test", "validation")}
+
+
+def name_and_split(source: str) -> tuple[str, str | None]:
+    """The two sides of `name@split`. An @ may also be part of a file's name."""
+    name, _, split = source.rpartition("@")
+    return (source, None) if not (name and split) or "/" in split or os.path.lexists(source) else (name, split)
 
 
 def split_kind(name: str) -> str | None:
@@ -30,7 +39,7 @@ class Split:
     """Which rows are wanted."""
 
     name: str | None = None  # what followed the @
-    hint: Literal["train", "eval"] = "train"
+    purpose: Purpose = "train"
 
     def choose(self, names: Collection[str], source: str) -> Generator[Problem, None, str]:
         """Returns one of `names`, after yielding a warning if the choice might surprise."""
@@ -38,12 +47,12 @@ class Split:
             raise InputError(f"{source} has no rows.")
         if self.name is not None:
             return self._named(self.name, names, source)
-        suited = [_only(kind, names) for kind in _SUITED[self.hint]]
+        suited = [_only(kind, names) for kind in _SUITED[self.purpose]]
         chosen = next(filter(None, suited), None)
         if len(names) == 1:
             (only,) = names
             if not chosen and split_kind(only):
-                use = "training" if self.hint == "train" else "evaluation"
+                use = "training" if self.purpose == "train" else "evaluation"
                 message = f"its only split, {only}, is used for {use}. Add @{only} if that is meant."
                 yield Problem(f"{source}: {message}", "warning")
             return only
@@ -56,7 +65,7 @@ class Split:
     def within(self, chosen: str) -> "Split":
         """What to ask of the file or folder that was chosen, should it name a split again."""
         kind = split_kind(chosen)
-        return Split(None, self.hint if kind is None else "train" if kind == "train" else "eval")
+        return Split(None, self.purpose if kind is None else "train" if kind == "train" else "eval")
 
     def check_unsplit(self, source: str, own_name: str) -> None:
         """As in `datasets`, rows that are not divided form a split called `train`."""

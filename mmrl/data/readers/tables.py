@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from mmrl.data.readers.entries import MAX_ROW_SIZE, PROMPT_KEYS, TOO_LARGE, Entries, Entry
+from mmrl.data.values import may_mark_thousands
 from mmrl.errors import InputError, Problem
 from mmrl.text_files import read_lines
 
@@ -20,7 +21,6 @@ _USUAL_NAMES = PROMPT_KEYS | {
 }
 _DECLARED = re.compile(r'"?sep=([^\w\s"]|\t)"?[,;\t ]*', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
-_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 is a thousand in London and about one in Paris
 _DECIMAL = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:[., \u00a0\u202f]\d{3})+)([.,])(?:\d{1,2}|\d{4,})|[-+]?0([.,])\d+")
 
 
@@ -58,7 +58,7 @@ def read_table(path: Path) -> Entries:
         else:
             named = enumerate(zip(header.names, cells + [""] * (width - len(cells)), strict=True), start=1)
             fields = {key or f"column {number}": cell or None for number, (key, cell) in named if key or cell}
-            yield Entry(fields, origin, folder, True, decimal_comma)
+            yield Entry(fields, origin, folder, decimal_comma)
 
 
 def _find_header(path: Path) -> _Header | None:
@@ -110,7 +110,7 @@ def _has_decimal_commas(path: Path, header: _Header) -> Generator[Problem, None,
         for cell in cells if isinstance(cells, list) else ():
             if number := _DECIMAL.fullmatch(cell):
                 marks.add(number[1] or number[2])
-            elif doubtful is None and _EITHER_MARK.fullmatch(cell):
+            elif doubtful is None and may_mark_thousands(cell):
                 doubtful = f"{path.name} line {line}: {cell}"
     if len(marks) == 1:
         return marks == {","}

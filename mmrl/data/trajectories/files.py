@@ -1,12 +1,12 @@
 """Finds the files of a data set, and says what is wrong with one that is not there in full."""
 
-import os
 import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from mmrl.data.readers.splits import name_and_split
 from mmrl.errors import AGAIN, InputError, explaining, parse_object
 from mmrl.text_files import read_text
 
@@ -26,11 +26,9 @@ class File:
 
 
 def path_and_split(source: str) -> tuple[Path, str | None]:
-    name, _, split = source.rpartition("@")
-    if not (name and split) or "/" in split or os.path.lexists(source):
-        name, split = source, ""
+    name, split = name_and_split(source)
     path = Path(name).absolute()
-    return path.resolve() if path.name == ".." else path, split or None
+    return path.resolve() if path.name == ".." else path, split
 
 
 def is_lerobot(path: Path) -> bool:

@@ -14,7 +14,7 @@ _REF, _BOX = "<ref-object>", "<bbox>"
 _PLACEHOLDER = re.compile(f"{_REF}|{_BOX}")
 
 
-def ground(objects: Any, turns: list[Message], reply: Any, images: list[Image]) -> tuple[Any, Any, str | None]:
+def fill_objects(objects: Any, turns: list[Message], reply: Any, images: list[Image]) -> tuple[Any, Any, str | None]:
     """Fills the turns' placeholders in. Returns the filled reply, and the label and verifier that its boxes make."""
     objects = structured(objects)
     texts = [*(turn.text for turn in turns), reply if isinstance(reply, str) else ""]
