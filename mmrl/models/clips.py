@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mmrl.config.looking import USUAL_FPS, VideoConfig
+from mmrl.config.video_and_tools import USUAL_FPS, VideoConfig
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size, load_image, png_bytes
 from mmrl.modalities.video import configure_decoding, sample_video, video_digest
@@ -14,7 +14,7 @@ from mmrl.types import Clip, Image, Video
 class Clips:
     def __init__(self, vision: Vision, config: VideoConfig) -> None:
         self._vision, self._config, self._at_once = vision, config, vision.family.frames_at_once
-        configure_decoding(config.cache_mb << 20, config.deadline)
+        configure_decoding(config.cache_mb << 20, config.timeout)
 
     def of(self, video: Video) -> Clip:
         """Its frames have one size. The last is repeated if the model takes them in pairs and it has no partner."""

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
 from mmrl.models.families import FAMILIES, Family
-from mmrl.models.lora import fuse_lora
+from mmrl.models.lean_layers import lean_linear_layers, lean_mlps
 from mmrl.models.quantization import quantize
 from mmrl.models.robot.checkpoints import policy_kind
 from mmrl.models.robot.pretrained import load_pi
@@ -56,6 +56,9 @@ def load_model(settings: Config, dtype: torch.dtype) -> Loaded:
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
     if config.quantization:
         quantize(family.language, dtype)
+    lean_linear_layers(model)
+    if family.has_usual_decoder and not settings.train.activation_checkpointing:
+        lean_mlps(family.language)
     model.eval()  # dropout would make the trainer's probabilities differ from the sampler's
     return Loaded(family, digest.hexdigest(), lora)
 
@@ -199,7 +202,6 @@ def _make_trainable(family: Family, config: ModelConfig, seed: int) -> Any:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "lora"))
             lora = peft.get_peft_model(family.model, settings)
-        fuse_lora(family.model)
     for part, _, module in modules:
         if tunings[part] == "full":
             for parameter in module.parameters(recurse=False):

@@ -91,7 +91,8 @@ class Policy(ABC):
     def share_context(self, share: bool) -> None:
         self.model.set_attn_implementation({"text_config": SHARED_ATTENTION if share else "sdpa"})
         parts = self.family, self.vision
-        self.path = SharedPath(*parts, self.micro_batch) if share else PlainPath(*parts)
+        fused_in = self.dtype if self.family.has_usual_decoder and not self._is_quantized else None
+        self.path = SharedPath(*parts, self.micro_batch, fused_in) if share else PlainPath(*parts)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -22,7 +22,7 @@ def quantize(language: nn.Module, dtype: torch.dtype) -> None:
             small.support_avx512bf16_for_cpu = False  # or it would repack itself in a form that has no gradient
             language.set_submodule(name, small)
         elif isinstance(layer, peft.tuners.lora.Linear):
-            layer.__class__ = peft.tuners.lora.Linear  # the fused one adds in place, which bitsandbytes forbids
+            layer.__class__ = peft.tuners.lora.Linear  # the lean one adds in place, which bitsandbytes forbids
 
 
 def dequantize(language: nn.Module) -> None:

@@ -6,7 +6,6 @@ transformers calls `_attention` in every layer of the language model. It is give
 Queries are [rows, heads, tokens, head size]. Keys and values are alike, and may have fewer heads.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -49,9 +48,6 @@ AttentionInterface.register(SHARED_ATTENTION, _attention)
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-
-
-# Training
 
 
 @dataclass(frozen=True)
@@ -117,75 +113,3 @@ class PackedRow:
             return states
         start, length = sum(self._lengths[block][:piece]), self._lengths[block][piece]
         return [torch.cat([old, new.narrow(2, start, length)], dim=2) for old, new in zip(before, states, strict=True)]
-
-
-# Sampling
-
-
-class PromptCache:
-    """The keys and values of each prompt, held once: by layer, [2, prompts, key heads, longest, head size]."""
-
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self.lengths = lengths
-        self.layers: dict[int, Tensor] = {}
-
-
-@dataclass(frozen=True)
-class Prefill:
-    """A row that holds the cache's prompts from the `first` on, and fills the cache in as it is run."""
-
-    row: PackedRow
-    cache: PromptCache
-    first: int
-    places: Tensor  # [prompts, longest]: where their tokens lie in the row. Padding may point anywhere
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        cache, (prompts, longest) = self.cache, self.places.shape
-        if layer not in cache.layers:
-            cache.layers[layer] = key.new_zeros(2, len(cache.lengths), key.shape[1], max(cache.lengths), key.shape[3])
-        states = torch.cat([key, value])[:, :, self.places].transpose(1, 2)
-        cache.layers[layer][:, self.first : self.first + prompts, :, :longest] = states
-        return self.row.attend(layer, query, key, value, scale)
-
-
-class Decoding:
-    """One new token a row, which sees its group's prompt and its own answer so far.
-
-    To meet their prompt in one product, the rows take seats in a grid [prompts, largest group].
-    """
-
-    def __init__(self, prompts: PromptCache, owners: Tensor) -> None:
-        self._prompts = prompts.layers
-        self._answers: dict[int, Tensor] = {}  # by layer, [2, rows, key heads, tokens, head size]
-        self._grid = (len(prompts.lengths), int(owners.bincount().max()))
-        members = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
-        self._seats = owners * self._grid[1] + members
-        lengths = torch.tensor(prompts.lengths, device=owners.device)[owners]
-        self._is_padding = torch.arange(max(prompts.lengths), device=owners.device) >= lengths[:, None, None, None]
-
-    def keep(self, rows: Tensor) -> None:
-        self._seats, self._is_padding = self._seats[rows], self._is_padding[rows]
-        for layer, states in self._answers.items():
-            self._answers[layer] = states.index_select(1, rows)
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        states = torch.stack([key, value])
-        if layer in self._answers:
-            states = torch.cat([self._answers[layer], states], dim=3)
-        self._answers[layer] = states
-        # Scores need float32, as they have inside a fused kernel: some models' reach the thousands.
-        with torch.autocast(query.device.type, enabled=False):
-            prompt_keys, prompt_values = self._prompts[layer].float()
-            keys, values = states.float()
-            queries = query.float().reshape(*key.shape[:2], -1, key.shape[3]) * scale
-            to_prompt = self._times_prompt(queries, prompt_keys.mT).masked_fill(self._is_padding, -math.inf)
-            weights = torch.cat([to_prompt, queries @ keys.mT], dim=-1).softmax(-1)
-            on_prompt, on_answer = weights.split([to_prompt.shape[-1], keys.shape[2]], dim=-1)
-            output: Tensor = self._times_prompt(on_prompt, prompt_values) + on_answer @ values
-        return output.reshape(query.shape).to(query.dtype)
-
-    def _times_prompt(self, rows: Tensor, prompts: Tensor) -> Tensor:
-        """Each row [key heads, queries, a] times its own prompt's matrix [key heads, a, b]."""
-        seated = rows.new_zeros(math.prod(self._grid), *rows.shape[1:]).index_copy_(0, self._seats, rows)
-        products = torch.einsum("pghqa,phab->pghqb", seated.unflatten(0, self._grid), prompts)
-        return products.flatten(0, 1).index_select(0, self._seats)

@@ -6,18 +6,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from mmrl.models.decoding_step import FusedStep, OwnStep
 from mmrl.models.families import Family
 from mmrl.models.memory import Budget
 from mmrl.models.packing import Line, Row, holders
-from mmrl.models.shared_attention import AttentionLayout, Decoding, PackedRow, Prefill, PromptCache
+from mmrl.models.shared_attention import AttentionLayout, PackedRow
+from mmrl.models.shared_decoding import Decoding, Prefill, PromptCache, SharedDecoder
 from mmrl.models.vision import Vision
 from mmrl.types import Context, Step
 
 
 class SharedPath:
-    def __init__(self, family: Family, vision: Vision, prefill_tokens: Budget) -> None:
+    def __init__(self, family: Family, vision: Vision, prefill_tokens: Budget, fused_in: torch.dtype | None) -> None:
+        """Without a dtype that decoding is `fused_in`, it calls the model's own forward pass."""
         self._family, self._vision, self._device = family, vision, vision.device
-        self._prefill_tokens = prefill_tokens
+        self._prefill_tokens, self._fused_in = prefill_tokens, fused_in
 
     def cost(self, steps: Sequence[Step]) -> int:
         held = holders(lines := list(map(_line, steps)))
@@ -26,29 +29,33 @@ class SharedPath:
 
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
         row = Row.of(lines := list(map(_line, steps)))
-        hidden = self._run(row, PackedRow(row, self._device))
+        hidden = self._run(row, PackedRow(row, self._device), self._positions(row))
         wanted = [place for line in lines for place in row.places[line][len(line.context.tokens) - 1 :]]
         return hidden.index_select(0, self._tensor(wanted))
 
     def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
         row = Row.of(lines := list(map(Line, contexts)))
-        hidden = self._run(row, PackedRow(row, self._device))
+        hidden = self._run(row, PackedRow(row, self._device), self._positions(row))
         wanted = self._tensor([place for line in lines for place in row.places[line]])
         return torch.split(hidden.index_select(0, wanted), [len(line.tokens) for line in lines])
 
-    def prefill(self, contexts: Sequence[Context], owners: Tensor) -> "SharedDecoder":
+    def prefill(self, contexts: Sequence[Context], owners: Tensor) -> SharedDecoder:
         cache = PromptCache([len(context.tokens) for context in contexts])
         last_states: list[Tensor] = []
+        last_positions: list[Tensor] = []
         for batch in self._batches(contexts):
             row = Row.of(lines := list(map(Line, batch)))
             places, longest = [row.places[line] for line in lines], max(len(line.tokens) for line in lines)
-            padded = self._tensor([own + own[-1:] * (longest - len(own)) for own in places])
-            layout = Prefill(PackedRow(row, self._device), cache, sum(map(len, last_states)), padded)
-            last_states.append(self._run(row, layout)[padded[:, -1]])
-        positions = [self._family.positions(context) for context in contexts]
-        last = torch.stack([p.max().expand(*p.shape[:-1], 1) for p in positions], dim=-2).to(self._device)
+            padded = torch.tensor([own + own[-1:] * (longest - len(own)) for own in places], device="cpu")
+            layout = Prefill(PackedRow(row, self._device), cache, sum(map(len, last_states)), padded.to(self._device))
+            positions = self._positions(row)
+            last_states.append(self._run(row, layout, positions)[layout.places[:, -1]])
+            highest = positions.reshape(-1, row.length)[:, padded].amax(dim=(0, 2))
+            last_positions.append(highest[:, None].expand(*positions.shape[:-1], -1, 1))
         hidden = torch.cat(last_states)[owners]
-        return SharedDecoder(self._family, Decoding(cache, owners), hidden, last.index_select(-2, owners))
+        last = torch.cat(last_positions, dim=-2).to(self._device).index_select(-2, owners)
+        step = FusedStep(self._family, self._fused_in) if self._fused_in else OwnStep(self._family)
+        return SharedDecoder(step, Decoding(cache, owners), hidden, last)
 
     def _batches(self, contexts: Sequence[Context]) -> Iterator[list[Context]]:
         batch: list[Context] = []
@@ -59,7 +66,7 @@ class SharedPath:
             batch.append(context)
         yield batch
 
-    def _run(self, row: Row, layout: AttentionLayout) -> Tensor:
+    def _run(self, row: Row, layout: AttentionLayout, positions: Tensor) -> Tensor:
         """The last hidden states [tokens, hidden]."""
         family, pieces = self._family, row.pieces
         tokens = [token for line, start, end in pieces for token in line.tokens[start:end]]
@@ -74,7 +81,7 @@ class SharedPath:
             arguments = family.language_arguments(features, is_image)
         hidden: Tensor = family.language(
             inputs_embeds=embeddings,
-            position_ids=self._positions(row).unsqueeze(-2).to(self._device),
+            position_ids=positions.unsqueeze(-2).to(self._device),
             use_cache=False,
             layout=layout,
             **arguments,
@@ -110,24 +117,3 @@ def _line(step: Step) -> Line:
 def _distinct_tokens(contexts: Sequence[Context]) -> int:
     whole = {own for context in set(contexts) for own in context.lineage}
     return sum(len(own.tokens) - len(own.earlier.tokens if own.earlier else ()) for own in whole)
-
-
-class SharedDecoder:
-    def __init__(self, family: Family, layout: Decoding, hidden: Tensor, positions: Tensor) -> None:
-        self.hidden = hidden
-        self._language, self._embed = family.language, family.model.get_input_embeddings()
-        self._layout = layout
-        self._positions = positions  # [..., rows, 1]: of each row's latest token
-
-    def advance(self, tokens: Tensor) -> None:
-        self._positions = self._positions + 1
-        self.hidden = self._language(
-            inputs_embeds=self._embed(tokens[:, None]),
-            position_ids=self._positions,
-            use_cache=False,
-            layout=self._layout,
-        ).last_hidden_state[:, 0]
-
-    def keep(self, rows: Tensor) -> None:
-        self._layout.keep(rows)
-        self.hidden, self._positions = self.hidden[rows], self._positions.index_select(-2, rows)

@@ -25,15 +25,21 @@ class TokenHead:
         # A sampled placeholder would claim image features, and padding rows of the output layer have no text.
         media = torch.tensor(sorted(family.media_token_ids()), device=device)
         self.is_banned = torch.isin(ids, media) | (ids >= len(family.processor.tokenizer))
+        self._stops, self._banned = ids[self.is_stop], ids[self.is_banned]
 
     def distribution(self, hidden: Tensor, places: Tensor) -> Tensor:
         """Log-probs [T, vocabulary] from states [T, hidden] and each token's index in its response [T]."""
-        sampled = (places != WRITTEN)[:, None]
-        logits: Tensor = self._output_layer(hidden).float() / torch.where(sampled, self.settings.temperature, 1.0)
-        banned = self.is_banned
+        logits: Tensor = self._output_layer(hidden).float()
+        if self.settings.temperature != 1:
+            logits /= self._temperatures(places)
+        logits.index_fill_(1, self._banned, -math.inf)
         if self.settings.min_new_tokens:
-            banned = banned | (self.is_stop & sampled & (places[:, None] < self.settings.min_new_tokens))
-        return logits.masked_fill(banned, -math.inf).log_softmax(-1)
+            is_early = (places != WRITTEN) & (places < self.settings.min_new_tokens)
+            logits.index_add_(1, self._stops, torch.where(is_early, -math.inf, 0)[:, None].expand(-1, len(self._stops)))
+        return logits.log_softmax(-1)
+
+    def _temperatures(self, places: Tensor) -> Tensor:
+        return torch.where(places == WRITTEN, 1.0, self.settings.temperature)[:, None]
 
     def sample(self, hidden: Tensor, places: Tensor, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
         """Tokens [T] and their log-probs, decided by `uniforms` [T] in [0, 1), or greedily without them.
@@ -46,19 +52,31 @@ class TokenHead:
             tokens = log_probs.argmax(-1, keepdim=True)
         else:
             # Sums of integers are exact on every device, so a banned token is never reached.
-            mass = (log_probs.exp().nan_to_num() * _RESOLUTION).long()
-            totals = _nucleus(mass, self.settings.top_p).cumsum(-1)
+            mass = log_probs.exp().nan_to_num_().mul_(_RESOLUTION).long()
+            totals = _nucleus(mass, self.settings.top_p).cumsum_(-1)
             targets = torch.minimum((uniforms[:, None] * totals[:, -1:]).long(), totals[:, -1:] - 1)
             tokens = torch.searchsorted(totals, targets, right=True)
         return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
 
     def score(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> tuple[Tensor, Tensor | None]:
-        """Log-probs [T] and entropies [T]. Logits exist a chunk at a time, and are made again in the backward pass."""
+        """Log-probs [T] and entropies [T]. Logits exist a chunk at a time, and none is kept for the backward pass."""
         rows = max(1, LOGITS_AT_ONCE * (_MORE_ON_A_GPU if hidden.is_cuda else 1) // len(self.is_stop))
-        chunks = zip(hidden.split(rows), places.split(rows), tokens.split(rows), strict=True)
+        count = math.ceil(len(hidden) / rows)
+        chunks = zip(*(own.tensor_split(count) for own in (hidden, places, tokens)), strict=True)
+        if hidden.requires_grad and not (entropies or self._output_layer.weight.requires_grad):
+            log_probs, slopes = map(torch.cat, zip(*(self._with_slopes(*chunk) for chunk in chunks), strict=True))
+            return log_probs + ((hidden - hidden.detach()).float() * slopes).sum(-1), None
         scored = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
         found = torch.cat([scored(*chunk, entropies) for chunk in chunks])
         return found[:, 0], found[:, 1] if entropies else None
+
+    @torch.no_grad()
+    def _with_slopes(self, hidden: Tensor, places: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probs [T], and the gradient [T, hidden] of each by its own state, so that no logit is made twice."""
+        log_probs = self.distribution(hidden, places)
+        chosen = log_probs.gather(-1, tokens[:, None])
+        excess = log_probs.exp_().scatter_(-1, tokens[:, None], chosen.expm1())  # probabilities, less 1 for the token
+        return chosen[:, 0], -(excess @ self._output_layer.weight) / self._temperatures(places)
 
     def _score_chunk(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> Tensor:
         log_probs = self.distribution(hidden, places)

@@ -152,7 +152,7 @@ def test_alone_padded_packed_and_decoded_agree(tiny, family):
         policy.share_context(shared)
         sampled[shared] = actions = LocalSampler(policy).sample(requests)
         steps = [Step(request.context, action) for request, action in zip(requests, actions, strict=True)]
-        decoded = torch.tensor([value for action in actions for value in action.log_probs])
+        decoded = torch.tensor([value for action in actions for value in action.log_probs], device=policy.device)
         with torch.no_grad():
             torch.testing.assert_close(policy.log_probs(steps), decoded, atol=2e-5, rtol=0)
             torch.testing.assert_close(torch.cat([policy.log_probs([s]) for s in steps]), decoded, atol=2e-5, rtol=0)
@@ -184,7 +184,7 @@ def test_operator_calls_do_not_grow_with_the_group(tiny):
     policy = make_policy(tiny())
 
     def calls(size):
-        steps = steps_of(make_groups(policy, mixed_prompts()[:1], lengths=(5,) * size))
+        steps = steps_of(make_groups(policy, mixed_prompts()[:1], lengths=(40,) * size))
         policy.log_probs(steps)  # fills the cache
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             policy.log_probs(steps)

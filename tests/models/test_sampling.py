@@ -3,26 +3,40 @@ import shutil
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from mmrl.errors import RunError
 from mmrl.models import device
+from mmrl.models.decoding_step import FusedStep
 from mmrl.models.token_head import LOGITS_AT_ONCE
 from mmrl.rollout.sampler import LocalSampler, Request
-from tests.support.policies import ask, make_groups, make_policy, sample, steps_of
+from mmrl.types import Step
+from tests.support import DEVICE
+from tests.support.policies import (
+    SHARING,
+    ask,
+    make_groups,
+    make_policy,
+    mixed_prompts,
+    perturb,
+    relative_error,
+    sample,
+    steps_of,
+)
 from tests.support.rows import picture
 
 PROMPT = ask("Colour?", picture())
 
 
 def favour(policy, tokens, by):
-    bias = torch.zeros(len(policy.head.is_stop))
+    bias = torch.zeros(len(policy.head.is_stop), device=policy.device)
     bias[list(tokens)] = by
     policy.model.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits + bias)
 
 
 def gap(policy, steps):
     sampled = torch.tensor([value for step in steps for value in step.action.log_probs])
-    return (policy.log_probs(steps) - sampled).abs().max().item()
+    return (policy.log_probs(steps).cpu() - sampled).abs().max().item()
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
@@ -92,6 +106,36 @@ def test_finished_rows_leave_the_batch_without_changing_the_others(tiny, shared)
     assert [a.tokens for a in together] == [LocalSampler(policy).sample([r])[0].tokens for r in requests]
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "tolerance"), [("qwen2_5_vl", "float32", 5e-5), ("smolvlm", "bfloat16", 0.2)]
+)
+def test_long_answers_outgrow_the_cache_while_others_end(tiny, family, dtype, tolerance):
+    policy = make_policy(tiny(family), {"rollout.max_new_tokens": 140, "model.dtype": dtype})
+    contexts = [policy.encoder.start(prompt) for prompt in mixed_prompts()]
+    requests = [Request(contexts[seed // 7], seed) for seed in range(16)]
+    actions = LocalSampler(policy).sample(requests)
+    lengths = sorted(len(action.tokens) for action in actions)
+    assert lengths[0] < 64
+    assert lengths[-1] > 130
+    assert gap(policy, [Step(r.context, action) for r, action in zip(requests, actions, strict=True)]) < tolerance
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs MMRL_TEST_DEVICE=cuda")
+@pytest.mark.parametrize("family", SHARING)
+def test_a_gpu_replays_decoding_with_the_present_weights_and_no_more_memory(tiny, monkeypatch, family):
+    policy = make_policy(tiny(family), {"rollout.max_new_tokens": 24, "rollout.min_new_tokens": 24})
+    passes, reserved, real = [], [], FusedStep.__call__
+    monkeypatch.setattr(FusedStep, "__call__", lambda *given: passes.append(1) or real(*given))
+    for _ in range(6):
+        perturb(policy)
+        passes.clear()
+        steps = sample(policy, PROMPT, 8)
+        assert len(passes) == 3
+        assert gap(policy, steps) < 1e-4
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[2]
+
+
 def test_a_model_that_gives_nan_stops_the_run(tiny):
     policy = make_policy(tiny())
     favour(policy, [70], by=torch.nan)
@@ -113,6 +157,19 @@ def test_logits_exist_only_a_chunk_at_a_time(tiny):
     assert max(made) <= LOGITS_AT_ONCE or policy.device.type == "cuda"
     assert 300 * vocabulary / 4 > LOGITS_AT_ONCE
     assert not [shape for shape in saved if vocabulary in shape]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_a_frozen_output_layers_gradient_is_autograds(tiny, dtype, tolerance):
+    policy = make_policy(tiny(), {"rollout.temperature": 0.6, "rollout.min_new_tokens": 3, "model.dtype": dtype})
+    steps = [*sample(policy, PROMPT), Step(policy.encoder.start(PROMPT), policy.encoder.write("a"))]
+    found = []
+    for entropies in (False, True):  # only autograd knows an entropy's
+        log_probs = policy.score(steps, entropies).log_probs
+        loss = log_probs @ torch.linspace(-1, 2, len(log_probs), device=policy.device)
+        found.append((log_probs, parameters_to_vector(torch.autograd.grad(loss, [*policy.trained.values()]))))
+    torch.testing.assert_close(found[0][0], found[1][0])
+    assert relative_error(found[0][1], found[1][1]) <= tolerance
 
 
 def test_an_apple_gpu_is_used_only_if_it_matches_the_cpu(monkeypatch, capsys):

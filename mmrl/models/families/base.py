@@ -15,6 +15,7 @@ from mmrl.modalities.image import pad_to_ratio
 from mmrl.types import Clip, Context, Media
 
 DEFAULT_MAX_PIXELS = 512 * 512
+_USUAL_DECODERS = ("llama", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 Coordinates = Literal["pixels", "resized"] | int  # of the original image, of the resized one, or from 0 to this
 
 
@@ -84,6 +85,13 @@ class Family:
     def language(self) -> nn.Module:
         module: nn.Module = self.backbone.get_submodule(self.language_path)
         return module
+
+    @property
+    def has_usual_decoder(self) -> bool:
+        """Whether its language model is like Llama's, and turns its keys alike at any length."""
+        text = self.config.get_text_config()
+        rotation = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
+        return text.model_type in _USUAL_DECODERS and rotation not in ("dynamic", "longrope")
 
     def shorten_tower(self, layers: int) -> None:
         """In the configuration too, so that an export loads as it was trained."""

@@ -12,6 +12,7 @@ from transformers.vision_utils import get_vision_window_index
 
 from mmrl.modalities.image import pad_to_ratio
 from mmrl.models.families.base import Family, Prepared, seconds
+from mmrl.models.families.qwen_windows import batch_windows
 from mmrl.types import Clip, Context, Media
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
@@ -129,6 +130,10 @@ def _usual_gap(run: Sequence[Media]) -> float:
 class Qwen25VL(Qwen2VL):
     coordinates = "resized"
     shape_syntax = "qwen_json"
+
+    def __init__(self, model: Any, processor: Any, max_pixels: int | None) -> None:
+        super().__init__(model, processor, max_pixels)
+        batch_windows(self.tower)
 
     def _time_note(self, clip: Clip) -> str:
         return f"From {seconds(clip.times[0])} s on: " if round(clip.times[0], 2) else ""

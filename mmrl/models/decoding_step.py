@@ -1,0 +1,114 @@
+"""One token a row through the language model: its own forward pass, or the same arithmetic in half the operations.
+
+A step of decoding multiplies so little that each operation's fixed cost counts, on a CPU and on a GPU alike.
+Both round at the same places: otherwise, in bfloat16, the sampler strays half as far again from the trainer.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmrl.models.families import Family
+from mmrl.models.lean_layers import empty_product
+from mmrl.models.shared_attention import AttentionLayout
+
+
+class DecodingStep(Protocol):
+    def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
+        """The last hidden states [rows, hidden] after tokens [rows] at positions [..., rows, 1]."""
+
+
+class OwnStep:
+    def __init__(self, family: Family) -> None:
+        self._language, self._embed = family.language, family.model.get_input_embeddings()
+
+    def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
+        inputs = {"inputs_embeds": self._embed(tokens[:, None]), "position_ids": positions}
+        hidden: Tensor = self._language(**inputs, use_cache=False, layout=layout).last_hidden_state
+        return hidden[:, 0]
+
+
+class FusedStep:
+    """For a decoder like Llama's. It copies the trained weights, so it serves one batch of responses."""
+
+    def __init__(self, family: Family, dtype: torch.dtype) -> None:
+        self._language: Any = family.language
+        self._embed, epsilon = family.model.get_input_embeddings(), family.config.get_text_config().rms_norm_eps
+        self._layers = [_Layer(layer, dtype, epsilon) for layer in self._language.layers]
+
+    def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
+        with torch.autocast(tokens.device.type, enabled=False):
+            hidden: Tensor = self._embed(tokens)
+            # Text has one position on all of Qwen's axes, so any axis will do.
+            angles = self._language.rotary_emb(hidden[:, None], positions)
+            cos, sin = (own.reshape(-1, len(tokens), 1, 1, own.shape[-1])[0] for own in angles)
+            first, second = sin.chunk(2, dim=-1)
+            turn = cos, torch.cat([-first, second], dim=-1)
+            for number, layer in enumerate(self._layers):
+                layer.add_attention(hidden, turn, layout, number)
+                layer.add_mlp(hidden)
+            return self._language.norm(hidden)  # type: ignore[no-any-return]
+
+
+class _Layer:
+    def __init__(self, layer: Any, dtype: torch.dtype, epsilon: float) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._dtype, self._epsilon, self._activation = dtype, epsilon, mlp.act_fn
+        self._before_attention, self._before_mlp = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+        self._qkv = _Projections([attention.q_proj, attention.k_proj, attention.v_proj], dtype)
+        self._gate_and_up = _Projections([mlp.gate_proj, mlp.up_proj], dtype)
+        self._out, self._down = _Projections([attention.o_proj], dtype), _Projections([mlp.down_proj], dtype)
+        self._scale, self._head_size = attention.scaling, attention.head_dim
+        self._heads = [size // self._head_size for size in self._qkv.sizes[:2]]  # of queries, and of keys
+        self._head_weights = None
+        if hasattr(attention, "q_norm"):
+            norms = zip((attention.q_norm, attention.k_norm), self._heads, strict=True)
+            self._head_weights = torch.cat([norm.weight.expand(heads, 1, -1) for norm, heads in norms])
+
+    def add_attention(self, hidden: Tensor, turn: tuple[Tensor, Tensor], layout: AttentionLayout, number: int) -> None:
+        rows, size = hidden.shape[0], self._head_size
+        heads = self._qkv(self._normed(hidden, self._before_attention)).contiguous().view(rows, -1, 1, size)
+        turning, value = heads.tensor_split([sum(self._heads)], dim=1)
+        if self._head_weights is not None:
+            turning = functional.rms_norm(turning, (size,), eps=self._epsilon) * self._head_weights
+        turned = (turning * turn[0] + turning.roll(size // 2, -1) * turn[1]).to(self._dtype)
+        query, key = turned.split_with_sizes(self._heads, dim=1)
+        hidden += self._out(layout.attend(number, query, key, value, self._scale).reshape(rows, -1))
+
+    def add_mlp(self, hidden: Tensor) -> None:
+        gate, up = self._gate_and_up(self._normed(hidden, self._before_mlp)).chunk(2, dim=1)
+        hidden += self._down(self._activation(gate).mul_(up))
+
+    def _normed(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(hidden, weight.shape, eps=self._epsilon).mul_(weight).to(self._dtype)
+
+
+class _Projections:
+    """Linear layers of one input, side by side. Their LoRA layers become one, and stay apart from the large weights."""
+
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
+        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self.sizes = [base.out_features for base in bases]
+        self._weights = [base.weight.to(dtype).t() for base in bases]
+        self._biases = [None if base.bias is None else base.bias.to(dtype) for base in bases]
+        adapted = [layer for layer in layers if hasattr(layer, "lora_A")]  # all of them or none
+        self._update: tuple[Tensor, Tensor] | None = None
+        if adapted:
+            down = torch.cat([layer.lora_A["default"].weight for layer in adapted])
+            up = torch.block_diag(*(layer.lora_B["default"].weight for layer in adapted))  # type: ignore[no-untyped-call]
+            self._update, self._scale = (down.to(dtype).t(), up.to(dtype).t()), adapted[0].scaling["default"]
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        output = empty_product(rows, sum(self.sizes))
+        for part, weight, bias in zip(output.split_with_sizes(self.sizes, 1), self._weights, self._biases, strict=True):
+            if bias is None:
+                torch.mm(rows, weight, out=part)
+            else:
+                torch.addmm(bias, rows, weight, out=part)
+        if self._update:
+            down, up = self._update
+            output.addmm_(torch.mm(rows, down, out=empty_product(rows, down.shape[1])), up, alpha=self._scale)
+        return output

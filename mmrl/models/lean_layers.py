@@ -1,0 +1,78 @@
+"""Forward passes that compute what PEFT's and transformers' own do, in less time or memory.
+
+A layer's class is swapped in place. Its weights keep their names, so the libraries still save and merge them.
+"""
+
+from functools import cache
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_FEW_ROWS = range(5, 49)
+
+
+def empty_product(rows: Tensor, width: int) -> Tensor:
+    """Room for `rows` times a matrix. A CPU multiplies a few rows over twice as fast into a result held by columns."""
+    count = rows.shape[0]
+    by_columns = count in _FEW_ROWS and rows.is_cpu and rows.dtype == torch.float32
+    return rows.new_empty_strided((count, width), (1, count) if by_columns else (width, 1))
+
+
+class _OutputLayer(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled(states.device.type))
+        if is_plain and states.dim() == 2 and self.bias is None:
+            return torch.mm(states, self.weight.t(), out=empty_product(states, self.out_features)).contiguous()
+        return super().forward(states)
+
+
+class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
+    def forward(self: Any, states: Tensor) -> Tensor:
+        """Adds the update in place. PEFT's own makes three more tensors of the output's size, which fragment memory."""
+        rows = states.flatten(0, -2)
+        output: Tensor = self.base_layer(rows)
+        down, up = self.lora_A["default"](rows), self.lora_B["default"].weight
+        output.addmm_(down, up.T.to(down.dtype), alpha=self.scaling["default"])
+        return output.view(*states.shape[:-1], -1)
+
+    def base_last(self: Any, states: Tensor) -> Tensor:
+        """Recomputing stops at the last tensor that was saved, so here it stops before the large product."""
+        update = self.lora_B["default"](self.lora_A["default"](states))
+        return torch.add(self.base_layer(states), update, alpha=self.scaling["default"])
+
+
+class _GatedMlp(nn.Module):
+    def forward(self: Any, states: Tensor) -> Tensor:
+        """Saves two of its four wide tensors for the backward pass. The others take no matrix product to make again."""
+        gate, up = self.gate_proj(states), self.up_proj(states)
+        if not gate.requires_grad:
+            return self._project(gate, up)  # type: ignore[no-any-return]
+        return checkpoint(self._project, gate, up, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+
+    def _project(self: Any, gate: Tensor, up: Tensor) -> Tensor:
+        down = self.down_proj
+        project = down.base_last if gate.requires_grad and isinstance(down, _LoraLinear) else down
+        return project(self.act_fn(gate) * up)  # type: ignore[no-any-return]
+
+
+@cache
+def _as_gated(original: type[nn.Module]) -> type[nn.Module]:
+    return type(original.__name__, (_GatedMlp, original), {})
+
+
+def lean_linear_layers(model: Any) -> None:
+    for module in model.modules():
+        if type(module) is peft.tuners.lora.Linear:
+            module.__class__ = _LoraLinear
+    if type(output_layer := model.get_output_embeddings()) is nn.Linear:
+        output_layer.__class__ = _OutputLayer
+
+
+def lean_mlps(language: nn.Module) -> None:
+    """For a decoder like Llama's."""
+    for layer in language.get_submodule("layers").children():
+        mlp = layer.get_submodule("mlp")
+        mlp.__class__ = _as_gated(type(mlp))
