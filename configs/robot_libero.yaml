@@ -12,7 +12,7 @@ env:
   name: libero
   options: {suite: libero_goal, tasks: [8], size: 128, cameras: [agentview], shadows: false}
   workers: 2
-  start_deadline: 300
+  start_timeout: 300
 robot:
   head: gaussian
   chunk: 8

@@ -13,7 +13,7 @@ env:
   name: libero
   options: {suite: libero_spatial}
   workers: 16
-  start_deadline: 300
+  start_timeout: 300
   max_growth_mb: 8192 # a worker keeps a few tasks' scenes
 robot:
   head: flow_sde

@@ -10,7 +10,7 @@ env:
   name: maniskill
   options: {task: PushCube-v1, size: 128}
   workers: 2
-  start_deadline: 300
+  start_timeout: 300
 robot:
   head: gaussian
   chunk: 4

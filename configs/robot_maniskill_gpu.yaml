@@ -11,7 +11,7 @@ env:
   name: maniskill
   options: {task: PickCube-v1, size: 256}
   batch: 128
-  start_deadline: 600
+  start_timeout: 600
 robot:
   head: gaussian
   chunk: 4

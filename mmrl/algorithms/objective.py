@@ -116,7 +116,9 @@ def _terms(config: Config) -> Iterator[LossTerm]:
             "sft_loss", losses.nll, mean, algorithm.sft_weight, ("demonstration", "chosen"), over_tasks=gated
         )
     for name, loss, weight in (("dpo_loss", losses.dpo, algorithm.dpo), ("bco_loss", losses.bco, algorithm.bco)):
-        yield LossTerm(name, partial(loss, beta=algorithm.beta), mean, weight, ("chosen", "rejected"), ("reference",))
+        yield LossTerm(
+            name, partial(loss, beta=algorithm.preference_beta), mean, weight, ("chosen", "rejected"), ("reference",)
+        )
 
 
 def _rl_terms(config: Config) -> Iterator[LossTerm]:
@@ -152,7 +154,7 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
     yield LossTerm("entropy_loss", losses.negative_entropy, aggregation, algorithm.entropy, needs=("entropies",))
     if algorithm.advantage == "gae":
         loss = partial(losses.value_error, clip=algorithm.value_clip)
-        yield LossTerm("value_loss", loss, aggregations.response_mean, algorithm.value_weight, needs=("values",))
+        yield LossTerm("value_loss", loss, aggregations.response_mean, 0.5, needs=("values",))
 
 
 def _users_loss(name: str) -> losses.TokenLoss:

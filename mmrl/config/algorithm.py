@@ -60,10 +60,10 @@ _READERS = {
     "dual_clip": ("loss", "clipped", "bapo"),
     "ratio_cap": ("loss", "cispo"),
     "gamma": ("advantage", "gae", "gigpo", "ui_s1"),
-    **dict.fromkeys(("gae_lambda", "value_weight", "value_clip", "critic_warmup", "bootstrap"), ("advantage", "gae")),
+    **dict.fromkeys(("gae_lambda", "value_clip", "critic_warmup", "bootstrap"), ("advantage", "gae")),
     "rounds": ("sampling", "dynamic", "ada"),
     "sft_steps": ("sft", "decay", "sasr"),
-    **dict.fromkeys(("dpo", "bco", "beta"), ("sampling", *_PAIRS)),
+    **dict.fromkeys(("dpo", "bco", "preference_beta"), ("sampling", *_PAIRS)),
 }
 
 
@@ -136,8 +136,6 @@ class AlgorithmConfig(Section):
     """GAE's trade of bias for variance."""
     bootstrap: bool = True
     """An episode that a time limit cut off is credited with the value of its last state, and else with nothing."""
-    value_weight: Rate = 0.5
-    """The weight of the value head's loss."""
     value_clip: Rate = 0.2
     """How far a value may move in one step before its loss is clipped."""
     critic_warmup: Count = 0
@@ -151,8 +149,8 @@ class AlgorithmConfig(Section):
     """The weight of the DPO loss."""
     bco: Amount = 0.0
     """The weight of the BCO loss."""
-    beta: Rate = 0.1
-    """The scale of log-ratios in both."""
+    preference_beta: Rate = 0.1
+    """The scale of log-ratios in both. What TRL's GRPO calls `beta` is `kl`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -13,10 +13,10 @@ from pydantic import (
 )
 
 from mmrl.config.algorithm import AlgorithmConfig
-from mmrl.config.engine import VllmConfig
-from mmrl.config.looking import ToolsConfig, VideoConfig
 from mmrl.config.robot import RobotConfig
 from mmrl.config.section import Amount, Count, Number, Positive, Rate, Section
+from mmrl.config.video_and_tools import ToolsConfig, VideoConfig
+from mmrl.config.vllm import VllmConfig
 
 _UNLIMITED = 10_000
 Tuning = Literal["frozen", "lora", "full"]
@@ -150,7 +150,7 @@ class EnvConfig(Section):
     """List them in the prompt. A model that learns them from demonstrations can do without."""
     marks: bool = False
     """Number the controls on each screenshot, so that an action can name one in place of a point."""
-    patches: Count | None = 2
+    max_corrections: Count | None = 2
     """On a recorded episode, the wrong actions that are put right before the next one ends it. `null` has no limit."""
 
     workers: Annotated[Count, Field(le=1024)] | None = None
@@ -165,9 +165,9 @@ class EnvConfig(Section):
     """Ray's options for each worker's actor, such as `resources`, `num_gpus` and `runtime_env`."""
     deterministic: bool = False
     """Wait for every worker before each round of actions, so that a run can be repeated bit for bit."""
-    deadline: Rate = 60.0
+    timeout: Rate = 60.0
     """Seconds that a reset or a step may take before its worker is replaced."""
-    start_deadline: Rate = 120.0
+    start_timeout: Rate = 120.0
     """Seconds that a worker may take to start."""
     max_growth_mb: Positive = 1024
     """A worker whose memory has grown by this much since its first episode is replaced before its next."""
@@ -281,7 +281,7 @@ class EvalConfig(Section):
     """Also sample this many responses a task, and report pass@k up to it."""
     votes: Positive = 1
     """Sample so many answers about a video, and double its frames until they agree (Video-RTS). 1 is greedy."""
-    videos: Count = 8
+    save_videos: Count = 8
     """How many episodes in a live environment are saved as videos of what the policy saw."""
 
 

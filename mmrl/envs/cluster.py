@@ -54,14 +54,14 @@ class Cluster:
             self._kind = _actor_kind(config.ray_options)
             if not ray.is_initialized():  # a script's own connection is used, and left open
                 undo.enter_context(_without_notices())
-                _connect(str(config.ray), config.start_deadline)
+                _connect(str(config.ray), config.start_timeout)
                 undo.callback(ray.shutdown)
             undo.callback(self._dismiss)
             self._fill()
             self._undo = undo.pop_all()
 
     def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker:
-        return _Seated(self, name, options, self._config.start_deadline)
+        return _Seated(self, name, options, self._config.start_timeout)
 
     def close(self) -> None:
         self._undo.close()
@@ -84,7 +84,7 @@ class Cluster:
 
     def wait_for_actor(self, give_up: Callable[[], bool]) -> Any:
         """Briefly while other workers can play, and else for as long as a worker may take to start."""
-        until = time.monotonic() + self._config.start_deadline
+        until = time.monotonic() + self._config.start_timeout
         while (actor := self.take()) is None:
             if give_up() or (self._taken and time.monotonic() > self._last_loss + _PATIENCE):
                 return None
@@ -102,7 +102,7 @@ class Cluster:
 
     def _ask(self) -> None:
         actor = self._kind.remote()
-        self._asked[actor.open.remote(self._env, self._config.start_deadline).future()] = actor
+        self._asked[actor.open.remote(self._env, self._config.start_timeout).future()] = actor
 
     def _fill(self) -> None:
         """Other jobs may hold resources, so once one actor is ready, each further one is given little time."""
@@ -116,7 +116,7 @@ class Cluster:
                 self._ask()
         except (TypeError, ValueError) as error:
             raise InputError(f"env.ray_options: {error}") from None
-        pending, patience = set(self._asked), self._config.start_deadline
+        pending, patience = set(self._asked), self._config.start_timeout
         while wanted - len(pending) < room:
             done, pending = wait(pending, patience, FIRST_COMPLETED)
             for complaint in filter(None, map(self._complaint, done)):
@@ -141,7 +141,7 @@ class Cluster:
         )
 
     def _no_room(self) -> str:
-        return f"The Ray cluster found room for no worker within env.start_deadline, {self._config.start_deadline:g} s."
+        return f"The Ray cluster found room for no worker within env.start_timeout, {self._config.start_timeout:g} s."
 
     def _dismiss(self) -> None:
         opened = [*self._taken, *(actor for opened, actor in self._asked.items() if opened.done())]

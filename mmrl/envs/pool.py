@@ -107,7 +107,7 @@ class _Remote:
         try:
             if method == "reset":
                 self._recycle_if_grown()
-            return self.worker.call(method, *arguments, deadline=self._config.deadline)
+            return self.worker.call(method, *arguments, deadline=self._config.timeout)
         except WorkerLost as error:
             # Only the first time, or an environment that brings its node down would be tried for ever.
             raise (Displaced if isinstance(error, PlaceLost) and not self.faults else EnvFault)(str(error)) from None
@@ -129,7 +129,7 @@ class _Remote:
     def _retire(self) -> None:
         if self.worker.calls:
             with suppress(WorkerLost, WorkerError):
-                self.worker.call("close", deadline=min(self._config.deadline, _CLOSING_SECONDS))
+                self.worker.call("close", deadline=min(self._config.timeout, _CLOSING_SECONDS))
         self.worker.close()
 
 
@@ -186,7 +186,7 @@ def _without_secrets(address: str) -> str:
 def _open_site(config: EnvConfig) -> Site:
     assert config.name is not None
     if not config.ray:
-        return Machine(config.name, config.start_deadline)
+        return Machine(config.name, config.start_timeout)
     from mmrl.envs.cluster import Cluster
 
     return Cluster(config)

@@ -56,6 +56,7 @@ class QuestionPool(Pool):
     def close(self) -> None:
         self.reclaim()
         self._toolbox.close()
+        self._threads.shutdown()
 
     def _submit(self, host: Host, *arguments: Any) -> Future[Any]:
         self._calls.append(self._threads.submit(host, *arguments))

@@ -13,8 +13,8 @@ MATCHED, RIGHT_KIND, READABLE = 1.0, 0.55, 0.19  # 0.1 for the form, and 0.9 tim
 
 
 class Recorded(Env):
-    def __init__(self, patches: int | None = 2) -> None:
-        self._patches = math.inf if patches is None else patches
+    def __init__(self, max_corrections: int | None = 2) -> None:
+        self._max_corrections = math.inf if max_corrections is None else max_corrections
 
     def reset(self, task: Task) -> Observation:
         self._left, self._misses = list(task.recording), 0
@@ -36,7 +36,7 @@ class Recorded(Env):
         recorded = self._left.pop(0).command
         correction = None if reward == MATCHED else recorded
         self._misses += correction is not None
-        if self._left and self._misses <= self._patches:
+        if self._left and self._misses <= self._max_corrections:
             return Corrected(self._left[0].observation, reward, correction=correction)
         return Corrected(None, reward, Ending.FAILURE if self._misses else Ending.SUCCESS, correction)
 

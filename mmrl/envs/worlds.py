@@ -19,7 +19,7 @@ class Worlds:
         self.config = config
         self.pools: dict[str, Pool] = {  # by `Task.env`. A task's own images stay where they are
             "question": QuestionPool(config.processes),
-            "recorded": LocalPool(lambda: Host(Recorded(config.patches), to_observation=lambda seen: seen)),
+            "recorded": LocalPool(lambda: Host(Recorded(config.max_corrections), to_observation=lambda seen: seen)),
         }
         if (name := config.name) and config.workers == 0:
             self.pools["live"] = LocalPool(lambda: host_env(name, options_of(config, 0)), most=1)

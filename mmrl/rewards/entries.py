@@ -8,8 +8,8 @@ from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.functions import Failure, Outcome, RewardFunction, Score
-from mmrl.rewards.looking import SelfVerification
 from mmrl.rewards.shaping import WITHOUT_ANSWER
+from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS, Verifier, infer_verifier
 from mmrl.types import Episode, Task
 from mmrl.user_code import code_digest, import_function

@@ -10,8 +10,8 @@ from mmrl.errors import InputError, RunError
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
 from mmrl.rewards.functions import Failure, Outcome
-from mmrl.rewards.looking import Ask, SelfVerification, evidence_of
 from mmrl.rewards.shaping import RETURN
+from mmrl.rewards.tool_use import Ask, SelfVerification, evidence_of
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
 

@@ -8,8 +8,8 @@ from mmrl.config.schema import Config
 from mmrl.data.labels import demonstrated_turns
 from mmrl.data.values import as_text, structured
 from mmrl.modalities.coordinates import write_shapes
-from mmrl.rewards.looking import evidence_of
 from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.tool_use import evidence_of
 from mmrl.rollout.player import Player
 from mmrl.types import Command, Context, Ending, Episode, Script, Step, Task
 

@@ -42,7 +42,7 @@ def diagnose(
     if len(lost := [episode for episode in live if episode.ending is Ending.LOST]) > len(live) / 4:
         warnings["lost"] = (
             f"{len(lost)} episodes of step {latest['step']} were lost. If that depends on what the policy does, "
-            f"its rewards are biased: mend the environment, or raise env.deadline. The first: {lost[0].fault}"
+            f"its rewards are biased: mend the environment, or raise env.timeout. The first: {lost[0].fault}"
         )
     if len(recent) < min(WINDOW, total_steps):
         return warnings

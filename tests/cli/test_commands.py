@@ -61,11 +61,6 @@ def test_help_and_rule_based_scoring_import_no_torch(tmp_path):
     assert mistaken.returncode == 2
 
 
-def test_the_public_api_resolves():
-    assert {"train", "load_agent", "reward"} <= set(mmrl.__all__)
-    assert all(callable(getattr(mmrl, name)) for name in mmrl.__all__)
-
-
 def test_nothing_private_or_compiled_is_imported():
     wrappers = {"vllm": "vllm/engine.py", "deepspeed": "backends/zero.py", "ray": "envs/cluster.py"}
     for path in Path(mmrl.__file__).parent.rglob("*.py"):

@@ -22,7 +22,7 @@ from tests.support.trajectories import make_demos, write_lerobot
 SHORT = {"rollout.prompts_per_step": 1, "rollout.group_size": 2, "train.minibatches": 1, "eval.limit": 0}
 SHORT |= {"rollout.min_new_tokens": 0, "rollout.max_new_tokens": 4, "model.device": DEVICE}
 IN_BROWSER = {"env.workers": 1, "env.max_steps": 1}
-SIMULATED = {"env.workers": 1, "env.max_steps": 2, "env.options.size": 32, "env.deadline": 300}
+SIMULATED = {"env.workers": 1, "env.max_steps": 2, "env.options.size": 32, "env.timeout": 300}
 CLONED = {"robot.expert_episodes": 1, "algorithm.horizons": [2]}
 # All else that one needs here.
 NEEDS = {

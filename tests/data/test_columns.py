@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mmrl.config.looking import ToolsConfig
 from mmrl.config.schema import SourceConfig
+from mmrl.config.video_and_tools import ToolsConfig
 from mmrl.data.augment import augmented
 from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import load_source

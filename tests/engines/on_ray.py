@@ -104,7 +104,7 @@ def test_what_the_nodes_lack_is_named(nodes, unshared, tmp_path):
 
 def test_a_worker_is_replaced_as_a_local_one_is(nodes, tmp_path, capsys):
     log, handler = tmp_path / "log.txt", signal.getsignal(signal.SIGTERM)
-    config = on_ray(ray="auto", instances=["app"], options={"log": str(log)}, deadline=1.5, max_growth_mb=15)
+    config = on_ray(ray="auto", instances=["app"], options={"log": str(log)}, timeout=1.5, max_growth_mb=15)
     with closing(WorkerPool(config)) as pool:
         assert signal.getsignal(signal.SIGTERM) == handler
         lease = pool.lease()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmrl
-from mmrl.config.looking import ToolsConfig
+from mmrl.config.video_and_tools import ToolsConfig
 from mmrl.envs.tools.calculator import calculator
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, InvalidAction, RunError
@@ -71,7 +71,7 @@ def test_the_policy_recovers_from_whatever_goes_wrong_in_a_call(tiny, caplog):
         "misbehave('crash')": "exited with status 7",
         "echo('ab', 2)": "abab",
     }
-    limits = {"tools.max_calls": 8, "tools.deadline": 2}
+    limits = {"tools.max_calls": 8, "tools.timeout": 2}
     _, (episode,) = played(tiny(), [own("echo"), own("misbehave")], [], [*calls, "done"], **limits)
     for result, expected in zip(results(episode), calls.values(), strict=True):
         assert expected in result.text

@@ -2,8 +2,8 @@ import pytest
 
 from mmrl.errors import InputError
 from mmrl.models.encoder import Encoder
-from mmrl.rewards.looking import evidence
 from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.tool_use import evidence
 from mmrl.types import Action, Command, Context, Episode, Image, Observation, Step, Task, Text, Tool, Video
 from tests.support.playing import scripted
 from tests.support.policies import configure

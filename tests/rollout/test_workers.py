@@ -39,7 +39,7 @@ def test_a_faulty_worker_is_named_and_replaced_and_nothing_is_scored_as_a_failur
     tiny, tmp_path, capsys, fault, said, place
 ):
     tasks = [live(do=f"{fault} in {place}", once=str(tmp_path / "once"), ending="success"), live("b", ending="success")]
-    with playing(tiny(), SCRIPTED, workers=2, deadline=1.5) as player:
+    with playing(tiny(), SCRIPTED, workers=2, timeout=1.5) as player:
         endings = Counter(episode.ending for group in play(player, tasks, size=3) for episode in group)
     assert endings == ({Ending.SUCCESS: 6} if place == "reset" else {Ending.SUCCESS: 5, Ending.LOST: 1})
     assert f"The worker env-1 {said}" in capsys.readouterr().err
@@ -217,7 +217,7 @@ def test_an_interrupt_waits_for_no_hung_worker_and_leaves_no_process(tiny):
         return "go"
 
     before = set(psutil.Process().children(recursive=True))
-    with pytest.raises(KeyboardInterrupt), playing(tiny(), SCRIPTED, workers=2, deadline=600) as player:
+    with pytest.raises(KeyboardInterrupt), playing(tiny(), SCRIPTED, workers=2, timeout=600) as player:
         play(player, [live(do="hang in reset"), live("b")], say=interrupt)
     assert set(psutil.Process().children(recursive=True)) <= before
 

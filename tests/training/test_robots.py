@@ -27,7 +27,7 @@ from tests.support.shared import shared_data
 from tests.support.tiny_pi import build_pi, tiny_statistics
 from tests.support.trajectories import Demo, write_lerobot
 
-UNSEEN = {"data.eval": [{"seed": seed} for seed in range(1000, 1040)], "eval.limit": 40, "eval.videos": 0}
+UNSEEN = {"data.eval": [{"seed": seed} for seed in range(1000, 1040)], "eval.limit": 40, "eval.save_videos": 0}
 FEW = {"data.eval": [{"seed": 1000}, {"seed": 1001}], "eval.limit": 2}
 VLA = {"robot.reads": ["language"], "model.language": "lora", "model.tower_layers": None}
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import cloudpickle
 import pydantic
 
-from mmrl.config.looking import ToolsConfig
 from mmrl.config.recipes import FROM_PYTHON
+from mmrl.config.video_and_tools import ToolsConfig
 from mmrl.errors import InputError, suggest
 from mmrl.types import Tool
 from mmrl.user_code import code_digest, import_function
@@ -54,10 +54,10 @@ def load_tools(config: ToolsConfig, functions: Sequence[Callable[..., Any]] = ()
             if not remaining:
                 raise InputError(f"tools: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again.")
             function = remaining.pop(0)
-            tools[describe(function, _pickled(function), config.deadline)] = code_digest(function)
+            tools[describe(function, _pickled(function), config.timeout)] = code_digest(function)
         elif ":" in (code := BUILT_IN.get(name, name)):
             function, digest = import_function(code, "tools")
-            tools[describe(function, code, config.deadline)] = "" if name in BUILT_IN else digest
+            tools[describe(function, code, config.timeout)] = "" if name in BUILT_IN else digest
         else:
             raise InputError(
                 f"tools: there is no {name}. {suggest(name, BUILT_IN)} Write your own as file.py:function."

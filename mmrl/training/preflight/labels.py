@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from mmrl.errors import InputError
 from mmrl.modalities.video import video_span
-from mmrl.rewards.looking import evidence_of
 from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.tool_use import evidence_of
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.types import Span, Task

@@ -92,7 +92,7 @@ class Dump(Source):
         chances = curricula.dump_probabilities([fmean(values or [0]) for values in recent], seen)
         chosen = self.supplies.rng().choice(len(names), self.rollout.prompts_per_step, p=chances)
         return self.supplies.play(
-            [task for index in chosen for task in self.supplies.draw(1, f"source {names[index]}")]
+            [task for index in chosen for task in self.supplies.draw_from(f"source {names[index]}", 1)]
         )
 
     def observe(self, batch: Batch, stats: UpdateStats) -> None:

@@ -51,8 +51,11 @@ class Supplies:
         algorithm = self.config.algorithm
         return horizon(self.stage_step, algorithm.horizons or [self.config.max_steps], algorithm.horizon_steps)
 
-    def draw(self, count: int | None = None, order: str = "tasks") -> list[Task]:
+    def draw(self, count: int | None = None) -> list[Task]:
         """The next tasks, by default a step's worth."""
+        return self.draw_from("tasks", count)
+
+    def draw_from(self, order: str, count: int | None = None) -> list[Task]:
         return self.augment(self.orders[order].draw(self.config.rollout.prompts_per_step if count is None else count))
 
     def augment(self, tasks: Sequence[Task]) -> list[Task]:

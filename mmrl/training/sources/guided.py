@@ -30,7 +30,7 @@ class Scheduled(Wrapper):
             return groups
         if self._all_shown:  # then the step's own prompts serve, at no cost
             return [supplies.demonstrate(group, weight) for group in groups]
-        return groups + [supplies.demonstrate(Group(task), weight) for task in supplies.draw(order="shown")]
+        return groups + [supplies.demonstrate(Group(task), weight) for task in supplies.draw_from("shown")]
 
 
 class Gated(Wrapper):

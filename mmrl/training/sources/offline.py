@@ -8,7 +8,7 @@ from mmrl.types import Episode, Group, Step, Task
 
 class Demonstrations(Source):
     def next_groups(self) -> list[Group]:
-        return [self.supplies.demonstrate(Group(task)) for task in self.supplies.draw(order="shown")]
+        return [self.supplies.demonstrate(Group(task)) for task in self.supplies.draw_from("shown")]
 
 
 class _FromStart(Source):

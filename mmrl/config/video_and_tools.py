@@ -22,7 +22,7 @@ class VideoConfig(Section):
     """Show the frames out of order. A score that does not fall in evaluation owes nothing to their order."""
     cache_mb: Count = 512
     """Memory for decoded frames."""
-    deadline: Rate = 60.0
+    timeout: Rate = 60.0
     """Seconds that a decoder may take over one video before it is stopped."""
 
 
@@ -31,7 +31,7 @@ class ToolsConfig(Section):
     """`zoom`, `frames`, `calculator`, `file.py:function` or `module:function`. `tools: [...]` is short for it."""
     max_calls: Positive = 3
     """An episode that calls once more, in place of answering, is cut off."""
-    deadline: Rate = 10.0
+    timeout: Rate = 10.0
     """Seconds that a call may take. Then its process is killed, and the policy is told."""
     describe: bool = True
     """List them in the prompt. A model that learns them from demonstrations can do without."""
