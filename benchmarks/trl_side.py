@@ -35,7 +35,7 @@ def processor_settings(model: Any, size: int) -> dict[str, Any]:
     if model.config.model_type == "qwen2_5_vl":
         return {"size": {"shortest_edge": 56**2, "longest_edge": size**2}}
     # Without `size`, SmolVLM's processor enlarges each image to 2048 px before it shrinks it to one tile.
-    return {"do_image_splitting": False, "size": {"longest_edge": size}}
+    return {"do_image_splitting": size > work.TILE, "size": {"longest_edge": size}}
 
 
 def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:

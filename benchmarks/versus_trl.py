@@ -33,6 +33,7 @@ MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROMPT = "Describe this image in detail."
 LORA_RANK = 16
 LORA_ALPHA = 32
+TILE = 512  # SmolVLM cuts a larger image into tiles of this side, and adds one of the whole
 OUT_OF_MEMORY = 3  # an exit status
 
 
@@ -52,7 +53,7 @@ class Measurement(NamedTuple):
 
     @property
     def timed_steps(self) -> list[dict[str, float]]:
-        """All but the warm-up. A trial of a micro-batch size has only the one step."""
+        """All but the warm-up, unless there is only the one step."""
         return self.steps[1:] or self.steps
 
     @property
@@ -120,7 +121,7 @@ def run_mmrl(options: argparse.Namespace, rows: Path, steps: int, shared: bool =
         "model.dtype": options.dtype,
         "model.device": options.device,
         "data.train": str(rows),
-        "data.max_pixels": options.image_size**2,
+        "data.max_pixels": options.image_size**2 + TILE**2 * (options.image_size > TILE),
         "rollout.prompts_per_step": options.prompts,
         "rollout.group_size": options.group_size,
         "rollout.min_new_tokens": options.response_tokens,
@@ -230,7 +231,8 @@ def render(result: dict[str, Any]) -> str:
             f"| {name:30} | {seconds:14.2f} | {seconds / mmrl['seconds']:8.2f}x "
             f"| {peak / 1e9:8.2f} GB | {peak / mmrl['peak_bytes']:8.2f}x |"
         )
-    lines += ["", f"Seconds are the median after one warm-up step; steps timed: {len(mmrl['steps']) - 1}."]
+    timed = len(mmrl["steps"]) - 1
+    lines += ["", f"Seconds are the median of {timed} after one warm-up step." if timed else "There was no warm-up."]
     if any(len(trial["steps"]) == 1 for trial in result["trl_trials"]):
         lines.append("A trial is a single step with no warm-up.")
     lines += [f"TRL ran out of memory with micro-batches of {size}." for size in result["trl_killed_micro_batches"]]
@@ -245,7 +247,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL, help="a SmolVLM or Qwen2.5-VL checkpoint")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
-    parser.add_argument("--steps", type=int, default=3, help="steps timed, after one to warm up")
+    parser.add_argument("--steps", type=int, default=3, help="steps timed after one to warm up; 0 times that one")
     parser.add_argument("--prompts", type=int, default=2)
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--response-tokens", type=int, default=32)
@@ -259,8 +261,8 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     options = parser.parse_intermixed_args()
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if options.steps < 0:
+        parser.error("--steps cannot be negative")
     rollouts = options.prompts * options.group_size
     options.micro_batches = options.micro_batches or [size for size in range(1, rollouts + 1) if rollouts % size == 0]
     if any(size < 1 or rollouts % size for size in options.micro_batches):
