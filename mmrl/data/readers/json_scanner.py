@@ -2,7 +2,9 @@
 
 import json
 import re
+import weakref
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,8 @@ class Scanner:
         self.conflict: str | None = None  # a key to which the last value gave two meanings
         self._chunks = read_chunks(path)
         self._text, self._at = "", 0
-        self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
+        # A bound method would make a cycle, which keeps a half-read file open until the next garbage collection.
+        self._decoder = json.JSONDecoder(object_pairs_hook=partial(Scanner._object, weakref.proxy(self)))
 
     def peek(self) -> str:
         """The next character that is not in white space, a comment or a Markdown fence. Empty at the end."""
