@@ -25,10 +25,10 @@ from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.round import Play
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.rollout.transcript import Transcript
-from mmrl.runs import files
 from mmrl.runs.checkpoints import open_policy
-from mmrl.runs.export import MANIFEST, export_config
+from mmrl.runs.export import export_config
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
 from mmrl.runs.prompting import Prompting
 from mmrl.types import Action, Episode, Task, Tool
 
@@ -117,10 +117,10 @@ def load_agent(
     Opening one runs no code of its own, so pass those of its `tools` that are not built in.
     """
     path = Path(path).expanduser()
-    if (path / MANIFEST).exists():
+    if (path / EXPORT_MANIFEST).exists():
         if checkpoint != "last":
             raise InputError(f"{path} is an export, which holds one model. For another checkpoint, name the run.")
-        manifest = files.read_versioned(path / MANIFEST)
+        manifest = read_manifest(path / EXPORT_MANIFEST)
         policy = build_policy(config := export_config(path, manifest, device))
         choose_path(policy, True)
     else:

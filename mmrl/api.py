@@ -21,11 +21,13 @@ from mmrl.data.split import fingerprint
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
+from mmrl.modalities.video import closing_decoder
 from mmrl.ranks import ranks
 from mmrl.rewards.probes import label_problems, probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.runs import identity
 from mmrl.runs.folder import PREDICTIONS, RunFolder
+from mmrl.runs.formats import EXPORT_MANIFEST
 from mmrl.runs.reopening import held_out, risks, scoring_config
 from mmrl.runs.trust import trust
 from mmrl.types import Task
@@ -41,6 +43,7 @@ class Run:
 
 
 @ranks.launched()
+@closing_decoder()
 def train(
     recipe: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
@@ -54,6 +57,7 @@ def train(
     a list of dicts or a `datasets.Dataset`. `rewards` replace the recipe's: each is a function, or is written as
     in a recipe. The first is the score that evaluation reports. `tools` are given in the same way.
     """
+    _refuse_later_format(recipe)
     config, given = read_call(recipe, overrides, rewards, tools)
     parts = {name: import_function(name, "algorithm")[1] for name in own_parts(config)}
     scorer = Scorer(config, given.functions)
@@ -73,8 +77,8 @@ def train(
     with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
             config = identity.as_settled(folder, config)
-            changes = identity.changed_settings(folder, config)
-            identity.refuse(folder, changes or identity.changed_content(folder, fingerprints))
+            identity.refuse(folder, identity.changed_settings(folder, config))
+            identity.refuse(folder, identity.changed_content(folder, identity.comparable(folder, config, fingerprints)))
         for risk in risks(config):
             trust(risk)
 
@@ -109,7 +113,7 @@ def check(
 def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None = None) -> dict[str, Any]:
     """Score a run's checkpoint or a recipe's untrained model. `predictions` names the saved file."""
     is_run = RunFolder(Path(target).expanduser()).manifest_file.exists() or checkpoint is not None
-    if (Path(target) / "mmrl.json").is_file():
+    if (Path(target).expanduser() / EXPORT_MANIFEST).is_file():
         raise InputError(f"{target} is an export. Evaluate it in a recipe: mmrl eval RECIPE model.name={target}.")
     if is_run:
         folder = RunFolder.existing(Path(target))
@@ -143,6 +147,13 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
         "step": step,
         "predictions": str(out / PREDICTIONS),
     }
+
+
+def _refuse_later_format(recipe: str | os.PathLike[str]) -> None:
+    """If the recipe is a run's own, before its keys are refused as unknown."""
+    path = Path(recipe).expanduser()
+    if path == (folder := RunFolder(path.parent)).config_file and folder.manifest_file.is_file():
+        folder.manifest()
 
 
 def _folder(config: Config) -> RunFolder:

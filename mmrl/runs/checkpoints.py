@@ -14,6 +14,7 @@ from mmrl.errors import RunError
 from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.runs import files, identity
+from mmrl.runs.checksums import write_checksums
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.state import read_state, write_state
 
@@ -33,9 +34,11 @@ class Checkpoint:
             for name, tensors in ((WEIGHTS, self.weights), (OPTIMIZER, self.optimizer), (REFERENCE, self.reference)):
                 save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, draft / name)
             write_state(draft, self.state)
+            write_checksums(draft)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
+        """The `RunFolder` has found it whole when it chose the step."""
         weights, optimizer, reference = (read_tensors(path, name) for name in (WEIGHTS, OPTIMIZER, REFERENCE))
         return cls(weights, optimizer, reference, read_state(path))
 
@@ -44,9 +47,7 @@ def read_tensors(checkpoint: Path, name: str) -> dict[str, Tensor]:
     try:
         return load_file(checkpoint / name)
     except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"{checkpoint / name} is damaged ({error}). Delete {checkpoint} to use the checkpoint before it."
-        ) from None
+        raise RunError(f"Cannot read {checkpoint / name}: {error}. Run the same command again.") from None
 
 
 def open_policy(folder: RunFolder, config: Config, step: int) -> Policy:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,11 @@ from safetensors import SafetensorError
 
 from mmrl.errors import InputError, RunError
 
-FORMAT_VERSION = 1
-PARTIAL = ".partial"
+_PARTIAL = ".partial"
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -31,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a name to write a file or a folder under. It takes the place of `path` once it is on disk."""
     draft = _partial(path)
-    with writing(path):
+    with _writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             _delete(draft)
@@ -47,13 +47,20 @@ def atomically(path: Path) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """Renames first, so that a half-deleted folder never passes for a whole one."""
     if path.exists():
-        with writing(path):
+        with _writing(path):
             _delete(_partial(path))
             _delete(path.replace(_partial(path)))
 
 
+def set_aside(path: Path) -> Path:
+    """Frees a damaged folder's name, and keeps whatever can still be rescued from it."""
+    names = (path.with_name(f"{path.name}.damaged{f'-{number}' if number > 1 else ''}") for number in count(1))
+    with _writing(path):
+        return path.rename(next(name for name in names if not name.exists()))
+
+
 def remove_partial(folder: Path) -> None:
-    for path in list(folder.rglob(f".*{PARTIAL}")):
+    for path in list(folder.rglob(f".*{_PARTIAL}")):
         _delete(path)
 
 
@@ -71,7 +78,7 @@ def json_lines(rows: Iterable[Any]) -> str:
 
 
 def append_line(path: Path, row: Any) -> None:
-    with writing(path), path.open("a", encoding="utf-8") as file:
+    with _writing(path), path.open("a", encoding="utf-8") as file:
         file.write(json_lines([row]))
         file.flush()
         os.fsync(file.fileno())
@@ -84,18 +91,17 @@ def read_json(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    record = read_json(path)
-    version = record.get("format_version") if isinstance(record, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{path} has no format_version, so mmrl did not write it.")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}; this mmrl reads up to {FORMAT_VERSION}. Upgrade mmrl.")
-    return dict(record)
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """Empty if there is no file. What follows the last line end was torn off by a crash."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Delete the broken line.") from None
 
 
 def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL}")
+    return path.with_name(f".{path.name}{_PARTIAL}")
 
 
 def _delete(path: Path) -> None:

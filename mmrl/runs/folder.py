@@ -13,14 +13,16 @@ import yaml
 from mmrl.config.recipes import load_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
+from mmrl.log import log
 from mmrl.runs import files
-from mmrl.runs.pictures import album_of
+from mmrl.runs.checksums import find_damage
+from mmrl.runs.formats import RUN_MANIFEST, read_manifest, write_manifest
+from mmrl.runs.pictures import album_of, latest_view
 from mmrl.runs.records import describe_group
-from mmrl.runs.videos import picture
 from mmrl.types import Action, Context, Group
 
-PREDICTIONS, PICTURES = "predictions.jsonl", "pictures.json"  # in an evaluation's folder
-PICTURED_STEPS, PICTURED_GROUPS = 12, 3
+RESULT, PREDICTIONS, PICTURES = "result.json", "predictions.jsonl", "pictures.json"  # in an evaluation's folder
+_PICTURED_STEPS, _PICTURED_GROUPS = 12, 3
 _STEP = re.compile(r"step_(\d+)(\.jsonl?)?")
 
 
@@ -28,7 +30,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
-        self.manifest_file = path / "run.json"
+        self.manifest_file = path / RUN_MANIFEST
         self.metrics_file = path / "metrics.jsonl"
         self.warnings_file = path / "warnings.jsonl"
         self.demonstrations_file = path / "demonstrations.safetensors"
@@ -45,7 +47,9 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """One trainer at a time. The system releases the lock when its holder dies, however it dies."""
-        if self.path.exists() and not self.manifest_file.exists() and not self._is_unused():
+        if self.manifest_file.exists():
+            self.manifest()  # a later format may keep its steps elsewhere, and would be taken for a run with none
+        elif self.path.exists() and not self._is_unused():
             raise InputError(f"run.dir: {self.path} holds other files and is not a run. Choose a new folder.")
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
@@ -68,21 +72,21 @@ class RunFolder:
     # Settings
 
     def manifest(self) -> dict[str, Any]:
-        return files.read_versioned(self.manifest_file)
+        return read_manifest(self.manifest_file)
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         return load_config(self.config_file, overrides)
 
     def write_settings(self, config: Config, manifest: Mapping[str, Any]) -> None:
-        files.write_json(self.manifest_file, {"format_version": files.FORMAT_VERSION, **manifest})
+        write_manifest(self.manifest_file, manifest)
         values = config.model_dump(mode="json")
         values["run"]["dir"] = "."  # so that the folder can be moved
         files.write_text(self.config_file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
-    def save_pictures(self, contexts: Mapping[str, Sequence[Context]]) -> None:
+    def save_first_views(self, contexts: Mapping[str, Sequence[Context]]) -> None:
         """The first of each kind, so that one can see which way up the policy is shown its world."""
         for name, own in contexts.items():
-            if own and (image := picture(own[0])):
+            if own and (image := latest_view(own[0])):
                 image.save(self.path / f"{name}.png")
 
     # Steps
@@ -91,10 +95,10 @@ class RunFolder:
         return bool(self.checkpoint_steps() or self.metrics())
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.metrics_file)
+        return files.read_json_lines(self.metrics_file)
 
     def warnings(self) -> list[dict[str, Any]]:
-        return read_lines(self.warnings_file)
+        return files.read_json_lines(self.warnings_file)
 
     def rollout_files(self) -> dict[int, Path]:
         return self._by_step("rollouts")
@@ -116,12 +120,12 @@ class RunFolder:
             return
         kept = self.picture_files()
         first = min(kept, default=step)
-        stride = 1 << ((step - first) // PICTURED_STEPS).bit_length()
+        stride = 1 << ((step - first) // _PICTURED_STEPS).bit_length()
         for earlier, path in kept.items():
             if (earlier - first) % stride:
                 files.remove(path)
         if (step - first) % stride == 0:
-            lines = sorted(played, key=lambda line: not groups[line].useful)[:PICTURED_GROUPS]
+            lines = sorted(played, key=lambda line: not groups[line].useful)[:_PICTURED_GROUPS]
             album = album_of({line: groups[line].episodes for line in lines})
             files.write_text(self._at("pictures", step).with_suffix(".json"), json.dumps(album))
 
@@ -129,6 +133,8 @@ class RunFolder:
         """Forget what came after the checkpoint at `step`. Training will write it again, identically."""
         files.remove_partial(self.path)
         files.remove(self.summary_file)
+        for damaged in (later for later in self.checkpoint_steps() if later > step):
+            log.info(f"The damaged checkpoint is kept as {files.set_aside(self.checkpoint_dir(damaged))}.")
         files.write_text(self.metrics_file, files.json_lines(m for m in self.metrics() if m["step"] <= step))
         if self.warnings_file.exists():
             files.write_text(self.warnings_file, files.json_lines(w for w in self.warnings() if w["step"] <= step))
@@ -143,7 +149,7 @@ class RunFolder:
         return self._at("evals", step)
 
     def evaluations(self) -> dict[int, dict[str, Any]]:
-        return {step: files.read_json(path / "result.json") for step, path in self._by_step("evals").items()}
+        return {step: files.read_json(path / RESULT) for step, path in self._by_step("evals").items()}
 
     # Checkpoints
 
@@ -155,25 +161,47 @@ class RunFolder:
 
     def best_step(self) -> int | None:
         """The checkpoint with the highest evaluation score; the latest, among equals."""
-        results = self.evaluations()
-        evaluated = [step for step in self.checkpoint_steps() if step in results]
-        return max(evaluated, key=lambda step: (results[step]["score"], step), default=None)
+        evaluated = (step for step in self.checkpoint_steps() if self.eval_dir(step).exists())
+        scores = {step: files.read_json(self.eval_dir(step) / RESULT)["score"] for step in evaluated}
+        return max(scores, key=lambda step: (scores[step], step), default=None)
+
+    def last_step(self) -> int:
+        """That of the newest checkpoint that is whole, or 0 if there is no checkpoint."""
+        damaged: list[str] = []
+        for step in reversed(self.checkpoint_steps()):
+            if (damage := self._damage(step)) is None:
+                if damaged:
+                    log.warning(f"{' '.join(damaged)} Falling back to the checkpoint of step {step}.")
+                return step
+            damaged.append(damage)
+        if damaged:
+            raise InputError(
+                f"{' '.join(damaged)} There is no earlier checkpoint. Restore one from a copy, or train anew in "
+                "another run.dir."
+            )
+        return 0
 
     def find_step(self, checkpoint: str | int) -> int:
-        """`best`, `last` or a step. Step 0, the starting model, needs no checkpoint."""
-        steps = self.checkpoint_steps()
-        if str(checkpoint).isdecimal() and int(checkpoint) in (0, *steps):
-            return int(checkpoint)
+        """`best`, `last` or a step, if it is whole. Step 0, the starting model, needs no checkpoint."""
+        steps, number = self.checkpoint_steps(), int(checkpoint) if str(checkpoint).isdecimal() else None
+        if number == 0:
+            return 0
         if not steps:
             raise InputError(f"{self.path} has no checkpoint yet.")
         if checkpoint == "last":
-            return steps[-1]
-        if checkpoint != "best":
+            return self.last_step()
+        if checkpoint != "best" and number not in steps:
             known = ", ".join(map(str, steps))
             raise InputError(f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}.")
-        if (best := self.best_step()) is None:
+        if (step := number or self.best_step()) is None:
             raise InputError(f"No checkpoint of {self.path} was evaluated, so none is best. Choose last.")
-        return best
+        if damage := self._damage(step):
+            raise InputError(f"{damage} Restore it from a copy, or choose another checkpoint.")
+        return step
+
+    def _damage(self, step: int) -> str | None:
+        damage = find_damage(self.checkpoint_dir(step))
+        return damage and f"{self.checkpoint_dir(step)} is damaged: {damage}."
 
     def prune(self, keep: int) -> None:
         best = self.best_step()
@@ -187,12 +215,3 @@ class RunFolder:
     def _by_step(self, kind: str) -> dict[int, Path]:
         found = ((_STEP.fullmatch(path.name), path) for path in (self.path / kind).glob("step_*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """What follows the last line end was torn off by a crash."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
-    try:
-        return [json.loads(line) for line in lines]
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Delete the broken line.") from None

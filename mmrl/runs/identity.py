@@ -2,16 +2,18 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.runs.folder import RunFolder
 
 # These change how long a run is, where it runs, what it saves and how much memory it takes.
-FREE_KEYS = (
+_FREE_ON_RESUME = (
     "train.steps",
     "train.epochs",
     "train.micro_batch_tokens",
@@ -22,15 +24,15 @@ FREE_KEYS = (
     "vllm.",
     "model.device",
     "data.cache_mb",
-    *(f"env.{key}" for key in ("workers", "instances", "deterministic", "deadline", "start_deadline", "max_growth_mb")),
+    *(f"env.{key}" for key in ("workers", "instances", "deterministic", "timeout", "start_timeout", "max_growth_mb")),
     "env.batch",
     "env.ray",
     "env.ray_options",
     "video.cache_mb",
-    "video.deadline",
-    "tools.deadline",
+    "video.timeout",
+    "tools.timeout",
     "eval.every",
-    "eval.videos",
+    "eval.save_videos",
     "checkpoint.every",
     "checkpoint.keep",
     "run.dir",
@@ -58,12 +60,13 @@ def as_settled(folder: RunFolder, config: Config) -> Config:
 
 
 def changed_settings(folder: RunFolder, config: Config) -> list[str]:
+    """Both are read by today's schema, so a key that the run's release lacked has its default on both sides."""
     before, now = _binding(folder.config()), _binding(config)
     return [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]
 
 
 def _binds(key: str) -> bool:
-    return {key, f"{key.partition('.')[0]}."}.isdisjoint(FREE_KEYS + _LOCATION_KEYS)
+    return {key, f"{key.partition('.')[0]}."}.isdisjoint(_FREE_ON_RESUME + _LOCATION_KEYS)
 
 
 def _binding(config: Config) -> dict[str, Any]:
@@ -86,7 +89,17 @@ def changed_content(folder: RunFolder, fingerprints: Mapping[str, str]) -> list[
     return [f"{_MEANINGS.get(name, 'the code of the ' + name.replace(':', ' '))} changed" for name in changed]
 
 
-def refuse(folder: RunFolder, changes: list[str], remedy: str = "Undo that, or set a new run.dir.") -> None:
+def comparable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> dict[str, str]:
+    """Code that was passed from Python is known by its bytecode, which each version of Python writes differently."""
+    if folder.manifest()["versions"]["python"].startswith("{}.{}.".format(*sys.version_info)):
+        return dict(fingerprints)
+    named = [*((REWARD, reward.name) for reward in config.rewards), *((TOOL, name) for name in config.tools.use)]
+    passed = tuple(kind + name.removeprefix(FROM_PYTHON) for kind, name in named if name.startswith(FROM_PYTHON))
+    return {name: value for name, value in fingerprints.items() if not name.startswith(passed)}
+
+
+def refuse(folder: RunFolder, changes: list[str], remedy: str | None = None) -> None:
     if changes:
+        remedy = remedy or f"Undo that, or set a new run.dir. The run's own recipe is {folder.config_file}."
         listed = "".join(f"  {change}\n" for change in changes)
         raise InputError(f"This is not what the run in {folder.path} was trained with:\n{listed}{remedy}")

@@ -35,7 +35,7 @@ class Album:
 
     def sights(self, episode: Episode) -> list[Sight | None]:
         """What was new before each step, and after the last. Of a long episode, some are left out."""
-        contexts = [*(step.context for step in episode.steps), *filter(None, [episode.last_context])]
+        contexts = contexts_of(episode)
         sights: list[Sight | None] = [None] * len(contexts)
         for turn in spread(range(len(contexts)), self._steps):
             sights[turn] = sight = self._sight(contexts[turn])
@@ -62,7 +62,7 @@ class Album:
         side = self._side // 2 if is_frame else self._side
         if (key, side) not in self._numbers and not self.is_full:
             with suppress(InputError):  # a file that has gone since it was shown is no reason to stop a run
-                self.pictures.append(small_copy(load_image(image.source), side))
+                self.pictures.append(_small_copy(load_image(image.source), side))
                 self._bytes_left -= len(self.pictures[-1]["webp"])
                 self._numbers[key, side] = len(self.pictures) - 1
         return self._numbers.get((key, side))
@@ -77,7 +77,24 @@ def album_of(groups: Mapping[int, Sequence[Episode]]) -> dict[str, Any]:
     return {"pictures": album.pictures, "seen": seen}
 
 
-def small_copy(image: PIL.Image.Image, side: int) -> dict[str, Any]:
+def contexts_of(episode: Episode) -> list[Context]:
+    """Before each step, and after the last."""
+    return [*(step.context for step in episode.steps), *filter(None, [episode.last_context])]
+
+
+def latest_view(context: Context) -> PIL.Image.Image | None:
+    """The latest observation's images, side by side."""
+    shown = [turn.images for turn in context.turns if isinstance(turn, Observation) and turn.images]
+    if not shown:
+        return None
+    images = [load_image(image.source) for image in shown[-1]]
+    joined = PIL.Image.new("RGB", (sum(image.width for image in images), max(image.height for image in images)))
+    for index, image in enumerate(images):
+        joined.paste(image, (sum(earlier.width for earlier in images[:index]), 0))
+    return joined
+
+
+def _small_copy(image: PIL.Image.Image, side: int) -> dict[str, Any]:
     """`size` stays the original's, which is what boxes and points refer to."""
     size, file = image.size, io.BytesIO()
     image.thumbnail((side, side))

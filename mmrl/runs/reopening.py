@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mmrl.config.engine import VllmConfig
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
+from mmrl.config.vllm import VllmConfig
 from mmrl.data.loading import load_eval_tasks, load_splits
 from mmrl.data.split import fingerprint
 from mmrl.errors import InputError
@@ -17,7 +17,7 @@ from mmrl.runs.folder import RunFolder
 from mmrl.runs.trust import is_trusted, own_code
 from mmrl.types import Task
 
-_FREE = (
+_FREE_IN_EVALUATION = (
     "data.",
     "eval.",
     "env.",
@@ -44,7 +44,7 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     overrides = {**_on_this_machine(), **overrides}
     trained, config = folder.config().flat(), folder.config(overrides)
     for key, value in config.flat().items():
-        if value != trained[key] and not key.startswith(_FREE):
+        if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
     for risk in _env_risks(folder.config()):
         if not is_trusted(risk) and overrides.keys().isdisjoint(("env", "env.name")):

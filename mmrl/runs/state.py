@@ -35,7 +35,7 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
     (folder / STATE).write_text(json.dumps(state, default=step), encoding="utf-8")
     if contexts:
         listed = [
-            {"tokens": c.tokens, "state": c.proprioception, "media": list(map(_described, c.media))}
+            {"tokens": c.tokens, "state": c.proprioception, "media": list(map(_describe_media, c.media))}
             | {"earlier": contexts.get(c.earlier) if c.earlier else None}
             for c in contexts
         ]
@@ -50,17 +50,14 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
                 (folder / IMAGES / f"{media.key}-{number}").write_bytes(data)
 
 
-def _described(media: Media) -> list[Any]:
+def _describe_media(media: Media) -> list[Any]:
     return [media.key, media.slots, media.grid, media.times]
 
 
 def read_state(folder: Path) -> dict[str, Any]:
     @cache
     def image(key: str) -> Image:
-        try:
-            return Image((folder / IMAGES / Path(key).name).read_bytes())
-        except OSError as error:
-            raise RunError(f"{error}. Delete {folder} to use the checkpoint before it.") from None
+        return Image((folder / IMAGES / Path(key).name).read_bytes())
 
     def media(key: str, slots: list[int], grid: list[int], times: list[float]) -> Media:
         first, *later = (image(f"{key}-{number}") for number in range(len(times) or 1))

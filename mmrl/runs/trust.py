@@ -1,7 +1,7 @@
 """Keeps a run folder from someone else from running code just by being opened.
 
-A run's settings name the code of its rewards and tools. That code is loaded only if this user has trained with it,
-or names it again on the command line.
+A run's settings name the code of its rewards, tools and environment, and hosts to contact. Each such risk is taken
+only if this user has trained with it, or names it again on the command line.
 """
 
 import hashlib
@@ -18,16 +18,16 @@ def own_code(names: Iterable[str]) -> list[str]:
     return [name for name in names if ":" in name and not name.startswith(FROM_PYTHON)]
 
 
-def trust(reward: str) -> None:
-    with suppress(OSError):  # with a read-only home, the user is only asked to name the reward again
-        _record(reward).parent.mkdir(parents=True, exist_ok=True)
-        _record(reward).touch()
+def trust(risk: str) -> None:
+    with suppress(OSError):  # with a read-only home, the user is only asked to name it again
+        _record(risk).parent.mkdir(parents=True, exist_ok=True)
+        _record(risk).touch()
 
 
-def is_trusted(reward: str) -> bool:
-    return _record(reward).exists()
+def is_trusted(risk: str) -> bool:
+    return _record(risk).exists()
 
 
-def _record(reward: str) -> Path:
+def _record(risk: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "mmrl" / "trusted_rewards" / hashlib.sha256(reward.encode()).hexdigest()
+    return cache / "mmrl" / "trusted" / hashlib.sha256(risk.encode()).hexdigest()

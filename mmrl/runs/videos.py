@@ -1,32 +1,19 @@
-"""Pictures and videos of what the policy saw."""
+"""Videos of what the policy saw."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import PIL.Image
 
-from mmrl.modalities.image import load_image
-from mmrl.types import Context, Episode, Observation
+from mmrl.runs.pictures import contexts_of, latest_view
+from mmrl.types import Episode
 
 FRAMES_A_SECOND = 4  # a frame is one step
 
 
-def picture(context: Context) -> PIL.Image.Image | None:
-    """The latest observation's images, side by side."""
-    shown = [turn.images for turn in context.turns if isinstance(turn, Observation) and turn.images]
-    if not shown:
-        return None
-    images = [load_image(image.source) for image in shown[-1]]
-    joined = PIL.Image.new("RGB", (sum(image.width for image in images), max(image.height for image in images)))
-    for index, image in enumerate(images):
-        joined.paste(image, (sum(earlier.width for earlier in images[:index]), 0))
-    return joined
-
-
 def save_video(episode: Episode, path: Path) -> bool:
     """Whether it had anything to show."""
-    contexts = [*(step.context for step in episode.steps), *filter(None, [episode.last_context])]
-    if frames := list(filter(None, map(picture, contexts))):
+    if frames := list(filter(None, map(latest_view, contexts_of(episode)))):
         path.parent.mkdir(parents=True, exist_ok=True)
         _encode(frames, path)
     return bool(frames)

@@ -29,7 +29,7 @@ from mmrl.rollout.player import Player
 from mmrl.rollout.samplers import open_sampler
 from mmrl.runs import files
 from mmrl.runs.changes import EXAMPLES, Prediction, by_kind, paired
-from mmrl.runs.folder import PICTURES, PREDICTIONS, RunFolder, read_lines
+from mmrl.runs.folder import PICTURES, PREDICTIONS, RESULT, RunFolder
 from mmrl.runs.pictures import album_of
 from mmrl.runs.records import describe_episode, describe_task, saved_script
 from mmrl.runs.videos import save_video
@@ -86,10 +86,10 @@ def _save(out: Path, result: dict[str, Any], greedy: Sequence[Group], sampled: S
     files.remove(out)
     with files.atomically(out) as draft:
         live = [index for index, group in enumerate(greedy) if group.task.env == "live"]
-        for index in live[: config.eval.videos]:
+        for index in live[: config.eval.save_videos]:
             if save_video(greedy[index].episodes[0], draft / (video := f"videos/{index + 1:04}.mp4")):
                 predictions[index]["video"] = video
-        files.write_json(draft / "result.json", result)
+        files.write_json(draft / RESULT, result)
         files.write_text(draft / PREDICTIONS, files.json_lines(predictions))
         album = album_of({line: greedy[line].episodes[:1] for line in _worth_seeing(out, predictions)})
         files.write_text(draft / PICTURES, json.dumps(album))
@@ -150,7 +150,7 @@ def paired_gain(before: Path, after: Path) -> dict[str, Any] | None:
 
 
 def _saved(evaluation: Path) -> list[dict[str, Any]]:
-    return read_lines(evaluation / PREDICTIONS)
+    return files.read_json_lines(evaluation / PREDICTIONS)
 
 
 def _play(driver: Driver, config: Config, tasks: Sequence[Task], size: int, seed: int | None) -> list[Group]:

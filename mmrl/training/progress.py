@@ -25,6 +25,8 @@ from mmrl.training.schedule import Stage
 from mmrl.training.signals import StopSignals
 from mmrl.types import Group
 
+_RECENT = 20  # steps, which is as far as the pace and the warnings look back
+
 
 class Progress:
     def __init__(
@@ -40,9 +42,9 @@ class Progress:
         self._policy, self._evaluate, self._tracking = policy, evaluate, tracking
         self._unsaved: tuple[Stage, dict[str, Any]] | None = None  # the latest step's, before the next one samples
         self._stage_ends = {plan.first_step - 1 for plan in plan_stages(config)}
-        self._history = ranks.first(folder.metrics)
+        self._recent = ranks.first(lambda: folder.metrics()[-_RECENT:])
         self._signals = StopSignals()
-        self._warned: set[str] = set()
+        self._warned = ranks.first(lambda: {warning["kind"] for warning in folder.warnings()})
         self._between_steps = True  # the weights are those of a finished, recorded step
         self._started = 0.0
 
@@ -87,9 +89,9 @@ class Progress:
         advantages = {sample.step.action: sample.advantage for sample in batch.samples if sample.kind == "rollout"}
         ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))
         self._tracking.step(metrics, stage.played)
-        self._history.append(metrics)
-        log.info(progress_line(self._history, self._total_steps))
-        for kind, warning in diagnose(self._history, stage.played, self._config.rollout, self._total_steps).items():
+        self._recent = [*self._recent, metrics][-_RECENT:]
+        log.info(progress_line(self._recent, self._total_steps))
+        for kind, warning in diagnose(self._recent, stage.played, self._config.rollout, self._total_steps).items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 log.warning(warning)

@@ -60,7 +60,7 @@ def train(
         worlds = held.enter_context(Worlds(_own_instances(config.env)))
         config, splits, usable, shown = _screen(folder, config, splits, scorer, worlds)
         policy, total_steps = _load(folder, config, usable), config.total_steps(len(splits.train))
-        start = ranks.first(lambda: max(folder.checkpoint_steps(), default=0))
+        start = ranks.first(folder.last_step)
         if start > total_steps:
             raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
         _describe(policy, config, splits, total_steps)
@@ -88,7 +88,7 @@ def train(
         def begin() -> None:
             _claim(folder, config, policy, _prompting(config, splits, usable, worlds), fingerprints)
             folder.rewind(start)
-            folder.save_pictures({"played": usable.seen, "demonstrated": shown.seen})
+            folder.save_first_views({"played": usable.seen, "demonstrated": shown.seen})
 
         ranks.first(begin)
         evaluator = partial(evaluate, driver, splits.eval, config) if splits.eval else None

@@ -10,7 +10,7 @@ from typing import Any
 from mmrl.errors import InputError, explaining
 from mmrl.runs import files
 from mmrl.runs.changes import Change, paired
-from mmrl.runs.folder import PREDICTIONS, RunFolder, read_lines
+from mmrl.runs.folder import PREDICTIONS, RunFolder
 from mmrl.runs.verdict import verdict
 from mmrl.training.statistics import mean_gain
 
@@ -48,7 +48,7 @@ class Results:
     def _between(self, *steps: int) -> list[Change]:
         with self.optional("The predictions"):
             if len(set(steps)) == 2:
-                return paired(*(read_lines(self.folder.eval_dir(step) / PREDICTIONS) for step in steps))
+                return paired(*(files.read_json_lines(self.folder.eval_dir(step) / PREDICTIONS) for step in steps))
         return []
 
     def _so_far(self) -> dict[str, Any]:

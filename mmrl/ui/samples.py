@@ -7,7 +7,7 @@ from typing import Any
 
 from mmrl.runs import files
 from mmrl.runs.changes import by_kind
-from mmrl.runs.folder import PICTURES, read_lines
+from mmrl.runs.folder import PICTURES
 from mmrl.runs.pictures import MOST_EPISODES, spread
 from mmrl.ui.drawing import Canvas, Drawn, Record, prompt_of
 from mmrl.ui.results import Results
@@ -54,7 +54,7 @@ def groups(run: Results, canvas: Canvas, most: int, steps: int) -> dict[int, lis
     played = [row["step"] for row in run.metrics if row["reward"] is not None and row["step"] in rollouts]
     for step in spread([step for step in played if step in pictured] or played, steps):
         with run.optional(f"The rollouts of step {step}"):
-            records, album = read_lines(rollouts[step]), _album(run, pictured.get(step))
+            records, album = files.read_json_lines(rollouts[step]), _album(run, pictured.get(step))
             lines = [int(line) for line in album["seen"]] or _useful_first(records)
             if samples := [_group(canvas, records[n], album, n) for n in lines[:most]]:
                 found[step] = samples

@@ -30,7 +30,7 @@ def metrics(run):
 def outcome(run):
     """All that must be the same, bit for bit, however often a run was stopped."""
     run = Path(run)
-    last = max((run / "checkpoints").glob("step_*"))
+    last = max((run / "checkpoints").glob("step_??????"))
     files = [*filter(Path.is_file, last.rglob("*")), *(run / "rollouts").iterdir()]
     untimed = [{key: value for key, value in step.items() if key != "seconds"} for step in metrics(run)]
     return untimed, {str(path.relative_to(run)): hash(path.read_bytes()) for path in files}

@@ -7,7 +7,7 @@ from mmrl.config.recipes import config_from
 from mmrl.modalities.image import png_bytes
 from mmrl.runs import files
 from mmrl.runs.changes import paired
-from mmrl.runs.folder import PICTURES, PREDICTIONS, RunFolder, read_lines
+from mmrl.runs.folder import PICTURES, PREDICTIONS, RunFolder
 from mmrl.runs.pictures import album_of
 from mmrl.runs.records import describe_episode, describe_task
 from mmrl.training.statistics import interval, mean_gain
@@ -58,7 +58,7 @@ def finished(path, before=(0,) * 20, after=(1,) * 18 + (0,) * 2, blind=0.2, **op
     folder = begun(path, **options)
     record(folder, 1, [task(0)])
     results = {"eval_before": evaluate(folder, 0, before), "eval_after": evaluate(folder, 1, after)}
-    gain = mean_gain(paired(*(read_lines(folder.eval_dir(step) / PREDICTIONS) for step in (0, 1))))
+    gain = mean_gain(paired(*(files.read_json_lines(folder.eval_dir(step) / PREDICTIONS) for step in (0, 1))))
     baseline = {"score": blind, "interval": [blind, blind], "count": len(after), "response": "red"}
     summary = {"steps": 1, "seconds": 1.0, "trained_tokens": 4, "gain": gain, "baseline": baseline, "stages": []}
     files.write_json(folder.summary_file, summary | results)

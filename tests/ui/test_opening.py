@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from mmrl.errors import InputError
+from mmrl.runs.checksums import write_checksums
 from mmrl.ui.demo.opening import open_run
 from mmrl.ui.demo.uploads import uploaded_task
 from tests.support.rows import colour_rows, picture, write_rows
@@ -14,7 +15,7 @@ from tests.ui.made_up import begun
 
 def run_with(path, settings=None):
     folder = begun(path / "run", settings)
-    folder.checkpoint_dir(1).mkdir(parents=True)
+    write_checksums(folder.checkpoint_dir(1))
     return folder.path
 
 
@@ -74,13 +75,18 @@ def test_an_upload_past_a_limit_is_refused(tmp_path, prompt, files, message):
 
 
 @pytest.mark.parametrize(
-    ("template", "typed", "asked"),
-    [("Good or bent?", "", "Good or bent?"), ("{prompt} Be brief.", "Why?", "Why? Be brief.")],
+    ("template", "is_jinja", "typed", "asked"),
+    [
+        ("Good or bent?", False, "", "Good or bent?"),
+        ("{prompt} Be brief.", False, "Why?", "Why? Be brief."),
+        ("Name its content.", True, "", "Name its content."),
+        ("{{ content | trim }} Be brief.", True, "Why?", "Why? Be brief."),
+    ],
 )
-def test_an_upload_needs_a_prompt_only_if_the_template_shows_one(tmp_path, template, typed, asked):
+def test_an_upload_needs_a_prompt_only_if_the_template_shows_one(tmp_path, template, is_jinja, typed, asked):
     picture().save(tmp_path / "part.png")
     run = open_run(run_with(tmp_path), {}, "last")
-    run = replace(run, prompting=replace(run.prompting, template=template))
+    run = replace(run, prompting=replace(run.prompting, template=template, is_jinja=is_jinja))
     task = uploaded_task(run, typed, [tmp_path / "part.png"], {}, False)
     assert (task.prompt.text.strip(), len(task.images)) == (asked, 1)
     with pytest.raises(InputError, match="Write a prompt" if typed else "Upload a file"):

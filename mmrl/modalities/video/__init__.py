@@ -6,13 +6,13 @@ Nothing here decodes more than a file's first frame. The others wait until their
 import hashlib
 
 from mmrl.modalities.image import content_digest, image_size
-from mmrl.modalities.video.decoding import configure_decoding, probe
+from mmrl.modalities.video.decoding import closing_decoder, configure_decoding, probe
 from mmrl.modalities.video.files import file_digest
 from mmrl.modalities.video.frames import lazy_frames
 from mmrl.modalities.video.timeline import Timeline
 from mmrl.types import Clip, Span, Video
 
-__all__ = ["configure_decoding", "sample_video", "video_digest", "video_size", "video_span"]
+__all__ = ["closing_decoder", "configure_decoding", "sample_video", "video_digest", "video_size", "video_span"]
 
 
 def video_span(video: Video) -> Span:

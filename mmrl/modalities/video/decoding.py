@@ -1,7 +1,8 @@
 """Asks the decoder's process, and remembers its answers. A native decoder can spin for ever, holding the GIL."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -31,6 +32,15 @@ def configure_decoding(cache_bytes: int, deadline: float) -> None:
         raise InputError(f"Videos cannot have a cache of {cache_bytes} bytes and {deadline} s. Give positive numbers.")
     _frames.resize(cache_bytes)
     _deadline = deadline
+
+
+@contextmanager
+def closing_decoder() -> Iterator[None]:
+    """Leaves no process behind in a notebook or a sweep. The next video starts a new one."""
+    try:
+        yield
+    finally:
+        _worker.close()
 
 
 def probe(file: VideoFile) -> Index:

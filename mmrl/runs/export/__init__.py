@@ -16,9 +16,9 @@ from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export.card import model_card
 from mmrl.runs.export.serving import TEMPLATE, serve_command, serving_template
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.formats import EXPORT_MANIFEST, write_manifest
 from mmrl.runs.prompting import Prompting
 
-MANIFEST = "mmrl.json"
 _SAMPLING = {"max_new_tokens", "min_new_tokens", "temperature", "top_p"}
 
 
@@ -42,7 +42,7 @@ def export(folder: RunFolder, out: Path, step: int, adapter: bool = False) -> st
     template = None if adapter or config.robot.head else serving_template(policy, prompting)
     with files.atomically(out.resolve()) as draft:
         policy.save(draft)
-        files.write_json(draft / MANIFEST, manifest)
+        write_manifest(draft / EXPORT_MANIFEST, manifest)
         if template:
             files.write_text(draft / TEMPLATE, template)
         command = serve_command(Path(), dtype, config) if template else None
@@ -54,7 +54,7 @@ def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Confi
     """Settings that run an export as it was trained."""
     values = {"model.name": str(path), "model.device": device, "model.dtype": manifest["dtype"]}
     if base := manifest.get("base"):
-        values |= {"model.name": base, "model.adapter": str(path)}
+        values |= {"model.name": str(path / base) if (path / base).is_dir() else base, "model.adapter": str(path)}
     values |= {"model.coordinates": manifest["coordinates"], "data.max_pixels": manifest["max_pixels"]}
     values["data.max_prompt_tokens"] = manifest["max_prompt_tokens"]
     sections = ("rollout", "env", "video", "tools")
@@ -67,7 +67,6 @@ def export_config(path: Path, manifest: Mapping[str, Any], device: str) -> Confi
 
 def _manifest(config: Config, policy: Policy) -> dict[str, Any]:
     return {
-        "format_version": files.FORMAT_VERSION,
         "max_pixels": policy.family.max_pixels,
         "max_prompt_tokens": config.data.max_prompt_tokens,
         "coordinates": policy.family.coordinates,

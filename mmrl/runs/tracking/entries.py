@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmrl.modalities.image import png_bytes
-from mmrl.runs.videos import picture
+from mmrl.runs.pictures import latest_view
 from mmrl.types import Episode, Group
 
 _GROUPS, _ROLLOUTS, _VIDEOS = 4, 8, 4
@@ -46,7 +46,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 def _rollouts(group: Group) -> Rollouts:
     task, episodes = group.task, group.scored[:_ROLLOUTS]
-    if image := picture(episodes[0].steps[0].context):
+    if image := latest_view(episodes[0].steps[0].context):
         image.thumbnail((_SIDE, _SIDE))
     answer = "" if task.answer is None else str(task.answer)
     responses = [(_clean(_said(episode)), episode.reward) for episode in episodes]

@@ -1,0 +1,48 @@
+"""Tells a whole checkpoint from a damaged one. safetensors would load a weight with a flipped bit and say nothing."""
+
+import zlib
+from pathlib import Path
+
+from mmrl.errors import InputError, explaining_access
+from mmrl.runs.formats import CHECKPOINT_MANIFEST, read_manifest, write_manifest
+
+
+def write_checksums(checkpoint: Path) -> None:
+    sums = {name: _checksum(path) for name, path in _files(checkpoint).items()}
+    write_manifest(checkpoint / CHECKPOINT_MANIFEST, {"crc32": sums})
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    """What is wrong with it, if anything. Files that were added to it do no harm."""
+    present = _files(checkpoint)
+    if CHECKPOINT_MANIFEST not in present:
+        return f"{CHECKPOINT_MANIFEST} is missing"
+    try:
+        recorded = read_manifest(present[CHECKPOINT_MANIFEST]).get("crc32")
+    except InputError:  # the run's own version has been checked, and none of its checkpoints has a later one
+        recorded = None
+    if not isinstance(recorded, dict):
+        return f"{CHECKPOINT_MANIFEST} cannot be read"
+    for name, expected in recorded.items():
+        if name not in present:
+            return f"{name} is missing"
+        try:
+            with explaining_access(str(present[name])):  # a file that is forbidden is not damaged
+                if _checksum(present[name]) != expected:
+                    return f"{name} is not as it was written"
+        except OSError as error:
+            return f"{name} cannot be read: {error.strerror}"
+    return None
+
+
+def _files(checkpoint: Path) -> dict[str, Path]:
+    return {path.relative_to(checkpoint).as_posix(): path for path in sorted(checkpoint.rglob("*")) if path.is_file()}
+
+
+def _checksum(path: Path) -> str:
+    """CRC-32, since a checkpoint may have 100 GB, and what it guards against is accident."""
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            value = zlib.crc32(chunk, value)
+    return f"{value:08x}"
