@@ -324,18 +324,21 @@ def _randomize(model):
             weight.normal_(std=0.15)
 
 
-def build(family, folder, *, seed=0, vocab_size=None):
-    """Save a float32 model and its processor to `folder`; `vocab_size` adds rows that no token uses."""
+def build(family, folder, *, seed=0, vocab_size=None, text=None, vision=None):
+    """Save a float32 model and its processor to `folder`; `vocab_size` adds rows that no token uses.
+
+    `text` and `vision` change those parts' configurations.
+    """
     spec = SPECS[family]
     tokenizer = make_tokenizer(spec.tokens)
     if vocab_size is not None and vocab_size < len(tokenizer):
         raise ValueError(f"vocab_size must be at least the tokenizer's {len(tokenizer)}, got {vocab_size}")
     to_id = tokenizer.convert_tokens_to_ids
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    text = TEXT | spec.text | ids
+    text = TEXT | spec.text | (text or {}) | ids
     text |= {"vocab_size": vocab_size or len(tokenizer), "tie_word_embeddings": spec.tied}
     # Config classes edit the dictionaries they are given.
-    options = deepcopy({"text_config": text, "vision_config": spec.vision, **spec.config})
+    options = deepcopy({"text_config": text, "vision_config": spec.vision | (vision or {}), **spec.config})
     options |= {name: to_id(token) for name, token in spec.ids.items()}
     config = hf.AutoConfig.for_model(family, tie_word_embeddings=spec.tied, **options)
     with torch.random.fork_rng(devices=[]):

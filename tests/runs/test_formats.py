@@ -1,0 +1,123 @@
+"""What a release wrote opens in every later one. If this fails, read tests/fixtures/README.md."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import mmrl
+from mmrl import api
+from mmrl.errors import InputError
+from mmrl.runs.checkpoints import Checkpoint
+from mmrl.runs.formats import FORMAT_VERSION
+from tests.support.rows import picture, read_rows
+from tests.support.runs import metrics
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+by_kind = pytest.mark.parametrize("kind", ["language", "robot"])
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(FIXTURES / "format_1", tmp_path / "copy")
+
+
+def predictions(run, step):
+    return read_rows(run / f"evals/step_{step:06}/predictions.jsonl")
+
+
+def behaviour(rows):
+    """A language model's responses, and a robot's moves."""
+    moves = [value for row in rows for step in row.get("steps", ()) for move in step["moves"] for value in move]
+    return [row["id"] for row in rows], [row["response"] for row in rows], moves
+
+
+def same(rows, expected):
+    (*text, moves), (*expected_text, expected_moves) = behaviour(rows), behaviour(expected)
+    return text == expected_text and moves == pytest.approx(expected_moves, abs=1e-3)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_present_format_has_fixtures():
+    assert (FIXTURES / f"format_{FORMAT_VERSION}").is_dir()
+
+
+@by_kind
+def test_a_run_evaluates_as_it_did_and_has_a_report(old, cli, kind):
+    run = old / kind
+    found = read_rows(Path(api.evaluate(str(run), {})["predictions"]))
+    assert same(found, predictions(run, 3))
+    assert not same(found, predictions(run, 0))
+    assert cli("report", run)[::2] == (0, "")
+
+
+@by_kind
+def test_a_run_resumes_from_all_that_it_saved(old, kind):
+    run = old / kind
+    history, before = metrics(run), Checkpoint.read(run / "checkpoints/step_000003")
+    assert mmrl.train(run / "config.yaml", {"train.steps": 4}).summary["steps"] == 4
+    after = Checkpoint.read(run / "checkpoints/step_000004")
+    assert metrics(run)[:3] == history
+    assert after.state["orders"]["tasks"] == [before.state["orders"]["tasks"][0] + 2]
+    torch.testing.assert_close(after.reference, before.reference, atol=0, rtol=0)
+    for name in (name for name in before.optimizer if name.endswith("/step")):
+        assert after.optimizer[name] > before.optimizer[name] > 1
+
+
+@pytest.mark.parametrize("name", ["language", "language_export", "language_adapter"])
+def test_a_language_agent_answers_as_it_did(old, name):
+    agent, rows = mmrl.load_agent(old / name, device="cpu"), predictions(old / "language", 3)
+    answers = [agent.answer(row["prompt"].removeprefix("Say: "), old / name / row["images"][0]) for row in rows]
+    assert answers == [row["response"] for row in rows]
+
+
+def test_a_robots_export_acts_as_its_run_does(old):
+    agents = [mmrl.load_agent(old / name, device="cpu") for name in ("robot", "robot_export")]
+    seen = [mmrl.Camera(picture(size=(16, 16))), mmrl.RobotState(np.zeros(2))]
+    expected, found = (agent.reset("Reach.") or agent.act(seen).controls for agent in agents)
+    assert expected.any()
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_key_that_the_release_lacked_takes_its_default(old):
+    file = old / "language/config.yaml"
+    recipe = yaml.safe_load(file.read_text())
+    del recipe["train"]["weight_decay"], recipe["video"]
+    file.write_text(yaml.safe_dump(recipe))
+    with pytest.raises(InputError, match=r"weight_decay was 0\.0 and is now 0\.1"):
+        mmrl.train(file, {"train.weight_decay": 0.1})
+    assert mmrl.train(file, {"train.weight_decay": 0}).summary["steps"] == 3
+
+
+def test_a_reward_from_python_outlasts_its_version_of_python(settings):
+    manifest = mmrl.train("image_qa", settings, rewards=[lambda response: len(response)]).dir / "run.json"
+    recorded = json.loads(manifest.read_text())
+    edit(manifest, fingerprints=recorded["fingerprints"] | {"reward:<lambda>": "of other bytecode"})
+    with pytest.raises(InputError, match="code of the reward"):
+        mmrl.train("image_qa", settings, rewards=[lambda response: len(response)])
+    edit(manifest, versions=recorded["versions"] | {"python": "3.1.0"})
+    mmrl.train("image_qa", settings, rewards=[lambda response: len(response)])
+
+
+def test_a_later_format_is_refused_and_left_alone(old, cli):
+    run, later = old / "language", {"format_version": FORMAT_VERSION + 1}
+    edit(run / "run.json", **later)
+    edit(old / "language_export/mmrl.json", **later)
+    (run / "config.yaml").write_text((run / "config.yaml").read_text() + "unheard_of: 1\n")
+    (run / "checkpoints").rename(run / "elsewhere")
+    (run / "metrics.jsonl").unlink()
+    anew = {"run.dir": str(run), "data.train": str(old / "data/rows.jsonl")}
+    calls = [("train", run / "config.yaml"), ("train", "image_qa", anew), ("export", run, old / "out")]
+    for words in [*calls, ("eval", run), ("report", run)]:
+        status, _, error = cli(*words)
+        assert (status, "Upgrade mmrl" in error) == (2, True), words
+    for path in (run, old / "language_export"):
+        with pytest.raises(InputError, match="Upgrade mmrl"):
+            mmrl.load_agent(path)
