@@ -1,19 +1,26 @@
 """The commands. Each imports what it needs when it runs, so that `mmrl --help` is quick."""
 
 import json
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, TextIO
 
 import typer
 
-from mmrl.cli import serving, viewing
 from mmrl.cli.display import check_report, evaluation_report, run_report
-from mmrl.cli.options import CHECKPOINT, AsJson, Overrides, Recipe
 from mmrl.errors import Interrupted
 from mmrl.log import printable
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[key=value]...", help="Recipe keys to change. Each value is YAML."),
+]
+Recipe = Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+CHECKPOINT = typer.Option("--checkpoint", metavar="best|last|N", help="Which checkpoint of the run.")
 
 app = typer.Typer(
     help="Reinforcement fine-tuning of vision-language models. Start with: mmrl train quickstart",
@@ -116,8 +123,53 @@ def export(
     print(printable(f"Exported step {step} to {out}." + (f" To serve it:\n  {serve}" if serve else "")))
 
 
-for command in (*viewing.COMMANDS, *serving.COMMANDS):
-    app.command()(command)
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run folder, or several to compare.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", help="By default RUN/report.html, or comparison.html for several.")
+    ] = None,
+) -> None:
+    """Write one HTML file that says whether a run learned, and shows how."""
+    from mmrl.ui.report import write_report
+
+    path, verdict = write_report(runs, out)
+    print(printable(f"{verdict}\nThe report is {path}"))
+
+
+@app.command()
+def demo(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    overrides: Overrides = None,
+    checkpoint: Annotated[str, CHECKPOINT] = "last",
+) -> None:
+    """Try a run's model in your browser, before and after training."""
+    from mmrl.config.recipes import parse_overrides
+    from mmrl.ui.demo import serve
+
+    serve(run, parse_overrides(overrides or []), checkpoint)
+
+
+@app.command()
+def serve(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="It asks for no password, so keep it off open networks.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+) -> None:
+    """Start a vLLM server for a recipe's rollouts. Train with rollout.sampler=vllm and its address as vllm.url."""
+    from mmrl.config.recipes import load_config, parse_overrides
+
+    config = load_config(recipe, parse_overrides(overrides or []) | {"rollout.sampler": "vllm"})
+
+    from mmrl.rollout.vllm import server
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            server.serve(config, host, port)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 @app.command()
