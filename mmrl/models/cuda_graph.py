@@ -20,7 +20,7 @@ class _Recorder(threading.local):
         stream, last = self._last.get(device) or (torch.cuda.Stream(device), None)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(stream):
-            graph.capture_begin(last and last.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
             try:
                 output = function()
             finally:

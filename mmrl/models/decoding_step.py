@@ -37,7 +37,7 @@ class FusedStep:
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         self._language: Any = family.language
         self._embed, epsilon = family.model.get_input_embeddings(), family.config.get_text_config().rms_norm_eps
-        self._layers = [_Layer(layer, dtype, epsilon) for layer in self._language.layers]
+        self._layers = [_Layer(layer, dtype, epsilon) for layer in self._language.get_submodule("layers").children()]
 
     def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
         with torch.autocast(tokens.device.type, enabled=False):
@@ -98,7 +98,7 @@ class _Projections:
         self._update: tuple[Tensor, Tensor] | None = None
         if adapted:
             down = torch.cat([layer.lora_A["default"].weight for layer in adapted])
-            up = torch.block_diag(*(layer.lora_B["default"].weight for layer in adapted))  # type: ignore[no-untyped-call]
+            up = torch.block_diag(*(layer.lora_B["default"].weight for layer in adapted))
             self._update, self._scale = (down.to(dtype).t(), up.to(dtype).t()), adapted[0].scaling["default"]
 
     def __call__(self, rows: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class _GatedMlp(nn.Module):
     def _project(self: Any, gate: Tensor, up: Tensor) -> Tensor:
         down = self.down_proj
         project = down.base_last if gate.requires_grad and isinstance(down, _LoraLinear) else down
-        return project(self.act_fn(gate) * up)  # type: ignore[no-any-return]
+        return project(self.act_fn(gate) * up)
 
 
 @cache
@@ -74,5 +74,5 @@ def lean_linear_layers(model: Any) -> None:
 def lean_mlps(language: nn.Module) -> None:
     """For a decoder like Llama's."""
     for layer in language.get_submodule("layers").children():
-        mlp = layer.get_submodule("mlp")
-        mlp.__class__ = _as_gated(type(mlp))
+        mlp: Any = layer.get_submodule("mlp")
+        mlp.__class__ = _as_gated(mlp.__class__)

@@ -18,8 +18,8 @@ class _WindowAttention(qwen.Qwen2_5_VLVisionAttention):  # type: ignore[misc]
         size, bounds = (self.config.window_size // self.config.patch_size) ** 2, cu_seqlens.to(states.device).long()
         places = bounds[:-1, None] + torch.arange(size, device=states.device)
         is_real, padded = places < bounds[1:, None], places.clamp(max=len(states) - 1)
-        windows = (own[padded].transpose(1, 2) for own in (query, key, value))
-        output = scaled_dot_product_attention(*windows, is_real[:, None, None], scale=self.scaling)  # type: ignore[call-overload]
+        query, key, value = (own[padded].transpose(1, 2) for own in (query, key, value))
+        output = scaled_dot_product_attention(query, key, value, is_real[:, None, None], scale=self.scaling)
         patches = torch.arange(len(states), device=states.device)
         window = torch.searchsorted(bounds, patches, right=True) - 1
         return self.proj(output[window, :, patches - bounds[window]].flatten(1))  # type: ignore[no-any-return]
