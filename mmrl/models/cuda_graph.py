@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -44,7 +45,13 @@ class Replay:
         self._calls += 1
         if self._calls <= _EAGER_CALLS:
             return function()
-        graph, output = self._recorded = self._recorded or _recorder.record(function, self._device)
+        if self._recorded is None:
+            with suppress(torch.OutOfMemoryError):
+                self._recorded = _recorder.record(function, self._device)
+        if self._recorded is None:
+            torch.cuda.empty_cache()  # while it records, the allocator cannot free what training left in its cache
+            self._recorded = _recorder.record(function, self._device)
+        graph, output = self._recorded
         graph.replay()
         return output
 

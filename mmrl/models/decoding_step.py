@@ -35,6 +35,7 @@ class FusedStep:
     """For a decoder like Llama's. It copies the trained weights, so it serves one batch of responses."""
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
+        torch.clear_autocast_cache()  # or the copies that reading the prompts made would stay beside these
         self._language: Any = family.language
         self._embed, epsilon = family.model.get_input_embeddings(), family.config.get_text_config().rms_norm_eps
         self._layers = [_Layer(layer, dtype, epsilon) for layer in self._language.get_submodule("layers").children()]

@@ -3,7 +3,8 @@
 A layer's class is swapped in place. Its weights keep their names, so the libraries still save and merge them.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import peft
@@ -32,29 +33,29 @@ class _OutputLayer(nn.Linear):
 class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
     def forward(self: Any, states: Tensor) -> Tensor:
         """Adds the update in place. PEFT's own makes three more tensors of the output's size, which fragment memory."""
-        rows = states.flatten(0, -2)
-        output: Tensor = self.base_layer(rows)
-        down, up = self.lora_A["default"](rows), self.lora_B["default"].weight
-        output.addmm_(down, up.T.to(down.dtype), alpha=self.scaling["default"])
-        return output.view(*states.shape[:-1], -1)
+        return self.joined(*self.products(states)).view(*states.shape[:-1], -1)  # type: ignore[no-any-return]
 
-    def base_last(self: Any, states: Tensor) -> Tensor:
-        """Recomputing stops at the last tensor that was saved, so here it stops before the large product."""
-        update = self.lora_B["default"](self.lora_A["default"](states))
-        return torch.add(self.base_layer(states), update, alpha=self.scaling["default"])
+    def products(self: Any, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The large one comes last. Recomputing stops at the last tensor that was saved, and so stops before it."""
+        rows = states.flatten(0, -2)
+        return self.lora_A["default"](rows), self.base_layer(rows)
+
+    def joined(self: Any, narrow: Tensor, output: Tensor) -> Tensor:
+        return output.addmm_(narrow, self.lora_B["default"].weight.T.to(narrow.dtype), alpha=self.scaling["default"])
 
 
 class _GatedMlp(nn.Module):
-    def forward(self: Any, states: Tensor) -> Tensor:
-        """Saves two of its four wide tensors for the backward pass. The others take no matrix product to make again."""
-        gate, up = self.gate_proj(states), self.up_proj(states)
+    def forward(self: Any, states: Tensor) -> Any:
+        """Saves two of its four wide tensors for the backward pass. The others are cheap to make again."""
+        gate, up, down = self.gate_proj(states), self.up_proj(states), self.down_proj
         if not gate.requires_grad:
-            return self._project(gate, up)  # type: ignore[no-any-return]
-        return checkpoint(self._project, gate, up, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+            return down(self.act_fn(gate) * up)
+        unsaved = partial(checkpoint, self._project, use_reentrant=False, preserve_rng_state=False)
+        if isinstance(down, _LoraLinear):
+            return down.joined(*unsaved(down.products, gate, up)).view(states.shape)
+        return unsaved(down, gate, up)
 
-    def _project(self: Any, gate: Tensor, up: Tensor) -> Tensor:
-        down = self.down_proj
-        project = down.base_last if gate.requires_grad and isinstance(down, _LoraLinear) else down
+    def _project(self: Any, project: Callable[[Tensor], Any], gate: Tensor, up: Tensor) -> Any:
         return project(self.act_fn(gate) * up)
 
 

@@ -54,9 +54,9 @@ def load_model(settings: Config, dtype: torch.dtype) -> Loaded:
         lora = _make_trainable(family, config, settings.run.seed)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+    lean_linear_layers(model)
     if config.quantization:
         quantize(family.language, dtype)
-    lean_linear_layers(model)
     if family.has_usual_decoder and not settings.train.activation_checkpointing:
         lean_mlps(family.language)
     model.eval()  # dropout would make the trainer's probabilities differ from the sampler's

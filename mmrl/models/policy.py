@@ -91,8 +91,8 @@ class Policy(ABC):
     def share_context(self, share: bool) -> None:
         self.model.set_attn_implementation({"text_config": SHARED_ATTENTION if share else "sdpa"})
         parts = self.family, self.vision
-        fused_in = self.dtype if self.family.has_usual_decoder and not self._is_quantized else None
-        self.path = SharedPath(*parts, self.micro_batch, fused_in) if share else PlainPath(*parts)
+        fuses = self.family.has_usual_decoder and not self._is_quantized and self.device.type != "mps"
+        self.path = SharedPath(*parts, self.micro_batch, self.dtype if fuses else None) if share else PlainPath(*parts)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -52,7 +52,7 @@ class Decoding:
         _, self._heads, self._prompt_count, self._longest, _ = next(iter(prompts.layers.values())).shape
         self._lengths, self._owners = owners.new_tensor(prompts.lengths), owners
         self._answers = {  # [2, lanes, room, head size]
-            layer: states.new_zeros(2, self._heads * len(owners), 0, states.shape[-1])
+            layer: states.new_zeros(2, self._heads * len(owners), 1, states.shape[-1])
             for layer, states in self._prompts.items()
         }
         self._place = owners.new_full((1,), -1)  # of the newest token in its answer

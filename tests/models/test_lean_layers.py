@@ -8,23 +8,26 @@ from mmrl.models import loading
 from mmrl.models.families import Family, qwen
 from tests.support.policies import SHARING, ask, gradient, make_groups, make_policy, relative_error, sample, steps_of
 from tests.support.rows import picture
+from tests.support.tiny_models import build
 
 
 @pytest.fixture
-def both(tiny, monkeypatch):
+def both(tiny, monkeypatch, tmp_path):
     def make(family, overrides=None):
-        lean = make_policy(tiny(family), overrides)
+        model = tiny(family) if family in SHARING else str(build("internvl", tmp_path, text={"model_type": family}))
+        lean = make_policy(model, overrides)
         for module, name in ((loading, "lean_linear_layers"), (qwen, "batch_windows")):
             monkeypatch.setattr(module, name, lambda _: None)
         assert lean.family.has_usual_decoder
         monkeypatch.setattr(Family, "has_usual_decoder", False)
-        return lean, make_policy(tiny(family), overrides)
+        return lean, make_policy(model, overrides)
 
     return make
 
 
 @pytest.mark.parametrize(
-    ("family", "tuning"), [*((family, "lora") for family in SHARING), ("qwen2_5_vl", "full"), ("smolvlm", "frozen")]
+    ("family", "tuning"),
+    [*((family, "lora") for family in (*SHARING, "qwen3")), ("qwen2_5_vl", "full"), ("smolvlm", "frozen")],
 )
 def test_they_sample_and_learn_the_same(both, family, tuning):
     tower = "full" if tuning == "frozen" else tuning
@@ -46,6 +49,14 @@ def test_in_bfloat16_the_sampler_strays_no_further_from_the_trainer(both, family
     settings = {"model.dtype": "bfloat16", "model.language": tuning, "rollout.max_new_tokens": 12}
     fused, own = map(gap, both(family, settings))
     assert fused <= 1.25 * own
+
+
+def test_scores_are_the_same_with_gradients_and_without(tiny):
+    policy = make_policy(tiny(), {"model.dtype": "bfloat16"})
+    steps = steps_of(make_groups(policy))
+    with torch.no_grad():
+        expected = policy.log_probs(steps)
+    assert torch.equal(policy.log_probs(steps), expected)
 
 
 def test_they_save_less_for_the_backward_pass_and_multiply_little_more(both):

@@ -15,7 +15,7 @@ from mmrl.modalities.image import pad_to_ratio
 from mmrl.types import Clip, Context, Media
 
 DEFAULT_MAX_PIXELS = 512 * 512
-_USUAL_DECODERS = ("llama", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
+_USUAL_DECODERS = ("llama", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 Coordinates = Literal["pixels", "resized"] | int  # of the original image, of the resized one, or from 0 to this
 
 
