@@ -92,7 +92,7 @@ class LanguagePolicy(Policy):
         return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
 
     def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
-        allowed = (~(self.head.is_banned | self.head.is_stop)).nonzero()[:, 0].cpu().numpy()
+        allowed = (~self.head.is_stop).index_fill(0, self.head.banned, False).nonzero()[:, 0].cpu().numpy()
         return Action(tuple(generator("arbitrary", seed).choice(allowed, length).tolist()), log_probs=(0.0,) * length)
 
     def try_path(self, context: Context, together: bool) -> Tensor:

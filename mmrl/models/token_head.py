@@ -24,15 +24,15 @@ class TokenHead:
         self.is_stop = torch.isin(ids, torch.tensor(sorted(family.stop_token_ids()), device=device))
         # A sampled placeholder would claim image features, and padding rows of the output layer have no text.
         media = torch.tensor(sorted(family.media_token_ids()), device=device)
-        self.is_banned = torch.isin(ids, media) | (ids >= len(family.processor.tokenizer))
-        self._stops, self._banned = ids[self.is_stop], ids[self.is_banned]
+        self.banned = ids[torch.isin(ids, media) | (ids >= len(family.processor.tokenizer))]
+        self._stops = ids[self.is_stop]
 
     def distribution(self, hidden: Tensor, places: Tensor) -> Tensor:
         """Log-probs [T, vocabulary] from states [T, hidden] and each token's index in its response [T]."""
         logits: Tensor = self._output_layer(hidden).float()
         if self.settings.temperature != 1:
             logits /= self._temperatures(places)
-        logits.index_fill_(1, self._banned, -math.inf)
+        logits.index_fill_(1, self.banned, -math.inf)
         if self.settings.min_new_tokens:
             is_early = (places != WRITTEN) & (places < self.settings.min_new_tokens)
             logits.index_add_(1, self._stops, torch.where(is_early, -math.inf, 0)[:, None].expand(-1, len(self._stops)))

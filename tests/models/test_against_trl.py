@@ -21,7 +21,7 @@ def test_loss_and_gradient_match_trl(tiny, tmp_path, aggregation, loss_type):
 
     model, temperature = tiny("qwen2_5_vl"), 0.8
     policy = make_policy(model, {"model.language": "full", "rollout.temperature": temperature})
-    policy.head.is_banned.fill_(False)  # TRL lets the policy write image placeholders
+    policy.head.banned = policy.head.banned[:0]  # TRL lets the policy write image placeholders
     questions = {"What colour?": picture("red", (112, 56)), "And which colour is this one?": picture("blue", (56, 140))}
     groups = make_groups(policy, [ask(text, image) for text, image in questions.items()])
     for step in steps_of(groups):
@@ -75,4 +75,4 @@ def test_loss_and_gradient_match_trl(tiny, tmp_path, aggregation, loss_type):
     weights = dict(trainer.model.named_parameters())
     theirs = torch.cat([weights[name].grad.flatten() for name in policy.trained])
     assert stats.losses["policy_loss"] == pytest.approx(loss.item(), abs=1e-6)
-    assert relative_error(ours, theirs) <= 1e-4
+    assert relative_error(ours.cpu(), theirs) <= 1e-4

@@ -45,7 +45,7 @@ def test_sample_update_export_and_reload(tiny, settings, cli, tmp_path, family):
     model = AutoModelForImageTextToText.from_pretrained(tmp_path / "export")
     assert model.dtype == torch.float32
     with torch.no_grad():
-        exported = model(**inputs).logits[0, -1].masked_fill(trained.head.is_banned, -torch.inf).log_softmax(-1)
+        exported = model(**inputs).logits[0, -1].index_fill(-1, trained.head.banned, -torch.inf).log_softmax(-1)
         steps = [Step(context, Action((token,))) for token in ANSWER]
         torch.testing.assert_close(exported[list(ANSWER)], trained.log_probs(steps), atol=1e-4, rtol=0)
         untrained.encoder.start(ask("Colour?", image))

@@ -189,7 +189,7 @@ def test_a_demonstration_is_scored_as_plain_sft_would(tiny, family):
     found = policy.log_probs([step])
     policy.share_context(False)
     logits = policy.model(torch.tensor([tokens])).logits[0, len(step.context.tokens) - 1 : -1]
-    expected = logits.masked_fill(policy.head.is_banned, -torch.inf).log_softmax(-1)[
+    expected = logits.index_fill(-1, policy.head.banned, -torch.inf).log_softmax(-1)[
         range(len(logits)), step.action.tokens
     ]
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)

@@ -36,7 +36,7 @@ class VllmSampler(Sampler):
     def __init__(self, policy: LanguagePolicy, config: Config, engine: Endpoint, will_shard: bool = False) -> None:
         self._policy, self._engine, self._lora_alpha = policy, engine, config.model.lora_alpha
         self._weights, self._prompter = LanguageWeights(policy), Prompter(policy, will_shard)
-        self._banned = policy.head.is_banned.nonzero()[:, 0].tolist()
+        self._banned = policy.head.banned.tolist()
         self._stops = sorted(policy.family.stop_token_ids())
         self._probe = _probe_context(policy)
         self._sends = ranks.is_first or config.vllm.url is None  # a server is shared by all ranks

@@ -206,7 +206,7 @@ def test_bans_stops_and_top_p_are_the_trainers_even_when_the_model_is_sure(engin
     with torch.no_grad():  # every state points one way, along which banned tokens lead, and then stop tokens
         language.get_input_embeddings().weight[:, 0] = 300
         leads = policy.model.get_output_embeddings().weight[:, 0]
-        leads[head.is_banned], leads[head.is_stop] = 4.0, 3.0
+        leads[head.banned], leads[head.is_stop] = 4.0, 3.0
     policy.sample_with(policy.rollout.model_copy(update={"top_p": 0.5}))
     sampler.refresh()
     steps = play(sampler, contexts_of(policy)[1:2], count=16)
