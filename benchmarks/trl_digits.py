@@ -2,14 +2,14 @@
 
     python benchmarks/trl_digits.py [--steps 10] [--micro-batch 8] [--runs runs]
 
-Both have the recipe's model, images, rewards and rates, and mmrl scores both. mmrl is first scored after as many steps
-as TRL took, and then after every second. Evaluation is not timed. What is finished is read, not run again.
+Both have the recipe's model, images, rewards and rates, and mmrl scores both. mmrl runs the whole recipe, and
+is scored each time it has taken as many more steps as TRL. Evaluation is not timed. What is finished is read again.
 """
 
 import argparse
 import json
-from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import trl_side as trl
@@ -98,17 +98,14 @@ def main() -> None:
     theirs = scores(found[0])
     seconds = sum(step["seconds"] for step in json.loads((folder / "steps.json").read_text()))
 
-    train = partial(mmrl.train, "quickstart")
-    for steps in range(options.steps, options.steps + RECIPE.train.steps, 2):
-        run = train({"train.steps": steps, "run.dir": options.runs / f"digits-mmrl-{options.steps}"})
-        if sum(ours := scores_at(run, steps)) >= sum(theirs):
-            break
-    print_header("Trainer", "Steps", "Seconds", "Score", "Gain in points (paired 95% interval)")
-    for name, taken, spent, own in (
-        ("TRL", options.steps, seconds, theirs),
-        ("mmrl", steps, run.summary["seconds"], ours),
-    ):
-        print_row(name, taken, f"{spent:.0f}", f"{sum(own) / len(own):.1%}", difference(own, scores_at(run, 0)))
+    run = mmrl.train("quickstart", {"eval.every": options.steps, "run.dir": options.runs / "quickstart-seed0"})
+    history = [json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()]
+    rows = [("TRL", options.steps, seconds, theirs)]
+    for steps in [*range(options.steps, len(history), options.steps), len(history)]:
+        rows.append(("mmrl", steps, sum(step["seconds"] for step in history[:steps]), scores_at(run, steps)))
+    print_header("Trainer", "Steps", "Seconds", "Score", "Less TRL's, in points (paired 95% interval)")
+    for name, steps, spent, own in rows:
+        print_row(name, steps, f"{spent:.0f}", f"{fmean(own):.1%}", "" if own is theirs else difference(own, theirs))
 
 
 if __name__ == "__main__":
