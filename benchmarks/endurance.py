@@ -48,6 +48,10 @@ class Usage(NamedTuple):
     worker_handles: int
     temporary_files: int
 
+    @property
+    def total_memory(self) -> float:
+        return self.trainer_memory + self.worker_memory
+
     @classmethod
     def now(cls) -> "Usage":
         trainer, workers = psutil.Process(), []
@@ -84,7 +88,9 @@ class Endurance:
         return fmean(bool(metrics["grad_norm"]) for metrics in self.history)
 
     def misses(self) -> Iterator[str]:
-        for name, warm, last in zip(Usage._fields, self.warm, self.last, strict=True):
+        # Workers are replaced from time to time, so their memory rises and falls, and only counts in the total.
+        for name in ("total_memory", *(name for name in Usage._fields if name != "worker_memory")):
+            warm, last = getattr(self.warm, name), getattr(self.last, name)
             # A browser's pools of threads and files come and go, so its counts are given the same room as memory.
             is_exact = name in ("processes", "trainer_threads", "trainer_handles")
             if last > warm * (1 if is_exact else 1 + MOST_GROWTH):
@@ -154,7 +160,7 @@ def _print_table(results: Mapping[str, Endurance]) -> None:
         return ", ".join(str(getattr(result.after, name) - getattr(result.before, name)) for name in RETURNED)
 
     print_header("From the warm-up to the last step", *results)
-    for name in Usage._fields:
+    for name in ("total_memory", *Usage._fields):
         if name != "device_memory" or any(result.last.device_memory for result in results.values()):
             label = name.replace("_", " ").capitalize() + ", MB" * name.endswith("memory")
             row(label, (change(result, name) for result in results.values()))

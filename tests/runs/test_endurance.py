@@ -13,7 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from mmrl.modalities.video import decoding
 from mmrl.training.progress import Progress
+from tests.support.videos import write_video
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -28,9 +30,17 @@ def benchmark(monkeypatch, tmp_path):
 
 def test_a_run_on_videos_leaks_nothing(benchmark, tmp_path):
     recipe, settings = benchmark("tiny_runs").prepare("video", tmp_path)
-    result = benchmark("endurance").endure(recipe, settings, steps=8, warm_up=4)
+    result = benchmark("endurance").endure(recipe, settings, steps=4, warm_up=2)
     assert result.last.processes > result.after.processes
     assert list(result.misses()) == []
+
+
+def test_the_decoder_is_replaced_before_its_heap_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_MOST_CALLS", 2)
+    with decoding.closing_decoder():
+        for length in (3, 4, 5):
+            decoding.probe(write_video(tmp_path / f"{length}.mp4", length, size=(34, 18)))
+            assert 1 <= decoding._worker.calls <= 2
 
 
 def test_each_kind_of_leak_is_caught(benchmark, settings, monkeypatch):

@@ -60,7 +60,7 @@ def _decode(selection: Selection) -> list[bytes]:
     request = index, selection.numbers, selection.size
     if index.suits_decord and _HAS_DECORD:
         try:
-            return list(_worker.call("decord", content(file), *request, deadline=_deadline))
+            return list(_call("decord", file, *request))
         except WorkerLost as error:
             log.warning(f"decord could not read {file}, so PyAV will. {error}")
         except WorkerError as error:
@@ -71,7 +71,7 @@ def _decode(selection: Selection) -> list[bytes]:
 
 def _ask(job: str, file: VideoFile, *args: Any) -> Any:
     try:
-        return _worker.call(job, content(file), *args, deadline=_deadline)
+        return _call(job, file, *args)
     except WorkerLost as error:
         raise InputError(
             f"{file} could not be read. {error} Convert it to MP4 with frequent key frames, or remove its row."
@@ -82,6 +82,12 @@ def _ask(job: str, file: VideoFile, *args: Any) -> Any:
         raise InputError(f"{file} is damaged ({error.message}). Replace it or remove its row.") from error
 
 
+def _call(job: str, file: VideoFile, *args: Any) -> Any:
+    if _worker.calls >= _MOST_CALLS:
+        _worker.close()
+    return _worker.call(job, content(file), *args, deadline=_deadline)
+
+
 def _build() -> Callable[..., Any]:
     from mmrl.modalities.video.jobs import run  # only the worker loads FFmpeg
 
@@ -89,6 +95,7 @@ def _build() -> Callable[..., Any]:
 
 
 _HAS_DECORD = find_spec("decord") is not None
+_MOST_CALLS = 500  # of one process. The native decoders fragment its heap, which grows with every file that they open
 _deadline = 60.0
 _worker = Worker("for videos", _build)
 _indexes: Cache[Index] = Cache(256 << 20, lambda index: index.nbytes)  # 16 bytes a frame: 150 hours at 30 a second
