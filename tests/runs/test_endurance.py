@@ -35,6 +35,7 @@ def test_a_run_on_videos_leaks_nothing(benchmark, tmp_path):
     assert list(result.misses()) == []
 
 
+@pytest.mark.long
 def test_the_decoder_is_replaced_before_its_heap_grows(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_MOST_CALLS", 2)
     with decoding.closing_decoder():

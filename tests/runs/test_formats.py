@@ -96,6 +96,7 @@ def test_a_key_that_the_release_lacked_takes_its_default(old):
     assert mmrl.train(file, {"train.weight_decay": 0}).summary["steps"] == 3
 
 
+@pytest.mark.long
 def test_a_reward_from_python_outlasts_its_version_of_python(settings):
     manifest = mmrl.train("image_qa", settings, rewards=[lambda response: len(response)]).dir / "run.json"
     recorded = json.loads(manifest.read_text())
