@@ -8,35 +8,33 @@ from mmrl.runs.formats import CHECKPOINT_MANIFEST, read_manifest, write_manifest
 
 
 def write_checksums(checkpoint: Path) -> None:
-    sums = {name: _checksum(path) for name, path in _files(checkpoint).items()}
+    paths = filter(Path.is_file, sorted(checkpoint.rglob("*")))
+    sums = {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in paths}
     write_manifest(checkpoint / CHECKPOINT_MANIFEST, {"crc32": sums})
 
 
 def find_damage(checkpoint: Path) -> str | None:
     """What is wrong with it, if anything. Files that were added to it do no harm."""
-    present = _files(checkpoint)
-    if CHECKPOINT_MANIFEST not in present:
-        return f"{CHECKPOINT_MANIFEST} is missing"
+    with explaining_access(str(checkpoint)):  # what is forbidden is not damaged
+        if not (checkpoint / CHECKPOINT_MANIFEST).exists():
+            return f"{CHECKPOINT_MANIFEST} is missing"
+        (checkpoint / CHECKPOINT_MANIFEST).open("rb").close()
     try:
-        recorded = read_manifest(present[CHECKPOINT_MANIFEST]).get("crc32")
+        recorded = read_manifest(checkpoint / CHECKPOINT_MANIFEST).get("crc32")
     except InputError:  # the run's own version has been checked, and none of its checkpoints has a later one
         recorded = None
     if not isinstance(recorded, dict):
         return f"{CHECKPOINT_MANIFEST} cannot be read"
     for name, expected in recorded.items():
-        if name not in present:
-            return f"{name} is missing"
         try:
-            with explaining_access(str(present[name])):  # a file that is forbidden is not damaged
-                if _checksum(present[name]) != expected:
+            with explaining_access(str(path := checkpoint / name)):
+                if not path.is_file():
+                    return f"{name} is missing"
+                if _checksum(path) != expected:
                     return f"{name} is not as it was written"
         except OSError as error:
             return f"{name} cannot be read: {error.strerror}"
     return None
-
-
-def _files(checkpoint: Path) -> dict[str, Path]:
-    return {path.relative_to(checkpoint).as_posix(): path for path in sorted(checkpoint.rglob("*")) if path.is_file()}
 
 
 def _checksum(path: Path) -> str:

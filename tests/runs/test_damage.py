@@ -1,6 +1,8 @@
 """A checkpoint that was damaged after it was written."""
 
 import shutil
+from functools import partialmethod
+from pathlib import Path
 
 import pytest
 
@@ -31,7 +33,13 @@ def settings(settings):
     return settings | remembering | {"train.steps": 3, "checkpoint.every": 1}
 
 
-def test_any_harm_to_any_file_is_noticed(settings, capsys):
+def open_unless(path, forbidden, *arguments, real=Path.open, **options):
+    if path.name == forbidden:
+        raise PermissionError
+    return real(path, *arguments, **options)
+
+
+def test_any_harm_to_any_file_is_noticed(settings, capsys, monkeypatch):
     folder = RunFolder(mmrl.train("image_qa", settings).dir)
     newest = folder.checkpoint_dir(3)
     saved = {path: path.read_bytes() for path in newest.rglob("*") if path.is_file()}
@@ -46,6 +54,11 @@ def test_any_harm_to_any_file_is_noticed(settings, capsys):
         with pytest.raises(InputError, match="step_000003 is damaged"):
             folder.find_step(3)
         path.write_bytes(saved[path])
+    for forbidden in ("checkpoint.json", "weights.safetensors"):
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", partialmethod(open_unless, forbidden))
+            with pytest.raises(InputError, match="may not be read"):
+                folder.find_step("last")
     (newest / ".DS_Store").touch()
     assert (folder.find_step("last"), capsys.readouterr().err) == (3, "")
 
