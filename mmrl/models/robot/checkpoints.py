@@ -31,7 +31,7 @@ _INSTEAD = "Use a π0 or π0.5 checkpoint, or a vision-language model with robot
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PiCheckpoint:
     name: str
     kind: Kind
     layout: Layout
@@ -70,14 +70,14 @@ def policy_kind(name: str) -> Kind | None:
     return found[0] if found else None
 
 
-def open_checkpoint(name: str) -> Checkpoint | None:
+def open_checkpoint(name: str) -> PiCheckpoint | None:
     if (found := _identify(name)) is None:
         return None
     if Path(name).is_dir():
-        return Checkpoint(name, *found, Path(name))
+        return PiCheckpoint(name, *found, Path(name))
     with loading(name):
         folder = hub.snapshot_download(name, allow_patterns=["*.json", "policy_*.safetensors", "tokenizer*"])
-    return Checkpoint(name, *found, Path(folder))
+    return PiCheckpoint(name, *found, Path(folder))
 
 
 def loading(name: str) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from mmrl.errors import InputError
-from mmrl.models.robot.checkpoints import Checkpoint, Json, loading, open_checkpoint
+from mmrl.models.robot.checkpoints import Json, PiCheckpoint, loading, open_checkpoint
 from mmrl.models.robot.processors import load_processor, prompt_settings
 
 _GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
@@ -67,7 +67,7 @@ def load_pi(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
         return _with_weights(model_class, checkpoint, config, dtype), processor
 
 
-def _refuse_unsupported(checkpoint: Checkpoint) -> None:
+def _refuse_unsupported(checkpoint: PiCheckpoint) -> None:
     name, config = checkpoint.name, checkpoint.config
     for key, effect in _UNSUPPORTED.items():
         if config.get(key):
@@ -87,7 +87,7 @@ def _refuse_unsupported(checkpoint: Checkpoint) -> None:
             )
 
 
-def _model_config(checkpoint: Checkpoint) -> Any:
+def _model_config(checkpoint: PiCheckpoint) -> Any:
     config_class = hf.PI0Config if checkpoint.kind == "pi0" else hf.PI05Config
     saved = checkpoint.config
     if checkpoint.layout == "transformers":
@@ -110,7 +110,7 @@ def _variant(config: Json, key: str, default: str, known: dict[str, Json]) -> Js
     return deepcopy(known[variant])
 
 
-def _with_weights(model_class: Any, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
+def _with_weights(model_class: Any, checkpoint: PiCheckpoint, config: Any, dtype: torch.dtype) -> Any:
     options = {"config": config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     options["use_kernels"] = False  # those from the Hub are chosen for inference
     if checkpoint.layout == "transformers":

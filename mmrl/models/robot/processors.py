@@ -8,7 +8,7 @@ import transformers as hf
 from PIL.Image import Resampling
 
 from mmrl.errors import InputError
-from mmrl.models.robot.checkpoints import Checkpoint, Json
+from mmrl.models.robot.checkpoints import Json, PiCheckpoint
 
 TOKENIZER = "google/paligemma-3b-pt-224"
 
@@ -29,7 +29,7 @@ class PI05Processor(hf.PI05Processor):  # type: ignore[misc]
         return super().build_prompts(text, batched_images, state)
 
 
-def prompt_settings(checkpoint: Checkpoint) -> Json:
+def prompt_settings(checkpoint: PiCheckpoint) -> Json:
     """Each can be set in config.json, since the makers do not record them all."""
     config, pi05 = checkpoint.config, checkpoint.kind == "pi05"
     length = config.get("tokenizer_max_length") or config.get("max_token_len") or (200 if pi05 else 48)
@@ -45,7 +45,7 @@ def prompt_settings(checkpoint: Checkpoint) -> Json:
     return settings
 
 
-def load_processor(checkpoint: Checkpoint, config: Any) -> Any:
+def load_processor(checkpoint: PiCheckpoint, config: Any) -> Any:
     options = checkpoint.side_file("processor_config.json")
     options.pop("processor_class", None)
     if saved := options.pop("image_processor", None):
@@ -69,7 +69,7 @@ def load_processor(checkpoint: Checkpoint, config: Any) -> Any:
     return processor
 
 
-def _state_in_prompt(checkpoint: Checkpoint) -> Any:
+def _state_in_prompt(checkpoint: PiCheckpoint) -> Any:
     """Of openpi's recipes, only pi05_libero leaves the state out."""
     if "discrete_state_input" in checkpoint.config:
         return checkpoint.config["discrete_state_input"]
@@ -85,11 +85,11 @@ def _state_in_prompt(checkpoint: Checkpoint) -> Any:
     return data != {"libero"}
 
 
-def _tokenizer_step(checkpoint: Checkpoint) -> Json:
+def _tokenizer_step(checkpoint: PiCheckpoint) -> Json:
     return dict(checkpoint.steps("pre").get("tokenizer_processor", {}).get("config", {}))
 
 
-def _tokenizer(checkpoint: Checkpoint) -> Any:
+def _tokenizer(checkpoint: PiCheckpoint) -> Any:
     source = _tokenizer_step(checkpoint).get("tokenizer_name") or TOKENIZER
     for folder in (checkpoint.folder, checkpoint.folder / source):
         if (folder / "tokenizer.json").is_file():

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from mmrl.config.robot import Scale
 from mmrl.errors import InputError, explaining, parse_object
-from mmrl.models.robot.checkpoints import FAULTS, Checkpoint, Json, open_checkpoint
+from mmrl.models.robot.checkpoints import FAULTS, Json, PiCheckpoint, open_checkpoint
 from mmrl.text_files import read_text
 
 _NEEDS = {
@@ -62,7 +62,7 @@ def read_statistics(model: str, file: str | None, state_size: int, action_size: 
     )
 
 
-def _own(checkpoint: Checkpoint) -> Iterator[_Pair]:
+def _own(checkpoint: PiCheckpoint) -> Iterator[_Pair]:
     if checkpoint.layout == "lerobot":
         yield from _from_lerobot(checkpoint)
     if fields := _from_processor(checkpoint):
@@ -71,7 +71,7 @@ def _own(checkpoint: Checkpoint) -> Iterator[_Pair]:
         yield _from_file(path, checkpoint)
 
 
-def _from_lerobot(checkpoint: Checkpoint) -> Iterator[_Pair]:
+def _from_lerobot(checkpoint: PiCheckpoint) -> Iterator[_Pair]:
     before = checkpoint.steps("pre").get("normalizer_processor")
     after = checkpoint.steps("post").get("unnormalizer_processor")
     if before is None:
@@ -93,7 +93,7 @@ def _from_step(step: Json, folder: Path) -> _Pair:
     return _using(pair, _modes(step["config"]["norm_map"]), step["config"].get("eps", 1e-8))
 
 
-def _from_processor(checkpoint: Checkpoint) -> _Pair | None:
+def _from_processor(checkpoint: PiCheckpoint) -> _Pair | None:
     saved = checkpoint.side_file(file := "processor_config.json")
     features = []
     for name in ("state", "actions"):
@@ -104,7 +104,7 @@ def _from_processor(checkpoint: Checkpoint) -> _Pair | None:
     return (state, actions) if state.values or actions.values else None
 
 
-def _from_file(path: Path, checkpoint: Checkpoint | None) -> _Pair:
+def _from_file(path: Path, checkpoint: PiCheckpoint | None) -> _Pair:
     if not path.is_file() or path.suffix not in (".json", ".safetensors"):
         raise InputError(
             f"robot.statistics: {path} is not a .json or .safetensors file. Name openpi's norm_stats.json, "
@@ -118,7 +118,7 @@ def _from_file(path: Path, checkpoint: Checkpoint | None) -> _Pair:
     return _using(pair, _habits(checkpoint, openpi), 1e-6 if openpi else 1e-8)
 
 
-def _habits(checkpoint: Checkpoint, openpi: bool) -> tuple[str | None, str | None]:
+def _habits(checkpoint: PiCheckpoint, openpi: bool) -> tuple[str | None, str | None]:
     """Files hold several kinds of statistics, and the checkpoint decides which are used."""
     if fields := _from_processor(checkpoint):
         return fields[0].mode, fields[1].mode
