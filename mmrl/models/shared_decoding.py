@@ -1,7 +1,4 @@
-"""Sampling on the shared-context path: each prompt's keys and values are held once, and each answer's beside them.
-
-Between two calls of `rearrange` no tensor changes its shape or its place, so a GPU can replay a step as a graph.
-"""
+"""Sampling on the shared-context path: each prompt's keys and values are held once, and each answer's beside them."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmrl.models.cuda_graph import Replay
-from mmrl.models.decoding_step import DecodingStep, FusedStep
+from mmrl.models.decoding_step import DecodingStep
 from mmrl.models.shared_attention import PackedRow
 
-_ROOM, _ROOM_IN_A_GRAPH = 16, 128  # tokens by which the answers' cache grows
+_ROOM = 16  # tokens by which the answers' cache grows
 
 
 class PromptCache:
@@ -105,37 +101,20 @@ class Decoding:
 
 
 class SharedDecoder:
-    """A finished row leaves the batch at once. In a graph, where it costs little, it waits until the cache grows."""
-
     def __init__(self, step: DecodingStep, layout: Decoding, hidden: Tensor, positions: Tensor) -> None:
         self.hidden, self._step, self._layout = hidden, step, layout
         self._positions = positions  # [..., rows, 1]: of each row's latest token
-        self._live = torch.arange(len(hidden), device=hidden.device)
-        self._tokens = torch.zeros_like(self._live)
-        self._length = self._room = 0
-        self._replay = Replay(hidden.device) if hidden.is_cuda and isinstance(step, FusedStep) else None
+        self._length, self._room = 0, 1
 
     def advance(self, tokens: Tensor) -> None:
-        if self._length == self._room:
-            self._room += _ROOM_IN_A_GRAPH if self._replay else _ROOM
-            self._rearrange()
-        elif len(self._live) < len(self._tokens) and not self._replay:
-            self._rearrange()
+        if self._length % _ROOM == 0:
+            self._room = self._length + _ROOM
+            self._layout.rearrange(torch.arange(len(tokens), device=tokens.device), self._room)
         self._length += 1
-        self._tokens.index_copy_(0, self._live, tokens)
-        self._positions += 1
+        self._positions = self._positions + 1
         self._layout.next_token()
-        self.hidden = (self._replay(self._forward) if self._replay else self._forward()).index_select(0, self._live)
+        self.hidden = self._step(tokens, self._positions, self._layout)
 
     def keep(self, rows: Tensor) -> None:
-        self.hidden, self._live = self.hidden[rows], self._live[rows]
-
-    def _forward(self) -> Tensor:
-        return self._step(self._tokens, self._positions, self._layout)
-
-    def _rearrange(self) -> None:
-        if self._replay:
-            self._replay.forget()
-        self._layout.rearrange(self._live, self._room)
-        self._positions, self._tokens = self._positions.index_select(-2, self._live), self._tokens[self._live]
-        self._live = torch.arange(len(self._live), device=self._live.device)
+        self._layout.rearrange(rows, self._room)
+        self.hidden, self._positions = self.hidden[rows], self._positions.index_select(-2, rows)

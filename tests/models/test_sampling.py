@@ -7,18 +7,14 @@ from torch.nn.utils import parameters_to_vector
 
 from mmrl.errors import RunError
 from mmrl.models import device
-from mmrl.models.decoding_step import FusedStep
 from mmrl.models.token_head import LOGITS_AT_ONCE
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.types import Step
-from tests.support import DEVICE
 from tests.support.policies import (
-    SHARING,
     ask,
     make_groups,
     make_policy,
     mixed_prompts,
-    perturb,
     relative_error,
     sample,
     steps_of,
@@ -118,22 +114,6 @@ def test_long_answers_outgrow_the_cache_while_others_end(tiny, family, dtype, to
     assert lengths[0] < 64
     assert lengths[-1] > 130
     assert gap(policy, [Step(r.context, action) for r, action in zip(requests, actions, strict=True)]) < tolerance
-
-
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs MMRL_TEST_DEVICE=cuda")
-@pytest.mark.parametrize("family", SHARING)
-def test_a_gpu_replays_decoding_with_the_present_weights_and_no_more_memory(tiny, monkeypatch, family):
-    policy = make_policy(tiny(family), {"rollout.max_new_tokens": 24, "rollout.min_new_tokens": 24})
-    passes, reserved, real = [], [], FusedStep.__call__
-    monkeypatch.setattr(FusedStep, "__call__", lambda *given: passes.append(1) or real(*given))
-    for _ in range(6):
-        perturb(policy)
-        passes.clear()
-        steps = sample(policy, PROMPT, 8)
-        assert len(passes) == 3
-        assert gap(policy, steps) < 1e-4
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] <= reserved[2]
 
 
 def test_a_model_that_gives_nan_stops_the_run(tiny):
