@@ -100,7 +100,12 @@ def _is_verbatim(key: str, text: str) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where YAML would silently keep the last."""
+    """Refuses what YAML would silently misread: a key given twice, or one that a no-break space turns into text."""
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        if isinstance(node, yaml.ScalarNode) and node.style is None and (key := re.match(r"[\w.]+:\xa0", node.value)):
+            raise yaml.MarkedYAMLError(problem=f"no plain space follows {key[0][:-2]}", problem_mark=node.start_mark)
+        return super().construct_scalar(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -76,6 +76,14 @@ def test_a_key_given_twice_is_refused(tmp_path):
         load_config(tmp_path / "r.yaml")
 
 
+def test_a_no_break_space_does_not_make_a_key_part_of_a_name(tmp_path):
+    (tmp_path / "r.yaml").write_text("model:\n  name:\xa0org/model\n", encoding="utf-8")
+    with pytest.raises(InputError, match=r"line 2: no plain space follows name\. .* no-break spaces"):
+        load_config(tmp_path / "r.yaml")
+    (tmp_path / "r.yaml").write_text('data:\n  system_prompt: "Note:\xa0be brief"\n', encoding="utf-8")
+    assert load_config(tmp_path / "r.yaml").data.system_prompt == "Note:\xa0be brief"
+
+
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12),
     lambda inner: (
