@@ -51,6 +51,10 @@ def own_parts(config: Config) -> list[str]:
     return sorted({name for name in names if ":" in name})
 
 
+def needs_critic(config: Config) -> bool:
+    return any(_changed(config, stage.settings).algorithm.advantage == "gae" for stage in config.stages)
+
+
 def _changed(config: Config, settings: Mapping[str, Any]) -> Config:
     for key in settings:
         if not key.startswith(CHANGEABLE):

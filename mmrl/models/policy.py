@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl.config.schema import Config, RolloutConfig
-from mmrl.config.stages import plan_stages
+from mmrl.config.stages import needs_critic
 from mmrl.errors import RunError
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.encoder import Encoder
@@ -72,7 +72,7 @@ class Policy(ABC):
         owners = {name: part for part, name, _ in modules_by_part(self.family)}
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}  # when whole
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
-        self.has_critic = any(plan.config.algorithm.advantage == "gae" for plan in plan_stages(config))
+        self.has_critic = needs_critic(config)
         self.vision = Vision(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
         self.encoder = Encoder(self.vision, config)
         self.version = 0  # the training steps behind these weights

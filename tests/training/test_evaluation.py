@@ -45,6 +45,22 @@ def test_eval_reports_and_saves_each_prediction(settings, cli, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "staged",
+    [
+        {"stages": [{"steps": 1, "algorithm": "sft"}, {}]},
+        {"stages": [{"algorithm": "sft"}], "rollout.group_size": 1},  # too few for the recipe's own GRPO
+    ],
+)
+def test_stages_do_not_change_the_evaluation_of_an_untrained_model(settings, cli, staged):
+    plain, found = (
+        json.loads(cli("eval", "image_qa", "--json", settings | {"eval.limit": 2} | changes).out)
+        for changes in ({}, staged)
+    )
+    assert found["count"] == 2
+    assert read_rows(Path(found["predictions"])) == read_rows(Path(plain["predictions"]))
+
+
 def test_eval_of_a_run_repeats_the_runs_own_scores(settings, cli):
     run = mmrl.train("image_qa", settings | {"eval.limit": 4})
     for checkpoint, key in (("last", "eval_after"), ("0", "eval_before")):
