@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from mmrl.envs.base import Env
-from mmrl.envs.chromium import start_chromium
+from mmrl.envs.chromium import capture, start_chromium
 from mmrl.errors import InputError, InvalidAction
 from mmrl.types import Command, Screenshot
 
@@ -57,7 +57,7 @@ class BrowserEnv(Env):
 
     def _screenshot(self) -> Screenshot:
         marks = tuple(tuple(value * self._scale for value in box) for box in self.page.evaluate(_CONTROLS))
-        return Screenshot(self.page.screenshot(), marks)
+        return Screenshot(capture(self.page), marks)
 
     def click_command(self, selector: str) -> Command:
         """A click on the middle of an element, for an `expert` to return. It is not carried out."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from mmrl.errors import InputError
 
 if TYPE_CHECKING:
-    from playwright.sync_api import Browser, Playwright
+    from playwright.sync_api import Browser, Page, Playwright
 
 SETUP = "Run `scripts/setup.sh gui`, or install playwright, miniwob and Chromium."
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
@@ -50,6 +50,20 @@ def start_chromium(origins: Sequence[str]) -> "tuple[Playwright, Browser]":
     raise InputError(f"Chromium did not start. {SETUP} {failures[0]:.300}")
 
 
+def capture(page: "Page") -> bytes:
+    """A PNG of the viewport. On a busy machine, Chromium now and then refuses one and grants it a moment later."""
+    from playwright.sync_api import Error
+
+    for pause_ms in (100, 400, 1600):
+        try:
+            return page.screenshot()
+        except Error as error:
+            if "Unable to capture screenshot" not in error.message:
+                raise
+            page.wait_for_timeout(pause_ms)
+    return page.screenshot()
+
+
 def _fence(origins: Sequence[str]) -> list[str]:
     """All other traffic goes to a proxy that cannot be found. Playwright's routes would miss redirects and sockets."""
     direct = [*origins, *(origin.replace("http", "ws", 1) for origin in origins)]
@@ -63,6 +77,6 @@ def _fence(origins: Sequence[str]) -> list[str]:
 
 if __name__ == "__main__":
     driver, browser = start_chromium([])
-    print(f"Chromium {browser.version} drew a screenshot of {len(browser.new_page().screenshot())} bytes.")
+    print(f"Chromium {browser.version} drew a screenshot of {len(capture(browser.new_page()))} bytes.")
     browser.close()
     driver.stop()

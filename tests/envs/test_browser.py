@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from playwright.sync_api import Error, Page
 
 import mmrl
 from mmrl.envs.miniwob import MiniWob
@@ -169,6 +170,24 @@ def test_a_listed_origin_is_reached(serve, opened):
     env = opened(WebApp(serve(), origins=[other], settle=0))
     env.reset(live(url=f"{other}/done", success="#done"))
     assert env.solved_at_reset()
+
+
+def test_a_screenshot_that_chromium_refuses_is_asked_for_again_but_not_for_ever(opened, monkeypatch):
+    env, real = opened(MiniWob()), Page.screenshot
+    task, refusal = live(page="click-test", seed=1), Error("Page.screenshot: Unable to capture screenshot")
+    expected, faults = env.reset(task)[0].source, [refusal] * 2
+
+    def screenshot(page):
+        if faults:
+            raise faults.pop()
+        return real(page)
+
+    monkeypatch.setattr(Page, "screenshot", screenshot)
+    assert (env.reset(task)[0].source, faults) == (expected, [])
+    for lasting in ([refusal] * 4, [Error("Page crashed")]):
+        faults += lasting
+        with pytest.raises(Error, match=lasting[0].message):
+            env.reset(task)
 
 
 def test_killing_chromium_in_mid_episode_loses_that_episode_alone(tiny, capsys):
