@@ -18,6 +18,7 @@ BUILTIN = "builtin:"
 FROM_PYTHON = "<python>:"  # in a run's settings, stands for rows or a function passed to `mmrl.train`
 JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 _DATA_SET_NAME = re.compile(r"([\w-][\w.-]*)/(?!.*\.(?i:jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)(@|$))[\w.:@-]+")
+_KEY_IN_TEXT = re.compile(r"([\w.-]+)\s*:[^\S \n]")  # YAML ends a key only at a plain space
 _KEYS = tuple(Config().flat())
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _SHORT_FOR = {key.split(".")[0]: key for key in _KEYS if key.endswith((".name", ".use"))}
@@ -100,16 +101,13 @@ def _is_verbatim(key: str, text: str) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses what YAML would silently misread: a key given twice, or one that a no-break space turns into text."""
-
-    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
-        if isinstance(node, yaml.ScalarNode) and node.style is None and (key := re.match(r"[\w.]+:\xa0", node.value)):
-            raise yaml.MarkedYAMLError(problem=f"no plain space follows {key[0][:-2]}", problem_mark=node.start_mark)
-        return super().construct_scalar(node)
+    """Refuses what YAML would silently misread: a key given twice, or one that a no-break space joins to its value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if value.value == "" and (meant := _KEY_IN_TEXT.match(str(key.value))):
+                raise yaml.MarkedYAMLError(problem=f"no plain space follows {meant[1]}", problem_mark=key.start_mark)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
@@ -134,6 +132,8 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
         if key in _SECTIONS and isinstance(value, Mapping | None) and not (key in ("env", "tools") and value is None):
             values.update({f"{key}.{inner}": item for inner, item in (value or {}).items()})
         elif key in _SHORT_FOR:
+            if isinstance(value, str) and (meant := _KEY_IN_TEXT.match(value)):
+                raise InputError(f"{where}no plain space follows {key}.{meant[1]}. Replace the no-break spaces there.")
             values[_SHORT_FOR[key]] = value
         else:
             values[str(key)] = value

@@ -76,11 +76,22 @@ def test_a_key_given_twice_is_refused(tmp_path):
         load_config(tmp_path / "r.yaml")
 
 
-def test_a_no_break_space_does_not_make_a_key_part_of_a_name(tmp_path):
-    (tmp_path / "r.yaml").write_text("model:\n  name:\xa0org/model\n", encoding="utf-8")
-    with pytest.raises(InputError, match=r"line 2: no plain space follows name\. .* no-break spaces"):
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("model:\n  name:\xa0org/model", "model.name"),
+        ("model:\n  name\xa0:\u202forg/model", "model.name"),
+        ("env:\n  options: {my-key:\xa03}", "my-key"),
+    ],
+)
+def test_a_no_break_space_does_not_join_a_key_to_its_value(tmp_path, text, key):
+    (tmp_path / "r.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=rf"no plain space follows {key}\. .* no-break spaces"):
         load_config(tmp_path / "r.yaml")
-    (tmp_path / "r.yaml").write_text('data:\n  system_prompt: "Note:\xa0be brief"\n', encoding="utf-8")
+
+
+def test_a_prompt_keeps_its_no_break_space_without_quotes_as_a_run_saves_it(tmp_path):
+    (tmp_path / "r.yaml").write_text("data:\n  system_prompt: Note:\xa0be brief\n", encoding="utf-8")
     assert load_config(tmp_path / "r.yaml").data.system_prompt == "Note:\xa0be brief"
 
 
