@@ -56,8 +56,9 @@ class BrowserEnv(Env):
         ).new_page()
 
     def _screenshot(self) -> Screenshot:
+        picture = capture(self.page)  # first, since it may wait
         marks = tuple(tuple(value * self._scale for value in box) for box in self.page.evaluate(_CONTROLS))
-        return Screenshot(capture(self.page), marks)
+        return Screenshot(picture, marks)
 
     def click_command(self, selector: str) -> Command:
         """A click on the middle of an element, for an `expert` to return. It is not carried out."""
