@@ -97,20 +97,31 @@ def _conflicts(config: Config, run: Config) -> Iterator[str]:
         yield from _robot_conflicts(config)
 
 
-def _robot_conflicts(config: Config) -> Iterator[str]:
-    algorithm, template = config.algorithm, config.data.prompt_template or ""
+def acting_conflicts(config: Config) -> list[str]:
+    """Settings that a robot's policy would ignore, in training and in evaluation alike."""
+    template = config.data.prompt_template or ""
     for_text = {
         "rollout.top_p": config.rollout.top_p < 1,
-        "algorithm.care": algorithm.care,
         "env.marks": config.env.marks,
         "data.system_prompt": config.data.system_prompt,
         "data.prompt_template, with {prompt} or as a Jinja file,": "{prompt}" in template
         or template.endswith(JINJA_SUFFIXES),
+    }
+    return _only_for_text(for_text) if config.robot.head else []
+
+
+def _only_for_text(is_set: Mapping[str, object]) -> list[str]:
+    return [f"{key} is for a policy that writes text. Unset it." for key in is_set if is_set[key]]
+
+
+def _robot_conflicts(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    for_text = {
+        "algorithm.care": algorithm.care,
         "algorithm rise": algorithm.sampling == "rise",
         f"algorithm.sft={algorithm.sft}": algorithm.sft not in ("none", "constant", "decay", "sasr"),
     }
-    for key in filter(for_text.get, for_text):
-        yield f"{key} is for a policy that writes text. Unset it."
+    yield from acting_conflicts(config) + _only_for_text(for_text)
     if algorithm.entropy and config.robot.head == "flow_sde" and not config.robot.residual:
         yield "algorithm.entropy does nothing with flow_sde, whose noise is fixed. Set robot.noise."
     if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):

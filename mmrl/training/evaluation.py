@@ -11,9 +11,10 @@ from statistics import fmean
 from typing import Any
 
 from mmrl.config.schema import Config
+from mmrl.config.stages import acting_conflicts
 from mmrl.data.loading import Splits
 from mmrl.envs.worlds import Worlds
-from mmrl.errors import RunError
+from mmrl.errors import InputError, RunError
 from mmrl.log import duration, log
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policy import Policy
@@ -110,6 +111,8 @@ def evaluate_alone(
     """An evaluation outside training, which makes the checks that training would have made."""
     with Worlds(config.env) as worlds:
         config, _ = settle(config, Splits([], list(tasks)), worlds)
+        for reason in acting_conflicts(config):
+            raise InputError(reason)
         policy = load(config)
         player = Player(policy.encoder, worlds, config)
         usable = screen(tasks, scorer, player, config)

@@ -61,6 +61,12 @@ def test_stages_do_not_change_the_evaluation_of_an_untrained_model(settings, cli
     assert read_rows(Path(found["predictions"])) == read_rows(Path(plain["predictions"]))
 
 
+def test_eval_refuses_a_setting_that_a_robot_would_ignore(tiny, cli, tmp_path):
+    result = cli("eval", "robot_reach", {"model.name": tiny(), "run.dir": str(tmp_path / "run"), "rollout.top_p": 0.5})
+    assert result.status == 2
+    assert "rollout.top_p is for a policy that writes text" in result.err
+
+
 def test_eval_of_a_run_repeats_the_runs_own_scores(settings, cli):
     run = mmrl.train("image_qa", settings | {"eval.limit": 4})
     for checkpoint, key in (("last", "eval_after"), ("0", "eval_before")):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mmrl.config.schema import Config
-from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError, explaining
 from mmrl.log import log
 from mmrl.models.families import Family
@@ -47,8 +46,7 @@ def start_engine(config: Config, family: Family, dtype: torch.dtype, alone: bool
 
 
 def engine_arguments(config: Config, family: Family, shape: Shape, alone: bool) -> dict[str, Any]:
-    longest = max(plan.config.rollout.max_new_tokens for plan in plan_stages(config))
-    room = max(config.data.max_prompt_tokens, _ROOM_FOR_PROBE) + max(longest, config.rollout.max_new_tokens)
+    room = max(config.data.max_prompt_tokens, _ROOM_FOR_PROBE) + config.rollout.max_new_tokens
     defaults = {
         "gpu_memory_utilization": config.vllm.memory or (_SHARE_ALONE if alone else _SHARE_BESIDE_TRAINER),
         "max_model_len": min(room, family.config.get_text_config().max_position_embeddings),
