@@ -55,7 +55,7 @@ def peak_bytes(work: Callable[[], None], device: torch.device) -> int:
 
 def prompt_of(policy: LanguagePolicy, tokens: int) -> Context:
     def start(words: int) -> Context:
-        return policy.encoder.start(Observation((Text("Go on" + "?a" * (words // 2) + "?" * (words % 2)),)))
+        return policy.renderer.start(Observation((Text("Go on" + "?a" * (words // 2) + "?" * (words % 2)),)))
 
     return start(tokens - len(start(0).tokens))
 

@@ -14,7 +14,7 @@ from common import print_header, print_row
 
 from mmrl.config.recipes import config_from
 from mmrl.envs.worlds import Worlds
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rollout.player import Player
 from mmrl.rollout.round import Play
 from mmrl.types import Episode, Observation, Task
@@ -41,7 +41,7 @@ def throughput(settings: dict, deterministic: bool, policy_seconds: float) -> fl
         return sum(one.turn for one in plays)
 
     with Worlds(config.env) as worlds:
-        player = Player(Encoder.without_weights(config), worlds, config)
+        player = Player(PromptRenderer.without_weights(config), worlds, config)
         play(range(8), limit=1)  # starts the workers
         started = time.perf_counter()
         return play(range(EPISODES), config.env.max_steps) / (time.perf_counter() - started)

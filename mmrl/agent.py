@@ -43,8 +43,8 @@ class Agent:
 
     def __init__(self, policy: Policy, prompting: Prompting, config: Config, tools: Sequence[Tool] = ()) -> None:
         self._policy, self._prompting, self._tools = policy, prompting, tools
-        self._player = Player(policy.encoder, Worlds(EnvConfig()), config)
-        self._interface = open_interface(policy.encoder, config, prompting.actions or SCREEN_ACTIONS)
+        self._player = Player(policy.renderer, Worlds(EnvConfig()), config)
+        self._interface = open_interface(policy.renderer, config, prompting.actions or SCREEN_ACTIONS)
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
 

@@ -48,7 +48,7 @@ def sampling_error(policy: LanguagePolicy, reference: LanguagePolicy) -> float:
     """The mean error of the log-probs that the sampler reports for its own tokens."""
 
     def contexts(own: LanguagePolicy) -> list:
-        return [context for prompt in prompts() for context in [own.encoder.start(prompt)] * 4]
+        return [context for prompt in prompts() for context in [own.renderer.start(prompt)] * 4]
 
     requests = [Request(context, seed) for seed, context in enumerate(contexts(policy))]
     actions: Sequence[Action] = LocalSampler(policy).sample(requests)
@@ -69,7 +69,7 @@ def check_exactness(trial: Trial, model: str) -> None:
         return policy
 
     def share(policy: LanguagePolicy) -> None:
-        choose_path(policy, True, policy.encoder.start(prompts()[0]))
+        choose_path(policy, True, policy.renderer.start(prompts()[0]))
         require(policy.shares_context, f"In {policy.dtype}, a run would give up the shared path.")
 
     policy = on_device("bfloat16")

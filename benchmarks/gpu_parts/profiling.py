@@ -29,10 +29,10 @@ def write_profile(image_size: int, long_answer: int, trial: Trial) -> None:
 
     def read_prompts() -> None:
         policy.vision.forget()
-        policy.act([policy.encoder.start(prompt) for prompt in large], None, limit=1)
+        policy.act([policy.renderer.start(prompt) for prompt in large], None, limit=1)
 
     large = questions(2, image_size)
-    small = [policy.encoder.start(prompt) for prompt in questions(bench.size(8, 1), 64)]
+    small = [policy.renderer.start(prompt) for prompt in questions(bench.size(8, 1), 64)]
     requests = [Request(context, seed) for context in small for seed in range(8)]
     on_images = make_groups(policy, large, lengths=(bench.size(64, 4),) * 8)
     on_answers = make_groups(policy, questions(1, 64), lengths=(long_answer,) * 8)

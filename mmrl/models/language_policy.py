@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from mmrl.config.schema import Config, RolloutConfig
-from mmrl.models.encoder import TooLong
-from mmrl.models.policy import VALUE_HEAD, Policy, Scores
+from mmrl.models.policy import VALUE_HEAD, Policy, TokenScores
+from mmrl.models.renderer import TooLong
 from mmrl.models.token_head import WRITTEN, TokenHead
 from mmrl.models.value_head import ValueHead
 from mmrl.seeds import generator
@@ -43,7 +43,7 @@ class LanguagePolicy(Policy):
     def cost(self, steps: Sequence[Step]) -> int:
         return self.path.cost(steps)
 
-    def _score(self, steps: Sequence[Step], entropies: bool) -> Scores:
+    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores:
         actions = [step.action for step in steps]
         tokens = torch.tensor([token for action in actions for token in action.tokens], device=self.device)
         places = torch.tensor([place for action in actions for place in range(len(action.tokens))], device=self.device)
@@ -52,12 +52,12 @@ class LanguagePolicy(Policy):
             hidden = self.path.hidden_states(steps)
             log_probs, found = self.head.score(hidden, places.masked_fill(written, WRITTEN), tokens, entropies)
         if self.value_head is None:
-            return Scores(log_probs, found)
+            return TokenScores(log_probs, found)
         firsts = torch.arange(len(places), device=self.device) - places
-        return Scores(log_probs, found, self.value_head(hidden.index_select(0, firsts)))
+        return TokenScores(log_probs, found, self.value_head(hidden.index_select(0, firsts)))
 
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
-        if (longest := max(len(context.tokens) for context in contexts)) > (most := self.encoder.max_tokens):
+        if (longest := max(len(context.tokens) for context in contexts)) > (most := self.renderer.max_tokens):
             raise TooLong(f"The prompt is too long: {longest:,} tokens, where the model can hold {most:,}. Shorten it.")
         with torch.no_grad(), self.autocast(cache=True):
             return self._decode(contexts, seeds, limit)
@@ -96,7 +96,7 @@ class LanguagePolicy(Policy):
     def action(
         self, context: Context, tokens: list[int], log_probs: list[float], stopped: bool, version: int
     ) -> Action:
-        text = self.encoder.response(context, tokens)
+        text = self.renderer.response(context, tokens)
         return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
 
     def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:

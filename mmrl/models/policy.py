@@ -15,14 +15,14 @@ from mmrl.config.schema import Config, RolloutConfig
 from mmrl.config.stages import needs_critic
 from mmrl.errors import RunError
 from mmrl.models.device import autocast, choose_device, choose_dtype
-from mmrl.models.encoder import Encoder
-from mmrl.models.holder import Holder
 from mmrl.models.loading import load_model, load_outline
 from mmrl.models.lora import merge_vision_lora, modules_by_part, save_adapter
 from mmrl.models.memory import Budget, sampling_budgets
+from mmrl.models.parameter_store import ParameterStore
 from mmrl.models.paths import ModelPath
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.quantization import dequantize
+from mmrl.models.renderer import PromptRenderer
 from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
 from mmrl.models.tensor_files import LazyTensors
@@ -32,7 +32,7 @@ from mmrl.types import Action, Context, Step
 HEAD, VALUE_HEAD = "head", "value_head"
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     """[T] each: for the tokens of several actions, end to end."""
 
     log_probs: Tensor
@@ -40,21 +40,21 @@ class Scores(NamedTuple):
     values: Tensor | None = None  # of the action's context, so the same for all its tokens
 
     @classmethod
-    def join(cls, pieces: Sequence["Scores"]) -> "Scores":
+    def join(cls, pieces: Sequence["TokenScores"]) -> "TokenScores":
         return cls._make(None if field[0] is None else torch.cat(field) for field in zip(*pieces, strict=True))
 
-    def split(self, lengths: list[int]) -> list["Scores"]:
+    def split(self, lengths: list[int]) -> list["TokenScores"]:
         fields = ([None] * len(lengths) if field is None else field.split(lengths) for field in self)
-        return [Scores._make(piece) for piece in zip(*fields, strict=True)]
+        return [TokenScores._make(piece) for piece in zip(*fields, strict=True)]
 
-    def to(self, device: torch.device | str) -> "Scores":
-        return Scores._make(None if field is None else field.to(device) for field in self)
+    def to(self, device: torch.device | str) -> "TokenScores":
+        return TokenScores._make(None if field is None else field.to(device) for field in self)
 
-    def take(self, places: Sequence[int]) -> "Scores":
+    def take(self, places: Sequence[int]) -> "TokenScores":
         if len(places) == len(self.log_probs):
             return self
         index = torch.tensor(places, device=self.log_probs.device)
-        return Scores._make(None if field is None else field.index_select(0, index) for field in self)
+        return TokenScores._make(None if field is None else field.index_select(0, index) for field in self)
 
 
 class Policy(ABC):
@@ -78,10 +78,10 @@ class Policy(ABC):
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
         self.has_critic = needs_critic(config)
         self.vision = Vision(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
-        self.encoder = Encoder(self.vision, config)
+        self.renderer = PromptRenderer(self.vision, config)
         self.version = 0  # the training steps behind these weights
         self.revision = 0  # rises whenever they change, so that a copy can tell that it is behind
-        self.holder, self.rollout = Holder(), config.rollout
+        self.store, self.rollout = ParameterStore(), config.rollout
         self.path: ModelPath = PlainPath(self.family, self.vision)
         self.sampling_budgets = sampling_budgets()
         self.micro_batch = Budget("train.micro_batch_tokens", config.train.pass_tokens)
@@ -112,12 +112,12 @@ class Policy(ABC):
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
         """An action for each context, decided by its seed alone, or greedy without. `limit` is on its tokens."""
 
-    def score(self, steps: Sequence[Step], entropies: bool = False) -> Scores:
+    def score(self, steps: Sequence[Step], entropies: bool = False) -> TokenScores:
         """Every pass that scores actions is this one."""
-        return self.holder.run(partial(self._score, steps, entropies))
+        return self.store.run(partial(self._score, steps, entropies))
 
     @abstractmethod
-    def _score(self, steps: Sequence[Step], entropies: bool) -> Scores: ...
+    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores: ...
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -182,7 +182,7 @@ class Policy(ABC):
     def gathered(self, snapshot: Mapping[str, Tensor] | None = None) -> LazyTensors:
         """The trained weights, or a snapshot's, each made whole as it is looked up. All ranks must do so together."""
         parts = dict.fromkeys(self.trained) if snapshot is None else snapshot
-        return LazyTensors({name: partial(self.holder.whole, self.trained[name], parts[name]) for name in parts})
+        return LazyTensors({name: partial(self.store.whole, self.trained[name], parts[name]) for name in parts})
 
     def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """Any weight, trained or frozen, whole and perhaps not copied. Shards are cast before they are gathered.
@@ -190,7 +190,7 @@ class Policy(ABC):
         If the policy is to be sharded, it must be so by now, and all ranks must ask together.
         """
         weight = self.find(name)
-        return self.holder.whole(weight, self.holder.local(weight).to(dtype or weight.dtype))
+        return self.store.whole(weight, self.store.local(weight).to(dtype or weight.dtype))
 
     def find(self, name: str) -> nn.Parameter:
         """A weight, as its module now holds it."""
@@ -201,12 +201,12 @@ class Policy(ABC):
         """Set every trained weight. One that is missing or left over is an error, never a default."""
         self.revision += 1
         for name, whole in self._matching(weights):
-            self.holder.assign(self.trained[name], whole)
+            self.store.assign(self.trained[name], whole)
 
     def load_snapshot(self, snapshot: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
         """Make a snapshot, in place, that of these whole weights."""
         for name, whole in self._matching(weights):
-            snapshot[name].copy_(self.holder.part(self.trained[name], whole))
+            snapshot[name].copy_(self.store.part(self.trained[name], whole))
 
     def _matching(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         if unmatched := sorted(self.shapes.keys() ^ set(weights)):
@@ -218,14 +218,14 @@ class Policy(ABC):
 
     def snapshot(self) -> dict[str, Tensor]:
         """A copy of this rank's part of the trained weights."""
-        return {name: self.holder.local(weight).clone() for name, weight in self.trained.items()}
+        return {name: self.store.local(weight).clone() for name, weight in self.trained.items()}
 
     @contextmanager
     def using(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
         """Be an earlier policy for a while. Frozen weights are the same in both, so they are not copied."""
         self.revision += 1
         try:
-            with self.holder.swapped(self.trained, snapshot):
+            with self.store.swapped(self.trained, snapshot):
                 yield
         finally:
             self.revision += 1

@@ -61,7 +61,7 @@ def check_family(policy: Policy) -> None:
 def _check(
     policy: Policy, arithmetic: Callable[[], AbstractContextManager[Any]], jitter: float, least_tolerance: float
 ) -> None:
-    family, probes = policy.family, policy.encoder.probes
+    family, probes = policy.family, policy.renderer.probes
     kind = family.config.model_type
     answer = tuple(family.processor.tokenizer.encode(_ANSWER, add_special_tokens=False)[:_LENGTH])
     steps = [Step(probe.context, Action(answer)) for probe in probes]

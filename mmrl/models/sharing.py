@@ -35,7 +35,7 @@ def choose_path(policy: Policy, wish: bool | Literal["force"], context: Context 
         return
     if policy.family.needs_check:
         check_family(policy)
-        context = context or policy.encoder.probes[-1].context
+        context = context or policy.renderer.probes[-1].context
     obstacle = policy.family.sharing_obstacle() if wish is True else None
     if obstacle:
         log.info(f"This model takes the plain path, which repeats each prompt, because {obstacle}.")

@@ -23,7 +23,7 @@ class Demonstrator:
     """Makes the steps that SFT imitates, from demonstrations, labels or an environment's expert."""
 
     def __init__(self, player: Player, scorer: Scorer, config: Config, tasks: Sequence[Task]) -> None:
-        self._player, self._encoder, self._scorer = player, player.encoder, scorer
+        self._player, self._renderer, self._scorer = player, player.renderer, scorer
         setting = config.data.demonstrations
         self.from_labels = setting == "labels" or (setting == "auto" and not any(map(_brings_its_own, tasks)))
         self._form = "{}"
@@ -68,14 +68,14 @@ class Demonstrator:
             return None
         label = self._scorer.right_answer(task)
         form = self._form if formatted else "{}"
-        return form.format(write_shapes(label, self._encoder.shape_syntax, form != "{}") if task.spatial else label)
+        return form.format(write_shapes(label, self._renderer.shape_syntax, form != "{}") if task.spatial else label)
 
     def step(self, task: Task, context: Context | None = None, text: str | None = None) -> Step | None:
         """The demonstration of a question, or else `text`."""
         if not (text := text or self.text(task)):
             return None
-        context = context or self._encoder.task_context(task)
-        return Step(context, self._encoder.write(self._encoder.to_model(context, text, task.spatial), context))
+        context = context or self._renderer.task_context(task)
+        return Step(context, self._renderer.write(self._renderer.to_model(context, text, task.spatial), context))
 
 
 def _brings_its_own(task: Task) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from mmrl.models.encoder import Encoder
 from mmrl.models.memory import Phase
+from mmrl.models.renderer import PromptRenderer
 from mmrl.ranks import ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
@@ -30,11 +30,11 @@ class Driver:
         self.scorer.let_ask(lambda tasks: [group.episodes[0] for group in self.play_unscored(tasks, 1, None)])
 
     @property
-    def encoder(self) -> Encoder:
-        return self.player.encoder
+    def renderer(self) -> PromptRenderer:
+        return self.player.renderer
 
     def damage(self, task: Task) -> str | None:
-        return self.damaged.find(task, self.encoder.clips)
+        return self.damaged.find(task, self.renderer.clips)
 
     def among_ranks(self, tasks: Sequence[Task], play: Callable[[list[int]], list[Group]]) -> list[Group]:
         """A group for each task. Each rank is given the places of some to `play`, with the present weights."""

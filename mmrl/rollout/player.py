@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from mmrl.config.schema import Config
 from mmrl.envs.worlds import Worlds
 from mmrl.log import log
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rollout.background import Background
 from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.round import Actor, Play, Round
@@ -14,10 +14,10 @@ from mmrl.types import Action, Episode, Script, Task
 
 
 class Player:
-    def __init__(self, encoder: Encoder, worlds: Worlds, config: Config) -> None:
-        self.encoder, self.worlds = encoder, worlds
-        self.interface = open_interface(encoder, config, worlds.actions)
-        self.max_context = min(config.data.max_prompt_tokens, encoder.max_tokens - config.rollout.max_new_tokens)
+    def __init__(self, renderer: PromptRenderer, worlds: Worlds, config: Config) -> None:
+        self.renderer, self.worlds = renderer, worlds
+        self.interface = open_interface(renderer, config, worlds.actions)
+        self.max_context = min(config.data.max_prompt_tokens, renderer.max_tokens - config.rollout.max_new_tokens)
         self.max_steps = config.max_steps
         self.faulted: list[str] = []  # the task of each episode that has met a fault since any was finished
         self.background: Background | None = None

@@ -10,15 +10,15 @@ from mmrl.config.schema import Config
 from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.commands import Actions
 from mmrl.modalities.robot import as_seen, normalised, proprioception, state_of, to_chunk, to_controls
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rollout.transcript import Interface, Transcript
 from mmrl.types import Action, Camera, Context, Given, Observation, RobotState, Step, Task, Text
 
 
-def open_interface(encoder: Encoder, config: Config, actions: Actions) -> Interface:
+def open_interface(renderer: PromptRenderer, config: Config, actions: Actions) -> Interface:
     if config.robot.head:
-        return RobotInterface(encoder, config.env, actions, config.robot)
-    return Interface(encoder, config.env, actions)
+        return RobotInterface(renderer, config.env, actions, config.robot)
+    return Interface(renderer, config.env, actions)
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class RobotInterface(Interface):
         if not instruction and "language" in robot.reads:
             raise InputError("the robot has no instruction. Give one as the task's prompt, or in the observation.")
         state = normalised(proprioception(state_of(shown), robot), robot.settled.state)
-        return self.encoder.observe(Observation((*shown.images, Text(instruction))), state.tolist())
+        return self.renderer.observe(Observation((*shown.images, Text(instruction))), state.tolist())
 
     def demonstration(self, task: Task, seed: int) -> tuple[Step, ...]:
         """A step a chunk. The seed decides where the first begins, so that in time every frame is used."""
         trajectory, robot = task.trajectory, self.robot
         assert trajectory is not None
-        stride, horizon = max(1, robot.chunk // trajectory.every), self.encoder.horizon or robot.chunk
+        stride, horizon = max(1, robot.chunk // trajectory.every), self.renderer.horizon or robot.chunk
         moves = to_chunk(trajectory.moves, robot, converted=trajectory.orientation is None)
         steps = []
         for index in range(seed % min(stride, len(trajectory.states)), len(trajectory.states), stride):

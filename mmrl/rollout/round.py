@@ -16,7 +16,7 @@ from mmrl.envs.host import Reply
 from mmrl.envs.pool import Displaced, EnvFault, Lease
 from mmrl.errors import InputError, InvalidAction, MendableError
 from mmrl.log import log
-from mmrl.models.encoder import TooLong
+from mmrl.models.renderer import TooLong
 from mmrl.rollout.damage import damaged_frames
 from mmrl.rollout.transcript import Transcript
 from mmrl.types import Action, Context, Ending, Episode, Given, Script, Step

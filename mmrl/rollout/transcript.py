@@ -13,7 +13,7 @@ from mmrl.modalities.commands import Actions, Screen, build_command, describe_ac
 from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.types import Action, Command, Context, Given, Observation, Part, Step, Task, Text
 
 JUNK = "I do not know."  # as an untrained model would write
@@ -23,7 +23,7 @@ JUNK = "I do not know."  # as an untrained model would write
 class Interface:
     """How observations are shown and actions are spelled."""
 
-    encoder: Encoder
+    renderer: PromptRenderer
     config: EnvConfig
     actions: Actions
 
@@ -39,13 +39,13 @@ class Interface:
         pieces = [first.parts, task.prompt.parts]
         if self.config.describe_actions and latest_screenshot(observations[:1]):
             pieces += [
-                (Text(describe_actions(self.actions, self.config.syntax, self.encoder.unit, self.config.marks)),)
+                (Text(describe_actions(self.actions, self.config.syntax, self.renderer.unit, self.config.marks)),)
             ]
         if not (parts := _on_own_lines(pieces)):
             raise InputError("there is nothing to show: the environment gave no observation, and the row no prompt.")
-        context = self.encoder.task_context(replace(task, prompt=replace(task.prompt, parts=parts)))
+        context = self.renderer.task_context(replace(task, prompt=replace(task.prompt, parts=parts)))
         for action, observation in zip(taken, later, strict=True):
-            context = self.encoder.extend(context, action, observation)
+            context = self.renderer.extend(context, action, observation)
         return context
 
     def demonstration(self, task: Task, seed: int) -> tuple[Step, ...]:
@@ -78,7 +78,7 @@ class Transcript:
         interface, taken = self.interface, (*self.taken, action)
         observations = (*self.observations, interface.show(observation))
         if self.task.tools or windowed(observations, interface.config.history) == list(observations):
-            context = interface.encoder.extend(self.context, action, observations[-1])
+            context = interface.renderer.extend(self.context, action, observations[-1])
         else:
             context = interface.context(self.task, observations, taken)
         return Transcript(interface, self.task, observations, taken, context)
@@ -89,11 +89,11 @@ class Transcript:
         if (shot := latest_screenshot(self.observations)) is None:
             return None
         marks = shot.marks if self.interface.config.marks else ()
-        return Screen(image_size(shot.source), self.interface.encoder.frame(shot), marks)
+        return Screen(image_size(shot.source), self.interface.renderer.frame(shot), marks)
 
     @property
     def _frame(self) -> Frame:
-        return self.interface.encoder.frame(image) if (image := self.context.first_image) else Frame()
+        return self.interface.renderer.frame(image) if (image := self.context.first_image) else Frame()
 
     def read(self, action: Action) -> Action:
         """On a screen, or if it calls a tool, the action with its `command` or with its `error`."""
@@ -110,7 +110,7 @@ class Transcript:
         return read_command(text, self.interface.actions, self.screen) if self.screen else None
 
     def in_pixels(self, action: Action) -> str:
-        return self.interface.encoder.to_pixels(self.context, action.text) if self.task.spatial else action.text
+        return self.interface.renderer.to_pixels(self.context, action.text) if self.task.spatial else action.text
 
     def for_env(self, action: Action) -> Action:
         """The action as an environment is given it: in pixels, and with its thought apart from its text."""
@@ -120,14 +120,14 @@ class Transcript:
 
     def write(self, given: Given) -> Action:
         """The action of a policy that does what is `given` in pixels. Its `command` is not rounded to the frame."""
-        encoder, actions = self.interface.encoder, self.interface.actions
+        renderer, actions = self.interface.renderer, self.interface.actions
         assert isinstance(given, Command | str)
         if (tools := self.task.tools) and (call := read_call(given, tools) if isinstance(given, str) else given):
             return self._write_call(call)
         if (screen := self.screen) is None:
             if isinstance(given, Command):
                 raise InvalidAction("A Command is for a Screenshot, and none was shown. Give text.")
-            return encoder.write(encoder.to_model(self.context, given, self.task.spatial), self.context)
+            return renderer.write(renderer.to_model(self.context, given, self.task.spatial), self.context)
         pixels = Screen(screen.size)
         if isinstance(given, str):
             command = replace(read_command(given, actions, pixels), thought=thoughts.split_thought(given)[0] or "")
@@ -140,17 +140,17 @@ class Transcript:
             )
         else:
             text = write_command(command, actions, syntax, screen)
-        return replace(encoder.write(text, self.context), command=command)
+        return replace(renderer.write(text, self.context), command=command)
 
     def _write_call(self, call: Command) -> Action:
         """The tool is given the box that the text says, as it would be had the policy written it."""
-        encoder, tool = self.interface.encoder, next(tool for tool in self.task.tools if tool.name == call.name)
-        text = encoder.tool_syntax.write(with_boxes(call, [tool], self._frame.box_to_model), tool)
-        return self.read(encoder.write(f"{call.thought}\n{text}".lstrip(), self.context))
+        renderer, tool = self.interface.renderer, next(tool for tool in self.task.tools if tool.name == call.name)
+        text = renderer.tool_syntax.write(with_boxes(call, [tool], self._frame.box_to_model), tool)
+        return self.read(renderer.write(f"{call.thought}\n{text}".lstrip(), self.context))
 
     def arbitrary(self) -> Action:
         """For trying an environment: junk, and on a screen also clicks."""
         if self.screen and len(self.taken) % 2:
             with suppress(InvalidAction):  # the environment may have no such action
                 return self.write(Command("click", {"point": [side / 2 for side in self.screen.size]}))
-        return self.interface.encoder.write(JUNK, self.context)
+        return self.interface.renderer.write(JUNK, self.context)

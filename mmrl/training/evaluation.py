@@ -192,7 +192,7 @@ def evaluate_alone(
         check_success(config, worlds)
         check_sampler(config)
         policy = load(config)
-        player = Player(policy.encoder, worlds, config)
+        player = Player(policy.renderer, worlds, config)
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")

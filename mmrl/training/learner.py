@@ -14,7 +14,7 @@ from mmrl.algorithms.losses import LossInputs
 from mmrl.config.schema import Config
 from mmrl.errors import MendableError
 from mmrl.models.device import float16_overflow
-from mmrl.models.policy import VALUE_HEAD, Policy, Scores
+from mmrl.models.policy import VALUE_HEAD, Policy, TokenScores
 from mmrl.ranks import ranks
 from mmrl.seeds import derive_seed
 from mmrl.training.backends.base import Backend
@@ -55,8 +55,8 @@ class UpdateStats:
 class _Before:
     """What passes without gradients found before the step's first update."""
 
-    old: Mapping[Sample, Scores]
-    reference: Mapping[Sample, Scores]
+    old: Mapping[Sample, TokenScores]
+    reference: Mapping[Sample, TokenScores]
 
 
 class Learner:
@@ -113,10 +113,10 @@ class Learner:
             stats.add(share)
         stats.grad_norms.append(norm)
 
-    def score(self, samples: Sequence[Sample], entropies: bool = False) -> dict[Sample, Scores]:
+    def score(self, samples: Sequence[Sample], entropies: bool = False) -> dict[Sample, TokenScores]:
         if not samples:
             return {}
-        scores: dict[Sample, Scores] = {}
+        scores: dict[Sample, TokenScores] = {}
         for numbers, found in self.backend.passes(partial(self._score, samples, entropies)):
             if found is not None:
                 own = [samples[number] for number in numbers]
@@ -124,14 +124,14 @@ class Learner:
         return {sample: scores[sample] for sample in samples}
 
     @torch.no_grad()
-    def _score(self, samples: Sequence[Sample], entropies: bool) -> tuple[list[int], Scores | None]:
+    def _score(self, samples: Sequence[Sample], entropies: bool) -> tuple[list[int], TokenScores | None]:
         """Which of the samples this rank scored, and their scores."""
         numbers = {sample: number for number, sample in enumerate(samples)}
         passes = [(micro, found) for micro, found in self._passes(samples, samples[0], entropies) if micro]
-        joined = Scores.join([found for _, found in passes]).to("cpu") if passes else None
+        joined = TokenScores.join([found for _, found in passes]).to("cpu") if passes else None
         return [numbers[sample] for micro, _ in passes for sample in micro], joined
 
-    def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, Scores]:
+    def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]:
         with self.policy.using(self.reference):
             return self.score(samples)
 
@@ -169,7 +169,7 @@ class Learner:
                 self._compare(rollouts, found.take(_places(micro, rollouts)), before, stats)
         return stats
 
-    def _compare(self, rollouts: Sequence[Sample], found: Scores, before: _Before, stats: UpdateStats) -> None:
+    def _compare(self, rollouts: Sequence[Sample], found: TokenScores, before: _Before, stats: UpdateStats) -> None:
         """The trainer's log-probs with the sampler's. Only in fresh actions should they be equal."""
         old, (how, cap) = self._old_log_probs(rollouts, found, before), self._correction
         gaps = (old - _as_sampled(rollouts, old)).tolist()
@@ -180,7 +180,7 @@ class Learner:
 
     def _passes(
         self, samples: Sequence[Sample], spare: Sample, entropies: bool
-    ) -> Iterator[tuple[list[Sample], Scores]]:
+    ) -> Iterator[tuple[list[Sample], TokenScores]]:
         """This rank's. Where all must make equally many, it fills up with passes of `spare`, and lists no sample."""
         policy, budget = self.policy, self.policy.micro_batch
         micros = list(micro_batches(shares(samples, policy.cost, ranks.count)[ranks.number], policy.cost, budget.size))
@@ -196,9 +196,9 @@ class Learner:
     def _calibrate(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> Mapping[str, float]:
         if term.calibration is None or not (own := _moved([term], samples)):
             return {}
-        return term.calibration(self._inputs(own, Scores.join(list(self.score(own).values())), before))
+        return term.calibration(self._inputs(own, TokenScores.join(list(self.score(own).values())), before))
 
-    def _inputs(self, samples: Sequence[Sample], found: Scores, before: _Before) -> LossInputs:
+    def _inputs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> LossInputs:
         def by_token(values: Iterator[float]) -> Tensor:
             return found.log_probs.new_tensor(list(values)).repeat_interleave(lengths, output_size=len(found.log_probs))
 
@@ -219,7 +219,7 @@ class Learner:
             returns=by_token(sample.target for sample in samples) if has_critic else None,
         )
 
-    def _old_log_probs(self, samples: Sequence[Sample], found: Scores, before: _Before) -> Tensor:
+    def _old_log_probs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> Tensor:
         current = found.log_probs.detach()
         pieces = list(current.split([sample.length for sample in samples]))
         for index, sample in enumerate(samples):
@@ -262,7 +262,7 @@ def _token_weights(term: LossTerm, samples: Sequence[Sample], before: _Before) -
     own = [sample for sample in samples if sample.kind in term.kinds]
     masks = [torch.ones(sample.length, dtype=torch.bool, device="cpu") for sample in own]
     if term.selection and own:
-        entropies = Scores.join([before.old[sample] for sample in own]).entropies
+        entropies = TokenScores.join([before.old[sample] for sample in own]).entropies
         assert entropies is not None
         masks = term.selection(entropies.cpu().split([sample.length for sample in own]))
     weights = term.aggregation([int(mask.sum()) for mask in masks]) if own else []

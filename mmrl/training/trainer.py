@@ -15,9 +15,9 @@ from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.device import card_bytes, dtype_name
-from mmrl.models.encoder import Encoder
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policy import Policy
+from mmrl.models.renderer import PromptRenderer
 from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import ranks
@@ -40,7 +40,7 @@ from mmrl.training.baseline import blind_predictions
 from mmrl.training.evaluation import Evaluator
 from mmrl.training.loop import run_loop
 from mmrl.training.preflight.demonstrations import check_stages
-from mmrl.training.preflight.rehearsal import Rehearsal
+from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening, screen
 from mmrl.training.progress import Progress
 from mmrl.training.schedule import Schedule
@@ -72,15 +72,15 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
         if not start or ranks.first(lambda: inputs.evaluates_again(folder)):
             policy.calibrate(ranks.first(lambda: shown.seen or usable.seen))  # a simulator need not repeat itself
 
-        rehearsal = Rehearsal(policy, usable.longest, config) if start < total_steps else None
+        dry_run = DryRun(policy, usable.longest, config) if start < total_steps else None
         sampler = held.enter_context(closing(open_sampler(policy, config, will_shard(config), fit.trainer_bytes)))
         backend = open_backend(policy, config)
-        if rehearsal:
-            rehearsal.run(backend)
+        if dry_run:
+            dry_run.run(backend)
         policy.vision.forget()  # so that the first step does the work of any other
 
         damaged = DamagedImages(config.data.max_damaged * (len(splits.tasks) - len(splits.imitated)))
-        driver = Driver(Player(policy.encoder, worlds, config), sampler, scorer, damaged)
+        driver = Driver(Player(policy.renderer, worlds, config), sampler, scorer, damaged)
         if config.rollout.staleness:
             a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
             held.enter_context(driver.player.in_background(a_step))
@@ -128,7 +128,7 @@ def _screen(
         return settle(config, splits, worlds, folder.demonstrations_file)
 
     config, splits = ranks.first(settle_first, splits.tasks)
-    player = Player(Encoder.without_weights(config), worlds, config)
+    player = Player(PromptRenderer.without_weights(config), worlds, config)
     usable = screen(splits.train, scorer, player, config)
     held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
     validation = screen(splits.validation, scorer, player, config).tasks if splits.validation else []

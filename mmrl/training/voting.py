@@ -47,11 +47,11 @@ def _denser(task: Task, driver: Driver) -> Task | None:
 
     def doubled(turn: Observation) -> Observation:
         parts = (
-            replace(p, frames=2 * len(encoder.clips.of(p).frames)) if isinstance(p, Video) else p for p in turn.parts
+            replace(p, frames=2 * len(renderer.clips.of(p).frames)) if isinstance(p, Video) else p for p in turn.parts
         )
         return replace(turn, parts=tuple(parts))
 
-    encoder = driver.encoder
+    renderer = driver.renderer
     denser = replace(task, prompt=doubled(task.prompt), history=tuple(map(doubled, task.history)))
-    before, after = encoder.task_context(task), encoder.task_context(denser)
+    before, after = renderer.task_context(task), renderer.task_context(denser)
     return denser if len(after.media) > len(before.media) and len(after.tokens) <= driver.player.max_context else None

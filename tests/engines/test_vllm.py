@@ -207,5 +207,5 @@ def test_weights_and_the_tower_are_copied_only_where_they_must_be(tiny):
     assert direct._vision is policy.vision
     trained = sum(policy.trained[name].nbytes for name in copied._copies)
     assert trained / 2 < sum(weight.nbytes for weight in copied._copies.values()) < 0.52 * trained
-    contexts = [policy.encoder.start(mixed_prompts()[0])]
+    contexts = [policy.renderer.start(mixed_prompts()[0])]
     torch.testing.assert_close(copied.features(contexts), direct.features(contexts), rtol=0, atol=0)

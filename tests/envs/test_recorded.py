@@ -54,7 +54,7 @@ def test_each_step_is_scored_and_a_wrong_one_is_patched(tiny, rows, wrong, rewar
     assert ([step.reward for step in episode.steps], episode.ending) == (rewards, ending)
     assert [step.corrected for step in episode.steps] == [reward < 1 for reward in rewards]
     assert step_accuracy(episode) == rewards.count(1) / 4
-    history = player.encoder.decode(episode.steps[2].context.tokens)
+    history = player.renderer.decode(episode.steps[2].context.tokens)
     assert (RIGHT[1] in history, "<think>Now the text.</think>" in history) == (1 not in wrong, 1 in wrong)
     assert episode.steps[1].action.text == wrong.get(1, RIGHT[1])
 

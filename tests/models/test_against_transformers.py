@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 from mmrl.models import families
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.models.sharing import choose_path
 from mmrl.types import Image, Observation, Step, Text
 from tests.support.policies import ask, configure, make_policy, relative_error
@@ -88,7 +88,7 @@ def differences(folder, family, tmp_path, tuning=None, fault=None):
 
     steps, expected = [], []
     for turns, lengths in chats(family):
-        context, inputs = policy.encoder.start(*turns), own_inputs(processor, turns)
+        context, inputs = policy.renderer.start(*turns), own_inputs(processor, turns)
         assert list(context.tokens) == inputs["input_ids"][0].tolist()
         for length in lengths:
             steps.append(Step(context, action := policy.arbitrary_action(context, length, seed=length)))
@@ -156,13 +156,13 @@ def test_the_docs_list_every_family():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPECS)
 def test_the_docs_give_each_familys_features(real, name):
-    encoder = Encoder.without_weights(configure(real(name)))
-    family = encoder._family
+    renderer = PromptRenderer.without_weights(configure(real(name)))
+    family = renderer._family
     scale = "Pixels of the resized image" if family.coordinates == "resized" else f"0 to {family.coordinates}"
     features = {
         "Default `data.max_pixels`": f"{family.max_pixels:,}",
         "Coordinates": scale + ", `box_2d` with y first" * family.frame((9, 9), (1, 2, 2)).y_first,
-        "Tools are described": "By its template" if encoder.tool_syntax.is_native else "By mmrl",
+        "Tools are described": "By its template" if renderer.tool_syntax.is_native else "By mmrl",
         "Decoding": "Fused" if family.has_usual_decoder else "Its own",
     }
     rows = [row for row in documented() if f"`{family.config.model_type}`" in row["`model_type`"]]

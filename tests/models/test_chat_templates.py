@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
 from mmrl.modalities.thoughts import mode_of
-from mmrl.models.encoder import Encoder, TooLong
 from mmrl.models.loading import load_model, load_outline
+from mmrl.models.renderer import PromptRenderer, TooLong
 from mmrl.types import Observation, Step, Text
 from tests.support.policies import ask, configure, make_policy
 from tests.support.real_templates import real_template
@@ -50,17 +50,17 @@ def checkpoint(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def encoder_for(checkpoint):
-    made = cache(lambda name, options: Encoder.without_weights(configure(checkpoint(name), json.loads(options))))
+def renderer_for(checkpoint):
+    made = cache(lambda name, options: PromptRenderer.without_weights(configure(checkpoint(name), json.loads(options))))
     return lambda name, options=None: made(name, json.dumps({"model.chat_template_kwargs": options or {}}))
 
 
-def shown(encoder, tokens):
-    return encoder._tokenizer.decode(tokens)
+def shown(renderer, tokens):
+    return renderer._tokenizer.decode(tokens)
 
 
-def rendered(encoder, chat, **options):
-    return encoder._processor.apply_chat_template(chat, **encoder.template.options, **options)
+def rendered(renderer, chat, **options):
+    return renderer._processor.apply_chat_template(chat, **renderer.template.options, **options)
 
 
 def reply(mode):
@@ -71,40 +71,42 @@ def reply(mode):
 
 
 @pytest.mark.parametrize(("name", "options", "mode"), TEMPLATES)
-def test_a_target_is_the_reply_that_the_template_renders(encoder_for, name, options, mode):
-    encoder = encoder_for(name, options)
-    context = encoder.start(ask("Colour?"))
+def test_a_target_is_the_reply_that_the_template_renders(renderer_for, name, options, mode):
+    renderer = renderer_for(name, options)
+    context = renderer.start(ask("Colour?"))
     assert mode_of(context.begun) == mode
     for text, message in (reply(mode), reply("none")):
-        action = encoder.write(text, context)
-        assert shown(encoder, context.tokens + action.tokens) + "\n" == rendered(encoder, [QUESTION, message])
-        assert action.text == encoder.response(context, action.tokens[:-1])
+        action = renderer.write(text, context)
+        assert shown(renderer, context.tokens + action.tokens) + "\n" == rendered(renderer, [QUESTION, message])
+        assert action.text == renderer.response(context, action.tokens[:-1])
         assert action.text.count("<think>") == action.text.count("</think>") == (mode == "open")
 
 
 @pytest.mark.parametrize(("name", "options", "mode"), TEMPLATES)
-def test_earlier_thoughts_are_kept_or_dropped_as_the_template_does(encoder_for, name, options, mode):
-    encoder, (text, message) = encoder_for(name, options), reply(mode)
-    roles = ["user", "tool"] if encoder.tool_syntax.is_native else ["user"]
+def test_earlier_thoughts_are_kept_or_dropped_as_the_template_does(renderer_for, name, options, mode):
+    renderer, (text, message) = renderer_for(name, options), reply(mode)
+    roles = ["user", "tool"] if renderer.tool_syntax.is_native else ["user"]
     for role in roles:
-        context, chat = encoder.start(ask("Colour?")), [QUESTION]
+        context, chat = renderer.start(ask("Colour?")), [QUESTION]
         for words in ("Sure?", "Quite sure?"):
-            context = encoder.extend(context, encoder.write(text, context), Observation((Text(words),), role))
+            context = renderer.extend(context, renderer.write(text, context), Observation((Text(words),), role))
             chat += [message, {"role": role, "content": words}]
-            assert shown(encoder, context.tokens) == rendered(encoder, chat, add_generation_prompt=True)
+            assert shown(renderer, context.tokens) == rendered(renderer, chat, add_generation_prompt=True)
             assert context.tokens[: len(context.earlier.tokens)] == context.earlier.tokens
             assert mode_of(context.begun) == mode
-    given = encoder.start(ask("Colour?"), Observation((Text(text),), "assistant"), ask("Colour?"))
-    assert shown(encoder, given.tokens) == rendered(encoder, [QUESTION, message, QUESTION], add_generation_prompt=True)
+    given = renderer.start(ask("Colour?"), Observation((Text(text),), "assistant"), ask("Colour?"))
+    assert shown(renderer, given.tokens) == rendered(
+        renderer, [QUESTION, message, QUESTION], add_generation_prompt=True
+    )
 
 
 def test_steps_whose_thoughts_were_dropped_are_scored_alike_on_both_paths(checkpoint):
     policy, steps = make_policy(checkpoint("qwen3_5_think")), []
-    encoder = policy.encoder
-    context = encoder.start(ask("Colour?", picture()))
+    renderer = policy.renderer
+    context = renderer.start(ask("Colour?", picture()))
     for colour in ("blue", "red", "blue"):
-        steps.append(Step(context, encoder.write(WORKED, context)))
-        context = encoder.extend(context, steps[-1].action, ask("And this?", picture(colour)))
+        steps.append(Step(context, renderer.write(WORKED, context)))
+        context = renderer.extend(context, steps[-1].action, ask("And this?", picture(colour)))
     with torch.no_grad():
         shared = policy.log_probs(steps)
         policy.share_context(False)
@@ -122,17 +124,17 @@ def test_steps_whose_thoughts_were_dropped_are_scored_alike_on_both_paths(checkp
         ("gemma3", 'As JSON: {"a": ', 'model\nAs JSON: {"a": ', '{"a": 1}', "1}", None),
     ],
 )
-def test_a_begun_reply_ends_the_prompt_and_is_continued(encoder_for, name, words, end, target, written, response):
-    encoder = encoder_for(name)
-    context = encoder.start(ask("Colour?"), reply_start=words)
-    action = encoder.write(target, context)
-    assert shown(encoder, context.tokens).endswith(end)
-    assert shown(encoder, action.tokens[:-1]) == written
-    assert encoder.response(context, action.tokens[:-1]) == action.text == (response or target)
+def test_a_begun_reply_ends_the_prompt_and_is_continued(renderer_for, name, words, end, target, written, response):
+    renderer = renderer_for(name)
+    context = renderer.start(ask("Colour?"), reply_start=words)
+    action = renderer.write(target, context)
+    assert shown(renderer, context.tokens).endswith(end)
+    assert shown(renderer, action.tokens[:-1]) == written
+    assert renderer.response(context, action.tokens[:-1]) == action.text == (response or target)
 
 
-def test_a_tag_in_the_users_text_opens_no_thought(encoder_for):
-    assert encoder_for("qwen3_vl").start(ask("Reason after <think>")).begun == ""
+def test_a_tag_in_the_users_text_opens_no_thought(renderer_for):
+    assert renderer_for("qwen3_vl").start(ask("Reason after <think>")).begun == ""
 
 
 @pytest.mark.parametrize(
@@ -145,22 +147,22 @@ def test_a_tag_in_the_users_text_opens_no_thought(encoder_for):
         ("qwen3_8", {"reasoning_effort": "some"}, "chat_template_kwargs.*Unexpected reasoning effort"),
     ],
 )
-def test_an_option_that_the_template_cannot_use_is_refused(encoder_for, name, options, cause):
+def test_an_option_that_the_template_cannot_use_is_refused(renderer_for, name, options, cause):
     with pytest.raises(InputError, match=cause):
-        encoder_for(name, options)
+        renderer_for(name, options)
 
 
-def test_enormous_text_never_reaches_the_tokenizer(encoder_for, monkeypatch):
-    encoder, text = encoder_for("qwen3_vl"), "word " * 4_000_000
-    context = encoder.start(ask("Colour?"))
-    action = encoder.write("red", context)
-    monkeypatch.setattr(encoder, "_tokenize", None)
+def test_enormous_text_never_reaches_the_tokenizer(renderer_for, monkeypatch):
+    renderer, text = renderer_for("qwen3_vl"), "word " * 4_000_000
+    context = renderer.start(ask("Colour?"))
+    action = renderer.write("red", context)
+    monkeypatch.setattr(renderer, "_tokenize", None)
     for attempt in (
-        lambda: encoder.start(ask(text)),
-        lambda: encoder.start(replace(ask(text), role="system"), ask("Colour?")),
-        lambda: encoder.start(ask("Colour?"), reply_start=text),
-        lambda: encoder.extend(context, action, ask(text)),
-        lambda: encoder.write(text, context),
+        lambda: renderer.start(ask(text)),
+        lambda: renderer.start(replace(ask(text), role="system"), ask("Colour?")),
+        lambda: renderer.start(ask("Colour?"), reply_start=text),
+        lambda: renderer.extend(context, action, ask(text)),
+        lambda: renderer.write(text, context),
     ):
         with pytest.raises(TooLong, match="too long: 20,000,0"):
             attempt()

@@ -149,7 +149,7 @@ def test_a_trained_connector_over_a_cached_tower_matches_across_two_updates(tiny
 def test_alone_padded_packed_and_decoded_agree(tiny, family):
     """Also after sampling at another batch size, which Qwen's own position ids would remember."""
     policy = make_policy(tiny(family), {"rollout.max_new_tokens": 9})
-    contexts = [policy.encoder.start(prompt) for prompt in mixed_prompts()]
+    contexts = [policy.renderer.start(prompt) for prompt in mixed_prompts()]
     requests = [Request(context, seed) for context in contexts for seed in range(4)]
     sampled = {}
     for shared in (True, False):
@@ -177,14 +177,14 @@ def test_the_start_up_comparison_keeps_sharing_on_in_bfloat16(tiny, family, whol
     """A part that is trained whole is held in float32, beside the others in bfloat16."""
     tuning = {f"model.{whole}": "full"} if whole else {}
     policy = make_policy(tiny(family), {"model.dtype": "bfloat16", **tuning}, shared=False)
-    choose_path(policy, True, policy.encoder.start(mixed_prompts()[0]))
+    choose_path(policy, True, policy.renderer.start(mixed_prompts()[0]))
     assert policy.shares_context
 
 
 @pytest.mark.slow
 def test_it_keeps_sharing_on_for_the_real_model_in_bfloat16():
     policy = make_policy(REAL_MODEL, {"model.dtype": "bfloat16", "data.max_pixels": 64**2}, trained=False)
-    assert compare_paths(policy, policy.encoder.start(mixed_prompts()[0])).agrees
+    assert compare_paths(policy, policy.renderer.start(mixed_prompts()[0])).agrees
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_it_catches_layers_that_ignore_the_layout(tiny, monkeypatch, capsys, dty
     monkeypatch.setattr(linear_attention, "_DELTA_NETS", ())
     policy = make_policy(tiny("qwen3_5"), {"model.dtype": dtype}, shared=False)
     for wish, reason in ((True, "it has linear attention layers"), ("force", "log-probs differ")):
-        choose_path(policy, wish, policy.encoder.start(mixed_prompts()[0]))
+        choose_path(policy, wish, policy.renderer.start(mixed_prompts()[0]))
         assert not policy.shares_context
         assert reason in capsys.readouterr().err
 
@@ -241,7 +241,7 @@ def test_it_catches_layers_that_ignore_the_layout(tiny, monkeypatch, capsys, dty
 def test_cached_features_serve_the_plain_path(tiny, family):
     settings = {"model.connector": "full", "rollout.max_new_tokens": 4}
     cached, own = (make_policy(tiny(family), settings, shared=False) for _ in range(2))
-    choose_path(cached, False, cached.encoder.start(mixed_prompts()[0]))
+    choose_path(cached, False, cached.renderer.start(mixed_prompts()[0]))
     cached.vision.forget()
     groups = make_groups(cached)
     make_groups(own)
@@ -257,7 +257,7 @@ def test_features_that_are_not_the_models_own_are_used_on_neither_path(tiny, mon
     policy = make_policy(tiny("llava"), shared=False)
     real = policy.family.connect
     monkeypatch.setattr(policy.family, "connect", lambda *arguments: real(*arguments).flip(1))
-    choose_path(policy, True, policy.encoder.start(mixed_prompts()[0]))
+    choose_path(policy, True, policy.renderer.start(mixed_prompts()[0]))
     assert not policy.shares_context
     assert not policy.path.reuses_features
     assert "Images are encoded at every pass" in capsys.readouterr().err

@@ -41,7 +41,7 @@ def test_sample_update_export_and_reload(tiny, settings, cli, tmp_path, family):
     assert cli("export", folder.path, tmp_path / "export").status == 0
     image = picture("blue", (150, 150))  # past the pixel budget, which the export must remember
     trained, untrained = (open_policy(folder, folder.config(), step) for step in (2, 0))
-    context = trained.encoder.start(ask("Colour?", image))
+    context = trained.renderer.start(ask("Colour?", image))
     inputs = native_inputs(AutoProcessor.from_pretrained(tmp_path / "export"), image)
     assert tuple(inputs["input_ids"][0].tolist()) == context.tokens
     model = AutoModelForImageTextToText.from_pretrained(tmp_path / "export")
@@ -50,18 +50,18 @@ def test_sample_update_export_and_reload(tiny, settings, cli, tmp_path, family):
         exported = model(**inputs).logits[0, -1].index_fill(-1, trained.head.banned, -torch.inf).log_softmax(-1)
         steps = [Step(context, Action((token,))) for token in ANSWER]
         torch.testing.assert_close(exported[list(ANSWER)], trained.log_probs(steps), atol=1e-4, rtol=0)
-        untrained.encoder.start(ask("Colour?", image))
+        untrained.renderer.start(ask("Colour?", image))
         assert (exported[list(ANSWER)] - untrained.log_probs(steps)).abs().max() > 0.01
 
     generated = model.generate(**inputs, do_sample=False)[0, len(context.tokens) :]
     for path in (folder.path, tmp_path / "export"):
-        assert mmrl.load_agent(path).answer("Colour?", images=[image]) == trained.encoder.decode(generated.tolist())
+        assert mmrl.load_agent(path).answer("Colour?", images=[image]) == trained.renderer.decode(generated.tolist())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_answer_depends_on_the_image(tiny, family):
     policy = make_policy(tiny(family))
-    contexts = [policy.encoder.start(ask("Colour?", picture(colour))) for colour in ("red", "blue")]
+    contexts = [policy.renderer.start(ask("Colour?", picture(colour))) for colour in ("red", "blue")]
     assert contexts[0].tokens == contexts[1].tokens
     red, blue = (policy.log_probs([Step(context, Action(ANSWER))]) for context in contexts)
     assert (red - blue).abs().max() > 0.01
@@ -81,7 +81,7 @@ print(json.dumps(model(torch.tensor([json.loads(sys.argv[2])])).logits[0, -1, :2
 """
     folder = RunFolder.existing(tmp_path / "run")
     policy = open_policy(folder, folder.config({"model.dtype": "float32"}), 2)
-    tokens = policy.encoder.start(ask("Colour?")).tokens
+    tokens = policy.renderer.start(ask("Colour?")).tokens
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "export", json.dumps(tokens)])
     expected = policy.model(torch.tensor([tokens])).logits[0, -1, :256]
     torch.testing.assert_close(torch.tensor(json.loads(printed)), expected, atol=1e-4, rtol=0)

@@ -49,7 +49,7 @@ def frames(number, size=(64, 64)):
 
 def contexts_of(policy, size=(64, 64)):
     return [
-        policy.encoder.observe(Observation((*map(Image, frames(number, size)), Text(text))), state)
+        policy.renderer.observe(Observation((*map(Image, frames(number, size)), Text(text))), state)
         for number, (text, state) in enumerate(zip(TEXTS, STATES, strict=True))
     ]
 
@@ -123,7 +123,7 @@ def test_the_grid_keeps_each_place_of_the_picture(tiny, family):
     grids = []
     for pixels in (blank, marked):
         image = PIL.Image.fromarray(pixels).resize((224, 224) if family == "llava" else (336, 224))
-        (media,) = policy.encoder.start(Observation((Image(image),))).media
+        (media,) = policy.renderer.start(Observation((Image(image),))).media
         grids.append(policy.family.on_grid(policy.vision.patches(media), media))
     change = (grids[1] - grids[0]).norm(dim=-1)
     assert divmod(change.argmax().item(), change.shape[1]) == (change.shape[0] - 1, 0)
@@ -160,7 +160,7 @@ def test_noise_free_sampling_is_transformers_own(pi, kind):
     policy = robot_policy(pi(kind), "flow_sde", robot__flow_steps=5)
     states, scale = np.float32(STATES), read_statistics(pi(kind), None, 2, 2)[0]
     contexts = [
-        policy.encoder.observe(
+        policy.renderer.observe(
             Observation((*map(Image, frames(number)), Text(text))), normalised(state, scale).tolist()
         )
         for number, (text, state) in enumerate(zip(TEXTS, states, strict=True))

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from mmrl.errors import InputError
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.types import Action, Observation, Step, Text
 from tests.support.policies import ask, configure, make_groups, make_policy, steps_of
 from tests.support.rows import picture
@@ -17,7 +17,7 @@ AWKWARD_SIZES = [(1, 1), (40, 1), (3, 3), (20, 20), (2500, 10), (30, 900), (2000
 
 
 def outline(model, overrides=None):
-    return Encoder.without_weights(configure(model, overrides))
+    return PromptRenderer.without_weights(configure(model, overrides))
 
 
 @pytest.mark.parametrize("family", DENSE)
@@ -25,7 +25,7 @@ def test_tiny_thin_and_huge_images_keep_to_the_budget(tiny, family):
     budget = 16 * 28 * 28
     policy = make_policy(tiny(family), {"data.max_pixels": budget})
     for size in AWKWARD_SIZES:
-        context = policy.encoder.start(ask("?", picture("red", size)))
+        context = policy.renderer.start(ask("?", picture("red", size)))
         (media,) = context.media
         assert media.slots
         values = policy.vision.pixels(media)["pixel_values"].numel()
@@ -56,10 +56,10 @@ def test_log_probs_do_not_depend_on_the_batch(tiny, family):
 
 @pytest.mark.parametrize("family", DENSE)
 def test_a_users_text_never_becomes_a_control_token(tiny, family):
-    encoder = outline(tiny(family))
-    tokenizer = encoder._tokenizer
+    renderer = outline(tiny(family))
+    tokenizer = renderer._tokenizer
     text = f"Is <video> or <image> HTML? {' '.join(tokenizer.all_special_tokens)} \ue000ff\ue001."
-    plain, tricky = (encoder.start(ask(words, picture())) for words in ("Hello.", text))
+    plain, tricky = (renderer.start(ask(words, picture())) for words in ("Hello.", text))
     special = set(tokenizer.all_special_ids)
     assert [t for t in tricky.tokens if t in special] == [t for t in plain.tokens if t in special]
     if family != "llava":  # its template moves whatever spells its placeholder
@@ -71,27 +71,29 @@ def test_internvls_special_tags_for_boxes_are_kept_both_ways(tiny, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     assert tokenizer.add_tokens(tags, special_tokens=True) == 4  # as in the published tokenizer
     tokenizer.save_pretrained(folder)
-    encoder, ids = outline(folder), tokenizer.convert_tokens_to_ids(tags)
-    context = encoder.start(ask("Find <ref>cat</ref>", picture()))
+    renderer, ids = outline(folder), tokenizer.convert_tokens_to_ids(tags)
+    context = renderer.start(ask("Find <ref>cat</ref>", picture()))
     assert [token for token in context.tokens if token in ids] == ids[:2]
     answer = "I see a <ref>cat</ref><box>[[1, 2, 3, 4]]</box>"
-    tokens = encoder.write(answer, context).tokens
+    tokens = renderer.write(answer, context).tokens
     assert [token for token in tokens if token in ids] == ids
-    assert encoder.response(context, tokens) == answer
+    assert renderer.response(context, tokens) == answer
 
 
 @pytest.mark.parametrize("family", DENSE)
 def test_sampled_ids_survive_another_turn(tiny, family):
-    encoder = outline(tiny(family))
-    pieces = tuple(encoder._tokenizer.convert_tokens_to_ids(["r", "e", "d"]))
-    assert len(encoder._tokenizer.encode("red", add_special_tokens=False)) == 1
-    first = encoder.start(ask("Colour?", picture()))
-    stop = encoder.write("red").tokens[-1]
-    second = encoder.extend(first, Action((*pieces, stop), text="red"), ask("And this?", picture("blue")))
-    kept = len(first.tokens) - len(encoder._tokenizer.encode(first.begun, add_special_tokens=False))  # Qwen3.5 drops it
+    renderer = outline(tiny(family))
+    pieces = tuple(renderer._tokenizer.convert_tokens_to_ids(["r", "e", "d"]))
+    assert len(renderer._tokenizer.encode("red", add_special_tokens=False)) == 1
+    first = renderer.start(ask("Colour?", picture()))
+    stop = renderer.write("red").tokens[-1]
+    second = renderer.extend(first, Action((*pieces, stop), text="red"), ask("And this?", picture("blue")))
+    kept = len(first.tokens) - len(
+        renderer._tokenizer.encode(first.begun, add_special_tokens=False)
+    )  # Qwen3.5 drops it
     assert second.tokens[: kept + 4] == (*first.tokens[:kept], *pieces, stop)
-    assert "And this?" in encoder.decode(second.tokens[kept + 4 :])
-    assert {second.tokens[slot] for media in second.media for slot in media.slots} == {encoder._family.image_token_id}
+    assert "And this?" in renderer.decode(second.tokens[kept + 4 :])
+    assert {second.tokens[slot] for media in second.media for slot in media.slots} == {renderer._family.image_token_id}
 
 
 def test_a_group_shares_one_image_and_the_cache_is_bounded(tiny):
@@ -124,17 +126,17 @@ FRAMES = [
 @pytest.mark.parametrize(("family", "overrides", "theirs"), FRAMES)
 def test_boxes_are_converted_both_ways(tiny, family, overrides, theirs):
     ours = "[400, 100, 800, 300]"
-    encoder = outline(tiny(family), overrides)
-    context = encoder.start(ask(f"What is in <box>{ours}</box>, of [1, 2, 3, 4]?", picture("red", (1600, 400))))
-    assert f"What is in <box>{theirs}</box>, of [1, 2, 3, 4]?" in encoder.decode(context.tokens)
-    assert encoder.to_model(context, f"It is at {ours}.", spatial=True) == f"It is at {theirs}."
-    assert encoder.to_pixels(context, f"It is at {theirs}.") == f"It is at {ours}."
+    renderer = outline(tiny(family), overrides)
+    context = renderer.start(ask(f"What is in <box>{ours}</box>, of [1, 2, 3, 4]?", picture("red", (1600, 400))))
+    assert f"What is in <box>{theirs}</box>, of [1, 2, 3, 4]?" in renderer.decode(context.tokens)
+    assert renderer.to_model(context, f"It is at {ours}.", spatial=True) == f"It is at {theirs}."
+    assert renderer.to_pixels(context, f"It is at {theirs}.") == f"It is at {ours}."
 
 
 def test_padding_counts_in_the_frame(tiny):
-    encoder = outline(tiny("llava"))
-    context = encoder.start(ask("Where?", picture("red", (1600, 400))))
-    assert encoder.to_pixels(context, "[0.25, 0, 0.5, 0.25]") == "[400, 0, 800, 400]"
+    renderer = outline(tiny("llava"))
+    context = renderer.start(ask("Where?", picture("red", (1600, 400))))
+    assert renderer.to_pixels(context, "[0.25, 0, 0.5, 0.25]") == "[400, 0, 800, 400]"
 
 
 def test_a_prompt_asks_for_the_models_own_units(tiny):
@@ -146,7 +148,7 @@ def test_a_prompt_asks_for_the_models_own_units(tiny):
 
 
 def test_earlier_turns_reach_the_model(tiny):
-    encoder = outline(tiny("qwen3_vl"))
+    renderer = outline(tiny("qwen3_vl"))
     turns = [Observation((Text("Be brief."),), "system"), ask("One?"), Observation((Text("1"),), "assistant")]
-    shown = encoder.decode(encoder.start(*turns, ask("Two?")).tokens)
+    shown = renderer.decode(renderer.start(*turns, ask("Two?")).tokens)
     assert shown.split() == ["system", "Be", "brief.", "user", "One?", "assistant", "1", "user", "Two?", "assistant"]

@@ -9,10 +9,10 @@ import torch
 import transformers as hf
 
 from mmrl.errors import InputError
-from mmrl.models.encoder import Encoder
 from mmrl.models.families.generic import GenericFamily
 from mmrl.models.loading import load_outline
 from mmrl.models.plain_path import PlainDecoder, PlainPath
+from mmrl.models.renderer import PromptRenderer
 from mmrl.models.sharing import choose_path
 from tests.support.other_models import OTHERS, build
 from tests.support.policies import configure, gradient, make_groups, make_policy, mixed_prompts, relative_error
@@ -53,7 +53,7 @@ def test_a_model_passes_and_has_the_gradients_of_its_own_pass(other, name):
 @pytest.mark.parametrize("name", cases(REFUSED))
 def test_other_prompts_are_refused_before_any_weight_is_read(other, name):
     with pytest.raises(InputError, match=f"cannot train this {name} model, because .*{REFUSED[name]}.*model.family="):
-        Encoder.without_weights(configure(other(name)))
+        PromptRenderer.without_weights(configure(other(name)))
 
 
 @pytest.mark.long
@@ -75,9 +75,9 @@ def test_the_docs_list_what_passes():
 
 @pytest.mark.long
 def test_several_images_are_refused_where_the_processor_prepares_them_otherwise(other):
-    encoder = Encoder.without_weights(configure(other("llava_onevision")))
+    renderer = PromptRenderer.without_weights(configure(other("llava_onevision")))
     with pytest.raises(InputError, match="it has 3 images"):
-        encoder.start(mixed_prompts()[2])
+        renderer.start(mixed_prompts()[2])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.long)])

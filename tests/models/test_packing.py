@@ -29,7 +29,7 @@ SCRIPTS = [
 def tool_group(policy):
     video = Video(tuple(Image(picture("blue", (50, 40), seed)) for seed in range(4)))
     task = Task("a", Observation((Image(picture("red", (300, 200))), video, Text("Which?"))))
-    episodes = scripted(policy.encoder, configure("unused", SETTINGS), task, *SCRIPTS)
+    episodes = scripted(policy.renderer, configure("unused", SETTINGS), task, *SCRIPTS)
     for number, episode in enumerate(episodes):
         sampled = (replace(s.action, log_probs=(0.0,) * len(s.action.tokens), version=10**6) for s in episode.steps)
         episode.steps = [replace(step, action=action) for step, action in zip(episode.steps, sampled, strict=True)]

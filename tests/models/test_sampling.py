@@ -94,7 +94,7 @@ def test_the_second_stop_token_ends_an_answer_and_is_trained_on(tiny):
 def test_finished_rows_leave_the_batch_without_changing_the_others(tiny, shared):
     policy = make_policy(tiny("qwen2_5_vl"), {"rollout.max_new_tokens": 6}, shared)
     favour(policy, policy.family.stop_token_ids(), by=4)
-    contexts = [policy.encoder.start(prompt) for prompt in (PROMPT, ask("Any colour?"))]
+    contexts = [policy.renderer.start(prompt) for prompt in (PROMPT, ask("Any colour?"))]
     requests = [Request(contexts[seed // 8], seed) for seed in range(16)]
     together = LocalSampler(policy).sample(requests)
     assert len({len(action.tokens) for action in together}) > 3
@@ -113,7 +113,7 @@ def test_finished_rows_leave_the_batch_without_changing_the_others(tiny, shared)
 )
 def test_long_answers_outgrow_the_cache_while_others_end(tiny, family, dtype, tolerance):
     policy = make_policy(tiny(family), {"rollout.max_new_tokens": 140, "model.dtype": dtype})
-    contexts = [policy.encoder.start(prompt) for prompt in mixed_prompts()]
+    contexts = [policy.renderer.start(prompt) for prompt in mixed_prompts()]
     requests = [Request(contexts[seed // 7], seed) for seed in range(16)]
     actions = LocalSampler(policy).sample(requests)
     lengths = sorted(len(action.tokens) for action in actions)
@@ -148,7 +148,7 @@ def test_logits_exist_only_a_chunk_at_a_time(tiny):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
 def test_a_frozen_output_layers_gradient_is_autograds(tiny, dtype, tolerance):
     policy = make_policy(tiny(), {"rollout.temperature": 0.6, "rollout.min_new_tokens": 3, "model.dtype": dtype})
-    steps = [*sample(policy, PROMPT), Step(policy.encoder.start(PROMPT), policy.encoder.write("a"))]
+    steps = [*sample(policy, PROMPT), Step(policy.renderer.start(PROMPT), policy.renderer.write("a"))]
     found = []
     for entropies in (False, True):  # only autograd knows an entropy's
         log_probs = policy.score(steps, entropies).log_probs

@@ -10,8 +10,8 @@ from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.calls import read_call
 from mmrl.modalities.coordinates import Frame, find_shapes, write_shapes
 from mmrl.modalities.thoughts import mode_of, outside_thought
-from mmrl.models.encoder import Encoder
 from mmrl.models.families.gemma4_markup import Gemma4Markup
+from mmrl.models.renderer import PromptRenderer
 from mmrl.types import Command, Observation, Text, Tool
 from tests.support.policies import ask, configure
 from tests.support.real_templates import real_template
@@ -33,24 +33,24 @@ CALL = Command("find", {"at": [1, 2.5, True], "words": 'a {b:"c", d:1}\n\\ é'})
 
 
 @pytest.fixture(scope="module")
-def encoder_for(tiny, tmp_path_factory):
+def renderer_for(tiny, tmp_path_factory):
     @cache
-    def encoder(name, thinks=None):
+    def renderer(name, thinks=None):
         base = tiny("gemma4" if name.startswith("gemma4") else "glm4v")
         folder = with_template(base, tmp_path_factory.mktemp(name) / "model", real_template(name))
         options = {} if thinks is None else {"enable_thinking": thinks}
-        return Encoder.without_weights(configure(folder, {"model.chat_template_kwargs": options}))
+        return PromptRenderer.without_weights(configure(folder, {"model.chat_template_kwargs": options}))
 
-    return encoder
-
-
-def shown(encoder, tokens):
-    return encoder._tokenizer.decode(tokens)
+    return renderer
 
 
-def rendered(encoder, chat, **options):
-    return encoder._processor.apply_chat_template(
-        chat, add_generation_prompt=True, **encoder.template.options, **options
+def shown(renderer, tokens):
+    return renderer._tokenizer.decode(tokens)
+
+
+def rendered(renderer, chat, **options):
+    return renderer._processor.apply_chat_template(
+        chat, add_generation_prompt=True, **renderer.template.options, **options
     )
 
 
@@ -60,44 +60,44 @@ def worked(name, thinks, said):
 
 
 @pytest.mark.parametrize(("name", "thinks", "mode"), TEMPLATES)
-def test_later_turns_are_what_the_template_renders(encoder_for, name, thinks, mode):
-    encoder = encoder_for(name, thinks)
-    context, chat = encoder.start(ask("Colour?")), [QUESTION]
+def test_later_turns_are_what_the_template_renders(renderer_for, name, thinks, mode):
+    renderer = renderer_for(name, thinks)
+    context, chat = renderer.start(ask("Colour?")), [QUESTION]
     for text in (worked(name, thinks, "red"), "red"):
         assert mode_of(context.begun) == mode
-        action = encoder.write(text, context)
+        action = renderer.write(text, context)
         assert action.text == text
-        assert outside_thought(encoder.response(context, action.tokens)).strip() == "red"
-        context = encoder.extend(context, action, ask("Colour?"))
+        assert outside_thought(renderer.response(context, action.tokens)).strip() == "red"
+        context = renderer.extend(context, action, ask("Colour?"))
         chat += [{"role": "assistant", "content": "red"}, QUESTION]
-        assert shown(encoder, context.tokens) == rendered(encoder, chat)
-    given = encoder.start(ask("Colour?"), Observation((Text(worked(name, True, "red")),), "assistant"), ask("Colour?"))
-    assert shown(encoder, given.tokens) == rendered(encoder, chat[:3])
+        assert shown(renderer, context.tokens) == rendered(renderer, chat)
+    given = renderer.start(ask("Colour?"), Observation((Text(worked(name, True, "red")),), "assistant"), ask("Colour?"))
+    assert shown(renderer, given.tokens) == rendered(renderer, chat[:3])
 
 
 @pytest.mark.parametrize(("name", "thinks", "mode"), TEMPLATES)
-def test_a_call_and_its_result_are_what_the_template_renders(encoder_for, name, thinks, mode):
-    encoder = encoder_for(name, thinks)
-    context = encoder.start(ask("Colour?"), tools=[FIND])
-    action = encoder.write(worked(name, thinks, encoder.tool_syntax.write(CALL, FIND)), context)
-    assert replace(read_call(encoder.response(context, action.tokens), [FIND]), thought="") == CALL
-    assert shown(encoder, action.tokens[-1:]) in ("<|tool_response>", "<|observation|>")
+def test_a_call_and_its_result_are_what_the_template_renders(renderer_for, name, thinks, mode):
+    renderer = renderer_for(name, thinks)
+    context = renderer.start(ask("Colour?"), tools=[FIND])
+    action = renderer.write(worked(name, thinks, renderer.tool_syntax.write(CALL, FIND)), context)
+    assert replace(read_call(renderer.response(context, action.tokens), [FIND]), thought="") == CALL
+    assert shown(renderer, action.tokens[-1:]) in ("<|tool_response>", "<|observation|>")
 
     result = Observation((Text("Found."),), "tool")
-    after = encoder.extend(context, replace(action, command=CALL), result)
+    after = renderer.extend(context, replace(action, command=CALL), result)
     call = {"type": "function", "function": {"name": "find", "arguments": CALL.arguments}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": "Warm." * thinks}
     chat = [QUESTION, reply, {"role": "tool", "content": "Found."}]
     tool = {"type": "function", "function": {"name": "find", "description": FIND.description, "parameters": PARAMETERS}}
-    assert shown(encoder, after.tokens) == rendered(encoder, chat, tools=[tool])
+    assert shown(renderer, after.tokens) == rendered(renderer, chat, tools=[tool])
     if name.startswith("gemma4"):  # its turn goes on after the result
         assert mode_of(after.begun) == ("open" if thinks else "none")
     with_image = replace(ask("Found.", picture()), role="tool")
     if name.startswith("gemma4"):
-        assert len(encoder.extend(context, action, with_image).media) == 1
+        assert len(renderer.extend(context, action, with_image).media) == 1
     else:
         with pytest.raises(InputError, match="chat template shows 0 of a turn's 1 images"):
-            encoder.extend(context, action, with_image)
+            renderer.extend(context, action, with_image)
 
 
 @pytest.mark.parametrize(
@@ -107,16 +107,16 @@ def test_a_call_and_its_result_are_what_the_template_renders(encoder_for, name, 
         ("<|channel>thought\nIt is \\boxed{4}, or", "<think>\nIt is \\boxed{4}, or"),
     ],
 )
-def test_gemmas_thought_channel_is_read_as_a_thought(encoder_for, sampled, response):
-    encoder = encoder_for("gemma4_v5", True)
-    assert encoder.response(encoder.start(ask("?")), encoder._tokenizer.encode(sampled)) == response
+def test_gemmas_thought_channel_is_read_as_a_thought(renderer_for, sampled, response):
+    renderer = renderer_for("gemma4_v5", True)
+    assert renderer.response(renderer.start(ask("?")), renderer._tokenizer.encode(sampled)) == response
 
 
-def test_a_begun_thought_is_in_gemmas_own_tokens(encoder_for):
-    encoder = encoder_for("gemma4_v10", False)
-    context = encoder.start(ask("Use <think>."), reply_start="<think>Hm")
-    assert shown(encoder, context.tokens).endswith("Use <think>.<turn|>\n<|turn>model\n<|channel>thought\nHm")
-    assert shown(encoder, encoder.write("<think>Hm.</think>red", context).tokens) == ".<channel|>red<turn|>"
+def test_a_begun_thought_is_in_gemmas_own_tokens(renderer_for):
+    renderer = renderer_for("gemma4_v10", False)
+    context = renderer.start(ask("Use <think>."), reply_start="<think>Hm")
+    assert shown(renderer, context.tokens).endswith("Use <think>.<turn|>\n<|turn>model\n<|channel>thought\nHm")
+    assert shown(renderer, renderer.write("<think>Hm.</think>red", context).tokens) == ".<channel|>red<turn|>"
 
 
 @pytest.mark.parametrize("call", ['call:find{words:<|"|>cut', "call:find{words:bare}<tool_call|>", "find<tool_call|>"])
@@ -125,11 +125,11 @@ def test_a_malformed_gemma_call_is_an_invalid_action(call):
         read_call(Gemma4Markup().to_common(f"<|tool_call>{call}"), [FIND])
 
 
-def test_the_first_glm_template_is_given_no_list_to_print(encoder_for):
-    encoder, chat = encoder_for("glm-4.1v-thinking"), [QUESTION, {"role": "assistant", "content": "red"}, QUESTION]
-    context = encoder.start(Observation((Text("Be brief."),), "system"), ask("Colour?"))
-    context = encoder.extend(context, encoder.write("red", context), ask("Colour?"))
-    assert shown(encoder, context.tokens) == rendered(encoder, [{"role": "system", "content": "Be brief."}, *chat])
+def test_the_first_glm_template_is_given_no_list_to_print(renderer_for):
+    renderer, chat = renderer_for("glm-4.1v-thinking"), [QUESTION, {"role": "assistant", "content": "red"}, QUESTION]
+    context = renderer.start(Observation((Text("Be brief."),), "system"), ask("Colour?"))
+    context = renderer.extend(context, renderer.write("red", context), ask("Colour?"))
+    assert shown(renderer, context.tokens) == rendered(renderer, [{"role": "system", "content": "Be brief."}, *chat])
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -138,19 +138,19 @@ def test_an_answer_keeps_the_closing_tag_that_stopped_it(tiny, tmp_path, special
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=special)
     tokenizer.save_pretrained(folder)
-    encoder, tokens = Encoder.without_weights(configure(folder)), tokenizer.encode("<answer>red</answer>")
-    encoder._family.model.generation_config.eos_token_id = tokens[-1]
-    encoder = Encoder(encoder._vision, configure(folder))
-    assert encoder.response(encoder.start(ask("?")), tokens) == "<answer>red</answer>"
+    renderer, tokens = PromptRenderer.without_weights(configure(folder)), tokenizer.encode("<answer>red</answer>")
+    renderer._family.model.generation_config.eos_token_id = tokens[-1]
+    renderer = PromptRenderer(renderer._vision, configure(folder))
+    assert renderer.response(renderer.start(ask("?")), tokens) == "<answer>red</answer>"
 
 
-def test_gemmas_box_2d_begins_with_y_and_nothing_else_does(encoder_for):
-    encoder = encoder_for("gemma4_v5", False)
-    context = encoder.start(ask("Where?", picture("red", (1600, 400))))
+def test_gemmas_box_2d_begins_with_y_and_nothing_else_does(renderer_for):
+    renderer = renderer_for("gemma4_v5", False)
+    context = renderer.start(ask("Where?", picture("red", (1600, 400))))
     ours = '[{"box_2d": [400, 40, 800, 300], "label": "cat"}, {"bbox_2d": [400, 40, 800, 300]}] at [160, 200]'
     theirs = '[{"box_2d": [100, 250, 750, 500], "label": "cat"}, {"bbox_2d": [250, 100, 500, 750]}] at [100, 500]'
-    assert encoder.to_model(context, ours, spatial=True) == theirs
-    assert encoder.to_pixels(context, theirs) == ours
+    assert renderer.to_model(context, ours, spatial=True) == theirs
+    assert renderer.to_pixels(context, theirs) == ours
     assert Frame(y_first=True).to_pixels("box_2d=[[1,2,3,4], [5, 6, 7, 8]]") == "box_2d=[[2,1,4,3], [6, 5, 8, 7]]"
 
 

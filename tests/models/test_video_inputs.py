@@ -6,7 +6,7 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 from mmrl.errors import InputError
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.types import Episode, Image, Observation, Step, Task, Text, Video
 from tests.support.policies import configure, gradient, make_groups, make_policy, relative_error, sample
 from tests.support.rows import picture
@@ -25,8 +25,10 @@ def about(*media):
     return Observation((*media, Text("What happens?")))
 
 
-def encoder_of(model, **video):
-    return Encoder.without_weights(configure(model, SMALL | {f"video.{key}": value for key, value in video.items()}))
+def renderer_of(model, **video):
+    return PromptRenderer.without_weights(
+        configure(model, SMALL | {f"video.{key}": value for key, value in video.items()})
+    )
 
 
 def mixed_prompts():
@@ -57,7 +59,7 @@ def test_a_video_is_given_as_transformers_own_processor_would(tiny, family):
     size, times = sizes.get(family, (112, 84)), (0, 2, 4, 6)
     video = clip("red", "blue", "blue", "red", size=size, times=times)
     policy = make_policy(tiny(family), SMALL | {"video.frames": 4})
-    context = policy.encoder.start(about(video))
+    context = policy.renderer.start(about(video))
     processor, action = policy.family.processor, policy.arbitrary_action(context, 5, seed=0)
 
     marks = {"qwen": "<|vision_start|>{}<|vision_end|>", "glm4": "<|begin_of_video|>{}<|end_of_video|>"}
@@ -97,7 +99,7 @@ def test_the_model_sees_the_frames_their_order_and_their_times(tiny, family):
         Video(frames, times=(0, 0.2, 0.4, 3, 4, 5)),
         Video(frames, times=tuple(time + 20 for time in steady)),
     ]
-    contexts = [policy.encoder.start(about(video)) for video in videos]
+    contexts = [policy.renderer.start(about(video)) for video in videos]
     action = policy.arbitrary_action(contexts[0], 6, seed=0)
     first, *others = (policy.log_probs([Step(context, action)]) for context in contexts)
     assert all((other - first).abs().max() > 1e-3 for other in others)
@@ -106,12 +108,12 @@ def test_the_model_sees_the_frames_their_order_and_their_times(tiny, family):
 def test_true_times_reach_the_prompt_and_the_reward(tiny, tmp_path):
     times = [n / 30 for n in range(30)] + [1 + n / 5 for n in range(16)]
     video = Video(write_video(tmp_path / "slowing.mp4", len(times), fps=30, times=times), span=(0.5, 4))
-    encoder = encoder_of(tiny(), fps=1)
-    context = encoder.start(about(video))
-    episode = Episode(Task("a", about(video)), [Step(context, encoder.write("2"))])
+    renderer = renderer_of(tiny(), fps=1)
+    context = renderer.start(about(video))
+    episode = Episode(Task("a", about(video)), [Step(context, renderer.write("2"))])
     assert episode.frame_times == pytest.approx([0.5, 1.4, 2.4, 3.4])
     assert [times[number_of(media.image)] for media in context.media] == pytest.approx(episode.frame_times)
-    assert "Frame from 00:01.4:" in encoder.decode(context.tokens)
+    assert "Frame from 00:01.4:" in renderer.decode(context.tokens)
 
 
 @pytest.mark.parametrize(
@@ -120,29 +122,29 @@ def test_true_times_reach_the_prompt_and_the_reward(tiny, tmp_path):
 )
 def test_frames_are_chosen_by_count_or_rate(tiny, tmp_path, settings, frames):
     video = Video(write_video(tmp_path / "three_seconds.mp4"))
-    assert len(encoder_of(tiny(), **settings).start(about(video)).media) == frames
+    assert len(renderer_of(tiny(), **settings).start(about(video)).media) == frames
 
 
 @pytest.mark.parametrize("family", MAIN)
 def test_a_video_keeps_to_its_budget_and_still_spans_its_time(tiny, tmp_path, family):
     video = Video(write_video(tmp_path / "wide.mp4", size=(320, 160)))
-    media = encoder_of(tiny(family), fps=10, max_tokens=40).start(about(video)).media
+    media = renderer_of(tiny(family), fps=10, max_tokens=40).start(about(video)).media
     assert 20 < sum(len(own.slots) for own in media) <= 40
     assert (media[0].times[0], media[-1].times[-1]) == pytest.approx((0, 2.9))
     with pytest.raises(InputError, match=r"video\.max_tokens is 1\."):
-        encoder_of(tiny(family), max_tokens=1).start(about(video))
+        renderer_of(tiny(family), max_tokens=1).start(about(video))
 
 
 def test_smaller_frames_cost_qwen_fewer_tokens_and_frames_of_other_sizes_fit_in(tiny):
     video = Video((Image(picture("red", (200, 200))), Image(picture("blue", (50, 300)))))
-    sizes = [len(encoder_of(tiny("qwen3_vl"), max_pixels=p).start(about(video)).media[0].slots) for p in (None, 64**2)]
+    sizes = [len(renderer_of(tiny("qwen3_vl"), max_pixels=p).start(about(video)).media[0].slots) for p in (None, 64**2)]
     assert sizes == [16, 4]
     assert len(sample(make_policy(tiny("qwen3_vl"), SMALL), about(video))) == 4
 
 
 def test_shuffling_moves_the_frames_and_not_the_times(tiny, tmp_path):
     video = Video(write_video(tmp_path / "a.mp4"))
-    ordered, shuffled = (encoder_of(tiny(), shuffle=shuffle).start(about(video)) for shuffle in (False, True))
+    ordered, shuffled = (renderer_of(tiny(), shuffle=shuffle).start(about(video)) for shuffle in (False, True))
     numbers = [[number_of(media.image) for media in context.media] for context in (ordered, shuffled)]
     assert shuffled.tokens == ordered.tokens
     assert sorted(numbers[1]) == numbers[0] != numbers[1]

@@ -92,7 +92,7 @@ def test_a_member_that_starts_otherwise_acts_on_what_it_saw_itself(tiny, capsys)
     with playing(tiny(), SCRIPTED, workers=1) as player:
         (group,) = play(player, [live(do="count", ending="success")], 3, lambda one: one.seen.observation.text)
     assert [episode.steps[0].action.text for episode in group] == ["Start 1.", "Start 2.", "Start 3."]
-    assert all(e.steps[0].action.text in player.encoder.decode(e.steps[0].context.tokens) for e in group)
+    assert all(e.steps[0].action.text in player.renderer.decode(e.steps[0].context.tokens) for e in group)
     assert capsys.readouterr().err.count("start in different states") == 1
 
 
@@ -117,7 +117,7 @@ def test_a_refused_action_is_explained_and_changes_no_state(tiny):
         ((episode,),) = play(player, [live(ending="success")], say=lambda one: ["refuse", "go"][one.turn])
     first, second = episode.steps
     assert (first.invalid, second.invalid, first.state) == (True, False, second.state)
-    assert "Invalid action. Not that." in player.encoder.decode(second.context.tokens)
+    assert "Invalid action. Not that." in player.renderer.decode(second.context.tokens)
 
 
 def test_an_episode_is_cut_off_when_its_context_is_full(tiny, capsys):

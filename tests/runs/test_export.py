@@ -86,7 +86,7 @@ def test_the_serving_template_asks_as_training_did(settings, tiny, cli, tmp_path
     template = (out / words[words.index("--chat-template") + 1]).read_text()
     text = processor.apply_chat_template(asked, chat_template=template, add_generation_prompt=True, unit="nucleus")
     served = processor(text=[text], images=[image], add_special_tokens=False)["input_ids"][0]
-    assert tuple(served) == mmrl.load_agent(out)._policy.encoder.task_context(task).tokens
+    assert tuple(served) == mmrl.load_agent(out)._policy.renderer.task_context(task).tokens
 
 
 def test_a_template_that_computes_is_not_passed_off_as_served(settings, cli, tmp_path):

@@ -87,7 +87,7 @@ def test_a_model_with_no_family_learns_exports_and_loads_in_transformers(name, s
             0
         )
         assert size != (64, 64) or processor.decode(expected.argmax()) == colour
-        context = policy.encoder.start(ask("Colour?", image))
+        context = policy.renderer.start(ask("Colour?", image))
         steps = [Step(context, policy.arbitrary_action(context, 1, seed)) for seed in range(4)]
         tokens = [step.action.tokens[0] for step in steps]
         assert (policy.log_probs(steps).cpu() - expected[tokens]).abs().max() < 1e-4

@@ -55,7 +55,7 @@ def test_a_signal_saves_and_stops(settings, monkeypatch, number, owner, method, 
     real, calls, handler = getattr(owner, method), [], signal.getsignal(number)
 
     def signalled_in_the_third_step(*arguments):
-        if arguments[1]:  # the rehearsal's update has a rate of zero
+        if arguments[1]:  # the dry run's update has a rate of zero
             calls.append(1)
             if len(calls) == 3:
                 os.kill(os.getpid(), number)

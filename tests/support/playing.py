@@ -7,7 +7,7 @@ from pathlib import Path
 from mmrl.config.recipes import config_from
 from mmrl.envs.tools.definition import load_tools
 from mmrl.envs.worlds import Worlds
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rollout.player import Player
 from mmrl.rollout.round import Play
 from mmrl.types import Episode, Observation, Task, Text
@@ -20,15 +20,15 @@ def env_named(name):
 
 
 @cache
-def encoder_of(model):
-    return Encoder.without_weights(config_from({"model.name": model}))
+def renderer_of(model):
+    return PromptRenderer.without_weights(config_from({"model.name": model}))
 
 
 @contextmanager
 def playing(model, env, **settings):
     config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}})
     with Worlds(config.env) as worlds:
-        yield Player(encoder_of(model), worlds, config)
+        yield Player(renderer_of(model), worlds, config)
 
 
 def live(name="a", seed=0, prompt="", **columns):
@@ -38,20 +38,20 @@ def live(name="a", seed=0, prompt="", **columns):
 def play(player, tasks, size=1, say=lambda play: "go"):
     """Each task's episodes, of a policy that writes what `say` returns in the model's own frame."""
     groups = [[Play(Episode(task), player.worlds.config.max_steps) for _ in range(size)] for task in tasks]
-    player.play(groups, lambda ready: [player.encoder.write(say(one)) for one in ready])
+    player.play(groups, lambda ready: [player.renderer.write(say(one)) for one in ready])
     return [[one.episode for one in group] for group in groups]
 
 
-def scripted(encoder, config, task, *scripts):
+def scripted(renderer, config, task, *scripts):
     """A group in which each member writes its script, in the model's own frame, as if it had sampled it."""
 
     def act(ready):
         assert len({one.turn for one in ready}) == 1  # the group keeps step
-        return [encoder.write(one.script[one.turn]) for one in ready]
+        return [renderer.write(one.script[one.turn]) for one in ready]
 
     task = task.with_tools(load_tools(config.tools))
     with Worlds(config.env) as worlds:
-        player = Player(encoder, worlds, config)
+        player = Player(renderer, worlds, config)
         plays = [Play(Episode(task), player.max_steps, script=script) for script in scripts]
         player.play([plays], act)
     return [one.episode for one in plays]

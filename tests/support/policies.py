@@ -52,7 +52,7 @@ def make_groups(policy, prompts=None, lengths=(1, 7, 3, 12)):
     """Groups of answers of unequal length and unequal reward."""
     groups = []
     for number, prompt in enumerate(prompts or mixed_prompts()):
-        task, context = Task(str(number), prompt), policy.encoder.start(prompt)
+        task, context = Task(str(number), prompt), policy.renderer.start(prompt)
         episodes = []
         for member, length in enumerate(lengths):
             tokens = policy.arbitrary_action(context, length + number, seed=10 * number + member).tokens
@@ -67,7 +67,7 @@ def steps_of(groups):
 
 
 def sample(policy, prompt, count=4, seed=0):
-    context = policy.encoder.start(prompt)
+    context = policy.renderer.start(prompt)
     actions = LocalSampler(policy).sample([Request(context, seed + member) for member in range(count)])
     return [Step(context, action) for action in actions]
 

@@ -24,7 +24,7 @@ from mmrl.rollout.samplers import open_sampler
 from mmrl.training import trainer
 from mmrl.training.backends import open_backend, will_shard
 from mmrl.training.learner import Learner
-from mmrl.training.preflight.rehearsal import Rehearsal
+from mmrl.training.preflight.dry_run import DryRun
 from mmrl.types import Episode, Group, Image, Observation, Step, Task, Text, Video
 from tests.support import other_models, tiny_models, tiny_pi
 from tests.support.rows import picture
@@ -148,7 +148,7 @@ def compare_run(setup, model, folder):
     with (
         patch.object(Card, "find", return_value=Card(size, size)),
         patch.object(Fit, "announce", autospec=True, side_effect=Fit.announce) as announce,
-        tracked(Rehearsal, "run"),
+        tracked(DryRun, "run"),
         tracked(trainer, "run_loop"),
     ):
         mmrl.train("image_qa", overrides, rewards=[noise])
@@ -183,9 +183,9 @@ def compare(setup, model):
 def _first_context(policy, setup, number):
     observation = setup.observation(number)
     return (
-        policy.encoder.start(observation)
+        policy.renderer.start(observation)
         if hasattr(policy, "value_head")
-        else policy.encoder.observe(observation, [0, 0])
+        else policy.renderer.observe(observation, [0, 0])
     )
 
 
@@ -199,7 +199,7 @@ def _play(setup, policy, sampler, prompts, members):
             steps.append(Step(context, action))
         if turn + 1 < setup.turns:
             replies = (setup.observation(10 * turn + 10 + row) for row in range(len(contexts)))
-            contexts = list(map(policy.encoder.extend, contexts, actions, replies))
+            contexts = list(map(policy.renderer.extend, contexts, actions, replies))
     played = [steps for share in ranks.each(lambda: played, prompts) for steps in share]
     groups = []
     for first in range(0, len(played), members):

@@ -130,7 +130,7 @@ def test_blanking_the_images_changes_the_responses(check):
 @pytest.mark.parametrize(("family", "said"), [("qwen2_5_vl", "[98, 21, 196, 63]"), ("qwen3_vl", "[250,250,500,750]")])
 def test_a_perfect_box_in_the_models_frame_scores_one(tiny, settings, cli, tmp_path, monkeypatch, family, said):
     """The model's output is injected, as no random model finds a box."""
-    monkeypatch.setattr("mmrl.models.encoder.Encoder._spoken", lambda self, tokens: said)
+    monkeypatch.setattr("mmrl.models.renderer.PromptRenderer._spoken", lambda self, tokens: said)
     image = picture(size=(1600, 400))
     rows = [{"prompt": "Find it.", "images": [image], "answer": [400, 100, 800, 300]}]
     overrides = {"model.name": tiny(family), "data.train": rows, "data.max_pixels": 392 * 112, "rewards": ["verifier"]}

@@ -127,7 +127,7 @@ def test_check_names_each_bad_row_and_forgives_a_fault_that_passes(lock, tmp_pat
 
 
 def test_only_what_finish_says_is_an_answer(lock, monkeypatch):
-    monkeypatch.setattr("mmrl.models.encoder.Encoder.response", lambda *_: "click(mark=3)")
+    monkeypatch.setattr("mmrl.models.renderer.PromptRenderer.response", lambda *_: "click(mark=3)")
     overrides = {"env": LAMPS, "env.marks": True, "env.max_steps": 1, "data.train": [{"answer": "3"}], "train.steps": 1}
     assert metrics(mmrl.train("image_qa", lock | overrides | {"rewards": ["number"]}).dir)[0]["reward"] == 0
 
@@ -234,7 +234,7 @@ def test_an_agent_sees_what_training_saw_and_acts_in_pixels(lock, cli, tmp_path,
     monkeypatch.setattr(
         LocalSampler, "sample", lambda self, rs: contexts.extend(r.context for r in rs) or sample(self, rs)
     )
-    monkeypatch.setattr("mmrl.models.encoder.Encoder.response", lambda *_: "click(point='500 20')")
+    monkeypatch.setattr("mmrl.models.renderer.PromptRenderer.response", lambda *_: "click(point='500 20')")
     rows = [{"seed": 3, "prompt": "Quickly."}]
     overrides = {"env": LAMPS, "env.max_steps": 3, "env.history": 1, "env.marks": True, "data.train": rows}
     overrides |= {"data.eval": rows, "eval.limit": 1, "train.steps": 1, "rollout.group_size": 2}

@@ -74,7 +74,7 @@ def test_its_gradient_is_the_same_however_the_batch_is_split(train, monkeypatch,
     gradients, step = [], Optimizer.step
 
     def descend(optimizer, factor, *_):
-        if not factor:  # the rehearsal
+        if not factor:  # the dry run
             return step(optimizer, factor)
         weights = list(optimizer._backend.policy.trained.values())
         grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]

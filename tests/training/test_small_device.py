@@ -76,7 +76,7 @@ def batches_by_round(monkeypatch, policy, requests, rounds, fits):
 def grouped(tiny):
     """A policy, and its requests for four groups of eight."""
     policy = make_policy(tiny(), {"rollout.max_new_tokens": 2})
-    contexts = [policy.encoder.start(ask(f"What is {number}?")) for number in range(4)]
+    contexts = [policy.renderer.start(ask(f"What is {number}?")) for number in range(4)]
     return policy, [Request(context, 8 * n + member) for n, context in enumerate(contexts) for member in range(8)]
 
 

@@ -166,11 +166,11 @@ def test_rows_own_preferences_need_no_sampling(settings):
 @pytest.mark.parametrize("style", ["answer", "boxed"])
 def test_a_label_is_written_so_that_it_earns_every_reward(tiny, family, style):
     config = config_from({"rewards": ["verifier", {"name": "format", "options": {"style": style}}]})
-    encoder, scorer = outline(tiny(family)), Scorer(config)
+    renderer, scorer = outline(tiny(family)), Scorer(config)
     task = Task("1", ask("Where?", picture(size=(1600, 400))), [400, 100, 800, 300], "iou", spatial=True)
-    step = Demonstrator(Player(encoder, Worlds(config.env), config), scorer, config, [task]).step(task)
-    assert step.action.tokens[-1] in encoder._family.stop_token_ids()
-    episode = mmrl.Episode(task, [step], response=encoder.to_pixels(step.context, encoder.decode(step.action.tokens)))
+    step = Demonstrator(Player(renderer, Worlds(config.env), config), scorer, config, [task]).step(task)
+    assert step.action.tokens[-1] in renderer._family.stop_token_ids()
+    episode = mmrl.Episode(task, [step], response=renderer.to_pixels(step.context, renderer.decode(step.action.tokens)))
     scorer.apply([episode])
     assert episode.reward == pytest.approx(2, abs=0.07)
     assert ("bbox_2d" in episode.response) == family.startswith(("qwen2_5", "qwen3"))
@@ -181,7 +181,7 @@ def test_a_demonstration_is_scored_as_plain_sft_would(tiny, family):
     """With the chat template's own tokens, and whatever the sampling settings."""
     sampling = {"rollout.temperature": 0.5, "rollout.min_new_tokens": 30}
     policy = make_policy(tiny(family), sampling, shared=family != "gemma3")
-    step = Step(policy.encoder.start(ask("Colour?")), policy.encoder.write("red, I think"))
+    step = Step(policy.renderer.start(ask("Colour?")), policy.renderer.write("red, I think"))
     chat = [{"role": "user", "content": "Colour?"}, {"role": "assistant", "content": "red, I think"}]
     text = policy.family.processor.apply_chat_template(chat, tokenize=False)
     tokens = [*step.context.tokens, *step.action.tokens]

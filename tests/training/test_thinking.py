@@ -14,7 +14,7 @@ from mmrl.rollout.transcript import Interface
 from mmrl.runs.prompting import Prompting
 from mmrl.types import Observation
 from tests.support import about_thoughts
-from tests.support.playing import encoder_of, live, play, playing
+from tests.support.playing import live, play, playing, renderer_of
 from tests.support.policies import ask
 from tests.support.rows import picture, write_rows
 from tests.support.runs import as_words
@@ -88,10 +88,10 @@ def test_a_closed_thought_and_its_answer_earn_both_rewards(recipe, name, more, r
 
 
 def test_tags_that_are_special_tokens_are_those_tokens_in_prompts_and_targets(model):
-    encoder = encoder_of(model("special"))
-    tags = encoder._tokenizer.convert_tokens_to_ids(list(TAGS))
-    asked = encoder.start(ask(f"Use {' '.join(TAGS)}."))
-    for tokens in (asked.tokens, encoder.write(WORKED["demonstration"]).tokens):
+    renderer = renderer_of(model("special"))
+    tags = renderer._tokenizer.convert_tokens_to_ids(list(TAGS))
+    asked = renderer.start(ask(f"Use {' '.join(TAGS)}."))
+    for tokens in (asked.tokens, renderer.write(WORKED["demonstration"]).tokens):
         assert [token for token in tokens if token in tags] == tags
 
 
@@ -167,7 +167,7 @@ def test_an_export_is_asked_as_training_did(recipe, cli, tmp_path, name, row, mo
     template = (out / "serving.jinja").read_text()
     text = processor.apply_chat_template(asked, chat_template=template, add_generation_prompt=True)
     prompting = Prompting(**json.loads((out / "mmrl.json").read_text())["prompting"])
-    trained = agent._policy.encoder.task_context(prompting.task({"prompt": "Which?", "images": [image]}))
+    trained = agent._policy.renderer.task_context(prompting.task({"prompt": "Which?", "images": [image]}))
     assert text.endswith(end)
     if "model.chat_template_kwargs" in str(more):
         assert processor.apply_chat_template(asked, add_generation_prompt=True).endswith(end)
@@ -193,7 +193,7 @@ def test_an_environment_is_given_what_is_said_and_no_unclosed_thought_or_enormou
 
 @pytest.mark.parametrize("syntax", ["json", "ui_tars"])
 def test_a_demonstrated_click_has_its_thought_in_the_block_that_the_template_opens(model, syntax):
-    interface = Interface(encoder_of(model("thinks")), EnvConfig(syntax=syntax), SCREEN_ACTIONS)
+    interface = Interface(renderer_of(model("thinks")), EnvConfig(syntax=syntax), SCREEN_ACTIONS)
     transcript = interface.begin(live(), Observation((mmrl.Screenshot(picture()),)))
     for given in (
         mmrl.Command("click", {"point": (9, 9)}, thought="There."),

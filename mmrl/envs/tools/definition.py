@@ -28,8 +28,8 @@ Span = Annotated[
     ),
 ]
 BUILT_IN = {
-    "zoom": "mmrl.envs.tools.looking:zoom",
-    "frames": "mmrl.envs.tools.looking:frames",
+    "zoom": "mmrl.envs.tools.media:zoom",
+    "frames": "mmrl.envs.tools.media:frames",
     "calculator": "mmrl.envs.tools.calculator:calculator",
 }
 SUPPLIED = ("task", "image", "video")

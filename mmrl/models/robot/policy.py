@@ -15,7 +15,7 @@ from torch.nn import functional
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
-from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, Scores
+from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, TokenScores
 from mmrl.models.robot.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.models.robot.flow import FlowNoise, FlowSDE
 from mmrl.models.robot.heads import Bins, Gaussian, Head, Residual, Sizes
@@ -69,7 +69,7 @@ class RobotPolicy(Policy):
             for row in range(len(contexts))
         ]
 
-    def _score(self, steps: Sequence[Step], entropies: bool) -> Scores:
+    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores:
         """In place of its log-probs, a demonstration gets the negative of the head's cloning loss."""
         seen = self._read([step.context for step in steps])
         found = seen.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])
@@ -83,7 +83,7 @@ class RobotPolicy(Policy):
         places = torch.tensor(counted, device=self.device)
         log_probs, entropy = found.flatten(1).index_select(1, places)
         values = None if self.critic is None else self.critic(seen.detached())[:, 0][places // room]
-        return Scores(log_probs, entropy if entropies else None, values)
+        return TokenScores(log_probs, entropy if entropies else None, values)
 
     def _score_sampled(self, seen: Seen, steps: Sequence[Step]) -> Tensor:
         actions = [step.action for step in steps]

@@ -52,7 +52,7 @@ class StateReader:
         self.is_cached = not policy.trained
         blanks = [Image(png_bytes(PIL.Image.new("RGB", (64, 64))))] * len(robot.settled.cameras)
         with torch.no_grad(), policy.autocast():
-            (blocks,) = self._blocks([policy.encoder.start(Observation((*blanks, Text("?"))))])
+            (blocks,) = self._blocks([policy.renderer.start(Observation((*blanks, Text("?"))))])
         self.sizes = [len(block) for block in blocks]
 
     def read(self, contexts: Sequence[Context]) -> Seen:

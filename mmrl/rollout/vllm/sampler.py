@@ -156,7 +156,7 @@ class VllmSampler(Sampler):
 def _probe_context(policy: LanguagePolicy) -> Context:
     noise = PIL.Image.fromarray(generator("probe").integers(0, 256, (56, 84, 3), dtype="uint8"))
     shown = [Image(noise)] if policy.family.sees_images else []
-    return policy.encoder.start(Observation((*shown, Text("What could this be? Describe it."))))
+    return policy.renderer.start(Observation((*shown, Text("What could this be? Describe it."))))
 
 
 def _check_prompt(context: Context, ran: list[int]) -> None:

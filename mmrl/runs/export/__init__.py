@@ -134,7 +134,7 @@ def _server(policy: Policy, config: Config, run: Mapping[str, Any], dtype: str, 
             "On a GPU, vLLM cannot run linear attention in float32. To serve it there, give the command "
             "--dtype bfloat16, and evaluate the server: the smallest trained changes round away."
         )
-    max_tokens = min(config.data.max_prompt_tokens + config.rollout.max_new_tokens, policy.encoder.max_tokens)
+    max_tokens = min(config.data.max_prompt_tokens + config.rollout.max_new_tokens, policy.renderer.max_tokens)
     if not (card := run.get("card_bytes")):  # the first release did not record it
         return Server(config, served, max_tokens, None, adapter)
     shapes = (getattr(weight, "quant_state", weight).shape for weight in policy.model.parameters())
@@ -171,7 +171,7 @@ def _save_unmerged(policy: Policy, config: Config, folder: Path, dtype: str) -> 
 def _save(policy: Policy, config: Config, folder: Path) -> None:
     policy.save(folder)
     if config.model.chat_template_kwargs:  # so that whatever loads the model asks it in the same mode
-        files.write_text(folder / "chat_template.jinja", policy.encoder.template.with_defaults)
+        files.write_text(folder / "chat_template.jinja", policy.renderer.template.with_defaults)
     remove_local_paths(folder)
 
 

@@ -12,9 +12,9 @@ import torch
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.models.encoder import IN_PIXELS
 from mmrl.models.lora import vision_lora_layers
 from mmrl.models.policy import Policy
+from mmrl.models.renderer import IN_PIXELS
 from mmrl.models.sizes import LORA_RANKS
 from mmrl.runs.export.fitting import ServerSize
 from mmrl.runs.export.rounding import TOLERATED_LOSS, share_lost
@@ -78,9 +78,9 @@ def serving_template(policy: Policy, prompting: Prompting) -> str | None:
     if (task := _with_marks(prompting)) is None:
         log.warning("The run's prompt template does more than fill text in, so only `load_agent` can apply it.")
         return None
-    encoder = policy.encoder
+    renderer = policy.renderer
     rewording = task.spatial and isinstance(policy.family.coordinates, int)
-    filters = "".join(f" | replace({_quoted(words)}, {_quoted(encoder.unit)})" for words in IN_PIXELS if rewording)
+    filters = "".join(f" | replace({_quoted(words)}, {_quoted(renderer.unit)})" for words in IN_PIXELS if rewording)
 
     def content(text: str) -> str:
         return f'[{{"type": "text", "text": ({_expression(text)}){filters}}}]'
@@ -90,14 +90,14 @@ def serving_template(policy: Policy, prompting: Prompting) -> str | None:
     for system in task.history:
         turn = f'{{"role": "system", "content": {content(system.text)}}}'
         lines.append(f'{{%- set messages = messages if messages[0].role == "system" else [{turn}] + messages -%}}')
-    lines += [_AS_STRINGS] * (not encoder.sees_images)
-    lines += ["{{- bos_token -}}"] * encoder.adds_bos
-    own = encoder.template.with_defaults
+    lines += [_AS_STRINGS] * (not renderer.sees_images)
+    lines += ["{{- bos_token -}}"] * renderer.adds_bos
+    own = renderer.template.with_defaults
     if prompting.reply_start:
         own = _WITH_BEGUN_REPLY.format(
             template=own.removesuffix("\n"),  # as Jinja does at a template's end
-            by_template=len(encoder.template.markup.to_own(encoder.template.usual_start)),
-            begun=_quoted(encoder.after_template(prompting.reply_start)),
+            by_template=len(renderer.template.markup.to_own(renderer.template.usual_start)),
+            begun=_quoted(renderer.after_template(prompting.reply_start)),
         )
     return _PREAMBLE + "\n".join(lines) + "\n" + own
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
-from mmrl.models.holder import Holder
-from mmrl.models.policy import Policy, Scores
+from mmrl.models.parameter_store import ParameterStore
+from mmrl.models.policy import Policy, TokenScores
 from mmrl.models.tensor_files import LazyTensors
 from mmrl.ranks import ranks
 
@@ -23,7 +23,7 @@ def make_optimizer(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, fused=True)
 
 
-class Backend(Holder):
+class Backend(ParameterStore):
     in_step = False  # whether the ranks exchange something in every pass, and so must make equally many
 
     def __init__(self, policy: Policy, optimizer: Callable[..., torch.optim.Optimizer] | None = None) -> None:
@@ -45,7 +45,7 @@ class Backend(Holder):
         """Before an update's first pass."""
         self.policy.clear_gradients()
 
-    def backward(self, loss: Tensor, found: Scores) -> None:
+    def backward(self, loss: Tensor, found: TokenScores) -> None:
         if loss.requires_grad:  # rows without an image reach no weight of a model whose language is frozen
             loss.backward()
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mmrl.models.deferred import placeholder
-from mmrl.models.policy import Policy, Scores
+from mmrl.models.policy import Policy, TokenScores
 from mmrl.models.precision import narrow_weights
 from mmrl.ranks import ranks
 from mmrl.training.backends.in_step import InStep, Root
@@ -24,7 +24,7 @@ class _Outer(nn.Module):
         super().__init__()
         self.root, self.owners = root, nn.ModuleList(owners)
 
-    def forward(self, score: Callable[[], Scores]) -> Any:
+    def forward(self, score: Callable[[], TokenScores]) -> Any:
         return self.root(score)
 
 
@@ -53,9 +53,9 @@ class Fsdp(InStep):
         _shard(self._outer, set(root.parameters()) - apart, mesh=mesh, reshard_after_forward=False)
         policy.trained = {name: policy.find(name) for name in policy.trained}
         super().__init__(policy)
-        policy.holder = self
+        policy.store = self
 
-    def run(self, score: Callable[[], Scores]) -> Scores:
+    def run(self, score: Callable[[], TokenScores]) -> TokenScores:
         found = self._root.unpack(self._outer(score))
         if not torch.is_grad_enabled():  # or the roots' weights would stay as they are now through the next change
             for root in (self._root, self._outer):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mmrl.errors import RunError
-from mmrl.models.policy import Policy, Scores
+from mmrl.models.policy import Policy, TokenScores
 from mmrl.ranks import ranks
 from mmrl.training.backends.base import Backend, Result
 
@@ -46,7 +46,7 @@ class Root(nn.Module):
     def loose(self) -> list[nn.Parameter]:
         return list(map(self._policy.find, self._loose))
 
-    def forward(self, score: Callable[[], Scores]) -> Tensor:
+    def forward(self, score: Callable[[], TokenScores]) -> Tensor:
         """One tensor, since the libraries count the outputs that a gradient reaches. `unpack` divides it."""
         zero: Tensor = _Zero.apply(*self.loose or [nn.Parameter(torch.zeros((), device=self._policy.device))])
         self._zero = zero
@@ -57,9 +57,9 @@ class Root(nn.Module):
         self._has = [field is not None for field in found]
         return torch.stack([field for field in found if field is not None]) + zero
 
-    def unpack(self, output: Tensor) -> Scores:
+    def unpack(self, output: Tensor) -> TokenScores:
         fields = iter(output)
-        return Scores._make(next(fields) if has else None for has in self._has)
+        return TokenScores._make(next(fields) if has else None for has in self._has)
 
     def _tie_in(self, module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
         return embeddings if self._zero is None else embeddings + self._zero
@@ -83,7 +83,7 @@ class InStep(Backend):
     def clear(self) -> None:
         """Every step has left them clear."""
 
-    def backward(self, loss: Tensor, found: Scores) -> None:
+    def backward(self, loss: Tensor, found: TokenScores) -> None:
         """Both libraries average over the ranks. The zero is for a pass that has no loss."""
         self._backward(ranks.count * loss + 0 * found.log_probs.sum())
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from mmrl.models.policy import Policy, Scores
+from mmrl.models.policy import Policy, TokenScores
 from mmrl.models.precision import narrow_weights
 from mmrl.ranks import ranks
 from mmrl.training.backends.in_step import InStep, Root
@@ -43,7 +43,7 @@ class Zero2(InStep):
                 self._utilities.set_z3_leaf_module(layer, True)
             self._prepare_weights()
             self._engine = deepspeed.initialize(model=root, optimizer=self.optimizer, config=self._settings())[0]
-        policy.holder = self
+        policy.store = self
 
     def _prepare_weights(self) -> None:
         """Before DeepSpeed takes them over."""
@@ -65,7 +65,7 @@ class Zero2(InStep):
             },
         }
 
-    def run(self, score: Callable[[], Scores]) -> Scores:
+    def run(self, score: Callable[[], TokenScores]) -> TokenScores:
         return self._root.unpack(self._engine(score))
 
     def _backward(self, loss: Tensor) -> None:
@@ -113,7 +113,7 @@ class Zero3(Zero2):
             policy.deferred.read(layer)
             deepspeed.zero.Init(layer, config_dict_or_path=settings, dtype=torch.float32, mem_efficient_linear=False)
 
-    def run(self, score: Callable[[], Scores]) -> Scores:
+    def run(self, score: Callable[[], TokenScores]) -> TokenScores:
         found = super().run(score)
         if not torch.is_grad_enabled():  # it may have fetched weights for a backward pass that will not come
             self._engine.empty_partition_cache()

@@ -11,7 +11,7 @@ from mmrl.data.sides import divide
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError, Problem
 from mmrl.modalities.coordinates import find_shapes
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.planning.fitting import Fit, foresee
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
@@ -43,7 +43,7 @@ def check(
         config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), worlds)
         settled = replace(settled, eval=splits.get("eval", _NO_ROWS).tasks).with_tools(tools)
         splits = {name: replace(own, tasks=getattr(settled, name)) for name, own in splits.items()}
-        player = Player(Encoder.without_weights(config), worlds, config)
+        player = Player(PromptRenderer.without_weights(config), worlds, config)
         return _check(config, scorer, splits, settled.imitated, rollouts, player, tools)
 
 
@@ -98,7 +98,7 @@ def _check(
         "rows": sum(count["rows"] for count in counts.values()),
         "usable": sum(count["usable"] for count in counts.values()),
         "splits": counts,
-        "notes": list(dict.fromkeys(notes)) + describe_thinking(player.encoder, config, train),
+        "notes": list(dict.fromkeys(notes)) + describe_thinking(player.renderer, config, train),
         "longest_prompt": max((len(own.longest.tokens) for own in found.values() if own.extremes), default=None),
         "memory": fit.report,
         "rewards": rewards,
@@ -111,7 +111,7 @@ def _check(
 
 def _shown(episode: Episode, player: Player) -> dict[str, Any]:
     first = episode.steps[0].context
-    prompt = {"prompt": player.encoder.decode(first.tokens), "images": len(first.media)}
+    prompt = {"prompt": player.renderer.decode(first.tokens), "images": len(first.media)}
     return {"row": episode.task.name, **prompt, **describe_episode(episode)}
 
 

@@ -36,7 +36,7 @@ def check_stages(
         check_selectors(config, [*splits.train, *splits.eval])
     demonstrator = Demonstrator(player, scorer, config, [*splits.train, *splits.imitated])
     with _refusing(resuming, problems):
-        problems += check_thinking(config, splits, scorer, player.encoder, demonstrator)
+        problems += check_thinking(config, splits, scorer, player.renderer, demonstrator)
     shown = dict.fromkeys(task for plan in plan_stages(config) for task in stage_tasks(plan, splits, demonstrator)[1])
     tasks, limit = sample(list(shown), _TRIED, "demonstrations"), config.rollout.max_new_tokens
     questions = [task for task in tasks if task.is_single_step]

@@ -44,9 +44,9 @@ def check_frame(tasks: Sequence[Task], played: Sequence[Episode], scorer: Scorer
         targets += [*_recorded(tasks), *_clicked(played)]
     if not targets:
         return []
-    frames = {target: player.encoder.frame(target.image) for target in targets}
+    frames = {target: player.renderer.frame(target.image) for target in targets}
     best = f"at best {fmean(target.best_score(frame) for target, frame in frames.items()):.2f} a box"
-    unit, missed = player.encoder.unit, [target for target, frame in frames.items() if not target.is_in_reach(frame)]
+    unit, missed = player.renderer.unit, [target for target, frame in frames.items() if not target.is_in_reach(frame)]
     if not missed:
         log.info(f"With coordinates {unit}, a response scores {best}.")
         return []

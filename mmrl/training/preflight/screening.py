@@ -7,7 +7,7 @@ from mmrl.config.schema import Config
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
 from mmrl.modalities.image import image_size, load_image
-from mmrl.models.encoder import TooLong
+from mmrl.models.renderer import TooLong
 from mmrl.rewards.probes import label_problems
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.player import Player
@@ -61,7 +61,7 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
     for task in tasks:
         try:
             sizes = [load_image(i.source).size if task in decoded else image_size(i.source) for i in task.images]
-            for clip in map(player.encoder.clips.of, task.videos if player.encoder.sees_images else ()):
+            for clip in map(player.renderer.clips.of, task.videos if player.renderer.sees_images else ()):
                 for frame in clip.frames if task in decoded else ():
                     load_image(frame.source)
         except InputError as error:
@@ -77,7 +77,7 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
             continue
         try:
             check_labels(task, scorer, sizes)
-            context = player.encoder.task_context(task)
+            context = player.renderer.task_context(task)
         except TooLong as error:
             found.too_long.append(task.problem(error))
             continue

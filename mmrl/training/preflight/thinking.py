@@ -8,7 +8,7 @@ from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
 from mmrl.modalities import thoughts
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.functions import Score
 from mmrl.rewards.scoring import Scorer
@@ -28,25 +28,25 @@ _MODES: dict[thoughts.Mode, str] = {
 }
 
 
-def describe_thinking(encoder: Encoder, config: Config, tasks: Sequence[Task]) -> list[str]:
+def describe_thinking(renderer: PromptRenderer, config: Config, tasks: Sequence[Task]) -> list[str]:
     """A sentence for each way in which the tasks' prompts end."""
-    modes = dict.fromkeys(thoughts.mode_of(encoder.begun(task)) for task in tasks if config.writes_text)
+    modes = dict.fromkeys(thoughts.mode_of(renderer.begun(task)) for task in tasks if config.writes_text)
     return [_MODES[mode] for mode in modes]
 
 
 def check_thinking(
-    config: Config, splits: Splits, scorer: Scorer, encoder: Encoder, demonstrator: Demonstrator
+    config: Config, splits: Splits, scorer: Scorer, renderer: PromptRenderer, demonstrator: Demonstrator
 ) -> list[Problem]:
     """Raises `InputError` where a thought could never be paid, or would be trained away. Returns warnings."""
     if not config.writes_text:
         return []
-    begun = {task: encoder.begun(task) for task in (*splits.train, *splits.imitated)}
+    begun = {task: renderer.begun(task) for task in (*splits.train, *splits.imitated)}
     modes = {task: thoughts.mode_of(text) for task, text in begun.items()}
     closed = [task for task in splits.train if modes[task] == "closed" and not _has_thought(begun[task])]
     if closed and (reward := _paying_for_thought(config, scorer, closed)):
         raise InputError(
             f"{closed[0].name}: the reward {reward} pays for a thought, and the prompt closes the thought before the "
-            f"model writes. {_either(_switch(encoder, closed[0], on=True), _without_thought(reward))}"
+            f"model writes. {_either(_switch(renderer, closed[0], on=True), _without_thought(reward))}"
         )
     unreasoned = []
     for task in dict.fromkeys(_imitated(config, splits, demonstrator)):
@@ -55,7 +55,7 @@ def check_thinking(
         if modes[task] == "closed" and _would_lose_thought(config, task):
             raise InputError(
                 f"{task.name}: its demonstration has a thought, and the prompt closes the thought before the model "
-                f"writes. {_either(_switch(encoder, task, on=True), 'Remove the thoughts from the demonstrations')}"
+                f"writes. {_either(_switch(renderer, task, on=True), 'Remove the thoughts from the demonstrations')}"
             )
         is_label = not (task.demonstration or shown)
         if not has_thought and (modes[task] == "open" or (modes[task] == "none" and is_label)):
@@ -76,7 +76,7 @@ def check_thinking(
         return []
     warning = (
         f"The prompt opens a thought, and rollout.max_new_tokens is only {limit}. A thought that is cut off has no "
-        f"answer. {_either(f'Raise it to {ENOUGH_TO_THINK} or more', _switch(encoder, thinking[0], on=False))}"
+        f"answer. {_either(f'Raise it to {ENOUGH_TO_THINK} or more', _switch(renderer, thinking[0], on=False))}"
     )
     return [Problem(warning, "warning")]
 
@@ -122,11 +122,11 @@ def _pays_more_with_thought(scorer: Scorer, name: str, task: Task) -> bool:
     return best(_THOUGHTS) > best(["", *(text.replace("think>", "aside>") for text in _THOUGHTS)])
 
 
-def _switch(encoder: Encoder, task: Task, on: bool) -> str | None:
+def _switch(renderer: PromptRenderer, task: Task, on: bool) -> str | None:
     """How to turn thinking on or off, if the row or the template can."""
     if task.reply_start:
         return "Begin the reply with <think>" if on else "Remove the thought from the begun reply"
-    if "enable_thinking" in encoder.template.variables:
+    if "enable_thinking" in renderer.template.variables:
         return f"Set model.chat_template_kwargs.enable_thinking={str(on).lower()}"
     return None
 

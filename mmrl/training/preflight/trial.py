@@ -31,7 +31,7 @@ from mmrl.rollout.sampler import LocalSampler
 from mmrl.seeds import derive_seed, sample
 from mmrl.training.backends import check_backend, open_backend
 from mmrl.training.learner import Learner
-from mmrl.training.preflight.rehearsal import Rehearsal
+from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening
 from mmrl.types import Episode, Group, Image, Observation, Part, Task, Video
 
@@ -51,10 +51,10 @@ def try_rollouts(
     policy, rollout = build_policy(config), config.rollout
     fit.limit(policy)
     choose_path(policy, config.train.shared_context, usable.probe)
-    Rehearsal(policy, usable.longest, config).run(open_backend(policy, config))
+    DryRun(policy, usable.longest, config).run(open_backend(policy, config))
     policy.vision.forget()
     policy.calibrate(usable.seen)
-    driver = Driver(Player(policy.encoder, worlds, config), LocalSampler(policy), scorer)
+    driver = Driver(Player(policy.renderer, worlds, config), LocalSampler(policy), scorer)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
@@ -62,7 +62,7 @@ def try_rollouts(
     groups = driver.play(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=()))
     seconds = time.perf_counter() - started
     can_blank = any(task.images or task.videos for task in tasks) and all(task.env == "question" for task in tasks)
-    blanked = [_blanked(task, policy.encoder.clips) for task in tasks if can_blank]
+    blanked = [_blanked(task, policy.renderer.clips) for task in tasks if can_blank]
     blind = driver.play(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})

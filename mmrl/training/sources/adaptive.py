@@ -170,5 +170,5 @@ def _revived(supplies: Supplies, item: Mapping[str, Any], alike: dict[object, Sa
     action = Action(tuple(item["tokens"]), log_probs=tuple(item["log_probs"]), version=item["version"])
     if key not in alike:
         task = supplies.revive(*key)
-        alike[key] = Sample(task, Step(supplies.driver.encoder.task_context(task), action))
+        alike[key] = Sample(task, Step(supplies.driver.renderer.task_context(task), action))
     return Sample(alike[key].task, Step(alike[key].step.context, action), advantage=item["advantage"])

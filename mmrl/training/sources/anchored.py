@@ -9,13 +9,13 @@ import torch
 
 from mmrl.algorithms.batch import Batch, Sample
 from mmrl.algorithms.guidance import care_bonuses
-from mmrl.models.policy import Scores
+from mmrl.models.policy import TokenScores
 from mmrl.training.learner import UpdateStats
 from mmrl.training.sources.base import Wrapper
 from mmrl.types import Action, Group
 
 
-def _log_probs(score: Callable[..., dict[Sample, Scores]], groups: Sequence[Group]) -> dict[Action, list[float]]:
+def _log_probs(score: Callable[..., dict[Sample, TokenScores]], groups: Sequence[Group]) -> dict[Action, list[float]]:
     samples = [Sample(group.task, step) for group in groups for episode in group.scored for step in episode.steps]
     return {sample.step.action: found.log_probs.tolist() for sample, found in score(samples).items()}
 
@@ -57,11 +57,11 @@ class Care(Wrapper):
         learner, policy = self.supplies.learner, self.supplies.learner.policy
         if self.supplies.stage_step % self.EVERY == 0:
             for name, weight in learner.reference.items():
-                weight.lerp_(policy.holder.local(policy.trained[name]), self.RATE)
+                weight.lerp_(policy.store.local(policy.trained[name]), self.RATE)
 
     def _answer_start(self, action: Action) -> int:
         """The first token after the reasoning. A response that shows none is all answer."""
-        decode, tokens = self.supplies.driver.encoder.decode, action.tokens
+        decode, tokens = self.supplies.driver.renderer.decode, action.tokens
         for marker in (marker for marker in ("<answer>", "</think>") if marker in action.text):
             return bisect_left(range(len(tokens) - 1), True, key=lambda end: marker in decode(tokens[:end]))
         return 0

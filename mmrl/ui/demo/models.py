@@ -55,7 +55,7 @@ class BeforeAndAfter:
 
     def _open(self) -> Driver:
         config, _ = settle(self._run.config, Splits([], self._run.examples), self._worlds)
-        return Driver(Player(self._policy.encoder, self._worlds, config), LocalSampler(self._policy), Scorer(config))
+        return Driver(Player(self._policy.renderer, self._worlds, config), LocalSampler(self._policy), Scorer(config))
 
     def _play_example(self, task: Task) -> Episode:
         episode = self._play(task)
@@ -75,10 +75,10 @@ class BeforeAndAfter:
         return Episode(task, [Step(transcript.context, action, invalid=action.command is None)])
 
     def _play(self, task: Task) -> Episode:
-        if fault := damage(task, self._policy.encoder.clips):
+        if fault := damage(task, self._policy.renderer.clips):
             raise InputError(fault.removeprefix(f"{task.name}: "))
         if task.env == "question":
-            self._refuse_long(len(self._policy.encoder.task_context(task).tokens))
+            self._refuse_long(len(self._policy.renderer.task_context(task).tokens))
         return self._driver.play_unscored([task], 1, None)[0].episodes[0]
 
     def _refuse_long(self, tokens: int) -> None:

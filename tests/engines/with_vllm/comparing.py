@@ -41,15 +41,15 @@ def policy_of(model, overrides):
 def contexts_of(policy):
     """No, one and three images, the same frames at two sets of uneven times, and an episode's third step."""
     if not policy.family.sees_images:
-        return [policy.encoder.start(ask("Name a colour, any colour at all. " * count)) for count in (1, 3)]
+        return [policy.renderer.start(ask("Name a colour, any colour at all. " * count)) for count in (1, 3)]
     frames = tuple(Image(picture("blue", (60, 40), seed)) for seed in range(8))
     clips = [Video(frames, times=(0, 0.2, early, early + 0.2, 6, 7, 9, 9.5)) for early in (1, 4)]
     asked = [*mixed_prompts(), *(Observation((clip, Text("What happens in it, and when?" * 2))) for clip in clips)]
-    contexts = [policy.encoder.start(observation) for observation in asked]
+    contexts = [policy.renderer.start(observation) for observation in asked]
     episode = contexts[0]
     for turn, role in enumerate(["tool", "user"]):
         result = Observation((Image(picture("blue", (50, 90), turn)), Text("And now?")), role)
-        episode = policy.encoder.extend(episode, policy.arbitrary_action(episode, 5, turn), result)
+        episode = policy.renderer.extend(episode, policy.arbitrary_action(episode, 5, turn), result)
     return [*contexts, episode]
 
 

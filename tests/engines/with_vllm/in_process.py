@@ -107,7 +107,7 @@ def test_truncated_importance_sampling_weighs_the_gap_that_remains(engines):
     policy, sampler = engines.sampler("smolvlm", {})
     sampler.refresh()
     task = Task("0", ask("What?", picture()))
-    steps = play(sampler, [policy.encoder.start(task.prompt)], count=8)
+    steps = play(sampler, [policy.renderer.start(task.prompt)], count=8)
     group = Group(task, [Episode(task, [step], reward=number % 2) for number, step in enumerate(steps)])
     perturb(policy, 0.1)
 
@@ -129,7 +129,7 @@ def test_truncated_importance_sampling_weighs_the_gap_that_remains(engines):
 def test_a_group_shares_its_prompt_and_its_image(engines, monkeypatch):
     policy, sampler = engines.sampler("smolvlm", {})
     sampler.refresh()
-    seen, context = calls_of(engines.engine, monkeypatch), policy.encoder.start(ask("What?", picture(size=(99, 99))))
+    seen, context = calls_of(engines.engine, monkeypatch), policy.renderer.start(ask("What?", picture(size=(99, 99))))
     steps = play(sampler, [context], count=4)
     ((message, (answer,)),) = seen
     assert len(message.prompts) == 1

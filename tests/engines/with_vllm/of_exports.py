@@ -67,7 +67,7 @@ def test_it_answers_as_the_agent_does_on_a_large_turned_photograph(settings, tin
     assert found == expected != unturned
 
     task = agent._prompting.task({"prompt": QUESTION, "images": [turned], "reader": "a child"})
-    context = agent._policy.encoder.task_context(task)
+    context = agent._policy.renderer.task_context(task)
     assert tuple(served["prompt_token_ids"]) == context.tokens
     (action,) = sampler.LocalSampler(agent._policy).sample([sampler.Request(context)])
     assert tuple(choice["token_ids"]) == action.tokens

@@ -133,7 +133,7 @@ def test_truncated_importance_sampling_weighs_tokens_that_met_other_experts(engi
     for weight in routers.values():
         weight.data += 0.03 * torch.randn(weight.shape, generator=random)
     task = Task("0", ask("What?", picture()))
-    steps = play(sampler, [policy.encoder.start(task.prompt)], count=8)
+    steps = play(sampler, [policy.renderer.start(task.prompt)], count=8)
     group = Group(task, [Episode(task, [step], reward=number % 2) for number, step in enumerate(steps)])
 
     log_probs, lengths = policy.log_probs(steps), torch.tensor([len(step.action.tokens) for step in steps])

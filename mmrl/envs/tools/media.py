@@ -1,4 +1,4 @@
-"""The built-in tools for looking closer."""
+"""The built-in media tools, which show the policy a part of an image or a video."""
 
 import math
 from dataclasses import replace

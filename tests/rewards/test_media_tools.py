@@ -1,7 +1,7 @@
 import pytest
 
 from mmrl.errors import InputError
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.tool_use import evidence
 from mmrl.types import Action, Command, Context, Episode, Image, Observation, Step, Task, Text, Tool, Video
@@ -16,7 +16,7 @@ def scored(model, rewards, *scripts, ask=None, **columns):
     settings = {"tools": ["zoom", "frames"], "rewards": rewards, "model.coordinates": "pixels", "env.workers": 1}
     config = configure(model, settings | {"data.max_pixels": 64**2, "video.frames": 2})
     task = Task("a", Observation((Image(picture()), VIDEO, Text("How many?"))), "7", "number", columns=columns)
-    episodes, scorer = scripted(Encoder.without_weights(config), config, task, *scripts), Scorer(config)
+    episodes, scorer = scripted(PromptRenderer.without_weights(config), config, task, *scripts), Scorer(config)
     scorer.let_ask(ask)
     scorer.check(episodes[0].task)
     scorer.score(episodes)

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from mmrl.models.policy import Scores
+    from mmrl.models.policy import TokenScores
 
 
-class Holder:
+class ParameterStore:
     """Reads and writes a policy's weights on one device. FSDP2 and ZeRO override it to gather and cut shards.
 
     A sharded policy can only score, and all ranks must call `run` and `whole` together.
     """
 
-    def run(self, score: Callable[[], "Scores"]) -> "Scores":
+    def run(self, score: Callable[[], "TokenScores"]) -> "TokenScores":
         return score()
 
     def local(self, weight: Tensor) -> Tensor:

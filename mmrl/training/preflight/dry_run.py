@@ -9,7 +9,7 @@ from mmrl.training.optimizer import Optimizer
 from mmrl.types import Context, Step
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, policy: Policy, longest: Context, config: Config) -> None:
         """Made while the policy is whole, since a sharded one cannot act."""
         self._policy, self._longest, self._config, rollout = policy, longest, config, config.rollout

@@ -37,7 +37,7 @@ class TooLong(InputError):
     """Text that the model could never hold. It is refused before a tokenizer or the model exhausts the memory on it."""
 
 
-class Encoder:
+class PromptRenderer:
     """Turns chats into contexts and responses into actions, by the model's own chat template and tokenizer."""
 
     def __init__(self, vision: Vision, config: Config) -> None:
@@ -69,7 +69,7 @@ class Encoder:
         self._takes_several_images = not self.probes or len(self.probes[-1].context.media) > 1
 
     @classmethod
-    def without_weights(cls, config: Config) -> "Encoder":
+    def without_weights(cls, config: Config) -> "PromptRenderer":
         return cls(Vision(load_outline(config), torch.device("cpu"), 0, config.video.max_pixels), config)
 
     @cached_property

@@ -8,7 +8,7 @@ import pytest
 import mmrl
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
-from mmrl.models.encoder import Encoder
+from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
@@ -54,22 +54,22 @@ def test_check_names_each_bad_clip_and_span(settings, clips, tmp_path):
 class Undecided(Sampler):
     """Its answers agree once it has seen as many frames as the prompt says."""
 
-    def __init__(self, encoder):
-        self.encoder, self.seen = encoder, []
+    def __init__(self, renderer):
+        self.renderer, self.seen = renderer, []
 
     def sample(self, requests):
         self.seen.append([len(request.context.media) for request in requests[::3]])
         sure = [len(r.context.media) >= int(r.context.turns[0].text) for r in requests]
         texts = [("7", "7.0", "It is 7.")[n % 3] if yes else "877"[n % 3] for n, yes in enumerate(sure)]
-        return [replace(self.encoder.write(text), log_probs=(0.0,)) for text in texts]
+        return [replace(self.renderer.write(text), log_probs=(0.0,)) for text in texts]
 
 
 def test_evaluation_adds_frames_until_the_answers_agree(tiny, tmp_path):
     config = configure(tiny(), {"video.frames": 2, "video.max_tokens": 16 * 12, "eval.votes": 3})
-    video, encoder = Video(write_video(tmp_path / "a.mp4")), Encoder.without_weights(config)
+    video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     tasks = [Task(needs, Observation((video, Text(needs))), "7", "number") for needs in ("1", "8", "99")]
     with Worlds(config.env) as worlds:
-        driver = Driver(Player(encoder, worlds, config), Undecided(encoder), Scorer(config))
+        driver = Driver(Player(renderer, worlds, config), Undecided(renderer), Scorer(config))
         result = Evaluator(driver, config).test(tasks, tmp_path / "evals/eval", exchanging=False)
     assert driver.sampler.seen == [[2, 2, 2], [4, 4], [8, 8], [12]]
     assert (result["score"], result["frames"]) == (1, pytest.approx((2 + 8 + 12) / 3))
@@ -80,10 +80,10 @@ def test_voting_never_reads_the_label(tiny, tmp_path):
         return float(response == solution)
 
     config = configure(tiny(), {"video.frames": 30, "eval.votes": 3, "rewards": ["<python>:is_right"]})
-    video, encoder = Video(write_video(tmp_path / "a.mp4")), Encoder.without_weights(config)
+    video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     task = Task("a", Observation((video, Text("99"))), "8", columns={"solution": "8"})
     with Worlds(config.env) as worlds:
-        driver = Driver(Player(encoder, worlds, config), Undecided(encoder), Scorer(config, [is_right]))
+        driver = Driver(Player(renderer, worlds, config), Undecided(renderer), Scorer(config, [is_right]))
         assert Evaluator(driver, config).test([task], tmp_path / "evals/eval", exchanging=False)["score"] == 0
 
 
