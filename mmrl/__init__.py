@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from mmrl.agent import Agent, load_agent
     from mmrl.api import Run, check, export, plan, train
     from mmrl.envs.base import Env, Transition
-    from mmrl.envs.robots.base import RobotEnv
     from mmrl.envs.tools.definition import Box, Span, tool
     from mmrl.envs.web import WebApp
     from mmrl.models.families.generic import GenericFamily
     from mmrl.models.families.text import TextFamily
     from mmrl.rewards.functions import reward
+    from mmrl.robots.envs.base import RobotEnv
 
 __version__ = "0.1.0"
 __all__ = [
@@ -61,7 +61,7 @@ _HOMES = {
     "train": "api",
     "Env": "envs.base",
     "Transition": "envs.base",
-    "RobotEnv": "envs.robots.base",
+    "RobotEnv": "robots.envs.base",
     "Box": "envs.tools.definition",
     "Span": "envs.tools.definition",
     "tool": "envs.tools.definition",

@@ -20,8 +20,8 @@ from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
+from mmrl.robots.transcript import open_interface
 from mmrl.rollout.player import Player
-from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.round import Play
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.rollout.transcript import Transcript

@@ -103,11 +103,11 @@ install_lavapipe() {
 prepare_maniskill() {
     local libraries=(libvulkan1 libgl1 libglib2.0-0)
     has_package mani_skill || fail "ManiSkill needs Linux on x86-64, and Python 3.11 or 3.12."
-    if ! works mmrl.envs.robots.maniskill; then
+    if ! works mmrl.robots.envs.maniskill; then
         echo "setup: installing what ManiSkill draws with"
         apt_install "${libraries[@]}"
-        works mmrl.envs.robots.vulkan || install_lavapipe || true
-        "$venv/bin/python" -m mmrl.envs.robots.maniskill || fail "ManiSkill cannot draw (see above). On Debian or" \
+        works mmrl.robots.envs.vulkan || install_lavapipe || true
+        "$venv/bin/python" -m mmrl.robots.envs.maniskill || fail "ManiSkill cannot draw (see above). On Debian or" \
             "Ubuntu, run: sudo apt-get install ${libraries[*]}. Without a GPU's Vulkan driver, also install" \
             "micromamba, mamba or conda and run this again, which puts $lavapipe from conda-forge in $venv/lavapipe."
     fi
@@ -120,16 +120,16 @@ prepare_maniskill() {
 prepare_libero_drawing() {
     local libraries=(libosmesa6 libgl1 libglib2.0-0)
     has_package libero || fail "LIBERO needs Linux."
-    works mmrl.envs.robots.libero --without-assets && return
+    works mmrl.robots.envs.libero --without-assets && return
     echo "setup: installing what LIBERO draws with"
     apt_install "${libraries[@]}"
-    "$venv/bin/python" -m mmrl.envs.robots.libero --without-assets || fail "LIBERO cannot draw (see above)." \
+    "$venv/bin/python" -m mmrl.robots.envs.libero --without-assets || fail "LIBERO cannot draw (see above)." \
         "On Debian or Ubuntu, run: sudo apt-get install ${libraries[*]}"
 }
 
 prepare_libero() {
     prepare_libero_drawing
-    "$venv/bin/python" -m mmrl.envs.robots.libero --download || fail "LIBERO's assets are not ready (see above)."
+    "$venv/bin/python" -m mmrl.robots.envs.libero --download || fail "LIBERO's assets are not ready (see above)."
 }
 
 prepare_dev() {

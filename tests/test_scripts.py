@@ -27,7 +27,7 @@ case "$*" in
     "-m pip "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm ;;
     "-m pip "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
-    "-m mmrl.envs.robots.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
+    "-m mmrl.robots.envs.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
     *--download) [ -z "$OFFLINE" ] ;;
 esac
 """

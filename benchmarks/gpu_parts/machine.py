@@ -14,7 +14,7 @@ from gpu_parts.checks import GB, Bench, Check, Trial, require
 # The parts, and what they import only as they run.
 MODULES = (
     *(f"gpu_parts.{part}" for part in PARTS),
-    *("mmrl.agent", "mmrl.cli", "mmrl.envs.robots.reach", "mmrl.runs.export", "mmrl.training.trainer"),
+    *("mmrl.agent", "mmrl.cli", "mmrl.robots.envs.reach", "mmrl.runs.export", "mmrl.training.trainer"),
     *("pytest", "trl_side", "xdist"),
 )
 VERSIONED = ("torch", "torchvision", "transformers", "peft", "trl")

@@ -88,5 +88,5 @@ class RobotConfig(Section):
 
     @property
     def settled(self) -> Embodiment:
-        assert self.embodiment is not None, "mmrl.rollout.embodiment.settle fills it in"
+        assert self.embodiment is not None, "mmrl.robots.embodiment.settle fills it in"
         return self.embodiment

@@ -20,11 +20,11 @@ from mmrl.data.readers import read_records
 from mmrl.data.readers.splits import Purpose
 from mmrl.data.record import Record
 from mmrl.data.rows import TaskMaker, with_verifier
-from mmrl.data.trajectories import holds_trajectories, read_trajectories
 from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem
 from mmrl.redaction import public_name
 from mmrl.rewards.verifiers.inference import Ambiguous
+from mmrl.robots.datasets import holds_trajectories, read_trajectories
 from mmrl.types import Observation, Task, Text
 
 Rows = Iterable[Mapping[str, Any]]

@@ -7,17 +7,17 @@ from typing import Any
 
 from mmrl.envs.base import Env
 from mmrl.envs.host import Host
-from mmrl.envs.robots.base import RobotEnv
-from mmrl.envs.robots.host import RobotHost
 from mmrl.errors import InputError
+from mmrl.robots.envs.base import RobotEnv
+from mmrl.robots.envs.host import RobotHost
 from mmrl.user_code import import_function
 
 BUILT_IN = {
     "miniwob": "mmrl.envs.miniwob:MiniWob",
     "web": "mmrl.envs.web:WebApp",
-    "maniskill": "mmrl.envs.robots.maniskill:ManiSkill",
-    "libero": "mmrl.envs.robots.libero:Libero",
-    "reach": "mmrl.envs.robots.reach:Reach",
+    "maniskill": "mmrl.robots.envs.maniskill:ManiSkill",
+    "libero": "mmrl.robots.envs.libero:Libero",
+    "reach": "mmrl.robots.envs.reach:Reach",
 }
 
 

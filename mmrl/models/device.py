@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 from mmrl.errors import InputError, MendableError
 from mmrl.log import log
 from mmrl.models.requirements import require_device
-from mmrl.models.robot.checkpoints import policy_kind
 from mmrl.ranks import ranks
+from mmrl.robots.policy.checkpoints import policy_kind
 
 _BEYOND_FLOAT16 = ("gemma", "paligemma", "glm4")  # the starts of model types whose activations outgrow it
 

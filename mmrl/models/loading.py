@@ -24,9 +24,9 @@ from mmrl.models.lean_layers import lean_linear_layers, lean_mlps
 from mmrl.models.lora import ADAPTER_FILES, lora_targets, make_trainable
 from mmrl.models.precision import connector_norms, kept_in_float32
 from mmrl.models.quantization import quantize
-from mmrl.models.robot.checkpoints import policy_kind
-from mmrl.models.robot.pretrained import load_pi
 from mmrl.models.stored_weights import StoredWeights
+from mmrl.robots.policy.checkpoints import policy_kind
+from mmrl.robots.policy.pretrained import load_pi
 
 _DIGESTED = 256  # values at the start of each weight
 

@@ -3,7 +3,7 @@
 from mmrl.config.schema import Config
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.policy import Policy
-from mmrl.models.robot.policy import RobotPolicy
+from mmrl.robots.policy.policy import RobotPolicy
 
 
 def build_policy(config: Config, will_shard: bool = False) -> Policy:

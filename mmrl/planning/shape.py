@@ -16,11 +16,11 @@ from mmrl.models.attention_patterns import AttentionPattern, attention_patterns
 from mmrl.models.experts import refuse_quantized_experts
 from mmrl.models.families import Family
 from mmrl.models.families.base import DEFAULT_MAX_PIXELS
-from mmrl.models.families.pi import Pi
 from mmrl.models.loading import is_robot_policy
 from mmrl.models.lora import lora_targets, modules_by_part
-from mmrl.models.robot.pretrained import outline_pi
 from mmrl.models.sizes import CacheSize
+from mmrl.robots.policy.pi_family import Pi
+from mmrl.robots.policy.pretrained import outline_pi
 
 _OUTPUTS = ("o_proj", "out_proj", "proj", "down_proj", "fc2", "linear_fc2")  # these read no other layer's input
 _MERGED_SIDES = ("spatial_merge_size", "scale_factor", "pooling_kernel_size")

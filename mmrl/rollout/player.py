@@ -7,8 +7,8 @@ from mmrl.config.schema import Config
 from mmrl.envs.worlds import Worlds
 from mmrl.log import log
 from mmrl.models.renderer import PromptRenderer
+from mmrl.robots.transcript import open_interface
 from mmrl.rollout.background import Background
-from mmrl.rollout.robot_transcript import open_interface
 from mmrl.rollout.round import Actor, Play, Round
 from mmrl.types import Action, Episode, Script, Task
 

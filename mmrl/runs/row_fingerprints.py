@@ -9,11 +9,11 @@ from mmrl.config.schema import Config
 from mmrl.data.file_digests import cached_digest
 from mmrl.data.fingerprints import row_fingerprint
 from mmrl.data.loading import Given, Splits, load_split
-from mmrl.data.trajectories import holds_trajectories
-from mmrl.data.trajectories.files import hdf5_files, path_and_split
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image
 from mmrl.modalities.video import video_span
+from mmrl.robots.datasets import holds_trajectories
+from mmrl.robots.datasets.files import hdf5_files, path_and_split
 from mmrl.types import Task
 
 Digests = Mapping[str, Mapping[str, str]]  # by side, and then by task id

@@ -22,9 +22,9 @@ from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import ranks
 from mmrl.rewards.scoring import Scorer
+from mmrl.robots.embodiment import settle
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
-from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.runs import files, identity

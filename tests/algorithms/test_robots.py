@@ -8,10 +8,10 @@ from mmrl.algorithms import losses
 from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
 from mmrl.config.robot import Embodiment, RobotConfig
-from mmrl.modalities.robot import between, by_quantiles, normalised, to_chunk, to_controls
-from mmrl.models.robot.flow import bounded_deviation, sde_step
-from mmrl.models.robot.heads import bin_of, centre_of
-from mmrl.models.robot.layers import normal_log_density
+from mmrl.robots.conventions import between, by_quantiles, normalised, to_chunk, to_controls
+from mmrl.robots.policy.flow import bounded_deviation, sde_step
+from mmrl.robots.policy.heads import bin_of, centre_of
+from mmrl.robots.policy.layers import normal_log_density
 from mmrl.types import Action, Context, Ending, Episode, Group, Observation, Step, Task
 
 TASK = Task("a", Observation(()), env="live")

@@ -18,10 +18,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.data.trajectories import holds_trajectories, parquet, read_trajectories, video
 from mmrl.errors import InputError, Problem
 from mmrl.modalities.image import load_image, png_bytes
 from mmrl.modalities.video.cache import Cache
+from mmrl.robots.datasets import holds_trajectories, parquet, read_trajectories, video
 from mmrl.types import Task
 from tests.support.shared import shared_data
 from tests.support.trajectories import (
@@ -158,7 +158,7 @@ def test_what_holds_trajectories(tmp_path):
 
 def test_libraries_are_imported_only_for_their_data(tmp_path):
     code = (
-        "import sys; from mmrl.data.trajectories import *; list(read_trajectories(sys.argv[1]));"
+        "import sys; from mmrl.robots.datasets import *; list(read_trajectories(sys.argv[1]));"
         "assert not {'av', 'h5py'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write_lerobot(tmp_path, make_demos())], check=True)

@@ -7,11 +7,11 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from mmrl.envs.robots import libero_files, libero_reference
-from mmrl.envs.robots.host import RobotHost
-from mmrl.envs.robots.libero import TIME_LIMITS, Libero
 from mmrl.errors import InputError, RunError
-from mmrl.modalities.robot import cameras_of, state_of
+from mmrl.robots.conventions import cameras_of, state_of
+from mmrl.robots.envs import libero_files, libero_reference
+from mmrl.robots.envs.host import RobotHost
+from mmrl.robots.envs.libero import TIME_LIMITS, Libero
 from mmrl.types import Action, Observation, Task
 from tests.support.shared import SHARED
 
@@ -190,5 +190,5 @@ def test_missing_software_is_named(monkeypatch, finder, named, message):
 def test_egl_draws_where_gpus_are_named_by_uuid():
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("MUJOCO_", "PYOPENGL_"))}
     variables |= {"MUJOCO_GL": "egl", "CUDA_VISIBLE_DEVICES": "GPU-1234abcd"}
-    command = [sys.executable, "-m", "mmrl.envs.robots.libero", "--without-assets"]
+    command = [sys.executable, "-m", "mmrl.robots.envs.libero", "--without-assets"]
     assert "drew a frame" in subprocess.check_output(command, env=variables, text=True)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from mmrl.envs.loading import host_env
-from mmrl.envs.robots import maniskill, vulkan
-from mmrl.envs.robots.maniskill import ManiSkill
 from mmrl.errors import InputError
-from mmrl.modalities.robot import cameras_of, state_of
+from mmrl.robots.conventions import cameras_of, state_of
+from mmrl.robots.envs import maniskill, vulkan
+from mmrl.robots.envs.maniskill import ManiSkill
 from mmrl.types import Action, Ending, Observation, Task, Text
 
 pytestmark = [

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from mmrl.envs.robots.host import RobotHost
-from mmrl.envs.robots.reach import Reach
 from mmrl.errors import InputError
-from mmrl.modalities.robot import state_of
+from mmrl.robots.conventions import state_of
+from mmrl.robots.envs.host import RobotHost
+from mmrl.robots.envs.reach import Reach
 from mmrl.types import Action, Ending
 from tests.support.playing import live
 from tests.support.robots import Crashing

@@ -11,11 +11,11 @@ import torch
 from mmrl.config.robot import Embodiment
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image, png_bytes
-from mmrl.modalities.robot import between, normalised
-from mmrl.models.robot.layers import Draws
-from mmrl.models.robot.policy import RobotPolicy
-from mmrl.models.robot.statistics import read_statistics
 from mmrl.models.sharing import compare_paths
+from mmrl.robots.conventions import between, normalised
+from mmrl.robots.policy.layers import Draws
+from mmrl.robots.policy.policy import RobotPolicy
+from mmrl.robots.policy.statistics import read_statistics
 from mmrl.types import Action, Image, Observation, Step, Text
 from tests.support.policies import configure
 from tests.support.robots import HEADS

@@ -12,10 +12,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
-from mmrl.models.robot import pretrained
-from mmrl.models.robot.checkpoints import open_checkpoint, policy_kind
-from mmrl.models.robot.pretrained import load_pi
-from mmrl.models.robot.statistics import read_statistics
+from mmrl.robots.policy import pretrained
+from mmrl.robots.policy.checkpoints import open_checkpoint, policy_kind
+from mmrl.robots.policy.pretrained import load_pi
+from mmrl.robots.policy.statistics import read_statistics
 from tests.support.tiny_pi import build_pi, tiny_statistics
 
 KINDS = ("pi0", "pi05")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import mmrl
-from mmrl.envs.robots.reach import Reach
+from mmrl.robots.envs.reach import Reach
 
 CORNERS = [[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (255, 255, 0)]]
 HEADS = ("gaussian", "bins", "flow_sde", "flow_noise")

@@ -10,7 +10,7 @@ from PIL.Image import Resampling
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from mmrl.models.robot import pretrained
+from mmrl.robots.policy import pretrained
 
 SIDE = 32
 PADDED = 32

@@ -7,7 +7,7 @@ import pytest
 
 import mmrl
 from mmrl.errors import InputError
-from mmrl.modalities.robot import by_quantiles, normalised
+from mmrl.robots.conventions import by_quantiles, normalised
 from tests.support import DEVICE
 from tests.support.runs import metrics
 from tests.support.trajectories import make_demos, write_lerobot

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 import mmrl
 from mmrl.config.recipes import load_config
 from mmrl.envs.loading import host_env
-from mmrl.envs.robots.host import RobotHost
 from mmrl.errors import InputError
+from mmrl.robots.envs.host import RobotHost
 from tests.support.playing import ROOT, live
 from tests.support.robots import CORNERS, HEADS, corners, robot_named
 from tests.support.rows import read_rows
@@ -150,7 +150,7 @@ def test_a_run_resumes_bit_for_bit(reach, settings, monkeypatch):
     expected = outcome(run := train(own).dir)
     assert max(step["sampler_gap"] or 0 for step in metrics(run)) < 1e-4
     shutil.rmtree(run / "checkpoints/step_000004")
-    monkeypatch.setattr("mmrl.envs.robots.host.RobotHost.record", None)  # the expert's episodes were kept
+    monkeypatch.setattr("mmrl.robots.envs.host.RobotHost.record", None)  # the expert's episodes were kept
     assert outcome(train(own).dir) == expected
 
 

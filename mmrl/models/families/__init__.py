@@ -6,9 +6,9 @@ from mmrl.models.families.gemma4 import Gemma4
 from mmrl.models.families.glm import GlmV
 from mmrl.models.families.internvl import InternVL
 from mmrl.models.families.llava import Llava
-from mmrl.models.families.pi import Pi
 from mmrl.models.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from mmrl.models.families.smolvlm import SmolVLM
+from mmrl.robots.policy.pi_family import Pi
 
 __all__ = ["FAMILIES", "Family"]
 

@@ -15,7 +15,7 @@ from mmrl.models.linear_attention import delta_nets
 from mmrl.models.lora import vision_lora_layers
 from mmrl.models.policy import Policy
 from mmrl.models.precision import cast_model
-from mmrl.models.robot.exports import read_robot
+from mmrl.robots.policy.exports import read_robot
 from mmrl.runs import files
 from mmrl.runs.base_model import describe_base, find_base, model_fingerprint, require_folder
 from mmrl.runs.checkpoints import open_policy

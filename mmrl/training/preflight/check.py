@@ -15,7 +15,7 @@ from mmrl.models.renderer import PromptRenderer
 from mmrl.planning.fitting import Fit, foresee
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.embodiment import settle
+from mmrl.robots.embodiment import settle
 from mmrl.rollout.player import Player
 from mmrl.runs.assessment import constant_baseline
 from mmrl.runs.records import describe_episode

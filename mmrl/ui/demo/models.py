@@ -8,9 +8,9 @@ from mmrl.data.loading import Splits
 from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.rewards.scoring import Scorer
+from mmrl.robots.embodiment import settle
 from mmrl.rollout.damage import damage
 from mmrl.rollout.driver import Driver
-from mmrl.rollout.embodiment import settle
 from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.runs.checkpoints import WEIGHTS, open_policy, read_tensors

@@ -1,0 +1,57 @@
+"""A camera's frames as a sequence that holds no pixels, and the bounded memory that makes reading them cheap."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmrl.modalities.video.cache import Cache
+from mmrl.robots.datasets.files import explained
+
+BLOCK_BYTES = 32_000_000  # of neighbouring frames that are read together
+
+BLOCKS: Cache[Any] = Cache(8 * BLOCK_BYTES, lambda block: block.nbytes, in_turn=False)
+_ENCODED: Cache[bytes] = Cache(BLOCK_BYTES, len, in_turn=False)  # each is read for its size, digest and pixels
+
+
+class Reel(Hashable, Protocol):
+    """One camera's frames in one file."""
+
+    def read(self, position: int) -> bytes: ...
+
+    def name(self, position: int) -> str: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    reel: Reel
+    position: int
+
+    def read_bytes(self) -> bytes:
+        with explained(self):
+            return _ENCODED.get(self, lambda: self.reel.read(self.position))
+
+    def __str__(self) -> str:
+        return self.reel.name(self.position)
+
+
+@dataclass(frozen=True, eq=False)
+class Frames(Sequence[Frame]):
+    reel: Reel
+    positions: range | NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @overload
+    def __getitem__(self, index: int) -> Frame: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Frames": ...
+
+    def __getitem__(self, index: int | slice) -> "Frame | Frames":
+        if isinstance(index, slice):
+            return Frames(self.reel, self.positions[index])
+        return Frame(self.reel, int(self.positions[index]))

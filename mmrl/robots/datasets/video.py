@@ -1,0 +1,130 @@
+"""Frames from video files, by their times. A few decoders stay open, so reading on from the last frame is cheap.
+
+`mmrl.modalities.video` indexes a whole file and decodes a chosen set of frames in another process. Here single frames
+are drawn at random from files that hold many episodes.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from mmrl.modalities.image import png_bytes
+from mmrl.robots.datasets.files import File, explained
+from mmrl.robots.datasets.frames import Frames
+
+MAX_OPEN = 12
+_TICKS = 1_000_000  # positions in a second
+_ONLY_VIDEOS = {"format_whitelist": "mov,matroska,avi"}  # FFmpeg would follow a playlist to other files or hosts
+
+
+def video_frames(file: File, times: NDArray[np.float64], fps: float) -> Frames:
+    return Frames(_Reel(file, fps), np.rint(times * _TICKS).astype(np.int64))
+
+
+@lru_cache(maxsize=64)
+def last_time(file: File) -> float:
+    """When the last frame is shown, found without decoding any."""
+    with explained(file.path), _open(file, codec_whitelist="none") as container:
+        stream = container.streams.video[0]
+        container.seek(1 << 40, stream=stream)
+        packets = [(packet.pts, packet.is_corrupt) for packet in container.demux(stream) if packet.size]
+        if not packets or packets[-1][1]:
+            raise ValueError("it ends early")
+        return float(max(time or 0 for time, _ in packets) * (stream.time_base or 0))
+
+
+@dataclass(frozen=True, slots=True)
+class _Reel:
+    file: File
+    fps: float
+
+    def read(self, position: int) -> bytes:
+        decoder = _idle.take(self) or _Decoder(self)
+        try:
+            frame = decoder.frame_at(position / _TICKS)
+            image = frame.to_image()
+        except BaseException:
+            decoder.close()
+            raise
+        _idle.put(self, decoder)
+        return png_bytes(image)
+
+    def name(self, position: int) -> str:
+        return f"{self.file.path} frame {round(position / _TICKS * self.fps)}"
+
+
+class _Decoder:
+    def __init__(self, reel: _Reel) -> None:
+        self._container = _open(reel.file)
+        self._stream = self._container.streams.video[0]
+        self._stream.codec_context.thread_count = 1  # threads decode ahead, which a seek wastes
+        self._slack = 0.5 / max(reel.fps, float(self._stream.average_rate or 0))
+        self._frames: Iterator[av.VideoFrame] = iter(())
+        self._time = self._key_time = math.inf
+        self._run = 0.0  # the longest time seen since a key frame: a shorter way is decoded, and a longer one sought
+
+    def frame_at(self, time: float) -> av.VideoFrame:
+        near = self._slack < time - self._time <= self._run + 3 * self._slack
+        frame = self._read_to(time) if near else None
+        for start in (time + self._slack, time - 1, 0):  # a seek goes by decoding order, so it can land too late
+            if frame is None:
+                self._container.seek(int(max(start, 0) / (self._stream.time_base or 1)), stream=self._stream)
+                self._frames, self._key_time = self._container.decode(self._stream), math.inf
+                frame = self._read_to(time)
+        if frame is None:
+            raise ValueError(f"there is no frame at {time:.3f} s")
+        return frame
+
+    def close(self) -> None:
+        self._frames = iter(())
+        self._container.close()
+
+    def _read_to(self, time: float) -> av.VideoFrame | None:
+        for frame in self._frames:
+            self._time = frame.time
+            if frame.key_frame:
+                self._key_time = frame.time
+            self._run = max(self._run, frame.time - self._key_time)
+            if frame.is_corrupt:  # the decoder has painted over damage
+                raise ValueError("it cannot be decoded")
+            if frame.time >= time - self._slack:
+                return frame if frame.time <= time + self._slack else None
+        return None
+
+
+class _Idle:
+    """Open decoders. One that is in use is not here, so threads never share it."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child would share its parent's places in the files
+
+    def take(self, reel: _Reel) -> _Decoder | None:
+        with self._lock:
+            index = next((index for index, (owner, _) in enumerate(self._decoders) if owner == reel), None)
+            return None if index is None else self._decoders.pop(index)[1]
+
+    def put(self, reel: _Reel, decoder: _Decoder) -> None:
+        with self._lock:
+            self._decoders.insert(0, (reel, decoder))
+            if len(self._decoders) > MAX_OPEN:
+                self._decoders.pop()[1].close()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._decoders: list[tuple[_Reel, _Decoder]] = []
+
+
+_idle = _Idle()
+
+
+def _open(file: File, **options: str) -> InputContainer:
+    return av.open(str(file.path), "r", container_options=_ONLY_VIDEOS | options, metadata_errors="ignore")

@@ -1,0 +1,133 @@
+"""Runs beside a robot's simulator: it carries chunks out, keeps the time, and records the expert."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from mmrl.envs.base import Transition
+from mmrl.envs.host import Host, Offer, Reply, Robot, checked
+from mmrl.envs.observations import as_observation, observation_digest
+from mmrl.errors import InputError
+from mmrl.robots.conventions import cameras_of, state_of
+from mmrl.robots.envs.base import RobotEnv
+from mmrl.types import Action, Ending, Observation, Task, Trajectory, Values
+
+_PROBE_MOVES, _PROBE_SHARE = 4, 0.75  # the fixed move lies this far from `low` to `high`
+
+
+class RobotHost(Host):
+    _env: RobotEnv
+
+    def __init__(self, env: RobotEnv) -> None:
+        super().__init__(env)
+        self._low, self._high = (np.array(bound, np.float32) for bound in (env.low, env.high))
+        sound = self._low.ndim == 1 and self._low.size and self._low.shape == self._high.shape
+        if not (sound and np.isfinite([self._low, self._high]).all() and (self._low <= self._high).all()):
+            raise InputError("give the class `low` and `high`: finite bounds, one of each for every value of a move.")
+        if env.gripper_open is not None and np.float32(env.gripper_open) not in (self._low[-1], self._high[-1]):
+            raise InputError(f"gripper_open is {env.gripper_open}. Give one of the bounds of a move's last value.")
+        self._moves_left: dict[int, int] = {}
+
+    def offer(self) -> Offer:
+        env, has_expert = self._env, type(self._env).expert is not RobotEnv.expert
+        bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
+        return Offer({}, False, Robot(*bounds, env.gripper_open, env.time_limit, has_expert, tuple(env.warnings)))
+
+    def reset(self, task: Task, hinting: bool) -> Reply:
+        self._end()
+        self._playing = True
+        if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], InputError):
+            raise reply
+        return reply
+
+    def step(self, action: Action, last: bool) -> Reply:
+        if (reply := self.step_slots({0: (action, last)})[0]).ending:
+            self._end()
+        return reply
+
+    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, Reply | InputError]:
+        """A task that the simulator refuses gets the error, and costs the others nothing."""
+        replies: dict[int, Reply | InputError] = {}
+        for slot, (task, _) in calls.items():
+            try:
+                self._env.start_slot(slot, task)
+            except InputError as error:
+                replies[slot] = error
+                continue
+            self._moves_left[slot] = self._env.time_limit
+            if self._env.solved_at_reset():
+                replies[slot] = Reply(None, ending=Ending.SUCCESS)
+        seen = self._observe([slot for slot in calls if slot not in replies])
+        return replies | {slot: Reply(own, observation_digest(own)) for slot, own in seen.items()}
+
+    def step_slots(self, calls: Mapping[int, tuple[Action, bool]]) -> dict[int, Reply]:
+        """A chunk stops at the move that ends its episode."""
+        chunks = {slot: action.controls for slot, (action, _) in calls.items() if action.controls is not None}
+        done: dict[int, list[Transition]] = {slot: [] for slot in calls}
+        seen: dict[int, Observation] = {}
+        going = set(calls)
+        while going:
+            outcomes = self._move({slot: self._clipped(chunks[slot][len(done[slot])]) for slot in sorted(going)})
+            for slot, outcome in outcomes.items():
+                done[slot].append(outcome)
+                if outcome.ending or len(done[slot]) == len(chunks[slot]):
+                    going.remove(slot)
+            # At once, since a batched simulator goes on moving a slot that was cut off while the others finish.
+            stopped = [slot for slot in outcomes if slot not in going]
+            seen |= self._observe([slot for slot in stopped if outcomes[slot].ending in (None, Ending.CUT_OFF)])
+        replies = {}
+        for slot, own in done.items():
+            rewards = tuple(float(outcome.reward) for outcome in own)
+            whole = Transition(seen.get(slot), sum(rewards), own[-1].ending)
+            replies[slot] = replace(self._reply(whole, last=calls[slot][1]), move_rewards=rewards)
+        return replies
+
+    def record(self, task: Task, every: int) -> tuple[str, Trajectory] | None:
+        """The instruction and the expert's episode, observed once in `every` moves. None unless it succeeds."""
+        first = self.reset(task, False)
+        seen, moves = [first.observation] if first.observation else [], []
+        ending: str | None = first.ending
+        while ending is None and (move := self._env.expert()) is not None:
+            moves.append(self._clipped(move))
+            ending = self._move({0: moves[-1].copy()})[0].ending  # which the simulator may write over
+            if ending is None and len(moves) % every == 0:
+                seen.append(self._observe([0])[0])
+        self._end()
+        if ending != Ending.SUCCESS or not moves:
+            return None
+        views = list(map(cameras_of, seen))
+        cameras = {name: [view[name].source for view in views] for name in views[0]}
+        return seen[0].text, Trajectory(np.stack(moves), np.stack(list(map(state_of, seen))), cameras, every)
+
+    def probe(self, task: Task) -> tuple[Observation, Observation, dict[str, str]]:
+        """The first observation, the one after a fixed move, and the versions behind them."""
+        before = self.reset(task, False).observation or self._observe([0])[0]  # a solved task's reply has none
+        self._moves_left[0] = _PROBE_MOVES
+        while not self._move({0: self._low + _PROBE_SHARE * (self._high - self._low)})[0].ending:
+            pass
+        after = self._observe([0])[0]
+        self._end()
+        return before, after, {name: metadata.version(name) for name in self._env.packages}
+
+    def _move(self, moves: Mapping[int, Values]) -> dict[int, Transition]:
+        outcomes = self._env.move_slots(moves)
+        timed = {}
+        for slot in moves:
+            self._moves_left[slot] -= 1
+            outcome = checked(outcomes[slot], "move")
+            out_of_time = outcome.ending is None and self._moves_left[slot] <= 0
+            timed[slot] = replace(outcome, ending=Ending.CUT_OFF) if out_of_time else outcome
+        return timed
+
+    def _clipped(self, move: Any) -> Values:
+        values = np.asarray(move, np.float32)
+        if values.shape != self._low.shape or not math.isfinite(values.sum()):
+            raise InputError(f"a move must be {self._low.size} finite numbers, not {move!r:.80}.")
+        return values.clip(self._low, self._high)
+
+    def _observe(self, slots: list[int]) -> dict[int, Observation]:
+        return dict(zip(slots, map(as_observation, self._env.observe_slots(slots)), strict=True)) if slots else {}

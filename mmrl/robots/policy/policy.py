@@ -1,0 +1,199 @@
+"""A policy whose actions are chunks of moves: a reader of the model, an action head, and perhaps a critic."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmrl.config.robot import RobotConfig
+from mmrl.config.schema import Config
+from mmrl.errors import InputError
+from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, TokenScores
+from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
+from mmrl.robots.policy.flow import FlowNoise, FlowSDE
+from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes
+from mmrl.robots.policy.layers import Draws, Output, Standardiser
+from mmrl.robots.policy.readers import PiReader, Reader, Seen, StateReader
+from mmrl.seeds import derive_seed
+from mmrl.types import Action, Context, Step, Values
+
+_NOISE = {"gaussian": 0.3, "bins": 0.3, "flow_sde": 0.5, "flow_noise": (0.08 * 0.16) ** 0.5}
+
+
+class RobotPolicy(Policy):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._robot = robot = config.robot
+        self._seed, self._is_fitted = config.run.seed, False
+        self._reader: Reader = (PiReader if self.family.expert else StateReader)(self, robot)
+        self._shape = robot.chunk, len(robot.settled.low)
+        sizes = Sizes(sum(self._reader.sizes), len(robot.settled.state.centre), robot.width, *self._reader.shape)
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(derive_seed(config.run.seed, "head"))
+            self.standardiser = Standardiser(self._reader.sizes)
+            self.head = _build_head(robot, sizes, pretrained=bool(self.family.expert))
+            if robot.residual:
+                self.head = Residual(
+                    self.head, sizes._replace(moves=robot.chunk, values=self._shape[1]), robot.residual
+                )
+            self.critic = nn.Sequential(sizes.trunk(), Output(robot.width, 1)) if self.has_critic else None
+        self._load_head(robot_folder(config.model) / HEAD_FILE)
+        self._adopt("standardiser", self.standardiser, HEAD)
+        self._adopt(HEAD, self.head, HEAD)
+        if self.critic is not None:
+            self._adopt(VALUE_HEAD, self.critic, VALUE_HEAD)
+
+    # Acting and scoring
+
+    @torch.no_grad()
+    def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
+        # A greedy flow head still starts from noise, which here depends on what it sees.
+        draws = Draws(seeds or [derive_seed(repr(context.key)) for context in contexts], self.device)
+        drawn = self.head.sample(self._read(contexts), draws, self._temperature, greedy=seeds is None)
+        chunks, log_probs = (self._used(values).cpu().numpy() for values in drawn[:2])
+        trace = {name: values.cpu().numpy() for name, values in drawn.trace.items()}
+        return [
+            Action(
+                chunk=chunks[row].copy(),
+                log_probs=tuple(log_probs[row].ravel().tolist()),
+                version=self.version,
+                trace={name: np.array(values[row]) for name, values in trace.items()},
+            )
+            for row in range(len(contexts))
+        ]
+
+    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores:
+        """In place of its log-probs, a demonstration gets the negative of the head's cloning loss."""
+        seen = self._read([step.context for step in steps])
+        found = seen.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])
+        for written, scored in ((False, self._score_sampled), (True, self._score_written)):
+            if rows := [row for row, step in enumerate(steps) if step.action.written == written]:
+                index = torch.tensor(rows, device=self.device)
+                own = scored(seen.take(index), [steps[row] for row in rows])[..., : self._shape[1]]
+                found = found.index_copy(1, index, functional.pad(own, (0, 0, 0, found.shape[2] - own.shape[2])))
+        room = found[0, 0].numel()
+        counted = [room * row + place for row, step in enumerate(steps) for place in range(step.length)]
+        places = torch.tensor(counted, device=self.device)
+        log_probs, entropy = found.flatten(1).index_select(1, places)
+        values = None if self.critic is None else self.critic(seen.detached())[:, 0][places // room]
+        return TokenScores(log_probs, entropy if entropies else None, values)
+
+    def _score_sampled(self, seen: Seen, steps: Sequence[Step]) -> Tensor:
+        actions = [step.action for step in steps]
+        trace = {name: self._stacked([action.trace[name] for action in actions]) for name in actions[0].trace}
+        chunks = self._stacked([_chunk(step) for step in steps])
+        return torch.stack(self.head.score(seen, chunks, trace, self._temperature))
+
+    def _score_written(self, seen: Seen, steps: Sequence[Step]) -> Tensor:
+        moves, values = self._reader.shape
+        chunks = self._stacked([np.pad(own, ((0, moves - len(own)), (0, 0)), "edge") for own in map(_chunk, steps)])
+        seeds = [derive_seed(self._seed, self.version, repr(step.context.key)) for step in steps]
+        padded = functional.pad(chunks, (0, values - chunks.shape[2]))
+        loss = self.head.cloning_loss(seen, padded, Draws(seeds, self.device))
+        return torch.stack([-loss, torch.zeros_like(loss)])
+
+    def _read(self, contexts: Sequence[Context]) -> Seen:
+        rows = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
+        with self.autocast():
+            seen = self._reader.read(list(rows))
+        seen = replace(seen, features=self.standardiser(seen.features))
+        return seen.take(torch.tensor([rows[context] for context in contexts], device=self.device))
+
+    def _used(self, values: Tensor) -> Tensor:
+        return values[:, : self._shape[0], : self._shape[1]]
+
+    def _stacked(self, arrays: Sequence[Values]) -> Tensor:
+        return torch.from_numpy(np.stack(arrays)).to(self.device)
+
+    def cost(self, steps: Sequence[Step]) -> int:
+        if self._reader.is_cached:
+            return len(steps)
+        if not self.family.expert:
+            return sum(len(context.tokens) for context in {step.context for step in steps})
+        # Each pass of the expert has its own copy of the prompt's keys and values.
+        passes = self._robot.flow_steps if self._robot.head == "flow_noise" else 1
+        return passes * sum(len(step.context.tokens) for step in steps)
+
+    @property
+    def _temperature(self) -> float:
+        return self.rollout.temperature
+
+    @property
+    def sampling(self) -> str:
+        return f"from a {self._robot.head} head at temperature {self._temperature:g}, in chunks of {self._robot.chunk}"
+
+    # Starting and saving
+
+    @property
+    def has_paths(self) -> bool:
+        return not self.family.expert and "language" in self._robot.reads
+
+    @property
+    def shares_context(self) -> bool:
+        return super().shares_context or not self.has_paths
+
+    def share_context(self, share: bool) -> None:
+        if self.has_paths:
+            super().share_context(share)
+
+    def try_path(self, context: Context, together: bool) -> Tensor:
+        with self.autocast():
+            rows = [[context] * 2] if together else [[context]] * 2
+            states = torch.cat([own for contexts in rows for own in self.path.context_states(contexts)])
+        return functional.rms_norm(states.float(), states.shape[-1:])
+
+    def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
+        return self.act([context], [seed])[0]
+
+    @torch.no_grad()
+    def calibrate(self, contexts: Sequence[Context]) -> None:
+        if not self._is_fitted:
+            with self.autocast():
+                self.standardiser.fit(torch.cat([self._reader.read([context]).features for context in contexts]))
+
+    def save(self, folder: Path) -> None:
+        if self.family.expert:  # so that plain transformers normalises as training did
+            for name, scale in (("state", self._robot.settled.state), ("actions", self._robot.settled.actions)):
+                fields = {"mean": scale.centre, "std": scale.radius, "q01": None, "q99": None}
+                for field, value in fields.items():
+                    if hasattr(self.family.processor, f"{name}_{field}"):
+                        setattr(self.family.processor, f"{name}_{field}", value)
+        super().save(folder)
+        weights = self._saved(self.head).state_dict()
+        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / HEAD_FILE)
+        (folder / ROBOT_FILE).write_text(self._robot.model_dump_json(indent=2), encoding="utf-8")
+
+    def _load_head(self, file: Path) -> None:
+        """An export's. If it has no residual, it may be given one."""
+        if not file.is_file():
+            return
+        try:
+            weights, head = load_file(file), self.head
+            is_base = isinstance(head, Residual) and not any(name.startswith(f"{HEAD}.base.") for name in weights)
+            self._saved(head.get_submodule("base") if is_base else head).load_state_dict(weights)
+        except (SafetensorError, RuntimeError) as error:
+            raise InputError(f"model.name: {file} is damaged, or is not of this robot.head: {error!s:.300}") from None
+        self._is_fitted = True
+        self.fingerprint += hashlib.sha256(file.read_bytes()).hexdigest()
+
+    def _saved(self, head: nn.Module) -> nn.Module:
+        return nn.ModuleDict({"standardiser": self.standardiser, HEAD: head})
+
+
+def _build_head(robot: RobotConfig, sizes: Sizes, pretrained: bool) -> Head:
+    noise = robot.noise or _NOISE[str(robot.head)]
+    if robot.is_flow:
+        return (FlowSDE if robot.head == "flow_sde" else FlowNoise)(sizes, noise, robot.flow_steps, pretrained)
+    return (Gaussian if robot.head == "gaussian" else Bins)(sizes, noise)
+
+
+def _chunk(step: Step) -> Values:
+    assert step.action.chunk is not None
+    return step.action.chunk

@@ -1,0 +1,161 @@
+"""Loads π0 and π0.5 checkpoints, as transformers, LeRobot or openpi saved them, with transformers' classes."""
+
+import re
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from mmrl.errors import InputError
+from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint
+from mmrl.robots.policy.processors import load_processor, prompt_settings
+
+_GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+EXPERTS: dict[str, Json] = {
+    "gemma_300m": _GEMMA | {"hidden_size": 1024, "intermediate_size": 4096},
+    "gemma_2b": _GEMMA | {"hidden_size": 2048, "intermediate_size": 16384},
+}
+BACKBONES: dict[str, Json] = {
+    "gemma_2b": {
+        "text_config": EXPERTS["gemma_2b"] | {"vocab_size": 257152},
+        "vision_config": _SIGLIP | {"image_size": 224, "patch_size": 14, "vision_use_head": False},
+        "projection_dim": 2048,
+        "image_token_index": 257152,
+    }
+}
+
+_SAME_KEYS = ("chunk_size", "max_state_dim", "max_action_dim", "num_inference_steps", "min_period", "max_period")
+_SAME_KEYS_OF_TIME = tuple(f"time_sampling_{key}" for key in ("beta_alpha", "beta_beta", "scale", "offset"))
+_OTHER_KEYS = {
+    "action_horizon": ("chunk_size",),
+    "action_dim": ("max_action_dim", "max_state_dim"),
+    "num_steps": ("num_inference_steps",),
+}
+_RELATIVE = "writes its actions relative to the robot's state"
+_UNSUPPORTED = {
+    "use_relative_actions": _RELATIVE,
+    "use_delta_actions": _RELATIVE,
+    "use_delta_joint_actions_aloha": _RELATIVE,
+    "extra_delta_transform": _RELATIVE,
+    "adapt_to_pi_aloha": "converts joints and grippers for ALOHA",
+    "use_visual_memory": "reads earlier images",
+    "use_proprioceptive_memory": "reads earlier states",
+}
+_PLAIN_STEPS = {
+    *(f"{step}_processor" for step in ("rename_observations", "to_batch", "device", "normalizer", "unnormalizer")),
+    *("tokenizer_processor", "pi0_new_line_processor", "pi05_prepare_state_tokenizer_processor_step"),
+}
+
+
+def load_pi(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """The model and its processor. With no `dtype`, the model is on the meta device and no weights are read."""
+    checkpoint = _open(name)
+    with loading(name):
+        _refuse_unsupported(checkpoint)
+        config = _model_config(checkpoint)
+        config.update(prompt_settings(checkpoint))  # here they are saved with the model; a processor would drop them
+        processor = load_processor(checkpoint, config)
+        model_class = _model_class(checkpoint)
+        if dtype is None:
+            with torch.device("meta"):
+                return model_class(config).eval(), processor
+        return _with_weights(model_class, checkpoint, config, dtype), processor
+
+
+def outline_pi(name: str) -> Any:
+    """The model on the meta device, from its config.json alone."""
+    checkpoint = _open(name)
+    with loading(name), torch.device("meta"):
+        return _model_class(checkpoint)(_model_config(checkpoint))
+
+
+def _open(name: str) -> PiCheckpoint:
+    if (checkpoint := open_checkpoint(name)) is None:
+        raise InputError(f"model.name: {name} has no config.json of π0 or π0.5. Name such a checkpoint.")
+    return checkpoint
+
+
+def _model_class(checkpoint: PiCheckpoint) -> Any:
+    return hf.PI0ForConditionalGeneration if checkpoint.kind == "pi0" else hf.PI05ForConditionalGeneration
+
+
+def _refuse_unsupported(checkpoint: PiCheckpoint) -> None:
+    name, config = checkpoint.name, checkpoint.config
+    for key, effect in _UNSUPPORTED.items():
+        if config.get(key):
+            raise InputError(f"model.name: {name} {effect} ({key}), and mmrl does not. Use one trained without that.")
+    if config.get("normalization_mapping", {}).get("VISUAL", "IDENTITY") != "IDENTITY":
+        raise InputError(f"model.name: {name} normalises images by its data set. Use one whose VISUAL is IDENTITY.")
+    for title, step in (checkpoint.steps("pre") | checkpoint.steps("post")).items():
+        if title not in _PLAIN_STEPS and step["config"].get("enabled", True):
+            raise InputError(f"model.name: {name} needs LeRobot's step {title}, which mmrl lacks. Use one without it.")
+    if checkpoint.layout == "openpi" and "extra_delta_transform" not in config:
+        # openpi keeps these settings in its source, and only the name of the data set shows in the checkpoint.
+        data = checkpoint.openpi_data
+        if data == {"trossen"} or (data == {"libero"} and checkpoint.kind == "pi0"):
+            raise InputError(
+                f"model.name: openpi's recipe for {name} {_RELATIVE}, and mmrl does not. Use another checkpoint, "
+                'or add "extra_delta_transform": false to its config.json if its actions are the robot\'s own.'
+            )
+
+
+def _model_config(checkpoint: PiCheckpoint) -> Any:
+    config_class = hf.PI0Config if checkpoint.kind == "pi0" else hf.PI05Config
+    saved = checkpoint.config
+    if checkpoint.layout == "transformers":
+        return config_class.from_dict(deepcopy(saved))
+    options = {ours: saved[theirs] for theirs, keys in _OTHER_KEYS.items() if theirs in saved for ours in keys}
+    options |= {key: saved[key] for key in (*_SAME_KEYS, *_SAME_KEYS_OF_TIME) if key in saved}
+    backbone = _variant(saved, "paligemma_variant", "gemma_2b", BACKBONES)
+    if size := saved.get("image_resolution") or saved.get("resize_imgs_with_padding"):
+        if size[0] != size[1]:
+            raise ValueError(f"its images are {size[0]} by {size[1]}, and PaliGemma's must be square.")
+        backbone["vision_config"]["image_size"] = size[0]
+    expert = _variant(saved, "action_expert_variant", "gemma_300m", EXPERTS)
+    return config_class(vlm_config=backbone, dit_config=expert, **options)
+
+
+def _variant(config: Json, key: str, default: str, known: dict[str, Json]) -> Json:
+    if (variant := config.get(key, default)) not in known:
+        lora = " If its LoRA layers were merged when it was converted, drop _lora there." * ("_lora" in variant)
+        raise ValueError(f"{key} is {variant} in its config.json, and mmrl knows {', '.join(known)}.{lora}")
+    return deepcopy(known[variant])
+
+
+def _with_weights(model_class: Any, checkpoint: PiCheckpoint, config: Any, dtype: torch.dtype) -> Any:
+    options = {"config": config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options["use_kernels"] = False  # those from the Hub are chosen for inference
+    if checkpoint.layout == "transformers":
+        model, report = model_class.from_pretrained(checkpoint.name, use_safetensors=True, **options)
+    else:
+        model, report = model_class.from_pretrained(None, state_dict=_makers_weights(checkpoint.weights()), **options)
+    faults = {
+        "lacks {} weights": report["missing_keys"],
+        "has {} weights of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
+        "has {} weights that the model has no place for": report["unexpected_keys"],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise InputError(
+                f"model.name: {checkpoint.name} {fault.format(len(keys))}, such as {min(keys)}. "
+                "Use a whole checkpoint, with the config.json that it was saved with."
+            )
+    return model
+
+
+def _makers_weights(path: Path) -> dict[str, torch.Tensor]:
+    """Under openpi's names, which transformers converts. LeRobot's first port nested PaliGemma differently."""
+    weights = {}
+    for key, weight in load_file(path).items():
+        if not re.match(r"(un)?normalize_", key):
+            key = key.removeprefix("model.").replace(".language_model.lm_head.", ".lm_head.")
+            key = key.replace(".language_model.model.", ".language_model.")
+            weights[re.sub(r"\.paligemma\.(?!model\.|lm_head\.)", ".paligemma.model.", key)] = weight
+    # The output layer stands in for the embeddings that it is tied to. If both are there, only these were trained.
+    if "paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight" in weights:
+        weights.pop("paligemma_with_expert.paligemma.lm_head.weight", None)
+    return weights
