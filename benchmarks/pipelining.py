@@ -13,7 +13,7 @@ from pathlib import Path
 from common import print_header, print_row
 
 from mmrl.config.recipes import config_from
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.models.renderer import PromptRenderer
 from mmrl.rollout.player import Player
 from mmrl.rollout.round import Play
@@ -40,8 +40,8 @@ def throughput(settings: dict, deterministic: bool, policy_seconds: float) -> fl
         assert not any(one.episode.fault for one in plays)
         return sum(one.turn for one in plays)
 
-    with Worlds(config.env) as worlds:
-        player = Player(PromptRenderer.without_weights(config), worlds, config)
+    with EnvPools(config.env) as envs:
+        player = Player(PromptRenderer.without_weights(config), envs, config)
         play(range(8), limit=1)  # starts the workers
         started = time.perf_counter()
         return play(range(EPISODES), config.env.max_steps) / (time.perf_counter() - started)

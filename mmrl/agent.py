@@ -9,10 +9,11 @@ from typing import Any
 import PIL.Image
 
 from mmrl.config.recipes import FROM_PYTHON, config_from
-from mmrl.config.schema import Config, EnvConfig
+from mmrl.config.schema import Config
+from mmrl.config.tasks import EnvConfig
 from mmrl.envs.observations import as_observation
+from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.definition import load_tools
-from mmrl.envs.worlds import Worlds
 from mmrl.errors import InputError
 from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.modalities.screenshot import latest_screenshot
@@ -43,7 +44,7 @@ class Agent:
 
     def __init__(self, policy: Policy, prompting: Prompting, config: Config, tools: Sequence[Tool] = ()) -> None:
         self._policy, self._prompting, self._tools = policy, prompting, tools
-        self._player = Player(policy.renderer, Worlds(EnvConfig()), config)
+        self._player = Player(policy.renderer, EnvPools(EnvConfig()), config)
         self._interface = open_interface(policy.renderer, config, prompting.actions or SCREEN_ACTIONS)
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None

@@ -8,8 +8,9 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from mmrl.config.algorithm import PARTS, PRESETS, AlgorithmConfig
-from mmrl.config.schema import Config, Reading, RewardConfig, SourceConfig, StageConfig
+from mmrl.config.schema import Config, Reading, SourceConfig, StageConfig
 from mmrl.config.section import Section
+from mmrl.config.tasks import RewardConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
 OPENING = """\

@@ -16,9 +16,9 @@ import pytest
 import mmrl
 from mmrl import deadlines
 from mmrl.config.python_call import read_call
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.deadlines import Deadline, DeadlinePassed, paused
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, RunError
 from mmrl.rewards import functions
 from mmrl.rewards.scoring import Scorer
@@ -200,8 +200,8 @@ def test_an_environment_in_the_trainers_process(tmp_path):
         "import time, mmrl\nclass Stuck(mmrl.Env):\n def reset(self, task): time.sleep(600)"
     )
     config = EnvConfig(name=f"{tmp_path}/own.py:Stuck", workers=0, timeout=0.3)
-    with Worlds(config) as worlds, pytest.raises(RunError, match=r"reset passed its deadline.*env\.timeout"):
-        worlds.ask("reset", TASK, False)
+    with EnvPools(config) as envs, pytest.raises(RunError, match=r"reset passed its deadline.*env\.timeout"):
+        envs.ask("reset", TASK, False)
 
 
 def test_a_sampling_function_is_not_charged_for_its_rollouts(settings, tmp_path):

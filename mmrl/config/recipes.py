@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, with_prompt_files
-from mmrl.config.schema import Config, RewardConfig, SourceConfig
+from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.tasks import RewardConfig
 from mmrl.config.yaml_text import KEY_IN_TEXT, MAX_SIZE, parse_yaml
 from mmrl.errors import InputError, suggest
 from mmrl.text_files import read_text

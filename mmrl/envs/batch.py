@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.envs.pool import EnvFault, WorkerPool
 from mmrl.errors import InputError
 

@@ -16,9 +16,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.envs.machine import EnvWorker, PlaceLost
-from mmrl.envs.seat import PROTOCOL, Seat
+from mmrl.envs.ray_actor import PROTOCOL, RayEnvActor
 from mmrl.errors import InputError, RunError
 from mmrl.log import log
 
@@ -61,7 +61,7 @@ class Cluster:
             self._undo = undo.pop_all()
 
     def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker:
-        return _Seated(self, name, options, self._config.start_timeout)
+        return _RayWorker(self, name, options, self._config.start_timeout)
 
     def close(self) -> None:
         self._undo.close()
@@ -150,8 +150,8 @@ class Cluster:
             ray.kill(actor)
 
 
-class _Seated:
-    """Stands for the worker in a `Seat`."""
+class _RayWorker:
+    """Stands for the worker in a `RayEnvActor`."""
 
     def __init__(self, cluster: Cluster, name: str, options: Mapping[str, Any], start_deadline: float) -> None:
         self.name, self.calls = name, 0
@@ -257,7 +257,7 @@ def _actor_kind(given: Mapping[str, Any]) -> Any:
         runtime = dict(given.get("runtime_env") or {})
         runtime["env_vars"] = {**_ACTOR_VARIABLES, **(runtime.get("env_vars") or {})}
         options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **given, "runtime_env": runtime}
-        return ray.remote(Seat).options(**options, max_concurrency=2)  # a call, and what interrupts it
+        return ray.remote(RayEnvActor).options(**options, max_concurrency=2)  # a call, and what interrupts it
     except (TypeError, ValueError) as error:
         raise InputError(f"env.ray_options: {error}") from None
 

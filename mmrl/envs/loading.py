@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmrl.envs.base import Env
-from mmrl.envs.host import Host
+from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import InputError
 from mmrl.robots.envs.base import RobotEnv
-from mmrl.robots.envs.host import RobotHost
+from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from mmrl.user_code import import_function
 
 BUILT_IN = {
@@ -21,23 +21,23 @@ BUILT_IN = {
 }
 
 
-def host_env(name: str, options: Mapping[str, Any]) -> Host:
+def make_env(name: str, options: Mapping[str, Any]) -> EnvWrapper:
     place, _, attribute = BUILT_IN.get(name, name).rpartition(":")
     if name.endswith(".py"):
         raise InputError(f"name the class too, as in {name}:MyEnv.")
     if not (place and attribute.isidentifier()):
-        return Host(_from_gymnasium(name, options))
+        return EnvWrapper(_from_gymnasium(name, options))
     kind = import_function(f"{place}:{attribute}", "env", timeout=math.inf)[0]  # env.start_timeout covers it
     if not inspect.isclass(kind) or not issubclass(kind, Env):
         if any(base.__module__.startswith("gymnasium.") for base in getattr(kind, "__mro__", ())):
-            return Host(_from_gymnasium(kind, options))
+            return EnvWrapper(_from_gymnasium(kind, options))
         raise InputError(f"{attribute} must be a subclass of mmrl.Env or of gymnasium.Env.")
     try:
         inspect.signature(kind).bind(**options)
     except TypeError as error:
         raise InputError(f"env.options do not fit {attribute}{inspect.signature(kind)}: {error}.") from None
     env = kind(**options)
-    return RobotHost(env) if isinstance(env, RobotEnv) else Host(env)
+    return RobotEnvWrapper(env) if isinstance(env, RobotEnv) else EnvWrapper(env)
 
 
 def _from_gymnasium(kind: Any, options: Mapping[str, Any]) -> Env:

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import psutil
 
-from mmrl.envs.host import Host
-from mmrl.envs.loading import host_env
+from mmrl.envs.loading import make_env
+from mmrl.envs.wrapper import EnvWrapper
 from mmrl.ranks import ranks
 from mmrl.workers import Worker, WorkerLost
 
@@ -19,7 +19,7 @@ class PlaceLost(WorkerLost):
 
 
 class EnvWorker(Protocol):
-    """A `Worker` whose function is a `Host`, wherever it runs."""
+    """A `Worker` whose function is a `EnvWrapper`, wherever it runs."""
 
     name: str
     calls: int
@@ -70,9 +70,9 @@ class _Process(Worker):
         return True
 
 
-def _serve(name: str, options: Mapping[str, Any], scratch: str, gpu: str | None) -> Host:
+def _serve(name: str, options: Mapping[str, Any], scratch: str, gpu: str | None) -> EnvWrapper:
     """A killed browser leaves its profile behind, so temporary files go where `Machine` will remove them."""
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     if gpu:  # or the simulators of all ranks would take the first
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    return host_env(name, options)
+    return make_env(name, options)

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.deadlines import Deadline
-from mmrl.envs.host import Host
 from mmrl.envs.machine import EnvWorker, Machine, PlaceLost, Site
+from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import RunError
 from mmrl.log import log
 from mmrl.workers import WorkerError, WorkerLost
@@ -30,7 +30,7 @@ class Displaced(EnvFault):
 
 class Lease(Protocol):
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """One of `Host`'s methods."""
+        """One of `EnvWrapper`'s methods."""
 
 
 class Pool(Protocol):
@@ -52,7 +52,7 @@ class Pool(Protocol):
 class LocalLease:
     """Its calls are made at once, on the caller's thread."""
 
-    def __init__(self, host: Host, timeout: float = math.inf) -> None:
+    def __init__(self, host: EnvWrapper, timeout: float = math.inf) -> None:
         self.host, self._timeout = host, timeout
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
@@ -67,7 +67,7 @@ class LocalPool(Pool):
 
     def __init__(
         self,
-        make: Callable[[], Host],
+        make: Callable[[], EnvWrapper],
         most: int | None = None,
         timeout: float = math.inf,
         start_timeout: float = math.inf,

@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from mmrl.envs.base import Env, Transition
-from mmrl.envs.host import Host
 from mmrl.envs.pool import LocalLease, Pool
 from mmrl.envs.tools.calling import Toolbox
+from mmrl.envs.wrapper import EnvWrapper
 from mmrl.types import Action, Ending, Observation, Task, Text
 
 
@@ -37,7 +37,7 @@ class QuestionPool(Pool):
         self._calls: list[Future[Any]] = []
 
     def lease(self) -> "_QuestionLease":
-        return _QuestionLease(Host(Question(self._toolbox), to_observation=lambda seen: seen), self._submit)
+        return _QuestionLease(EnvWrapper(Question(self._toolbox), to_observation=lambda seen: seen), self._submit)
 
     def release(self, lease: Any, fault: Exception | None = None) -> None:
         return
@@ -58,7 +58,7 @@ class QuestionPool(Pool):
         self._toolbox.close()
         self._threads.shutdown()
 
-    def _submit(self, host: Host, *arguments: Any) -> Future[Any]:
+    def _submit(self, host: EnvWrapper, *arguments: Any) -> Future[Any]:
         self._calls.append(self._threads.submit(host, *arguments))
         return self._calls[-1]
 
@@ -66,7 +66,7 @@ class QuestionPool(Pool):
 class _QuestionLease(LocalLease):
     """Only a step that calls a tool is worth a thread."""
 
-    def __init__(self, host: Host, submit: Callable[..., Future[Any]]) -> None:
+    def __init__(self, host: EnvWrapper, submit: Callable[..., Future[Any]]) -> None:
         super().__init__(host)
         self._submit = submit
 

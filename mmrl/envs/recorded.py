@@ -3,7 +3,7 @@
 import math
 
 from mmrl.envs.base import Env, Transition
-from mmrl.envs.host import Corrected
+from mmrl.envs.wrapper import Corrected
 from mmrl.modalities.commands import holds
 from mmrl.modalities.image import image_size
 from mmrl.types import Action, Command, Ending, Observation, RecordedStep, Task

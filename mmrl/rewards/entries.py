@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from mmrl.config.recipes import FROM_PYTHON
-from mmrl.config.schema import RewardConfig
+from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.functions import Failure, Outcome, Overruns, RewardFunction, Score
 from mmrl.rewards.shaping import WITHOUT_ANSWER

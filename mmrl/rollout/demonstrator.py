@@ -36,7 +36,7 @@ class Demonstrator:
         """A live environment's expert takes the place of a label."""
         if task.env == "question":
             return bool(self.text(task))
-        return _brings_its_own(task) or (self.from_labels and self._player.worlds.offer.has_expert)
+        return _brings_its_own(task) or (self.from_labels and self._player.envs.spec.has_expert)
 
     def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
         """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mmrl.config.schema import Config
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.log import log
 from mmrl.models.renderer import PromptRenderer
 from mmrl.robots.transcript import open_interface
@@ -14,9 +14,9 @@ from mmrl.types import Action, Episode, Script, Task
 
 
 class Player:
-    def __init__(self, renderer: PromptRenderer, worlds: Worlds, config: Config) -> None:
-        self.renderer, self.worlds = renderer, worlds
-        self.interface = open_interface(renderer, config, worlds.actions)
+    def __init__(self, renderer: PromptRenderer, envs: EnvPools, config: Config) -> None:
+        self.renderer, self.envs = renderer, envs
+        self.interface = open_interface(renderer, config, envs.actions)
         self.max_context = min(config.data.max_prompt_tokens, renderer.max_tokens - config.rollout.max_new_tokens)
         self.max_steps = config.max_steps
         self.faulted: list[str] = []  # the task of each episode that has met a fault since any was finished
@@ -35,12 +35,12 @@ class Player:
             while playing.is_busy:
                 playing.advance()
         finally:
-            self.worlds.reclaim()
+            self.envs.reclaim()
 
     @contextmanager
     def in_background(self, most_questions: int) -> Iterator[None]:
         """Episodes that are added to `background` go on while the caller does other things."""
-        self.background = Background(Round(self, most_questions), self.worlds.reclaim)
+        self.background = Background(Round(self, most_questions), self.envs.reclaim)
         try:
             yield
         finally:

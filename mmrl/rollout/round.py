@@ -12,8 +12,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from mmrl.envs.host import Reply
 from mmrl.envs.pool import Displaced, EnvFault, Lease
+from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InputError, InvalidAction, MendableError
 from mmrl.log import log
 from mmrl.models.renderer import TooLong
@@ -40,7 +40,7 @@ class Play:
     expert: bool = False  # follow the environment's
     followers: list["Play"] = field(default_factory=list)  # the rest of its group, until it has been reset
     transcript: Transcript = field(init=False)
-    seen: Reply = field(init=False)  # what its next action answers
+    seen: StepResult = field(init=False)  # what its next action answers
     action: Action | None = None  # chosen, and not yet answered
     lease: Lease | None = None
     resets: int = 0
@@ -73,7 +73,7 @@ class Round:
     def __init__(self, player: "Player", most_questions: float = math.inf) -> None:
         """With `most_questions` to an actor's call, the first groups are done before the last are begun."""
         self._player, self._most_questions = player, most_questions
-        self._pools, self._config = player.worlds.pools, player.worlds.config
+        self._pools, self._config = player.envs.pools, player.envs.config
         self._waiting: list[Play] = []  # for a lease
         self._running: dict[Future[Any], Play] = {}
         self._ready: list[Play] = []  # for an action
@@ -128,7 +128,7 @@ class Round:
             questions += sum(1 + len(play.followers) for play in own if play.episode.task.env == "question")
         return taken
 
-    def _receive(self, play: Play, future: Future[Reply]) -> bool:
+    def _receive(self, play: Play, future: Future[StepResult]) -> bool:
         """Whether the play now needs an action."""
         try:
             reply = future.result()
@@ -140,7 +140,7 @@ class Round:
         except (InputError, InvalidAction) as error:
             raise InputError(f"{play.episode.task.name}: {error}") from error
 
-    def _was_reset(self, play: Play, reply: Reply) -> bool:
+    def _was_reset(self, play: Play, reply: StepResult) -> bool:
         task, play.started = play.episode.task, True
         if reply.observation is None:
             self._lose(play, SOLVED_AT_RESET)
@@ -158,7 +158,7 @@ class Round:
             return False
         return self._look(play, reply, transcript)
 
-    def _stepped(self, play: Play, reply: Reply) -> bool:
+    def _stepped(self, play: Play, reply: StepResult) -> bool:
         episode, action, transcript = play.episode, play.action, play.transcript
         assert action is not None
         step = Step(
@@ -192,7 +192,7 @@ class Round:
         self._finish(play, reply.ending, reply)
         return False
 
-    def _look(self, play: Play, reply: Reply, transcript: Transcript) -> bool:
+    def _look(self, play: Play, reply: StepResult, transcript: Transcript) -> bool:
         context, limit = transcript.context, self._player.max_context
         if len(context.tokens) > limit and (play.turn or play.episode.task.env != "question"):
             cause = f"past {limit} tokens. Raise data.max_prompt_tokens, or start a run with less env.history."
@@ -233,7 +233,7 @@ class Round:
         play.action = action
         self._running[play.lease.call("step", play.transcript.for_env(action), last)] = play
 
-    def _finish(self, play: Play, ending: Ending, reply: Reply) -> None:
+    def _finish(self, play: Play, ending: Ending, reply: StepResult) -> None:
         play.episode.ending, play.episode.last_observation = ending, reply.observation
         self._player.faulted.clear()
         self._release(play)

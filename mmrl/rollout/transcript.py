@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities import thoughts
 from mmrl.modalities.calls import read_call, with_boxes

@@ -35,7 +35,7 @@ def _scripted(
     player: Player, scorer: Scorer, tasks: Sequence[Task], model: Sequence[Prediction]
 ) -> list[dict[str, object]]:
     """The constant actions follow the environment's expert's, or else those of the model's best episodes."""
-    known = [task for task in tasks if task.recording or (task.env == "live" and player.worlds.offer.has_expert)]
+    known = [task for task in tasks if task.recording or (task.env == "live" and player.envs.spec.has_expert)]
     examples = [script_of(e) for e in player.follow(known, [None] * len(known), quiet=True) if e.fault is None]
     if not (script := blind_script(examples or _best_scripts(model))):
         return []

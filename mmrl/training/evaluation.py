@@ -14,7 +14,7 @@ from typing import Any
 from mmrl.config.schema import Config
 from mmrl.config.stages import acting_conflicts
 from mmrl.data.loading import Splits
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, MendableError
 from mmrl.log import duration, log
 from mmrl.models.memory import explaining_out_of_memory
@@ -185,14 +185,14 @@ def evaluate_alone(
 ) -> dict[str, Any]:
     """An evaluation of `splits.eval` outside training. The training tasks, if known, serve the baseline."""
     tasks = splits.eval
-    with Worlds(config.env) as worlds:
-        config, _ = settle(config, Splits([], list(tasks)), worlds)
+    with EnvPools(config.env) as envs:
+        config, _ = settle(config, Splits([], list(tasks)), envs)
         for reason in acting_conflicts(config):
             raise InputError(reason)
-        check_success(config, worlds)
+        check_success(config, envs)
         check_sampler(config)
         policy = load(config)
-        player = Player(policy.renderer, worlds, config)
+        player = Player(policy.renderer, envs, config)
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")

@@ -8,9 +8,10 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
-from mmrl.config.schema import Config, EnvConfig
+from mmrl.config.schema import Config
+from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.modalities.screenshot import latest_screenshot
@@ -58,8 +59,8 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
     require_folder(config.model.name)
     check_sampler(config)
     with ExitStack() as held:
-        worlds = held.enter_context(Worlds(_own_instances(config.env)))
-        config, splits, usable, shown = _screen(folder, config, splits, scorer, worlds)
+        envs = held.enter_context(EnvPools(_own_instances(config.env)))
+        config, splits, usable, shown = _screen(folder, config, splits, scorer, envs)
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.train, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
@@ -80,7 +81,7 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
         policy.vision.forget()  # so that the first step does the work of any other
 
         damaged = DamagedImages(config.data.max_damaged * (len(splits.tasks) - len(splits.imitated)))
-        driver = Driver(Player(policy.renderer, worlds, config), sampler, scorer, damaged)
+        driver = Driver(Player(policy.renderer, envs, config), sampler, scorer, damaged)
         if config.rollout.staleness:
             a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
             held.enter_context(driver.player.in_background(a_step))
@@ -88,7 +89,7 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
 
         def begin() -> None:
             inputs.record_changes(folder, start)
-            _claim(folder, config, policy, _prompting(config, splits, usable, worlds), inputs.fingerprints)
+            _claim(folder, config, policy, _prompting(config, splits, usable, envs), inputs.fingerprints)
             inputs.record_rows(folder)
             folder.write_split(splits.record)
             folder.rewind(start)
@@ -118,17 +119,17 @@ def _own_instances(env: EnvConfig) -> EnvConfig:
 
 
 def _screen(
-    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, worlds: Worlds
+    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, envs: EnvPools
 ) -> tuple[Config, Splits, Screening, Screening]:
     """With no weights, so that a wrong row is reported before any download."""
 
     def settle_first() -> tuple[Config, Splits]:
         if not folder.has_trained():
             files.remove(folder.demonstrations_file)  # the settings may have changed
-        return settle(config, splits, worlds, folder.demonstrations_file)
+        return settle(config, splits, envs, folder.demonstrations_file)
 
     config, splits = ranks.first(settle_first, splits.tasks)
-    player = Player(PromptRenderer.without_weights(config), worlds, config)
+    player = Player(PromptRenderer.without_weights(config), envs, config)
     usable = screen(splits.train, scorer, player, config)
     held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
     validation = screen(splits.validation, scorer, player, config).tasks if splits.validation else []
@@ -153,9 +154,9 @@ def _load(folder: RunFolder, config: Config, usable: Screening) -> Policy:
     return policy
 
 
-def _prompting(config: Config, splits: Splits, usable: Screening, worlds: Worlds) -> Prompting:
+def _prompting(config: Config, splits: Splits, usable: Screening, envs: EnvPools) -> Prompting:
     seen = [turn for context in usable.extremes for turn in context.turns if isinstance(turn, Observation)]
-    return Prompting.of(config, splits.train, worlds.actions if latest_screenshot(seen) else None)
+    return Prompting.of(config, splits.train, envs.actions if latest_screenshot(seen) else None)
 
 
 def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int) -> None:

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import mmrl
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.envs.pool import EnvFault, WorkerPool
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.types import Action, Ending
 from tests.support.playing import env_named, live, play, playing
@@ -55,7 +55,7 @@ def is_alive(process):
 
 def is_seat(process):
     with suppress(psutil.NoSuchProcess):
-        return "".join(process.cmdline()).startswith("ray::Seat")
+        return "".join(process.cmdline()).startswith("ray::RayEnvActor")
 
 
 def family_of(log):
@@ -78,7 +78,7 @@ def family_of(log):
 )
 def test_without_a_cluster_none_is_started(settings, message):
     with pytest.raises(InputError, match=message):
-        Worlds(on_ray(**settings))
+        EnvPools(on_ray(**settings))
     assert not psutil.Process().children()
 
 
@@ -86,20 +86,20 @@ def test_without_ray_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "mmrl.envs.cluster", raising=False)
     with pytest.raises(InputError, match="pip install ray"):
-        Worlds(on_ray())
+        EnvPools(on_ray())
 
 
 def test_what_the_nodes_lack_is_named(nodes, unshared, tmp_path):
     with pytest.raises(InputError, match=r"No node .* has what a worker needs.*GPU"):
-        Worlds(on_ray(ray_options={"num_gpus": 1}))
+        EnvPools(on_ray(ray_options={"num_gpus": 1}))
 
     (file := unshared / "game.py").write_text("")
     with pytest.raises(InputError, match=f"does not have {file}. Copy it"):
-        Worlds(on_ray(f"{file}:Game", ray_options={"resources": {"second": 1}}))
+        EnvPools(on_ray(f"{file}:Game", ray_options={"resources": {"second": 1}}))
 
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mmrl'] = None")
     with pytest.raises(InputError, match=r"node 127.0.0.1: ModuleNotFoundError.*mmrl.*Install mmrl"):
-        Worlds(on_ray(ray_options={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}}))
+        EnvPools(on_ray(ray_options={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}}))
 
 
 def test_a_worker_is_replaced_as_a_local_one_is(nodes, tmp_path, capsys):
@@ -152,7 +152,7 @@ def test_idle_workers_that_are_lost_cost_no_episode(nodes, tiny):
 
 TRAINER = """
 import sys
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.envs.pool import WorkerPool
 from mmrl.types import Observation, Task
 

@@ -10,8 +10,8 @@ import pytest
 from mmrl.errors import InputError, RunError
 from mmrl.robots.conventions import cameras_of, state_of
 from mmrl.robots.envs import libero_files, libero_reference
-from mmrl.robots.envs.host import RobotHost
 from mmrl.robots.envs.libero import TIME_LIMITS, Libero
+from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from mmrl.types import Action, Observation, Task
 from tests.support.shared import SHARED
 
@@ -46,7 +46,7 @@ def env(assets):
 
 @pytest.fixture
 def host(env):
-    return RobotHost(env)
+    return RobotEnvWrapper(env)
 
 
 def test_expert_succeeds(host):

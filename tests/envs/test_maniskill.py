@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mmrl.envs.loading import host_env
+from mmrl.envs.loading import make_env
 from mmrl.errors import InputError
 from mmrl.robots.conventions import cameras_of, state_of
 from mmrl.robots.envs import maniskill, vulkan
@@ -31,14 +31,14 @@ def chunk(*move, length=8):
 
 @pytest.fixture(scope="module")
 def push():
-    host = host_env("maniskill", {})
+    host = make_env("maniskill", {})
     yield host
     host.close()
 
 
 @pytest.fixture(scope="module")
 def pick():
-    host = host_env("maniskill", {"task": "PickCube-v1", "size": 32, "dense": True})
+    host = make_env("maniskill", {"task": "PickCube-v1", "size": 32, "dense": True})
     yield host
     host.close()
 
@@ -61,12 +61,12 @@ def test_seed_alone_fixes_the_start(pick):
     first = pick.reset(task(seed), False).state
     assert pick.record(task(1), 50)  # which ends with the cube held
     assert pick.reset(task(seed), False).state == first
-    assert pick._env.expert()[-1] == pick.offer().robot.gripper_open
+    assert pick._env.expert()[-1] == pick.spec().robot.gripper_open
     assert pick.reset(task(seed + 1), False).state != first
 
 
 def test_seeding_slots_singly_gives_maniskills_own_starts(pick):
-    host = host_env("maniskill", {"task": "PickCube-v1", "size": 32})
+    host = make_env("maniskill", {"task": "PickCube-v1", "size": 32})
     maniskill._seed_slots_singly(host._env._sim)
     ours, theirs = ([own.reset(task(seed), False).state for seed in (3, 4, 3)] for own in (host, pick))
     host.close()
@@ -85,7 +85,7 @@ def test_starting_a_slot_seeds_it_as_if_it_were_alone_and_leaves_the_others(push
 
 
 def test_rebuilding_the_scene_makes_contacts_repeat_too():
-    host = host_env("maniskill", {"size": 32, "reconfiguration_freq": 1})
+    host = make_env("maniskill", {"size": 32, "reconfiguration_freq": 1})
     first, _, again = (host.record(task(seed), 1)[1] for seed in (0, 1, 0))
     host.close()
     assert np.array_equal(first.states, again.states)

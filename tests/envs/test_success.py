@@ -92,7 +92,7 @@ def test_a_lake_has_its_goal_on_its_map(cart):
 
 def test_a_run_that_began_with_it_resumes(cart, cli, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(demonstrations, "check_success", lambda config, worlds: None)
+        earlier.setattr(demonstrations, "check_success", lambda config, envs: None)
         run = mmrl.train("image_qa", cart).dir
     assert len(metrics(mmrl.train("image_qa", cart | {"train.steps": 2}).dir)) == 2
     assert cli("report", run).status == cli("export", run, tmp_path / "out").status == 0

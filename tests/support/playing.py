@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from mmrl.config.recipes import config_from
+from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.definition import load_tools
-from mmrl.envs.worlds import Worlds
 from mmrl.models.renderer import PromptRenderer
 from mmrl.rollout.player import Player
 from mmrl.rollout.round import Play
@@ -27,8 +27,8 @@ def renderer_of(model):
 @contextmanager
 def playing(model, env, **settings):
     config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}})
-    with Worlds(config.env) as worlds:
-        yield Player(renderer_of(model), worlds, config)
+    with EnvPools(config.env) as envs:
+        yield Player(renderer_of(model), envs, config)
 
 
 def live(name="a", seed=0, prompt="", **columns):
@@ -37,7 +37,7 @@ def live(name="a", seed=0, prompt="", **columns):
 
 def play(player, tasks, size=1, say=lambda play: "go"):
     """Each task's episodes, of a policy that writes what `say` returns in the model's own frame."""
-    groups = [[Play(Episode(task), player.worlds.config.max_steps) for _ in range(size)] for task in tasks]
+    groups = [[Play(Episode(task), player.envs.config.max_steps) for _ in range(size)] for task in tasks]
     player.play(groups, lambda ready: [player.renderer.write(say(one)) for one in ready])
     return [[one.episode for one in group] for group in groups]
 
@@ -50,8 +50,8 @@ def scripted(renderer, config, task, *scripts):
         return [renderer.write(one.script[one.turn]) for one in ready]
 
     task = task.with_tools(load_tools(config.tools))
-    with Worlds(config.env) as worlds:
-        player = Player(renderer, worlds, config)
+    with EnvPools(config.env) as envs:
+        player = Player(renderer, envs, config)
         plays = [Play(Episode(task), player.max_steps, script=script) for script in scripts]
         player.play([plays], act)
     return [one.episode for one in plays]

@@ -15,7 +15,8 @@ from mmrl.algorithms.losses import LossInputs
 from mmrl.cli.commands import app
 from mmrl.config.algorithm import PARTS, PRESETS
 from mmrl.config.recipes import shipped_recipes
-from mmrl.config.schema import Config, RewardConfig, SourceConfig
+from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.tasks import RewardConfig
 from mmrl.envs import loading
 from mmrl.envs.tools import definition
 from mmrl.rewards.shaping import WITHOUT_ANSWER

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import mmrl
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.scoring import Scorer
@@ -68,8 +68,8 @@ def test_evaluation_adds_frames_until_the_answers_agree(tiny, tmp_path):
     config = configure(tiny(), {"video.frames": 2, "video.max_tokens": 16 * 12, "eval.votes": 3})
     video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     tasks = [Task(needs, Observation((video, Text(needs))), "7", "number") for needs in ("1", "8", "99")]
-    with Worlds(config.env) as worlds:
-        driver = Driver(Player(renderer, worlds, config), Undecided(renderer), Scorer(config))
+    with EnvPools(config.env) as envs:
+        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config))
         result = Evaluator(driver, config).test(tasks, tmp_path / "evals/eval", exchanging=False)
     assert driver.sampler.seen == [[2, 2, 2], [4, 4], [8, 8], [12]]
     assert (result["score"], result["frames"]) == (1, pytest.approx((2 + 8 + 12) / 3))
@@ -82,8 +82,8 @@ def test_voting_never_reads_the_label(tiny, tmp_path):
     config = configure(tiny(), {"video.frames": 30, "eval.votes": 3, "rewards": ["<python>:is_right"]})
     video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     task = Task("a", Observation((video, Text("99"))), "8", columns={"solution": "8"})
-    with Worlds(config.env) as worlds:
-        driver = Driver(Player(renderer, worlds, config), Undecided(renderer), Scorer(config, [is_right]))
+    with EnvPools(config.env) as envs:
+        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config, [is_right]))
         assert Evaluator(driver, config).test([task], tmp_path / "evals/eval", exchanging=False)["score"] == 0
 
 

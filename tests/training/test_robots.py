@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 import mmrl
 from mmrl.config.recipes import load_config
-from mmrl.envs.loading import host_env
+from mmrl.envs.loading import make_env
 from mmrl.errors import InputError
-from mmrl.robots.envs.host import RobotHost
+from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from tests.support.playing import ROOT, live
 from tests.support.robots import CORNERS, HEADS, corners, robot_named
 from tests.support.rows import read_rows
@@ -150,7 +150,7 @@ def test_a_run_resumes_bit_for_bit(reach, settings, monkeypatch):
     expected = outcome(run := train(own).dir)
     assert max(step["sampler_gap"] or 0 for step in metrics(run)) < 1e-4
     shutil.rmtree(run / "checkpoints/step_000004")
-    monkeypatch.setattr("mmrl.robots.envs.host.RobotHost.record", None)  # the expert's episodes were kept
+    monkeypatch.setattr("mmrl.robots.envs.wrapper.RobotEnvWrapper.record", None)  # the expert's episodes were kept
     assert outcome(train(own).dir) == expected
 
 
@@ -240,8 +240,8 @@ def test_opening_an_agent_imports_no_simulator(reach):
 def test_a_simulator_that_has_changed_since_training_is_noticed(slider, cli, monkeypatch, variable, warning):
     run = train(slider | {"data.eval": "builtin:seeds/test", "eval.limit": 1, "train.steps": 1}).dir
     assert load_config(run / "config.yaml").robot.settled.reference["versions"] == {"numpy": np.__version__}
-    probes, probe = [], RobotHost.probe
-    monkeypatch.setattr(RobotHost, "probe", lambda host, task: probes.append(task) or probe(host, task))
+    probes, probe = [], RobotEnvWrapper.probe
+    monkeypatch.setattr(RobotEnvWrapper, "probe", lambda host, task: probes.append(task) or probe(host, task))
     assert "not as it was" not in cli("eval", run).err
     assert len(probes) == 1
     monkeypatch.setenv(variable, "0.8")
@@ -252,7 +252,7 @@ def test_a_simulator_that_has_changed_since_training_is_noticed(slider, cli, mon
 
 
 def test_the_example_robots_expert_solves_it():
-    host = host_env(f"{ROOT}/envs/pendulum.py:Pendulum", {})
+    host = make_env(f"{ROOT}/envs/pendulum.py:Pendulum", {})
     assert all(host.record(live(seed=seed), 4) for seed in range(10))
 
 

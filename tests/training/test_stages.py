@@ -11,7 +11,7 @@ import torch
 import mmrl
 from mmrl.config.recipes import config_from, load_config
 from mmrl.data.augment import augmented
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import Interrupted
 from mmrl.modalities.image import load_image
 from mmrl.rewards.scoring import Scorer
@@ -168,7 +168,7 @@ def test_a_label_is_written_so_that_it_earns_every_reward(tiny, family, style):
     config = config_from({"rewards": ["verifier", {"name": "format", "options": {"style": style}}]})
     renderer, scorer = outline(tiny(family)), Scorer(config)
     task = Task("1", ask("Where?", picture(size=(1600, 400))), [400, 100, 800, 300], "iou", spatial=True)
-    step = Demonstrator(Player(renderer, Worlds(config.env), config), scorer, config, [task]).step(task)
+    step = Demonstrator(Player(renderer, EnvPools(config.env), config), scorer, config, [task]).step(task)
     assert step.action.tokens[-1] in renderer._family.stop_token_ids()
     episode = mmrl.Episode(task, [step], response=renderer.to_pixels(step.context, renderer.decode(step.action.tokens)))
     scorer.apply([episode])

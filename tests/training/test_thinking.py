@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoProcessor
 
 import mmrl
-from mmrl.config.schema import EnvConfig
+from mmrl.config.tasks import EnvConfig
 from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.rollout.transcript import Interface
 from mmrl.runs.prompting import Prompting

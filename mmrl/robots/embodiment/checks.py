@@ -8,7 +8,7 @@ import numpy as np
 from mmrl.config.robot import Embodiment, RobotConfig
 from mmrl.config.schema import Config
 from mmrl.data.loading import Splits
-from mmrl.envs.host import Robot
+from mmrl.envs.wrapper import Robot
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.robots.conventions import to_chunk

@@ -10,8 +10,8 @@ from mmrl.config.robot import Embodiment, RobotConfig, Scale
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits, with_demonstrations
-from mmrl.envs.host import Robot
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
+from mmrl.envs.wrapper import Robot
 from mmrl.errors import InputError, suggest
 from mmrl.log import log
 from mmrl.robots.conventions import cameras_of, state_of
@@ -34,19 +34,19 @@ from mmrl.types import Observation, Task, Text
 _UNSCALED = Scale(centre=[], radius=[])
 
 
-def settle(config: Config, splits: Splits, worlds: Worlds, keep: Path | None = None) -> tuple[Config, Splits]:
+def settle(config: Config, splits: Splits, envs: EnvPools, keep: Path | None = None) -> tuple[Config, Splits]:
     """The recipe with `robot.embodiment` filled in, and the tasks with their demonstrations. Others pass through.
 
     An expert's demonstrations are kept in the file `keep`, and read from it if it is there.
     """
-    robot, offered = config.robot, worlds.offer.robot
+    robot, offered = config.robot, envs.spec.robot
     check_pairing(config, splits, offered)
     if robot.head is None or not (splits.train or splits.eval):
         return config, splits
     known = robot.embodiment or _from_export(config)
-    seen = _first_sight(worlds, splits, known)
+    seen = _first_sight(envs, splits, known)
     if splits.train:
-        splits = _with_expert(with_demonstrations(splits, config), config, worlds, keep)
+        splits = _with_expert(with_demonstrations(splits, config), config, envs, keep)
     cameras = known.cameras if known else _cameras(robot, seen, [*splits.train, *splits.imitated])
     train, imitated = ([_fitted(t, robot, cameras, seen) for t in own] for own in (splits.train, splits.imitated))
     shown = {task: task.trajectory for task in [*train, *imitated] if task.trajectory}
@@ -70,16 +70,16 @@ def _from_export(config: Config) -> Embodiment | None:
     return exported.embodiment
 
 
-def _first_sight(worlds: Worlds, splits: Splits, known: Embodiment | None) -> Probe | None:
+def _first_sight(envs: EnvPools, splits: Splits, known: Embodiment | None) -> Probe | None:
     if (task := next((task for task in [*splits.train, *splits.eval] if task.env == "live"), None)) is None:
         return None
     if known and known.reference:
         # Only demonstrations are compared with the task itself, and an evaluation has none.
-        return probe_again(worlds, task, known.reference, any_task=not splits.train)
-    return probe(worlds, task)
+        return probe_again(envs, task, known.reference, any_task=not splits.train)
+    return probe(envs, task)
 
 
-def _with_expert(splits: Splits, config: Config, worlds: Worlds, keep: Path | None) -> Splits:
+def _with_expert(splits: Splits, config: Config, envs: EnvPools, keep: Path | None) -> Splits:
     needed = any(plan.config.algorithm.needs_demonstrations for plan in plan_stages(config))
     if splits.imitated and not needed:
         log.warning("No stage imitates data.demonstrations. Add one of sft, or set algorithm.sft=constant.")
@@ -88,7 +88,7 @@ def _with_expert(splits: Splits, config: Config, worlds: Worlds, keep: Path | No
     tasks = sample(splits.train, config.robot.expert_episodes, "expert", config.run.seed)
     if keep and keep.exists():
         return replace(splits, imitated=load_recorded(keep, tasks))
-    shown = record_expert(worlds, tasks, config.robot.chunk)
+    shown = record_expert(envs, tasks, config.robot.chunk)
     if keep:
         save_recorded(keep, shown)
     return replace(splits, imitated=shown)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from mmrl.envs.pool import EnvFault
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.types import Observation, Task, Text, Trajectory
@@ -20,12 +20,12 @@ from mmrl.types import Observation, Task, Text, Trajectory
 _PREFIX = "shown-"
 
 
-def record_expert(worlds: Worlds, tasks: Sequence[Task], every: int) -> list[Task]:
+def record_expert(envs: EnvPools, tasks: Sequence[Task], every: int) -> list[Task]:
     """Those of its episodes that succeed, each observed once in `every` moves."""
-    if not (worlds.offer.robot and worlds.offer.robot.has_expert):
+    if not (envs.spec.robot and envs.spec.robot.has_expert):
         raise InputError("Cloning needs demonstrations. Name them in data.demonstrations, or give the env an `expert`.")
     log.info(f"Recording the expert on {len(tasks)} tasks.")
-    pool, waiting, shown, cause = worlds.pools["live"], list(tasks), [], "it has no moves for them, or fails"
+    pool, waiting, shown, cause = envs.pools["live"], list(tasks), [], "it has no moves for them, or fails"
     try:
         leases = list(islice(iter(pool.lease, None), len(tasks)))
         while waiting:

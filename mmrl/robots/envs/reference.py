@@ -11,7 +11,7 @@ from PIL.Image import Resampling
 
 from mmrl.config.robot import RobotConfig
 from mmrl.envs.pool import EnvFault
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.local_paths import ELIDED
 from mmrl.log import log
@@ -32,13 +32,13 @@ class Probe:
     reference: dict[str, Any]
 
 
-def probe(worlds: Worlds, task: Task) -> Probe:
+def probe(envs: EnvPools, task: Task) -> Probe:
     try:
-        before, after, versions = worlds.ask("probe", task)
+        before, after, versions = envs.ask("probe", task)
     except EnvFault as fault:
         raise InputError(f"{task.name}: the simulator could not show it. {fault}") from None
     reference = {
-        "setting": _setting(worlds),
+        "setting": _setting(envs),
         "task": _as_json(task),
         "versions": versions,
         "frames": {
@@ -49,16 +49,16 @@ def probe(worlds: Worlds, task: Task) -> Probe:
     return Probe(task.prompt.text or before.text, before, reference)
 
 
-def probe_again(worlds: Worlds, task: Task, then: Mapping[str, Any], any_task: bool) -> Probe:
+def probe_again(envs: EnvPools, task: Task, then: Mapping[str, Any], any_task: bool) -> Probe:
     """`probe`, with a warning if the simulator has changed. With `any_task`, that of the earlier probe will do."""
-    if then["setting"] != _setting(worlds):  # another environment, or other options: the user asked for a change
-        return probe(worlds, task)
+    if then["setting"] != _setting(envs):  # another environment, or other options: the user asked for a change
+        return probe(envs, task)
     if MASK in then["task"] or ELIDED in then["task"]:  # stored without a secret or a folder, so it cannot be played
-        return probe(worlds, task)
+        return probe(envs, task)
     prompt, seed, columns = json.loads(then["task"])
-    again = probe(worlds, Task("reference", Observation((Text(prompt),)), env="live", seed=seed, columns=columns))
+    again = probe(envs, Task("reference", Observation((Text(prompt),)), env="live", seed=seed, columns=columns))
     _warn_of_change(then, again.reference)
-    return again if any_task or _as_json(task) == then["task"] else probe(worlds, task)
+    return again if any_task or _as_json(task) == then["task"] else probe(envs, task)
 
 
 def _warn_of_change(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -105,8 +105,8 @@ def _thumbnail(source: ImageSource, side: int) -> Values:
     return np.array(load_image(source).resize((side, side), Resampling.BOX), np.float32)
 
 
-def _setting(worlds: Worlds) -> str:
+def _setting(envs: EnvPools) -> str:
     """Without paths, which move."""
-    name = str(worlds.config.name).rpartition("/")[2]
-    options = {key: value for key, value in worlds.config.options.items() if "/" not in str(value)}
+    name = str(envs.config.name).rpartition("/")[2]
+    options = {key: value for key, value in envs.config.options.items() if "/" not in str(value)}
     return hashlib.sha256(json.dumps([name, options], sort_keys=True, default=str).encode()).hexdigest()[:12]

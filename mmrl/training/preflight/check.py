@@ -8,7 +8,7 @@ from typing import Any
 from mmrl.config.schema import Config
 from mmrl.data.loading import Loaded, Splits, with_demonstrations
 from mmrl.data.sides import divide
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
 from mmrl.modalities.coordinates import find_shapes
 from mmrl.models.renderer import PromptRenderer
@@ -39,11 +39,11 @@ def check(
     """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
-    with Worlds(config.env) as worlds:
-        config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), worlds)
+    with EnvPools(config.env) as envs:
+        config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), envs)
         settled = replace(settled, eval=splits.get("eval", _NO_ROWS).tasks).with_tools(tools)
         splits = {name: replace(own, tasks=getattr(settled, name)) for name, own in splits.items()}
-        player = Player(PromptRenderer.without_weights(config), worlds, config)
+        player = Player(PromptRenderer.without_weights(config), envs, config)
         return _check(config, scorer, splits, settled.imitated, rollouts, player, tools)
 
 
@@ -91,7 +91,7 @@ def _check(
             problems.append(Problem(f"{message} The model can learn to do just that: vary the answers.", "warning"))
         playable = all(task.env != "shown" for task in train)
         if rollouts and playable and not any(problem.level == "error" for problem in obstacles):
-            trial, advice = try_rollouts(config, scorer, found["train"], player.worlds)
+            trial, advice = try_rollouts(config, scorer, found["train"], player.envs)
             problems += advice
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}
     return {

@@ -32,7 +32,7 @@ def check_stages(
     with _refusing(resuming, problems):
         refuse_idle_settings(config)
     with _refusing(resuming, problems):
-        check_success(config, player.worlds)
+        check_success(config, player.envs)
         check_selectors(config, [*splits.train, *splits.eval])
     demonstrator = Demonstrator(player, scorer, config, [*splits.train, *splits.imitated])
     with _refusing(resuming, problems):

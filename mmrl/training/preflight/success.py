@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.envs.pool import EnvFault
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.rewards.shaping import RETURN
 from mmrl.types import Task
 
 
-def check_success(config: Config, worlds: Worlds) -> None:
+def check_success(config: Config, envs: EnvPools) -> None:
     """Raises `InputError` if the recipe needs to know which episodes succeed, and the environment never says."""
     first = config.rewards[0]
     paid = any(reward.name == "success" for reward in config.rewards)
@@ -19,7 +19,7 @@ def check_success(config: Config, worlds: Worlds) -> None:
     if config.env.name is None or not (paid or masked):
         return
     try:
-        if worlds.ask("reports_success"):
+        if envs.ask("reports_success"):
             return
     except EnvFault as fault:
         raise InputError(f"The environment {config.env.name} cannot be played. {fault}") from None

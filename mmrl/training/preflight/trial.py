@@ -15,7 +15,7 @@ from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.config.vllm import VllmConfig
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
@@ -40,7 +40,7 @@ LEAST_TASKS = 8
 
 @explaining_out_of_memory()
 def try_rollouts(
-    config: Config, scorer: Scorer, usable: Screening, worlds: Worlds
+    config: Config, scorer: Scorer, usable: Screening, envs: EnvPools
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     check_backend(config)
     local = config.rollout.model_copy(update={"sampler": "local", "staleness": 0})  # as this trial samples
@@ -54,7 +54,7 @@ def try_rollouts(
     DryRun(policy, usable.longest, config).run(open_backend(policy, config))
     policy.vision.forget()
     policy.calibrate(usable.seen)
-    driver = Driver(Player(policy.renderer, worlds, config), LocalSampler(policy), scorer)
+    driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy), scorer)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mmrl.data.loading import Splits
-from mmrl.envs.worlds import Worlds
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.rewards.scoring import Scorer
 from mmrl.robots.embodiment import settle
@@ -29,7 +29,7 @@ class BeforeAndAfter:
         self._policy.load_weights(read_tensors(run.folder.checkpoint_dir(run.step), WEIGHTS))
         self._untrained |= {name: own for name, own in self._policy.weights() if name.startswith(_CALIBRATED)}
         alone = {"batch": 1} if env.batch else {"workers": 0 if env.workers == 0 else 1}
-        self._worlds = Worlds(env.model_copy(update=alone))
+        self._envs = EnvPools(env.model_copy(update=alone))
         # Requests take turns on one thread, since they share the weights, and a browser or a renderer is tied to one.
         self._thread = ThreadPoolExecutor(1, "mmrl-demo")
         try:
@@ -50,12 +50,12 @@ class BeforeAndAfter:
         return self._thread.submit(both).result()
 
     def close(self) -> None:
-        self._thread.submit(self._worlds.close).result()
+        self._thread.submit(self._envs.close).result()
         self._thread.shutdown()
 
     def _open(self) -> Driver:
-        config, _ = settle(self._run.config, Splits([], self._run.examples), self._worlds)
-        return Driver(Player(self._policy.renderer, self._worlds, config), LocalSampler(self._policy), Scorer(config))
+        config, _ = settle(self._run.config, Splits([], self._run.examples), self._envs)
+        return Driver(Player(self._policy.renderer, self._envs, config), LocalSampler(self._policy), Scorer(config))
 
     def _play_example(self, task: Task) -> Episode:
         episode = self._play(task)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mmrl.envs.base import Transition
-from mmrl.envs.host import Host, Offer, Reply, Robot, checked
 from mmrl.envs.observations import as_observation, observation_digest
+from mmrl.envs.wrapper import EnvSpec, EnvWrapper, Robot, StepResult, checked
 from mmrl.errors import InputError
 from mmrl.robots.conventions import cameras_of, state_of
 from mmrl.robots.envs.base import RobotEnv
@@ -19,7 +19,7 @@ from mmrl.types import Action, Ending, Observation, Task, Trajectory, Values
 _PROBE_MOVES, _PROBE_SHARE = 4, 0.75  # the fixed move lies this far from `low` to `high`
 
 
-class RobotHost(Host):
+class RobotEnvWrapper(EnvWrapper):
     _env: RobotEnv
 
     def __init__(self, env: RobotEnv) -> None:
@@ -32,26 +32,26 @@ class RobotHost(Host):
             raise InputError(f"gripper_open is {env.gripper_open}. Give one of the bounds of a move's last value.")
         self._moves_left: dict[int, int] = {}
 
-    def offer(self) -> Offer:
+    def spec(self) -> EnvSpec:
         env, has_expert = self._env, type(self._env).expert is not RobotEnv.expert
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
-        return Offer({}, False, Robot(*bounds, env.gripper_open, env.time_limit, has_expert, tuple(env.warnings)))
+        return EnvSpec({}, False, Robot(*bounds, env.gripper_open, env.time_limit, has_expert, tuple(env.warnings)))
 
-    def reset(self, task: Task, hinting: bool) -> Reply:
+    def reset(self, task: Task, hinting: bool) -> StepResult:
         self._end()
         self._playing = True
         if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], InputError):
             raise reply
         return reply
 
-    def step(self, action: Action, last: bool) -> Reply:
+    def step(self, action: Action, last: bool) -> StepResult:
         if (reply := self.step_slots({0: (action, last)})[0]).ending:
             self._end()
         return reply
 
-    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, Reply | InputError]:
+    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, StepResult | InputError]:
         """A task that the simulator refuses gets the error, and costs the others nothing."""
-        replies: dict[int, Reply | InputError] = {}
+        replies: dict[int, StepResult | InputError] = {}
         for slot, (task, _) in calls.items():
             try:
                 self._env.start_slot(slot, task)
@@ -60,11 +60,11 @@ class RobotHost(Host):
                 continue
             self._moves_left[slot] = self._env.time_limit
             if self._env.solved_at_reset():
-                replies[slot] = Reply(None, ending=Ending.SUCCESS)
+                replies[slot] = StepResult(None, ending=Ending.SUCCESS)
         seen = self._observe([slot for slot in calls if slot not in replies])
-        return replies | {slot: Reply(own, observation_digest(own)) for slot, own in seen.items()}
+        return replies | {slot: StepResult(own, observation_digest(own)) for slot, own in seen.items()}
 
-    def step_slots(self, calls: Mapping[int, tuple[Action, bool]]) -> dict[int, Reply]:
+    def step_slots(self, calls: Mapping[int, tuple[Action, bool]]) -> dict[int, StepResult]:
         """A chunk stops at the move that ends its episode."""
         chunks = {slot: action.controls for slot, (action, _) in calls.items() if action.controls is not None}
         done: dict[int, list[Transition]] = {slot: [] for slot in calls}

@@ -37,7 +37,7 @@ class Install:
         return None
 
 
-class Seat:
+class RayEnvActor:
     def open(self, env: str, start_deadline: float) -> Install:
         self._machine = Machine(env, start_deadline)
         self._worker: EnvWorker | None = None

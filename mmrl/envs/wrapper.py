@@ -27,7 +27,7 @@ class Robot:
 
 
 @dataclass(frozen=True)
-class Offer:
+class EnvSpec:
     """What an environment has, whatever its task."""
 
     actions: Actions
@@ -43,7 +43,7 @@ class Corrected(Transition):
 
 
 @dataclass(frozen=True)
-class Reply:
+class StepResult:
     observation: Observation | None  # None once the episode has truly ended
     state: str = ""  # its digest
     reward: float = 0.0
@@ -54,7 +54,7 @@ class Reply:
     move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
 
 
-class Host:
+class EnvWrapper:
     def __init__(self, env: Env, to_observation: Callable[[Any], Observation] = as_observation) -> None:
         self._env, self._to_observation = env, to_observation
         self._playing = self._hinting = False
@@ -63,7 +63,7 @@ class Host:
     def __call__(self, method: str, *arguments: Any) -> Any:
         return getattr(self, method)(*arguments)
 
-    def offer(self) -> Offer:
+    def spec(self) -> EnvSpec:
         listed = self._env.actions
         if not (isinstance(listed, Mapping) and all(isinstance(own, Mapping) for own in listed.values())):
             raise InputError(
@@ -74,12 +74,12 @@ class Host:
         for name, kind in ((name, kind) for name, arguments in actions.items() for kind in arguments.values()):
             if not (isinstance(kind, str) and KIND.fullmatch(kind)):
                 raise InputError(f"{name} has an argument of kind {kind!r}. Use point, text, keys, number or a|b.")
-        return Offer(actions, type(self._env).expert is not Env.expert)
+        return EnvSpec(actions, type(self._env).expert is not Env.expert)
 
     def reports_success(self) -> bool:
         return self._env.reports_success()
 
-    def reset(self, task: Task, hinting: bool) -> Reply:
+    def reset(self, task: Task, hinting: bool) -> StepResult:
         """A task that is solved already gets an ending at once."""
         self._end()
         self._playing, self._hinting = True, hinting
@@ -87,10 +87,10 @@ class Host:
         self._state = observation_digest(observation)
         if self._env.solved_at_reset():
             self._end()
-            return Reply(None, ending=Ending.SUCCESS)
-        return Reply(observation, self._state, hint=self._hint())
+            return StepResult(None, ending=Ending.SUCCESS)
+        return StepResult(observation, self._state, hint=self._hint())
 
-    def step(self, action: Action, last: bool) -> Reply:
+    def step(self, action: Action, last: bool) -> StepResult:
         """An episode that would go on after its `last` step is cut off."""
         try:
             if action.error:
@@ -105,10 +105,10 @@ class Host:
             self._end()
         return replace(reply, state=self._state, invalid=invalid, hint=self._hint())
 
-    def _reply(self, outcome: Transition, last: bool) -> Reply:
+    def _reply(self, outcome: Transition, last: bool) -> StepResult:
         ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
         correction = outcome.correction if isinstance(outcome, Corrected) else None
-        reply = Reply(None, reward=float(outcome.reward), ending=ending, correction=correction)
+        reply = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction)
         if ending not in (None, Ending.CUT_OFF):
             return reply
         observation = Observation(()) if outcome.observation is None else self._to_observation(outcome.observation)

@@ -1,7 +1,7 @@
 import pytest
 
 import mmrl
-from mmrl.envs.host import Host
+from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import InputError
 from tests.support.playing import live
 
@@ -18,7 +18,7 @@ class Maze(mmrl.Env):
 
 
 def test_ordinary_attributes_hide_no_hook():
-    host = Host(Maze())
+    host = EnvWrapper(Maze())
     assert host.reset(live(), False).ending is None
     assert host.step(mmrl.Action(text="go"), False).ending == "success"
 
@@ -27,14 +27,14 @@ def test_actions_of_another_meaning_are_explained():
     env = Maze()
     env.actions = ["left", "right"]
     with pytest.raises(InputError, match="give yours another name"):
-        Host(env).offer()
+        EnvWrapper(env).spec()
 
 
 @pytest.mark.parametrize("reward", [float("nan"), 1e308, -1e13])
 def test_a_reward_that_cannot_be_trained_on_is_the_environments_fault(reward):
     env = Maze()
     env.step = lambda action: mmrl.Transition("On.", reward)
-    host = Host(env)
+    host = EnvWrapper(env)
     host.reset(live(), False)
     with pytest.raises(InputError, match="step gave the reward"):
         host.step(mmrl.Action(text="go"), False)

@@ -3,8 +3,8 @@ import pytest
 
 from mmrl.errors import InputError
 from mmrl.robots.conventions import state_of
-from mmrl.robots.envs.host import RobotHost
 from mmrl.robots.envs.reach import Reach
+from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from mmrl.types import Action, Ending
 from tests.support.playing import live
 from tests.support.robots import Crashing
@@ -20,7 +20,7 @@ class Lockstep(Reach):
 
 
 def test_a_slot_that_runs_out_of_time_within_a_chunk_is_seen_as_it_was_then():
-    host = RobotHost(Lockstep(time_limit=6, slots=2))
+    host = RobotEnvWrapper(Lockstep(time_limit=6, slots=2))
     host.reset_slots({0: (live(seed=0), False)})
     host.step_slots({0: CREEP})
     host.reset_slots({1: (live(seed=1), False)})
@@ -30,7 +30,7 @@ def test_a_slot_that_runs_out_of_time_within_a_chunk_is_seen_as_it_was_then():
 
 
 def test_a_refused_task_gets_its_error_and_the_others_start():
-    host = RobotHost(Crashing(slots=2))
+    host = RobotEnvWrapper(Crashing(slots=2))
     replies = host.reset_slots({0: (live(seed=13), False), 1: (live(seed=1), False)})
     assert isinstance(replies[0], InputError)
     assert replies[1].observation
