@@ -16,8 +16,8 @@ from collections.abc import Callable
 from datetime import date, timedelta
 from typing import Any
 
-from mmrl.modalities.coordinates import SYNTAXES, write_shapes
 from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.syntax.coordinates import SYNTAXES, write_shapes
 
 GROUP = 8
 THINGS = ["cat", "traffic light", "bicycle", "red blood cell", "umbrella", "coffee cup", "invoice", "person", "bus"]

@@ -15,7 +15,6 @@ from mmrl.envs.observations import as_observation
 from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError
-from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.policies import build_policy
@@ -34,6 +33,7 @@ from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
 from mmrl.runs.prompting import Prompting
 from mmrl.runs.selection import step_to_use
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
+from mmrl.syntax.commands import SCREEN_ACTIONS
 from mmrl.types import Action, Episode, Task, Tool
 
 Picture = str | os.PathLike[str] | bytes | PIL.Image.Image

@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mmrl.columns import Row, fold
 from mmrl.config.schema import Config
-from mmrl.data.columns import Row, fold
 from mmrl.data.layouts import LAYOUTS, MEDIA_KEYS
 from mmrl.data.readers import read_records
 from mmrl.data.record import Record
-from mmrl.data.values import as_text, listed
 from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem, RunError, summarise
 from mmrl.log import log
@@ -19,6 +18,7 @@ from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.types import Episode, Image, Observation, Part, Task, Text, Video
+from mmrl.values import as_text, listed
 
 _FIELDS = ("id", "prompt", "response", "answer", "verifier")
 

@@ -15,10 +15,10 @@ from PIL.Image import Transpose
 from mmrl.data.invariance import is_box, safe_changes
 from mmrl.data.labels import demonstrated_turns
 from mmrl.errors import InputError, InvalidAction, Problem
-from mmrl.modalities.calls import read_call, with_boxes, write_tagged
-from mmrl.modalities.coordinates import find_shapes, rewrite_tagged, write_number
 from mmrl.modalities.image import load_image
 from mmrl.seeds import generator
+from mmrl.syntax.calls import read_call, with_boxes, write_tagged
+from mmrl.syntax.coordinates import find_shapes, rewrite_tagged, write_number
 from mmrl.types import Image, Observation, Part, Task, Text
 
 SMALLEST_CROP = 0.6  # of each side

@@ -5,9 +5,9 @@ from typing import Any
 
 from mmrl.data import chat
 from mmrl.data.finder import MediaFinder
-from mmrl.data.values import as_text, listed, structured
-from mmrl.modalities.calls import looks_like_call
-from mmrl.modalities.thoughts import ends_in_thought, outside_thought
+from mmrl.syntax.calls import looks_like_call
+from mmrl.syntax.thoughts import ends_in_thought, outside_thought
+from mmrl.values import as_text, listed, structured
 
 _FINISHED = re.compile(r"</answer>|\\boxed\{[^}]*+\}|\d\s*+[\])]|\}\s*+\Z", re.I)
 

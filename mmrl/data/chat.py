@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmrl.data.columns import Row, fold
+from mmrl.columns import Row, fold
 from mmrl.data.finder import MediaFinder, held
 from mmrl.data.kinds import KINDS, Kind
 from mmrl.data.media import is_url, media_kind
 from mmrl.data.slots import Message, Role
-from mmrl.data.values import as_text, listed, structured, whole_text
 from mmrl.errors import InputError, suggest
+from mmrl.values import as_text, listed, structured, whole_text
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),

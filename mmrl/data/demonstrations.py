@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mmrl.columns import fold
 from mmrl.config.schema import Config, SourceConfig
-from mmrl.data.columns import fold
 from mmrl.data.fingerprints import question_key
 from mmrl.data.readers import read_records
 from mmrl.data.sources import load_source
 from mmrl.data.units import overlapping
-from mmrl.data.values import as_text
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
 from mmrl.robots.datasets import holds_trajectories
 from mmrl.types import Task
+from mmrl.values import as_text
 
 
 def read_demonstrations(

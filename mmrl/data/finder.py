@@ -10,17 +10,17 @@ from urllib.parse import unquote
 
 import PIL.Image
 
-from mmrl.data.columns import Row
+from mmrl.columns import Row
 from mmrl.data.downloads import Download
 from mmrl.data.kinds import Kind, is_gif, kind_of, kind_of_file
 from mmrl.data.media import HOLDERS, SCHEME, is_embedded, stow
 from mmrl.data.readers.folders import listing
-from mmrl.data.values import is_missing, listed, structured
 from mmrl.data.video_settings import IGNORED_SAMPLING, has_ignored_sampling, timed
 from mmrl.errors import InputError
 from mmrl.modalities.formats import unreadable_format
 from mmrl.modalities.image import check_format
 from mmrl.types import Image, Video
+from mmrl.values import is_missing, listed, structured
 
 Medium = Image | Video
 

@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 
 import PIL.Image
 
-from mmrl.data.columns import fold
+from mmrl.columns import fold
 from mmrl.data.downloads import Download
 from mmrl.data.file_digests import cached_digest
 from mmrl.data.layouts import FILE_KEYS
-from mmrl.data.values import plain
 from mmrl.errors import InputError
 from mmrl.modalities.image import content_digest, once
 from mmrl.modalities.video import video_digest
 from mmrl.redaction import map_texts, map_urls, redact_urls
 from mmrl.types import Image, Part, Stored, Task, Text, Video
+from mmrl.values import plain
 
 _UNREADABLE = "unreadable"
 _PIXEL_DIGESTS: WeakKeyDictionary[Image, str] = WeakKeyDictionary()  # of PIL images, for as long as their task lives

@@ -8,7 +8,7 @@ from typing import Any
 from PIL.ImageColor import colormap
 
 from mmrl.data.labels import demonstrated_turns
-from mmrl.modalities.coordinates import find_shapes, rewrite_tagged
+from mmrl.syntax.coordinates import find_shapes, rewrite_tagged
 from mmrl.types import Task
 
 # Matched against whole words.

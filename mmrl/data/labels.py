@@ -6,15 +6,15 @@ from collections.abc import Set
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from mmrl.data.columns import fold
+from mmrl.columns import fold
 from mmrl.data.kinds import Kind
 from mmrl.data.layouts import KNOWN_KEYS
 from mmrl.data.media import without_media
 from mmrl.data.record import Record
-from mmrl.data.values import as_text, may_mark_thousands, number_list, plain, structured, whole_text, with_decimal_point
 from mmrl.errors import InputError
-from mmrl.modalities.calls import looks_like_call
 from mmrl.rewards.parsing import answer_span
+from mmrl.syntax.calls import looks_like_call
+from mmrl.values import as_text, may_mark_thousands, number_list, plain, structured, whole_text, with_decimal_point
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.I | re.S)
 _WORKING = re.compile(r"</think>|\\boxed|\banswer(?: is\b|:)", re.I)

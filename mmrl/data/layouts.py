@@ -3,8 +3,8 @@
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
+from mmrl.columns import Row
 from mmrl.data.chat import is_chat
-from mmrl.data.columns import Row
 from mmrl.data.kinds import Kind
 from mmrl.data.slots import Markers
 from mmrl.data.video_settings import SPAN_COLUMNS

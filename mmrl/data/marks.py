@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mmrl.columns import Columns, Row, fold
 from mmrl.config.schema import SourceConfig
-from mmrl.data.columns import Columns, Row, fold
 from mmrl.data.readers.splits import name_and_split, split_kind
-from mmrl.data.values import as_text
 from mmrl.errors import InputError, suggest
 from mmrl.types import Task
+from mmrl.values import as_text
 
 UNCLEAR = "unclear"  # the split of a row that names none of the usual ones, beside rows that do
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mmrl.data.columns import Row
+from mmrl.columns import Row
 from mmrl.data.finder import MediaFinder
-from mmrl.data.values import as_text, listed, structured, whole_text
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities.commands import SCREEN_ACTIONS, Screen, read_command
 from mmrl.modalities.image import image_size
 from mmrl.rewards.verifiers.spatial import box_label
+from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, read_command
 from mmrl.types import Observation, RecordedStep, Screenshot, Text
+from mmrl.values import as_text, listed, structured, whole_text
 
 MAX_STEPS = 1000
 _IMAGE_KEYS, _ACTION_KEYS = ("image", "screenshot"), ("action", "actions")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmrl.columns import Columns, Row, fold
 from mmrl.config.schema import Reading, RowField
 from mmrl.data import chat
 from mmrl.data.begun import take_begun_reply
-from mmrl.data.columns import Columns, Row, fold
 from mmrl.data.finder import MediaFinder, Medium
 from mmrl.data.kinds import KINDS, Kind
 from mmrl.data.labels import kept_columns, read_answer, read_decimal
@@ -31,12 +31,12 @@ from mmrl.data.recordings import is_recorded, read_recording
 from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations, retag_markers
 from mmrl.data.swift_objects import fill_objects
 from mmrl.data.templates import load_template
-from mmrl.data.values import as_text, listed, may_mark_thousands, structured, whole_text
 from mmrl.data.video_settings import span_columns
 from mmrl.errors import InputError, suggest
 from mmrl.modalities.formats import UNREADABLE
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.types import Image, Observation, Task, Video
+from mmrl.values import as_text, listed, may_mark_thousands, structured, whole_text
 
 _UNREAD_MEDIA = ("audio", "audios")
 _FIELDS: dict[Kind, RowField] = {"image": "images", "video": "videos"}

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mmrl.data.columns import Row
+from mmrl.columns import Row
 from mmrl.data.finder import MediaFinder, Medium
 from mmrl.data.kinds import KINDS, Kind
-from mmrl.data.values import whole_text
 from mmrl.errors import InputError
 from mmrl.types import Observation, Part, Text, Video
+from mmrl.values import whole_text
 
 Role = Literal["system", "user", "assistant", "tool"]
 # What a marker in a row's text does: it must place the media, does so if the counts match, is text, or is deleted.

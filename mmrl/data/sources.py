@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mmrl.columns import Columns
 from mmrl.config.recipes import BUILTIN, FROM_PYTHON
 from mmrl.config.schema import SourceConfig
 from mmrl.data.built_in import built_in_records
-from mmrl.data.columns import Columns
 from mmrl.data.fingerprints import FileName
 from mmrl.data.jinja_process import OverBudget
 from mmrl.data.layouts import LAYOUTS

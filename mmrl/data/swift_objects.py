@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmrl.data.slots import Message
-from mmrl.data.values import as_text, listed, plain, structured
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size
 from mmrl.types import Image
+from mmrl.values import as_text, listed, plain, structured
 
 _REF, _BOX = "<ref-object>", "<bbox>"
 _PLACEHOLDER = re.compile(f"{_REF}|{_BOX}")

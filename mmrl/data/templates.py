@@ -7,15 +7,15 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from mmrl.columns import Columns, Row, fold
 from mmrl.config.prompt_files import JINJA_SUFFIXES, MAX_PROMPT_FILE
 from mmrl.data import jinja_process
-from mmrl.data.columns import Columns, Row, fold
 from mmrl.data.jinja_process import OverBudget
 from mmrl.data.media import without_media
 from mmrl.data.slots import with_slots
-from mmrl.data.values import as_text, plain
 from mmrl.errors import InputError, suggest
 from mmrl.text_files import read_text
+from mmrl.values import as_text, plain
 
 # The braces of a LaTeX command are matched first, so that \boxed{answer} does not give the answer away.
 _FIELD = re.compile(r"\\[A-Za-z]++(?:\{[^{}]*+\})++|\{(\w[\w .-]*+)\}")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from mmrl.data.columns import Row, fold
-from mmrl.data.values import as_text, listed, may_mark_thousands, number_list, with_decimal_point
+from mmrl.columns import Row, fold
 from mmrl.errors import InputError
 from mmrl.types import Span, Video
+from mmrl.values import as_text, listed, may_mark_thousands, number_list, with_decimal_point
 
 SPAN_COLUMNS = ("video_start", "video_end")
 IGNORED_SAMPLING = (

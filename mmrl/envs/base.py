@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mmrl.modalities.commands import SCREEN_ACTIONS, Actions
+from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
 from mmrl.types import Action, Command, Ending, Task
 
 

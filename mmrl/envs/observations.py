@@ -9,9 +9,9 @@ import numpy as np
 import PIL.Image
 
 from mmrl.errors import InputError
-from mmrl.modalities.commands import encodable
 from mmrl.modalities.image import image_digest, load_image, png_bytes
 from mmrl.modalities.video import video_digest
+from mmrl.syntax.commands import encodable
 from mmrl.types import Camera, Image, Observation, Part, RobotState, Screenshot, Text, Values, Video
 
 

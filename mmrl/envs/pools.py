@@ -11,7 +11,7 @@ from mmrl.envs.question import QuestionPool
 from mmrl.envs.recorded import Recorded
 from mmrl.envs.wrapper import EnvSpec, EnvWrapper
 from mmrl.errors import InputError, suggest
-from mmrl.modalities.commands import SCREEN_ACTIONS, Actions
+from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
 
 
 class EnvPools:

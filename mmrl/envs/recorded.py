@@ -4,8 +4,8 @@ import math
 
 from mmrl.envs.base import Env, Transition
 from mmrl.envs.wrapper import Corrected
-from mmrl.modalities.commands import holds
 from mmrl.modalities.image import image_size
+from mmrl.syntax.commands import holds
 from mmrl.types import Action, Command, Ending, Observation, RecordedStep, Task
 
 NEAR = 0.03  # of the screen's diagonal: how far a point may be from one that was recorded with no box

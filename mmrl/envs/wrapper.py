@@ -7,7 +7,7 @@ from typing import Any
 from mmrl.envs.base import Env, Transition
 from mmrl.envs.observations import as_observation, observation_digest
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities.commands import KIND, Actions
+from mmrl.syntax.commands import KIND, Actions
 from mmrl.types import Action, Command, Ending, Observation, Task
 from mmrl.user_code import LARGEST_REWARD, reward_value
 

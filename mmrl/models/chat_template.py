@@ -10,9 +10,9 @@ from typing import Any
 from jinja2 import Environment, TemplateError, meta
 
 from mmrl.errors import InputError, explaining, suggest
-from mmrl.modalities import thoughts
-from mmrl.modalities.calls import write_tagged
 from mmrl.models.markup import Markup
+from mmrl.syntax import thoughts
+from mmrl.syntax.calls import write_tagged
 from mmrl.types import Command
 
 Message = dict[str, Any]

@@ -11,9 +11,6 @@ import torch
 
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
-from mmrl.modalities import thoughts
-from mmrl.modalities.calls import TAGS
-from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import image_digest, image_size
 from mmrl.models.chat_template import MARK_CLOSE, MARK_OPEN, ChatTemplate, Message, message
 from mmrl.models.clips import Clips
@@ -22,6 +19,9 @@ from mmrl.models.prompt_check import checked_probes
 from mmrl.models.special_tags import paired_tags
 from mmrl.models.tool_syntax import ToolSyntax
 from mmrl.models.vision import Vision
+from mmrl.syntax import thoughts
+from mmrl.syntax.calls import TAGS
+from mmrl.syntax.coordinates import Frame
 from mmrl.types import Action, Clip, Context, Image, Media, Observation, Task, Text, Tool, Video
 
 _ESCAPED = re.compile(f"{MARK_OPEN}([0-9a-f]+){MARK_CLOSE}")

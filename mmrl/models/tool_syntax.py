@@ -8,8 +8,8 @@ from copy import deepcopy
 from typing import Any
 
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities.calls import read_call, write_plain, write_tagged
 from mmrl.models.chat_template import ChatTemplate, Message
+from mmrl.syntax.calls import read_call, write_plain, write_tagged
 from mmrl.types import Command, Tool
 
 _CALL = re.compile(r"<tool_call>.*</tool_call>", re.S)

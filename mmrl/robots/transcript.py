@@ -8,10 +8,10 @@ import numpy as np
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities.commands import Actions
 from mmrl.models.renderer import PromptRenderer
 from mmrl.robots.conventions import as_seen, normalised, proprioception, state_of, to_chunk, to_controls
 from mmrl.rollout.transcript import Interface, Transcript
+from mmrl.syntax.commands import Actions
 from mmrl.types import Action, Camera, Context, Given, Observation, RobotState, Step, Task, Text
 
 

@@ -9,8 +9,8 @@ from typing import cast
 
 import numpy as np
 
-from mmrl.modalities.commands import write_command
 from mmrl.rewards.verifiers.constant import points
+from mmrl.syntax.commands import write_command
 from mmrl.types import Command, Episode, Given, Script, Values
 
 

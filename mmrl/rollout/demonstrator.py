@@ -6,14 +6,14 @@ from itertools import islice
 
 from mmrl.config.schema import Config
 from mmrl.data.labels import demonstrated_turns
-from mmrl.data.values import as_text, structured
 from mmrl.errors import InputError, suggest
-from mmrl.modalities.coordinates import write_shapes
 from mmrl.rewards.parsing.span import STYLES
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.tool_use import evidence_of
 from mmrl.rollout.player import Player
+from mmrl.syntax.coordinates import write_shapes
 from mmrl.types import Command, Context, Ending, Episode, Script, Step, Task
+from mmrl.values import as_text, structured
 
 # A label has no reasoning, so it is never given a thought of its own.
 _FORMS = {"answer": "<answer>{}</answer>", "boxed": "\\boxed{{{}}}"}

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from mmrl.config.tasks import EnvConfig
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities import thoughts
-from mmrl.modalities.calls import read_call, with_boxes
-from mmrl.modalities.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
-from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
 from mmrl.models.renderer import PromptRenderer
+from mmrl.syntax import thoughts
+from mmrl.syntax.calls import read_call, with_boxes
+from mmrl.syntax.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
+from mmrl.syntax.coordinates import Frame
 from mmrl.types import Action, Command, Context, Given, Observation, Part, Step, Task, Text
 
 JUNK = "I do not know."  # as an untrained model would write

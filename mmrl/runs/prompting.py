@@ -13,8 +13,8 @@ from mmrl.config.schema import Config, SourceConfig
 from mmrl.data.loading import load_source
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.modalities.commands import Actions
 from mmrl.redaction import is_redacted
+from mmrl.syntax.commands import Actions
 from mmrl.text_files import read_text
 from mmrl.types import Task
 

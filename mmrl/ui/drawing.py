@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mmrl.modalities.coordinates import find_shapes
 from mmrl.rewards.parsing import answer_span, read_interval
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.runs.pictures import MOST_FRAMES, MOST_STEPS, TINY, Sight, spread
+from mmrl.syntax.coordinates import find_shapes
 from mmrl.ui.pages import clip
 
 Record = Mapping[str, Any]

@@ -10,9 +10,9 @@ from mmrl.config.video_and_tools import ToolsConfig
 from mmrl.data.augment import augmented
 from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import load_source
-from mmrl.data.values import structured
 from mmrl.envs.tools.definition import load_tools
-from mmrl.modalities.calls import read_call
+from mmrl.syntax.calls import read_call
+from mmrl.values import structured
 from tests.support.loading import picture, task_of
 
 IMAGE = picture(size=(100, 50))

@@ -15,8 +15,8 @@ import mmrl
 from mmrl.envs.miniwob import MiniWob
 from mmrl.envs.web import BLOCKED, WebApp
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities.commands import SCREEN_ACTIONS, Screen, read_command
 from mmrl.modalities.image import image_size
+from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, read_command
 from mmrl.types import Action, Command, Ending
 from mmrl.user_code import import_function
 from tests.support.playing import ROOT, live, play, playing

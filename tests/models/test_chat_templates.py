@@ -12,9 +12,9 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
-from mmrl.modalities.thoughts import mode_of
 from mmrl.models.loading import load_model, load_outline
 from mmrl.models.renderer import PromptRenderer, TooLong
+from mmrl.syntax.thoughts import mode_of
 from mmrl.types import Observation, Step, Text
 from tests.support.policies import ask, configure, make_policy
 from tests.support.real_templates import real_template

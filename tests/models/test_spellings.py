@@ -7,11 +7,11 @@ import pytest
 import transformers as hf
 
 from mmrl.errors import InputError, InvalidAction
-from mmrl.modalities.calls import read_call
-from mmrl.modalities.coordinates import Frame, find_shapes, write_shapes
-from mmrl.modalities.thoughts import mode_of, outside_thought
 from mmrl.models.families.gemma4_markup import Gemma4Markup
 from mmrl.models.renderer import PromptRenderer
+from mmrl.syntax.calls import read_call
+from mmrl.syntax.coordinates import Frame, find_shapes, write_shapes
+from mmrl.syntax.thoughts import mode_of, outside_thought
 from mmrl.types import Command, Observation, Text, Tool
 from tests.support.policies import ask, configure
 from tests.support.real_templates import real_template

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import mmrl
 from mmrl.errors import InputError
-from mmrl.modalities.coordinates import Frame, find_shapes
 from mmrl.rewards.verifiers.spatial import box_iou
+from mmrl.syntax.coordinates import Frame, find_shapes
 from tests.support.playing import ROOT
 from tests.support.rows import picture, write_rows
 from tests.support.shared import shared_data

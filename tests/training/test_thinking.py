@@ -9,9 +9,9 @@ from transformers import AutoProcessor
 
 import mmrl
 from mmrl.config.tasks import EnvConfig
-from mmrl.modalities.commands import SCREEN_ACTIONS
 from mmrl.rollout.transcript import Interface
 from mmrl.runs.prompting import Prompting
+from mmrl.syntax.commands import SCREEN_ACTIONS
 from mmrl.types import Observation
 from tests.support import about_thoughts
 from tests.support.playing import live, play, playing, renderer_of

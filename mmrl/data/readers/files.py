@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from mmrl.data.columns import fold
+from mmrl.columns import fold
 from mmrl.data.media import media_kind
 from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mmrl.data.columns import fold
+from mmrl.columns import fold
 from mmrl.data.readers.entries import MAX_ROW_VALUES, PROMPT_KEYS, Entries, Entry
 from mmrl.data.readers.json_scanner import BadJSON, Scanner
 from mmrl.data.readers.splits import Split, split_kind

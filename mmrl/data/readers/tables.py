@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from mmrl.data.readers.entries import MAX_ROW_SIZE, PROMPT_KEYS, TOO_LARGE, Entries, Entry
-from mmrl.data.values import may_mark_thousands
 from mmrl.errors import InputError, Problem
 from mmrl.text_files import read_lines
+from mmrl.values import may_mark_thousands
 
 HEADER_LINES = 100  # the header is looked for in this many lines
 MAX_COLUMNS = 4096

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from mmrl.errors import InputError
-from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import pad_to_ratio
 from mmrl.models.attention_patterns import FULL, LINEAR, SLIDING, layer_types
 from mmrl.models.linear_attention import delta_nets
 from mmrl.models.markup import Markup
+from mmrl.syntax.coordinates import Frame
 from mmrl.types import Clip, Context, Media
 
 DEFAULT_MAX_PIXELS = 512 * 512

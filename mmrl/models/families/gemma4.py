@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
-from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import pad_to_ratio
 from mmrl.models.families.base import Family, Prepared
 from mmrl.models.families.gemma4_markup import Gemma4Markup
 from mmrl.models.families.smolvlm import clock
+from mmrl.syntax.coordinates import Frame
 from mmrl.types import Clip, Media
 
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # the only ones that its processor takes

@@ -8,9 +8,9 @@ import json
 import re
 from typing import Any
 
-from mmrl.modalities import thoughts
-from mmrl.modalities.calls import TAGS
 from mmrl.models.markup import Markup
+from mmrl.syntax import thoughts
+from mmrl.syntax.calls import TAGS
 
 _OPEN, _CLOSE, _CALL, _END_CALL, _QUOTE = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'
 _OWN_OPENING = re.compile(r"<\|channel>(?:thought)?")

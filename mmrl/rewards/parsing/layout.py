@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from mmrl.modalities.thoughts import outside_thought
 from mmrl.rewards.parsing.cues import CJK
+from mmrl.syntax.thoughts import outside_thought
 
 SLOT = "\ufffc"  # stands in the prose for an answer that was taken out of its mark
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from mmrl.modalities.coordinates import Shape, find_shapes
 from mmrl.rewards.parsing.commitment import Reader, Weight, committed
 from mmrl.rewards.parsing.layout import restored
+from mmrl.syntax.coordinates import Shape, find_shapes
 
 Values = tuple[float, ...]
 Value = TypeVar("Value")

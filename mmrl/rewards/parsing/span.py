@@ -3,8 +3,8 @@
 import re
 
 from mmrl.errors import suggest
-from mmrl.modalities.thoughts import outside_thought
 from mmrl.rewards.parsing.layout import boxed
+from mmrl.syntax.thoughts import outside_thought
 
 STYLES = ("think_answer", "answer", "boxed", "think_boxed")
 

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mmrl.modalities.coordinates import write_values
 from mmrl.rewards.verifiers.fields import write_json
 from mmrl.rewards.verifiers.spatial import Item, box_label, class_name, detection_label, write_items
 from mmrl.rewards.verifiers.temporal import interval_label
+from mmrl.syntax.coordinates import write_values
 
 if TYPE_CHECKING:
     from numpy import float64

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from mmrl.modalities.coordinates import find_shapes
 from mmrl.rewards.verifiers.cues import Cue, Question
 from mmrl.rewards.verifiers.item_lists import are_alike, are_recombined, are_values
 from mmrl.rewards.verifiers.label_shapes import Shape, measurements_in, shape_of
 from mmrl.rewards.verifiers.labels import decoded, numbers_in
+from mmrl.syntax.coordinates import find_shapes
 from mmrl.types import Observation
 
 _MEANINGS = {

@@ -6,9 +6,9 @@ from enum import Enum, auto
 from numbers import Number
 from typing import Any
 
-from mmrl.modalities.coordinates import BOX_KEYS, LABEL_KEYS
 from mmrl.rewards.parsing import parse_numeral
 from mmrl.rewards.verifiers.labels import decoded, numbers_in
+from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS
 
 
 class Shape(Enum):

@@ -11,8 +11,8 @@ from functools import wraps
 from numbers import Number
 from typing import Any, ParamSpec, TypeVar
 
-from mmrl.modalities.coordinates import LARGEST
 from mmrl.rewards.parsing.documents import MAX_CHARACTERS
+from mmrl.syntax.coordinates import LARGEST
 
 Given = ParamSpec("Given")
 Read = TypeVar("Read")

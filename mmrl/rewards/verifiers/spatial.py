@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from mmrl.modalities.coordinates import BOX_KEYS, LABEL_KEYS, find_shapes, write_values
 from mmrl.rewards.parsing import answer_span, read_box, read_boxes, read_point
 from mmrl.rewards.parsing.shapes import centre
 from mmrl.rewards.verifiers.labels import check_flags, decoded, numbers_in, remember_last, unusable
+from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, find_shapes, write_values
 
 Box = tuple[float, ...]
 

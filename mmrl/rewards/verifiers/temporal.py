@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmrl.modalities.coordinates import write_values
 from mmrl.rewards.parsing import read_interval
 from mmrl.rewards.verifiers.labels import decoded, numbers_in, unusable
+from mmrl.syntax.coordinates import write_values
 
 
 def temporal_iou(response: str, answer: Any) -> float | None:

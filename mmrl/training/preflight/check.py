@@ -10,7 +10,6 @@ from mmrl.data.loading import Loaded, Splits, with_demonstrations
 from mmrl.data.sides import divide
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
-from mmrl.modalities.coordinates import find_shapes
 from mmrl.models.renderer import PromptRenderer
 from mmrl.planning.fitting import Fit, foresee
 from mmrl.rewards.probes import probe_rewards
@@ -21,6 +20,7 @@ from mmrl.runs.assessment import constant_baseline
 from mmrl.runs.records import describe_episode
 from mmrl.runs.verdict import describe_baseline
 from mmrl.seeds import sample
+from mmrl.syntax.coordinates import find_shapes
 from mmrl.training.baseline import blind_predictions
 from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.screening import Screening, examine

@@ -7,12 +7,12 @@ from statistics import fmean
 
 from mmrl.errors import InputError, Problem
 from mmrl.log import log
-from mmrl.modalities.coordinates import Frame, write_values
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rollout.player import Player
+from mmrl.syntax.coordinates import Frame, write_values
 from mmrl.types import Command, Episode, Image, Observation, Task
 
 _MOST_OUT_OF_REACH = 0.02  # of the boxes: a few specks among the labels are no reason to leave a model's own frame

@@ -7,13 +7,13 @@ from mmrl.config.stages import plan_stages
 from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
-from mmrl.modalities import thoughts
 from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.functions import Score
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.seeds import sample
+from mmrl.syntax import thoughts
 from mmrl.training.schedule import stage_tasks
 from mmrl.types import Episode, Task
 

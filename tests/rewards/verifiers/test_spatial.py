@@ -4,8 +4,8 @@ from itertools import permutations
 
 import pytest
 
-from mmrl.modalities.coordinates import SYNTAXES, Frame, write_shapes
 from mmrl.rewards.verifiers.spatial import box_iou, detection, iou, point
+from mmrl.syntax.coordinates import SYNTAXES, Frame, write_shapes
 
 BOX = [0, 0, 10, 10]
 

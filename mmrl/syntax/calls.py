@@ -17,7 +17,7 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from mmrl.errors import InvalidAction, suggest
-from mmrl.modalities.thoughts import outside_thought
+from mmrl.syntax.thoughts import outside_thought
 from mmrl.types import Command, Tool
 from mmrl.user_code import finite
 

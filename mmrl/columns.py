@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mmrl.data.values import is_missing, structured
 from mmrl.errors import InputError
+from mmrl.values import is_missing, structured
 
 
 def fold(key: Any) -> str:

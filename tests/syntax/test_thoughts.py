@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmrl.errors import InvalidAction
-from mmrl.modalities.calls import read_call
-from mmrl.modalities.commands import SCREEN_ACTIONS, Screen, read_command
-from mmrl.modalities.thoughts import ends_in_thought, outside_thought, split_thought
+from mmrl.syntax.calls import read_call
+from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, read_command
+from mmrl.syntax.thoughts import ends_in_thought, outside_thought, split_thought
 from mmrl.types import Tool
 
 ZOOM = Tool("zoom", "", {"type": "object", "properties": {"size": {"type": "integer"}}}, (), "", 1.0)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from mmrl.errors import InvalidAction
-from mmrl.modalities.coordinates import Frame, write_number
-from mmrl.modalities.thoughts import outside_thought
+from mmrl.syntax.coordinates import Frame, write_number
+from mmrl.syntax.thoughts import outside_thought
 from mmrl.types import Box, Command
 
 Actions: TypeAlias = Mapping[str, Mapping[str, str]]

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmrl.errors import InvalidAction
-from mmrl.modalities.commands import SCREEN_ACTIONS, Screen, describe_actions, read_command, write_command
-from mmrl.modalities.coordinates import Frame
 from mmrl.modalities.image import load_image, png_bytes
 from mmrl.modalities.screenshot import FORGOTTEN, windowed, with_marks
+from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, describe_actions, read_command, write_command
+from mmrl.syntax.coordinates import Frame
 from mmrl.types import Command, Observation, Screenshot, Text
 from tests.support.rows import picture
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mmrl.config.video_and_tools import ToolsConfig
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InvalidAction
-from mmrl.modalities.calls import read_call, write_plain, write_tagged
+from mmrl.syntax.calls import read_call, write_plain, write_tagged
 from mmrl.types import Command
 
 TOOLS = list(load_tools(ToolsConfig(use=["zoom", "frames", "calculator"])))

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmrl.errors import InputError
-from mmrl.modalities.coordinates import SYNTAXES, Frame, find_shapes, write_shapes
 from mmrl.rewards.parsing import answer_span
+from mmrl.syntax.coordinates import SYNTAXES, Frame, find_shapes, write_shapes
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
