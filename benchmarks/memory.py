@@ -14,7 +14,7 @@ from importlib.util import find_spec
 
 from benchmarks.common import print_header, print_row
 from mmrl.config.robot import Embodiment, Scale
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from tests.support.tracked_memory import Setup, compare, compare_run
 
 TOLERANCE = 0.15
@@ -154,7 +154,7 @@ UNFILLED = {
 }
 
 
-def chosen(words):
+def chosen(words, ranks):
     for kind, setups in (("fitted", FITTED), ("held-out", HELD_OUT), ("unfilled", UNFILLED)):
         for name, setup in setups.items():
             is_named = not words or kind in words or any(word in name for word in words)
@@ -162,14 +162,14 @@ def chosen(words):
                 yield kind, name, setup
 
 
-def measure(setup):
+def measure(setup, ranks):
     """The planned and the tracked bytes of each column that applies."""
     found = {}
     with tempfile.TemporaryDirectory() as folder:
         built = setup.build(f"{folder}/model")
         model = ranks.first(lambda: built)  # transformers saves it on the first rank alone
         if setup.card_mb is None:
-            plan, peaks = compare(setup, model)
+            plan, peaks = compare(setup, model, ranks)
             found = {phase: (plan.tensors(phase), peak) for phase, peak in peaks.items()}
         if setup.has_rows:
             found["whole run"] = compare_run(setup, model, ranks.first(lambda: folder))
@@ -180,26 +180,25 @@ def cell(planned, tracked):
     return f"{tracked / 2**20:.0f}, {planned / 2**20:.0f} ({planned / tracked - 1:+.0%})"
 
 
-def main(words):
-    with ranks.launched():
-        setups, is_first = list(chosen(words)), ranks.is_first
+def main(words, ranks):
+    ranks.join("cpu")
     gc.freeze()  # so that counting tensors does not walk the libraries' objects
-    if is_first:
+    if ranks.is_first:
         print_header("Set-up", "Kind", "Sampling: tracked, plan (MiB)", "Update", "Whole run")
     errors = []
-    for kind, name, setup in setups:
+    for kind, name, setup in chosen(words, ranks):
         if setup.needs_bitsandbytes and not find_spec("bitsandbytes"):
             print_row(name, kind, "skipped, as bitsandbytes is not installed", "", "")
             continue
-        with ranks.launched():  # anew for each, since a whole run leaves its ranks as it ends
-            ranks.join("cpu")
-            found = measure(setup)
+        found = measure(setup, ranks)
         signed = (planned / tracked - 1 for planned, tracked in found.values())
         errors += [-error if kind == "unfilled" else abs(error) for error in signed]
-        if is_first:
+        if ranks.is_first:
             print_row(name, kind, *(cell(*found[column]) if column in found else "" for column in COLUMNS))
     return 0 if errors and max(errors) <= TOLERANCE else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with Ranks.from_launcher() as launched:
+        status = main(sys.argv[1:], launched)
+    sys.exit(status)

@@ -13,7 +13,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.python_call import Rewards, Tools, read_call
+from mmrl.config.python_call import Given, Rewards, Tools, read_call
 from mmrl.config.recipes import load_config
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
@@ -24,7 +24,7 @@ from mmrl.errors import InputError, summarise
 from mmrl.log import log
 from mmrl.modalities.video import closing_decoder
 from mmrl.models.requirements import require_device
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.redaction import redacting_errors
 from mmrl.rewards.probes import label_problems, probe_rewards
 from mmrl.rewards.scoring import Scorer
@@ -50,8 +50,6 @@ class Run:
 
 
 @redacting_errors()
-@ranks.launched()
-@closing_decoder()
 def train(
     recipe: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
@@ -65,12 +63,17 @@ def train(
     a list of dicts or a `datasets.Dataset`. `rewards` replace the recipe's: each is a function, or is written as
     in a recipe. The first is the score that evaluation reports. `tools` are given in the same way.
     """
-    _refuse_later_format(recipe)
-    config, given = read_call(recipe, overrides, rewards, tools)
+    with Ranks.from_launcher() as ranks:
+        _refuse_later_format(recipe)
+        return _train(*read_call(recipe, overrides, rewards, tools), ranks)
+
+
+@closing_decoder()
+def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     folder = _folder(config)
     ranks.join(config.model.device, config.run.link_timeout)  # first, so that all hear of what one host lacks
     require_device(config.model.device)
-    require_shared(folder.path, config.run.link_timeout)
+    require_shared(folder.path, config.run.link_timeout, ranks)
     parts = {name: import_function(name, "algorithm")[1] for name in own_parts(config)}
     scorer = Scorer(config, given.functions)
     offered = load_tools(config.tools, given.tools)
@@ -90,8 +93,8 @@ def train(
 
         from mmrl.training import trainer
 
-        with resuming.noting_stop(folder, config):
-            return Run(folder.path, trainer.train(folder, config, splits, scorer, inputs))
+        with resuming.noting_stop(folder, config) if ranks.is_first else nullcontext():
+            return Run(folder.path, trainer.train(folder, config, splits, scorer, inputs, ranks))
 
 
 @redacting_errors()
@@ -164,8 +167,7 @@ def plan(
 
     require_folder(config.model.name)
     # The question is about a GPU, even for a recipe that was written for a CPU.
-    config = config.model_copy(update={"model": config.model.model_copy(update={"device": "cuda"})})
-    return for_card(Planner(config, int(gpus)), float(gpu_memory))
+    return for_card(Planner(config.on_device("cuda"), int(gpus)), float(gpu_memory))
 
 
 def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None = None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""The processes that a launcher started for one run.
+"""Distribution: the processes (ranks) that a launcher started for one run, and how they divide work.
 
-All run the same loop on the same state. They part only to divide some work, and meet again with all of its results.
-One process alone is a single rank, for which all of this does nothing.
+All ranks run the same loop on the same state. They diverge only to do their share of some work, and then all-gather
+its results. `api.train` makes the run's one `Ranks` and passes it to whatever needs it.
 """
 
 import atexit
@@ -10,10 +10,9 @@ import logging
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from mmrl.errors import InputError, Interrupted, RunError
 from mmrl.hosts import LINK_TIMEOUT, Links, address_towards, interfaces
@@ -27,51 +26,54 @@ _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class Ranks:
-    """This process's place among those of a run, and the ways to divide work with them."""
+    """This process's rank among those of a run, and the collective operations that divide work between them.
 
-    def __init__(self) -> None:
-        self.number, self.count = 0, 1
+    `Ranks()` is a single process, whose collectives just do the work. Several ranks enter it as a context manager and
+    call `join`. Leaving it waits for the others, or tells them of the error that stopped this one.
+    """
+
+    def __init__(self, number: int = 0, count: int = 1) -> None:
+        self.number, self.count = number, count  # torch's rank and world size
         self.gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it, where several ranks have one each
-        self.are_apart = True  # this one may stop now without leaving the others waiting
+        self.are_apart = count == 1  # this one may stop now without leaving the others waiting
         self.on_parting: Callable[[], None] = lambda: None
         self._shared_error: BaseException | None = None
-        self._meetings: Any = None
+        self._group: Any = None  # Gloo's, for Python objects
         self._links: Links | None = None
+
+    @classmethod
+    def from_launcher(cls) -> Self:
+        """The rank that torchrun or accelerate assigned to this process. Nothing is connected until `join`."""
+        return cls(_from_launcher("RANK", 0), _from_launcher("WORLD_SIZE", 1))
 
     @property
     def is_first(self) -> bool:
-        """The first alone writes files and reports progress."""
+        """Whether this is rank 0, which alone writes files and reports progress."""
         return self.number == 0
 
-    @contextmanager
-    def launched(self) -> Iterator[None]:
-        """Be the rank that torchrun or accelerate says. Nothing is connected until `join`."""
-        self.number, self.count = _from_launcher("RANK", 0), _from_launcher("WORLD_SIZE", 1)
-        self.are_apart = self.count == 1
-        log.addFilter(self._speaks)
+    def __enter__(self) -> Self:
+        log.addFilter(self._may_log)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         cause = None
         try:
-            yield
-            if self._meetings is not None:
+            if error is None and self._group is not None:
                 import torch.distributed as distributed
 
                 self.gather(None)
                 atexit.register(distributed.destroy_process_group)  # not now, as a script may train again
-        except BaseException as error:
-            if not self.all_raised(error):
+            elif error is not None and not self.all_raised(error):
                 cause = str(error) if isinstance(error, InputError | RunError) else redact(repr(error))
             if type(error) is RuntimeError and self._links and self._links.news:  # as Gloo reports a rank that has gone
                 raise RunError(self._links.news) from error
-            raise
         finally:
             if self._links:
                 self._links.close(cause)
-                self._links = None
-            log.removeFilter(self._speaks)
-            self.number, self.count, self.gpu, self.are_apart, self._meetings = 0, 1, None, True, None
+            log.removeFilter(self._may_log)
 
     def join(self, device: str, link_timeout: int = LINK_TIMEOUT) -> None:
-        """On GPUs, each rank takes that of its number on its node."""
+        """Joins the process group. On GPUs, each rank takes the one of its local rank."""
         if self.count == 1:
             return
         import torch
@@ -87,7 +89,7 @@ class Ranks:
         atexit.unregister(distributed.destroy_process_group)  # after an error it could wait for the others
         if not distributed.is_initialized():
             self._start_group("nccl" if on_gpus else "gloo")
-        self._meetings = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        self._group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         self._links = Links(self.number, _own_address(), link_timeout, self.gather)
 
     def _start_group(self, backend: str) -> None:
@@ -111,7 +113,7 @@ class Ranks:
             ) from None
 
     def _choose_interface(self, store: Any) -> str | None:
-        """The one that leads to the other hosts, unless there are none or the user has chosen.
+        """The network interface that leads to the other hosts, unless there are none or the user has chosen.
 
         Gloo would take the address of the host's name, which on Debian and Ubuntu is one of loopback. For the same
         reason the first host may not learn its address from the route to itself, and takes the route to another.
@@ -127,10 +129,11 @@ class Ranks:
         return next((name for name, addresses in interfaces().items() if address in addresses), None)
 
     def own(self, items: Sequence[Result]) -> list[Result]:
+        """This rank's share of the items, dealt round-robin."""
         return list(items[self.number :: self.count])
 
     def each(self, work: Callable[[], Result], known: Sequence[object] = ()) -> list[Result]:
-        """What every rank's `work` returns. If one stops, all do, with its error.
+        """Runs `work` on every rank and all-gathers the results. If one rank stops, all raise its error.
 
         `known` lists objects that all ranks hold. Where a result refers to one, each rank finds its own there.
         """
@@ -154,7 +157,7 @@ class Ranks:
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], Result], known: Sequence[object] = ()) -> Result:
-        """The first rank does it for all."""
+        """Runs `work` on rank 0 and broadcasts its result or error."""
         result: Any = self.each(work if self.is_first else lambda: None, known)[0]
         return result  # type: ignore[no-any-return]
 
@@ -165,30 +168,27 @@ class Ranks:
 
         values: list[Any] = [None] * self.count
         try:
-            distributed.all_gather_object(values, value, group=self._meetings)
+            distributed.all_gather_object(values, value, group=self._group)
         except RuntimeError as error:
             unknown = f"Another rank has stopped, and its own message says why. ({error!s:.200})"
             raise RunError((self._links and self._links.news) or unknown) from None
         return values
 
     def agree(self, value: object, complaint: str) -> None:
+        """Raises `complaint` on every rank unless all hold an equal `value`."""
         if any(other != value for other in self.gather(value)):
             raise RunError(complaint)
 
     def all_raised(self, error: BaseException) -> bool:
-        """If so, they can still work together."""
+        """Whether every rank raised this error, so that they can still make collective calls."""
         return self.count == 1 or error is self._shared_error
 
-    def _speaks(self, record: logging.LogRecord) -> bool:
-        """The others' warnings are news only when they come from their own share of the work."""
+    def _may_log(self, record: logging.LogRecord) -> bool:
+        """Logging filter: ranks after the first show only the warnings of their own share of the work."""
         if not self.is_first:
             record.msg = f"(rank {self.number}) {record.msg}"
         on_own_thread = record.threadName != "MainThread"
         return self.is_first or ((self.are_apart or on_own_thread) and record.levelno >= logging.WARNING)
-
-
-def is_first_process() -> bool:
-    return _from_launcher("RANK", 0) == 0
 
 
 def _from_launcher(variable: str, default: int) -> int:
@@ -198,7 +198,7 @@ def _from_launcher(variable: str, default: int) -> int:
 
 
 def _own_address() -> str:
-    """That of Gloo's interface if one is named, or else that on the route to the first host."""
+    """This host's address on Gloo's interface if one is named, or else on the route to the first host."""
     if not (name := os.environ.get(_INTERFACE, "").partition(",")[0]):
         return address_towards(os.environ.get("MASTER_ADDR", "localhost"))
     if not (addresses := interfaces().get(name)):
@@ -224,6 +224,3 @@ def _loads(data: bytes, known: Sequence[object]) -> Any:
             return known[place]
 
     return Unpickler(io.BytesIO(data)).load()
-
-
-ranks = Ranks()

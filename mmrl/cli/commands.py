@@ -46,14 +46,14 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
     """Train a recipe. If its run.dir holds a run, resume it."""
     from mmrl import api
     from mmrl.config.recipes import parse_overrides
-    from mmrl.ranks import is_first_process
+    from mmrl.ranks import Ranks
 
     try:
         with _quiet_output():
             run = api.train(recipe, parse_overrides(overrides or []))
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
-    if is_first_process():
+    if Ranks.from_launcher().is_first:
         print(printable(run_report(run.dir, run.summary)))
 
 

@@ -23,9 +23,9 @@ class _Slot:
 
 
 class BatchPool:
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: EnvConfig, gpu: str | None) -> None:
         options = {**config.options, "slots": config.batch}
-        self._workers = WorkerPool(config.model_copy(update={"batch": None, "workers": 1, "options": options}))
+        self._workers = WorkerPool(config.model_copy(update={"batch": None, "workers": 1, "options": options}), gpu)
         self._size = config.processes
         self.reclaim()
 

@@ -10,7 +10,6 @@ import psutil
 
 from mmrl.envs.loading import make_env
 from mmrl.envs.wrapper import EnvWrapper
-from mmrl.ranks import ranks
 from mmrl.workers import Worker, WorkerLost
 
 
@@ -45,12 +44,12 @@ class Site(Protocol):
 
 
 class Machine:
-    def __init__(self, env: str, start_deadline: float) -> None:
-        self._env, self._start_deadline = env, start_deadline
+    def __init__(self, env: str, start_deadline: float, gpu: str | None = None) -> None:
+        self._env, self._start_deadline, self._gpu = env, start_deadline, gpu
         self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
 
     def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker:
-        place = self._scratch.name, ranks.gpu
+        place = self._scratch.name, self._gpu
         return _Process(name, _serve, self._env, options, *place, start_deadline=self._start_deadline)
 
     def close(self) -> None:

@@ -146,8 +146,8 @@ class _Remote:
 
 
 class WorkerPool(Pool):
-    def __init__(self, config: EnvConfig) -> None:
-        self._site = _open_site(config)
+    def __init__(self, config: EnvConfig, gpu: str | None = None) -> None:
+        self._site = _open_site(config, gpu)
         self._all = []
         for number in range(config.processes):
             instance = f" ({_without_secrets(config.instances[number])})" if config.instances else ""
@@ -195,10 +195,10 @@ def _without_secrets(address: str) -> str:
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", address)
 
 
-def _open_site(config: EnvConfig) -> Site:
+def _open_site(config: EnvConfig, gpu: str | None) -> Site:
     assert config.name is not None
     if not config.ray:
-        return Machine(config.name, config.start_timeout)
+        return Machine(config.name, config.start_timeout, gpu)
     from mmrl.envs.cluster import Cluster
 
     return Cluster(config)

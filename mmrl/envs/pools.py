@@ -15,7 +15,8 @@ from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
 
 
 class EnvPools:
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: EnvConfig, gpu: str | None = None) -> None:
+        """Given a `gpu`, as CUDA_VISIBLE_DEVICES names it, local workers see no other."""
         self.config = config
         self.pools: dict[str, Pool] = {  # by `Task.env`. A task's own images stay where they are
             "question": QuestionPool(config.processes),
@@ -31,7 +32,7 @@ class EnvPools:
                 start_timeout=config.start_timeout,
             )
         elif name:
-            self.pools["live"] = (BatchPool if config.batch else WorkerPool)(config)
+            self.pools["live"] = (BatchPool if config.batch else WorkerPool)(config, gpu)
 
     @cached_property
     def spec(self) -> EnvSpec:

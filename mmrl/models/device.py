@@ -9,7 +9,6 @@ from transformers import PreTrainedConfig
 from mmrl.errors import InputError, MendableError
 from mmrl.log import log
 from mmrl.models.requirements import require_device
-from mmrl.ranks import ranks
 from mmrl.robots.policy.checkpoints import policy_kind
 
 _BEYOND_FLOAT16 = ("gemma", "paligemma", "glm4")  # the starts of model types whose activations outgrow it
@@ -19,7 +18,7 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         if torch.cuda.is_available():
             return choose_device("cuda")
-        if torch.backends.mps.is_available() and ranks.count == 1:
+        if torch.backends.mps.is_available():
             if matches_cpu(torch.device("mps")):
                 return torch.device("mps")
             log.warning("The Apple GPU did not reproduce the CPU's results in a short probe. Using the CPU.")

@@ -6,7 +6,7 @@ from functools import partial
 
 from mmrl.models.memory import Phase
 from mmrl.models.renderer import PromptRenderer
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.exchange import Exchange
@@ -24,6 +24,7 @@ class Driver:
     player: Player
     sampler: Sampler
     scorer: Scorer
+    ranks: Ranks
     damaged: DamagedImages = field(default_factory=DamagedImages)
 
     def __post_init__(self) -> None:
@@ -39,9 +40,9 @@ class Driver:
     def among_ranks(self, tasks: Sequence[Task], play: Callable[[list[int]], list[Group]]) -> list[Group]:
         """A group for each task. Each rank is given the places of some to `play`, with the present weights."""
         self.sampler.refresh()
-        places = ranks.own(range(len(tasks)))
-        shares = ranks.each(lambda: play(places) if places else [], held_by(tasks))
-        return [shares[place % ranks.count][place // ranks.count] for place in range(len(tasks))]
+        places = self.ranks.own(range(len(tasks)))
+        shares = self.ranks.each(lambda: play(places) if places else [], held_by(tasks))
+        return [shares[place % self.ranks.count][place // self.ranks.count] for place in range(len(tasks))]
 
     def play(
         self, tasks: Sequence[Task], size: Each, seed: int | None, progress: float | None = None, limit: Each = ()

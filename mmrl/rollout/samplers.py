@@ -7,42 +7,48 @@ from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.loading import load_outline
 from mmrl.models.policy import Policy
+from mmrl.ranks import Ranks
 from mmrl.rollout.sampler import LocalSampler, ReplicaSampler, Sampler
 from mmrl.rollout.vllm.client import Client
 from mmrl.rollout.vllm.launch import check_engine, check_family, start_engine
+from mmrl.rollout.vllm.memory import Placement
 from mmrl.rollout.vllm.messages import Endpoint
 from mmrl.rollout.vllm.sampler import VllmSampler
 
 
-def check_sampler(config: Config) -> None:
+def check_sampler(config: Config, ranks: Ranks) -> None:
     """Refuses, before any weights are read, a model or a GPU that it could not sample with. For all ranks together."""
     if config.rollout.sampler != "vllm":
         return
     check_family(config, family := load_outline(config))
     if config.vllm.url is None:
         device = choose_device(config.model.device)
-        check_engine(config, family, device, choose_dtype(config.model.dtype, device, config.model.name))
+        dtype = choose_dtype(config.model.dtype, device, config.model.name)
+        check_engine(config, family, Placement(device, dtype, ranks))
 
 
-def open_sampler(policy: Policy, config: Config, will_shard: bool = False, trainer_bytes: int = 0) -> Sampler:
+def open_sampler(
+    policy: Policy, config: Config, ranks: Ranks, will_shard: bool = False, trainer_bytes: int = 0
+) -> Sampler:
     """Called before the policy is sharded. `trainer_bytes` are the tensors that training will hold while it samples."""
     if config.rollout.sampler == "vllm":
-        return _open_vllm(policy, config, will_shard, trainer_bytes)
+        return _open_vllm(policy, config, ranks, will_shard, trainer_bytes)
     if will_shard or config.rollout.staleness:
         return ReplicaSampler(policy, will_shard)
     return LocalSampler(policy)
 
 
-def _open_vllm(policy: Policy, config: Config, will_shard: bool, trainer_bytes: int) -> Sampler:
+def _open_vllm(policy: Policy, config: Config, ranks: Ranks, will_shard: bool, trainer_bytes: int) -> Sampler:
     assert isinstance(policy, LanguagePolicy)
     check_family(config, policy.family)  # again, as loading it may have shown more
     engine: Endpoint
     if config.vllm.url:
         engine = Client(config.vllm.url, config.vllm.timeout, config.run.link_timeout)
     else:
-        engine = start_engine(config, policy.family, policy.device, policy.dtype, trainer_bytes=trainer_bytes)
+        placement = Placement(policy.device, policy.dtype, ranks, trainer_bytes=trainer_bytes)
+        engine = start_engine(config, policy.family, placement)
     with ExitStack() as on_failure:
         on_failure.callback(engine.close)
-        sampler = VllmSampler(policy, config, engine, will_shard)
+        sampler = VllmSampler(policy, config, engine, ranks, will_shard)
         on_failure.pop_all()
     return sampler

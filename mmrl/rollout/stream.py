@@ -8,7 +8,6 @@ much as quick ones.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmrl.ranks import ranks
 from mmrl.rollout.driver import Driver, held_by
 from mmrl.rollout.round import Play
 from mmrl.types import Action, Group, Task
@@ -31,6 +30,7 @@ class Stream:
     def __init__(self, driver: Driver, staleness: int) -> None:
         assert driver.player.background is not None
         self._driver, self._background, self._staleness = driver, driver.player.background, staleness
+        self._ranks = driver.ranks
         self.unfinished: dict[int, Task] = {}  # of all ranks, by a number that counts from 1
         self._own: dict[int, _Own] = {}
         self._begun = self._version = 0
@@ -45,19 +45,20 @@ class Stream:
         self._begun += len(tasks)
 
         def begin_own() -> None:
-            own = {n: _Own(*self._driver.begin(self.unfinished[n], size, limit, seed, n)) for n in _this_ranks(numbers)}
+            share = self._this_ranks(numbers)
+            own = {n: _Own(*self._driver.begin(self.unfinished[n], size, limit, seed, n)) for n in share}
             for number, begun in own.items():
                 for play in begun.plays:
                     play.place = number
             self._own |= own
             self._background.add([begun.plays for begun in own.values()], self._act)
 
-        ranks.each(begin_own)
+        self._ranks.each(begin_own)
 
     def take(self, count: int, progress: float) -> list[Group]:
         """So many scored groups, and more only if more are due."""
-        share = len(_this_ranks(list(self.unfinished)[:count]))
-        shares = ranks.each(lambda: self._take_own(share, progress), held_by(list(self.unfinished.values())))
+        share = len(self._this_ranks(list(self.unfinished)[:count]))
+        shares = self._ranks.each(lambda: self._take_own(share, progress), held_by(list(self.unfinished.values())))
         taken = dict(sorted(pair for own in shares for pair in own.items()))
         for number in taken:
             del self.unfinished[number]
@@ -80,6 +81,5 @@ class Stream:
             own.since = self._version if own.since is None else own.since
         return self._driver.act(plays)
 
-
-def _this_ranks(numbers: Sequence[int]) -> list[int]:
-    return [number for number in numbers if (number - 1) % ranks.count == ranks.number]
+    def _this_ranks(self, numbers: Sequence[int]) -> list[int]:
+        return [number for number in numbers if (number - 1) % self._ranks.count == self._ranks.number]

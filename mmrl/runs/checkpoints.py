@@ -15,7 +15,7 @@ from mmrl.errors import RunError
 from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.tensor_files import LazyTensors, write_tensors
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.runs import files, identity
 from mmrl.runs.base_model import changed_parts, refuse_other_base, require_folder
 from mmrl.runs.checksums import write_checksums
@@ -38,7 +38,7 @@ class Checkpoint:
     reference: Mapping[str, Tensor]  # empty unless the stage has one
     state: Mapping[str, Any]  # the task order, and what each source remembers
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, ranks: Ranks) -> None:
         """All ranks call it together. They gather each tensor, and the first writes it."""
         contents = {WEIGHTS: self.weights, OPTIMIZER: self.optimizer, REFERENCE: self.reference}
         gathered = (tensors[name] for tensors in contents.values() for name in tensors)

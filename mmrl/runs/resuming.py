@@ -14,7 +14,6 @@ from mmrl.data.fingerprints import fingerprint, fingerprint_like
 from mmrl.data.loading import Splits
 from mmrl.errors import MendableError
 from mmrl.log import log
-from mmrl.ranks import ranks
 from mmrl.runs import files, identity
 from mmrl.runs.earlier_verifiers import as_verifier_change
 from mmrl.runs.folder import RunFolder
@@ -96,7 +95,7 @@ def noting_stop(folder: RunFolder, config: Config) -> Iterator[None]:
         yield
     except Exception as error:
         keys = list(error.keys) if isinstance(error, MendableError) else _raised_in(error, config)
-        if keys and ranks.is_first and folder.manifest_file.exists():
+        if keys and folder.manifest_file.exists():
             write_manifest(folder.manifest_file, folder.manifest() | {_MENDABLE: keys})
         raise
 

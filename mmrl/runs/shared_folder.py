@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmrl.errors import InputError
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.runs.files import PARTIAL
 
 _POLL = 0.2  # seconds
 
 
-def require_shared(folder: Path, patience: float) -> None:
+def require_shared(folder: Path, patience: float, ranks: Ranks) -> None:
     """The first rank writes a file, which a network file system has `patience` seconds to show to the others."""
     if ranks.count == 1:
         return

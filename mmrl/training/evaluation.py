@@ -20,7 +20,7 @@ from mmrl.log import duration, log
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.robots.embodiment import settle
 from mmrl.rollout.damage import DamagedImages
@@ -59,7 +59,7 @@ class Evaluator:
         episodes = self._answers(tasks)
         predictions = self._predictions(episodes)
         result = self._result(episodes, predictions)
-        ranks.first(lambda: _save(out, result, predictions))
+        self.driver.ranks.first(lambda: _save(out, result, predictions))
         return result
 
     def test(self, tasks: Sequence[Task], out: Path, exchanging: bool) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Evaluator:
             self._add_exchanged(tasks, episodes, predictions)
             result["exchanged"] = exchanged_baseline(predictions)
         result["pass_at_k"] = _pass_rates(sampled, k)
-        ranks.first(lambda: _save(out, result, predictions, episodes, self.config.eval.save_videos))
+        self.driver.ranks.first(lambda: _save(out, result, predictions, episodes, self.config.eval.save_videos))
         return result
 
     def _answers(self, tasks: Sequence[Task], exchange: Exchange | None = None) -> list[Episode]:
@@ -184,20 +184,20 @@ def evaluate_alone(
     load: Callable[[Config], Policy], scorer: Scorer, splits: Splits, config: Config, out: Path
 ) -> dict[str, Any]:
     """An evaluation of `splits.eval` outside training. The training tasks, if known, serve the baseline."""
-    tasks = splits.eval
+    tasks, ranks = splits.eval, Ranks()
     with EnvPools(config.env) as envs:
         config, _ = settle(config, Splits([], list(tasks)), envs)
         for reason in acting_conflicts(config):
             raise InputError(reason)
         check_success(config, envs)
-        check_sampler(config)
+        check_sampler(config, ranks)
         policy = load(config)
         player = Player(policy.renderer, envs, config)
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")
-        with closing(open_sampler(policy, config)) as sampler:
-            driver = Driver(player, sampler, scorer, DamagedImages(config.data.max_damaged * len(tasks)))
+        with closing(open_sampler(policy, config, ranks)) as sampler:
+            driver = Driver(player, sampler, scorer, ranks, DamagedImages(config.data.max_damaged * len(tasks)))
             result = Evaluator(driver, config, splits.train).test(usable.tasks, out, exchanging=True)
         saved = files.read_json_lines(out / PREDICTIONS)
         constants = blind_predictions(player, scorer, usable.tasks, splits.train, saved)

@@ -15,7 +15,7 @@ from mmrl.config.schema import Config
 from mmrl.errors import MendableError
 from mmrl.models.device import float16_overflow
 from mmrl.models.policy import VALUE_HEAD, Policy, TokenScores
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.seeds import derive_seed
 from mmrl.training.backends.base import Backend
 from mmrl.training.batching import inseparable, micro_batches, minibatches, shares
@@ -64,7 +64,7 @@ class Learner:
 
     def __init__(self, policy: Policy, config: Config, steps: int, backend: Backend | None = None) -> None:
         """For one stage of so many steps. The policy as it is now becomes the reference."""
-        self.policy, self.backend = policy, backend or Backend(policy)
+        self.policy, self.backend = policy, backend or Backend(policy, Ranks())
         self.optimizer = Optimizer(self.backend, config.train)
         self.reference = policy.snapshot() if config.algorithm.needs_reference else {}
         self.loss_scale = LossScale() if policy.dtype == torch.float16 else None
@@ -74,7 +74,8 @@ class Learner:
 
     def update(self, batch: Batch, step: int = 1) -> UpdateStats:
         """`step` counts from the start of the stage."""
-        ranks.agree(_outline(batch), "The ranks hold different batches. Draw random numbers from `supplies.rng()`.")
+        complaint = "The ranks hold different batches. Draw random numbers from `supplies.rng()`."
+        self.backend.ranks.agree(_outline(batch), complaint)
         config, factor = self._config, rate_factor(self._config, step, self._steps)
         stats, before = UpdateStats(config.learning_rate * factor), self._look_ahead(batch)
         stats.staleness = [self._age(sample) for sample in batch.samples if sample.kind == "rollout"]
@@ -182,7 +183,7 @@ class Learner:
         self, samples: Sequence[Sample], spare: Sample, entropies: bool
     ) -> Iterator[tuple[list[Sample], TokenScores]]:
         """This rank's. Where all must make equally many, it fills up with passes of `spare`, and lists no sample."""
-        policy, budget = self.policy, self.policy.micro_batch
+        policy, budget, ranks = self.policy, self.policy.micro_batch, self.backend.ranks
         micros = list(micro_batches(shares(samples, policy.cost, ranks.count)[ranks.number], policy.cost, budget.size))
         if len(micros) > 1:
             budget.note_division()

@@ -14,7 +14,7 @@ from mmrl.errors import InputError, Interrupted, RunError
 from mmrl.log import log
 from mmrl.models.device import device_memory
 from mmrl.models.policy import Policy
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.runs import files
 from mmrl.runs.checkpoints import WEIGHTS, read_tensors
 from mmrl.runs.folder import RESULT, RunFolder
@@ -40,13 +40,14 @@ class Progress:
         evaluator: Evaluator,
         splits: Splits,
         tracking: Tracking,
+        ranks: Ranks,
     ) -> None:
-        self._folder, self._config, self._total_steps = folder, config, total_steps
+        self._folder, self._config, self._total_steps, self._ranks = folder, config, total_steps, ranks
         self._policy, self._evaluator, self._splits, self._tracking = policy, evaluator, splits, tracking
         self._unsaved: tuple[Stage, dict[str, Any]] | None = None  # the latest step's, before the next one samples
         self._stage_ends = {plan.first_step - 1 for plan in plan_stages(config)}
         self._recent = ranks.first(lambda: folder.metrics()[-_RECENT:])
-        self._signals = StopSignals()
+        self._signals = StopSignals(ranks)
         self._warned = ranks.first(lambda: {warning["kind"] for warning in folder.warnings()})
         self._between_steps = True  # the weights are those of a finished, recorded step
         self._started = 0.0
@@ -58,7 +59,7 @@ class Progress:
             try:
                 yield
             except (Interrupted, InputError, RunError) as stop:
-                if self._between_steps and ranks.all_raised(stop):
+                if self._between_steps and self._ranks.all_raised(stop):
                     with suppress(Interrupted), self._signals.deferred():
                         self._save()
                     remedy = " The same command resumes the run." if isinstance(stop, Interrupted) else ""
@@ -68,7 +69,7 @@ class Progress:
     def remaining_steps(self) -> Iterator[int]:
         self.save_and_evaluate()  # the untrained model, or an evaluation that a stop cut short
         for step in range(self._policy.version + 1, self._total_steps + 1):
-            ranks.each(lambda: None)  # a chance to stop
+            self._ranks.each(lambda: None)  # a chance to stop
             self._started = time.perf_counter()
             yield step
 
@@ -90,7 +91,7 @@ class Progress:
             "seconds": time.perf_counter() - self._started,
         }
         advantages = {sample.step.action: sample.advantage for sample in batch.samples if sample.kind == "rollout"}
-        ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))
+        self._ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))
         self._tracking.step(metrics, stage.played)
         self._recent = [*self._recent, metrics][-_RECENT:]
         log.info(progress_line(self._recent, self._total_steps))
@@ -99,7 +100,7 @@ class Progress:
                 self._warned.add(kind)
                 log.warning(warning)
                 noted = {"step": step, "kind": kind, "message": warning}
-                ranks.first(partial(files.append_line, self._folder.warnings_file, noted))
+                self._ranks.first(partial(files.append_line, self._folder.warnings_file, noted))
 
     def save_and_evaluate(self) -> None:
         """The checkpoint comes first, so that an evaluation can be interrupted and done again."""
@@ -110,13 +111,13 @@ class Progress:
             return
         with self._signals.deferred():
             self._save()
-        if evaluating and not ranks.first(partial(self._is_evaluated, step)):
+        if evaluating and not self._ranks.first(partial(self._is_evaluated, step)):
             self._evaluate(step)
-        ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
+        self._ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
 
     def repeat_superseded_evaluations(self) -> None:
         """After a change to how tasks are scored, so that every score compares. The policy must still be untrained."""
-        for step in ranks.first(self._folder.superseded_steps) if self._splits.eval else ():
+        for step in self._ranks.first(self._folder.superseded_steps) if self._splits.eval else ():
             if step:
                 self._policy.load_weights(read_tensors(self._folder.checkpoint_dir(step), WEIGHTS))
             self._policy.version = step
@@ -138,14 +139,14 @@ class Progress:
         if validation:
             folder_of_step = folder.validation_dir(step)
             log.info(f"Validation score: {self._evaluator.validate(validation, folder_of_step)['score']:.3f}")
-            may_be_given = ranks.first(folder.best_step) == step
+            may_be_given = self._ranks.first(folder.best_step) == step
         result = self._evaluator.test(self._splits.eval, folder.eval_dir(step), exchanging=step > 0 and may_be_given)
         self._tracking.evaluation(step, result, folder.eval_dir(step))
         log.info(f"Score: {result['score']:.3f}" + (f", with {result['lost']} tasks lost" if result["lost"] else ""))
 
     def _save(self) -> None:
         path = self._folder.checkpoint_dir(self._policy.version)
-        if self._unsaved and not ranks.first(path.exists):
+        if self._unsaved and not self._ranks.first(path.exists):
             stage, state = self._unsaved
-            stage.checkpoint(state).save(path)
+            stage.checkpoint(state).save(path, self._ranks)
         self._unsaved = None

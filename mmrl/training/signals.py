@@ -10,11 +10,14 @@ from contextlib import contextmanager
 from types import FrameType
 
 from mmrl.errors import Interrupted
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 
 
 class StopSignals:
-    def __init__(self) -> None:
+    """Turns SIGINT and SIGTERM into `Interrupted`, at the first moment when it is safe to stop."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._received: int | None = None
         self._deferring = 0
 
@@ -23,11 +26,11 @@ class StopSignals:
         on_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
         numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
         previous = {number: signal.signal(number, self._handle) for number in numbers}
-        ranks.on_parting = self._stop_if_allowed
+        self._ranks.on_parting = self._stop_if_allowed
         try:
             yield
         finally:
-            ranks.on_parting = lambda: None
+            self._ranks.on_parting = lambda: None
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -48,5 +51,5 @@ class StopSignals:
             self._stop_if_allowed()
 
     def _stop_if_allowed(self) -> None:
-        if self._received is not None and not self._deferring and ranks.are_apart:
+        if self._received is not None and not self._deferring and self._ranks.are_apart:
             raise Interrupted(self._received)

@@ -21,7 +21,7 @@ from mmrl.models.policy import Policy
 from mmrl.models.renderer import PromptRenderer
 from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.robots.embodiment import settle
 from mmrl.rollout.damage import DamagedImages
@@ -51,37 +51,40 @@ _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft
 
 
 @explaining_out_of_memory()
-def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inputs: Inputs) -> dict[str, Any]:
+def train(
+    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inputs: Inputs, ranks: Ranks
+) -> dict[str, Any]:
     """Returns the summary. The first rank holds the folder's lock, and all have compared settings and data."""
-    check_backend(config)
+    check_backend(config, ranks)
     check_loggers(config)
     ranks.agree(dict(inputs.fingerprints), "The ranks read different rows or code. Give every node the same files.")
     require_folder(config.model.name)
-    check_sampler(config)
+    check_sampler(_on_own_device(config, ranks), ranks)
     with ExitStack() as held:
-        envs = held.enter_context(EnvPools(_own_instances(config.env)))
-        config, splits, usable, shown = _screen(folder, config, splits, scorer, envs)
+        envs = held.enter_context(EnvPools(_own_instances(config.env, ranks), ranks.gpu))
+        config, splits, usable, shown = _screen(folder, config, splits, scorer, envs, ranks)
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.train, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
-        policy, total_steps = _load(folder, config, usable), config.total_steps(len(splits.train))
+        policy, total_steps = _load(folder, config, usable, ranks), config.total_steps(len(splits.train))
         fit.limit(policy)
         start = ranks.first(folder.last_step)
         if start > total_steps:
             raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
-        _describe(policy, config, splits, total_steps)
+        _describe(policy, config, splits, total_steps, ranks)
         if not start or ranks.first(lambda: inputs.evaluates_again(folder)):
             policy.calibrate(ranks.first(lambda: shown.seen or usable.seen))  # a simulator need not repeat itself
 
         dry_run = DryRun(policy, usable.longest, config) if start < total_steps else None
-        sampler = held.enter_context(closing(open_sampler(policy, config, will_shard(config), fit.trainer_bytes)))
-        backend = open_backend(policy, config)
+        sampler = open_sampler(policy, config, ranks, will_shard(config, ranks), fit.trainer_bytes)
+        held.callback(sampler.close)
+        backend = open_backend(policy, config, ranks)
         if dry_run:
             dry_run.run(backend)
         policy.vision.forget()  # so that the first step does the work of any other
 
         damaged = DamagedImages(config.data.max_damaged * (len(splits.tasks) - len(splits.imitated)))
-        driver = Driver(Player(policy.renderer, envs, config), sampler, scorer, damaged)
+        driver = Driver(Player(policy.renderer, envs, config), sampler, scorer, ranks, damaged)
         if config.rollout.staleness:
             a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
             held.enter_context(driver.player.in_background(a_step))
@@ -89,7 +92,7 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
 
         def begin() -> None:
             inputs.record_changes(folder, start)
-            _claim(folder, config, policy, _prompting(config, splits, usable, envs), inputs.fingerprints)
+            _claim(folder, config, policy, _prompting(config, splits, usable, envs), inputs.fingerprints, ranks)
             inputs.record_rows(folder)
             folder.write_split(splits.record)
             folder.rewind(start)
@@ -98,7 +101,7 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
         ranks.first(begin)
         evaluator = Evaluator(driver, config, splits.train)
         tracking = held.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
-        run = Progress(folder, config, policy, total_steps, evaluator, splits, tracking)
+        run = Progress(folder, config, policy, total_steps, evaluator, splits, tracking, ranks)
         if start:
             log.info(f"Resuming {folder.path} after step {start}.")
             run.repeat_superseded_evaluations()
@@ -109,7 +112,12 @@ def train(folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inp
         return ranks.first(lambda: _summarise(folder, driver, splits, policy))
 
 
-def _own_instances(env: EnvConfig) -> EnvConfig:
+def _on_own_device(config: Config, ranks: Ranks) -> Config:
+    """Several ranks use CUDA or the CPU: there is only one Apple GPU, and it has no collectives."""
+    return config.on_device("cpu") if ranks.count > 1 and ranks.gpu is None else config
+
+
+def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
     if 0 < len(env.instances) < ranks.count:
         raise InputError(f"Each of the {ranks.count} ranks needs one of env.instances, which has {len(env.instances)}.")
     own = ranks.own(env.instances)
@@ -119,7 +127,7 @@ def _own_instances(env: EnvConfig) -> EnvConfig:
 
 
 def _screen(
-    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, envs: EnvPools
+    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, envs: EnvPools, ranks: Ranks
 ) -> tuple[Config, Splits, Screening, Screening]:
     """With no weights, so that a wrong row is reported before any download."""
 
@@ -142,9 +150,9 @@ def _screen(
     return config, splits, usable, shown
 
 
-def _load(folder: RunFolder, config: Config, usable: Screening) -> Policy:
+def _load(folder: RunFolder, config: Config, usable: Screening, ranks: Ranks) -> Policy:
     log.info(f"Loading {config.model.name}.")
-    policy = starting_policy(config, will_shard(config))
+    policy = starting_policy(_on_own_device(config, ranks), will_shard(config, ranks))
     ranks.agree(policy.fingerprint, "The ranks loaded different weights. Give every node the same model.")
     if folder.has_trained():
         refuse_other_model(folder, config, policy)
@@ -159,7 +167,7 @@ def _prompting(config: Config, splits: Splits, usable: Screening, envs: EnvPools
     return Prompting.of(config, splits.train, envs.actions if latest_screenshot(seen) else None)
 
 
-def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int) -> None:
+def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int, ranks: Ranks) -> None:
     path = "shared-context" if policy.shares_context else "plain"
     where = policy.device.type + (f", as {ranks.count} ranks under {config.train.backend}," if ranks.count > 1 else "")
     log.info(
@@ -171,7 +179,12 @@ def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int) 
 
 
 def _claim(
-    folder: RunFolder, config: Config, policy: Policy, prompting: Prompting, fingerprints: Mapping[str, str]
+    folder: RunFolder,
+    config: Config,
+    policy: Policy,
+    prompting: Prompting,
+    fingerprints: Mapping[str, str],
+    ranks: Ranks,
 ) -> None:
     """Write the run's settings. Until it has trained a step, they may still change."""
     manifest = {

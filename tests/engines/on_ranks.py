@@ -18,7 +18,6 @@ from safetensors.torch import save_file
 
 import mmrl
 from mmrl.errors import Interrupted
-from mmrl.ranks import ranks
 from mmrl.rollout.driver import Driver
 from mmrl.runs import checkpoints
 from mmrl.runs.checkpoints import Checkpoint
@@ -78,8 +77,8 @@ def hold_everything(_):
     """Patches that load the model whole, and hold all of a checkpoint's tensors at once."""
     start, save, read = trainer.starting_policy, Checkpoint.save, checkpoints.read_tensors
 
-    def save_at_once(own, path):
-        save(Checkpoint(dict(own.weights), dict(own.optimizer), dict(own.reference), own.state), path)
+    def save_at_once(own, *where):
+        save(Checkpoint(dict(own.weights), dict(own.optimizer), dict(own.reference), own.state), *where)
 
     yield patch.object(trainer, "starting_policy", lambda config, _: start(config))
     yield patch.object(Checkpoint, "save", save_at_once)
@@ -113,7 +112,7 @@ def train(recipe, overrides):
         return norm
 
     def faulty_begin(driver, *arguments):
-        if len(seen) // 2 == extra.get("fault_after") and ranks.number == ranks.count - 1:
+        if len(seen) // 2 == extra.get("fault_after") and driver.ranks.number == driver.ranks.count - 1:
             if extra["fault"] == "signal":
                 os.kill(os.getpid(), signal.SIGTERM)
             else:

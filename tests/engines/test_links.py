@@ -55,9 +55,9 @@ def test_all_hosts_are_told_what_one_lacks(hosts, tmp_path):
 WAIT = """
 import time
 import torch
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 
-with ranks.launched():
+with Ranks.from_launcher() as ranks:
     ranks.join("cpu", 2)
     print("joined", flush=True)
     time.sleep(3600)

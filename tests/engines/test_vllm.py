@@ -18,9 +18,10 @@ from mmrl.models import policy as policy_module
 from mmrl.models.device import choose_dtype
 from mmrl.models.loading import load_outline
 from mmrl.models.sizes import GIB
+from mmrl.ranks import Ranks
 from mmrl.rollout.vllm import client, launch, server
 from mmrl.rollout.vllm.client import Client
-from mmrl.rollout.vllm.memory import memory_arguments
+from mmrl.rollout.vllm.memory import Placement, memory_arguments
 from mmrl.rollout.vllm.messages import CONTENT_TYPE, PATH, Load
 from mmrl.rollout.vllm.prompts import Prompter
 from mmrl.rollout.vllm.weights import LanguageWeights
@@ -102,7 +103,7 @@ def test_a_missing_vllm_is_named_with_its_remedy(settings, cli, monkeypatch, wor
 def test_settings_that_an_engine_could_not_follow_are_refused(tiny, overrides, complaint):
     def arguments():
         config = configure(tiny(), {"rollout.sampler": "vllm"} | overrides)
-        return launch.engine_arguments(config, load_outline(config), torch.device("cpu"), torch.float32)
+        return engine_arguments(config, torch.device("cpu"), torch.float32)
 
     with pytest.raises(InputError, match=complaint):
         arguments()
@@ -136,11 +137,16 @@ def put_card(monkeypatch, size, in_use, reserved=0, capability=(8, 9)):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
 
 
+def engine_arguments(config, device, dtype):
+    return launch.engine_arguments(config, load_outline(config), Placement(device, dtype, Ranks()))
+
+
 def sized(overrides=None, device="cuda:0", alone=False, trainer=0):
     """For Qwen3-VL-4B: 8.3 GiB of weights, and 144 KiB of cache a token."""
     config = load_config("image_qa_gpu", {"rollout.sampler": "vllm"} | (overrides or {}))
     model_config = CONFIGS[config.model.name]()
-    return memory_arguments(config, model_config, torch.device(device), torch.bfloat16, alone, int(trainer * GIB))
+    placement = Placement(torch.device(device), torch.bfloat16, Ranks(), alone, int(trainer * GIB))
+    return memory_arguments(config, model_config, placement)
 
 
 def test_the_cache_holds_a_steps_requests_or_what_the_trainer_will_leave(monkeypatch):
@@ -181,14 +187,14 @@ def test_an_engine_that_cannot_fit_is_refused_with_the_figures(monkeypatch, card
 def test_a_card_without_bfloat16_takes_float16(tiny, monkeypatch):
     put_card(monkeypatch, 16, in_use=1, capability=(7, 5))
     config, device = configure(tiny(), {"rollout.sampler": "vllm"}), torch.device("cuda:0")
-    arguments = partial(launch.engine_arguments, config, load_outline(config), device)
+    arguments = partial(engine_arguments, config, device)
     assert arguments(choose_dtype("auto", device, config.model.name))["dtype"] == "float16"
     for dtype, complaint in [(torch.bfloat16, "no bfloat16.*model.dtype=auto"), (torch.float32, "no LoRA in float32")]:
         with pytest.raises(InputError, match=complaint):
             arguments(dtype)
     config = configure(tiny("qwen3_5"), {"rollout.sampler": "vllm", "model.language": "full"})
     with pytest.raises(InputError, match="no linear attention in float32"):
-        launch.engine_arguments(config, load_outline(config), device, torch.float32)
+        engine_arguments(config, device, torch.float32)
 
 
 # What the sampler holds

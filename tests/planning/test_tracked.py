@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from benchmarks.memory import CHECKPOINTED, DELTA, EXPERTS, FITTED, FULL, HELD_OUT, ROBOT, TOLERANCE, measure, rollouts
+from mmrl.ranks import Ranks
 from tests.support.tracked_memory import Setup, compare
 
 SMALL = {"width": 192, "layers": 3, "vocabulary": 2048, "side": 256}
@@ -31,7 +32,7 @@ ALONE = {name: setup for name, setup in (FITTED | HELD_OUT).items() if "train.ba
 @pytest.mark.parametrize("name", CHEAP)
 def test_the_plan_is_near_the_tracked_peak_of_each_phase(name, tmp_path):
     setup, part = CHEAP[name]
-    plan, peaks = compare(setup, setup.build(tmp_path))
+    plan, peaks = compare(setup, setup.build(tmp_path), Ranks())
     for phase, peak in peaks.items():
         assert plan.tensors(phase) == pytest.approx(peak, rel=TOLERANCE)
     assert plan.tensors("update") - plan.phases["update"][part] != pytest.approx(peaks["update"], rel=TOLERANCE)

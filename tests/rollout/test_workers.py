@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from mmrl.errors import InputError, RunError
-from mmrl.ranks import ranks
 from mmrl.types import Ending
 from tests.support.playing import env_named, live, play, playing
 from tests.support.rows import write_rows
@@ -129,9 +128,8 @@ def test_an_episode_is_cut_off_when_its_context_is_full(tiny, capsys):
     assert "data.max_prompt_tokens" in capsys.readouterr().err
 
 
-def test_a_ranks_workers_see_only_its_gpu_and_are_named_without_a_login(tiny, monkeypatch):
-    monkeypatch.setattr(ranks, "gpu", "5")
-    with playing(tiny(), SCRIPTED, instances=["http://me:secret@localhost:1/app?key=secret"]) as player:
+def test_a_ranks_workers_see_only_its_gpu_and_are_named_without_a_login(tiny):
+    with playing(tiny(), SCRIPTED, gpu="5", instances=["http://me:secret@localhost:1/app?key=secret"]) as player:
         tasks = [live("lost", do="raise in step"), live(do="gpu", ending="success")]
         (lost,), (sound,) = play(player, tasks, say=lambda one: one.seen.observation.text)
     assert sound.steps[0].action.text == "On GPU 5."

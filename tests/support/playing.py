@@ -25,9 +25,9 @@ def renderer_of(model):
 
 
 @contextmanager
-def playing(model, env, **settings):
+def playing(model, env, gpu=None, **settings):
     config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}})
-    with EnvPools(config.env) as envs:
+    with EnvPools(config.env, gpu) as envs:
         yield Player(renderer_of(model), envs, config)
 
 

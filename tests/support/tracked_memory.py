@@ -18,7 +18,6 @@ from mmrl.models.sharing import choose_path
 from mmrl.models.sizes import GIB
 from mmrl.planning import Lengths, plan_memory
 from mmrl.planning.fitting import Card, Fit
-from mmrl.ranks import ranks
 from mmrl.rollout.sampler import Request
 from mmrl.rollout.samplers import open_sampler
 from mmrl.training import trainer
@@ -160,18 +159,18 @@ def noise(response):
     return random.random()
 
 
-def compare(setup, model):
+def compare(setup, model, ranks):
     """The plan, and the tracked peaks of one step's sampling and update, on this rank."""
     config = config_from(setup.overrides(model))
     before, peaks = live_bytes(), {}
-    policy = build_policy(config, will_shard(config))
+    policy = build_policy(config, will_shard(config, ranks))
     prompts = [_first_context(policy, setup, number) for number in range(config.rollout.prompts_per_step)]
     choose_path(policy, config.train.shared_context, prompts[0] if config.train.shared_context is False else None)
-    with closing(open_sampler(policy, config, will_shard(config))) as sampler:
-        learner = Learner(policy, config, steps=1, backend=open_backend(policy, config))
+    with closing(open_sampler(policy, config, ranks, will_shard(config, ranks))) as sampler:
+        learner = Learner(policy, config, steps=1, backend=open_backend(policy, config, ranks))
         with tracking(peaks, "sampling", before):
             sampler.refresh()
-            groups = _play(setup, policy, sampler, prompts, config.rollout.group_size)
+            groups = _play(setup, policy, sampler, ranks, prompts, config.rollout.group_size)
             sampler.sleep()
         with tracking(peaks, "update", before):
             objective = Objective(config, lambda samples: [0.0] * len(samples))
@@ -189,7 +188,7 @@ def _first_context(policy, setup, number):
     )
 
 
-def _play(setup, policy, sampler, prompts, members):
+def _play(setup, policy, sampler, ranks, prompts, members):
     """Each rank samples its share of the groups, and all are given every group."""
     contexts = [context for context in ranks.own(prompts) for _ in range(members)]
     played = [[] for _ in contexts]

@@ -5,6 +5,7 @@ import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.errors import InputError, RunError
 from mmrl.models.lora import modules_by_part
+from mmrl.ranks import Ranks
 from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
 from mmrl.training.optimizer import Optimizer, rate_factor
@@ -84,7 +85,7 @@ def test_small_updates_to_a_bfloat16_model_add_up(tiny):
     policy = make_policy(tiny(), overrides)
     weight = policy.family.language.norm.weight
     weight.data.fill_(1.0)
-    optimizer = Optimizer(backend := Backend(policy), configure(tiny(), overrides).train)
+    optimizer = Optimizer(backend := Backend(policy, Ranks()), configure(tiny(), overrides).train)
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
         optimizer.step(1.0)
@@ -157,7 +158,7 @@ def test_a_missing_weight_is_an_error(tiny):
 def test_gradient_clipping_and_weight_decay(tiny):
     policy = make_policy(tiny())
     config = configure(tiny(), {"train.max_grad_norm": 0.5, "train.weight_decay": 0.5, "train.learning_rate": 0.1})
-    optimizer, before = Optimizer(backend := Backend(policy), config.train), policy.snapshot()
+    optimizer, before = Optimizer(backend := Backend(policy, Ranks()), config.train), policy.snapshot()
     (name, weight), (other_name, other) = list(policy.trained.items())[:2]
     weight.grad = torch.zeros_like(weight)
     weight.grad[0, 0] = 4.0

@@ -9,6 +9,7 @@ import mmrl
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.models.renderer import PromptRenderer
+from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
@@ -69,7 +70,7 @@ def test_evaluation_adds_frames_until_the_answers_agree(tiny, tmp_path):
     video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     tasks = [Task(needs, Observation((video, Text(needs))), "7", "number") for needs in ("1", "8", "99")]
     with EnvPools(config.env) as envs:
-        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config))
+        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config), Ranks())
         result = Evaluator(driver, config).test(tasks, tmp_path / "evals/eval", exchanging=False)
     assert driver.sampler.seen == [[2, 2, 2], [4, 4], [8, 8], [12]]
     assert (result["score"], result["frames"]) == (1, pytest.approx((2 + 8 + 12) / 3))
@@ -83,7 +84,7 @@ def test_voting_never_reads_the_label(tiny, tmp_path):
     video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     task = Task("a", Observation((video, Text("99"))), "8", columns={"solution": "8"})
     with EnvPools(config.env) as envs:
-        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config, [is_right]))
+        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config, [is_right]), Ranks())
         assert Evaluator(driver, config).test([task], tmp_path / "evals/eval", exchanging=False)["score"] == 0
 
 

@@ -13,8 +13,7 @@ from mmrl.log import log
 from mmrl.models.families import FAMILIES, Family
 from mmrl.models.linear_attention import delta_nets
 from mmrl.models.sizes import LORA_RANKS, builds_tower, max_tokens
-from mmrl.ranks import ranks
-from mmrl.rollout.vllm.memory import SPREADING, memory_arguments
+from mmrl.rollout.vllm.memory import SPREADING, Placement, memory_arguments
 from mmrl.rollout.vllm.messages import Shape
 
 if TYPE_CHECKING:
@@ -57,10 +56,10 @@ def check_family(config: Config, family: Family) -> None:
         )
 
 
-def check_engine(config: Config, family: Family, device: torch.device, dtype: torch.dtype, alone: bool = False) -> None:
+def check_engine(config: Config, family: Family, placement: Placement) -> None:
     """Reads no weights, so an outline's family will do. Under a launcher, all ranks must call it together."""
     check_installed()
-    arguments = engine_arguments(config, family, device, dtype, alone)
+    arguments = engine_arguments(config, family, placement)
     _set_variables()
     with explaining("vLLM could not start", Exception, remedy="Check vllm.options, or set rollout.sampler=local."):
         from mmrl.rollout.vllm.engine import inspect_model
@@ -72,39 +71,22 @@ def check_engine(config: Config, family: Family, device: torch.device, dtype: to
         )
 
 
-def start_engine(
-    config: Config,
-    family: Family,
-    device: torch.device,
-    dtype: torch.dtype,
-    alone: bool = False,
-    trainer_bytes: int = 0,
-) -> "Engine":
-    """Under a launcher, all ranks must start theirs together.
-
-    Unless it is `alone` on its device, it leaves room for the `trainer_bytes` of tensors that stay while it samples.
-    """
+def start_engine(config: Config, family: Family, placement: Placement) -> "Engine":
+    """Under a launcher, all ranks must start theirs together."""
     check_installed()
-    arguments = engine_arguments(config, family, device, dtype, alone, trainer_bytes)
+    arguments = engine_arguments(config, family, placement)
     _set_variables()
     log.info("Starting vLLM.")
     with explaining("vLLM could not start", Exception, remedy="Set VLLM_LOGGING_LEVEL=INFO for its own account."):
         from mmrl.rollout.vllm.engine import Engine
 
-        return Engine(arguments, Shape.of(family, config.model, dtype))
+        return Engine(arguments, Shape.of(family, config.model, placement.dtype))
 
 
-def engine_arguments(
-    config: Config,
-    family: Family,
-    device: torch.device,
-    dtype: torch.dtype,
-    alone: bool = False,
-    trainer_bytes: int = 0,
-) -> dict[str, Any]:
-    shape, options = Shape.of(family, config.model, dtype), config.vllm.options
-    if device.type == "cuda":
-        _check_dtype(shape, family, device)
+def engine_arguments(config: Config, family: Family, placement: Placement) -> dict[str, Any]:
+    shape, options = Shape.of(family, config.model, placement.dtype), config.vllm.options
+    if placement.device.type == "cuda":
+        _check_dtype(shape, family, placement.device)
     fixed = {
         "model": config.model.name,
         "dtype": shape.dtype,
@@ -115,17 +97,17 @@ def engine_arguments(
         **_image_arguments(family),
         **_lora_arguments(family, shape),
     }
-    if ranks.count > 1:  # each then takes the GPU of its local rank, as its trainer does
+    if placement.ranks.count > 1:  # each then takes the GPU of its local rank, as its trainer does
         fixed |= {"distributed_executor_backend": "external_launcher"}
     if taken := [name for name in options if name in fixed or name in _UNSUPPORTED]:
         raise InputError(f"vllm.options: with {taken[0]}, vLLM could not follow the trainer's model. Remove it.")
-    if not alone and (spread := [name for name in SPREADING if options.get(name, 1) != 1]):
+    if not placement.alone and (spread := [name for name in SPREADING if options.get(name, 1) != 1]):
         raise InputError(f"vllm.options: {spread[0]} is for a server. Start `mmrl serve` with it, and set vllm.url.")
     defaults = {
         "max_model_len": max_tokens(config, family.config),
         "enable_prefix_caching": True,
         "disable_log_stats": True,
-        **memory_arguments(config, family.config, device, dtype, alone, trainer_bytes),
+        **memory_arguments(config, family.config, placement),
     }
     return defaults | options | fixed
 

@@ -1,6 +1,7 @@
 """Which GPU an engine takes and how much of it, as vLLM's arguments. An engine that cannot fit is refused."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,20 +9,30 @@ import torch
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.models.sizes import BATCHED_TOKENS, GIB, EngineSize, engine_size
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 
 SPREADING = ("tensor_parallel_size", "pipeline_parallel_size")
 _SERVER_SHARE = 0.9
 
 
-def memory_arguments(
-    config: Config, model_config: Any, device: torch.device, dtype: torch.dtype, alone: bool, trainer_bytes: int
-) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Placement:
+    """Where an engine runs, in what precision, and what shares its device."""
+
+    device: torch.device
+    dtype: torch.dtype
+    ranks: Ranks  # which start their engines together
+    alone: bool = False  # on its device, as a server is
+    trainer_bytes: int = 0  # of the trainer's tensors that stay on the device while the engine samples
+
+
+def memory_arguments(config: Config, model_config: Any, placement: Placement) -> dict[str, Any]:
     """A server, or an engine that the recipe gives a share, sizes its own cache. Any other's is sized in bytes."""
+    device, ranks, alone = placement.device, placement.ranks, placement.alone
     options, gpus = config.vllm.options, math.prod(config.vllm.options.get(name, 1) for name in SPREADING)
     share = options.get("gpu_memory_utilization") or config.vllm.memory or (_SERVER_SHARE if alone else None)
-    card, taken = _card(device, trainer_bytes) if device.type == "cuda" else (None, 0)
-    size = engine_size(config, model_config, dtype, ranks.count, card, taken)
+    card, taken = _card(device, placement.trainer_bytes, ranks) if device.type == "cuda" else (None, 0)
+    size = engine_size(config, model_config, placement.dtype, ranks.count, card, taken)
     if card:
         _check_room(size, card, taken, share, gpus)
 
@@ -40,7 +51,7 @@ def memory_arguments(
     return arguments
 
 
-def _card(device: torch.device, trainer_bytes: int) -> tuple[int, int]:
+def _card(device: torch.device, trainer_bytes: int, ranks: Ranks) -> tuple[int, int]:
     """A GPU's bytes, and those that are not the engine's while it samples. All ranks go by the tightest."""
     torch.cuda.empty_cache()  # or what the trainer has freed would count as taken
     free, total = torch.cuda.mem_get_info(device)

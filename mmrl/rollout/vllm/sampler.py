@@ -14,7 +14,7 @@ from mmrl.config.schema import Config, RolloutConfig
 from mmrl.errors import RunError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.sizes import sleep_level
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.rollout.sampler import Request, Sampler, finite
 from mmrl.rollout.vllm.messages import (
     Claim,
@@ -48,8 +48,11 @@ class _Synced:
 class VllmSampler(Sampler):
     """Samples with a vLLM engine. It starts asleep, and `refresh` gives the engine whichever weights it lacks."""
 
-    def __init__(self, policy: LanguagePolicy, config: Config, engine: Endpoint, will_shard: bool = False) -> None:
+    def __init__(
+        self, policy: LanguagePolicy, config: Config, engine: Endpoint, ranks: Ranks, will_shard: bool = False
+    ) -> None:
         self._policy, self._engine, self._sleep_level = policy, engine, sleep_level(config)
+        self._ranks = ranks
         self._sends = ranks.is_first or config.vllm.url is None  # a server is shared by all ranks
         self._weights = LanguageWeights(policy, on_host=self._sends and config.vllm.url is not None)
         self._prompter = Prompter(policy, needs_copy=will_shard or config.rollout.staleness > 0)
@@ -77,7 +80,7 @@ class VllmSampler(Sampler):
         with self._lock:
             self._synced, self._is_asleep = None, False
             if before is None or (before.revision, before.rollout) != (now.revision, now.rollout):
-                ranks.gather(None)  # until no rank is sampling
+                self._ranks.gather(None)  # until no rank is sampling
                 if before is None or before.revision != now.revision:
                     self._prompter.take_weights()
                     if self._weights.are_trained or not self._has_layers:
@@ -99,7 +102,7 @@ class VllmSampler(Sampler):
 
     def _send(self, message: Message, tensors: Tensors) -> None:
         """If it fails, all ranks stop here, and none is left waiting for the next weights."""
-        ranks.each(lambda: self._engine.call(message, tensors) if self._sends else None)
+        self._ranks.each(lambda: self._engine.call(message, tensors) if self._sends else None)
 
     def _send_layers(self) -> None:
         for bucket in self._weights.buckets():
@@ -121,7 +124,7 @@ class VllmSampler(Sampler):
     def _verify(self, now: _Synced) -> None:
         """The engine answers a question, about an image if it can see, and the trainer scores its answers."""
         requests = [Request(self._probe, seed) for seed in range(_PROBES)]
-        actions = ranks.each(partial(self._generate, requests, _PROBE_TOKENS, now.version))[ranks.number]
+        actions = self._ranks.each(partial(self._generate, requests, _PROBE_TOKENS, now.version))[self._ranks.number]
         with torch.no_grad():
             expected = self._policy.log_probs([Step(self._probe, action) for action in actions]).cpu()
         found = expected.new_tensor([log_prob for action in actions for log_prob in action.log_probs])
@@ -136,7 +139,7 @@ class VllmSampler(Sampler):
                     "arithmetic alone and that a server was started from this recipe, or set rollout.sampler=local."
                 )
 
-        ranks.each(judge)
+        self._ranks.each(judge)
 
     def _generate(self, requests: Sequence[Request], limit: int, version: int) -> list[Action]:
         runs = [(context, [own.seed for own in run]) for context, run in groupby(requests, lambda own: own.context)]

@@ -15,7 +15,9 @@ from mmrl.log import log
 from mmrl.loopback import is_loopback
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.loading import load_outline
+from mmrl.ranks import Ranks
 from mmrl.rollout.vllm.launch import check_engine, check_family, check_installed, start_engine
+from mmrl.rollout.vllm.memory import Placement
 from mmrl.rollout.vllm.messages import ANSWERS, CONTENT_TYPE, KEY_VARIABLE, PATH, authorization, unpack
 
 if TYPE_CHECKING:
@@ -36,9 +38,10 @@ def serve(config: Config, host: str, port: int) -> None:
         server.link_timeout = config.run.link_timeout
         family, device = load_outline(config), choose_device(config.model.device)
         dtype = choose_dtype(config.model.dtype, device, config.model.name)
+        placement = Placement(device, dtype, Ranks(), alone=True)
         check_family(config, family)
-        check_engine(config, family, device, dtype, alone=True)
-        with closing(start_engine(config, family, device, dtype, alone=True)) as server.engine:
+        check_engine(config, family, placement)
+        with closing(start_engine(config, family, placement)) as server.engine:
             log.info(f"Ready. Train with rollout.sampler=vllm vllm.url=http://{host}:{server.server_port}")
             server.serve_forever()
             if server.engine.failure:

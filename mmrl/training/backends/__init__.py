@@ -5,33 +5,33 @@ from importlib.util import find_spec
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.models.policy import Policy
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.training.backends.base import Backend
 
 
-def check_backend(config: Config) -> None:
+def check_backend(config: Config, ranks: Ranks) -> None:
     if ranks.count > 1 and config.train.backend.startswith("zero") and find_spec("deepspeed") is None:
         raise InputError(f"train.backend={config.train.backend} needs DeepSpeed. Run: pip install deepspeed")
     if config.train.optimizer == "adamw_8bit" and find_spec("bitsandbytes") is None:
         raise InputError("train.optimizer=adamw_8bit needs bitsandbytes. Run: pip install bitsandbytes")
 
 
-def will_shard(config: Config) -> bool:
+def will_shard(config: Config, ranks: Ranks) -> bool:
     return ranks.count > 1 and config.train.backend in ("fsdp2", "zero3")
 
 
-def open_backend(policy: Policy, config: Config) -> Backend:
+def open_backend(policy: Policy, config: Config, ranks: Ranks) -> Backend:
     """One for a whole run."""
     if config.train.optimizer == "adamw_8bit":
         from mmrl.training.backends.eight_bit import EightBit
 
-        return EightBit(policy)
+        return EightBit(policy, ranks)
     if ranks.count == 1 or config.train.backend == "ddp":
-        return Backend(policy)
+        return Backend(policy, ranks)
     if config.train.backend == "fsdp2":
         from mmrl.training.backends.fsdp import Fsdp
 
-        return Fsdp(policy)
+        return Fsdp(policy, ranks)
     from mmrl.training.backends.zero import Zero2, Zero3
 
-    return (Zero2 if config.train.backend == "zero2" else Zero3)(policy)
+    return (Zero2 if config.train.backend == "zero2" else Zero3)(policy, ranks)

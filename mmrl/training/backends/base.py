@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from mmrl.models.parameter_store import ParameterStore
 from mmrl.models.policy import Policy, TokenScores
 from mmrl.models.tensor_files import LazyTensors
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 
 Result = TypeVar("Result")
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,8 +26,10 @@ def make_optimizer(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
 class Backend(ParameterStore):
     in_step = False  # whether the ranks exchange something in every pass, and so must make equally many
 
-    def __init__(self, policy: Policy, optimizer: Callable[..., torch.optim.Optimizer] | None = None) -> None:
-        self.policy = policy
+    def __init__(
+        self, policy: Policy, ranks: Ranks, optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    ) -> None:
+        self.policy, self.ranks = policy, ranks
         self.groups: dict[tuple[str, bool], list[str]] = {}  # by part, and by whether they are matrices
         for name, shape in policy.shapes.items():
             self.groups.setdefault((policy.parts[name], len(shape) > 1), []).append(name)
@@ -39,7 +41,7 @@ class Backend(ParameterStore):
 
     def passes(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank's result. On its own, one that runs out of memory can begin again with smaller passes."""
-        return ranks.each(lambda: self.policy.micro_batch.fit(work))
+        return self.ranks.each(lambda: self.policy.micro_batch.fit(work))
 
     def clear(self) -> None:
         """Before an update's first pass."""
@@ -66,7 +68,7 @@ class Backend(ParameterStore):
             if weight.grad is None:  # so that skipping a zero loss is the same as computing it
                 weight.grad = torch.zeros_like(weight)
             gradients.append(weight.grad)
-        for bucket in _buckets(gradients) if ranks.count > 1 else ():
+        for bucket in _buckets(gradients) if self.ranks.count > 1 else ():
             distributed.all_reduce(flat := parameters_to_vector([own.contiguous() for own in bucket]))
             for gradient, total in zip(bucket, flat.split([own.numel() for own in bucket]), strict=True):
                 gradient.copy_(total.view(gradient.shape))

@@ -8,6 +8,7 @@ from bitsandbytes.optim import AdamW8bit
 from torch import Tensor, nn
 
 from mmrl.models.policy import Policy
+from mmrl.ranks import Ranks
 from mmrl.training.backends.base import Backend
 
 _MOMENTS = ("state1", "state2")
@@ -17,8 +18,8 @@ _SAVED = (*_MOMENTS, "absmax1", "absmax2")  # the tables that decode them are co
 class EightBit(Backend):
     """Every rank holds everything, as under `ddp`. Moments are saved as they are held, so a run resumes exactly."""
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy, AdamW8bit)
+    def __init__(self, policy: Policy, ranks: Ranks) -> None:
+        super().__init__(policy, ranks, AdamW8bit)
 
     def restart(self) -> None:
         """Embeddings keep float32 moments, as the paper advises: the gradients of rare tokens vary too widely."""

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from mmrl.models.deferred import placeholder
 from mmrl.models.policy import Policy, TokenScores
 from mmrl.models.precision import narrow_weights
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.training.backends.in_step import InStep, Root
 
 
@@ -34,7 +34,7 @@ class Fsdp(InStep):
     Linear layers and experts are gathered in the policy's dtype. Gradients are summed in float32.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, ranks: Ranks) -> None:
         mesh = init_device_mesh(policy.device.type, (ranks.count,))
         rounding = MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         parts, precise = nn.ModuleList(policy.modules.values()), _precise_weights(policy)
@@ -52,7 +52,7 @@ class Fsdp(InStep):
         self._outer = _Outer(root, owners)
         _shard(self._outer, set(root.parameters()) - apart, mesh=mesh, reshard_after_forward=False)
         policy.trained = {name: policy.find(name) for name in policy.trained}
-        super().__init__(policy)
+        super().__init__(policy, ranks)
         policy.store = self
 
     def run(self, score: Callable[[], TokenScores]) -> TokenScores:
@@ -74,8 +74,8 @@ class Fsdp(InStep):
 
     def part(self, weight: Tensor, whole: Tensor) -> Tensor:
         """Cut where it lies, so that only the shard travels to the device. The last ranks may get no row."""
-        rows = math.ceil(len(whole) / ranks.count)
-        return whole[ranks.number * rows : (ranks.number + 1) * rows]
+        rows = math.ceil(len(whole) / self.ranks.count)
+        return whole[self.ranks.number * rows : (self.ranks.number + 1) * rows]
 
     def _sum_gradients(self) -> None:
         """Each backward pass has done that."""

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from mmrl.errors import RunError
 from mmrl.models.policy import Policy, TokenScores
-from mmrl.ranks import ranks
 from mmrl.training.backends.base import Backend, Result
 
 
@@ -73,7 +72,7 @@ class InStep(Backend):
     def passes(self, work: Callable[[], Result]) -> list[Result]:
         """A rank that failed in the middle of a pass has left the others waiting there, so nothing is tried again."""
         try:
-            return ranks.gather(work())
+            return self.ranks.gather(work())
         except torch.OutOfMemoryError as error:
             raise RunError(
                 "The device ran out of memory. Lower train.micro_batch_tokens or set "
@@ -85,7 +84,7 @@ class InStep(Backend):
 
     def backward(self, loss: Tensor, found: TokenScores) -> None:
         """Both libraries average over the ranks. The zero is for a pass that has no loss."""
-        self._backward(ranks.count * loss + 0 * found.log_probs.sum())
+        self._backward(self.ranks.count * loss + 0 * found.log_probs.sum())
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()

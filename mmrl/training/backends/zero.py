@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from mmrl.models.policy import Policy, TokenScores
 from mmrl.models.precision import narrow_weights
-from mmrl.ranks import ranks
+from mmrl.ranks import Ranks
 from mmrl.training.backends.in_step import InStep, Root
 
 _LARGEST_BUCKET = 2**26
@@ -25,8 +25,8 @@ class Zero2(InStep):
 
     _STAGE = 2
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
+    def __init__(self, policy: Policy, ranks: Ranks) -> None:
+        super().__init__(policy, ranks)
         os.environ["DS_ACCELERATOR"] = policy.device.type
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # at every pass
         root = self._root = Root(policy, {weight for layer in policy.layers for weight in layer.parameters()})
@@ -126,12 +126,12 @@ class Zero3(Zero2):
         if not hasattr(weight, "ds_tensor"):
             return super().whole(weight, part)
         part = self.local(weight) if part is None else part
-        distributed.all_gather(list(joined := part.new_empty(ranks.count, len(part))), part)
+        distributed.all_gather(list(joined := part.new_empty(self.ranks.count, len(part))), part)
         return joined.flatten()[: weight.ds_numel].view(weight.ds_shape)
 
     def part(self, weight: Tensor, whole: Tensor) -> Tensor:
         size = self.local(weight).numel()
-        own = whole.flatten()[ranks.number * size : (ranks.number + 1) * size]
+        own = whole.flatten()[self.ranks.number * size : (self.ranks.number + 1) * size]
         return functional.pad(own, (0, size - len(own)))
 
     def assign(self, weight: Tensor, whole: Tensor) -> None:

@@ -24,6 +24,7 @@ from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policies import build_policy
 from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
+from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
@@ -42,7 +43,7 @@ LEAST_TASKS = 8
 def try_rollouts(
     config: Config, scorer: Scorer, usable: Screening, envs: EnvPools
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
-    check_backend(config)
+    check_backend(config, ranks := Ranks())
     local = config.rollout.model_copy(update={"sampler": "local", "staleness": 0})  # as this trial samples
     fit = fit_card(config.model_copy(update={"rollout": local, "vllm": VllmConfig()}), usable.tasks, usable.extremes)
     if fit.problem and fit.problem.level == "error":
@@ -51,10 +52,10 @@ def try_rollouts(
     policy, rollout = build_policy(config), config.rollout
     fit.limit(policy)
     choose_path(policy, config.train.shared_context, usable.probe)
-    DryRun(policy, usable.longest, config).run(open_backend(policy, config))
+    DryRun(policy, usable.longest, config).run(open_backend(policy, config, ranks))
     policy.vision.forget()
     policy.calibrate(usable.seen)
-    driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy), scorer)
+    driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy), scorer, ranks)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
@@ -66,7 +67,7 @@ def try_rollouts(
     blind = driver.play(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
-    Learner(policy, plain, steps, open_backend(policy, config)).update(Objective(plain).prepare(groups))
+    Learner(policy, plain, steps, open_backend(policy, config, ranks)).update(Objective(plain).prepare(groups))
     seconds = (seconds + time.perf_counter() - started) * rollout.prompts_per_step / len(tasks)
 
     plans = plan_stages(config)

@@ -13,7 +13,6 @@ from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
 from mmrl.deadlines import paused
-from mmrl.ranks import ranks
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.driver import Driver, Each, held_by
 from mmrl.rollout.stream import Stream
@@ -118,7 +117,7 @@ class Supplies:
 
         # What an environment or a tool shows may differ from one rank to the next.
         is_played = task.has_env or bool(task.tools)
-        steps = ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
+        steps = self.driver.ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
         return replace(group, demonstration=steps, sft_weight=weight)
 
     def rng(self) -> np.random.Generator:

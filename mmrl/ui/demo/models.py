@@ -7,6 +7,7 @@ from dataclasses import replace
 from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
+from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.robots.embodiment import settle
 from mmrl.rollout.damage import damage
@@ -55,7 +56,8 @@ class BeforeAndAfter:
 
     def _open(self) -> Driver:
         config, _ = settle(self._run.config, Splits([], self._run.examples), self._envs)
-        return Driver(Player(self._policy.renderer, self._envs, config), LocalSampler(self._policy), Scorer(config))
+        player = Player(self._policy.renderer, self._envs, config)
+        return Driver(player, LocalSampler(self._policy), Scorer(config), Ranks())
 
     def _play_example(self, task: Task) -> Episode:
         episode = self._play(task)

@@ -11,6 +11,7 @@ import pytest
 
 import mmrl
 from mmrl.errors import InputError, RunError
+from mmrl.ranks import Ranks
 from mmrl.rollout.samplers import open_sampler
 from mmrl.rollout.vllm import client
 from mmrl.rollout.vllm.messages import CONTENT_TYPE, PATH
@@ -65,7 +66,7 @@ def server(model, tmp_path_factory):
 def connect(model, server):
     def connected(overrides=None):
         policy, config = policy_of(model, server.keys | (overrides or {}))
-        return policy, open_sampler(policy, config)
+        return policy, open_sampler(policy, config, Ranks())
 
     return connected
 

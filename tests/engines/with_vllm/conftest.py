@@ -5,8 +5,10 @@ from functools import cache
 
 import pytest
 
+from mmrl.ranks import Ranks
 from mmrl.rollout.samplers import check_sampler
 from mmrl.rollout.vllm.launch import start_engine
+from mmrl.rollout.vllm.memory import Placement
 from mmrl.rollout.vllm.sampler import VllmSampler
 from tests.engines.with_vllm.comparing import checkpoint, policy_of
 
@@ -23,10 +25,11 @@ class Engines:
         if family != self.family:
             self.close()
             policy, config = policy_of(self.model(family), {})
-            check_sampler(config)
-            self.family, self.engine = family, start_engine(config, policy.family, policy.device, policy.dtype)
+            check_sampler(config, Ranks())
+            placement = Placement(policy.device, policy.dtype, Ranks())
+            self.family, self.engine = family, start_engine(config, policy.family, placement)
         policy, config = policy_of(self.model(family), overrides)
-        return policy, VllmSampler(policy, config, self.engine)
+        return policy, VllmSampler(policy, config, self.engine, Ranks())
 
     def close(self):
         if self.engine:

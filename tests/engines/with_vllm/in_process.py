@@ -11,6 +11,7 @@ import torch
 
 from mmrl.errors import RunError
 from mmrl.models.language_policy import LanguagePolicy
+from mmrl.ranks import Ranks
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.rollout.samplers import open_sampler
 from mmrl.rollout.vllm.messages import Commit, Generate
@@ -240,7 +241,7 @@ def test_the_comparison_tells_a_videos_times_apart_and_a_full_cache_changes_noth
     overrides = {"vllm.options": tight, "rollout.max_new_tokens": 70, "rollout.min_new_tokens": 70}
     policy, config = policy_of(engines.model("qwen2_5_vl"), overrides)
     early, late = contexts_of(policy)[3:5]
-    with closing(open_sampler(policy, config)) as sampler:
+    with closing(open_sampler(policy, config, Ranks())) as sampler:
         sampler.refresh()
         steps = play(sampler, [early], count=4)
     assert early.tokens == late.tokens
@@ -252,5 +253,5 @@ def test_a_pretrained_model_follows_an_update(engines):
     engines.close()
     overrides = {"data.max_pixels": 128**2, "vllm.options": OPTIONS | {"max_model_len": 1024}}
     policy, config = policy_of(REAL_MODEL, overrides)
-    with closing(open_sampler(policy, config)) as sampler:
+    with closing(open_sampler(policy, config, Ranks())) as sampler:
         follows_an_update(policy, sampler, REAL_MODEL, scale=0.02)

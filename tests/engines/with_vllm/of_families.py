@@ -8,6 +8,7 @@ from torch import nn
 
 from mmrl.errors import InputError, RunError
 from mmrl.models.sizes import engine_size
+from mmrl.ranks import Ranks
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.rollout.vllm.launch import OTHER_TYPES
 from mmrl.types import Episode, Group, Task
@@ -83,7 +84,7 @@ def test_an_engine_has_the_planned_weights_and_runs_on_the_least_cache(engines, 
     assert size.cache == size.least_cache
     options = UNSIZED | {"kv_cache_memory_bytes": size.cache, "max_num_seqs": size.requests}
     config = config.model_copy(update={"vllm": config.vllm.model_copy(update={"options": options})})
-    with closing(open_sampler(policy, config)) as sampler:
+    with closing(open_sampler(policy, config, Ranks())) as sampler:
         sampler.refresh()
         assert gap(policy, play(sampler, contexts_of(policy)[:2])) < TOLERANCE
         (held,) = sampler._engine._llm.apply_model(lambda own: sum(w.nbytes for w in own.parameters() if not w.is_meta))
@@ -98,14 +99,14 @@ def test_what_vllm_lacks_is_named_before_weights_are_read(engines):
         ("llama", {"vllm.options": {"no_such": 1}}, "could not start.*no_such"),
     ]:
         with pytest.raises(InputError, match=complaint):
-            check_sampler(configure(engines.model(family), VLLM | overrides))
+            check_sampler(configure(engines.model(family), VLLM | overrides), Ranks())
 
 
 @pytest.mark.long
 def test_an_untested_type_can_be_tried_and_is_stopped_where_it_differs(engines):
     engines.close()
     policy, config = policy_of(engines.model("phi3"), {"model.family": "mmrl:TextFamily"})
-    with closing(open_sampler(policy, config)) as sampler:
+    with closing(open_sampler(policy, config, Ranks())) as sampler:
         sampler.refresh()
         update(policy)
         with pytest.raises(RunError, match="log-probs differ from the trainer's"):
@@ -116,7 +117,7 @@ def test_an_untested_type_can_be_tried_and_is_stopped_where_it_differs(engines):
 def test_half_precision_passes_its_own_check(engines, dtype, most):
     engines.close()
     policy, config = policy_of(engines.model("qwen3_vl"), {"model.dtype": dtype, "model.connector": "full"})
-    with closing(open_sampler(policy, config)) as sampler:
+    with closing(open_sampler(policy, config, Ranks())) as sampler:
         update(policy)
         sampler.refresh()
         largest = gap(policy, play(sampler, contexts_of(policy)))

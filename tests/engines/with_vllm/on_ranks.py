@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from mmrl.ranks import is_first_process
+from mmrl.ranks import Ranks
 from mmrl.training.learner import Learner
 from tests.engines import on_ranks
 
@@ -29,7 +29,7 @@ def train(recipe, overrides):
 
     with patch.object(Learner, "update", watched):
         on_ranks.train(recipe, overrides)
-    if is_first_process():
+    if Ranks.from_launcher().is_first:
         Path(f"{overrides['run.dir']}.gaps").write_text(json.dumps(gaps))
 
 

@@ -13,8 +13,10 @@ import mmrl
 from mmrl.errors import RunError
 from mmrl.models.loading import load_outline
 from mmrl.models.sizes import GIB
+from mmrl.ranks import Ranks
 from mmrl.rollout.vllm import hooks
 from mmrl.rollout.vllm.launch import engine_arguments
+from mmrl.rollout.vllm.memory import Placement
 from mmrl.training.learner import Learner
 from tests.engines.test_vllm import put_card
 from tests.engines.with_vllm.comparing import TOLERANCE, VLLM, contexts_of, gap, play, update
@@ -122,7 +124,8 @@ def test_vllm_takes_the_arguments_for_a_gpu_that_the_trainer_half_fills(engines,
     config = configure(engines.model("smolvlm"), {"rollout.sampler": "vllm"})
     put_card(monkeypatch, 24, in_use=13)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    given = EngineArgs(**engine_arguments(config, load_outline(config), torch.device("cuda:1"), torch.bfloat16))
+    placement = Placement(torch.device("cuda:1"), torch.bfloat16, Ranks())
+    given = EngineArgs(**engine_arguments(config, load_outline(config), placement))
     assert (given._resolve_device_ids(), given.enable_sleep_mode) == ([1], True)
     memory = SimpleNamespace(total_memory=24 * GIB, free_memory=11 * GIB, device_="cuda:1")
 
