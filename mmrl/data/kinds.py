@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
+import filetype
+
 from mmrl.modalities.formats import SIGNATURE_BYTES, unreadable_format
 
 Kind = Literal["image", "video"]  # what a model can be shown
@@ -17,13 +19,8 @@ _SUFFIXES = {
 _FILE_NAME = re.compile(
     rf"\.(?:{'|'.join(f'(?P<{kind}>{ends})' for kind, ends in _SUFFIXES.items())})(?:\?\S*+|['\"\] ]*+)$", re.I
 )
-_SIGNATURE = re.compile(
-    rb"(?P<image>\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(?:avi[fs]|mif1|msf1))"
-    rb"|(?P<audio>RIFF....WAVE|fLaC|ID3[\2-\4]|....ftypM4A )"
-    rb"|(?P<video>....(?:ftyp|moov|mdat)|\0\0\0\x08(?:wide|free)|\x1aE\xdf\xa3|RIFF....AVI |FLV\1|\0\0\1[\xba\xb3]"
-    rb"|0&\xb2u|OggS.{24}\x80theora|G.{187}G.{187}G)",
-    re.S,
-)
+# Containers that FFmpeg reads and `filetype` misses: QuickTime without a brand, Ogg Theora and MPEG-TS.
+_OTHER_VIDEO = re.compile(rb"....(?:moov|mdat|wide|free)|OggS.{24}\x80theora|G.{187}G.{187}G", re.S)
 _GIF_NAME = re.compile(r"\.gif(?:\?\S*+)?$", re.I)
 
 
@@ -31,12 +28,16 @@ def kind_of(file: str | bytes) -> str | None:
     """`image`, `video`, `audio` or the name of an unreadable format, from a file's name, its URL or its content."""
     if unreadable := unreadable_format(file):
         return unreadable.name
-    found = _FILE_NAME.search(file[-300:]) if isinstance(file, str) else _SIGNATURE.match(file)
-    return found.lastgroup if found else None
+    if isinstance(file, str):
+        return found.lastgroup if (found := _FILE_NAME.search(file[-300:])) else None
+    if b"\0" not in file[:SIGNATURE_BYTES]:  # text, which may well begin with BM or GIF
+        return None
+    kind = "video" if _OTHER_VIDEO.match(file) else (filetype.guess_mime(file) or "").partition("/")[0]
+    return kind if kind in _SUFFIXES else "video" if file[4:8] == b"ftyp" else None  # MP4 has hundreds of brands
 
 
 def kind_of_file(path: Path) -> str | None:
-    """The same for a file on disk: by its name, or by its first bytes where the name says nothing."""
+    """The `kind_of` a file on disk: by its name, or by its first bytes where the name says nothing."""
     if kind := kind_of(path.name):
         return kind
     try:
@@ -49,5 +50,5 @@ def kind_of_file(path: Path) -> str | None:
 
 
 def is_gif(file: str | bytes) -> bool:
-    """The one format that serves as an image and as a video."""
+    """Whether a name or content is a GIF's, the one format that serves as an image and as a video."""
     return bool(_GIF_NAME.search(file[-300:])) if isinstance(file, str) else file.startswith(b"GIF8")

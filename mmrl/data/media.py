@@ -23,7 +23,7 @@ _ANY_HOLDER = tuple(dict.fromkeys(key for keys in HOLDERS.values() for key in ke
 _BASE64 = r"[A-Za-z0-9+/\-_%\r\n]++=*+"
 _DATA_URI = re.compile(rf"data:[\w/+.-]*+(?:;[\w-]++=[\w-]++)*+;base64, ?({_BASE64})", re.I)
 _BARE_BASE64 = re.compile(
-    rf"(?=iVBORw0KGg|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA|GkXf|JVBERi0)(?=.{{40}})({_BASE64})"
+    rf"(?=iVBORw0KGg|[/_]9j[/_]|R0lGOD|UklGR|Qk.{{6}}AAAA|SUkqA|TU0AK|AAAA|GkXf|JVBERi0)(?=.{{40}})({_BASE64})"
 )
 _ONE_NAME = re.compile(r"\S{1,250}")
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")

@@ -190,15 +190,15 @@ def _opened(source: ImageSource) -> Iterator[PIL.Image.Image]:
 
 def _identified(source: ImageSource, file: BinaryIO) -> PIL.Image.Image:
     """The content decides, since a JPEG may be called .heic. Where it says nothing, the name may."""
-    file.seek(0)
-    unreadable = unreadable_format(file.read(SIGNATURE_BYTES))
     try:
         image = PIL.Image.open(file)
     except PIL.UnidentifiedImageError:
-        if not (unreadable := unreadable or unreadable_format(str(source))):
+        file.seek(0)
+        if not (unreadable := unreadable_format(file.read(SIGNATURE_BYTES)) or unreadable_format(str(source))):
             raise
     else:
-        if not unreadable or image.format != "EPS":  # Pillow would run Ghostscript, and keep one page
+        # Pillow would run Ghostscript, and keep one page.
+        if image.format != "EPS" or not (unreadable := unreadable_format(".eps")):
             return image
     raise NeedsConversion(unreadable.refusal(_name(source)))
 

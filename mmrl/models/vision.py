@@ -1,15 +1,15 @@
 """Images to features. Whatever is frozen is computed once an image; whatever is trained, once a pass."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import PIL.Image
 import torch
 from torch import Tensor, nn
 
+from mmrl.caches import BoundedCache
 from mmrl.errors import InputError, RunError
 from mmrl.modalities.image import image_size, load_image
-from mmrl.models.cache import TensorCache
 from mmrl.models.families import Family
 from mmrl.models.families.base import Prepared
 from mmrl.types import Image, Media
@@ -30,7 +30,7 @@ class Vision:
     def __init__(self, family: Family, device: torch.device, cache_bytes: int, frame_pixels: int | None = None) -> None:
         self.family, self.device = family, device
         self.frame_pixels = max(min(frame_pixels or family.max_pixels, family.max_pixels), family.least_pixels())
-        self.cache = TensorCache(cache_bytes)
+        self.cache = BoundedCache(cache_bytes, _nbytes, keep_oversized=False)
         self.images_encoded = 0
         self._layouts: dict[Hashable, Layout] = {}
         self._tensor_names: list[str] = []
@@ -44,6 +44,11 @@ class Vision:
         self.cache.clear()
         self.images_encoded = 0
 
+    def cached(self, key: Hashable, compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        """The tensors that `compute` returns, kept in host memory."""
+        # Copies, because a view would keep the whole of its source alive uncounted.
+        return self.cache.get(key, lambda: [tensor.detach().to("cpu", copy=True) for tensor in compute()])
+
     def layout(self, image: Image, is_frame: bool = False) -> Layout:
         family, size = self.family, image_size(image.source)
         key = ("frame", size) if is_frame else family.layout_key(size)
@@ -56,7 +61,7 @@ class Vision:
 
     def pixels(self, media: Media) -> dict[str, Tensor]:
         """The tower's arguments, for passes that run it every time."""
-        tensors = self.cache.get(("pixels", media.key), lambda: list(self._load(media).values()))
+        tensors = self.cached(("pixels", media.key), lambda: list(self._load(media).values()))
         return dict(zip(self._tensor_names or self._load(media), tensors, strict=True))
 
     def features(self, media: Media) -> Tensor:
@@ -68,7 +73,7 @@ class Vision:
         elif self._connector_trained:
             features = self.family.connect(self._tower_states(media), media)
         else:
-            (features,) = self.cache.get(
+            (features,) = self.cached(
                 ("features", media.key), lambda: [self.family.connect(self._run_frozen_tower(media), media)]
             )
         if features.shape[1] != len(media.slots):
@@ -86,7 +91,7 @@ class Vision:
         if self._is_any_trained:
             return run(self.pixels(media))
         with torch.no_grad():
-            return self.cache.get(("features", media.key), lambda: [run(self._load(media))])[0]
+            return self.cached(("features", media.key), lambda: [run(self._load(media))])[0]
 
     def patches(self, media: Media, cached: bool = True) -> Tensor:
         """The tower's own states [places, width]. A caller that keeps what it makes of them needs none `cached`."""
@@ -99,7 +104,7 @@ class Vision:
         return self.family.patches(outputs[0], media)
 
     def _tower_states(self, media: Media) -> list[Tensor]:
-        states = self.cache.get(("tower", media.key), lambda: self._run_frozen_tower(media))
+        states = self.cached(("tower", media.key), lambda: self._run_frozen_tower(media))
         return [tensor.to(self.device) for tensor in states]
 
     def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool) -> Prepared:
@@ -143,3 +148,7 @@ class Vision:
 
 def _trained(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
     return {parameter for module in modules for parameter in module.parameters() if parameter.requires_grad}
+
+
+def _nbytes(tensors: list[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

@@ -5,10 +5,11 @@ taken only if this user has trained with it, or names it again on the command li
 """
 
 import hashlib
-import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import ModelConfig
@@ -54,5 +55,4 @@ def is_trusted(risk: str) -> bool:
 
 
 def _record(risk: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "mmrl" / "trusted" / hashlib.sha256(risk.encode()).hexdigest()
+    return user_cache_path("mmrl") / "trusted" / hashlib.sha256(risk.encode()).hexdigest()

@@ -18,9 +18,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmrl.caches import BoundedCache
 from mmrl.errors import InputError, Problem
 from mmrl.modalities.image import load_image, png_bytes
-from mmrl.modalities.video.cache import Cache
 from mmrl.robots.datasets import holds_trajectories, parquet, read_trajectories, video
 from mmrl.types import Task
 from tests.support.shared import shared_data
@@ -165,7 +165,7 @@ def test_libraries_are_imported_only_for_their_data(tmp_path):
 
 
 def test_only_the_latest_values_are_kept():
-    recent, made = Cache(4, len), []
+    recent, made = BoundedCache(4, len), []
     for key in "abacab":
         recent.get(key, lambda key=key: made.append(key) or key * 2)
     assert made == list("abcb")

@@ -18,7 +18,7 @@ from mmrl.types import Image, Text
 from tests.support.loading import load, picture, problem_of, task_of
 
 PNG, MP4 = picture(), b"\0\0\0\x18ftypmp42" + bytes(40)
-HEIC, PDF, DICOM = b"\0\0\0\x18ftypheic" + bytes(40), b"%PDF-1.7\n", bytes(128) + b"DICM"
+HEIC, PDF, DICOM = b"\0\0\0\x18ftypheic" + bytes(40), b"%PDF-1.7\n", bytes(128) + b"DICM\2\0\0\0UL"
 UNREADABLE = [
     ("a.HEIC", HEIC, "a HEIC photo.*Convert it to JPEG"),
     ("a.pdf", PDF, "a PDF document.*pdftoppm"),

@@ -31,8 +31,8 @@ FAST_THEN_SLOW = [number / 30 for number in range(30)] + [1 + number / 5 for num
 @pytest.fixture(autouse=True)
 def nothing_remembered():
     yield
-    decoding._indexes._reset()
-    decoding._frames._reset()
+    decoding._indexes.clear()
+    decoding._frames.clear()
     configure_decoding(512 << 20, 60)
 
 

@@ -104,12 +104,13 @@ def test_a_group_shares_one_image_and_the_cache_is_bounded(tiny):
     assert torch.equal(missed, hit)
 
     cache = policy.vision.cache
-    cache.max_bytes = 3 * cache.bytes
+    cache.clear(3 * cache.nbytes)
+    policy.log_probs(steps)
     for seed in range(1, 8):
         policy.log_probs(steps_of(make_groups(policy, [ask("?", picture(seed=seed))])))
-    assert cache.bytes == cache.max_bytes
+    assert cache.nbytes == cache.max_bytes
     assert torch.equal(policy.log_probs(steps), missed)
-    assert policy.vision.images_encoded == 9
+    assert policy.vision.images_encoded == 10
 
 
 FRAMES = [

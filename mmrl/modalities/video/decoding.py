@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+from mmrl.caches import BoundedCache
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.modalities.video.cache import Cache
 from mmrl.modalities.video.files import VideoFile, content, file_digest
 from mmrl.modalities.video.index import Index
 from mmrl.workers import Worker, WorkerError, WorkerLost
@@ -30,7 +30,8 @@ def configure_decoding(cache_bytes: int, deadline: float) -> None:
     global _deadline
     if cache_bytes < 0 or not 0 < deadline < math.inf:
         raise InputError(f"Videos cannot have a cache of {cache_bytes} bytes and {deadline} s. Give positive numbers.")
-    _frames.resize(cache_bytes)
+    if cache_bytes != _frames.max_bytes:
+        _frames.clear(cache_bytes)
     _deadline = deadline
 
 
@@ -98,5 +99,5 @@ _HAS_DECORD = find_spec("decord") is not None
 _MOST_CALLS = 500  # of one process. The native decoders fragment its heap, which grows with every file that they open
 _deadline = 60.0
 _worker = Worker("for videos", _build)
-_indexes: Cache[Index] = Cache(256 << 20, lambda index: index.nbytes)  # 16 bytes a frame: 150 hours at 30 a second
-_frames: Cache[list[bytes]] = Cache(512 << 20, lambda frames: sum(map(len, frames)))
+_indexes = BoundedCache[Index](256 << 20, lambda index: index.nbytes)  # 16 bytes a frame: 150 hours at 30 a second
+_frames = BoundedCache[list[bytes]](512 << 20, lambda frames: sum(map(len, frames)))

@@ -7,13 +7,13 @@ from typing import Any, Protocol, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from mmrl.modalities.video.cache import Cache
+from mmrl.caches import BoundedCache
 from mmrl.robots.datasets.files import explained
 
 BLOCK_BYTES = 32_000_000  # of neighbouring frames that are read together
 
-BLOCKS: Cache[Any] = Cache(8 * BLOCK_BYTES, lambda block: block.nbytes, in_turn=False)
-_ENCODED: Cache[bytes] = Cache(BLOCK_BYTES, len, in_turn=False)  # each is read for its size, digest and pixels
+BLOCKS = BoundedCache[Any](8 * BLOCK_BYTES, lambda block: block.nbytes)
+_ENCODED = BoundedCache[bytes](BLOCK_BYTES, len)  # each is read for its size, digest and pixels
 
 
 class Reel(Hashable, Protocol):

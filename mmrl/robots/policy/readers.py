@@ -65,7 +65,7 @@ class StateReader:
 
     def _cached(self, context: Context) -> list[Tensor]:
         key = "read", context.tokens, tuple(media.key for media in context.media)
-        return self._policy.vision.cache.get(key, lambda: self._blocks([context])[0])
+        return self._policy.vision.cached(key, lambda: self._blocks([context])[0])
 
     def _blocks(self, contexts: Sequence[Context]) -> list[list[Tensor]]:
         policy = self._policy

@@ -1,0 +1,42 @@
+"""A least-recently-used cache with a limit in bytes, which threads can share."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+from cachetools import LRUCache, cached
+
+Value = TypeVar("Value")
+
+
+class BoundedCache(Generic[Value]):
+    """Holds up to `max_bytes` of values. With `keep_oversized`, a larger value is held alone instead of dropped."""
+
+    def __init__(self, max_bytes: int, size_of: Callable[[Value], int], keep_oversized: bool = True) -> None:
+        self.max_bytes, self._size_of, self._keep_oversized = max_bytes, size_of, keep_oversized
+        self.clear()
+        _caches.add(self)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._values.currsize)
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """The cached value, or else `make()`. Threads that miss the same key wait for the first of them."""
+        return self._get(key, make)
+
+    def clear(self, max_bytes: int | None = None) -> None:
+        """Drops every value, and takes a new limit if one is given."""
+        self.max_bytes = self.max_bytes if max_bytes is None else max_bytes
+        limit, size_of = max(self.max_bytes, 1), self._size_of
+        counted = (lambda value: min(size_of(value), limit)) if self._keep_oversized else size_of
+        self._values: LRUCache[Hashable, Value] = LRUCache(limit, counted)
+        memoize = cached(self._values, key=lambda key, _: key, condition=threading.Condition())
+        self._get: Callable[[Hashable, Callable[[], Value]], Value] = memoize(lambda _, make: make())
+
+
+_caches: weakref.WeakSet[BoundedCache[Any]] = weakref.WeakSet()
+# A forked child would wait for ever on a value that one of its parent's threads was making.
+os.register_at_fork(after_in_child=lambda: [cache.clear() for cache in _caches])
