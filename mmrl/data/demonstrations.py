@@ -7,11 +7,10 @@ from mmrl.columns import fold
 from mmrl.config.schema import Config, SourceConfig
 from mmrl.data.fingerprints import question_key
 from mmrl.data.readers import read_records
-from mmrl.data.sources import load_source
+from mmrl.data.sources import load_source, open_episodes
 from mmrl.data.units import overlapping
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
-from mmrl.robots.datasets import holds_trajectories
 from mmrl.types import Task
 from mmrl.values import as_text
 
@@ -24,7 +23,7 @@ def read_demonstrations(
     Rows of only `id` and `demonstration` are matched by id, and whole rows by their prompt and media.
     """
     path = config.data.demonstrations
-    if holds_trajectories(path):
+    if open_episodes(path):
         return {}, _trajectories(config)
     if (by_id := _by_id(path, config.data.encoding)) is not None:
         changed = {task: replace(task, demonstration=by_id[task.id]) for task in train if by_id.get(task.id)}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,17 @@ from mmrl.data.rows import TaskMaker, with_verifier
 from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem
 from mmrl.redaction import public_name
+from mmrl.registry import Registry
 from mmrl.rewards.verifiers.inference import Ambiguous
-from mmrl.robots.datasets import holds_trajectories, read_trajectories
 from mmrl.types import Observation, Task, Text
 
 Rows = Iterable[Mapping[str, Any]]
+Episodes = Iterator[Task | Problem]
 
+# Readers of files that hold whole episodes, and no rows. Each gives None for a path of another format.
+_EPISODE_READERS: Registry[Callable[[str], Episodes | None]] = Registry(
+    "data.train", {"robot": "mmrl.robots.datasets:open_trajectories"}
+)
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+(?=@|$)")
 
 
@@ -53,8 +58,8 @@ def load_source(
     `rows` stand in for the source's path. `with_folder` tells it from another file of the same name.
     `live` says that the recipe has an environment to play them in.
     """
-    if rows is None and holds_trajectories(source.path):
-        return _load_trajectories(source)
+    if rows is None and (episodes := open_episodes(source.path)):
+        return _load_episodes(source, episodes)
     records, problems = _read(source, rows, split)
     if with_folder and Path(source.path).is_file():
         folder = Path(source.path).parent.name
@@ -80,8 +85,13 @@ def load_source(
     return Loaded(with_unique_ids(tasks, Counter()), sorted(problems, key=lambda p: p.row or 0), count, notes)
 
 
-def _load_trajectories(source: SourceConfig) -> Loaded:
-    found = list(read_trajectories(source.path))
+def open_episodes(path: str) -> Episodes | None:
+    """The episodes at `path`, which are read as they are iterated over. None if it holds rows."""
+    return next(filter(None, (_EPISODE_READERS.load(name)(path) for name in _EPISODE_READERS)), None)
+
+
+def _load_episodes(source: SourceConfig, episodes: Episodes) -> Loaded:
+    found = list(episodes)
     problems = [item for item in found if isinstance(item, Problem)]
     tasks = [replace(item, source=source.name or item.source) for item in found if isinstance(item, Task)]
     if template := source.prompt_template:  # for files that hold no instruction

@@ -1,6 +1,6 @@
-"""What kind of model a checkpoint holds: its configuration, class, processor and family. No weights are read here."""
+"""Opens a checkpoint: finds its configuration, model class, processor and family."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -21,23 +21,31 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from mmrl.config.schema import ModelConfig
+from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
 from mmrl.models.experts import refuse_quantized_experts
 from mmrl.models.families import FAMILIES, Family
 from mmrl.models.families.generic import GenericFamily
 from mmrl.models.families.text import TextFamily, TextProcessor
 from mmrl.models.unsupported import refusing
+from mmrl.registry import Registry
 from mmrl.user_code import import_function
 
 # A config.json with a value of the wrong type, or a size of 0, raises one of the last two.
 _FAULTS = (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError, ZeroDivisionError)
+_BEYOND_FLOAT16 = ("gemma", "paligemma", "glm4")  # the starts of model types whose activations outgrow it
+_OTHER_FORMATS: Registry[type["Architecture"]] = Registry(
+    "model.name", {"pi": "mmrl.robots.policy.pretrained:PiArchitecture"}
+)
 
 
 class Architecture:
-    """The transformers classes that load the checkpoint in `model.name`."""
+    """Loads the checkpoint in `model.name` with transformers' Auto classes. Other formats have subclasses."""
+
+    has_expert = False  # an action expert, which `model.expert` trains
 
     def __init__(self, settings: ModelConfig) -> None:
+        """Reads the configuration, and no weights."""
         self._name, self._trusted = settings.name, settings.trust_remote_code
         with self.explaining():
             written = PreTrainedConfig.get_config_dict(self._name)[0]
@@ -47,6 +55,23 @@ class Architecture:
             self.auto_class: Any = auto_class_of(self.config)
         self.family_class = family_class(self.config, settings)
 
+    @staticmethod
+    def recognises(name: str) -> bool:
+        """Whether the checkpoint has this class's format. It must not need the weights."""
+        return True
+
+    @staticmethod
+    def outgrows_float16(name: str) -> bool:
+        """Whether the model's activations are known to overflow in float16."""
+        with suppress(OSError, ValueError):  # loading the model names the fault
+            whole = PreTrainedConfig.get_config_dict(name)[0]
+            configs = whole, whole.get("text_config") or {}
+            return any(str(config.get("model_type")).startswith(_BEYOND_FLOAT16) for config in configs)
+        return False
+
+    def check_recipe(self, config: Config) -> None:
+        """Raises `InputError` for settings that this kind of model cannot run with."""
+
     def explaining(self) -> AbstractContextManager[None]:
         """Turns the errors of reading the checkpoint into one that names it."""
         return explaining(f"model.name: cannot load {self._name}", *_FAULTS)
@@ -55,6 +80,18 @@ class Architecture:
         """The model on the `meta` device."""
         with self.explaining(), torch.device("meta"):
             return self.auto_class.from_config(self.config, trust_remote_code=self._trusted)
+
+    def load(self, dtype: torch.dtype | None, device: str | None = None) -> Any:
+        """The model with its weights. Without a `dtype`, in the checkpoint's own."""
+        # By default transformers swaps layers for kernels from the Hub, chosen for inference on the present device.
+        options = {"trust_remote_code": self._trusted, "use_kernels": False, "output_loading_info": True}
+        with self.explaining():
+            model, report = self.auto_class.from_pretrained(
+                self._name, dtype=dtype or "auto", device_map=device, **options
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"model.name: {self._name} lacks {len(missing)} weights, such as {missing[0]}.")
+        return model
 
     def processor(self) -> Any:
         with self.explaining():
@@ -72,6 +109,18 @@ class Architecture:
         if not processor.chat_template:
             raise InputError(f"model.name: {self._name} has no chat template. Choose an instruction-tuned checkpoint.")
         return processor
+
+
+def architecture_class(name: str) -> type[Architecture]:
+    """The class that opens the checkpoint `name`."""
+    return next(kind for kind in (*map(_OTHER_FORMATS.load, _OTHER_FORMATS), Architecture) if kind.recognises(name))
+
+
+def open_architecture(config: Config) -> Architecture:
+    """Opens the recipe's checkpoint, and refuses settings that it cannot run with."""
+    architecture = architecture_class(config.model.name)(config.model)
+    architecture.check_recipe(config)
+    return architecture
 
 
 def auto_class_of(config: Any) -> Any:
@@ -93,7 +142,7 @@ def family_class(config: Any, settings: ModelConfig) -> type[Family]:
             raise InputError(f"model.family: {settings.family} must be a subclass of mmrl.GenericFamily.")
         return named
     if config.model_type in FAMILIES:
-        return FAMILIES[config.model_type]
+        return FAMILIES.load(config.model_type)
     return (
         GenericFamily
         if auto_class_of(config) is AutoModelForImageTextToText or hasattr(config, "vision_config")

@@ -1,17 +1,12 @@
 """Chooses where and in what precision the model runs."""
 
-from contextlib import suppress
-
 import torch
 from torch.nn import functional
-from transformers import PreTrainedConfig
 
 from mmrl.errors import InputError, MendableError
 from mmrl.log import log
+from mmrl.models.architecture import architecture_class
 from mmrl.models.requirements import require_device
-from mmrl.robots.policy.checkpoints import policy_kind
-
-_BEYOND_FLOAT16 = ("gemma", "paligemma", "glm4")  # the starts of model types whose activations outgrow it
 
 
 def choose_device(name: str) -> torch.device:
@@ -57,13 +52,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def outgrows_float16(model_name: str) -> bool:
-    if policy_kind(model_name):  # a π0 is a PaliGemma
-        return True
-    with suppress(OSError, ValueError):  # loading the model names the fault
-        whole = PreTrainedConfig.get_config_dict(model_name)[0]
-        configs = whole, whole.get("text_config") or {}
-        return any(str(config.get("model_type")).startswith(_BEYOND_FLOAT16) for config in configs)
-    return False
+    return architecture_class(model_name).outgrows_float16(model_name)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

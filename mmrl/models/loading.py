@@ -17,7 +17,7 @@ from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
 from mmrl.log import log
 from mmrl.models.adapter_names import lora_layers, present_names
-from mmrl.models.architecture import Architecture, make_family
+from mmrl.models.architecture import Architecture, make_family, open_architecture
 from mmrl.models.deferred import DeferredLayers, matrix_names, placeholder
 from mmrl.models.families import Family
 from mmrl.models.lean_layers import lean_linear_layers, lean_mlps
@@ -25,8 +25,6 @@ from mmrl.models.lora import ADAPTER_FILES, lora_targets, make_trainable
 from mmrl.models.precision import connector_norms, kept_in_float32
 from mmrl.models.quantization import quantize
 from mmrl.models.stored_weights import StoredWeights
-from mmrl.robots.policy.checkpoints import policy_kind
-from mmrl.robots.policy.pretrained import load_pi
 
 _DIGESTED = 256  # values at the start of each weight
 
@@ -41,35 +39,35 @@ class Loaded:
     deferred: DeferredLayers
 
 
-def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] = ()) -> Loaded:
+def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] = (), trainable: bool = True) -> Loaded:
     """The model on the CPU: frozen weights in `dtype`, and trained ones in float32.
 
     At the learning rates of RL, an update to a bfloat16 weight would mostly round away. The decoder layers named in
-    `deferring` stay on disk.
+    `deferring` stay on disk. A model that is not `trainable` is all frozen, whatever the settings would train.
     """
-    config, is_policy = settings.model, is_robot_policy(settings)
+    config = settings.model
     _find_adapter(config.adapter)
-    tunings = [config.language, config.connector, config.tower, *[config.expert] * is_policy]
+    architecture = open_architecture(settings)
+    tunings = [config.language, config.connector, config.tower, *[config.expert] * architecture.has_expert]
     read_as: torch.dtype | None = dtype
-    if config.adapter is not None or "full" in tunings:
+    if config.adapter is not None or (trainable and "full" in tunings):
         read_as = torch.float32
     elif dtype == torch.float16:  # it rounds small weights, which would change the fingerprint
         read_as = None
     deferred = DeferredLayers()
     with torch.device("cpu"):
-        if is_policy:
-            model, processor = load_pi(config.name, read_as or torch.float32)
-        else:
-            model, processor = _pretrained(config, read_as, deferred, deferring)
+        processor = architecture.processor()
+        model = _read_weights(architecture, config, read_as, deferred, deferring)
         digest = _sample_digest(model, deferred)
         if config.adapter is not None:
             model = _merge_adapter(model, config.adapter, deferred)
             for name in ADAPTER_FILES:
                 digest.update((config.adapter / name).read_bytes())
         family = make_family(model, processor, config, settings.data.max_pixels)
-        lora = make_trainable(family, config, settings.run.seed)
+        model.requires_grad_(False)
+        lora = make_trainable(family, config, settings.run.seed) if trainable else None
     precise, on_disk = kept_in_float32(model, dtype), deferred.weights
-    if config.tower == "full":
+    if trainable and config.tower == "full":
         precise |= connector_norms(family)
     for weight in model.parameters():
         held_as = torch.float32 if weight.requires_grad or weight in precise else dtype
@@ -85,63 +83,36 @@ def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] 
 
 def load_outline(settings: Config) -> Family:
     """The processor and the model's shape, with no weights: enough to build and measure prompts."""
-    config, max_pixels = settings.model, settings.data.max_pixels
+    config = settings.model
     _find_adapter(config.adapter)
-    if is_robot_policy(settings):
-        model, processor = load_pi(config.name, None)
-    else:
-        architecture = Architecture(config)
-        model, processor = architecture.outline(), architecture.processor()
-        if config.adapter is not None:
-            present_names(model, config.adapter / ADAPTER_FILES[1])
-    family = make_family(model, processor, config, max_pixels)
+    architecture = open_architecture(settings)
+    model, processor = architecture.outline(), architecture.processor()
+    if config.adapter is not None:
+        present_names(model, config.adapter / ADAPTER_FILES[1])
+    family = make_family(model, processor, config, settings.data.max_pixels)
     lora_targets(family, config)  # refuses parts and layers that this model lacks
     return family
 
 
-def is_robot_policy(config: Config) -> bool:
-    """Whether the model is a pretrained π0 or π0.5. Settings that it cannot train with are refused."""
-    kind, robot = policy_kind(config.model.name), config.robot
-    if kind and not robot.is_flow:
-        raise InputError(
-            f"model.name is a {kind}, which acts by flow matching. Set robot.head to flow_sde or flow_noise."
-        )
-    if kind and (config.train.activation_checkpointing or robot.reads != ["language"]):
-        raise InputError(
-            f"A {kind} reads its backbone's keys and values. Unset robot.reads and train.activation_checkpointing."
-        )
-    return kind is not None
-
-
-def _pretrained(
-    config: ModelConfig, dtype: torch.dtype | None, deferred: DeferredLayers, deferring: Collection[str]
-) -> tuple[Any, Any]:
-    """Without a `dtype`, in the checkpoint's own."""
-    name, architecture = config.name, Architecture(config)
-    processor = architecture.processor()
-
-    def build(device: str | None) -> Any:
-        # By default transformers swaps layers for kernels from the Hub, chosen for inference on the present device.
-        options = {"trust_remote_code": config.trust_remote_code, "use_kernels": False, "output_loading_info": True}
-        with architecture.explaining():
-            model, report = architecture.auto_class.from_pretrained(
-                name, dtype=dtype or "auto", device_map=device, **options
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"model.name: {name} lacks {len(missing)} weights, such as {missing[0]}.")
-        return model
-
+def _read_weights(
+    architecture: Architecture,
+    config: ModelConfig,
+    dtype: torch.dtype | None,
+    deferred: DeferredLayers,
+    deferring: Collection[str],
+) -> Any:
+    """The model, with the layers in `deferring` left on disk if its checkpoint allows that."""
     if deferring:
         obstacle: str | None = "the checkpoint is quantised"
         if not getattr(architecture.config, "quantization_config", None):
-            model = build("meta")
+            model = architecture.load(dtype, "meta")
             with architecture.explaining():
-                stored = StoredWeights(model, name)
+                stored = StoredWeights(model, config.name)
             if not (obstacle := _obstacle_to_deferring(model, stored, deferring, config.adapter)):
                 deferred.load_around(model, stored, deferring)
-                return model, processor
+                return model
         log.warning(f"Each rank loads the whole model before it is sharded, because {obstacle}.")
-    return build(None), processor
+    return architecture.load(dtype)
 
 
 def _obstacle_to_deferring(

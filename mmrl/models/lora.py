@@ -31,7 +31,6 @@ def modules_by_part(family: Family) -> Iterator[tuple[str, str, nn.Module]]:
 
 def make_trainable(family: Family, config: ModelConfig, seed: int) -> Any:
     tunings, modules, targets = _tunings(family, config), list(modules_by_part(family)), lora_targets(family, config)
-    family.model.requires_grad_(False)
     lora = None
     if targets:
         settings = peft.LoraConfig(

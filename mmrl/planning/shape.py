@@ -11,16 +11,13 @@ from torch import nn
 
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.config.stages import needs_critic
-from mmrl.models.architecture import Architecture
+from mmrl.models.architecture import open_architecture
 from mmrl.models.attention_patterns import AttentionPattern, attention_patterns
 from mmrl.models.experts import refuse_quantized_experts
 from mmrl.models.families import Family
 from mmrl.models.families.base import DEFAULT_MAX_PIXELS
-from mmrl.models.loading import is_robot_policy
 from mmrl.models.lora import lora_targets, modules_by_part
 from mmrl.models.sizes import CacheSize
-from mmrl.robots.policy.pi_family import Pi
-from mmrl.robots.policy.pretrained import outline_pi
 
 _OUTPUTS = ("o_proj", "out_proj", "proj", "down_proj", "fc2", "linear_fc2")  # these read no other layer's input
 _MERGED_SIDES = ("spatial_merge_size", "scale_factor", "pooling_kernel_size")
@@ -29,14 +26,9 @@ _TOKENS_A_TILE = ("mm_tokens_per_image", "image_seq_length")
 
 def outline(settings: Config) -> Family:
     """A family that has no weights and no processor, so it can only name the model's parts."""
-    kind: type[Family]
-    if is_robot_policy(settings):
-        kind, model = Pi, outline_pi(settings.model.name)
-    else:
-        architecture = Architecture(settings.model)
-        kind, model = architecture.family_class, architecture.outline()
-    family = kind.__new__(kind)
-    family.model = model
+    architecture = open_architecture(settings)
+    family = architecture.family_class.__new__(architecture.family_class)
+    family.model = architecture.outline()
     if settings.model.tower_layers:
         family.shorten_tower(settings.model.tower_layers)
     return family

@@ -12,8 +12,7 @@ from mmrl.data.loading import Given, Splits, load_split
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image
 from mmrl.modalities.video import video_span
-from mmrl.robots.datasets import holds_trajectories
-from mmrl.robots.datasets.files import hdf5_files, path_and_split
+from mmrl.robots.datasets import open_trajectories, trajectory_files
 from mmrl.types import Task
 
 Digests = Mapping[str, Mapping[str, str]]  # by side, and then by task id
@@ -101,8 +100,6 @@ def _is_damaged(task: Task) -> bool:
 
 def _recordings(config: Config) -> Iterator[tuple[str, str]]:
     sources = [*(source.path for source in config.data.sources("train")), config.data.demonstrations]
-    for number, place in enumerate((path_and_split(path)[0] for path in filter(holds_trajectories, sources)), start=1):
-        inside = [path for kind in ("data", "videos", "images") for path in sorted(place.glob(f"{kind}/**/*.*"))]
-        for path in hdf5_files(place) or filter(lambda path: path.is_file() and path.name[0] != ".", inside):
-            name = path.relative_to(place).as_posix() if place.is_dir() else "the file"
+    for number, source in enumerate(filter(open_trajectories, sources), start=1):
+        for name, path in trajectory_files(source).items():
             yield f"{name} of source {number}", cached_digest(path)

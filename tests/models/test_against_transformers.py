@@ -148,9 +148,9 @@ def documented():
 
 
 def test_the_docs_list_every_family():
-    assert {
-        kind.strip("`") for row in documented() for kind in row["`model_type`"].split(", ")
-    } == families.FAMILIES.keys()
+    assert {kind.strip("`") for row in documented() for kind in row["`model_type`"].split(", ")} == set(
+        families.FAMILIES
+    )
 
 
 @pytest.mark.slow

@@ -11,10 +11,10 @@ import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
 from mmrl.robots.policy import pretrained
 from mmrl.robots.policy.checkpoints import open_checkpoint, policy_kind
-from mmrl.robots.policy.pretrained import load_pi
 from mmrl.robots.policy.statistics import read_statistics
 from tests.support.tiny_pi import build_pi, tiny_statistics
 
@@ -25,6 +25,12 @@ IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 48, 3), d
 VALUES = np.array([0.3, -0.7])
 OPENPI_FILE = "assets/lab/robot/norm_stats.json"
 PALIGEMMA = "model.paligemma_with_expert.paligemma."
+
+
+def load_pi(name, dtype):
+    """The model and its processor. Without a dtype, no weights are read."""
+    architecture = pretrained.PiArchitecture(ModelConfig(name=name))
+    return architecture.load(dtype) if dtype else architecture.outline(), architecture.processor()
 
 
 @pytest.fixture(scope="module")

@@ -1,41 +1,44 @@
-"""Robot demonstrations, as LeRobot, robomimic, LIBERO and ManiSkill store them, to `Task`s."""
+"""Reads robot demonstrations, as LeRobot, robomimic, LIBERO and ManiSkill store them, into `Task`s."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from mmrl.errors import InputError, Problem
 from mmrl.robots.datasets.files import hdf5_files, is_lerobot, path_and_split
 from mmrl.types import Task
 
-__all__ = ["holds_trajectories", "read_trajectories"]
 
+def open_trajectories(path: str) -> Iterator[Task | Problem] | None:
+    """The episodes of a LeRobot folder, an HDF5 file or a folder of those. None for any other path.
 
-def holds_trajectories(path: str) -> bool:
-    """Whether it is a LeRobot folder, an HDF5 file or a folder of those. No file is opened."""
-    try:
-        place, _ = path_and_split(path)
-        return bool(path) and (is_lerobot(place) or bool(hdf5_files(place)))
-    except (OSError, ValueError):
-        return False
-
-
-def read_trajectories(path: str) -> Iterator[Task | Problem]:
-    """Each episode in order, or the error that it has, and warnings between them. Frames stay in their files.
-
-    `@name` after the path selects a robomimic mask key or a LeRobot split. A source that cannot be read at all
-    raises `InputError` during the iteration.
+    They come in order, each as a task or as its error, with warnings between them. Frames stay in their files.
+    `@name` after the path selects a robomimic mask key or a LeRobot split. No file is opened until the iteration,
+    which raises `InputError` if the source cannot be read at all.
     """
     try:
         place, split = path_and_split(path)
+        return _read(place, split) if path and (is_lerobot(place) or hdf5_files(place)) else None
+    except (OSError, ValueError):
+        return None
+
+
+def trajectory_files(path: str) -> dict[str, Path]:
+    """The files that hold the episodes at `path`, by their names within the data set."""
+    place = path_and_split(path)[0]
+    inside = [own for kind in ("data", "videos", "images") for own in sorted(place.glob(f"{kind}/**/*.*"))]
+    files = hdf5_files(place) or [own for own in inside if own.is_file() and own.name[0] != "."]
+    return {own.relative_to(place).as_posix() if place.is_dir() else "the file": own for own in files}
+
+
+def _read(place: Path, split: str | None) -> Iterator[Task | Problem]:
+    try:
         if is_lerobot(place):
             from mmrl.robots.datasets.lerobot import read_lerobot
 
             yield from read_lerobot(place, split)
-        elif files := hdf5_files(place):
+        else:
             from mmrl.robots.datasets.simulators import read_hdf5_files
 
-            yield from read_hdf5_files(files, split, place.name if place.is_dir() else place.stem)
-        else:
-            cause = "holds no robot demonstrations" if place.exists() else "not found"
-            raise InputError(f"{path} {cause}. Name a LeRobot folder, an HDF5 file or a folder of HDF5 files.")
+            yield from read_hdf5_files(hdf5_files(place), split, place.name if place.is_dir() else place.stem)
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+        raise InputError(f"Cannot read {error.filename or place}: {error.strerror or error}.") from None

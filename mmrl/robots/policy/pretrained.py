@@ -1,6 +1,7 @@
 """Loads π0 and π0.5 checkpoints, as transformers, LeRobot or openpi saved them, with transformers' classes."""
 
 import re
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
-from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint
+from mmrl.models.architecture import Architecture, family_class
+from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint, policy_kind
 from mmrl.robots.policy.processors import load_processor, prompt_settings
 
 _GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
@@ -51,36 +54,62 @@ _PLAIN_STEPS = {
 }
 
 
-def load_pi(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
-    """The model and its processor. With no `dtype`, the model is on the meta device and no weights are read."""
-    checkpoint = _open(name)
-    with loading(name):
-        _refuse_unsupported(checkpoint)
-        config = _model_config(checkpoint)
-        config.update(prompt_settings(checkpoint))  # here they are saved with the model; a processor would drop them
-        processor = load_processor(checkpoint, config)
-        model_class = _model_class(checkpoint)
-        if dtype is None:
-            with torch.device("meta"):
-                return model_class(config).eval(), processor
-        return _with_weights(model_class, checkpoint, config, dtype), processor
+class PiArchitecture(Architecture):
+    """Loads a π0 or π0.5: a PaliGemma with an action expert (Black et al. 2024)."""
 
+    has_expert = True
 
-def outline_pi(name: str) -> Any:
-    """The model on the meta device, from its config.json alone."""
-    checkpoint = _open(name)
-    with loading(name), torch.device("meta"):
-        return _model_class(checkpoint)(_model_config(checkpoint))
+    def __init__(self, settings: ModelConfig) -> None:
+        self._name, checkpoint = settings.name, open_checkpoint(settings.name)
+        assert checkpoint is not None, "`recognises` has found one"
+        self._checkpoint = checkpoint
+        with self.explaining():
+            self.config = _model_config(checkpoint)
+        self.auto_class = (
+            hf.PI0ForConditionalGeneration if checkpoint.kind == "pi0" else hf.PI05ForConditionalGeneration
+        )
+        self.family_class = family_class(self.config, settings)
 
+    @staticmethod
+    def recognises(name: str) -> bool:
+        return policy_kind(name) is not None
 
-def _open(name: str) -> PiCheckpoint:
-    if (checkpoint := open_checkpoint(name)) is None:
-        raise InputError(f"model.name: {name} has no config.json of π0 or π0.5. Name such a checkpoint.")
-    return checkpoint
+    @staticmethod
+    def outgrows_float16(name: str) -> bool:
+        return True  # as every Gemma does
 
+    def check_recipe(self, config: Config) -> None:
+        kind = self._checkpoint.kind
+        if not config.robot.is_flow:
+            raise InputError(
+                f"model.name is a {kind}, which acts by flow matching. Set robot.head to flow_sde or flow_noise."
+            )
+        if config.train.activation_checkpointing or config.robot.reads != ["language"]:
+            raise InputError(
+                f"A {kind} reads its backbone's keys and values. Unset robot.reads and train.activation_checkpointing."
+            )
 
-def _model_class(checkpoint: PiCheckpoint) -> Any:
-    return hf.PI0ForConditionalGeneration if checkpoint.kind == "pi0" else hf.PI05ForConditionalGeneration
+    def explaining(self) -> AbstractContextManager[None]:
+        return loading(self._name)
+
+    def outline(self) -> Any:
+        with self.explaining(), torch.device("meta"):
+            return self.auto_class(self.config).eval()
+
+    def load(self, dtype: torch.dtype | None, device: str | None = None) -> Any:
+        with self.explaining():
+            return _with_weights(self.auto_class, self._checkpoint, self._trained_config(), dtype or torch.float32)
+
+    def processor(self) -> Any:
+        with self.explaining():
+            return load_processor(self._checkpoint, self._trained_config())
+
+    def _trained_config(self) -> Any:
+        """The configuration with the prompt's settings, which are saved with the model: a processor would drop them."""
+        _refuse_unsupported(self._checkpoint)
+        config = deepcopy(self.config)
+        config.update(prompt_settings(self._checkpoint))
+        return config
 
 
 def _refuse_unsupported(checkpoint: PiCheckpoint) -> None:
