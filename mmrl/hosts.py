@@ -28,7 +28,12 @@ _RESUME = "The same command on every host resumes the run from its last checkpoi
 
 
 def keep_alive(connection: socket.socket, timeout: int) -> None:
-    """Makes the connection fail once the other host has been silent for `timeout` seconds."""
+    for option in keep_alive_options(timeout):
+        connection.setsockopt(*option)
+
+
+def keep_alive_options(timeout: int) -> list[tuple[int, int, int]]:
+    """The socket options that make a connection fail once the other host has been silent for `timeout` seconds."""
     interval = math.ceil(timeout / _PROBES)
     options = {
         "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE": interval,
@@ -36,10 +41,8 @@ def keep_alive(connection: socket.socket, timeout: int) -> None:
         "TCP_KEEPCNT": max(1, timeout // interval - 1),
         "TCP_USER_TIMEOUT": 1000 * timeout,  # on Linux, also while data is on its way
     }
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in options.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    known = [(socket.IPPROTO_TCP, getattr(socket, name), n) for name, n in options.items() if hasattr(socket, name)]
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *known]
 
 
 def address_towards(host: str) -> str:

@@ -28,14 +28,14 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
-def _redact_record(record: logging.LogRecord) -> bool:
-    """A filter of the logger, so that handlers which users add get no secret either."""
+def redact_record(record: logging.LogRecord) -> bool:
+    """A logging filter that masks secrets, for users' own handlers too."""
     record.msg, record.args = redact(record.getMessage()), None
     return True
 
 
 log = logging.getLogger("mmrl")
-log.addFilter(_redact_record)
+log.addFilter(redact_record)
 log.addHandler(_StandardError())
 log.setLevel(logging.INFO)
 log.propagate = False

@@ -1,20 +1,17 @@
 """Images and videos behind URLs. Each is fetched when it is first needed, and kept on disk from then on."""
 
-import base64
 import hashlib
-import os
-import queue
 import re
 import tempfile
-import threading
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib import request
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote
+
+from platformdirs import user_cache_path
 
 from mmrl.data.kinds import Kind, is_gif, kind_of
 from mmrl.errors import InputError, RunError
+from mmrl.http_client import in_background, request
 from mmrl.modalities.image import image_size
 from mmrl.redaction import is_credential, is_redacted, redact_urls
 
@@ -30,6 +27,8 @@ _TERMS = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Download:
+    """A media file behind a URL, which `read_bytes` fetches or takes from the cache."""
+
     url: str
     kind: Kind = "image"
     _failure: list[str] = field(default_factory=list, compare=False, repr=False)  # so that it costs one deadline
@@ -53,13 +52,14 @@ class Download:
     def read_bytes(self) -> bytes:
         if is_redacted(self.url):
             raise InputError(f"{self.url} was stored without its secret. Give the whole URL in its row.")
-        path = _cache_folder() / hashlib.sha256(self.url.encode()).hexdigest()
+        path = user_cache_path("mmrl") / "downloads" / hashlib.sha256(self.url.encode()).hexdigest()
         if not path.is_file() and not self._failure:
-            outcome = _fetch_in_time(self.url, self.kind)
-            if isinstance(outcome, bytes):
-                _keep(outcome, path)
+            try:
+                data = _fetch(self.url, self.kind)
+            except (OSError, ValueError, ImportError) as error:  # httpx imports a package for SOCKS proxies
+                self._failure.append(str(error))
             else:
-                self._failure.append(outcome)
+                _keep(data, path)
         if self._failure:
             raise InputError(f"{self} could not be downloaded ({self._failure[0]}). Correct it or remove its row.")
         return path.read_bytes()
@@ -70,77 +70,23 @@ def _grants_access(parameter: str) -> bool:
     return is_credential(name) and not kind_of(unquote(value))  # `key=photos/1.png` names the file
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmrl" / "downloads"
-
-
-def _fetch_in_time(url: str, kind: Kind) -> bytes | str:
-    """The file's bytes, or why there are none. A socket's timeout alone would let a server drip for ever."""
-    outcomes: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
-    deadline = DEADLINE * _ALLOWANCE[kind]
-
-    def fetch() -> None:
+def _fetch(url: str, kind: Kind) -> bytes:
+    """The file's bytes. Raises `OSError` or `ValueError` with the cause, so that no error page is kept as a medium."""
+    seconds, max_bytes = DEADLINE * _ALLOWANCE[kind], MAX_BYTES * _ALLOWANCE[kind]
+    try:
+        reply = in_background(lambda: request(url, timeout=seconds, max_bytes=max_bytes)).result(seconds)
+    except TimeoutError:
+        raise TimeoutError(f"it took more than {seconds:g} seconds") from None
+    if not 200 <= reply.status < 300:
+        raise ValueError(f"HTTP status {reply.status}")
+    if kind == "image":
         try:
-            outcomes.put(_checked(_fetch(url, 2 * deadline, MAX_BYTES * _ALLOWANCE[kind]), kind))
-        except Exception as error:  # sockets, TLS and HTTP each have their own
-            outcomes.put(str(getattr(error, "reason", error) if not hasattr(error, "code") else error))
-
-    threading.Thread(target=fetch, daemon=True).start()
-    try:
-        return outcomes.get(timeout=deadline)
-    except queue.Empty:
-        return f"it took more than {deadline:g} seconds"
-
-
-def _fetch(url: str, seconds: float, max_bytes: int) -> bytes:
-    end, data = time.monotonic() + seconds, bytearray()  # after which nobody is waiting
-    with _opener().open(_request(url), timeout=seconds) as response:
-        while time.monotonic() < end and (chunk := response.read1(1 << 16)):
-            data += chunk
-            if len(data) + (response.length or 0) > max_bytes:
-                raise ValueError(f"it is larger than {max_bytes:,} bytes")
-        if response.length:
-            raise ValueError("the connection closed before the end")
-    return bytes(data)
-
-
-def _request(url: str) -> request.Request:
-    """urllib would take a login for part of the host, and quote it in its error."""
-    asked = request.Request(quote(_LOGIN.sub("", url, count=1), safe="%/:?#[]@!$&'()*+,;="))
-    if (parts := urlsplit(url)).username is not None:
-        login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
-        asked.add_unredirected_header("Authorization", f"Basic {login}")
-    return asked
-
-
-def _checked(data: bytes, kind: Kind) -> bytes:
-    """An error page must not be kept as the medium."""
-    if kind == "video":
-        if kind_of(data) != "video" and not is_gif(data):
-            raise ValueError("what came is not a video")
-        return data
-    try:
-        image_size(data)
-    except InputError:
-        raise ValueError("what came is not a usable image") from None
-    return data
-
-
-def _opener() -> request.OpenerDirector:
-    """Speaks HTTP and HTTPS only, so that a redirect cannot lead to FTP or to a local file."""
-    opener = request.OpenerDirector()
-    for handler in (
-        request.ProxyHandler,
-        request.HTTPHandler,
-        request.HTTPSHandler,
-        request.HTTPRedirectHandler,
-        request.HTTPErrorProcessor,
-        request.HTTPDefaultErrorHandler,
-        request.UnknownHandler,
-    ):
-        opener.add_handler(handler())
-    opener.addheaders = [("User-Agent", "mmrl")]
-    return opener
+            image_size(reply.body)
+        except InputError:
+            raise ValueError("what came is not a usable image") from None
+    elif kind_of(reply.body) != "video" and not is_gif(reply.body):
+        raise ValueError("what came is not a video")
+    return reply.body
 
 
 def _keep(data: bytes, path: Path) -> None:

@@ -124,8 +124,10 @@ def test_data_uris_round_trip_and_text_stays_text(data, text):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.logins.append(self.headers["Authorization"])
         body = {"/page": b"<html>", "/a.mp4": MP4}.get(self.path, DATA)
         target = {"/moved": "/a.png", "/ftp": f"ftp://127.0.0.1:{self.server.server_port}/a.png"}.get(self.path)
+        target = f"http://localhost:{self.server.server_port}/a.png" if self.path.startswith("/away") else target
         with contextlib.suppress(OSError):
             if self.path == "/drip":
                 self.wfile.write(b"HTTP/1.0 200 OK\r\nX-Slow: ")
@@ -146,9 +148,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.closing = [], threading.Event()
+        server.requests, server.logins, server.closing = [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -178,8 +179,20 @@ def test_a_video_is_fetched_on_first_use_and_may_be_larger(server, monkeypatch):
     assert task.videos[2].source[0].source.kind == "image"
 
 
-def test_a_redirect_is_followed(server):
+def test_a_redirect_is_followed_with_no_proxy_for_this_machine(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url)  # which would be asked for whole URLs
+    monkeypatch.setenv("no_proxy", "")
     assert downloads.Download(f"{server.url}/moved").read_bytes() == DATA
+    assert server.requests == ["/moved", "/a.png"]
+
+
+def test_a_login_goes_to_its_own_host_and_into_no_log(server, caplog):
+    caplog.set_level("INFO", "httpx")
+    url = server.url.replace("//", "//me:s3cr3t@") + "/away?token=s3cr3t"
+    assert downloads.Download(url).read_bytes() == DATA
+    assert server.logins == [f"Basic {base64.b64encode(b'me:s3cr3t').decode()}", None]
+    assert "/away" in caplog.text
+    assert "s3cr3t" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -187,8 +200,8 @@ def test_a_redirect_is_followed(server):
     [
         ("/gone", {}, "404"),
         ("/page", {}, "not a usable image"),
-        ("/cut", {}, "closed before the end"),
-        ("/ftp", {}, "unknown url type: ftp"),
+        ("/cut", {}, "closed connection without sending complete"),
+        ("/ftp", {}, "unsupported protocol 'ftp"),
         ("/a.png", {"MAX_BYTES": 10}, "larger than 10 bytes"),
         ("/unmeasured", {"MAX_BYTES": 10}, "larger than 10 bytes"),
         ("/drip", {"DEADLINE": 0.3}, "more than 0.3 seconds"),

@@ -34,7 +34,7 @@ CALL = Load(run="a"), {}
 
 @pytest.fixture
 def pauses(monkeypatch):
-    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=(seen := []).append))
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=(seen := []).append, monotonic=client.time.monotonic))
     return seen
 
 

@@ -4,19 +4,14 @@ import asyncio
 import json
 import os
 import re
-import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+
+import tenacity
 
 from mmrl.errors import RunError
+from mmrl.http_client import Reply, ReplyTooLarge, in_background, request
 from mmrl.rewards.parsing import answer_span
 from mmrl.rewards.verifiers.labels import accepted_texts
 
@@ -36,13 +31,6 @@ _VERDICT = re.compile(r"(?:verdict: ?)?(correct|incorrect)\.?")
 
 class JudgeError(RunError):
     """The judge gave no verdict, which says nothing about the answer."""
-
-
-@dataclass(frozen=True)
-class _Reply:
-    status: int | None  # None when the connection failed
-    text: str
-    retry_after: str = ""
 
 
 async def judge(
@@ -75,13 +63,15 @@ async def judge(
     ]
     settings = {name: value for name, value in [("model", model), ("temperature", temperature)] if value is not None}
     body = json.dumps({**settings, "messages": messages}).encode()
-    headers = {"Content-Type": "application/json", "User-Agent": "mmrl"}
-    if key:
-        headers["Authorization"] = f"Bearer {key}"
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
     try:
-        return _verdict(await _ask(partial(_post, endpoint, body, headers, timeout), timeout, retries), key)
+        return _verdict(await _retrying(retries)(_post, endpoint, body, headers, timeout), key)
     except TimeoutError:
         problem = f"did not reply within {timeout:g} s. Raise its `timeout`, or send fewer requests at once."
+    except ConnectionError as error:
+        problem = f"cannot be reached: {_quoted(str(error), key)}. Check its `url`, and that the server is running."
+    except ReplyTooLarge:
+        problem = f"sent more than {MAX_REPLY_BYTES} bytes. Check its `url`."
     except JudgeError as error:
         problem = str(error)
     raise JudgeError(f"The judge at {endpoint.partition('?')[0]} {problem}")
@@ -107,75 +97,43 @@ def _key(variable: str) -> str:
     return key
 
 
-async def _ask(post: Callable[[], _Reply], timeout: float, retries: int) -> _Reply:
-    reply = await asyncio.wait_for(_in_thread(post), timeout)
-    for attempt in range(retries):
-        if not (reply.status in (None, 429) or 500 <= (reply.status or 0) < 600):
-            break
-        pause = float(reply.retry_after) if reply.retry_after.isdecimal() else _FIRST_PAUSE * 2**attempt
-        await asyncio.sleep(min(pause, _LONGEST_PAUSE))
-        reply = await asyncio.wait_for(_in_thread(post), timeout)
-    return reply
+async def _post(endpoint: str, body: bytes, headers: dict[str, str], timeout: float) -> Reply:
+    send = partial(request, endpoint, body, headers, timeout=timeout, max_bytes=MAX_REPLY_BYTES)
+    return await asyncio.wait_for(asyncio.wrap_future(in_background(send)), timeout)
 
 
-def _in_thread(post: Callable[[], _Reply]) -> "asyncio.Future[_Reply]":
-    """`asyncio.to_thread` would queue requests behind a few threads, and make Ctrl-C wait for them all."""
-    future: Future[_Reply] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(post())
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+def _retrying(retries: int) -> tenacity.AsyncRetrying:
+    """Repeats a request whose connection failed or whose server is busy, and then gives its last outcome."""
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(ConnectionError)
+        | tenacity.retry_if_result(lambda reply: reply.status == 429 or reply.status >= 500),
+        stop=tenacity.stop_after_attempt(1 + retries),
+        wait=_pause,
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
 
 
-class _NoRedirects(HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> None:
-        """The key and the data go to the given address and no other."""
+def _pause(state: tenacity.RetryCallState) -> float:
+    asked = state.outcome.result().headers.get("Retry-After", "") if state.outcome and not state.outcome.failed else ""
+    return min(float(asked) if asked.isdecimal() else _FIRST_PAUSE * 2.0 ** (state.attempt_number - 1), _LONGEST_PAUSE)
 
 
-def _post(endpoint: str, body: bytes, headers: dict[str, str], timeout: float) -> _Reply:
-    until, data = time.monotonic() + timeout, b""
-    try:
-        try:
-            reply = build_opener(_NoRedirects).open(Request(endpoint, body, headers), timeout=timeout)
-        except HTTPError as error:
-            reply = error
-        with reply:
-            while chunk := reply.read1(2**16):
-                data += chunk
-                if len(data) > MAX_REPLY_BYTES:
-                    raise JudgeError(f"sent more than {MAX_REPLY_BYTES} bytes. Check its `url`.")
-                if time.monotonic() > until:
-                    raise TimeoutError
-            return _Reply(reply.status, data.decode(errors="replace"), reply.headers.get("Retry-After", ""))
-    except (OSError, HTTPException) as error:
-        cause = error.reason if isinstance(error, URLError) else error
-        if isinstance(cause, TimeoutError):
-            raise TimeoutError from None
-        return _Reply(None, str(cause))
+def _quoted(text: str, key: str) -> str:
+    return repr((text.replace(key, "[key]") if key else text)[-300:])  # some servers repeat a key that they refuse
 
 
-def _verdict(reply: _Reply, key: str) -> float:
-    def quoted(text: str) -> str:
-        return repr((text.replace(key, "[key]") if key else text)[-300:])  # some servers repeat a key that they refuse
-
-    if reply.status is None:
-        raise JudgeError(f"cannot be reached: {quoted(reply.text)}. Check its `url`, and that the server is running.")
+def _verdict(reply: Reply, key: str) -> float:
+    text, quoted = reply.body.decode(errors="replace"), partial(_quoted, key=key)
     if 300 <= reply.status < 400:
         raise JudgeError(f"redirects (HTTP {reply.status}), which is not followed. Give the final address as `url`.")
     if reply.status != 200:
         remedy = "the key in the variable that `api_key_env` names" if reply.status in (401, 403) else "the server"
-        raise JudgeError(f"answered HTTP {reply.status}: {quoted(reply.text)}. Check `url`, `model` and {remedy}.")
+        raise JudgeError(f"answered HTTP {reply.status}: {quoted(text)}. Check `url`, `model` and {remedy}.")
     try:
-        choice = json.loads(reply.text)["choices"][0]
+        choice = json.loads(text)["choices"][0]
         content = choice["message"]["content"].rpartition("</think>")[2]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise JudgeError(f"sent no chat completion: {quoted(reply.text)}. Check its `url`.") from None
+        raise JudgeError(f"sent no chat completion: {quoted(text)}. Check its `url`.") from None
     lines = [line.strip() for line in re.sub("[*_`#]", "", content.lower()).strip().splitlines()]
     verdicts = {verdict[1] for line in lines if (verdict := _VERDICT.fullmatch(line))}
     unfinished = choice.get("finish_reason") == "length" or "<think>" in content

@@ -74,7 +74,7 @@ def connect(model, server):
 @pytest.fixture
 def pauses(monkeypatch):
     """Those between attempts, which are noted and not waited for."""
-    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=(seen := []).append))
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=(seen := []).append, monotonic=client.time.monotonic))
     return seen
 
 
