@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class LossInputs:
+class TokenBatch:
     """Fields that may be None are filled in for the built-in terms that ask for them. The rest is public."""
 
     log_probs: Tensor
@@ -51,7 +51,7 @@ class LossInputs:
         return by_sample.repeat_interleave(self.lengths, output_size=len(self.log_probs))
 
 
-TokenLoss = Callable[[LossInputs], Tensor]
+TokenLoss = Callable[[TokenBatch], Tensor]
 
 
 # Policy losses
@@ -60,7 +60,7 @@ TokenLoss = Callable[[LossInputs], Tensor]
 def with_ratio(function: Callable[..., Result], level: Literal["token", "action", "chunk"]) -> Callable[..., Result]:
     """RLinf-VLA's granularities: each token takes the ratio of its whole move, or of its whole sample."""
 
-    def coarser(inputs: LossInputs, **arguments: Any) -> Result:
+    def coarser(inputs: TokenBatch, **arguments: Any) -> Result:
         units = inputs
         if level == "action" and inputs.moves is not None:
             units = replace(inputs, lengths=(inputs.lengths // inputs.moves).repeat_interleave(inputs.moves))
@@ -79,7 +79,7 @@ def corrected(loss: Callable[..., Tensor], how: str, cap: float) -> Callable[...
     Truncated importance sampling caps the weight. AReaL's decoupled loss drops the tokens that are past the cap.
     """
 
-    def weighted(inputs: LossInputs, **arguments: Any) -> Tensor:
+    def weighted(inputs: TokenBatch, **arguments: Any) -> Tensor:
         assert inputs.sampler_log_probs is not None
         weights = (inputs.old_log_probs - inputs.sampler_log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
         weights = weights.clamp(max=cap) if how == "truncated" else weights.masked_fill(weights > cap, 0)
@@ -88,25 +88,25 @@ def corrected(loss: Callable[..., Tensor], how: str, cap: float) -> Callable[...
     return loss if how == "none" else weighted
 
 
-def clipped(inputs: LossInputs, low: float, high: float, dual: float | None = None) -> Tensor:
+def clipped(inputs: TokenBatch, low: float, high: float, dual: float | None = None) -> Tensor:
     """PPO's pessimistic surrogate, with the ratio clipped to [low, high]."""
     losses = _pessimistic(inputs.log_ratios.exp(), inputs.advantages, low, high)
     return losses if dual is None else losses.minimum(dual * inputs.advantages.abs())
 
 
-def gspo(inputs: LossInputs, low: float, high: float) -> Tensor:
+def gspo(inputs: TokenBatch, low: float, high: float) -> Tensor:
     """One ratio a response: the geometric mean of its tokens'."""
     mean = inputs.to_tokens(inputs.sum_by_sample(inputs.log_ratios) / inputs.lengths).detach()
     ratios = (mean + inputs.log_probs - inputs.log_probs.detach()).clamp(max=10).exp()
     return _pessimistic(ratios, inputs.advantages, low, high)
 
 
-def cispo(inputs: LossInputs, cap: float) -> Tensor:
+def cispo(inputs: TokenBatch, cap: float) -> Tensor:
     """Caps the ratio's value and not its gradient, so no token is silenced."""
     return -inputs.log_ratios.exp().clamp(max=cap).detach() * inputs.advantages * inputs.log_probs
 
 
-def bapo_bounds(inputs: LossInputs) -> dict[str, float]:
+def bapo_bounds(inputs: TokenBatch) -> dict[str, float]:
     """Clip bounds for a whole update, raised until its positive tokens weigh as much as its negative ones."""
     ratios, advantages = inputs.log_ratios.exp(), inputs.advantages
     bounds = [(low / 20, 1.2) for low in range(12, 17)] + [(0.8, high / 20) for high in range(25, 41)]
@@ -116,12 +116,12 @@ def bapo_bounds(inputs: LossInputs) -> dict[str, float]:
     return {"low": low, "high": high}
 
 
-def clip_cov(inputs: LossInputs, low: float, high: float, advantage: float, log_prob: float, least: float) -> Tensor:
+def clip_cov(inputs: TokenBatch, low: float, high: float, advantage: float, log_prob: float, least: float) -> Tensor:
     """SPEAR's entropy control: no loss for the few tokens that would make the policy surest fastest."""
     return clipped(inputs, low, high).masked_fill(_covariances(inputs, low, high, advantage, log_prob) > least, 0)
 
 
-def covariance_bounds(inputs: LossInputs, low: float, high: float) -> dict[str, float]:
+def covariance_bounds(inputs: TokenBatch, low: float, high: float) -> dict[str, float]:
     """A whole update's means, and the covariance that at most 2% of its tokens are above."""
     means = {"advantage": inputs.advantages.mean().item(), "log_prob": inputs.log_probs.mean().item()}
     ranked = _covariances(inputs, low, high, **means).sort(descending=True).values
@@ -129,7 +129,7 @@ def covariance_bounds(inputs: LossInputs, low: float, high: float) -> dict[str, 
     return {**means, "least": max(1.0, first_kept + 1e-3)}  # the margin is for the rounding of another pass
 
 
-def _covariances(inputs: LossInputs, low: float, high: float, advantage: float, log_prob: float) -> Tensor:
+def _covariances(inputs: TokenBatch, low: float, high: float, advantage: float, log_prob: float) -> Tensor:
     """Zero where the token is clipped already, or is an outlier."""
     ratios = inputs.log_ratios.detach().exp()
     values = (inputs.advantages - advantage) * (inputs.log_probs.detach() - log_prob)
@@ -144,21 +144,21 @@ def _pessimistic(ratios: Tensor, advantages: Tensor, low: float, high: float) ->
 # Regularisers
 
 
-def kl_k2(inputs: LossInputs) -> Tensor:
+def kl_k2(inputs: TokenBatch) -> Tensor:
     return inputs.reference_log_ratios**2 / 2
 
 
-def kl_k3(inputs: LossInputs) -> Tensor:
+def kl_k3(inputs: TokenBatch) -> Tensor:
     log_ratios = inputs.reference_log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (torch.expm1(-log_ratios) + log_ratios).clamp(max=MAX_KL)
 
 
-def negative_entropy(inputs: LossInputs) -> Tensor:
+def negative_entropy(inputs: TokenBatch) -> Tensor:
     assert inputs.entropies is not None
     return -inputs.entropies
 
 
-def value_error(inputs: LossInputs, clip: float) -> Tensor:
+def value_error(inputs: TokenBatch, clip: float) -> Tensor:
     values, old, returns = inputs.values, inputs.old_values, inputs.returns
     assert values is not None
     assert old is not None
@@ -169,15 +169,15 @@ def value_error(inputs: LossInputs, clip: float) -> Tensor:
 # Demonstrations and preferences. A pair is two samples in a row, the chosen one first.
 
 
-def nll(inputs: LossInputs) -> Tensor:
+def nll(inputs: TokenBatch) -> Tensor:
     return -inputs.log_probs
 
 
-def dpo(inputs: LossInputs, beta: float) -> Tensor:
+def dpo(inputs: TokenBatch, beta: float) -> Tensor:
     chosen, rejected = beta * inputs.sum_by_sample(inputs.reference_log_ratios).view(-1, 2).T
     return inputs.to_tokens(-logsigmoid(chosen - rejected).repeat_interleave(2))
 
 
-def bco(inputs: LossInputs, beta: float) -> Tensor:
+def bco(inputs: TokenBatch, beta: float) -> Tensor:
     chosen, rejected = beta * inputs.sum_by_sample(inputs.reference_log_ratios).view(-1, 2).T
     return inputs.to_tokens((-logsigmoid(chosen) - logsigmoid(-rejected)).repeat_interleave(2))

@@ -132,7 +132,7 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
         "clip_cov": partial(losses.clip_cov, low=low, high=high),
         "bapo": partial(losses.clipped, dual=algorithm.dual_clip),
     }
-    calibrations: dict[str, Callable[[losses.LossInputs], dict[str, float]]] = {
+    calibrations: dict[str, Callable[[losses.TokenBatch], dict[str, float]]] = {
         "bapo": losses.bapo_bounds,
         "clip_cov": partial(losses.covariance_bounds, low=low, high=high),
     }
@@ -163,7 +163,7 @@ def _rl_terms(config: Config) -> Iterator[LossTerm]:
 def _users_loss(name: str, timeout: float) -> losses.TokenLoss:
     function = import_part(name, "algorithm.loss", timeout)
 
-    def checked(inputs: losses.LossInputs) -> torch.Tensor:
+    def checked(inputs: losses.TokenBatch) -> torch.Tensor:
         """Another shape would be broadcast against the tokens' weights, and train on something else."""
         found, wanted = function(inputs), inputs.log_probs.shape
         if isinstance(found, torch.Tensor) and found.shape == wanted:

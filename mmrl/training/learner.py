@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from mmrl.algorithms.batch import Batch, LossTerm, Sample
-from mmrl.algorithms.losses import LossInputs
+from mmrl.algorithms.batch import Batch, LossTerm, Sample, UpdateStats
+from mmrl.algorithms.losses import TokenBatch
 from mmrl.config.schema import Config
 from mmrl.errors import MendableError
 from mmrl.models.device import float16_overflow
@@ -23,32 +23,6 @@ from mmrl.training.loss_scaling import LossScale
 from mmrl.training.optimizer import Optimizer, rate_factor
 
 _Arguments = Mapping[LossTerm, Mapping[str, float]]
-
-
-@dataclass
-class UpdateStats:
-    """Sums over a step's updates."""
-
-    learning_rate: float = 0.0
-    losses: dict[str, float] = field(default_factory=dict)  # by term, before its weight
-    grad_norms: list[float] = field(default_factory=list)  # one an update
-    trained_tokens: int = 0
-    sampler_gaps: list[float] = field(default_factory=list)  # |sampler's log-prob - trainer's|, one a token
-    past_cap: list[bool] = field(default_factory=list)  # where a correction is made, one a rollout's token
-    staleness: list[int] = field(default_factory=list)  # the steps since it was sampled, one a rollout's action
-    loss_scale: float | None = None  # in float16, as the step leaves it
-    overflows: int = 0  # how often an update was repeated at a lower loss scale
-    is_forward_finite: bool = True  # looked at in float16 only
-
-    @property
-    def skipped_updates(self) -> int:
-        return sum(not math.isfinite(norm) for norm in self.grad_norms)
-
-    def add(self, other: "UpdateStats") -> None:
-        self.losses |= {name: self.losses.get(name, 0.0) + loss for name, loss in other.losses.items()}
-        self.trained_tokens += other.trained_tokens
-        self.sampler_gaps += other.sampler_gaps
-        self.past_cap += other.past_cap
 
 
 @dataclass(frozen=True)
@@ -199,14 +173,14 @@ class Learner:
             return {}
         return term.calibration(self._inputs(own, TokenScores.join(list(self.score(own).values())), before))
 
-    def _inputs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> LossInputs:
+    def _inputs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> TokenBatch:
         def by_token(values: Iterator[float]) -> Tensor:
             return found.log_probs.new_tensor(list(values)).repeat_interleave(lengths, output_size=len(found.log_probs))
 
         lengths = torch.tensor([sample.length for sample in samples], device=self.policy.device)
         anchored = all(sample in before.reference for sample in samples)
         has_critic = found.values is not None
-        return LossInputs(
+        return TokenBatch(
             log_probs=found.log_probs,
             old_log_probs=self._old_log_probs(samples, found, before),
             sampler_log_probs=_as_sampled(samples, found.log_probs),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
+from mmrl.algorithms.batch import UpdateStats
 from mmrl.log import duration
-from mmrl.training.learner import UpdateStats
 from mmrl.types import Episode, Group
 
 Metrics = Mapping[str, Any]

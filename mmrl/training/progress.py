@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from mmrl.algorithms.batch import Batch
+from mmrl.algorithms.batch import Batch, UpdateStats
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits
@@ -21,7 +21,6 @@ from mmrl.runs.folder import RESULT, RunFolder
 from mmrl.runs.tracking import Tracking
 from mmrl.training.evaluation import Evaluator
 from mmrl.training.health import diagnose
-from mmrl.training.learner import UpdateStats
 from mmrl.training.metrics import progress_line, step_metrics
 from mmrl.training.schedule import Stage
 from mmrl.training.signals import StopSignals

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from mmrl.algorithms.batch import Batch, Sample
+from mmrl.algorithms.batch import Batch, Sample, UpdateStats
 from mmrl.algorithms.objective import Objective
+from mmrl.algorithms.sampling import SamplingContext
+from mmrl.algorithms.strategies import build_sources
 from mmrl.config.schema import Config
 from mmrl.config.stages import Plan, plan_stages
 from mmrl.data.loading import Splits
@@ -20,15 +22,13 @@ from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.driver import Driver
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.backends.base import Backend
-from mmrl.training.learner import Learner, UpdateStats
+from mmrl.training.learner import Learner
 from mmrl.training.loss_scaling import LossScale
-from mmrl.training.sources import build_sources
-from mmrl.training.sources.base import Supplies
 from mmrl.types import Group, Task
 
 
 class Stage:
-    def __init__(self, plan: Plan, supplies: Supplies) -> None:
+    def __init__(self, plan: Plan, supplies: SamplingContext) -> None:
         self.plan, self._supplies, self._learner = plan, supplies, supplies.learner
         self._sources = build_sources(supplies)
         self._objective = Objective(plan.config, self._values)
@@ -100,7 +100,7 @@ class Schedule:
             self._stage = Stage(plan, self._supplies(plan))
         return self._stage
 
-    def _supplies(self, plan: Plan) -> Supplies:
+    def _supplies(self, plan: Plan) -> SamplingContext:
         tasks, shown = stage_tasks(plan, self._splits, self._demonstrator)
         pools = {"tasks": _weighted(self._splits, tasks), "shown": _weighted(self._splits, shown)}
         if plan.config.algorithm.sampling == "dump":
@@ -113,7 +113,7 @@ class Schedule:
         steps = plan.steps or self._total_steps - plan.first_step + 1
         learner = Learner(self._policy, plan.config, steps, self._backend)
         ends = self._total_steps, min(self._total_steps, plan.first_step + steps - 1)
-        return Supplies(plan.config, tasks, shown, orders, self._driver, self._demonstrator, learner, *ends)
+        return SamplingContext(plan.config, tasks, shown, orders, self._driver, self._demonstrator, learner, *ends)
 
 
 def _describe(config: Config, policy: Policy) -> str:

@@ -93,6 +93,6 @@ def test_spear():
 def test_clip_cov_silences_at_most_two_tokens_in_a_hundred():
     log_probs = torch.tensor([-9.0, -8, -7, -99] + [-1] * 96)
     signs = torch.tensor([-1.0] * 4 + [0.1] * 96)
-    inputs = losses.LossInputs(log_probs, log_probs, signs, torch.tensor([100]))
+    inputs = losses.TokenBatch(log_probs, log_probs, signs, torch.tensor([100]))
     found = losses.clip_cov(inputs, 0.8, 1.2, **losses.covariance_bounds(inputs, 0.8, 1.2))
     assert (found == 0).nonzero().flatten().tolist() == [0, 1]

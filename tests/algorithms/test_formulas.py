@@ -39,7 +39,7 @@ def found(name, *groups):
 def inputs(ratios, signs, lengths=None, **others):
     log_ratios = tensor(*ratios).log().requires_grad_()
     lengths = torch.tensor(lengths or [len(ratios)])
-    return losses.LossInputs(log_ratios, torch.zeros(len(ratios)), tensor(*signs), lengths, **others)
+    return losses.TokenBatch(log_ratios, torch.zeros(len(ratios)), tensor(*signs), lengths, **others)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_kl_estimators():
 
 def test_a_huge_log_ratio_gives_a_finite_loss_and_gradient():
     log_probs, zeros = torch.tensor([100.0, -100.0, 100.0, -100.0], requires_grad=True), torch.zeros(4)
-    given = losses.LossInputs(log_probs, zeros, torch.tensor([1.0, 1, -1, -1]), torch.ones(4).long(), zeros)
+    given = losses.TokenBatch(log_probs, zeros, torch.tensor([1.0, 1, -1, -1]), torch.ones(4).long(), zeros)
     terms = (losses.clipped(given, 0.8, 1.2), losses.gspo(given, 0.8, 1.2), losses.cispo(given, 5), losses.kl_k3(given))
     total = sum(terms).sum()
     total.backward()

@@ -84,7 +84,7 @@ def test_a_binary_gripper_goes_all_the_way(opened):
 def test_ratios_at_each_level(level, expected):
     """A second, shorter sample must stay apart."""
     log_ratios = torch.tensor([0.1, 0.1, -0.05, 0.05, 0, 0])
-    inputs = losses.LossInputs(
+    inputs = losses.TokenBatch(
         log_ratios, 0 * log_ratios, 0 * log_ratios, torch.tensor([4, 2]), moves=torch.tensor([2, 1])
     )
     assert losses.with_ratio(lambda own: own.log_ratios.exp(), level)(inputs).tolist() == near([*expected, 1, 1])

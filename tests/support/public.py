@@ -11,7 +11,8 @@ from pkgutil import resolve_name
 import typer.main
 
 import mmrl
-from mmrl.algorithms.losses import LossInputs
+from mmrl.algorithms.losses import TokenBatch
+from mmrl.algorithms.sampling import SamplingContext
 from mmrl.cli.commands import app
 from mmrl.config.algorithm import PARTS, PRESETS
 from mmrl.config.recipes import shipped_recipes
@@ -22,7 +23,6 @@ from mmrl.envs.tools import definition
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.training.sources.base import Supplies
 from mmrl.types import Group, Observation, Step
 
 # Users never make these, and may use only some of their members.
@@ -35,8 +35,8 @@ GIVEN = {
     Step: "action reward invalid",
     mmrl.Action: "text tokens command error controls",
     Group: "task scored solved",
-    LossInputs: "log_probs old_log_probs log_ratios advantages lengths sum_by_sample to_tokens",
-    Supplies: "tasks step draw play rng",
+    TokenBatch: "log_probs old_log_probs log_ratios advantages lengths sum_by_sample to_tokens",
+    SamplingContext: "tasks step draw play rng",
 }
 
 

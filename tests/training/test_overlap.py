@@ -25,7 +25,7 @@ from tests.support.runs import metrics
 
 def token(current, old, sampler):
     logs = [torch.tensor([math.log(chance)]) for chance in (current, old, sampler)]
-    return losses.LossInputs(logs[0], logs[1], torch.ones(1), torch.ones(1, dtype=int), sampler_log_probs=logs[2])
+    return losses.TokenBatch(logs[0], logs[1], torch.ones(1), torch.ones(1, dtype=int), sampler_log_probs=logs[2])
 
 
 @pytest.mark.parametrize(

@@ -3,26 +3,37 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
-from mmrl.algorithms.batch import Batch
+from mmrl.algorithms.batch import Batch, Sample, UpdateStats
 from mmrl.algorithms.curricula import horizon
 from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
 from mmrl.deadlines import paused
+from mmrl.models.policy import Policy, TokenScores
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.driver import Driver, Each, held_by
 from mmrl.rollout.stream import Stream
 from mmrl.seeds import derive_seed, generator
-from mmrl.training.learner import Learner, UpdateStats
 from mmrl.types import Group, Step, Task
 
 
+class Learner(Protocol):
+    """The members of the stage's learner that parts use."""
+
+    policy: Policy
+    reference: dict[str, Tensor]
+
+    def score(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
+    def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
+
+
 @dataclass
-class Supplies:
+class SamplingContext:
     """What a stage's sources work with.
 
     A user's `sampling` function is given this. Of it, `tasks`, `step`, `draw`, `play` and `rng` are public.
@@ -142,7 +153,7 @@ def _for_each(tasks: Sequence[Task], counts: Each) -> list[int]:
 class Source:
     """Plays each of the step's tasks once as a group."""
 
-    def __init__(self, supplies: Supplies) -> None:
+    def __init__(self, supplies: SamplingContext) -> None:
         self.supplies, self.settings, self.rollout = supplies, supplies.config.algorithm, supplies.config.rollout
         # All that it keeps between steps, as JSON values and Steps. Checkpoints hold it.
         self.memory: dict[str, Any] = {}

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from mmrl.algorithms.sampling import SamplingContext
 from mmrl.config.recipes import config_from
 from mmrl.data.order import Mixture
-from mmrl.training.sources.base import Supplies
 from tests.support.playing import live
 
 
@@ -17,7 +17,7 @@ class Echo:
 @pytest.fixture
 def supplies():
     config, tasks = config_from({"rollout.prompts_per_step": 2, "rollout.group_size": 4}), [live(n) for n in range(3)]
-    made = Supplies(config, tasks, [], {"tasks": Mixture([(1.0, tasks)], 0)}, Echo(), None, None, 1, 1)
+    made = SamplingContext(config, tasks, [], {"tasks": Mixture([(1.0, tasks)], 0)}, Echo(), None, None, 1, 1)
     made.begin(1, 1)
     return made
 

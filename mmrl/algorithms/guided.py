@@ -5,11 +5,10 @@ from dataclasses import replace
 from statistics import fmean
 
 from mmrl.algorithms import guidance
-from mmrl.algorithms.batch import Batch
+from mmrl.algorithms.batch import Batch, UpdateStats
+from mmrl.algorithms.offline import Demonstrations
+from mmrl.algorithms.sampling import Source, Wrapper
 from mmrl.errors import MendableError
-from mmrl.training.learner import UpdateStats
-from mmrl.training.sources.base import Source, Wrapper
-from mmrl.training.sources.offline import Demonstrations
 from mmrl.types import Group, Observation, Task, Text
 from mmrl.user_code import finite
 

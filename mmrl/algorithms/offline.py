@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mmrl.training.sources.base import Source
+from mmrl.algorithms.sampling import Source
 from mmrl.types import Episode, Group, Step, Task
 
 

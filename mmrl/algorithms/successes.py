@@ -5,7 +5,7 @@ from statistics import fmean, median, pstdev
 
 from mmrl.algorithms import guidance
 from mmrl.algorithms.batch import Batch, Sample
-from mmrl.training.sources.base import Wrapper
+from mmrl.algorithms.sampling import Wrapper
 from mmrl.types import Ending, Episode, Group
 
 

@@ -5,13 +5,12 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from mmrl.algorithms import guidance
-from mmrl.training.sources import adaptive, anchored, guided, offline, successes
-from mmrl.training.sources.base import Source, Supplies
+from mmrl.algorithms import adaptive, anchored, guidance, guided, offline, successes
+from mmrl.algorithms.sampling import SamplingContext, Source
 from mmrl.types import Group
 from mmrl.user_code import import_part
 
-SAMPLING: dict[str, Callable[[Supplies], Source]] = {
+SAMPLING: dict[str, Callable[[SamplingContext], Source]] = {
     "fresh": Source,
     "dynamic": adaptive.Dynamic,
     "ada": adaptive.Ada,
@@ -36,7 +35,7 @@ SFT: dict[str, Callable[[Source], Source]] = {
 class UsersSource(Source):
     """A function of the supplies and of a dict, which is checkpointed."""
 
-    def __init__(self, supplies: Supplies) -> None:
+    def __init__(self, supplies: SamplingContext) -> None:
         super().__init__(supplies)
         self._function = import_part(self.settings.sampling, "algorithm.sampling", self.settings.timeout)
 
@@ -47,7 +46,7 @@ class UsersSource(Source):
         return list(self._function(self.supplies, self.memory))
 
 
-def build_sources(supplies: Supplies) -> list[Source]:
+def build_sources(supplies: SamplingContext) -> list[Source]:
     """Each wraps the one before it."""
     settings = supplies.config.algorithm
     wrappers: list[Callable[[Source], Source]] = []

@@ -7,11 +7,10 @@ from statistics import fmean
 
 import torch
 
-from mmrl.algorithms.batch import Batch, Sample
+from mmrl.algorithms.batch import Batch, Sample, UpdateStats
 from mmrl.algorithms.guidance import care_bonuses
+from mmrl.algorithms.sampling import Wrapper
 from mmrl.models.policy import TokenScores
-from mmrl.training.learner import UpdateStats
-from mmrl.training.sources.base import Wrapper
 from mmrl.types import Action, Group
 
 

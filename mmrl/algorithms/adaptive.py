@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from mmrl.algorithms import curricula
-from mmrl.algorithms.batch import Batch, Sample
+from mmrl.algorithms.batch import Batch, Sample, UpdateStats
 from mmrl.algorithms.curricula import Belief
-from mmrl.training.learner import UpdateStats
-from mmrl.training.sources.base import Source, Supplies, Wrapper
+from mmrl.algorithms.sampling import SamplingContext, Source, Wrapper
 from mmrl.types import Action, Group, Step, Task
 
 
@@ -164,7 +163,7 @@ def _stored(sample: Sample) -> dict[str, Any]:
     }
 
 
-def _revived(supplies: Supplies, item: Mapping[str, Any], alike: dict[object, Sample]) -> Sample:
+def _revived(supplies: SamplingContext, item: Mapping[str, Any], alike: dict[object, Sample]) -> Sample:
     """The context is built again from the task. Samples that share `alike` share the contexts of equal tasks."""
     key = item["task"], item["seed"]
     action = Action(tuple(item["tokens"]), log_probs=tuple(item["log_probs"]), version=item["version"])
