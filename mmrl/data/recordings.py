@@ -55,7 +55,7 @@ def _read_step(step: Row, finder: MediaFinder, pointer: list[Any]) -> Iterator[R
                 continue
         command = read_command(as_text(action), SCREEN_ACTIONS, screen)
         if box is not None and "point" in command.arguments:
-            x1, y1, x2, y2 = box_label("point", box)
+            x1, y1, x2, y2 = box_label("point", box).box
             command = replace(command, target=(x1, y1, x2, y2))
         yield RecordedStep(observation, replace(command, thought=thought))
 

@@ -7,9 +7,9 @@ around them, so a part of a text holds the same shapes as it does within the who
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, product
 from typing import Literal, NamedTuple, get_args
 
@@ -21,14 +21,18 @@ SYNTAXES: tuple[str, ...] = get_args(Syntax)
 LARGEST = 1e9  # a larger number is no coordinate
 BOX_KEYS = ("box", "bbox", "bbox_2d", "box_2d", "bounding_box")
 LABEL_KEYS = ("label", "name", "category", "class", "object", "class_name", "category_name")
+PAGE_KEYS = ("page", "page_number")
 
 
 class Shape(NamedTuple):
+    """A box or a point that was found in a text."""
+
     values: tuple[float, ...]  # (x, y) or (x1, y1, x2, y2)
     start: int  # text[start:end] ends with its last number, and starts with its first or with that number's name
     end: int
     axes: str  # the axis of each number in the order written, such as "xyxy"
     label: str | None = None
+    page: int | None = None  # that it lies on, if the text says
 
     @property
     def is_box(self) -> bool:
@@ -48,13 +52,18 @@ _FIELD = rf"({_NAME})(?i:[- ]coord(?:inate)?)?{_MARKS}(?:[ ]?[:=]|[ ]is){_MARKS}
 _FIELDS = re.compile(_FIELD, re.ASCII)
 _RANGE = rf"[ ]?(?:[:=]|from)[ ]?{_DIGITS}(?:[ ]to[ ]|[ ][-\u2013][ ]|\u2013){_DIGITS}"
 _FROM_EDGE = r"[ ]?(?:px|pixels)?[ ]from[ ]the[ ]"
+_PAGE = r"""\b(?i:page(?:_number)?)["'*]{0,2}+[ ]?[:=]?[ ]?["']?"""  # and then its number
+_PAGE_AFTER = re.compile(  # in `[...] on page 2`, but not in `[...], page 2: [...]`
+    rf"[\])]*+(?:</\w++>)?[ ,(]*+(?:(?:[oi]n|of) {_PAGE}(\d{{1,6}}+)|{_PAGE}(\d{{1,6}}+)(?=[.)<]|$))", re.M
+)
 _TOKEN = re.compile(
     rf"""
-    (?=[-.\d"'<{{}}xyltrbwhXYLTRBWH])  # only for speed
+    (?=[-.\d"'<{{}}xyltrbwhpXYLTRBWHP])  # only for speed
     (?: (?P<open>\{{) | (?P<close>\}})
       | (?<=\[)(?P<plain>\d{{1,9}}+(?:,[ ]\d{{1,9}}+){{3}})(?=\])  # the usual box, read quickly
       | ["'](?i:{"|".join(LABEL_KEYS)})["']\s*+:\s*+
         (?P<label>"(?:[^"\\\n<]++|\\.|<(?!/))*+"|'[^'\n<]*+'|\d++(?=\s*+(?:\}}|,\s*+["'])))
+      | {_PAGE}(?=(?P<page>\d{{1,6}}+)\b)
       | <(?:ref|\|object_ref_start\|)>(?P<ref>(?:[^<\n]++|<(?![/|r]))*+)<(?:/ref|\|object_ref_end\|)>
       | (?<=\()(?P<corners>{_PAIR}\),\({_PAIR})(?=\))
       | (?P<tokens>(?:<(?:[xy]_)?{_DIGITS}>){{2,}}+)
@@ -86,6 +95,7 @@ _AFTER_NAME = re.compile(
     r"|(?:^|'s | )(?:with )?(?:bounding box|bbox|coordinates|location|position)(?: is| are)?$| #?\d$",
     re.I,
 )
+_PAGE_MENTION = re.compile(rf"(?:\b[OoIi]n )?{_PAGE}\d++")
 _NAME_MARKS = " \t\r(\"'*`:=|-"
 _NAME_AFTER = re.compile(r"[\])][ :(-]++([^\W\d][\w ]{0,40}+)\)?(?=\r?\n|\Z)")
 _NOT_NAMES = {*BOX_KEYS, "point", "point_2d", "boxes", "points", "json", "and", "or", "to"}
@@ -95,6 +105,7 @@ _NOT_NAMES = {*BOX_KEYS, "point", "point_2d", "boxes", "points", "json", "and", 
 class _Braces:
     outer: "_Braces | None" = None
     label: str | None = None
+    page: int | None = None
 
 
 def find_shapes(text: str) -> list[Shape]:
@@ -102,9 +113,11 @@ def find_shapes(text: str) -> list[Shape]:
 
     A shape is two or four numbers in a row, Qwen2-VL's `(x1,y1),(x2,y2)`, or numbers named `x`, `y1`, `xmax`,
     `width` and the like. Its label is that of its JSON object, or else the last <ref>, or else the words before it.
+    Its page is that of its JSON object, or else the one named right after it, or else the last one named before it.
     """
-    found: list[tuple[Shape, _Braces]] = []
-    braces, ref = _Braces(), None
+    found: list[tuple[Shape, _Braces, int | None]] = []
+    braces = outside = _Braces()
+    ref = None
     for token in _TOKEN.finditer(text):
         kind = token.lastgroup
         if kind == "open":
@@ -112,9 +125,10 @@ def find_shapes(text: str) -> list[Shape]:
         elif kind == "close":
             braces = braces.outer or braces
         elif kind == "plain":
-            found.append(
-                (Shape(tuple(map(float, token[0].split(","))), *token.span(), "xyxy", braces.label or ref), braces)
-            )
+            shape = Shape(tuple(map(float, token[0].split(","))), *token.span(), "xyxy", braces.label or ref)
+            found.append((shape, braces, outside.page))
+        elif kind == "page":
+            braces.page = int(token[kind])
         elif kind == "label":
             braces.label = _unquoted(token[kind]) if braces.outer else None
         elif kind == "ref":
@@ -123,13 +137,20 @@ def find_shapes(text: str) -> list[Shape]:
             read = _named_shapes if kind == "named" else _headed_shapes if kind == "headed" else _listed_shapes
             for shape in read(token, ref):
                 if max(map(abs, shape.values)) <= LARGEST:
-                    found.append((shape, braces))
+                    found.append((shape, braces, outside.page))
     shapes: list[Shape] = []
-    for shape, braces in found:  # a second pass, since an object's label may follow its box
+    for shape, braces, page in found:  # a second pass, since an object's label may follow its box
         label = braces.label or (braces.outer and braces.outer.label) or shape.label
         label = label or _words_after(text, shape) or _words_before(text, shape, shapes[-1] if shapes else None)
-        shapes.append(shape if label == shape.label else Shape(*shape[:4], label))
+        shapes.append(Shape(*shape[:4], label, _page(text, shape, braces, page)))
     return shapes
+
+
+def _page(text: str, shape: Shape, braces: _Braces, named_before: int | None) -> int | None:
+    for own in (braces, braces.outer):
+        if own and own.outer and own.page is not None:
+            return own.page
+    return int(after[1] or after[2]) if (after := _PAGE_AFTER.match(text, shape.end)) else named_before
 
 
 def _listed_shapes(token: re.Match[str], label: str | None) -> list[Shape]:
@@ -145,13 +166,13 @@ def _listed_shapes(token: re.Match[str], label: str | None) -> list[Shape]:
 def _named_shapes(token: re.Match[str], label: str | None) -> Iterator[Shape]:
     """Names may come in any order. One that comes again starts the next shape."""
     groups: list[dict[str, re.Match[str]]] = [{}]
-    for field in _FIELDS.finditer(token.string, *token.span()):
-        role = _role(field[1])
+    for named in _FIELDS.finditer(token.string, *token.span()):
+        role = _role(named[1])
         if role in groups[-1]:
             groups.append({})
-        groups[-1][role] = field
+        groups[-1][role] = named
     for fields in groups:
-        if values := _corners({role: float(field[2].removesuffix("px")) for role, field in fields.items()}):
+        if values := _corners({role: float(named[2].removesuffix("px")) for role, named in fields.items()}):
             first, *_, last = fields.values()
             yield Shape(values, first.start(), last.end(), "".join(role[0] for role in fields), label)
 
@@ -193,7 +214,7 @@ def _words_after(text: str, shape: Shape) -> str | None:
 def _words_before(text: str, shape: Shape, previous: Shape | None) -> str | None:
     """The name in `cat: [...]`, `cat(...)` or `a cat at [...]`. With none, a shape continues the list before it."""
     gap = text[max(previous.end if previous else 0, shape.start - 200) : shape.start]
-    for clause in reversed(_CLAUSE_END.split(gap)):
+    for clause in reversed(_CLAUSE_END.split(_PAGE_MENTION.sub(",", gap))):
         name = _AFTER_NAME.sub("", _BEFORE_NAME.sub("", clause, count=1).rstrip(_NAME_MARKS)).rstrip(_NAME_MARKS)
         if name and name.lower() not in _NOT_NAMES:
             return name
@@ -216,6 +237,7 @@ class Frame:
     scale_y: float = 1
     decimals: int = 0  # as many as the model writes
     y_first: bool = False  # the model's `box_2d` is [y1, x1, y2, x2]; its other shapes begin with x all the same
+    pages: Mapping[int | None, "Frame"] = field(default_factory=dict, compare=False)  # for shapes that name a page
 
     def __post_init__(self) -> None:
         if not (0 < self.scale_x < math.inf and 0 < self.scale_y < math.inf and self.decimals >= 0):
@@ -223,13 +245,23 @@ class Frame:
 
     def to_pixels(self, text: str) -> str:
         """A response with its shapes in pixels, to two decimals, and all else as it was."""
-        return _rescale(self._reordered(text), {"x": 1 / self.scale_x, "y": 1 / self.scale_y}, 2)
+        return _rescale(self._reordered(text), lambda shape: [1 / scale for scale in self._scales(shape)], 2)
 
     def to_model(self, text: str, tagged_only: bool = False) -> str:
         """The user's text with its shapes in this frame, or only those in <box> or <point> tags. No box is emptied."""
-        if tagged_only:
-            return rewrite_tagged(text, self.to_model)
-        return self._reordered(_rescale(text, {"x": self.scale_x, "y": self.scale_y}, self.decimals, keep_area=True))
+        if not tagged_only:
+            return self._reordered(_rescale(text, self._scales, self.decimals, keep_area=True))
+        shapes = find_shapes(text) if self.pages else []  # a page is named outside the tags
+
+        def convert(tagged: re.Match[str]) -> str:
+            page = next((shape.page for shape in shapes if shape.start >= tagged.start()), None)
+            return self.pages.get(page, self).to_model(tagged[0])
+
+        return _TAGGED.sub(convert, text)
+
+    def _scales(self, shape: Shape) -> Sequence[float]:
+        frame = self.pages.get(shape.page, self)
+        return frame.scale_x, frame.scale_y
 
     def _reordered(self, text: str) -> str:
         """From the model's order to the user's, or back."""
@@ -272,12 +304,12 @@ def rewrite_tagged(text: str, rewrite: Callable[[str], str]) -> str:
     return _TAGGED.sub(lambda tagged: rewrite(tagged[0]), text)
 
 
-def _rescale(text: str, factors: dict[str, float], decimals: int, keep_area: bool = False) -> str:
+def _rescale(text: str, factors: Callable[[Shape], Sequence[float]], decimals: int, keep_area: bool = False) -> str:
     pieces, done, steps = [], 0, 10**decimals
     for shape in find_shapes(text):
         lengths = {found.end() for found in _LENGTH_NAME.finditer(text, shape.start, shape.end)} if keep_area else ()
         for number, axis in zip(_NUMBER.finditer(text, shape.start, shape.end), shape.axes, strict=True):
-            given, factor = float(number[0]), factors[axis]
+            given, factor = float(number[0]), factors(shape)["xy".index(axis)]
             value = round(given * factor, decimals)
             if number.start() in lengths and given > 0:
                 value = max(value, 1 / steps)
@@ -310,6 +342,10 @@ def write_number(value: float) -> str:
 
 def write_values(values: Sequence[float]) -> str:
     return f"[{', '.join(map(write_number, values))}]"
+
+
+def on_page(shapes: str, page: int | None) -> str:
+    return shapes if page is None else f"Page {page}: {shapes}"
 
 
 def _json_list(shapes: list[Shape], fields: Callable[[Shape], str]) -> str:
@@ -380,4 +416,6 @@ def write_shapes(text: str, syntax: str, enclosed: bool = False) -> str:
         raise InputError(f"There is no coordinate syntax {syntax}. {suggest(syntax, SYNTAXES)}")
     if not (shapes := [] if syntax == "plain" else find_shapes(text)):
         return text
-    return ("{}" if enclosed else _ANSWER_MARKS.get(syntax, "{}")).format(_SPELLINGS[syntax](shapes))
+    pages = groupby(shapes, lambda shape: shape.page)
+    spelled = "\n".join(on_page(_SPELLINGS[syntax](list(own)), page) for page, own in pages)
+    return ("{}" if enclosed else _ANSWER_MARKS.get(syntax, "{}")).format(spelled)

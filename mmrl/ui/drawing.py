@@ -152,7 +152,7 @@ def _of_label(task: Record) -> list[Mark]:
         if task["verifier"] == "temporal_iou":
             return [Mark("span", "label", interval_label(task["answer"]))]
         if verifier := VERIFIERS.get(task["verifier"] or ""):
-            return [Mark("box", "label", box) for box in verifier.shapes(task["answer"])[:MOST_MARKS]]
+            return [Mark("box", "label", item.box) for item in verifier.shapes(task["answer"])[:MOST_MARKS]]
     return []
 
 

@@ -171,3 +171,11 @@ def test_long_texts_do_not_hang(fragment):
     start = time.process_time()
     Frame(2, 2).to_model(Frame(2, 2).to_pixels(fragment * (50_000 // len(fragment))), tagged_only=True)
     assert time.process_time() - start < 3
+
+
+def test_each_shape_is_converted_by_the_frame_of_its_page():
+    frame = Frame(2, 2, pages={1: Frame(2, 2), 2: Frame(10, 5)})
+    pixels = 'page 1: <box>[1, 2, 3, 4]</box>, page 2: <box>[1, 2, 3, 4]</box>, {"point": [1, 2], "page": 1}'
+    model = 'page 1: <box>[2, 4, 6, 8]</box>, page 2: <box>[10, 10, 30, 20]</box>, {"point": [2, 4], "page": 1}'
+    assert (frame.to_model(pixels), frame.to_pixels(model)) == (model, pixels)
+    assert frame.to_model(pixels, tagged_only=True) == model.replace("[2, 4], ", "[1, 2], ")

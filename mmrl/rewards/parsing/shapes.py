@@ -27,23 +27,28 @@ _REACH = 60
 
 
 class Found(NamedTuple):
-    """A box or a point, with the class that the response gives it."""
+    """A box or a point, with the class and the page that the response gives it."""
 
     values: Values
-    label: str | None
+    label: str | None = None
+    page: int | None = None
 
 
-def read_box(response: str) -> Values | None:
+def read_box(response: str) -> Found | None:
     """The one box that a response commits to."""
-    box = _read(response, lambda found: [(one.values, Weight.PLAIN) for one in found if len(one.values) != 2], True)
-    return box or None
+
+    def mentions(found: list[Found]) -> list[tuple[Found, Weight]]:
+        return [(Found(at, page=page), Weight.PLAIN) for at, _, page in found if len(at) != 2]
+
+    return box if (box := _read(response, mentions, True)) and box.values else None
 
 
-def read_point(response: str) -> Values | None:
+def read_point(response: str) -> Found | None:
     """The one point that a response commits to. A box stands for its centre, and beside a point only explains it."""
 
-    def mentions(found: list[Found]) -> list[tuple[Values, Weight]]:
-        return [(centre(at), Weight.PLAIN if len(at) == 2 else Weight.PASSING) for at, _ in found if at]
+    def mentions(found: list[Found]) -> list[tuple[Found, Weight]]:
+        weights = {2: Weight.PLAIN, 4: Weight.PASSING}
+        return [(Found(centre(at), page=page), weights[len(at)]) for at, _, page in found if at]
 
     return _read(response, mentions, False)
 
@@ -90,8 +95,8 @@ def _read(response: str, weigh: Callable[[list[Found]], list[tuple[Value, Weight
 def _tokenised(prose: str, found: list[Found], pairs_corners: bool) -> str:
     """The prose with a token for each shape, which may span several lines. The shapes are added to `found`."""
 
-    def token(values: Values, label: str | None = None) -> str:
-        found.append(Found(values, label))
+    def token(values: Values, label: str | None = None, page: int | None = None) -> str:
+        found.append(Found(values, label, page))
         return f"\u27e6{len(found) - 1}\u27e7"
 
     prose = restored(prose, verbatim=True).replace("\u27e6", "?")
@@ -102,7 +107,7 @@ def _tokenised(prose: str, found: list[Found], pairs_corners: bool) -> str:
     ]
     pieces, done = [], 0
     for shape in _as_boxes(shapes, prose) if pairs_corners else shapes:
-        pieces += [prose[done : shape.start], token(shape.values, shape.label)]
+        pieces += [prose[done : shape.start], token(shape.values, shape.label, shape.page)]
         done = shape.end
     return _STRAY.sub(lambda _: token(()), "".join(pieces) + prose[done:])
 

@@ -15,6 +15,7 @@ from typing import Any
 from mmrl.rewards.verifiers import constant, fields, judge, lists, numeric, semantic, spatial, symbolic, temporal, text
 from mmrl.rewards.verifiers.inference import infer_verifier
 from mmrl.rewards.verifiers.labels import accepted_texts
+from mmrl.rewards.verifiers.spatial import Item
 
 __all__ = ["VERIFIERS", "Verifier", "infer_verifier"]
 
@@ -31,7 +32,7 @@ class Verifier:
     spatial: bool = False  # responses hold boxes or points, in pixels
     is_rule: bool = True  # False where it is slow, or needs a model or a server
     guesses: Callable[[Sequence[Any]], list[str]] = _unset  # constant responses; by default the commonest labels
-    shapes: Callable[[Any], list[tuple[float, ...]]] = _unset  # the label's boxes
+    shapes: Callable[[Any], list[Item]] = _unset  # the label's boxes
 
     def __post_init__(self) -> None:
         if self.guesses is _unset:
@@ -61,7 +62,7 @@ VERIFIERS: dict[str, Verifier] = {
         success=0.5,
         spatial=True,
         guesses=constant.detections,
-        shapes=lambda answer: [item.box for item in spatial.detection_label(answer)],
+        shapes=spatial.detection_label,
     ),
     "point": Verifier(
         spatial.point,

@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
+from statistics import mode
 from typing import TYPE_CHECKING, Any
 
 from mmrl.rewards.verifiers.fields import write_json
 from mmrl.rewards.verifiers.spatial import Item, box_label, class_name, detection_label, write_items
 from mmrl.rewards.verifiers.temporal import interval_label
-from mmrl.syntax.coordinates import write_values
+from mmrl.syntax.coordinates import on_page, write_values
 
 if TYPE_CHECKING:
     from numpy import float64
@@ -24,7 +25,8 @@ def commonest(write: Callable[[Any], str], answers: Sequence[Any], count: int = 
 
 
 def boxes(answers: Sequence[Any]) -> list[str]:
-    return _written(_central([box_label("iou", answer) for answer in _sample(answers)]))
+    labels, page = _on_commonest_page([box_label("iou", answer) for answer in _sample(answers)])
+    return _written(_central(labels), page)
 
 
 def intervals(answers: Sequence[Any]) -> list[str]:
@@ -35,14 +37,15 @@ def points(answers: Sequence[Any]) -> list[str]:
     """The mean and median centre, and the middle of the area that most boxes share."""
     import numpy as np
 
-    if not len(labels := np.array([box_label("point", answer) for answer in _sample(answers)])):
+    targets, page = _on_commonest_page([box_label("point", answer) for answer in _sample(answers)])
+    if not len(labels := np.array(targets)):
         return []
     centres = (labels[:, :2] + labels[:, 2:]) / 2
     # That area's corner lies on some box's left edge and some box's top edge. These are [edge, box].
     across, down = ((labels[:, i] <= labels[:, [i]]) & (labels[:, [i]] <= labels[:, i + 2]) for i in (0, 1))
     left, top = divmod(int((across.astype(float) @ down.T).argmax()), len(labels))
     hit = labels[across[left] & down[top]]
-    return _written([centres.mean(0), np.median(centres, 0), (hit[:, :2].max(0) + hit[:, 2:].min(0)) / 2])
+    return _written([centres.mean(0), np.median(centres, 0), (hit[:, :2].max(0) + hit[:, 2:].min(0)) / 2], page)
 
 
 def detections(answers: Sequence[Any]) -> list[str]:
@@ -52,9 +55,10 @@ def detections(answers: Sequence[Any]) -> list[str]:
         return ["[]"]
     items = [item for label in labels for item in label]
     name = Counter(item.label for item in items).most_common(1)[0][0]
-    central = _central(_sample([item.box for item in items if item.label == name]))
+    named, page = _on_commonest_page([item for item in items if item.label == name])
+    central = _central(_sample(named))
     cover = _greedy_cover(_sample(labels, 4000 * len(labels) // len(items)), _sample(items))  # about 4,000 boxes
-    lists = [[], *([Item(tuple(box.round(2)), name)] for box in central), *(cover[:size] for size in _SIZES)]
+    lists = [[], *([Item(tuple(box.round(2)), name, page)] for box in central), *(cover[:size] for size in _SIZES)]
     return list(dict.fromkeys(map(write_items, lists)))
 
 
@@ -77,8 +81,14 @@ def _sample(values: Sequence[Any], count: int = 500) -> list[Any]:
     return [values[index * len(values) // count] for index in range(count)]
 
 
-def _written(guesses: Sequence["Array"]) -> list[str]:
-    return list(dict.fromkeys(write_values(guess.round(2).tolist()) for guess in guesses))
+def _on_commonest_page(items: Sequence[Item]) -> tuple[list[tuple[float, ...]], int | None]:
+    """The boxes that a guess on that page could match, and the page."""
+    page = mode([item.page for item in items if item.page is not None] or [None])
+    return [item.box for item in items if item.is_on(page)], page
+
+
+def _written(guesses: Sequence["Array"], page: int | None = None) -> list[str]:
+    return list(dict.fromkeys(on_page(write_values(guess.round(2).tolist()), page) for guess in guesses))
 
 
 def _ious(first: "Array", second: "Array") -> "Array":
@@ -107,10 +117,10 @@ def _greedy_cover(labels: list[list[Item]], candidates: list[Item]) -> list[Item
     import numpy as np
 
     offered = np.array([item.box for item in candidates])
-    names = np.array([class_name(item.label) for item in candidates], dtype=object)
+    names = np.array([f"{item.page} {class_name(item.label)!r}" for item in candidates])
     gains = []  # for each image: [candidate, true box]
     for label in labels:
-        wanted = np.array([class_name(item.label) for item in label], dtype=object)
+        wanted = np.array([f"{item.page} {class_name(item.label)!r}" for item in label])
         gains.append(_ious(offered, np.array([item.box for item in label])) * (names[:, None] == wanted) / len(label))
     chosen = []
     for _ in range(_SIZES[-1]):

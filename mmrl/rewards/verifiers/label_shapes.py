@@ -8,7 +8,7 @@ from typing import Any
 
 from mmrl.rewards.parsing import parse_numeral
 from mmrl.rewards.verifiers.labels import decoded, numbers_in
-from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS
+from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS
 
 
 class Shape(Enum):
@@ -35,7 +35,7 @@ class Shape(Enum):
 
 
 _CORNER_KEYS = {"x1", "y1", "x2", "y2", "xmin", "ymin", "xmax", "ymax"}
-_BESIDE_A_BOX = {*LABEL_KEYS, "salience", "confidence", "score"}
+_BESIDE_A_BOX = {*LABEL_KEYS, *PAGE_KEYS, "salience", "confidence", "score"}
 _PLACE_KEY = re.compile(r"box|position|location|coord|rect|region|bounds|point|polygon|^(?:pos|loc|roi)$")
 _TIME = r"\d++(?::\d\d){0,2}(?:\.\d++)? ?(?:s|secs?|seconds)?"
 _WRITTEN = {

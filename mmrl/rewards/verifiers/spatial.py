@@ -1,4 +1,7 @@
-"""Verifiers for boxes and points, in pixels. A box with its corners the wrong way round has no area."""
+"""Verifiers for boxes and points, in pixels. A box with its corners the wrong way round has no area.
+
+Where a label names the page that its box lies on, only a response that names the same page can match it.
+"""
 
 import json
 import math
@@ -8,9 +11,9 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from mmrl.rewards.parsing import answer_span, read_box, read_boxes, read_point
-from mmrl.rewards.parsing.shapes import centre
+from mmrl.rewards.parsing.shapes import Found, centre
 from mmrl.rewards.verifiers.labels import check_flags, decoded, numbers_in, remember_last, unusable
-from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, find_shapes, write_values
+from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS, find_shapes, on_page, write_values
 
 Box = tuple[float, ...]
 
@@ -20,9 +23,16 @@ _A_BOX = "[x1, y1, x2, y2] in pixels, with x1 < x2 and y1 < y2 (corners, not a w
 
 
 class Item(NamedTuple):
+    """One box of a label or a response."""
+
     box: Box
     label: str | None = None
+    page: int | None = None
     salience: Any = None
+
+    def is_on(self, page: int | None) -> bool:
+        """Whether a response that names this page can match the label's box."""
+        return self.page in (None, page)
 
 
 def iou(response: str, answer: Any, *, schedule: bool = False, progress: float | None = None) -> float | None:
@@ -32,9 +42,9 @@ def iou(response: str, answer: Any, *, schedule: bool = False, progress: float |
     """
     check_flags(schedule=schedule)
     label = box_label("iou", answer)
-    if (box := read_box(response)) is None:
+    if (said := read_box(response)) is None:
         return None
-    value = box_iou(box, label)
+    value = box_iou(said.values, label.box) if label.is_on(said.page) else 0.0
     return 0.0 if schedule and progress is not None and value < _threshold(progress) else value
 
 
@@ -71,9 +81,10 @@ def point(response: str, answer: Any, *, several: bool = False, progress: float 
     and outside training only the first guess counts.
     """
     check_flags(several=several)
-    x1, y1, x2, y2 = box_label("point", answer)
-    points = _guesses(response) if several else [said for said in [read_point(response)] if said]
-    hits = [x1 <= x <= x2 and y1 <= y <= y2 for x, y in points]
+    x1, y1, x2, y2 = (label := box_label("point", answer)).box
+    guesses = _guesses(response) if several else [said for said in [read_point(response)] if said]
+    points = [guess.values for guess in guesses]
+    hits = [x1 <= x <= x2 and y1 <= y <= y2 and label.is_on(page) for (x, y), _, page in guesses]
     if several and progress is not None:
         if not 0 < len(points) <= MAX_GUESSES or any(_collinear(*three) for three in combinations(points, 3)):
             return -1.0
@@ -122,14 +133,14 @@ def class_name(label: str | None) -> str | None:
 
 
 def _overlaps(truths: list[Item], said: list[Item]) -> list[list[float]]:
-    """IoU by [truth][prediction], and 0 between classes. A true box with no class takes any."""
+    """IoU by [truth][prediction], and 0 between classes or pages. A true box with no class takes any."""
     rows = [[0.0] * len(said) for _ in truths]
     names = [class_name(item.label) for item in said]
-    for row, (truth, label, _) in zip(rows, truths, strict=True):
-        wanted = class_name(label)
+    for row, truth in zip(rows, truths, strict=True):
+        wanted = class_name(truth.label)
         for column, name in enumerate(names):
-            if name == wanted or wanted is None:
-                row[column] = box_iou(said[column].box, truth)
+            if wanted in (None, name) and truth.is_on(said[column].page):
+                row[column] = box_iou(said[column].box, truth.box)
     return rows
 
 
@@ -163,29 +174,29 @@ def _saliences(truths: list[Item], answer: Any) -> list[float]:
 # Responses
 
 
-def _guesses(response: str) -> list[Box]:
+def _guesses(response: str) -> list[Found]:
     """A box beside a point only explains it. In a list of guesses, `(1,2),(3,4)` is two of them and not a box."""
     span = answer_span(response, verbatim=True) or ""
-    points: list[Box] = []
-    centres: list[Box] = []
+    points: list[Found] = []
+    centres: list[Found] = []
     for shape in find_shapes(span):
         if not shape.is_box:
-            points.append(shape.values)
+            points.append(Found(shape.values, page=shape.page))
         elif "),(" in span[shape.start : shape.end]:
-            points += [shape.values[:2], shape.values[2:]]
+            points += [Found(at, page=shape.page) for at in (shape.values[:2], shape.values[2:])]
         else:
-            centres.append(centre(shape.values))
+            centres.append(Found(centre(shape.values), page=shape.page))
     return points or centres
 
 
 # Labels
 
 
-def box_label(verifier: str, answer: Any) -> Box:
+def box_label(verifier: str, answer: Any) -> Item:
     items = _items(answer)
     if items is None or len(items) != 1:
         raise unusable(verifier, answer, f"one box, {_A_BOX}")
-    return items[0].box
+    return items[0]
 
 
 @remember_last
@@ -197,14 +208,15 @@ def detection_label(answer: Any) -> list[Item]:
 
 
 def write_box(answer: Any) -> str:
-    return write_values(box_label("iou", answer))
+    label = box_label("iou", answer)
+    return on_page(write_values(label.box), label.page)
 
 
 def write_point(answer: Any) -> str:
     """The centre, in whole pixels where that is still inside."""
-    box = box_label("point", answer)
+    box, _, page, _ = box_label("point", answer)
     middle = zip(centre(box), box[:2], box[2:], strict=True)
-    return write_values([round(at) if low < round(at) < high else at for at, low, high in middle])
+    return on_page(write_values([round(at) if low < round(at) < high else at for at, low, high in middle]), page)
 
 
 def write_detections(answer: Any) -> str:
@@ -213,8 +225,9 @@ def write_detections(answer: Any) -> str:
 
 def write_items(items: list[Item]) -> str:
     objects = []
-    for box, label, _ in items:
+    for box, label, page, _ in items:
         named = f'"label": {json.dumps(label, ensure_ascii=False)}, ' if label else ""
+        named += "" if page is None else f'"page": {page}, '
         objects.append(f'{{{named}"box": {write_values(box)}}}')
     return f"[{', '.join(objects)}]"
 
@@ -227,7 +240,7 @@ def _items(answer: Any) -> list[Item] | None:
         items = [Item(*box) for box in read_boxes(value) or []] or [Item(())]
     else:
         items = [_item(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    usable = all(len(box) == 4 and box[0] < box[2] and box[1] < box[3] for box, _, _ in items)
+    usable = all(len(box) == 4 and box[0] < box[2] and box[1] < box[3] for box, *_ in items)
     return items if usable else None
 
 
@@ -238,7 +251,8 @@ def _item(value: Any) -> Item:
     fours = [field for field in fields.values() if len(numbers_in(decoded(field))) == 4]
     box = next((fields[key] for key in BOX_KEYS if key in fields), fours[0] if len(fours) == 1 else fields)
     label = next((str(fields[key]).strip() for key in LABEL_KEYS if key in fields), None)
-    return Item(_corners(box), label or None, fields.get("salience"))
+    pages = numbers_in([fields[key] for key in PAGE_KEYS if key in fields])
+    return Item(_corners(box), label or None, int(pages[0]) if pages else None, fields.get("salience"))
 
 
 def _corners(value: Any) -> Box:

@@ -70,7 +70,7 @@ def _labelled(task: Task, scorer: Scorer) -> list[_Target]:
     if task.env == "question" and task.spatial and task.images and (verifier := scorer.verifier(task)):
         with suppress(ValueError):  # a label that only the user's own reward reads
             is_click = verifier is VERIFIERS["point"]
-            return [_Target(task, task.images[0], tuple(box), is_click) for box in verifier.shapes(task.answer)]
+            return [_Target(task, task.images[0], item.box, is_click) for item in verifier.shapes(task.answer)]
     return []
 
 

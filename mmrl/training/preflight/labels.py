@@ -20,7 +20,7 @@ def check_labels(task: Task, scorer: Scorer | None, sizes: Sequence[tuple[int, i
     labels: list[Sequence[float]] = []
     spans: list[Sequence[float]] = []
     with suppress(ValueError):  # a label that only the user's own reward reads
-        labels += verifier.shapes(task.answer) if verifier and verifier.spatial else []
+        labels += [item.box for item in verifier.shapes(task.answer)] if verifier and verifier.spatial else []
         spans += [interval_label(task.answer)] if verifier is VERIFIERS["temporal_iou"] else []
     if task.tools and (evidence := evidence_of(task)):
         (labels if len(evidence) == 4 else spans).append(evidence)

@@ -4,6 +4,7 @@ from itertools import permutations
 
 import pytest
 
+from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.spatial import box_iou, detection, iou, point
 from mmrl.syntax.coordinates import SYNTAXES, Frame, write_shapes
 
@@ -185,3 +186,39 @@ def test_point(response, score):
 def test_several_guesses_earn_infigui_totals_in_training(response, total, plain):
     assert point(response, BOX, several=True, progress=0) == pytest.approx(total, abs=1e-4)
     assert point(response, BOX, several=True) == plain
+
+
+ON_PAGE_2 = {"page": 2, "box": [10, 20, 50, 60]}
+
+
+@pytest.mark.parametrize("name", ["iou", "point", "detection"])
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [
+        ("Page 2: [10, 20, 50, 60]", 1),
+        ('{"box": [10, 20, 50, 60], "page": 2}', 1),
+        ("It is at [10, 20, 50, 60] on page 2.", 1),
+        ("<think>Page 1 has none.</think><answer>**Page 2**: [10, 20, 50, 60]</answer>", 1),
+        ("Page 1: [10, 20, 50, 60]", 0),
+        ('{"page": 1, "box": [10, 20, 50, 60]}', 0),
+        ("<think>It is on page 2.</think><answer>[10, 20, 50, 60]</answer>", 0),
+    ],
+)
+def test_a_box_counts_only_on_the_labels_page(name, response, score):
+    assert VERIFIERS[name].score(response, ON_PAGE_2) == score
+    assert VERIFIERS[name].score(response, ON_PAGE_2["box"]) == 1
+
+
+@pytest.mark.parametrize(("name", "most"), [("iou", 0), ("point", 0), ("detection", 0.5)])
+def test_naming_every_page_is_a_hedge(name, most):
+    response = "Page 1: [10, 20, 50, 60], page 2: [10, 20, 50, 60]"
+    assert (VERIFIERS[name].score(response, ON_PAGE_2) or 0) == most
+
+
+@pytest.mark.parametrize("name", ["iou", "point", "detection"])
+def test_demonstrations_and_constant_guesses_name_the_page(name):
+    verifier = VERIFIERS[name]
+    for syntax in SYNTAXES:
+        assert verifier.score(write_shapes(verifier.write(ON_PAGE_2), syntax), ON_PAGE_2) == 1
+    guesses = verifier.guesses([{"page": 1, "box": [0, 0, 5, 5]}, ON_PAGE_2, ON_PAGE_2])
+    assert max(verifier.score(guess, ON_PAGE_2) for guess in guesses) == 1
