@@ -7,7 +7,6 @@ from pathlib import Path
 
 from mmrl.errors import InputError
 
-CHUNK_SIZE = 1 << 16  # characters
 MAX_TEXT_SIZE = 256_000_000  # characters, of a file that is held whole
 
 _MARKS = {  # UTF-32 comes first: its little-endian mark begins with UTF-16's
@@ -37,50 +36,28 @@ def known_encoding(name: str) -> str:
 
 def read_text(path: Path, limit: int = MAX_TEXT_SIZE) -> str:
     """The whole text of a file that is not rows, with Unix line ends. It may have `limit` characters."""
-    chunks, size = [], 0
-    for chunk in _decode(path, None, _SAVE):
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > limit:
+    lines, size = [], 0
+    for line in read_lines(path, None, limit, _SAVE):
+        lines.append(line)
+        if (size := size + len(line)) > limit:
             raise InputError(f"{path} has more than {limit:,} characters. Shorten it, or name the right file.")
-    return "".join(chunks)
+    return "".join(lines)
 
 
-def read_chunks(path: Path, encoding: str | None) -> Iterator[str]:
-    """The text of a file of rows in pieces, none of them empty. `encoding` is the recipe's `data.encoding`."""
-    return _decode(path, encoding, _SAVE_OR_SET)
-
-
-def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:
-    """Lines with their ends. One of over `limit` characters is cut soon after that, and the rest is passed over."""
-    pieces: list[str] = []
-    size = 0
-    for chunk in read_chunks(path, encoding):
-        for piece in io.StringIO(chunk, newline="\n"):  # `splitlines` would also break at U+2028 and form feeds
-            if size <= limit:
-                pieces.append(piece)
-                size += len(piece)
-                if size > limit or piece.endswith("\n"):
-                    yield "".join(pieces)
-                    pieces.clear()
-            if piece.endswith("\n"):
-                size = 0
-    if pieces:
-        yield "".join(pieces)
-
-
-def _decode(path: Path, encoding: str | None, remedy: str) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None, limit: int, remedy: str = _SAVE_OR_SET) -> Iterator[str]:
+    """Lines with their ends, each cut after `limit` + 1 characters. `encoding` is the recipe's `data.encoding`."""
     try:
         with path.open("rb") as file:
             marked = next((name for mark, name in _MARKS.items() if file.peek(4).startswith(mark)), None)
-            encoding, line = marked or encoding or "utf-8", 1
+            encoding = marked or encoding or "utf-8"
             with io.TextIOWrapper(file, encoding, _MARK_INVALID) as text:
-                while chunk := text.read(CHUNK_SIZE):
-                    if stray := [index for index in map(chunk.find, ("\0", _INVALID)) if index >= 0]:
-                        line += chunk.count("\n", 0, min(stray))
+                for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), start=1):
+                    if "\0" in line or _INVALID in line:
                         cause = f"not valid {encoding.removesuffix('-sig')} text"
-                        nul = " It holds NUL: remove that, unless the file is UTF-16." if "\0" in chunk else ""
-                        raise InputError(f"{path} line {line}: {cause}.{nul} {_SAVE if marked else remedy}")
-                    line += chunk.count("\n")
-                    yield chunk
+                        nul = " It holds NUL: remove that, unless the file is UTF-16." if "\0" in line else ""
+                        raise InputError(f"{path} line {number}: {cause}.{nul} {_SAVE if marked else remedy}")
+                    yield line
+                    while line and not line.endswith("\n"):
+                        line = text.readline(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,13 +1,11 @@
 import codecs
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl import text_files
 from mmrl.errors import InputError
-from mmrl.text_files import CHUNK_SIZE, known_encoding, read_chunks, read_lines, read_text
+from mmrl.text_files import known_encoding, read_lines, read_text
 
 TEXT = "name: café “au lait”\nprice: 3 €\n"
 
@@ -35,14 +33,14 @@ CODE_PAGES = [("Plzeň", "cp1250"), ("Muğla", "cp1254"), ("да", "cp1251"), ("
 @pytest.mark.parametrize(("word", "encoding"), [*CODE_PAGES, ("plain", "utf-16-le")])
 def test_another_encoding_is_read_only_when_it_is_named(tmp_path, word, encoding):
     path = saved(tmp_path, word.encode(encoding))
-    assert "".join(read_chunks(path, encoding)) == word
+    assert "".join(read_lines(path, encoding, 100)) == word
     with pytest.raises(InputError, match=r"file.txt line 1: not valid utf-8 text.* data.encoding"):
-        list(read_chunks(path, None))
+        list(read_lines(path, None, 100))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path, encoding):
-    assert "".join(read_chunks(saved(tmp_path, TEXT.encode(encoding)), "cp1251")) == TEXT
+    assert "".join(read_lines(saved(tmp_path, TEXT.encode(encoding)), "cp1251", 100)) == TEXT
 
 
 @pytest.mark.parametrize("name", ["cp9999", "base64", "rot13", "utf-16", "idna", ""])
@@ -55,7 +53,7 @@ def test_a_name_that_decodes_no_file_is_refused(name):
     ("data", "line"),
     [
         ("é\nb\n".encode() + b"\xe9\n", 3),
-        ("é\n".encode() + b"\r\n" * CHUNK_SIZE + b"\xe9\n", CHUNK_SIZE + 2),
+        ("é\n".encode() + b"\r\n" * 70_000 + b"\xe9\n", 70_002),
         (b"a\rb\0", 2),
         ("a\nb\nc".encode("utf-16")[:-1], 3),
     ],
@@ -83,9 +81,9 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_a_long_line_is_cut_and_the_next_is_whole(tmp_path):
-    first, long, last = read_lines(saved(tmp_path, b"a\n" + b"x" * 10 * CHUNK_SIZE + b"\nb"), None, limit=100)
+    first, long, last = read_lines(saved(tmp_path, b"a\n" + b"x" * 1000 + b"\nb"), None, limit=100)
     assert (first, last) == ("a\n", "b")
-    assert 100 < len(long) <= 100 + CHUNK_SIZE
+    assert len(long) == 101
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -93,9 +91,7 @@ def test_a_long_line_is_cut_and_the_next_is_whole(tmp_path):
     lines=st.lists(st.text("ab é€😀\u2028\x0c", max_size=6), max_size=6),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    chunk=st.integers(4, 9),
 )
-def test_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, lines, end, encoding, chunk):
+def test_lines_break_only_at_line_ends(tmp_path_factory, lines, end, encoding):
     path = saved(tmp_path_factory.getbasetemp(), "".join(line + end for line in lines).encode(encoding))
-    with mock.patch.object(text_files, "CHUNK_SIZE", chunk):
-        assert list(read_lines(path, None, limit=100)) == [line + "\n" for line in lines]
+    assert list(read_lines(path, None, limit=100)) == [line + "\n" for line in lines]

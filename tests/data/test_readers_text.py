@@ -4,14 +4,13 @@ import csv
 import io
 import json
 import tracemalloc
-from unittest import mock
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl import text_files
-from mmrl.data.readers import entries, json_scanner, read_records
+from mmrl.data.readers import entries, json_files, read_records, tables
 from mmrl.data.readers.entries import MAX_DEPTH, MAX_ROW_SIZE
 from mmrl.data.record import Record
 from mmrl.errors import InputError, Problem
@@ -82,7 +81,8 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
     ("name", "places"),
     [
         ("BLANK.JSONL", ["line 2", "line 5"]),
-        ("rows.json", ["row 1 (line 2)", "row 2 (line 7)"]),
+        ("rows.json", ["row 1", "row 2"]),
+        ("pretty.jsonl", ["line 1", "line 6"]),
         ("title.csv", ["line 6", "line 7"]),
     ],
 )
@@ -93,12 +93,12 @@ def test_an_origin_says_where_the_row_begins(tmp_path, name, places):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"prompt": "a"', "still open where line"),
-        ('{"prompt": "a', "a string is still open"),
+        ('{"prompt": "a"', "Expecting ',' delimiter at column 15"),
+        ('{"prompt": "a', "Unterminated string"),
         ("{'prompt': 'a'}", "double quotes at column 2"),
-        ('{"images": "C:\\data"}', "a lone backslash"),
-        ('{"prompt": "a"} and more', "Extra data"),
-        ('{"a": [1, ]}', "a comma before the closing bracket"),
+        ('{"images": "C:\\data"}', "Write a backslash as"),
+        ('{"prompt": "a"} and more', "column 17"),
+        ('{"a": [1, ]}', "not valid JSON"),
         ("some words", "not valid JSON"),
         ("[1, 2]", "expected an object, found list"),
         ('{"answer": "a", "answer": "b"}', "`answer` is given twice"),
@@ -119,12 +119,23 @@ def test_a_bad_line_is_named_and_reading_goes_on(tmp_path, line, cause):
 
 
 @pytest.mark.parametrize("between", ["\n", ""])
-def test_a_broken_pretty_row_is_one_problem(tmp_path, between):
+def test_a_broken_pretty_row_is_refused_by_line(tmp_path, between):
     first, second = (json.dumps(row, indent=2) for row in ROWS)
     broken = '{\n  "a": [\n    {"b": oops}\n  ]\n}'
-    items = fields(read(tmp_path, "rows.jsonl", between.join([first, broken, second])))
-    assert items[::2] == ROWS
-    assert "The row runs to line" in items[1]
+    with pytest.raises(InputError, match=f"rows.jsonl line {7 + len(between)}: not valid JSON"):
+        read(tmp_path, "rows.jsonl", between.join([first, broken, second]))
+
+
+def test_a_repeated_key_costs_one_row_of_an_array(tmp_path):
+    problem, row = fields(read(tmp_path, "rows.json", f'[{{"a": [{{"b": 1, "b": 2}}]}},\n{FIRST}]'))
+    assert (problem.startswith("rows.json row 1: the key `b` is given twice"), row) == (True, ROWS[0])
+
+
+def test_an_array_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100))
+    with pytest.raises(InputError, match=r"too large .* as JSON lines"):
+        read(tmp_path, "rows.json", SAVED["rows.json"])
+    assert fields(read(tmp_path, "lines.json", SAVED["lines.json"])) == ROWS
 
 
 def test_a_file_of_mostly_broken_rows_is_not_read_to_its_end(tmp_path, monkeypatch):
@@ -134,7 +145,7 @@ def test_a_file_of_mostly_broken_rows_is_not_read_to_its_end(tmp_path, monkeypat
 
 
 def test_lists_are_counted_before_they_are_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_scanner, "MAX_ROW_VALUES", 1000)
+    monkeypatch.setattr(json_files, "MAX_ROW_VALUES", 1000)
     problem, row = fields(read(tmp_path, "rows.jsonl", json.dumps({"prompt": [[]] * 50_000}) + f"\n{FIRST}"))
     assert (problem.startswith("rows.jsonl line 1: the row has over"), row) == (True, ROWS[0])
 
@@ -172,14 +183,13 @@ def test_wrapped_lists_can_be_splits(tmp_path):
         ("rows.json", "[]", "has no rows"),
         ("rows.csv", "", "has no rows"),
         ("rows.csv", "prompt,answer\n,\n", "has no rows"),
-        ("rows.json", f"[{FIRST},\n{SECOND}", "Expecting ',' at the end of the file"),
-        ("rows.json", f'{{"data": [{FIRST},\n{SECOND[:20]}', "line 2: .*the file ends inside the row"),
+        ("rows.json", f"[{FIRST},\n{SECOND}", "line 2: .*Expecting ','"),
+        ("rows.json", f'{{"data": [{FIRST},\n{SECOND[:20]}', "line 2: .*Unterminated string"),
         ("rows.json", '{"prompt": {"0": "a"}, "answer": {"0": "b"}}', 'orient="records"'),
         ("rows.json", '{"images": [{"id": 1}], "annotations": [{"id": 1}]}', "data/coco.py"),
         ("rows.csv", "prompt,answer,answer\na,b,c\n", "line 1: two columns are called `answer`"),
         ("rows.csv", "ab\0cd", "line 1: not valid utf-8"),
         ("rows.csv", ",".join(map(str, range(5000))), "line 1: more than 4,096 columns"),
-        ("rows.csv", 'prompt,answer\n"' + "\n" * 1_000_001, "line 2: a quoted cell runs past the limit"),
         ("rows.XLSX", "PK\3\4", "Save it as CSV"),
         ("rows.csv", "PK\3\4", "is a spreadsheet"),
         ("rows.zip", "PK\3\4", "Unpack it"),
@@ -236,6 +246,12 @@ def test_bad_table_rows_are_named_and_reading_goes_on(tmp_path):
     assert unclosed.startswith("rows.csv line 5: a quote is never closed, and takes in the lines up to 6")
 
 
+def test_an_open_quote_that_passes_the_limit_stops_the_reading(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW_SIZE", 100)
+    with pytest.raises(InputError, match="line 2: a quoted cell runs past the limit"):
+        read(tmp_path, "rows.csv", 'prompt,answer\n"' + "a,b\n" * 30)
+
+
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
     items = read(tmp_path, "rows.tsv", 'prompt\tanswer\n"Big" means?\t{"a": 1}\n')
     assert fields(items) == [{"prompt": '"Big" means?', "answer": '{"a": 1}'}]
@@ -253,11 +269,10 @@ def test_a_photo_fits_in_a_row_and_a_larger_row_is_refused(tmp_path, name, shape
     assert (record.row, record.fields["images"]) == (2, "b")
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.csv"])
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
 def test_a_file_is_streamed(tmp_path, name):
     rows = [{"prompt": "word " * 800, "answer": "1"}] * 2000
-    texts = {"rows.jsonl": "\n".join(map(json.dumps, rows)), "rows.json": json.dumps({"data": rows})}
-    (tmp_path / name).write_text(texts.get(name) or table(rows=rows))
+    (tmp_path / name).write_text(table(rows=rows) if name == "rows.csv" else "\n".join(map(json.dumps, rows)))
     tracemalloc.start()
     count = sum(isinstance(item, Record) for item in read_records(tmp_path / name))
     _, peak = tracemalloc.get_traced_memory()
@@ -279,13 +294,11 @@ values = st.recursive(
     shape=st.sampled_from(["lines", "array", "wrapped"]),
     indent=st.sampled_from([None, 2]),
     escaped=st.booleans(),
-    chunk=st.integers(4, 40),
 )
-def test_json_comes_back_wherever_chunks_end(tmp_path_factory, rows, shape, indent, escaped, chunk):
+def test_json_comes_back_in_every_shape(tmp_path_factory, rows, shape, indent, escaped):
     parts = {"lines": rows, "array": [rows], "wrapped": [{"version": 1.25, "data": rows}]}[shape]
     text = "\n".join(json.dumps(part, indent=indent, ensure_ascii=escaped) for part in parts)
-    with mock.patch.object(text_files, "CHUNK_SIZE", chunk):
-        assert fields(read(tmp_path_factory.getbasetemp(), "rows.json", text)) == rows
+    assert fields(read(tmp_path_factory.getbasetemp(), "rows.json", text)) == rows
 
 
 cells = st.text('ab1 ,;\t|"\né', min_size=1, max_size=8).map(str.strip).filter(bool)

@@ -42,6 +42,7 @@ Entries: TypeAlias = Iterator[Entry | Problem]
 
 
 def to_records(entries: Iterable[Entry | Problem], source: str) -> Iterator[Record | Problem]:
+    """Numbers a reader's rows and checks each against the limits."""
     row, broken, warned = 0, 0, False
     for entry in entries:
         if isinstance(entry, Problem) and entry.level == "warning":
@@ -81,24 +82,26 @@ class _Copier:
         if not isinstance(row, Mapping):
             found = "null" if row is None else type(row).__name__
             raise InputError(f"expected an object, found {found}. Write each row as keys and values.")
-        self._spend(values=len(row))
+        self._count(values=len(row))
         return {str(key): self._copy(value, str(key), 1) for key, value in row.items()}
 
     def _copy(self, value: Any, key: str, depth: int) -> Any:
         if isinstance(value, str):
-            self._spend(size=len(value))
+            self._count(size=len(value))
             return value
         if value is None or isinstance(value, int):
             return value
         if isinstance(value, list | tuple | Mapping):
             if depth == MAX_DEPTH:
                 raise InputError(TOO_DEEP)
-            self._spend(values=len(value))
+            self._count(values=len(value))
             if isinstance(value, Mapping):
                 return {inner: self._copy(item, key, depth + 1) for inner, item in value.items()}
             return [self._copy(item, key, depth + 1) for item in value]
+        if isinstance(value, InputError):  # a reader left it in the place of a value
+            raise value
         if isinstance(value, bytes | bytearray | memoryview):
-            self._spend(size=len(value))
+            self._count(size=len(value))
             self._files += 1
             return set_aside(bytes(value), f"Embedded file {self._files} of {self._origin}")
         if isinstance(value, float) and not math.isfinite(value):  # pandas writes NaN for an empty cell
@@ -110,7 +113,7 @@ class _Copier:
             return self._copy(value.tolist(), key, depth)
         return value
 
-    def _spend(self, size: int = 0, values: int = 0) -> None:
+    def _count(self, size: int = 0, values: int = 0) -> None:
         self._size += size
         self._values += values
         if self._size > MAX_ROW_SIZE:

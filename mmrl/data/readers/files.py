@@ -1,8 +1,11 @@
-"""Tells a file's format from its first bytes and its suffix."""
+"""Chooses the reader for a file of rows, by its first bytes and its suffix."""
 
 import os
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
+
+import filetype
 
 from mmrl.columns import fold
 from mmrl.data.media import media_kind
@@ -11,13 +14,12 @@ from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json
 from mmrl.data.readers.splits import Split
 from mmrl.data.readers.tables import read_table
 from mmrl.errors import InputError, Problem
-from mmrl.text_files import read_chunks
+from mmrl.text_files import read_lines
 
 ROW_SUFFIXES = (".parquet", *LINES_SUFFIXES, ".json", ".csv", ".tsv")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-_PACKED = (_ZIP, b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx is a ZIP file, and .xls an OLE file
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -30,7 +32,7 @@ def read_file(path: Path, split: Split, encoding: str | None) -> Entries:
 
 
 def _has_split_column(path: Path, encoding: str | None) -> bool:
-    """A .json file may hold a list for each split, which comes first."""
+    """Whether the first row has a `split`. A .json file is divided by its lists instead."""
     entries = () if path.suffix.lower() == ".json" else _by_format(path, Split(), encoding)
     return bool(next((_split_of(entry) for entry in entries if isinstance(entry, Entry)), None))
 
@@ -54,9 +56,9 @@ def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
     suffix = path.suffix.lower()
     with path.open("rb") as file:
         start = file.read(64)
-    if suffix in SPREADSHEET_SUFFIXES or (suffix in TABLE_SUFFIXES and start.startswith((_ZIP, _OLD_EXCEL))):
+    if suffix in SPREADSHEET_SUFFIXES or (suffix in TABLE_SUFFIXES and start.startswith(_SPREADSHEETS)):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV (in Excel: File, Save As, CSV UTF-8).")
-    if start.startswith(_PACKED):
+    if filetype.guess_extension(start) in ("zip", "gz", "xz", "zst", "bz2", "7z"):
         raise InputError(f"{path} is compressed. Unpack it first.")
     if start.startswith(_LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
@@ -69,7 +71,7 @@ def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
         return read_json(path, split, encoding)
     if suffix not in (*TABLE_SUFFIXES, ""):
         raise InputError(f"{path} is not a kind of file that holds rows. Use one of: {', '.join(ROW_SUFFIXES)}.")
-    if "".join(next(read_chunks(path, encoding), "")[:1000].split()).startswith(('{"', '[{"')):
+    if "".join("".join(islice(read_lines(path, encoding, 1000), 20)).split()).startswith(('{"', '[{"')):
         return read_json(path, split, encoding)
     split.check_unsplit(path.name, path.stem)
     return read_table(path, encoding)

@@ -1,122 +1,143 @@
-"""JSON and JSONL. The content decides, not the suffix: objects one after another, an array, or a wrapped array."""
+"""JSON and JSON lines. JSON lines are streamed, and a bad line costs one row. Any other JSON is parsed whole."""
 
-from collections import deque
+import json
+import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from mmrl.columns import fold
-from mmrl.data.readers.entries import MAX_ROW_VALUES, PROMPT_KEYS, Entries, Entry
-from mmrl.data.readers.json_scanner import BadJSON, Scanner
+from mmrl.data.readers.entries import (
+    MAX_ROW_SIZE,
+    MAX_ROW_VALUES,
+    PROMPT_KEYS,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    Entries,
+    Entry,
+)
 from mmrl.data.readers.splits import Split, split_kind
 from mmrl.errors import InputError, Problem
+from mmrl.text_files import read_lines
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
+_MEMORY_FACTOR = 5  # bytes in memory for each byte of a file that is parsed whole
+_NO_DATA = re.compile(r"[\s\ufeff]*+(?:#|//|```|\Z)")  # a blank line, a comment or a Markdown fence
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joining files leaves their byte-order marks between rows
+_OPENS_DOCUMENT = re.compile(r"\s*(?:\{\s*\Z|\[\s*(?:\{|\Z))")
 
 
 def read_json(path: Path, split: Split, encoding: str | None) -> Entries:
-    scanner = Scanner(path, encoding)
-    try:
-        if lists := _wrapped_lists(path, encoding):
-            if {"images", "annotations"} <= set(lists):
-                raise InputError(f"{path.name} is in COCO's layout. Convert it with data/coco.py in mmrl's repository.")
-            if len(lists) == 1 and not split_kind(lists[0]):
-                split.check_unsplit(path.name, path.stem)
-                split = Split(lists[0])
-            yield from _wrapped_array(scanner, path, (yield from split.choose(lists, path.name)))
-            return
+    """The rows of objects one after another, of arrays, or of an object that wraps arrays."""
+    if _is_json_lines(path, encoding):
         split.check_unsplit(path.name, path.stem)
-        if _is_array(path, encoding):
-            while scanner.peek():  # appending to a file leaves several
-                yield from _array(scanner, path)
-        else:
-            yield from _objects(scanner, path)
-    except BadJSON as error:  # past a mistake in an array, nothing says where the next row begins
-        raise InputError(f"{path.name} line {scanner.line}: {error}") from None
-
-
-def _objects(scanner: Scanner, path: Path) -> Entries:
-    folder, name = path.parent, path.name
-    while scanner.peek():
-        line, column = scanner.line, scanner.column
-        origin = f"{name} line {line}"
-        try:
-            value = scanner.value()
-            if scanner.next_on_line() == ",":
-                scanner.take(",")
-            if scanner.next_on_line() not in ("", "{"):
-                raise BadJSON(f"not valid JSON (Extra data at column {scanner.column}). Write one object a line.")
-        except BadJSON as error:
-            last = scanner.skip_row(column)
-            yield Problem(f"{origin}: {error}" + (f" The row runs to line {last}." if last > line else ""))
-        else:
-            yield _entry(value, scanner.conflict, origin, folder)
-
-
-def _array(scanner: Scanner, path: Path) -> Entries:
-    folder, name = path.parent, path.name
-    for row, _ in enumerate(scanner.items("[]"), start=1):
-        origin = f"{name} row {row}" + (f" (line {scanner.line})" if scanner.line > 1 else "")
-        yield _entry(scanner.value(), scanner.conflict, origin, folder)
-
-
-def _wrapped_array(scanner: Scanner, path: Path, chosen: str) -> Entries:
-    for _ in scanner.items("{}"):
-        if _key(scanner) == chosen:
-            yield from _array(scanner, path)
-        else:
-            deque(_pieces(scanner), maxlen=0)
-
-
-def _entry(value: Any, conflict: str | None, origin: str, folder: Path) -> Entry | Problem:
-    if conflict is not None:
-        return Problem(f"{origin}: the key `{conflict:.60}` is given twice, with different values. Keep one.")
-    return Entry(value, origin, folder)
-
-
-def _is_array(path: Path, encoding: str | None) -> bool:
-    """In JSONL, a first line such as `[1, 2]` is only a bad row."""
-    scanner = Scanner(path, encoding)
-    return scanner.take("[") and (path.suffix.lower() not in LINES_SUFFIXES or scanner.peek() in ("{", "]"))
-
-
-def _wrapped_lists(path: Path, encoding: str | None) -> list[str]:
-    """If the file is one object that is not itself a row, the keys of its lists of rows."""
-    scanner = Scanner(path, encoding)
-    lists: dict[str, bool] = {}  # of objects, and whether the first of them has a prompt
-    try:
-        for _ in scanner.items("{}"):
-            if _has_prompt([key := _key(scanner)]):
-                if scanner.peek() == "{" and "0" in scanner.value():
-                    raise InputError(f'{path.name} holds columns, not rows. Save it with orient="records".')
-                return []
-            for count, item in enumerate(_pieces(scanner)):
-                if count > MAX_ROW_VALUES and key not in lists:  # reading it as a row says what is wrong
-                    return []
-                if key not in lists and isinstance(item, dict):
-                    lists[key] = _has_prompt(item)
-        if scanner.peek():
-            return []
-    except BadJSON:
-        if not any(lists.values()):
-            return []
-    with_prompts = [key for key, has_prompt in lists.items() if has_prompt]
-    return with_prompts if with_prompts or path.suffix.lower() in LINES_SUFFIXES else list(lists)
-
-
-def _key(scanner: Scanner) -> str:
-    key = str(scanner.value())
-    scanner.expect(":")
-    return key
-
-
-def _pieces(scanner: Scanner) -> Iterator[Any]:
-    """Passes over the next value. An array may be of any size, and its items are yielded."""
-    if scanner.peek() == "[":
-        yield from (scanner.value() for _ in scanner.items("[]"))
+        yield from _lines(path, encoding)
+        return
+    values = _document(path, encoding)
+    if len(values) == 1 and (lists := _wrapped_lists(values[0][1], path)):
+        if len(lists) == 1 and not split_kind(lists[0]):
+            split.check_unsplit(path.name, path.stem)
+            split = Split(lists[0])
+        values = [(1, values[0][1][(yield from split.choose(lists, path.name))])]
     else:
-        scanner.value()
+        split.check_unsplit(path.name, path.stem)
+    for line, value in values:
+        if isinstance(value, list):
+            yield from (Entry(row, f"{path.name} row {number}", path.parent) for number, row in enumerate(value, 1))
+        else:
+            yield Entry(value, f"{path.name} line {line}", path.parent)
+
+
+def _is_json_lines(path: Path, encoding: str | None) -> bool:
+    """The first line decides, since people save either form under either suffix."""
+    lines = list(islice((line for line in read_lines(path, encoding, MAX_ROW_SIZE) if not _NO_DATA.match(line)), 2))
+    if len(lines) < 2 or _OPENS_DOCUMENT.match(lines[0]):
+        return False
+    try:
+        return path.suffix.lower() in LINES_SUFFIXES or bool(_line_values(lines[0], 1))
+    except InputError:
+        return False
+
+
+def _lines(path: Path, encoding: str | None) -> Entries:
+    folder = path.parent
+    for number, line in enumerate(read_lines(path, encoding, MAX_ROW_SIZE), start=1):
+        try:
+            rows = [] if _NO_DATA.match(line) else _line_values(line, number)
+        except InputError as error:
+            yield Problem(f"{path.name} {error}")
+        else:
+            yield from (Entry(row, f"{path.name} line {number}", folder) for row in rows)
+
+
+def _line_values(line: str, number: int) -> list[Any]:
+    # A list or an object takes dozens of times its text in memory, so they are counted before they are parsed.
+    if len(line) > MAX_ROW_SIZE or line.count("[") + line.count("{") > MAX_ROW_VALUES:
+        raise InputError(f"line {number}: {TOO_LARGE if len(line) > MAX_ROW_SIZE else TOO_MANY_VALUES}")
+    return [value for _, value in _values(line.rstrip("\n"), number)]
+
+
+def _document(path: Path, encoding: str | None) -> list[tuple[int, Any]]:
+    if _MEMORY_FACTOR * (size := path.stat().st_size) > psutil.virtual_memory().available:
+        raise InputError(f"{path.name} is too large to parse in the free memory. Write one row a line, as JSON lines.")
+    text = "".join("\n" if _NO_DATA.match(line) else line for line in read_lines(path, encoding, size))
+    try:
+        return list(_values(re.sub(r",(?=\s*+]\s*+\Z)", "", text), 1))  # the last row may have its comma too
+    except InputError as error:
+        raise InputError(f"{path.name} {error}") from None
+
+
+def _values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+    """Each JSON value in the text, with the line on which it begins."""
+    line, start, end = first_line, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            remedy = "Write a backslash as \\\\, or use / in paths." if "escape" in error.msg else "Correct it."
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            raise InputError(f"line {first_line + error.lineno - 1}: not valid JSON ({cause}). {remedy}") from None
+        except RecursionError:
+            raise InputError(f"line {line}: {TOO_DEEP}") from None
+        except ValueError:  # Python's limit on the digits of an integer
+            raise InputError(f"line {line}: a number has thousands of digits. Write it as text.") from None
+        yield line, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key with two different values gets an error as its value, which costs only the row that holds it."""
+    members = dict(pairs)
+    for key, value in pairs if len(members) < len(pairs) else ():
+        if members[key] is not value and members[key] != value:
+            members[key] = InputError(f"the key `{key:.60}` is given twice, with different values. Keep one.")
+    return members
+
+
+def _wrapped_lists(value: Any, path: Path) -> list[str]:
+    """The keys of the lists of rows in an object that is not itself a row."""
+    if not isinstance(value, dict):
+        return []
+    if prompts := [value[key] for key in value if _has_prompt([key])]:
+        if isinstance(prompts[0], dict) and "0" in prompts[0]:
+            raise InputError(f'{path.name} holds columns, not rows. Save it with orient="records".')
+        return []
+    lists = {key: items for key, items in value.items() if isinstance(items, list)}
+    firsts = {key: next((item for item in items if isinstance(item, dict)), None) for key, items in lists.items()}
+    keys = [key for key, row in firsts.items() if row and _has_prompt(row)]
+    if not keys and path.suffix.lower() not in LINES_SUFFIXES:
+        keys = [key for key, row in firsts.items() if row is not None]
+    if {"images", "annotations"} <= set(keys):
+        raise InputError(f"{path.name} is in COCO's layout. Convert it with data/coco.py in mmrl's repository.")
+    return keys
 
 
 def _has_prompt(keys: Iterable[str]) -> bool:
     return any(fold(key) in PROMPT_KEYS for key in keys)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)

@@ -15,7 +15,6 @@ from mmrl.values import may_mark_thousands
 
 HEADER_LINES = 100  # the header is looked for in this many lines
 MAX_COLUMNS = 4096
-MAX_ROW_LINES = 1_000_000
 _SAMPLE_SIZE = 1_000_000
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _USUAL_NAMES = PROMPT_KEYS | {
@@ -28,6 +27,8 @@ _DECIMAL = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:[., \u00a0\u202f]\d{3})+)([.,])(?:
 
 @dataclass(frozen=True)
 class _Header:
+    """A candidate for a table's header row, under one delimiter."""
+
     delimiter: str
     names: list[str]  # up to the last that is not empty
     line: int  # its last line, counted from 1
@@ -130,24 +131,29 @@ def _has_decimal_commas(
 
 def _rows(path: Path, encoding: str | None, header: _Header) -> Iterator[tuple[int, list[str] | str]]:
     """The first line of each row below the header, with its cells or with what is wrong with it."""
-    lines = _RowLines(islice(read_lines(path, encoding, MAX_ROW_SIZE), header.line, None))
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    taken: list[str] = []  # the lines of the row that is being read
+
+    def lines() -> Iterator[str]:
+        for line in islice(read_lines(path, encoding, MAX_ROW_SIZE), header.line, None):
+            taken.append(line)
+            yield line if len(line) <= MAX_ROW_SIZE else "\n"
+
+    reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     while True:
-        line = header.line + lines.begin_row() + 1
+        line = header.line + reader.line_num + 1
+        taken.clear()
         try:
-            cells = _trimmed(next(reader))
+            cells: list[str] | str = _trimmed(next(reader))
         except StopIteration:
             return
-        except OverflowError:
-            if len(lines.row) > 1:  # nothing says where the next row begins
-                cause = f"a quoted cell runs past the limit on a row, to line {line + len(lines.row) - 1}"
-                raise InputError(f"{path.name} line {line}: {cause}. Close its quote, or shorten it.") from None
-            yield line, TOO_LARGE
         except csv.Error:
-            yield line, _with_stray_quotes(lines.row, header, line)
-        else:
-            if cells and [cells[0].lstrip("\ufeff"), *cells[1:]] != header.names:  # joined files repeat it
-                yield line, cells
+            cells = _with_stray_quotes(taken, header, line)
+        if sum(map(len, taken)) > MAX_ROW_SIZE:
+            if len(taken) > 1:  # nothing says where the next row begins
+                raise InputError(f"{path.name} line {line}: a quoted cell runs past the limit on a row. Close it.")
+            yield line, TOO_LARGE
+        elif cells and [cells[0].lstrip("\ufeff"), *cells[1:]] != header.names:  # joined files repeat it
+            yield line, cells
 
 
 def _with_stray_quotes(lines: list[str], header: _Header, first: int) -> list[str] | str:
@@ -161,28 +167,3 @@ def _with_stray_quotes(lines: list[str], header: _Header, first: int) -> list[st
         if header.delimiter == "\t":  # TSV is often written with no quoting at all
             return _trimmed(lines[0].split("\t"))
         return 'a cell goes on after its closing quote, or has none. Quote the whole cell, and write " in it as "".'
-
-
-class _RowLines:
-    """Feeds `csv` its lines, and stops a row that grows past the limit."""
-
-    def __init__(self, lines: Iterator[str]) -> None:
-        self.row: list[str] = []
-        self.size = self._count = 0
-        self._lines = lines
-
-    def begin_row(self) -> int:
-        """Returns the number of lines read so far."""
-        self.row, self.size = [], 0
-        return self._count
-
-    def __iter__(self) -> Iterator[str]:
-        return self
-
-    def __next__(self) -> str:
-        self.row.append(line := next(self._lines))
-        self._count += 1
-        self.size += len(line)
-        if self.size > MAX_ROW_SIZE or len(self.row) > MAX_ROW_LINES:
-            raise OverflowError
-        return line
