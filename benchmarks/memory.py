@@ -13,7 +13,6 @@ import tempfile
 from importlib.util import find_spec
 
 from benchmarks.common import print_header, print_row
-from mmrl.config.robot import Embodiment, Scale
 from mmrl.ranks import Ranks
 from tests.support.tracked_memory import Setup, compare, compare_run
 
@@ -25,9 +24,7 @@ NARROW = {"width": 192, "layers": 3, "vocabulary": 4096, "side": 224}
 FULL = {"model.language": "full", "model.connector": "full"}
 DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 3, "linear_num_value_heads": 6}
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 144}
-UNIT = Scale(centre=[0, 0], radius=[1, 1])
-ARM = Embodiment(cameras=["front"], state_size=2, state=UNIT, actions=UNIT, low=[-1, -1], high=[1, 1])
-ROBOT = {"robot.embodiment": ARM, "rollout.prompts_per_step": 32, "rollout.group_size": 1, "algorithm": "ppo"}
+ROBOT = {"rollout.prompts_per_step": 32, "rollout.group_size": 1, "algorithm": "ppo"}
 
 
 def rollouts(prompts, members, tokens):

@@ -8,7 +8,7 @@ from typing import Any
 
 import PIL.Image
 
-from mmrl.config.recipes import FROM_PYTHON, config_from
+from mmrl.config.recipes import FROM_PYTHON, config_from, derive
 from mmrl.config.schema import Config
 from mmrl.config.tasks import EnvConfig
 from mmrl.envs.observations import as_observation
@@ -17,19 +17,17 @@ from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.models.policies import build_policy
 from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
-from mmrl.robots.transcript import open_interface
 from mmrl.rollout.player import Player
 from mmrl.rollout.round import Play
 from mmrl.rollout.sampler import LocalSampler, Request
-from mmrl.rollout.transcript import Transcript
+from mmrl.rollout.transcript import Transcript, open_interface
 from mmrl.runs.base_model import refuse_other_base
-from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export import export_config
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
+from mmrl.runs.policies import build_policy, open_policy
 from mmrl.runs.prompting import Prompting
 from mmrl.runs.selection import step_to_use
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
@@ -45,7 +43,7 @@ class Agent:
     def __init__(self, policy: Policy, prompting: Prompting, config: Config, tools: Sequence[Tool] = ()) -> None:
         self._policy, self._prompting, self._tools = policy, prompting, tools
         self._player = Player(policy.renderer, EnvPools(EnvConfig()), config)
-        self._interface = open_interface(policy.renderer, config, prompting.actions or SCREEN_ACTIONS)
+        self._interface = open_interface(policy.renderer, config.env, prompting.actions or SCREEN_ACTIONS)
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
 
@@ -132,8 +130,9 @@ def load_agent(
         if checkpoint not in ("best", "last"):
             raise InputError(f"{path} is an export, which holds one model. For another checkpoint, name the run.")
         manifest = read_manifest(path / EXPORT_MANIFEST)
-        config = _with_code(export_config(path, manifest, device, name), manifest, code)
-        policy = build_policy(config)
+        config, embodiment = export_config(path, manifest, device, name)
+        config = _with_code(config, manifest, code)
+        policy = build_policy(config, embodiment, trainable=False)
         refuse_other_base(config.model.adapter, config.model.name, "Say where the original is with base=FOLDER.")
         choose_path(policy, True)
     else:
@@ -153,8 +152,7 @@ def _with_code(config: Config, manifest: Mapping[str, Any], code: Mapping[str, A
     if manifest.get("remote_code") and "model.trust_remote_code" not in code:
         raise InputError("This model runs code of its own. Read its Python files, and pass trust_remote_code=True.")
     named = config_from(code).model
-    model = config.model.model_copy(update={"family": named.family, "trust_remote_code": named.trust_remote_code})
-    return config.model_copy(update={"model": model})
+    return derive(config, {"model.family": named.family, "model.trust_remote_code": named.trust_remote_code})
 
 
 def _tools(config: Config, given: Sequence[Callable[..., Any]]) -> list[Tool]:
@@ -163,4 +161,4 @@ def _tools(config: Config, given: Sequence[Callable[..., Any]]) -> list[Tool]:
     if by_name.keys() != set(own):
         raise InputError(f"This model was trained with {len(own)} tools of your own. Pass tools=[{', '.join(own)}].")
     names = [FROM_PYTHON + name if ":" in name else name for name in config.tools.use]
-    return list(load_tools(config.tools.model_copy(update={"use": names}), [by_name[name] for name in own]))
+    return list(load_tools(derive(config, {"tools.use": names}).tools, [by_name[name] for name in own]))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.config.python_call import Given, Rewards, Tools, read_call
-from mmrl.config.recipes import load_config
+from mmrl.config.recipes import derive, load_config
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
 from mmrl.config.stages import own_parts
@@ -28,7 +28,9 @@ from mmrl.ranks import Ranks
 from mmrl.redaction import redacting_errors
 from mmrl.rewards.probes import label_problems, probe_rewards
 from mmrl.rewards.scoring import Scorer
+from mmrl.robots.embodiment import Embodiment
 from mmrl.runs import identity, resuming
+from mmrl.runs.first_release import with_first_defaults
 from mmrl.runs.folder import PREDICTIONS, RunFolder
 from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
 from mmrl.runs.reopening import beside_training, held_out, risks, scoring_config
@@ -86,7 +88,7 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     }
     with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
-            config = identity.as_settled(folder, config)
+            config = with_first_defaults(config, folder.trained_config(), folder.is_of_first_release)
         inputs = resuming.prepare(folder, config, splits, given, code)
         for risk in risks(config):
             trust(risk)
@@ -167,7 +169,7 @@ def plan(
 
     require_folder(config.model.name)
     # The question is about a GPU, even for a recipe that was written for a CPU.
-    return for_card(Planner(config.on_device("cuda"), int(gpus)), float(gpu_memory))
+    return for_card(Planner(derive(config, {"model.device": "cuda"}), int(gpus)), float(gpu_memory))
 
 
 def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None = None) -> dict[str, Any]:
@@ -196,16 +198,16 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
     _check_rewards(scorer, config, splits.eval)
 
     from mmrl.models.policy import Policy
-    from mmrl.runs.checkpoints import open_policy, starting_policy
+    from mmrl.runs.policies import open_policy, starting_policy
     from mmrl.training.evaluation import evaluate_alone
 
-    def load(settled: Config) -> Policy:
-        return open_policy(folder, settled, step) if is_run else starting_policy(settled.untrainable())
+    def load(embodiment: Embodiment | None) -> Policy:
+        return open_policy(folder, config, step) if is_run else starting_policy(config, embodiment, trainable=False)
 
     settings = hashlib.sha256(json.dumps(config.flat()).encode()).hexdigest()[:8]
     out = Path(f"{folder.eval_dir(step)}-{settings}")  # beside the run's own evaluations, never over them
     return {
-        **evaluate_alone(load, scorer, splits, config, out),
+        **evaluate_alone(load, scorer, splits, config, out, folder.embodiment() if is_run else None),
         "step": step,
         "predictions": str(out / PREDICTIONS),
     }

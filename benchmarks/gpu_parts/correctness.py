@@ -17,9 +17,9 @@ import mmrl
 from gpu_parts.checks import Bench, Check, Trial, require
 from gpu_parts.exactness import check_exactness
 from gpu_parts.models import random_qwen, run_settings, train, train_briefly
-from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export import export
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.policies import open_policy
 from tests.support.rows import COLOURS, colour_rows, picture
 from tests.support.runs import metrics
 from tests.support.tiny_models import SPECS, build

@@ -37,8 +37,7 @@ def read_call(
     for split in ("train", "eval"):
         if f"data.{split}" in values:
             values[f"data.{split}"] = _source(values[f"data.{split}"], split, given)
-    # A run's own recipe holds what was worked out for that run, which may not suit this one.
-    return with_secrets(load_config(recipe, values | {"robot.embodiment": None})), given
+    return with_secrets(load_config(recipe, values)), given
 
 
 def _is_section(key: str, value: Any) -> bool:

@@ -27,6 +27,7 @@ _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 RUN_RECIPES = ("config.yaml", ".trained_config.yaml")  # in a run folder: its recipe, and a copy that is not edited
 _MAPPING_KEYS = ("data.columns", "env.options", "model.chat_template_kwargs")
 _LENGTH_KEYS = ("train.steps", "train.epochs")
+RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here. `RunFolder.embodiment` reads it
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -69,7 +70,7 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     config = build_config(values | given)
     if config.run.dir is None:
         folder = Path.cwd() / "runs" / f"{path.stem}-seed{config.run.seed}"
-        config = build_config(config.flat() | {"run.dir": folder})
+        config = derive(config, {"run.dir": folder})
     return config
 
 
@@ -118,6 +119,8 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
         mapping, _, entry = key.rpartition(".")
         if mapping in _MAPPING_KEYS:
             values[mapping] = {**(values.get(mapping) or {}), entry: values.pop(key)}
+        elif key in RETIRED_KEYS:
+            del values[key]
         elif key not in _KEYS:
             raise InputError(f"{where}{_unknown_key(key)}")
     return {key: _anchor(key, value, base) for key, value in values.items()}
@@ -208,6 +211,11 @@ def build_config(values: Mapping[str, Any]) -> Config:
         # A list of sources with one mistake in it also fails to be a single path, which is beside the point.
         problems = [p for p in error.errors() if not (p["loc"][-1:] == ("str",) and isinstance(p["input"], list))]
         raise InputError("\n".join(map(_explain, problems or error.errors()))) from None
+
+
+def derive(config: Config, values: Mapping[str, Any]) -> Config:
+    """Another recipe, validated as any is: `config` with these values by dotted key in place of its own."""
+    return build_config({**config.flat(), **values}) if values else config
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -1,40 +1,17 @@
 """The `robot` section: a policy that acts in chunks of continuous moves, in place of text."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from mmrl.config.section import Amount, Count, Positive, Rate, Section
 
-
-class Scale(Section):
-    """The policy's units are `(value - centre) / radius`. A value whose radius is 0 is constant, and becomes 0."""
-
-    centre: list[float]
-    radius: list[Amount]
-
-    @model_validator(mode="after")
-    def _same_length(self) -> Self:
-        if len(self.centre) != len(self.radius):
-            raise ValueError("centre and radius must be equally long")
-        return self
-
-
-class Embodiment(Section):
-    """All that a policy's weights assume of its robot, besides the section's other keys."""
-
-    cameras: list[str]
-    state_size: Count  # of the robot's whole state
-    state: Scale  # of the values that the policy is given
-    actions: Scale
-    low: list[float]
-    high: list[float]
-    gripper_open: float | None = None
-    max_pixels: int | None = None
-    reference: dict[str, Any] | None = None  # what the simulator showed and did when training began
+Gripper = Literal["continuous", "binary", "open_is_1"]
 
 
 class RobotConfig(Section):
+    """The action head, and the conventions by which the policy sees and moves its robot."""
+
     head: Literal["gaussian", "bins", "flow_sde", "flow_noise"] | None = None
     """The action head. Without one, the policy writes text and the rest of this section is unused."""
     chunk: Annotated[Positive, Field(le=1000)] = 8
@@ -58,7 +35,7 @@ class RobotConfig(Section):
     """How the policy sees them. Checkpoints that were trained on LIBERO's usual data sets expect `mirrored`."""
     proprioception: list[Count] | None = None
     """Which values of the robot's state the policy is given, counted from 0. By default all."""
-    gripper: Literal["continuous", "binary", "open_is_1"] = "continuous"
+    gripper: Gripper = "continuous"
     """`binary` sends only open or closed. `open_is_1` does too, for a policy that writes 1 to open and 0 to close."""
     statistics: str = "auto"
     """`demonstrations`, `bounds` or a file. `auto` is the checkpoint's own, or else the first of those there is."""
@@ -66,8 +43,6 @@ class RobotConfig(Section):
     """What a file of demonstrations calls each of the cameras, if not the same."""
     expert_episodes: Positive = 50
     """With no such file, the environment's expert demonstrates this many training tasks."""
-    embodiment: Embodiment | None = None
-    """Filled in when a run starts, and kept with it."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -85,8 +60,3 @@ class RobotConfig(Section):
     @property
     def is_flow(self) -> bool:
         return self.head in ("flow_sde", "flow_noise")
-
-    @property
-    def settled(self) -> Embodiment:
-        assert self.embodiment is not None, "mmrl.robots.embodiment.settle fills it in"
-        return self.embodiment

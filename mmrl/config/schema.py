@@ -440,15 +440,6 @@ class Config(Section):
     def total_steps(self, tasks: int) -> int:
         return self.train.steps or math.ceil((self.train.epochs or 1) * tasks / self.rollout.prompts_per_step)
 
-    def on_device(self, device: str) -> Self:
-        """The same settings with another `model.device`."""
-        return self.model_copy(update={"model": self.model.model_copy(update={"device": device})})
-
-    def untrainable(self) -> Self:
-        """The same settings with every part frozen and no stages, for a model that only answers."""
-        frozen = self.model.model_copy(update=dict.fromkeys(("language", "connector", "tower", "expert"), "frozen"))
-        return self.model_copy(update={"model": frozen, "stages": [StageConfig()]})
-
     def flat(self) -> dict[str, Any]:
         """Plain values by dotted key, as overrides name them."""
         flat = {}

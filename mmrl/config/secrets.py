@@ -6,14 +6,13 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.redaction import is_redacted, map_texts, map_urls, redact_urls, remember_secrets
 
 URLS_VARIABLE = "MMRL_URLS"
 _PROMPTS_AND_PATHS = ("data", "model", "run")  # sections whose URLs are never contacted
-_WORKED_OUT = "robot.embodiment"
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
     """The settings with each redacted URL taken from `MMRL_URLS`. Keys that start with one of `unused` need none."""
     values, restored = config.flat(), {}
     for key, value in values.items():
-        if key.startswith((*unused, _WORKED_OUT)) or not any(_redacted(key, value)):
+        if key.startswith(unused) or not any(_redacted(key, value)):
             continue
         restored[key] = _restored(key, value)
         for name, text in _redacted(key, restored[key]):
@@ -34,7 +33,7 @@ def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
                 f"Give it again, as in {name}=..., or put the whole URL in the variable {URLS_VARIABLE}."
             )
     map_texts(remember_secrets, values | restored)
-    return build_config(values | restored) if restored else config
+    return derive(config, restored)
 
 
 def _stored(key: str, text: str) -> str:

@@ -26,3 +26,7 @@ class VllmConfig(Section):
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
                 raise ValueError("give an address such as http://127.0.0.1:8000")
         return url
+
+
+# Overrides that make any recipe sample from its own model, in step with training.
+LOCAL_SAMPLING = {"rollout.sampler": "local", "rollout.staleness": 0} | {f"vllm.{k}": v for k, v in VllmConfig()}

@@ -1,7 +1,7 @@
 """What an environment is."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
 from mmrl.types import Action, Command, Ending, Task
@@ -28,6 +28,7 @@ class Env:
 
     actions: Actions = SCREEN_ACTIONS
     """What the policy may do on a `Screenshot`: `{name: {argument: kind}}`."""
+    wrapper_class: ClassVar[str] = "mmrl.envs.wrapper:EnvWrapper"  # which mmrl runs it in
 
     def reset(self, task: Task) -> Any:
         """The first observation, which the task's prompt follows. It must depend on the task alone, seed included."""

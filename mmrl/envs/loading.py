@@ -3,13 +3,12 @@
 import inspect
 import math
 from collections.abc import Mapping
+from pkgutil import resolve_name
 from typing import Any
 
 from mmrl.envs.base import Env
 from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import InputError
-from mmrl.robots.envs.base import RobotEnv
-from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from mmrl.user_code import import_function
 
 BUILT_IN = {
@@ -36,8 +35,8 @@ def make_env(name: str, options: Mapping[str, Any]) -> EnvWrapper:
         inspect.signature(kind).bind(**options)
     except TypeError as error:
         raise InputError(f"env.options do not fit {attribute}{inspect.signature(kind)}: {error}.") from None
-    env = kind(**options)
-    return RobotEnvWrapper(env) if isinstance(env, RobotEnv) else EnvWrapper(env)
+    wrapper: type[EnvWrapper] = resolve_name(kind.wrapper_class)
+    return wrapper(kind(**options))
 
 
 def _from_gymnasium(kind: Any, options: Mapping[str, Any]) -> Env:

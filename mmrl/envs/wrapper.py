@@ -15,24 +15,11 @@ _ENDINGS = (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)
 
 
 @dataclass(frozen=True)
-class Robot:
-    """See `RobotEnv`."""
-
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    gripper_open: float | None
-    time_limit: int
-    has_expert: bool
-    warnings: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class EnvSpec:
     """What an environment has, whatever its task."""
 
     actions: Actions
     has_expert: bool
-    robot: Robot | None = None
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ _TRIAL_LENGTHS = (20, 32)
 
 
 class LanguagePolicy(Policy):
-    def __init__(self, config: Config, will_shard: bool = False) -> None:
-        super().__init__(config, will_shard)
+    def __init__(self, config: Config, will_shard: bool = False, trainable: bool = True) -> None:
+        super().__init__(config, will_shard, trainable)
         self.head = TokenHead(self.family, config.rollout, self.device)
         self.value_head = ValueHead(self.family.config.get_text_config().hidden_size) if self.has_critic else None
         if self.value_head is not None:

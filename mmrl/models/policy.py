@@ -60,11 +60,15 @@ class TokenScores(NamedTuple):
 class Policy(ABC):
     """It starts on the plain path; `mmrl.models.sharing.choose_path` moves it."""
 
-    def __init__(self, config: Config, will_shard: bool = False) -> None:
-        """If a backend `will_shard` it, its `layers` stay on disk until then, and it can only score."""
+    def __init__(self, config: Config, will_shard: bool = False, trainable: bool = True) -> None:
+        """Loads the model.
+
+        If a backend `will_shard` it, its `layers` stay on disk until then, and it can only score. One that is not
+        `trainable` only acts: it gets no LoRA layers and no critic, and all of the model is frozen.
+        """
         self.device = choose_device(config.model.device)
         self.dtype = choose_dtype(config.model.dtype, self.device, config.model.name)
-        loaded = load_model(config, self.dtype, self._layer_names(config) if will_shard else ())
+        loaded = load_model(config, self.dtype, self._layer_names(config) if will_shard else (), trainable)
         self.deferred = loaded.deferred
         self.deferred.move_to(self.device)
         self.family, self.fingerprint, self._lora = loaded.family, loaded.fingerprint, loaded.lora
@@ -76,9 +80,9 @@ class Policy(ABC):
         owners = {name: part for part, name, _ in modules_by_part(self.family)}
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}  # when whole
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
-        self.has_critic = needs_critic(config)
+        self.has_critic = trainable and needs_critic(config)
         self.vision = Vision(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
-        self.renderer = PromptRenderer(self.vision, config)
+        self.renderer = self._make_renderer(config)
         self.version = 0  # the training steps behind these weights
         self.revision = 0  # rises whenever they change, so that a copy can tell that it is behind
         self.store, self.rollout = ParameterStore(), config.rollout
@@ -87,6 +91,9 @@ class Policy(ABC):
         self.micro_batch = Budget("train.micro_batch_tokens", config.train.pass_tokens)
         if config.train.activation_checkpointing:
             self._checkpoint_activations()
+
+    def _make_renderer(self, config: Config) -> PromptRenderer:
+        return PromptRenderer(self.vision, config)
 
     def _layer_names(self, config: Config) -> list[str]:
         self.family = load_outline(config)  # for `layers`, until the model itself is loaded

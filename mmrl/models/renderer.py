@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from typing import ClassVar
 
 import torch
 
@@ -40,12 +41,13 @@ class TooLong(InputError):
 class PromptRenderer:
     """Turns chats into contexts and responses into actions, by the model's own chat template and tokenizer."""
 
+    action_kind: ClassVar[str] = "text"  # chooses the transcript, in `mmrl.rollout.transcript.open_interface`
+
     def __init__(self, vision: Vision, config: Config) -> None:
         family = self._family = vision.family
         self._vision = vision
         self._processor, self._tokenizer = family.processor, family.processor.tokenizer
         self.max_tokens: int = getattr(family.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
-        self.horizon: int | None = getattr(family.model.config, "chunk_size", None) if family.expert else None
         self.shape_syntax, self.sees_images = family.shape_syntax, family.sees_images
         self.clips = Clips(vision, config.video)
         self._describes_tools = config.tools.describe
@@ -124,14 +126,6 @@ class PromptRenderer:
     def after_template(self, reply_start: str) -> str:
         """What follows the assistant's header in a prompt whose reply begins so."""
         return self.template.reply_lead[0] + self._markup.to_own(_begun_with(self.template.usual_start, reply_start))
-
-    def observe(self, observation: Observation, state: Sequence[float]) -> Context:
-        """A robot's context: its cameras and its instruction, with the normalised state beside them."""
-        images, state = observation.images, tuple(state)
-        if (prompt := self._family.robot_prompt(self._escape(observation.text), state)) is None:
-            return replace(self.start(observation), proprioception=state)
-        text = self._processor.image_token * len(images) + prompt
-        return Context((observation,), *self._encode(text, [observation], add_special_tokens=False), state)
 
     def extend(self, context: Context, action: Action, observation: Observation) -> Context:
         """The next turn's context. The reply keeps its sampled tokens, unless the template drops its thought."""

@@ -31,8 +31,7 @@ class Lengths:
         has_turns = config.tools.use or config.env.name or robot.head or config.algorithm.name in _FOR_EPISODES
         turns = config.max_steps if has_turns else 1
         if robot.head:
-            cameras = robot.embodiment.cameras if robot.embodiment else robot.cameras
-            images = image * (_USUAL_CAMERAS if cameras is None else len(cameras))
+            images = image * (_USUAL_CAMERAS if robot.cameras is None else len(robot.cameras))
             return cls(min(limit, images + _INSTRUCTION_TOKENS), images, image, turns)
         return cls(limit, limit if image else 0, min(image, limit), turns)
 

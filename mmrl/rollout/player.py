@@ -7,16 +7,16 @@ from mmrl.config.schema import Config
 from mmrl.envs.pools import EnvPools
 from mmrl.log import log
 from mmrl.models.renderer import PromptRenderer
-from mmrl.robots.transcript import open_interface
 from mmrl.rollout.background import Background
 from mmrl.rollout.round import Actor, Play, Round
+from mmrl.rollout.transcript import open_interface
 from mmrl.types import Action, Episode, Script, Task
 
 
 class Player:
     def __init__(self, renderer: PromptRenderer, envs: EnvPools, config: Config) -> None:
         self.renderer, self.envs = renderer, envs
-        self.interface = open_interface(renderer, config, envs.actions)
+        self.interface = open_interface(renderer, config.env, envs.actions)
         self.max_context = min(config.data.max_prompt_tokens, renderer.max_tokens - config.rollout.max_new_tokens)
         self.max_steps = config.max_steps
         self.faulted: list[str] = []  # the task of each episode that has met a fault since any was finished

@@ -10,6 +10,7 @@ from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
 from mmrl.models.renderer import PromptRenderer
+from mmrl.registry import Registry
 from mmrl.syntax import thoughts
 from mmrl.syntax.calls import read_call, with_boxes
 from mmrl.syntax.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
@@ -51,6 +52,16 @@ class Interface:
     def demonstration(self, task: Task, seed: int) -> tuple[Step, ...]:
         """The steps of a task that is only shown."""
         raise NotImplementedError
+
+
+_INTERFACES: Registry[type[Interface]] = Registry(
+    "robot.head", {"text": "mmrl.rollout.transcript:Interface", "moves": "mmrl.robots.transcript:RobotInterface"}
+)
+
+
+def open_interface(renderer: PromptRenderer, config: EnvConfig, actions: Actions) -> Interface:
+    """The interface for the kind of action that the renderer's policy takes."""
+    return _INTERFACES.load(renderer.action_kind)(renderer, config, actions)
 
 
 def _on_own_lines(pieces: Sequence[Sequence[Part]]) -> tuple[Part, ...]:

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 
 FIRST_MAX_PIXELS = 512 * 512
@@ -13,7 +14,22 @@ def with_first_pixels(config: Config) -> Config:
     """An InternVL run with no `data.max_pixels` was shown one tile, where the default is now up to twelve."""
     if config.data.max_pixels is not None or not _is_internvl(config.model.name):
         return config
-    return config.model_copy(update={"data": config.data.model_copy(update={"max_pixels": FIRST_MAX_PIXELS})})
+    return derive(config, {"data.max_pixels": FIRST_MAX_PIXELS})
+
+
+def with_first_defaults(config: Config, trained: Config, is_first_release: bool) -> Config:
+    """Migrates a recipe that resumes a run: keys that it leaves unset take the values that the run was `trained` with.
+
+    Only keys whose default has changed do so. Any other difference is the user's, and is reported as one.
+    """
+    if is_first_release or trained.data.max_pixels == FIRST_MAX_PIXELS:
+        config = with_first_pixels(config)
+    # The first release wrote out a 1 for these where the recipe left them unset.
+    unset = (key for key in ("minibatches", "update_epochs") if getattr(config.train, key) is None)
+    values: dict[str, object] = {f"train.{key}": 1 for key in unset if getattr(trained.train, key) == 1}
+    if config.model.dtype == "auto":  # its GPU recipes named a dtype, where today's leave it to the card
+        values["model.dtype"] = trained.model.dtype
+    return derive(config, values)
 
 
 def _is_internvl(name: str) -> bool:

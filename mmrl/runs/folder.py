@@ -15,15 +15,18 @@ from safetensors import SafetensorError, safe_open
 from mmrl.config.recipes import load_config
 from mmrl.config.schema import Config
 from mmrl.config.secrets import without_secrets
+from mmrl.config.yaml_text import parse_yaml
 from mmrl.data.sides import UNRECORDED, SplitRecord
-from mmrl.errors import InputError
+from mmrl.errors import InputError, explaining
 from mmrl.log import log
+from mmrl.robots.embodiment import Embodiment
 from mmrl.runs import files
 from mmrl.runs.checksums import added_files, files_in, find_damage
 from mmrl.runs.first_release import with_first_pixels
 from mmrl.runs.formats import RUN_MANIFEST, read_manifest, write_manifest
 from mmrl.runs.pictures import album_of, latest_view
 from mmrl.runs.records import describe_group
+from mmrl.text_files import read_text
 from mmrl.types import Action, Context, Group
 
 RESULT, PREDICTIONS, PICTURES = "result.json", "predictions.jsonl", "pictures.json"  # in an evaluation's folder
@@ -42,6 +45,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self._trained_config_file = path / ".trained_config.yaml"
         self.manifest_file = path / RUN_MANIFEST
+        self._embodiment_file = path / "embodiment.json"
         self.split_file = path / "split.json"
         self.metrics_file = path / "metrics.jsonl"
         self.warnings_file = path / "warnings.jsonl"
@@ -115,8 +119,21 @@ class RunFolder:
         """From a copy, since its user may edit `config.yaml` to resume with. The first release kept none."""
         return self.config() if self.is_of_first_release else load_config(self._trained_config_file)
 
-    def write_settings(self, config: Config, manifest: Mapping[str, Any]) -> None:
+    def embodiment(self) -> Embodiment | None:
+        """The robot that the run's weights assume, or None if its policy writes text."""
+        recipe = self.config_file if self.is_of_first_release else self._trained_config_file
+        robot = parse_yaml(read_text(recipe), str(recipe)).get("robot") or {}
+        if not robot.get("head"):
+            return None
+        with explaining(f"The embodiment of {self.path} is damaged", ValueError, remedy="Restore it from a copy."):
+            if robot.get("embodiment"):  # the first release kept it in the recipe
+                return Embodiment.from_section(robot)
+            return Embodiment.model_validate(files.read_json(self._embodiment_file))
+
+    def write_settings(self, config: Config, manifest: Mapping[str, Any], embodiment: Embodiment | None = None) -> None:
         write_manifest(self.manifest_file, manifest)
+        if embodiment:  # before the recipe, which may hold the only other copy
+            files.write_json(self._embodiment_file, embodiment.model_dump())
         values = without_secrets(config.model_dump(mode="json"))
         values["run"]["dir"] = "."  # so that the folder can be moved
         del values["run"]["accept_changes"]  # or resuming by this recipe would accept every later change too

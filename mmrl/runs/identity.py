@@ -13,7 +13,6 @@ from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.config.secrets import without_secrets
 from mmrl.errors import InputError
-from mmrl.runs.first_release import FIRST_MAX_PIXELS, with_first_pixels
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.privacy import shareable
 
@@ -77,20 +76,6 @@ MEANINGS = {
     TRAIN_DATA: "the training rows, their template or their images (data.train)",
     EVAL_DATA: "the evaluation rows or their images (data.eval)",
 }
-
-
-def as_settled(folder: RunFolder, config: Config) -> Config:
-    """With what the run worked out when it started, which its weights now depend on."""
-    stored = folder.trained_config()
-    if folder.is_of_first_release or stored.data.max_pixels == FIRST_MAX_PIXELS:
-        config = with_first_pixels(config)
-    robot = config.robot.model_copy(update={"embodiment": stored.robot.embodiment})
-    # The first release wrote out a 1 for these where the recipe left them unset.
-    unset = (key for key in ("minibatches", "update_epochs") if getattr(config.train, key) is None)
-    train = config.train.model_copy(update={key: 1 for key in unset if getattr(stored.train, key) == 1})
-    # The first release's GPU recipes named a dtype, where today's leave it to the card.
-    model = config.model.model_copy(update={"dtype": stored.model.dtype} if config.model.dtype == "auto" else {})
-    return config.model_copy(update={"model": model, "robot": robot, "train": train})
 
 
 def changed_settings(folder: RunFolder, config: Config) -> list[Change]:

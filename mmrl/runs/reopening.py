@@ -8,7 +8,7 @@ from typing import Any
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets, without_secrets
-from mmrl.config.vllm import VllmConfig
+from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.data.fingerprints import fingerprint_like
 from mmrl.data.loading import Splits, load_eval_tasks, load_splits
 from mmrl.data.sides import with_spare_tests
@@ -163,6 +163,5 @@ def _download_risks(config: Config) -> list[str]:
 
 def _on_this_machine(trained: Config) -> dict[str, Any]:
     """A run's server and cluster are contacted only if they are named again, and it opens without its GPU."""
-    alone = {"rollout.sampler": "local", "rollout.staleness": 0, "env.ray": None, "env.ray_options": {}}
-    alone |= {"model.device": "auto"} if trained.model.device == "cuda" else {}
-    return alone | {f"vllm.{key}": value for key, value in VllmConfig().model_dump().items()}
+    on_any_device = {"model.device": "auto"} if trained.model.device == "cuda" else {}
+    return {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device}

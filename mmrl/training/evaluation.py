@@ -22,7 +22,8 @@ from mmrl.models.policy import Policy
 from mmrl.models.sharing import choose_path
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
-from mmrl.robots.embodiment import settle
+from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.exchange import Exchange, saw_media
@@ -181,17 +182,22 @@ def _worth_seeing(out: Path, predictions: Sequence[Prediction]) -> list[int]:
 
 @explaining_out_of_memory()
 def evaluate_alone(
-    load: Callable[[Config], Policy], scorer: Scorer, splits: Splits, config: Config, out: Path
+    load: Callable[[Embodiment | None], Policy],
+    scorer: Scorer,
+    splits: Splits,
+    config: Config,
+    out: Path,
+    known: Embodiment | None,
 ) -> dict[str, Any]:
     """An evaluation of `splits.eval` outside training. The training tasks, if known, serve the baseline."""
     tasks, ranks = splits.eval, Ranks()
     with EnvPools(config.env) as envs:
-        config, _ = settle(config, Splits([], list(tasks)), envs)
+        embodiment, _ = resolve_embodiment(config, Splits([], list(tasks)), envs, known)
         for reason in acting_conflicts(config):
             raise InputError(reason)
         check_success(config, envs)
         check_sampler(config, ranks)
-        policy = load(config)
+        policy = load(embodiment)
         player = Player(policy.renderer, envs, config)
         usable = screen(tasks, scorer, player, config)
         choose_path(policy, config.train.shared_context, usable.probe)

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
+from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
@@ -18,20 +19,21 @@ from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.device import card_bytes, dtype_name
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.policy import Policy
-from mmrl.models.renderer import PromptRenderer
 from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
-from mmrl.robots.embodiment import settle
+from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.runs import files, identity
 from mmrl.runs.base_model import model_fingerprint, require_folder
-from mmrl.runs.checkpoints import Checkpoint, refuse_other_model, starting_policy
+from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.policies import outline_renderer, refuse_other_model, starting_policy
 from mmrl.runs.prompting import Prompting
 from mmrl.runs.resuming import Inputs
 from mmrl.runs.summary import summarise
@@ -62,11 +64,11 @@ def train(
     check_sampler(_on_own_device(config, ranks), ranks)
     with ExitStack() as held:
         envs = held.enter_context(EnvPools(_own_instances(config.env, ranks), ranks.gpu))
-        config, splits, usable, shown = _screen(folder, config, splits, scorer, envs, ranks)
+        embodiment, splits, usable, shown = _screen(folder, config, splits, scorer, envs, ranks)
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.train, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
-        policy, total_steps = _load(folder, config, usable, ranks), config.total_steps(len(splits.train))
+        policy, total_steps = _load(folder, config, embodiment, usable, ranks), config.total_steps(len(splits.train))
         fit.limit(policy)
         start = ranks.first(folder.last_step)
         if start > total_steps:
@@ -92,7 +94,8 @@ def train(
 
         def begin() -> None:
             inputs.record_changes(folder, start)
-            _claim(folder, config, policy, _prompting(config, splits, usable, envs), inputs.fingerprints, ranks)
+            manifest = _manifest(config, policy, _prompting(config, splits, usable, envs), inputs.fingerprints, ranks)
+            _claim(folder, config, manifest, embodiment)
             inputs.record_rows(folder)
             folder.write_split(splits.record)
             folder.rewind(start)
@@ -114,7 +117,7 @@ def train(
 
 def _on_own_device(config: Config, ranks: Ranks) -> Config:
     """Several ranks use CUDA or the CPU: there is only one Apple GPU, and it has no collectives."""
-    return config.on_device("cpu") if ranks.count > 1 and ranks.gpu is None else config
+    return derive(config, {"model.device": "cpu"}) if ranks.count > 1 and ranks.gpu is None else config
 
 
 def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
@@ -128,16 +131,17 @@ def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
 
 def _screen(
     folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, envs: EnvPools, ranks: Ranks
-) -> tuple[Config, Splits, Screening, Screening]:
+) -> tuple[Embodiment | None, Splits, Screening, Screening]:
     """With no weights, so that a wrong row is reported before any download."""
 
-    def settle_first() -> tuple[Config, Splits]:
+    def resolve() -> tuple[Embodiment | None, Splits]:
         if not folder.has_trained():
             files.remove(folder.demonstrations_file)  # the settings may have changed
-        return settle(config, splits, envs, folder.demonstrations_file)
+        known = folder.embodiment() if folder.has_trained() else None
+        return resolve_embodiment(config, splits, envs, known, folder.demonstrations_file)
 
-    config, splits = ranks.first(settle_first, splits.tasks)
-    player = Player(PromptRenderer.without_weights(config), envs, config)
+    embodiment, splits = ranks.first(resolve, splits.tasks)
+    player = Player(outline_renderer(config, embodiment), envs, config)
     usable = screen(splits.train, scorer, player, config)
     held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
     validation = screen(splits.validation, scorer, player, config).tasks if splits.validation else []
@@ -147,15 +151,15 @@ def _screen(
     ranks.agree(kept, "The ranks could use different rows. Run `mmrl check` on each node to see which fail there.")
     for problem in check_stages(config, splits, scorer, player, resuming=folder.has_trained()):
         log.warning(problem.message)
-    return config, splits, usable, shown
+    return embodiment, splits, usable, shown
 
 
-def _load(folder: RunFolder, config: Config, usable: Screening, ranks: Ranks) -> Policy:
+def _load(folder: RunFolder, config: Config, embodiment: Embodiment | None, usable: Screening, ranks: Ranks) -> Policy:
     log.info(f"Loading {config.model.name}.")
-    policy = starting_policy(_on_own_device(config, ranks), will_shard(config, ranks))
+    policy = starting_policy(_on_own_device(config, ranks), embodiment, will_shard=will_shard(config, ranks))
     ranks.agree(policy.fingerprint, "The ranks loaded different weights. Give every node the same model.")
     if folder.has_trained():
-        refuse_other_model(folder, config, policy)
+        refuse_other_model(folder, config.model.name, policy)
     choose_path(policy, config.train.shared_context, usable.probe)
     if len(set(ranks.gather(policy.shares_context))) > 1:
         policy.share_context(False)
@@ -178,16 +182,10 @@ def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int, 
     )
 
 
-def _claim(
-    folder: RunFolder,
-    config: Config,
-    policy: Policy,
-    prompting: Prompting,
-    fingerprints: Mapping[str, str],
-    ranks: Ranks,
-) -> None:
-    """Write the run's settings. Until it has trained a step, they may still change."""
-    manifest = {
+def _manifest(
+    config: Config, policy: Policy, prompting: Prompting, fingerprints: Mapping[str, str], ranks: Ranks
+) -> dict[str, Any]:
+    return {
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         "device": policy.device.type,
         "card_bytes": card_bytes(policy.device),
@@ -200,6 +198,10 @@ def _claim(
         "fingerprints": {identity.MODEL: policy.fingerprint, **fingerprints},
         "base_model": model_fingerprint(config.model.name),
     }
+
+
+def _claim(folder: RunFolder, config: Config, manifest: Mapping[str, Any], embodiment: Embodiment | None) -> None:
+    """Write the run's settings. Until it has trained a step, they may still change."""
     if folder.has_trained():
         recorded = folder.manifest()
         if moved := [key for key in ("versions", "device", "ranks", "dtype") if recorded.get(key) != manifest[key]]:
@@ -207,7 +209,7 @@ def _claim(
     else:
         folder.remove_evaluation(folder.eval_dir(0))
         files.remove(folder.validation_dir(0))
-    folder.write_settings(config, manifest)
+    folder.write_settings(config, manifest, embodiment)
 
 
 def _summarise(folder: RunFolder, driver: Driver, splits: Splits, policy: Policy) -> dict[str, Any]:

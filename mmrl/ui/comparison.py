@@ -17,7 +17,7 @@ from mmrl.ui.pages import render
 from mmrl.ui.results import Results
 
 MOST_RUNS = 64
-_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.save_videos", "robot.embodiment")  # the last follows the seed
+_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.save_videos")
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import torch
 from mmrl.algorithms import losses
 from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
-from mmrl.config.robot import Embodiment, RobotConfig
-from mmrl.robots.conventions import between, by_quantiles, normalised, to_chunk, to_controls
+from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.flow import bounded_deviation, sde_step
 from mmrl.robots.policy.heads import bin_of, centre_of
 from mmrl.robots.policy.layers import normal_log_density
@@ -27,28 +26,26 @@ def step(moves=None, values=1, room=4):
 
 
 def robot(low, high, actions, **keys):
-    opened = keys.pop("opened", None)
-    own = Embodiment(
-        cameras=[], state_size=0, state=between([], []), actions=actions, low=low, high=high, gripper_open=opened
+    return Embodiment(
+        cameras=[], state_size=0, state=Scale.between([], []), actions=actions, low=low, high=high, **keys
     )
-    return RobotConfig(head="gaussian", embodiment=own, **keys)
 
 
 def test_moves_are_normalised_by_their_quantiles_and_a_constant_becomes_zero():
     moves = np.stack([np.linspace(-0.2 - 0.8 / 98, 0.6 + 0.8 / 98, 101), np.full(101, 3.0)], axis=1).astype(np.float32)
-    assert normalised(np.float32([0.4, 3]), by_quantiles(moves)).tolist() == near([0.5, 0])
+    assert Scale.by_quantiles(moves).normalise(np.float32([0.4, 3])).tolist() == near([0.5, 0])
 
 
 def test_a_value_that_changes_in_under_one_move_in_a_hundred_is_not_taken_for_a_constant():
-    assert by_quantiles(np.float32([[0]] * 999 + [[4]])).radius == [2]
+    assert Scale.by_quantiles(np.float32([[0]] * 999 + [[4]])).radius == [2]
 
 
 def test_a_lopsided_range_survives_the_round_trip_and_is_clipped_only_for_the_robot():
-    own = robot([0, -1], [4, 1], between([1, -1], [3, -1]))
-    chunk = to_chunk(np.float32([[2.5, -1], [1, -1]]), own)
+    own = robot([0, -1], [4, 1], Scale.between([1, -1], [3, -1]))
+    chunk = own.to_chunk(np.float32([[2.5, -1], [1, -1]]))
     assert chunk.tolist() == [[0.5, 0], [-1, 0]]
-    assert to_controls(chunk, own).tolist() == [[2.5, -1], [1, -1]]
-    assert to_controls(np.float32([[9, 9], [-9, 9]]), own).tolist() == [[4, -1], [0, -1]]
+    assert own.to_controls(chunk).tolist() == [[2.5, -1], [1, -1]]
+    assert own.to_controls(np.float32([[9, 9], [-9, 9]])).tolist() == [[4, -1], [0, -1]]
 
 
 @pytest.mark.parametrize(
@@ -66,15 +63,15 @@ def test_every_centre_lies_in_its_own_bin():
 
 @pytest.mark.parametrize(("written", "sent"), [(0.9, -1), (0.1, 1), (0.5, 0)])
 def test_a_gripper_that_opens_at_one_is_turned_round_for_libero(written, sent):
-    own = robot([-1], [1], between([-1], [1]), gripper="open_is_1", opened=-1)
-    assert to_controls(np.float32([[written]]), own).item() == sent
-    assert to_chunk(np.float32([[-1], [1]]), own).ravel().tolist() == [1, 0]
+    own = robot([-1], [1], Scale.between([-1], [1]), gripper="open_is_1", gripper_open=-1)
+    assert own.to_controls(np.float32([[written]])).item() == sent
+    assert own.to_chunk(np.float32([[-1], [1]])).ravel().tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("opened", [-1, 1])
 def test_a_binary_gripper_goes_all_the_way(opened):
-    own = robot([-1], [1], between([-1], [1]), gripper="binary", opened=opened)
-    assert to_controls(np.float32([[0.2], [-0.1]]), own).ravel().tolist() == [1, -1]
+    own = robot([-1], [1], Scale.between([-1], [1]), gripper="binary", gripper_open=opened)
+    assert own.to_controls(np.float32([[0.2], [-0.1]])).ravel().tolist() == [1, -1]
 
 
 @pytest.mark.parametrize(

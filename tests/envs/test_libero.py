@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from mmrl.errors import InputError, RunError
-from mmrl.robots.conventions import cameras_of, state_of
 from mmrl.robots.envs import libero_files, libero_reference
 from mmrl.robots.envs.libero import TIME_LIMITS, Libero
 from mmrl.robots.envs.wrapper import RobotEnvWrapper
+from mmrl.robots.observations import cameras_of, state_of
 from mmrl.types import Action, Observation, Task
 from tests.support.shared import SHARED
 

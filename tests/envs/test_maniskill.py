@@ -8,9 +8,9 @@ import pytest
 
 from mmrl.envs.loading import make_env
 from mmrl.errors import InputError
-from mmrl.robots.conventions import cameras_of, state_of
 from mmrl.robots.envs import maniskill, vulkan
 from mmrl.robots.envs.maniskill import ManiSkill
+from mmrl.robots.observations import cameras_of, state_of
 from mmrl.types import Action, Ending, Observation, Task, Text
 
 pytestmark = [

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from mmrl.errors import InputError
-from mmrl.robots.conventions import state_of
 from mmrl.robots.envs.reach import Reach
 from mmrl.robots.envs.wrapper import RobotEnvWrapper
+from mmrl.robots.observations import state_of
 from mmrl.types import Action, Ending
 from tests.support.playing import live
 from tests.support.robots import Crashing

@@ -9,8 +9,8 @@ from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
 import mmrl
 from mmrl.models.loading import load_outline
-from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.policies import open_policy
 from mmrl.types import Action, Step
 from tests.support.policies import ask, configure, make_policy
 from tests.support.real_settings import build_real

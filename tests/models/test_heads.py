@@ -8,11 +8,10 @@ import PIL.Image
 import pytest
 import torch
 
-from mmrl.config.robot import Embodiment
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image, png_bytes
 from mmrl.models.sharing import compare_paths
-from mmrl.robots.conventions import between, normalised
+from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.layers import Draws
 from mmrl.robots.policy.policy import RobotPolicy
 from mmrl.robots.policy.statistics import read_statistics
@@ -23,7 +22,7 @@ from tests.support.rows import picture
 from tests.support.tiny_models import FAMILIES
 from tests.support.tiny_pi import build_pi
 
-UNIT = between([-1, -1], [1, 1])
+UNIT = Scale.between([-1, -1], [1, 1])
 ARM = Embodiment(cameras=["a", "b"], state_size=2, state=UNIT, actions=UNIT, low=[-1, -1], high=[1, 1])
 TEXTS, STATES = ("Lift it.", "Put the bowl down, slowly."), ([0.3, -0.6], [-0.2, 0.9])
 
@@ -34,8 +33,10 @@ def pi(tmp_path_factory):
 
 
 def robot_policy(model, head, trained=True, **settings):
-    own = {"robot.head": head, "robot.chunk": 3, "robot.width": 16, "robot.grid": 2, "robot.embodiment": ARM}
-    policy = RobotPolicy(configure(model, own | {key.replace("__", "."): value for key, value in settings.items()}))
+    own = {"robot.head": head, "robot.chunk": 3, "robot.width": 16, "robot.grid": 2}
+    policy = RobotPolicy(
+        configure(model, own | {key.replace("__", "."): value for key, value in settings.items()}), ARM
+    )
     random = torch.Generator().manual_seed(0)
     for name, weight in policy.trained.items() if trained else ():
         if not weight.any() and "standardiser" not in name:
@@ -160,9 +161,7 @@ def test_noise_free_sampling_is_transformers_own(pi, kind):
     policy = robot_policy(pi(kind), "flow_sde", robot__flow_steps=5)
     states, scale = np.float32(STATES), read_statistics(pi(kind), None, 2, 2)[0]
     contexts = [
-        policy.renderer.observe(
-            Observation((*map(Image, frames(number)), Text(text))), normalised(state, scale).tolist()
-        )
+        policy.renderer.observe(Observation((*map(Image, frames(number)), Text(text))), scale.normalise(state).tolist())
         for number, (text, state) in enumerate(zip(TEXTS, states, strict=True))
     ]
     noise = Draws([1, 2], policy.device).normal((6, policy.model.config.max_action_dim))

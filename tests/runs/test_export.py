@@ -52,8 +52,8 @@ def test_a_robots_adapter_comes_with_its_head_and_statistics(reach, cli, tmp_pat
     run = mmrl.train("robot_reach", reach | trained).dir
     assert cli("export", run, tmp_path / "out", "--adapter").out.count("vllm") == 0
     agents = [mmrl.load_agent(path) for path in (run, tmp_path / "out")]
-    state = torch.zeros(agents[0]._policy._robot.settled.state_size).numpy()
-    seen = [mmrl.Camera(picture(size=(32, 32)), agents[0]._policy._robot.settled.cameras[0]), mmrl.RobotState(state)]
+    state = torch.zeros(agents[0]._policy._embodiment.state_size).numpy()
+    seen = [mmrl.Camera(picture(size=(32, 32)), agents[0]._policy._embodiment.cameras[0]), mmrl.RobotState(state)]
     found, expected = (agent.reset("Reach.") or agent.act(seen).controls for agent in agents)
     assert expected.any()
     assert found == pytest.approx(expected, abs=1e-4)

@@ -11,8 +11,8 @@ import transformers as hf
 
 import mmrl
 from mmrl.errors import InputError
-from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.policies import open_policy
 from mmrl.types import Step
 from tests.support.other_models import build
 from tests.support.policies import ask

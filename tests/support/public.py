@@ -15,7 +15,7 @@ from mmrl.algorithms.losses import TokenBatch
 from mmrl.algorithms.sampling import SamplingContext
 from mmrl.cli.commands import app
 from mmrl.config.algorithm import PARTS, PRESETS
-from mmrl.config.recipes import shipped_recipes
+from mmrl.config.recipes import RETIRED_KEYS, shipped_recipes
 from mmrl.config.schema import Config, SourceConfig
 from mmrl.config.tasks import RewardConfig
 from mmrl.envs import loading
@@ -78,7 +78,7 @@ def commands():
 def recipe_words():
     keys = Config().flat() | {f"rewards[].{key}": value for key, value in RewardConfig(name="NAME")}
     keys |= {f"source.{key}": value for key, value in SourceConfig(path="PATH")}
-    yield from (f"key {key}" for key in keys)
+    yield from (f"key {key}" for key in (*keys, *RETIRED_KEYS))
     yield from (f"recipe {name}" for name in shipped_recipes())
     yield from (f"preset {name}" for name in PRESETS)
     yield from (f"part {part} {name}" for part, names in PARTS.items() for name in names)

@@ -13,13 +13,14 @@ from torch.profiler import ProfilerActivity, profile
 import mmrl
 from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
-from mmrl.models.policies import build_policy
 from mmrl.models.sharing import choose_path
 from mmrl.models.sizes import GIB
 from mmrl.planning import Lengths, plan_memory
 from mmrl.planning.fitting import Card, Fit
+from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.rollout.sampler import Request
 from mmrl.rollout.samplers import open_sampler
+from mmrl.runs.policies import build_policy
 from mmrl.training import trainer
 from mmrl.training.backends import open_backend, will_shard
 from mmrl.training.learner import Learner
@@ -29,6 +30,8 @@ from tests.support import other_models, tiny_models, tiny_pi
 from tests.support.rows import picture
 
 HEAD = 64
+UNIT = Scale(centre=[0, 0], radius=[1, 1])
+ARM = Embodiment(cameras=["front"], state_size=2, state=UNIT, actions=UNIT, low=[-1, -1], high=[1, 1])
 SETTINGS = {"model.device": "cpu", "model.dtype": "bfloat16", "train.learning_rate": 1e-7, "data.max_pixels": 512**2}
 SETTINGS |= {"rollout.prompts_per_step": 4, "rollout.group_size": 4, "rollout.max_new_tokens": 48}
 SETTINGS |= {"train.micro_batch_tokens": 1024, "data.cache_mb": 0}  # on a GPU that cache is the host's
@@ -163,7 +166,7 @@ def compare(setup, model, ranks):
     """The plan, and the tracked peaks of one step's sampling and update, on this rank."""
     config = config_from(setup.overrides(model))
     before, peaks = live_bytes(), {}
-    policy = build_policy(config, will_shard(config, ranks))
+    policy = build_policy(config, ARM if config.robot.head else None, will_shard=will_shard(config, ranks))
     prompts = [_first_context(policy, setup, number) for number in range(config.rollout.prompts_per_step)]
     choose_path(policy, config.train.shared_context, prompts[0] if config.train.shared_context is False else None)
     with closing(open_sampler(policy, config, ranks, will_shard(config, ranks))) as sampler:

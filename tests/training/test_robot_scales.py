@@ -7,7 +7,7 @@ import pytest
 
 import mmrl
 from mmrl.errors import InputError
-from mmrl.robots.conventions import by_quantiles, normalised
+from mmrl.robots.embodiment import Scale
 from tests.support import DEVICE
 from tests.support.runs import metrics
 from tests.support.trajectories import make_demos, write_lerobot
@@ -17,7 +17,7 @@ from tests.support.trajectories import make_demos, write_lerobot
 def test_a_rare_press_is_at_the_end_of_the_range(jitter, press):
     values = np.random.default_rng(0).normal(0, [jitter, 1], (1500, 2))
     values[::150, 0] = press
-    found = normalised(values, by_quantiles(values))
+    found = Scale.by_quantiles(values).normalise(values)
     assert np.abs(found[:, 0]).max() == pytest.approx(1)
     assert found[0, 0] == pytest.approx(np.sign(press))
     assert np.quantile(found[:, 1], [0.01, 0.99]) == pytest.approx([-1, 1], abs=1e-6)

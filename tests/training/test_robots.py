@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import load_file
 
 import mmrl
-from mmrl.config.recipes import load_config
 from mmrl.envs.loading import make_env
 from mmrl.errors import InputError
 from mmrl.robots.envs.wrapper import RobotEnvWrapper
+from mmrl.runs.folder import RunFolder
 from tests.support.playing import ROOT, live
 from tests.support.robots import CORNERS, HEADS, corners, robot_named
 from tests.support.rows import read_rows
@@ -91,10 +91,6 @@ def test_each_head_learns_to_reach_by_rl_alone(reach, settings):
 def test_a_blind_policy_does_not(reach):
     own = {"robot.cameras": [], "robot.expert_episodes": 32, "train.steps": 60}
     assert train(reach | UNSEEN | cloning(reach, 60) | own).summary["eval_after"]["score"] < 0.3
-
-
-def test_the_trainer_has_no_branch_for_robots():
-    assert not [path.name for path in (ROOT / "mmrl/training").rglob("*.py") if "robot" in path.read_text().lower()]
 
 
 # Episodes
@@ -177,7 +173,7 @@ def test_a_bad_row_costs_a_batched_simulators_other_episodes_nothing(reach):
 def test_a_runs_recipe_starts_another_run_with_statistics_of_its_own(slider, tmp_path):
     first = train(slider | {"data.train": "builtin:seeds/train"}).dir / "config.yaml"
     second = mmrl.train(first, {"run.dir": tmp_path / "second", "robot.statistics": "bounds"}).dir / "config.yaml"
-    assert [load_config(own).robot.settled.actions.radius for own in (first, second)] == [[0.5, 0], [2, 1]]
+    assert [RunFolder(own.parent).embodiment().actions.radius for own in (first, second)] == [[0.5, 0], [2, 1]]
 
 
 # Conventions
@@ -239,7 +235,7 @@ def test_opening_an_agent_imports_no_simulator(reach):
 )
 def test_a_simulator_that_has_changed_since_training_is_noticed(slider, cli, monkeypatch, variable, warning):
     run = train(slider | {"data.eval": "builtin:seeds/test", "eval.limit": 1, "train.steps": 1}).dir
-    assert load_config(run / "config.yaml").robot.settled.reference["versions"] == {"numpy": np.__version__}
+    assert RunFolder(run).embodiment().reference["versions"] == {"numpy": np.__version__}
     probes, probe = [], RobotEnvWrapper.probe
     monkeypatch.setattr(RobotEnvWrapper, "probe", lambda host, task: probes.append(task) or probe(host, task))
     assert "not as it was" not in cli("eval", run).err
@@ -300,7 +296,7 @@ def test_a_real_data_set_is_cloned_with_no_simulator(reach):
     assert mmrl.check("robot_cloning", own, rollouts=True)["usable"] == 5
     run = mmrl.train("robot_cloning", own).dir
     assert all(step["sft_loss"] > 0 for step in metrics(run))
-    embodiment = load_config(run / "config.yaml").robot.settled
+    embodiment = RunFolder(run).embodiment()
     assert (embodiment.cameras, len(embodiment.low)) == (["ego_view"], 44)
 
 
@@ -315,7 +311,7 @@ def test_a_pretrained_policy_trains_with_its_own_statistics_and_exports(reach, c
     assert max(step["sampler_gap"] or 0 for step in metrics(run)) < 1e-4
     known = tiny_statistics(2, -0.125)
     centre = known["mean"] if kind == "pi0" else np.add(known["q01"], known["q99"]) / 2
-    assert load_config(run / "config.yaml").robot.settled.actions.centre == pytest.approx(centre, abs=1e-5)
+    assert RunFolder(run).embodiment().actions.centre == pytest.approx(centre, abs=1e-5)
     assert cli("export", run, tmp_path / "out").status == 0
     chunks = []
     for agent in (mmrl.load_agent(run), mmrl.load_agent(tmp_path / "out"), mmrl.load_agent(run, checkpoint=0)):

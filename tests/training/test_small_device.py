@@ -12,8 +12,8 @@ from mmrl.config.recipes import config_from
 from mmrl.errors import InputError, RunError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler, Request
-from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.policies import open_policy
 from tests.support import DEVICE
 from tests.support.policies import ask, gradient, make_groups, make_policy, mixed_prompts, relative_error, steps_of
 from tests.support.runs import metrics

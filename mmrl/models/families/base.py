@@ -227,10 +227,6 @@ class Family:
         side = math.isqrt(len(states))
         return states.unflatten(0, (side, side)) if side**2 == len(states) else states[None]
 
-    def robot_prompt(self, instruction: str, state: Sequence[float]) -> str | None:
-        """What follows the images, for a model that has no chat template."""
-        return None
-
     # Videos
 
     @property

@@ -1,4 +1,4 @@
-"""Works out a run's `Embodiment` from its simulator and demonstrations, unless it has one from before."""
+"""Resolves a run's `Embodiment` from its simulator and demonstrations, unless it has one from before."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,27 +6,29 @@ from pathlib import Path
 
 import numpy as np
 
-from mmrl.config.robot import Embodiment, RobotConfig, Scale
+from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits, with_demonstrations
 from mmrl.envs.pools import EnvPools
-from mmrl.envs.wrapper import Robot
 from mmrl.errors import InputError, suggest
 from mmrl.log import log
-from mmrl.robots.conventions import cameras_of, state_of
+from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.embodiment.checks import (
-    Shown,
+    Demos,
     check_export,
     check_fit,
     check_pairing,
     check_scale,
     check_sizes,
-    warn_of_doubts,
+    warn_of_demonstrations,
+    warn_of_robot,
 )
 from mmrl.robots.embodiment.scales import with_scales
 from mmrl.robots.envs.recording import load_recorded, record_expert, save_recorded
 from mmrl.robots.envs.reference import Probe, probe, probe_again
+from mmrl.robots.envs.wrapper import RobotSpec
+from mmrl.robots.observations import cameras_of, state_of
 from mmrl.robots.policy.exports import read_robot, robot_folder
 from mmrl.seeds import sample
 from mmrl.types import Observation, Task, Text
@@ -34,43 +36,49 @@ from mmrl.types import Observation, Task, Text
 _UNSCALED = Scale(centre=[], radius=[])
 
 
-def settle(config: Config, splits: Splits, envs: EnvPools, keep: Path | None = None) -> tuple[Config, Splits]:
-    """The recipe with `robot.embodiment` filled in, and the tasks with their demonstrations. Others pass through.
+def resolve_embodiment(
+    config: Config, splits: Splits, envs: EnvPools, known: Embodiment | None = None, recordings: Path | None = None
+) -> tuple[Embodiment | None, Splits]:
+    """The run's embodiment, or None if its policy writes text, and the tasks with their demonstrations.
 
-    An expert's demonstrations are kept in the file `keep`, and read from it if it is there.
+    A run that has trained passes the one that it has as `known`, which is then only checked against the simulator.
+    The expert's demonstrations are saved in the file `recordings`, and read from it if it is there.
     """
-    robot, offered = config.robot, envs.spec.robot
-    check_pairing(config, splits, offered)
+    robot, spec = config.robot, envs.spec if isinstance(envs.spec, RobotSpec) else None
+    check_pairing(config, splits, spec)
     if robot.head is None or not (splits.train or splits.eval):
-        return config, splits
-    known = robot.embodiment or _from_export(config)
-    seen = _first_sight(envs, splits, known)
+        return known, splits
+    is_new, known = known is None, known or _from_export(config)
+    probed = _probe_simulator(envs, splits, known)
     if splits.train:
-        splits = _with_expert(with_demonstrations(splits, config), config, envs, keep)
-    cameras = known.cameras if known else _cameras(robot, seen, [*splits.train, *splits.imitated])
-    train, imitated = ([_fitted(t, robot, cameras, seen) for t in own] for own in (splits.train, splits.imitated))
-    shown = {task: task.trajectory for task in [*train, *imitated] if task.trajectory}
-    state_size, move_size = _sizes(known, offered, seen, shown)
-    check_sizes(state_size, move_size, shown)
-    embodiment = known or _embodiment(config, cameras, state_size, offered, seen, shown)
-    check_fit(embodiment, offered, shown)
-    robot = robot.model_copy(update={"embodiment": embodiment})
-    if config.robot.embodiment is None:  # a run that has begun keeps its scale
-        check_scale(robot, shown)
-    warn_of_doubts(robot, offered, seen, shown, splits.train)
+        splits = _with_expert(with_demonstrations(splits, config), config, envs, recordings)
+    cameras = known.cameras if known else _cameras(robot, probed, [*splits.train, *splits.imitated])
+    train, imitated = ([_fitted(t, robot, cameras, probed) for t in own] for own in (splits.train, splits.imitated))
+    demos = {task: task.trajectory for task in [*train, *imitated] if task.trajectory}
+    state_size, move_size = _sizes(known, spec, probed, demos)
+    check_sizes(state_size, move_size, demos)
+    embodiment = known or _new_embodiment(config, cameras, state_size, spec, probed, demos)
+    check_fit(embodiment, spec, demos)
+    if is_new:  # a run that has begun keeps its scale
+        check_scale(embodiment, demos)
+    warn_of_robot(embodiment, spec)
+    if "language" not in robot.reads and len({task.prompt.text for task in [*demos, *splits.train]} - {""}) > 1:
+        log.warning("The tasks have different instructions, and with robot.reads=[tower] the policy reads none.")
+    if spec and probed and demos:
+        warn_of_demonstrations(embodiment, spec, probed, demos)
     renamed = dict(zip(splits.train, train, strict=True))
     weights = [(weight, [renamed[task] for task in tasks]) for weight, tasks in splits.weights]
-    return config.model_copy(update={"robot": robot}), replace(splits, train=train, weights=weights, imitated=imitated)
+    return embodiment, replace(splits, train=train, weights=weights, imitated=imitated)
 
 
 def _from_export(config: Config) -> Embodiment | None:
     if (exported := read_robot(robot_folder(config.model))) is None:
         return None
-    check_export(exported, config)
-    return exported.embodiment
+    check_export(*exported, config)
+    return exported[1]
 
 
-def _first_sight(envs: EnvPools, splits: Splits, known: Embodiment | None) -> Probe | None:
+def _probe_simulator(envs: EnvPools, splits: Splits, known: Embodiment | None) -> Probe | None:
     if (task := next((task for task in [*splits.train, *splits.eval] if task.env == "live"), None)) is None:
         return None
     if known and known.reference:
@@ -79,30 +87,30 @@ def _first_sight(envs: EnvPools, splits: Splits, known: Embodiment | None) -> Pr
     return probe(envs, task)
 
 
-def _with_expert(splits: Splits, config: Config, envs: EnvPools, keep: Path | None) -> Splits:
+def _with_expert(splits: Splits, config: Config, envs: EnvPools, recordings: Path | None) -> Splits:
     needed = any(plan.config.algorithm.needs_demonstrations for plan in plan_stages(config))
     if splits.imitated and not needed:
         log.warning("No stage imitates data.demonstrations. Add one of sft, or set algorithm.sft=constant.")
     if not needed or any(task.trajectory for task in [*splits.train, *splits.imitated]):
         return splits
     tasks = sample(splits.train, config.robot.expert_episodes, "expert", config.run.seed)
-    if keep and keep.exists():
-        return replace(splits, imitated=load_recorded(keep, tasks))
-    shown = record_expert(envs, tasks, config.robot.chunk)
-    if keep:
-        save_recorded(keep, shown)
-    return replace(splits, imitated=shown)
+    if recordings and recordings.exists():
+        return replace(splits, imitated=load_recorded(recordings, tasks))
+    demos = record_expert(envs, tasks, config.robot.chunk)
+    if recordings:
+        save_recorded(recordings, demos)
+    return replace(splits, imitated=demos)
 
 
-def _cameras(robot: RobotConfig, seen: Probe | None, tasks: Sequence[Task]) -> list[str]:
+def _cameras(robot: RobotConfig, probed: Probe | None, tasks: Sequence[Task]) -> list[str]:
     if robot.cameras is not None:
         return robot.cameras
-    if seen:
-        return list(cameras_of(seen.before))
+    if probed:
+        return list(cameras_of(probed.before))
     return robot.recorded_cameras or next(list(task.trajectory.cameras) for task in tasks if task.trajectory)
 
 
-def _fitted(task: Task, robot: RobotConfig, cameras: list[str], seen: Probe | None) -> Task:
+def _fitted(task: Task, robot: RobotConfig, cameras: list[str], probed: Probe | None) -> Task:
     """A demonstration with the policy's names for its cameras, and the simulator's instruction if it has none."""
     if (trajectory := task.trajectory) is None:
         return task
@@ -113,32 +121,32 @@ def _fitted(task: Task, robot: RobotConfig, cameras: list[str], seen: Probe | No
             others = suggest(name, trajectory.cameras) if trajectory.cameras else "It has none."
             raise InputError(f"{task.name} has no camera {name}. {others} Set robot.recorded_cameras or robot.cameras.")
     frames = {own: trajectory.cameras[name] for own, name in zip(cameras, recorded, strict=True)}
-    prompt = task.prompt if task.prompt.text or not seen else Observation((Text(seen.instruction),))
+    prompt = task.prompt if task.prompt.text or not probed else Observation((Text(probed.instruction),))
     return replace(task, prompt=prompt, trajectory=replace(trajectory, cameras=frames))
 
 
-def _sizes(known: Embodiment | None, offered: Robot | None, seen: Probe | None, shown: Shown) -> tuple[int, int]:
+def _sizes(known: Embodiment | None, spec: RobotSpec | None, probed: Probe | None, demos: Demos) -> tuple[int, int]:
     """The number of values in a state, and in a move."""
     if known:
         return known.state_size, len(known.low)
-    if offered and seen:
-        return len(state_of(seen.before)), len(offered.low)
-    first = next(iter(shown.values()))  # a task that is not played is a demonstration
-    return first.states.shape[1], len(offered.low) if offered else first.moves.shape[1]
+    if spec and probed:
+        return len(state_of(probed.before)), len(spec.low)
+    first = next(iter(demos.values()))  # a task that is not rolled out is a demonstration
+    return first.states.shape[1], len(spec.low) if spec else first.moves.shape[1]
 
 
-def _embodiment(
-    config: Config, cameras: list[str], state_size: int, offered: Robot | None, seen: Probe | None, shown: Shown
+def _new_embodiment(
+    config: Config, cameras: list[str], state_size: int, spec: RobotSpec | None, probed: Probe | None, demos: Demos
 ) -> Embodiment:
-    robot, opened = config.robot, offered.gripper_open if offered else None
+    robot, opened = config.robot, spec.gripper_open if spec else None
     if robot.gripper != "continuous" and opened is None:
         raise InputError(f"robot.gripper is {robot.gripper}, which needs an environment that sets gripper_open.")
     if max(robot.proprioception or [-1]) >= state_size:
         raise InputError(f"robot.proprioception counts from 0, and the robot's state has {state_size} values.")
-    if offered:
-        low, high = list(offered.low), list(offered.high)
+    if spec:
+        low, high = list(spec.low), list(spec.high)
     else:
-        low, high = np.quantile(np.concatenate([own.moves for own in shown.values()]), [0, 1], axis=0).tolist()
+        low, high = np.quantile(np.concatenate([own.moves for own in demos.values()]), [0, 1], axis=0).tolist()
     unscaled = Embodiment(
         cameras=cameras,
         state_size=state_size,
@@ -148,6 +156,9 @@ def _embodiment(
         high=high,
         gripper_open=opened,
         max_pixels=config.data.max_pixels,
-        reference=seen.reference if seen else None,
+        reference=probed.reference if probed else None,
+        orientation=robot.orientation,
+        proprioception=robot.proprioception,
+        gripper=robot.gripper,
     )
-    return with_scales(unscaled, config, list(shown.values()))
+    return with_scales(unscaled, robot.statistics, config.model.name, list(demos.values()))

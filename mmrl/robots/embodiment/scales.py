@@ -1,13 +1,11 @@
-"""Chooses the statistics that put a robot's states and moves into its policy's units."""
+"""Chooses the statistics that normalise a robot's states and moves."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from mmrl.config.robot import Embodiment, RobotConfig, Scale
-from mmrl.config.schema import Config
 from mmrl.errors import InputError
-from mmrl.robots.conventions import between, by_quantiles, in_convention, proprioception
+from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.checkpoints import policy_kind
 from mmrl.robots.policy.statistics import read_statistics
 from mmrl.types import Trajectory
@@ -15,21 +13,22 @@ from mmrl.types import Trajectory
 _LEAST_SPREAD = 0.1  # of the widest value of the state. One that the demonstrations hold still must not explode in RL
 
 
-def with_scales(unscaled: Embodiment, config: Config, shown: Sequence[Trajectory]) -> Embodiment:
-    """As `robot.statistics` says: a file's or the checkpoint's, or else from the demonstrations or the bounds."""
-    robot = config.robot
-    size = unscaled.state_size if robot.proprioception is None else len(robot.proprioception)
-    if robot.statistics == "demonstrations" and not shown:
+def with_scales(unscaled: Embodiment, statistics: str, model: str, demos: Sequence[Trajectory]) -> Embodiment:
+    """Adds the scales that `robot.statistics` names: a file's, the checkpoint's, the demonstrations' or the bounds."""
+    size = unscaled.state_size if unscaled.proprioception is None else len(unscaled.proprioception)
+    if statistics == "demonstrations" and not demos:
         raise InputError("robot.statistics is demonstrations, and the run has none. Set it to bounds.")
-    stored = _stored(config.model.name, robot.statistics, size, len(unscaled.low))
-    state, actions = stored or (_of_state(robot, size, shown), _of_moves(robot, unscaled, shown))
+    state, actions = _stored(model, statistics, size, len(unscaled.low)) or (
+        _state_scale(unscaled, size, demos),
+        _move_scale(unscaled, () if statistics == "bounds" else demos),
+    )
     return unscaled.model_copy(update={"state": state, "actions": actions})
 
 
-def _stored(model: str, setting: str, state_size: int, move_size: int) -> tuple[Scale, Scale] | None:
-    if setting in ("demonstrations", "bounds"):
+def _stored(model: str, statistics: str, state_size: int, move_size: int) -> tuple[Scale, Scale] | None:
+    if statistics in ("demonstrations", "bounds"):
         return None
-    found = read_statistics(model, None if setting == "auto" else setting, state_size, move_size)
+    found = read_statistics(model, None if statistics == "auto" else statistics, state_size, move_size)
     if found is None and policy_kind(model):
         raise InputError(
             f"{model} comes with no statistics, and would move wrongly with any but those that it was trained with. "
@@ -38,21 +37,21 @@ def _stored(model: str, setting: str, state_size: int, move_size: int) -> tuple[
     return found
 
 
-def _of_state(robot: RobotConfig, size: int, shown: Sequence[Trajectory]) -> Scale:
-    if not shown:
+def _state_scale(unscaled: Embodiment, size: int, demos: Sequence[Trajectory]) -> Scale:
+    if not demos:
         return Scale(centre=[0.0] * size, radius=[1.0] * size)
-    scale = by_quantiles(proprioception(np.concatenate([own.states for own in shown]), robot))
+    scale = Scale.by_quantiles(unscaled.used_state(np.concatenate([demo.states for demo in demos])))
     least = _LEAST_SPREAD * max(scale.radius, default=0) or 1.0
     return Scale(centre=scale.centre, radius=[max(radius, least) for radius in scale.radius])
 
 
-def _of_moves(robot: RobotConfig, unscaled: Embodiment, shown: Sequence[Trajectory]) -> Scale:
-    if shown and robot.statistics != "bounds":
-        moves = [own.moves if own.orientation is None else in_convention(own.moves, robot, unscaled) for own in shown]
-        scale = by_quantiles(np.concatenate(moves))
+def _move_scale(unscaled: Embodiment, demos: Sequence[Trajectory]) -> Scale:
+    if demos:
+        moves = [demo.moves if demo.orientation is None else unscaled.convert_gripper(demo.moves) for demo in demos]
+        scale = Scale.by_quantiles(np.concatenate(moves))
     else:
-        bounds = in_convention(np.array([unscaled.low, unscaled.high], np.float32), robot, unscaled)
-        scale = between(*np.sort(bounds, axis=0))
-    if robot.gripper == "continuous":
+        bounds = unscaled.convert_gripper(np.array([unscaled.low, unscaled.high], np.float32))
+        scale = Scale.between(*np.sort(bounds, axis=0))
+    if unscaled.gripper == "continuous":
         return scale
     return Scale(centre=[*scale.centre[:-1], 0], radius=[*scale.radius[:-1], 1])  # any other is not normalised

@@ -21,6 +21,7 @@ class RobotEnv(Env):
     """Those that decide its physics and pictures. A run records their versions."""
     warnings: Sequence[str] = ()
     """Shown when a run starts."""
+    wrapper_class = "mmrl.robots.envs.wrapper:RobotEnvWrapper"
 
     def start(self, task: Task) -> None:
         """Set the scene. It must depend on the task alone, seed included."""

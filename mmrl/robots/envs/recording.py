@@ -15,6 +15,7 @@ from mmrl.envs.pool import EnvFault
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.robots.envs.wrapper import RobotSpec
 from mmrl.types import Observation, Task, Text, Trajectory
 
 _PREFIX = "shown-"
@@ -22,7 +23,7 @@ _PREFIX = "shown-"
 
 def record_expert(envs: EnvPools, tasks: Sequence[Task], every: int) -> list[Task]:
     """Those of its episodes that succeed, each observed once in `every` moves."""
-    if not (envs.spec.robot and envs.spec.robot.has_expert):
+    if not (isinstance(envs.spec, RobotSpec) and envs.spec.can_record):
         raise InputError("Cloning needs demonstrations. Name them in data.demonstrations, or give the env an `expert`.")
     log.info(f"Recording the expert on {len(tasks)} tasks.")
     pool, waiting, shown, cause = envs.pools["live"], list(tasks), [], "it has no moves for them, or fails"

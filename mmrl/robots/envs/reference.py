@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL.Image import Resampling
 
-from mmrl.config.robot import RobotConfig
 from mmrl.envs.pool import EnvFault
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
@@ -17,8 +16,8 @@ from mmrl.local_paths import ELIDED
 from mmrl.log import log
 from mmrl.modalities.image import load_image
 from mmrl.redaction import MASK
-from mmrl.robots.conventions import ORIENTATIONS, cameras_of, reoriented, state_of
-from mmrl.types import ImageSource, Observation, Task, Text, Trajectory, Values
+from mmrl.robots.observations import ORIENTATIONS, cameras_of, reoriented, state_of
+from mmrl.types import ImageSource, Observation, Orientation, Task, Text, Trajectory, Values
 
 _BRIGHTNESS, _MOTION = 3.0, 0.05  # tolerances: of 255, and as a share of how far the fixed move goes
 
@@ -82,7 +81,7 @@ def _warn_of_change(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         )
 
 
-def compare_orientation(trajectory: Trajectory, robot: RobotConfig, live: Observation) -> str | None:
+def compare_orientation(trajectory: Trajectory, orientation: Orientation, live: Observation) -> str | None:
     """Advice, if a demonstration's first frame is far more like the simulator's when it is turned or mirrored."""
     for name, camera in cameras_of(live).items():
         if name in trajectory.cameras:
@@ -90,7 +89,7 @@ def compare_orientation(trajectory: Trajectory, robot: RobotConfig, live: Observ
             errors = {
                 way: abs(_thumbnail(reoriented(frame, way, "upright"), 16) - wanted).mean() for way in ORIENTATIONS
             }
-            best, assumed = min(errors, key=errors.__getitem__), trajectory.orientation or robot.orientation
+            best, assumed = min(errors, key=errors.__getitem__), trajectory.orientation or orientation
             if trajectory.every == 1 and errors[best] < errors[assumed] / 2 - _BRIGHTNESS:
                 remedy = "Correct the file." if trajectory.orientation else f"Set robot.orientation={best}."
                 return f"beside the simulator's, its camera {name} looks {best}, and is read as {assumed}. {remedy}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
 
@@ -10,16 +10,29 @@ import numpy as np
 
 from mmrl.envs.base import Transition
 from mmrl.envs.observations import as_observation, observation_digest
-from mmrl.envs.wrapper import EnvSpec, EnvWrapper, Robot, StepResult, checked
+from mmrl.envs.wrapper import EnvSpec, EnvWrapper, StepResult, checked
 from mmrl.errors import InputError
-from mmrl.robots.conventions import cameras_of, state_of
 from mmrl.robots.envs.base import RobotEnv
+from mmrl.robots.observations import cameras_of, state_of
 from mmrl.types import Action, Ending, Observation, Task, Trajectory, Values
 
 _PROBE_MOVES, _PROBE_SHARE = 4, 0.75  # the fixed move lies this far from `low` to `high`
 
 
+@dataclass(frozen=True)
+class RobotSpec(EnvSpec):
+    """What the trainer knows of a `RobotEnv`, whose attributes these are."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    gripper_open: float | None
+    can_record: bool  # it has an expert, which records whole episodes and gives no hint for one step
+    warnings: tuple[str, ...]
+
+
 class RobotEnvWrapper(EnvWrapper):
+    """Runs a `RobotEnv`: carries out chunks move by move, enforces the time limit, and records the expert."""
+
     _env: RobotEnv
 
     def __init__(self, env: RobotEnv) -> None:
@@ -32,10 +45,10 @@ class RobotEnvWrapper(EnvWrapper):
             raise InputError(f"gripper_open is {env.gripper_open}. Give one of the bounds of a move's last value.")
         self._moves_left: dict[int, int] = {}
 
-    def spec(self) -> EnvSpec:
+    def spec(self) -> RobotSpec:
         env, has_expert = self._env, type(self._env).expert is not RobotEnv.expert
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
-        return EnvSpec({}, False, Robot(*bounds, env.gripper_open, env.time_limit, has_expert, tuple(env.warnings)))
+        return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, tuple(env.warnings))
 
     def reset(self, task: Task, hinting: bool) -> StepResult:
         self._end()

@@ -2,27 +2,27 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import ModelConfig
-from mmrl.errors import InputError
+from mmrl.errors import InputError, explaining, parse_object
+from mmrl.robots.embodiment import Embodiment
 from mmrl.text_files import read_text
 
 HEAD_FILE, ROBOT_FILE = "action_head.safetensors", "robot.json"
 
 
 def robot_folder(model: ModelConfig) -> Path:
-    """Where they would be: with an adapter that has them, or else with the model."""
+    """The folder that would hold those files: the adapter's if it has them, and else the model's."""
     return model.adapter if model.adapter and (model.adapter / ROBOT_FILE).is_file() else Path(model.name)
 
 
-def read_robot(folder: Path) -> RobotConfig | None:
+def read_robot(folder: Path) -> tuple[RobotConfig, Embodiment] | None:
+    """The `robot` section and the embodiment that an export was trained with. None for any other model."""
     if not any((folder / name).is_file() for name in (HEAD_FILE, ROBOT_FILE)):
         return None
     if not (folder / HEAD_FILE).is_file():
         raise InputError(f"{folder} has a {ROBOT_FILE} and no {HEAD_FILE}. Export it again.")
-    try:
-        return RobotConfig.model_validate_json(read_text(folder / ROBOT_FILE))
-    except ValidationError as error:
-        raise InputError(f"{folder / ROBOT_FILE} is damaged: {error.errors()[0]['msg']}. Export it again.") from None
+    section = parse_object(read_text(file := folder / ROBOT_FILE), file)
+    with explaining(f"{file} is damaged", ValueError, KeyError, TypeError, remedy="Export it again."):
+        settings = {key: value for key, value in section.items() if key != "embodiment"}
+        return RobotConfig.model_validate(settings), Embodiment.from_section(section)

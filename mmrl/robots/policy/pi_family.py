@@ -12,6 +12,8 @@ from mmrl.models.families.base import Family, Prepared
 
 
 class Pi(Family):
+    """The parts, image preparation and prompt of π0 and π0.5."""
+
     @property
     def backbone(self) -> Any:
         return self.model.model.vlm
@@ -36,6 +38,7 @@ class Pi(Family):
         """It writes no text, and so has no generation config."""
         return set()
 
-    def robot_prompt(self, instruction: str, state: Sequence[float]) -> str:
+    def prompt(self, instruction: str, state: Sequence[float]) -> str:
+        """The text that follows the images. These models have no chat template."""
         with torch.device("cpu"):
             return str(self.processor.build_prompts([instruction], [[]], torch.tensor([state]) if state else None)[0])

@@ -1,6 +1,7 @@
 """A policy whose actions are chunks of moves: a reader of the model, an action head, and perhaps a critic."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, TokenScores
+from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.robots.policy.flow import FlowNoise, FlowSDE
 from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes
 from mmrl.robots.policy.layers import Draws, Output, Standardiser
 from mmrl.robots.policy.readers import PiReader, Reader, Seen, StateReader
+from mmrl.robots.policy.renderer import RobotRenderer
 from mmrl.seeds import derive_seed
 from mmrl.types import Action, Context, Step, Values
 
@@ -28,13 +31,15 @@ _NOISE = {"gaussian": 0.3, "bins": 0.3, "flow_sde": 0.5, "flow_noise": (0.08 * 0
 
 
 class RobotPolicy(Policy):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self._robot = robot = config.robot
-        self._seed, self._is_fitted = config.run.seed, False
-        self._reader: Reader = (PiReader if self.family.expert else StateReader)(self, robot)
-        self._shape = robot.chunk, len(robot.settled.low)
-        sizes = Sizes(sum(self._reader.sizes), len(robot.settled.state.centre), robot.width, *self._reader.shape)
+    """Acts in chunks of continuous moves. The learner treats each value of a chunk as a token."""
+
+    def __init__(self, config: Config, embodiment: Embodiment, trainable: bool = True) -> None:
+        robot = self._robot = config.robot
+        self._embodiment, self._seed, self._is_fitted = embodiment, config.run.seed, False
+        super().__init__(config, trainable=trainable)
+        self._reader: Reader = (PiReader if self.family.expert else StateReader)(self, robot, embodiment)
+        self._shape = robot.chunk, len(embodiment.low)
+        sizes = Sizes(sum(self._reader.sizes), len(embodiment.state.centre), robot.width, *self._reader.shape)
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(derive_seed(config.run.seed, "head"))
             self.standardiser = Standardiser(self._reader.sizes)
@@ -49,6 +54,9 @@ class RobotPolicy(Policy):
         self._adopt(HEAD, self.head, HEAD)
         if self.critic is not None:
             self._adopt(VALUE_HEAD, self.critic, VALUE_HEAD)
+
+    def _make_renderer(self, config: Config) -> RobotRenderer:
+        return RobotRenderer(self.vision, config, self._embodiment)
 
     # Acting and scoring
 
@@ -160,7 +168,7 @@ class RobotPolicy(Policy):
 
     def save(self, folder: Path) -> None:
         if self.family.expert:  # so that plain transformers normalises as training did
-            for name, scale in (("state", self._robot.settled.state), ("actions", self._robot.settled.actions)):
+            for name, scale in (("state", self._embodiment.state), ("actions", self._embodiment.actions)):
                 fields = {"mean": scale.centre, "std": scale.radius, "q01": None, "q99": None}
                 for field, value in fields.items():
                     if hasattr(self.family.processor, f"{name}_{field}"):
@@ -168,7 +176,7 @@ class RobotPolicy(Policy):
         super().save(folder)
         weights = self._saved(self.head).state_dict()
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / HEAD_FILE)
-        (folder / ROBOT_FILE).write_text(self._robot.model_dump_json(indent=2), encoding="utf-8")
+        (folder / ROBOT_FILE).write_text(json.dumps(self._embodiment.in_section(self._robot), indent=2))
 
     def _load_head(self, file: Path) -> None:
         """An export's. If it has no residual, it may be given one."""

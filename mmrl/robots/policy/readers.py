@@ -15,6 +15,7 @@ from mmrl.errors import InputError
 from mmrl.modalities.image import png_bytes
 from mmrl.models.device import autocast
 from mmrl.models.policy import Policy
+from mmrl.robots.embodiment import Embodiment
 from mmrl.types import Context, Image, Media, Observation, Text
 
 Velocity = Callable[[Tensor, Tensor], Tensor]
@@ -46,11 +47,11 @@ class Reader(Protocol):
 class StateReader:
     """Any vision-language model's states: each camera's on a coarse grid, and the last token's."""
 
-    def __init__(self, policy: Policy, robot: RobotConfig) -> None:
+    def __init__(self, policy: Policy, robot: RobotConfig, embodiment: Embodiment) -> None:
         self._policy, self._robot = policy, robot
-        self.shape = robot.chunk, len(robot.settled.low)
+        self.shape = robot.chunk, len(embodiment.low)
         self.is_cached = not policy.trained
-        blanks = [Image(png_bytes(PIL.Image.new("RGB", (64, 64))))] * len(robot.settled.cameras)
+        blanks = [Image(png_bytes(PIL.Image.new("RGB", (64, 64))))] * len(embodiment.cameras)
         with torch.no_grad(), policy.autocast():
             (blocks,) = self._blocks([policy.renderer.start(Observation((*blanks, Text("?"))))])
         self.sizes = [len(block) for block in blocks]
@@ -88,8 +89,8 @@ class PiReader:
 
     is_cached = False
 
-    def __init__(self, policy: Policy, robot: RobotConfig) -> None:
-        self._policy, config, embodiment = policy, policy.model.config, robot.settled
+    def __init__(self, policy: Policy, robot: RobotConfig, embodiment: Embodiment) -> None:
+        self._policy, config = policy, policy.model.config
         self.sizes = [policy.family.config.text_config.hidden_size]
         self.shape = config.chunk_size, config.max_action_dim
         self._state_size = getattr(config, "max_state_dim", 0) if config.model_type == "pi0" else None

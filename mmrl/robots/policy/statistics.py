@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from mmrl.config.robot import Scale
 from mmrl.errors import InputError, explaining, parse_object
+from mmrl.robots.embodiment import Scale
 from mmrl.robots.policy.checkpoints import FAULTS, Json, PiCheckpoint, open_checkpoint
 from mmrl.text_files import read_text
 

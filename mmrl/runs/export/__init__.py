@@ -15,10 +15,10 @@ from mmrl.models.linear_attention import delta_nets
 from mmrl.models.lora import vision_lora_layers
 from mmrl.models.policy import Policy
 from mmrl.models.precision import cast_model
+from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import read_robot
 from mmrl.runs import files
 from mmrl.runs.base_model import describe_base, find_base, model_fingerprint, require_folder
-from mmrl.runs.checkpoints import open_policy
 from mmrl.runs.export.card import model_card
 from mmrl.runs.export.fitting import fit_server
 from mmrl.runs.export.rounding import TOLERATED_LOSS, share_lost
@@ -26,6 +26,7 @@ from mmrl.runs.export.serving import BASE, SERVED_NAME, TEMPLATE, Server, can_se
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import EXPORT_MANIFEST, write_manifest
 from mmrl.runs.identity import MODEL_LOCATION
+from mmrl.runs.policies import open_policy
 from mmrl.runs.privacy import remove_local_paths
 from mmrl.runs.prompting import Prompting
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
@@ -175,8 +176,10 @@ def _save(policy: Policy, config: Config, folder: Path) -> None:
     remove_local_paths(folder)
 
 
-def export_config(path: Path, manifest: Mapping[str, Any], device: str, base: str | None = None) -> Config:
-    """Settings that run an export as it was trained. `base` is where an adapter's base model lies."""
+def export_config(
+    path: Path, manifest: Mapping[str, Any], device: str, base: str | None = None
+) -> tuple[Config, Embodiment | None]:
+    """The settings and the embodiment that run an export as it was trained. `base` is where an adapter's base is."""
     # Where bfloat16 would be emulated, `auto` takes a dtype that holds the same weights.
     dtype = "auto" if manifest["dtype"] == "bfloat16" else manifest["dtype"]
     values = {"model.name": str(path), "model.device": device, "model.dtype": dtype}
@@ -190,10 +193,10 @@ def export_config(path: Path, manifest: Mapping[str, Any], device: str, base: st
     values["model.chat_template_kwargs"] = manifest.get("chat_template_kwargs", {})
     sections = ("rollout", "env", "video", "tools")
     values |= {f"{section}.{key}": value for section in sections for key, value in manifest[section].items()}
-    if robot := read_robot(path):
-        values |= {f"robot.{key}": value for key, value in robot.model_dump().items()}
-        values["model.language"] = "frozen"
-    return build_config(values).untrainable()
+    robot, embodiment = read_robot(path) or (None, None)
+    if robot:  # a head that reads only the tower is valid only beside a frozen language model
+        values |= {f"robot.{key}": value for key, value in robot} | {"model.language": "frozen"}
+    return build_config(values), embodiment
 
 
 def _manifest(config: Config, policy: Policy) -> dict[str, Any]:

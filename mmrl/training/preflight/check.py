@@ -10,13 +10,14 @@ from mmrl.data.loading import Loaded, Splits, with_demonstrations
 from mmrl.data.sides import divide
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
-from mmrl.models.renderer import PromptRenderer
 from mmrl.planning.fitting import Fit, foresee
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
-from mmrl.robots.embodiment import settle
+from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.player import Player
 from mmrl.runs.assessment import constant_baseline
+from mmrl.runs.policies import outline_renderer
 from mmrl.runs.records import describe_episode
 from mmrl.runs.verdict import describe_baseline
 from mmrl.seeds import sample
@@ -40,15 +41,17 @@ def check(
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
     with EnvPools(config.env) as envs:
-        config, settled = settle(config, Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks), envs)
-        settled = replace(settled, eval=splits.get("eval", _NO_ROWS).tasks).with_tools(tools)
-        splits = {name: replace(own, tasks=getattr(settled, name)) for name, own in splits.items()}
-        player = Player(PromptRenderer.without_weights(config), envs, config)
-        return _check(config, scorer, splits, settled.imitated, rollouts, player, tools)
+        loaded = Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks)
+        embodiment, resolved = resolve_embodiment(config, loaded, envs)
+        resolved = replace(resolved, eval=loaded.eval).with_tools(tools)
+        splits = {name: replace(own, tasks=getattr(resolved, name)) for name, own in splits.items()}
+        player = Player(outline_renderer(config, embodiment), envs, config)
+        return _check(config, embodiment, scorer, splits, resolved.imitated, rollouts, player, tools)
 
 
 def _check(
     config: Config,
+    embodiment: Embodiment | None,
     scorer: Scorer,
     splits: Mapping[str, Loaded],
     shown: list[Task],
@@ -91,7 +94,7 @@ def _check(
             problems.append(Problem(f"{message} The model can learn to do just that: vary the answers.", "warning"))
         playable = all(task.env != "shown" for task in train)
         if rollouts and playable and not any(problem.level == "error" for problem in obstacles):
-            trial, advice = try_rollouts(config, scorer, found["train"], player.envs)
+            trial, advice = try_rollouts(config, embodiment, scorer, found["train"], player.envs)
             problems += advice
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}
     return {

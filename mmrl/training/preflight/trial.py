@@ -12,23 +12,25 @@ import torch
 
 from mmrl.algorithms.objective import Objective
 from mmrl.config.algorithm import AlgorithmConfig
+from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
-from mmrl.config.vllm import VllmConfig
+from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
 from mmrl.models.clips import Clips
 from mmrl.models.memory import explaining_out_of_memory
-from mmrl.models.policies import build_policy
 from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
+from mmrl.robots.embodiment import Embodiment
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler
+from mmrl.runs.policies import build_policy
 from mmrl.seeds import derive_seed, sample
 from mmrl.training.backends import check_backend, open_backend
 from mmrl.training.learner import Learner
@@ -41,15 +43,14 @@ LEAST_TASKS = 8
 
 @explaining_out_of_memory()
 def try_rollouts(
-    config: Config, scorer: Scorer, usable: Screening, envs: EnvPools
+    config: Config, embodiment: Embodiment | None, scorer: Scorer, usable: Screening, envs: EnvPools
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     check_backend(config, ranks := Ranks())
-    local = config.rollout.model_copy(update={"sampler": "local", "staleness": 0})  # as this trial samples
-    fit = fit_card(config.model_copy(update={"rollout": local, "vllm": VllmConfig()}), usable.tasks, usable.extremes)
+    fit = fit_card(derive(config, LOCAL_SAMPLING), usable.tasks, usable.extremes)  # as this trial samples
     if fit.problem and fit.problem.level == "error":
         return None, [Problem(f"No rollouts were tried, as they run in one process. {fit.problem.message}", "warning")]
     log.info(f"Loading {config.model.name} to sample from it.")
-    policy, rollout = build_policy(config), config.rollout
+    policy, rollout = build_policy(config, embodiment), config.rollout
     fit.limit(policy)
     choose_path(policy, config.train.shared_context, usable.probe)
     DryRun(policy, usable.longest, config).run(open_backend(policy, config, ranks))

@@ -9,12 +9,13 @@ from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
-from mmrl.robots.embodiment import settle
+from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.damage import damage
 from mmrl.rollout.driver import Driver
 from mmrl.rollout.player import Player
 from mmrl.rollout.sampler import LocalSampler, Request
-from mmrl.runs.checkpoints import WEIGHTS, open_policy, read_tensors
+from mmrl.runs.checkpoints import WEIGHTS, read_tensors
+from mmrl.runs.policies import open_policy
 from mmrl.types import Episode, Observation, Step, Task
 from mmrl.ui.demo.opening import OpenedRun
 
@@ -55,7 +56,8 @@ class BeforeAndAfter:
         self._thread.shutdown()
 
     def _open(self) -> Driver:
-        config, _ = settle(self._run.config, Splits([], self._run.examples), self._envs)
+        config, examples = self._run.config, Splits([], self._run.examples)
+        resolve_embodiment(config, examples, self._envs, self._run.folder.embodiment())  # checks the simulator
         player = Player(self._policy.renderer, self._envs, config)
         return Driver(player, LocalSampler(self._policy), Scorer(config), Ranks())
 

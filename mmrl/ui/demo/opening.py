@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.recipes import BUILTIN, FROM_PYTHON
+from mmrl.config.recipes import BUILTIN, FROM_PYTHON, derive
 from mmrl.config.schema import Config
 from mmrl.data.fingerprints import fingerprint_like
 from mmrl.envs.tools.definition import load_tools
@@ -69,7 +69,7 @@ def _examples(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -
     sources = config.data.sources("eval")
     is_chosen = bool(sources) and ("data.eval" in overrides or all(own.path.startswith(BUILTIN) for own in sources))
     if is_chosen and not config.eval.limit:
-        config = config.model_copy(update={"eval": config.eval.model_copy(update={"limit": MOST_EXAMPLES})})
+        config = derive(config, {"eval.limit": MOST_EXAMPLES})
     if not config.eval.limit:
         raise InputError("The run evaluated none. Name some with data.eval=...")
     if any(source.path.startswith(FROM_PYTHON) for source in sources or config.data.sources("train")):

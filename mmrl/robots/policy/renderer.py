@@ -1,0 +1,31 @@
+"""Turns a robot's observation into the tokens that its policy sees."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mmrl.config.schema import Config
+from mmrl.models.renderer import PromptRenderer
+from mmrl.models.vision import Vision
+from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.policy.pi_family import Pi
+from mmrl.types import Context, Observation
+
+
+class RobotRenderer(PromptRenderer):
+    """The renderer of a policy with an action head. Transcripts take the robot's `embodiment` from it."""
+
+    action_kind = "moves"
+
+    def __init__(self, vision: Vision, config: Config, embodiment: Embodiment) -> None:
+        super().__init__(vision, config)
+        self.embodiment, self.needs_instruction = embodiment, "language" in config.robot.reads
+        self.chunk = config.robot.chunk  # the moves that are carried out, of the `horizon` that the policy predicts
+        self.horizon: int = self._family.model.config.chunk_size if self._family.expert else self.chunk
+
+    def observe(self, observation: Observation, state: Sequence[float]) -> Context:
+        """The context of the cameras and the instruction, with the normalised `state` beside them."""
+        if not isinstance(self._family, Pi):
+            return replace(self.start(observation), proprioception=tuple(state))
+        prompt = self._family.prompt(self._escape(observation.text), state)
+        text = self._processor.image_token * len(observation.images) + prompt
+        return Context((observation,), *self._encode(text, [observation], add_special_tokens=False), tuple(state))

@@ -1,0 +1,68 @@
+"""Builds the policy that a recipe describes, and opens a run's policy at one of its checkpoints."""
+
+import torch
+
+from mmrl.config.schema import Config
+from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.loading import load_outline
+from mmrl.models.policy import Policy
+from mmrl.models.renderer import PromptRenderer
+from mmrl.models.vision import Vision
+from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.policy.policy import RobotPolicy
+from mmrl.robots.policy.renderer import RobotRenderer
+from mmrl.runs import identity
+from mmrl.runs.base_model import changed_parts, refuse_other_base, require_folder
+from mmrl.runs.checkpoints import WEIGHTS, read_tensors
+from mmrl.runs.folder import RunFolder
+
+_WHERE = "Say where it is now with model.name=FOLDER, or in Python with load_agent(..., base=FOLDER)."
+
+
+def build_policy(
+    config: Config, embodiment: Embodiment | None, *, will_shard: bool = False, trainable: bool = True
+) -> Policy:
+    """A policy that drives the robot of this `embodiment`, or without one a policy that writes text.
+
+    See `Policy` for the options. A robot's policy has no layers that a backend shards apart.
+    """
+    if embodiment is None:
+        return LanguagePolicy(config, will_shard, trainable)
+    return RobotPolicy(config, embodiment, trainable)
+
+
+def outline_renderer(config: Config, embodiment: Embodiment | None) -> PromptRenderer:
+    """The renderer that `build_policy`'s policy would have. It needs no weights."""
+    if embodiment is None:
+        return PromptRenderer.without_weights(config)
+    return RobotRenderer(
+        Vision(load_outline(config), torch.device("cpu"), 0, config.video.max_pixels), config, embodiment
+    )
+
+
+def starting_policy(
+    config: Config, embodiment: Embodiment | None, *, will_shard: bool = False, trainable: bool = True
+) -> Policy:
+    """The policy before any training. An exported adapter is merged only into the model that it was trained on."""
+    require_folder(config.model.name, _WHERE)
+    policy = build_policy(config, embodiment, will_shard=will_shard, trainable=trainable)
+    refuse_other_base(config.model.adapter, config.model.name, "Set model.name to the original.")
+    return policy
+
+
+def refuse_other_model(folder: RunFolder, model_name: str, policy: Policy) -> None:
+    """Raises `InputError` unless `policy` was built from the model that the run started from."""
+    parts = changed_parts(folder.manifest().get("base_model"), model_name)
+    changes = identity.changed_content(folder, {identity.MODEL: policy.fingerprint})
+    named = [f"the base model's {part} changed (model.name)" for part in parts if not (changes and part == "weights")]
+    identity.refuse(folder, changes + named, f"The run needs the original. {_WHERE}")
+
+
+def open_policy(folder: RunFolder, config: Config, step: int) -> Policy:
+    """The run's policy as it was after `step`."""
+    policy = starting_policy(config, folder.embodiment())
+    refuse_other_model(folder, config.model.name, policy)
+    if step:
+        policy.load_weights(read_tensors(folder.checkpoint_dir(step), WEIGHTS))
+        policy.version = step
+    return policy
