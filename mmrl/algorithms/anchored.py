@@ -10,7 +10,7 @@ import torch
 from mmrl.algorithms.batch import Batch, Sample, UpdateStats
 from mmrl.algorithms.guidance import care_bonuses
 from mmrl.algorithms.sampling import Wrapper
-from mmrl.models.policy import TokenScores
+from mmrl.models.token_scores import TokenScores
 from mmrl.types import Action, Group
 
 

@@ -14,7 +14,8 @@ from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
 from mmrl.deadlines import paused
-from mmrl.models.policy import Policy, TokenScores
+from mmrl.models.policy import Policy
+from mmrl.models.token_scores import TokenScores
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.driver import Driver, Each, held_by
 from mmrl.rollout.stream import Stream

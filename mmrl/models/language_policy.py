@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from mmrl.config.schema import Config, RolloutConfig
-from mmrl.models.policy import VALUE_HEAD, Policy, TokenScores
+from mmrl.models.policy import VALUE_HEAD, Policy
 from mmrl.models.renderer import TooLong
 from mmrl.models.token_head import WRITTEN, TokenHead
+from mmrl.models.token_scores import TokenScores
 from mmrl.models.value_head import ValueHead
 from mmrl.seeds import generator
 from mmrl.types import Action, Context, Step

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from mmrl.models.policy import TokenScores
+from mmrl.models.token_scores import TokenScores
 
 
 class ParameterStore:
@@ -16,7 +14,7 @@ class ParameterStore:
     A sharded policy can only score, and all ranks must call `run` and `whole` together.
     """
 
-    def run(self, score: Callable[[], "TokenScores"]) -> "TokenScores":
+    def run(self, score: Callable[[], TokenScores]) -> TokenScores:
         return score()
 
     def local(self, weight: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,35 +25,11 @@ from mmrl.models.renderer import PromptRenderer
 from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
 from mmrl.models.tensor_files import LazyTensors
+from mmrl.models.token_scores import TokenScores
 from mmrl.models.vision import Vision
 from mmrl.types import Action, Context, Step
 
 HEAD, VALUE_HEAD = "head", "value_head"
-
-
-class TokenScores(NamedTuple):
-    """[T] each: for the tokens of several actions, end to end."""
-
-    log_probs: Tensor
-    entropies: Tensor | None = None
-    values: Tensor | None = None  # of the action's context, so the same for all its tokens
-
-    @classmethod
-    def join(cls, pieces: Sequence["TokenScores"]) -> "TokenScores":
-        return cls._make(None if field[0] is None else torch.cat(field) for field in zip(*pieces, strict=True))
-
-    def split(self, lengths: list[int]) -> list["TokenScores"]:
-        fields = ([None] * len(lengths) if field is None else field.split(lengths) for field in self)
-        return [TokenScores._make(piece) for piece in zip(*fields, strict=True)]
-
-    def to(self, device: torch.device | str) -> "TokenScores":
-        return TokenScores._make(None if field is None else field.to(device) for field in self)
-
-    def take(self, places: Sequence[int]) -> "TokenScores":
-        if len(places) == len(self.log_probs):
-            return self
-        index = torch.tensor(places, device=self.log_probs.device)
-        return TokenScores._make(None if field is None else field.index_select(0, index) for field in self)
 
 
 class Policy(ABC):

@@ -14,7 +14,8 @@ from mmrl.algorithms.losses import TokenBatch
 from mmrl.config.schema import Config
 from mmrl.errors import MendableError
 from mmrl.models.device import float16_overflow
-from mmrl.models.policy import VALUE_HEAD, Policy, TokenScores
+from mmrl.models.policy import VALUE_HEAD, Policy
+from mmrl.models.token_scores import TokenScores
 from mmrl.ranks import Ranks
 from mmrl.seeds import derive_seed
 from mmrl.training.backends.base import Backend

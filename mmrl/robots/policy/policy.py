@@ -16,7 +16,8 @@ from torch.nn import functional
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
-from mmrl.models.policy import HEAD, VALUE_HEAD, Policy, TokenScores
+from mmrl.models.policy import HEAD, VALUE_HEAD, Policy
+from mmrl.models.token_scores import TokenScores
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.robots.policy.flow import FlowNoise, FlowSDE

@@ -10,8 +10,9 @@ from torch import Tensor, distributed
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 from mmrl.models.parameter_store import ParameterStore
-from mmrl.models.policy import Policy, TokenScores
+from mmrl.models.policy import Policy
 from mmrl.models.tensor_files import LazyTensors
+from mmrl.models.token_scores import TokenScores
 from mmrl.ranks import Ranks
 
 Result = TypeVar("Result")

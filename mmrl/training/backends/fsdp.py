@@ -11,8 +11,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mmrl.models.deferred import placeholder
-from mmrl.models.policy import Policy, TokenScores
+from mmrl.models.policy import Policy
 from mmrl.models.precision import narrow_weights
+from mmrl.models.token_scores import TokenScores
 from mmrl.ranks import Ranks
 from mmrl.training.backends.in_step import InStep, Root
 

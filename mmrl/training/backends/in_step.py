@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mmrl.errors import RunError
-from mmrl.models.policy import Policy, TokenScores
+from mmrl.models.policy import Policy
+from mmrl.models.token_scores import TokenScores
 from mmrl.training.backends.base import Backend, Result
 
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from mmrl.models.policy import Policy, TokenScores
+from mmrl.models.policy import Policy
 from mmrl.models.precision import narrow_weights
+from mmrl.models.token_scores import TokenScores
 from mmrl.ranks import Ranks
 from mmrl.training.backends.in_step import InStep, Root
 

@@ -1,0 +1,32 @@
+"""The output of a policy's scoring pass."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class TokenScores(NamedTuple):
+    """Per-token log-probs, entropies and critic values of several actions, concatenated. Each is [tokens]."""
+
+    log_probs: Tensor
+    entropies: Tensor | None = None
+    values: Tensor | None = None  # of the action's context, so the same for all its tokens
+
+    @classmethod
+    def join(cls, pieces: Sequence["TokenScores"]) -> "TokenScores":
+        return cls._make(None if field[0] is None else torch.cat(field) for field in zip(*pieces, strict=True))
+
+    def split(self, lengths: list[int]) -> list["TokenScores"]:
+        fields = ([None] * len(lengths) if field is None else field.split(lengths) for field in self)
+        return [TokenScores._make(piece) for piece in zip(*fields, strict=True)]
+
+    def to(self, device: torch.device | str) -> "TokenScores":
+        return TokenScores._make(None if field is None else field.to(device) for field in self)
+
+    def take(self, places: Sequence[int]) -> "TokenScores":
+        if len(places) == len(self.log_probs):
+            return self
+        index = torch.tensor(places, device=self.log_probs.device)
+        return TokenScores._make(None if field is None else field.index_select(0, index) for field in self)
