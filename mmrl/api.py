@@ -163,7 +163,7 @@ def plan(
         raise InputError(f"The number of GPUs is given as {gpus!r}. Give a whole number from 1 up.")
     config, _ = read_call(recipe, overrides, None)
 
-    from mmrl.planning import Planner
+    from mmrl.planning.planner import Planner
     from mmrl.planning.report import for_card
     from mmrl.runs.base_model import require_folder
 

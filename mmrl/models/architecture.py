@@ -57,8 +57,8 @@ class Architecture:
 
     @staticmethod
     def recognises(name: str) -> bool:
-        """Whether the checkpoint has this class's format. It must not need the weights."""
-        return True
+        """Whether the checkpoint has the format of this subclass, going by its small files."""
+        return False
 
     @staticmethod
     def outgrows_float16(name: str) -> bool:
@@ -113,7 +113,7 @@ class Architecture:
 
 def architecture_class(name: str) -> type[Architecture]:
     """The class that opens the checkpoint `name`."""
-    return next(kind for kind in (*map(_OTHER_FORMATS.load, _OTHER_FORMATS), Architecture) if kind.recognises(name))
+    return next((kind for kind in map(_OTHER_FORMATS.load, _OTHER_FORMATS) if kind.recognises(name)), Architecture)
 
 
 def open_architecture(config: Config) -> Architecture:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +23,10 @@ _TRIAL_LENGTHS = (20, 32)
 
 
 class LanguagePolicy(Policy):
-    def __init__(self, config: Config, will_shard: bool = False, trainable: bool = True) -> None:
-        super().__init__(config, will_shard, trainable)
+    """Writes tokens with the model's own output layer. It takes the options of `Policy`."""
+
+    def __init__(self, config: Config, **options: Any) -> None:
+        super().__init__(config, **options)
         self.head = TokenHead(self.family, config.rollout, self.device)
         self.value_head = ValueHead(self.family.config.get_text_config().hidden_size) if self.has_critic else None
         if self.value_head is not None:

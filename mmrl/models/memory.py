@@ -1,10 +1,10 @@
 """Running out of a device's memory: batches shrink and grow back, or else the error says what would help."""
 
 import gc
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Literal, TypeVar, get_args
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
 import torch
 
@@ -23,7 +23,7 @@ class Budget:
     n rounds, and a passing one is forgotten after a few.
     """
 
-    def __init__(self, key: str, size: int = sys.maxsize) -> None:
+    def __init__(self, key: str, size: int) -> None:
         """`key` names the limit in messages, and `size` is the most that it grows to."""
         self.size, self._most, self._key = size, size, key
         self._smaller: int | None = None  # the limit, should the running batch fail
@@ -31,10 +31,6 @@ class Budget:
         self._wait, self._waited = 1, 0  # rounds
         self._running = self._largest = 0  # tokens: of the running batch, and of the largest in this round
         self._failed_at: int | None = None
-
-    def cap(self, tokens: int) -> None:
-        """Start at so many, and never grow past them."""
-        self.size = self._most = tokens
 
     def spend(self, tokens: int, divisible: bool, least: int = 0) -> None:
         """Say what is about to run. Any part of it would still take the `least` tokens."""
@@ -73,9 +69,16 @@ class Budget:
         self._has_failed, self._has_divided, self._largest = False, False, 0
 
 
-def sampling_budgets() -> dict[Phase, Budget]:
-    """One for each phase, since an evaluation's prompts all differ and a training step's come in groups."""
-    return {phase: Budget(f"the {phase} batch's tokens") for phase in get_args(Phase)}
+@dataclass(frozen=True)
+class BatchLimits:
+    """What the memory plan chose for a run's batches. The recipe stays as written, so any card gives the same run."""
+
+    pass_tokens: int | None = None  # of a pass in training, or None for `train.pass_tokens`
+    cached_tokens: Mapping[Phase, int] = field(default_factory=dict)  # of a batch in sampling, where it is limited
+    trainer_bytes: int = 0  # of the tensors that are held during sampling, for which vLLM leaves room
+
+
+NO_LIMITS = BatchLimits()  # without a GPU, or without a plan
 
 
 @contextmanager

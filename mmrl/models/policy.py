@@ -16,7 +16,7 @@ from mmrl.errors import RunError
 from mmrl.models.device import autocast, choose_device, choose_dtype
 from mmrl.models.loading import load_model, load_outline
 from mmrl.models.lora import merge_vision_lora, modules_by_part, save_adapter
-from mmrl.models.memory import Budget, sampling_budgets
+from mmrl.models.memory import Budget
 from mmrl.models.parameter_store import ParameterStore
 from mmrl.models.paths import ModelPath
 from mmrl.models.plain_path import PlainPath
@@ -35,11 +35,14 @@ HEAD, VALUE_HEAD = "head", "value_head"
 class Policy(ABC):
     """It starts on the plain path; `mmrl.models.sharing.choose_path` moves it."""
 
-    def __init__(self, config: Config, will_shard: bool = False, trainable: bool = True) -> None:
+    def __init__(
+        self, config: Config, will_shard: bool = False, trainable: bool = True, pass_tokens: int | None = None
+    ) -> None:
         """Loads the model.
 
         If a backend `will_shard` it, its `layers` stay on disk until then, and it can only score. One that is not
-        `trainable` only acts: it gets no LoRA layers and no critic, and all of the model is frozen.
+        `trainable` only acts: it gets no LoRA layers and no critic, and all of the model is frozen. `pass_tokens` is
+        the memory plan's limit on a micro-batch, which the learner's passes and the reading of prompts share.
         """
         self.device = choose_device(config.model.device)
         self.dtype = choose_dtype(config.model.dtype, self.device, config.model.name)
@@ -62,8 +65,7 @@ class Policy(ABC):
         self.revision = 0  # rises whenever they change, so that a copy can tell that it is behind
         self.store, self.rollout = ParameterStore(), config.rollout
         self.path: ModelPath = PlainPath(self.family, self.vision)
-        self.sampling_budgets = sampling_budgets()
-        self.micro_batch = Budget("train.micro_batch_tokens", config.train.pass_tokens)
+        self.micro_batch = Budget("train.micro_batch_tokens", pass_tokens or config.train.pass_tokens)
         if config.train.activation_checkpointing:
             self._checkpoint_activations()
 

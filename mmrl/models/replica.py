@@ -21,9 +21,7 @@ class Replica:
         narrow = narrow_weights(source.family, source.dtype)
         self._source, self._is_filled = source, False
         self._own: dict[str, nn.Parameter] = {}
-        memo: dict[int, object] = {
-            id(own): own for own in (source.vision.cache, source.sampling_budgets, source.deferred)
-        }
+        memo: dict[int, object] = {id(own): own for own in (source.vision.cache, source.deferred)}
         for name, weight in (dict(source.model.named_parameters()) | source.trained).items():
             if name in source.trained or weight in sharded:
                 empty = placeholder(weight, source.dtype if weight in narrow else None)

@@ -1,7 +1,7 @@
 """Fits a run to the card that it finds, before any weight is read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -9,9 +9,8 @@ import torch
 from mmrl.config.schema import Config
 from mmrl.errors import InputError, Problem
 from mmrl.log import log
-from mmrl.models.device import choose_device, choose_dtype, dtype_name
-from mmrl.models.memory import Phase
-from mmrl.models.policy import Policy
+from mmrl.models.device import choose_device, choose_dtype
+from mmrl.models.memory import NO_LIMITS, BatchLimits, Phase
 from mmrl.planning.planner import CONTEXT_BYTES, MemoryPlan, Planner
 from mmrl.planning.report import as_text, describe, summary
 from mmrl.planning.suggestions import Advisor
@@ -24,15 +23,14 @@ _COUNTED = ("frozen weights", "trained weights", "optimiser", "reference", "samp
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU's bytes."""
+    """The memory of one GPU, in bytes."""
 
     total: int
     free: int  # all that other processes have not taken
 
     @classmethod
-    def find(cls, config: Config) -> Self | None:
-        """The one that the recipe would run on, if that is a CUDA device."""
-        name = config.model.device
+    def find(cls, name: str) -> Self | None:
+        """The GPU that `model.device` names, or None if that is no CUDA device."""
         if name in ("cpu", "mps") or not torch.cuda.is_available():
             return None
         free, total = torch.cuda.mem_get_info(device := choose_device(name))
@@ -42,16 +40,14 @@ class Card:
 
 @dataclass(frozen=True)
 class Fit:
-    """What a run does about its card. Where there is none, the batch sizes keep their defaults."""
+    """The memory plan of a run on the GPU that it found. Without a GPU it is empty."""
 
     report: dict[str, Any] | None = None
     problem: Problem | None = None  # an error if even the smallest batches cannot fit
-    pass_tokens: int | None = None
-    cached_tokens: dict[Phase, int] = field(default_factory=dict)
-    trainer_bytes: int = 0  # of the tensors that are held during sampling, for which vLLM leaves room
+    limits: BatchLimits = NO_LIMITS
 
     def announce(self) -> None:
-        """Raises the refusal, or says what was chosen."""
+        """Raises `InputError` if the run cannot fit, and otherwise logs the plan."""
         if self.problem and self.problem.level == "error":
             raise InputError(self.problem.message)
         if self.problem:
@@ -59,26 +55,17 @@ class Fit:
         elif self.report:
             log.info(summary(self.report))
 
-    def limit(self, policy: Policy) -> None:
-        """The recipe stays as it was written, so the run is the same on any card."""
-        if self.pass_tokens:
-            policy.micro_batch.cap(self.pass_tokens)
-        for phase, tokens in self.cached_tokens.items():
-            policy.sampling_budgets[phase].cap(tokens)
-
 
 def fit_card(
     config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int = 1, resuming: bool = False
 ) -> Fit:
-    """`contexts` hold the longest of the tasks' own, which is what the run will really meet."""
-    if (card := Card.find(config)) is None:
+    """Plans a run for this process's GPU. `contexts` include the longest that the tasks have."""
+    if (card := Card.find(config.model.device)) is None:
         return Fit()
-    if config.model.dtype == "auto":
-        dtype = dtype_name(_auto_dtype(config))
-        config = config.model_copy(update={"model": config.model.model_copy(update={"dtype": dtype})})
+    auto = choose_dtype("auto", choose_device(config.model.device), config.model.name)
     turns = 1 if all(task.is_single_step for task in tasks) else config.max_steps
     try:
-        measured = Planner(config, gpus, Lengths.of(contexts, turns))
+        measured = Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto)
     except InputError as error:  # the model may train all the same
         return Fit(problem=Problem(f"{error} The run goes on without a memory plan.", "warning"))
     planner = measured.changed(config, measured.lengths.grown(config))
@@ -89,11 +76,11 @@ def fit_card(
         if plan.batches.rows < planner.wanted.rows:
             cached["rollout"] = max(work.cached_tokens(plan.batches.rows) for work in planner.stages)
     problem = None if plan.fits else _refusal(measured, card, resuming) or _warning(planner, plan, resuming)
-    return Fit(describe(planner, plan), problem, plan.batches.tokens, cached, plan.tensors("sampling"))
+    return Fit(describe(planner, plan), problem, BatchLimits(plan.batches.tokens, cached, plan.tensors("sampling")))
 
 
-def foresee(config: Config, tasks: Sequence[Task], contexts: Sequence[Context]) -> Fit:
-    """Outside a launcher. A backend that shards is taken to have this machine's GPUs, and may be given more."""
+def fit_without_launcher(config: Config, tasks: Sequence[Task], contexts: Sequence[Context]) -> Fit:
+    """`fit_card` for `mmrl check`. A backend that shards is planned on this machine's GPUs, and is only warned."""
     if config.train.backend == "ddp":
         return fit_card(config, tasks, contexts)
     fit = fit_card(config, tasks, contexts, max(1, torch.cuda.device_count()))
@@ -101,12 +88,8 @@ def foresee(config: Config, tasks: Sequence[Task], contexts: Sequence[Context]) 
     return replace(fit, problem=fit.problem and Problem(f"{fit.problem.message}\n{note}", "warning"))
 
 
-def _auto_dtype(config: Config) -> torch.dtype:
-    return choose_dtype("auto", choose_device(config.model.device), config.model.name)
-
-
 def _refusal(planner: Planner, card: Card, resuming: bool) -> Problem | None:
-    """Only of a run that cannot fit an empty card in its smallest batches, even if the estimates are too high."""
+    """The error for a run that cannot fit an empty card in its smallest batches, even if the estimates are high."""
     tokens = planner.config.train.micro_batch_tokens
     halves = planner.stages[0].backend == "ddp"  # sharded ranks cannot begin a pass again
     plan = planner.plan(card.total, Batches(1, 1 if halves else tokens or 1))
@@ -127,5 +110,5 @@ def _warning(planner: Planner, plan: MemoryPlan, resuming: bool) -> Problem:
 
 
 def _advised(planner: Planner, plan: MemoryPlan, resuming: bool) -> str:
-    suggestion = Advisor(planner, resuming, _auto_dtype(planner.config) != torch.float32).suggest(plan.card)
+    suggestion = Advisor(planner, resuming).suggest(plan.card)
     return as_text(describe(planner, plan, [suggestion] if suggestion else []))

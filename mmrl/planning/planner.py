@@ -6,26 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
+
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.errors import explaining
 from mmrl.models.families import Family
 from mmrl.models.sizes import GIB, EngineSize, engine_size
 from mmrl.planning.sampling import fullest, sampling_parts
-from mmrl.planning.shape import Shape, outline, planned_dtype
+from mmrl.planning.shape import Shape, outline
 from mmrl.planning.update import update_parts
 from mmrl.planning.weights import Parts, copy_bytes, resident, saving_bytes, unsharded_bytes
 from mmrl.planning.workload import Batches, Lengths, Workload
 
 SPARE = 0.1  # of a card is left for the gaps between tensors, and for the plan's own error
 CUDA, VLLM = "CUDA", "vLLM"
-_UNUSUAL = (
-    AttributeError,
-    KeyError,
-    TypeError,
-    ValueError,
-    ZeroDivisionError,
-)  # of a model that names sizes its own way
+# What a model raises that names its sizes in its own way.
+_UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError)
 CONTEXT_BYTES, _NCCL_BYTES = 3 * GIB // 4, GIB  # allowances, since neither shows on a CPU
 _BUSY_TOKENS, _MOST_TOKENS, _TOKEN_STEP = 4096, 16384, 256  # a pass of the first size is taken to keep a GPU busy
 
@@ -67,19 +64,28 @@ class Planner:
     """Plans one recipe on so many GPUs, for any size of card."""
 
     def __init__(
-        self, config: Config, gpus: int = 1, lengths: Lengths | None = None, family: Family | None = None
+        self,
+        config: Config,
+        gpus: int = 1,
+        lengths: Lengths | None = None,
+        family: Family | None = None,
+        auto_dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        """Without measured `lengths`, every input is as long as the recipe allows. `family` is an `outline`."""
-        self.config, self.gpus, self._family = config, gpus, family or outline(config)
+        """Without measured `lengths`, every input is as long as the recipe allows. `family` is an `outline`.
+
+        `auto_dtype` is what `model.dtype=auto` gives on the card. Every GPU since the V100 has 16 bits.
+        """
+        self.config, self.gpus, self.auto_dtype, self._family = config, gpus, auto_dtype, family or outline(config)
+        dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
         with explaining(f"model.name: mmrl cannot work out the memory of {config.model.name}", *_UNUSUAL):
-            self.shape = Shape.of(self._family, config)
+            self.shape = Shape.of(self._family, config, dtype)
         self.lengths = lengths or Lengths.allowed(config, self.shape)
         self.stages = [Workload(stage.config, self.shape, self.lengths, gpus) for stage in plan_stages(config)]
         self._engines: dict[int, EngineSize] = {}
 
     def changed(self, config: Config, lengths: Lengths | None = None) -> Self:
         """For other settings of the same model, whose configuration is not read again."""
-        return type(self)(config, self.gpus, lengths or self.lengths, self._family)
+        return type(self)(config, self.gpus, lengths or self.lengths, self._family, self.auto_dtype)
 
     def plan(self, card: int, batches: Batches | None = None) -> MemoryPlan:
         """By default with the recipe's own batch sizes, and the largest that leave room where it has none."""
@@ -143,8 +149,7 @@ class Planner:
         if card not in self._engines:
             taken = max(sum(self._trainer(own, is_sampling=True).values()) for own in self.stages)
             taken += sum(sampling_parts(work, Batches(1, 1)).values())
-            dtype = planned_dtype(self.config)
-            self._engines[card] = engine_size(self.config, self.shape.config, dtype, self.gpus, card, taken)
+            self._engines[card] = engine_size(self.config, self.shape.config, self.shape.dtype, self.gpus, card, taken)
         return parts | {VLLM: self._engines[card].awake if is_sampling else self._engines[card].asleep}
 
     def _trainer(self, work: Workload, is_sampling: bool) -> Parts:
@@ -177,8 +182,3 @@ def _largest(sizes: Sequence[int], parts: Callable[[int], Parts], card: int) -> 
 
     least, room = total(sizes[0]), int((1 - SPARE) * card)
     return sizes[bisect_right(sizes, room if least <= room else max(least, (least + card) // 2), key=total) - 1]
-
-
-def plan_memory(config: Config, card: int, gpus: int = 1, lengths: Lengths | None = None) -> MemoryPlan:
-    """For GPUs of `card` bytes each."""
-    return Planner(config, gpus, lengths).plan(card)

@@ -34,11 +34,6 @@ def outline(settings: Config) -> Family:
     return family
 
 
-def planned_dtype(settings: Config) -> torch.dtype:
-    """`auto` is taken for 16 bits, which every GPU since the V100 has."""
-    return torch.float32 if settings.model.dtype == "float32" else torch.bfloat16
-
-
 @dataclass(frozen=True)
 class Weights:
     """Numbers of weights."""
@@ -136,11 +131,12 @@ class Shape:
     reuses_features: bool
     patterns: frozenset[AttentionPattern]  # of the language model's layers
     chunk: int  # the tokens of a pretrained action expert
+    dtype: torch.dtype  # of frozen weights, caches and matrix products
     cache: CacheSize
     config: Any  # transformers', of the model without such an expert
 
     @classmethod
-    def of(cls, family: Family, settings: Config) -> Self:
+    def of(cls, family: Family, settings: Config, dtype: torch.dtype) -> Self:
         reader, config = _Reader(family, settings.model), family.config
         text, vision = config.get_text_config(), getattr(config, "vision_config", None)
         wish, output = settings.train.shared_context, family.model.get_output_embeddings()
@@ -158,7 +154,8 @@ class Shape:
             reuses_features=family.reuses_features,
             patterns=frozenset(attention_patterns(text, family.image_attention)),
             chunk=family.model.config.chunk_size if family.expert else 0,
-            cache=CacheSize.of(config, planned_dtype(settings)),
+            dtype=dtype,
+            cache=CacheSize.of(config, dtype),
             config=config,
         )
 

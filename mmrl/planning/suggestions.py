@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import derive
 from mmrl.errors import InputError
 from mmrl.planning.planner import MemoryPlan, Planner
 
@@ -41,10 +41,10 @@ class Suggestion:
 class Advisor:
     """Tries sacrifices on one recipe, from the cheapest to the dearest."""
 
-    def __init__(self, planner: Planner, resuming: bool = False, has_16_bits: bool = True) -> None:
-        """A run that is `resuming` is offered only what leaves it the same run. `has_16_bits` is what `auto` gives."""
+    def __init__(self, planner: Planner, resuming: bool = False) -> None:
+        """A run that is `resuming` is offered only what leaves it the same run."""
         self._planner = planner
-        self._offers = [own for own in _sacrifices(planner, has_16_bits) if own.keeps_run or not resuming]
+        self._offers = [own for own in _sacrifices(planner) if own.keeps_run or not resuming]
         self._planners: dict[str, Planner | None] = {}
 
     def suggest(self, card: int) -> Suggestion | None:
@@ -75,7 +75,7 @@ class Advisor:
         wanted = self._planner.wanted
         sizes = {_ROWS: (plan.batches.rows, wanted.rows), _TOKENS: (plan.batches.tokens, wanted.tokens)}
         settings |= {key: chosen for key, (chosen, most) in sizes.items() if chosen < most}
-        pasted = planner.changed(build_config(config.flat() | settings)).plan(card)
+        pasted = planner.changed(derive(config, settings)).plan(card)
         costs = [own.cost for own in made if own is not _SMALLER and (own is not _SPLIT or is_split)]
         return Suggestion(settings, costs or [_SMALLER.cost if settings else "vLLM has a smaller cache"], pasted)
 
@@ -84,14 +84,14 @@ class Advisor:
         settings = {key: value for own in made for key, value in own.settings.items()}
         if (key := repr(settings)) not in self._planners:
             try:
-                config = build_config(self._planner.config.flat() | settings | {_ROWS: None, _TOKENS: None})
+                config = derive(self._planner.config, settings | {_ROWS: None, _TOKENS: None})
                 self._planners[key] = self._planner.changed(config)
             except InputError:
                 self._planners[key] = None
         return self._planners[key]
 
 
-def _sacrifices(planner: Planner, has_16_bits: bool) -> Iterator[Sacrifice]:
+def _sacrifices(planner: Planner) -> Iterator[Sacrifice]:
     """Those that cost only time come before those that change what is learned."""
     config, gpus, has_expert = planner.config, planner.gpus, bool(planner.shape.expert.layers)
     model, train, rollout = config.model, config.train, config.rollout
@@ -107,7 +107,7 @@ def _sacrifices(planner: Planner, has_16_bits: bool) -> Iterator[Sacrifice]:
     if rollout.sampler == "vllm" and not config.vllm.url:
         yield Sacrifice("sampling is slower without vLLM", {"rollout.sampler": "local"})
     yield _SPLIT
-    if model.dtype == "float32" and has_16_bits:
+    if model.dtype == "float32" and planner.auto_dtype.itemsize == 2:
         yield Sacrifice("products are rounded to 16 bits", {"model.dtype": "auto"}, keeps_run=False)
     if train.optimizer == "adamw":
         yield Sacrifice("Adam's moments are rounded to 8 bits", {"train.optimizer": "adamw_8bit"}, keeps_run=False)

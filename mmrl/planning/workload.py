@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from mmrl.config.schema import Config
-from mmrl.planning.shape import Shape, planned_dtype
+from mmrl.planning.shape import Shape
 from mmrl.types import Context
 
 _USUAL_CAMERAS = 2
@@ -88,7 +88,7 @@ class Workload:
     @property
     def value_bytes(self) -> int:
         """Of frozen weights, caches and matrix products."""
-        return planned_dtype(self.config).itemsize
+        return self.shape.dtype.itemsize
 
     @property
     def backend(self) -> str:

@@ -1,18 +1,19 @@
 """What a sampler is, and those that run the policy's own model."""
 
 import math
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, takewhile
-from typing import Protocol
+from typing import Protocol, get_args
 
 import torch
 
 from mmrl.errors import RunError
 from mmrl.models.device import float16_overflow
-from mmrl.models.memory import Budget, Phase
+from mmrl.models.memory import NO_LIMITS, BatchLimits, Budget, Phase
 from mmrl.models.policy import Policy
 from mmrl.models.replica import Replica
 from mmrl.types import Action, Context
@@ -56,13 +57,18 @@ def finite(actions: list[Action], dtype: torch.dtype | None = None) -> list[Acti
 class LocalSampler(Sampler):
     """Samples from the policy itself, in batches that fit the device's memory."""
 
-    def __init__(self, policy: Policy, max_new_tokens: int | None = None) -> None:
+    def __init__(self, policy: Policy, max_new_tokens: int | None = None, limits: BatchLimits = NO_LIMITS) -> None:
         self._policy, self._limit = policy, max_new_tokens
+        # One for each phase, since an evaluation's prompts all differ and a training step's come in groups.
+        self._budgets = {
+            phase: Budget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
+            for phase in get_args(Phase)
+        }
 
     def sample(self, requests: Sequence[Request]) -> list[Action]:
         actions: list[Action] = []
         for (phase, _), alike in groupby(requests, key=lambda request: (request.phase, request.seed is None)):
-            budget, left = self._policy.sampling_budgets[phase], list(alike)
+            budget, left = self._budgets[phase], list(alike)
             while left:
                 sampled = budget.fit(partial(self._sample_first, left[: self._policy.rollout.rows], budget))
                 actions, left = actions + sampled, left[len(sampled) :]
@@ -92,10 +98,10 @@ class LocalSampler(Sampler):
 class ReplicaSampler(LocalSampler):
     """Samples from a copy of a policy that is sharded, or is being updated."""
 
-    def __init__(self, policy: Policy, will_shard: bool) -> None:
+    def __init__(self, policy: Policy, will_shard: bool, limits: BatchLimits) -> None:
         self._replica, self._lock = Replica(policy, will_shard), threading.Lock()
         self._samples_during_updates = bool(policy.rollout.staleness)
-        super().__init__(self._replica.policy)
+        super().__init__(self._replica.policy, limits=limits)
         if not will_shard:
             self._replica.fill()
 

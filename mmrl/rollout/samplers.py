@@ -6,6 +6,7 @@ from mmrl.config.schema import Config
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.loading import load_outline
+from mmrl.models.memory import NO_LIMITS, BatchLimits
 from mmrl.models.policy import Policy
 from mmrl.ranks import Ranks
 from mmrl.rollout.sampler import LocalSampler, ReplicaSampler, Sampler
@@ -28,14 +29,14 @@ def check_sampler(config: Config, ranks: Ranks) -> None:
 
 
 def open_sampler(
-    policy: Policy, config: Config, ranks: Ranks, will_shard: bool = False, trainer_bytes: int = 0
+    policy: Policy, config: Config, ranks: Ranks, will_shard: bool = False, limits: BatchLimits = NO_LIMITS
 ) -> Sampler:
-    """Called before the policy is sharded. `trainer_bytes` are the tensors that training will hold while it samples."""
+    """Builds the recipe's sampler. Call it before the policy is sharded."""
     if config.rollout.sampler == "vllm":
-        return _open_vllm(policy, config, ranks, will_shard, trainer_bytes)
+        return _open_vllm(policy, config, ranks, will_shard, limits.trainer_bytes)
     if will_shard or config.rollout.staleness:
-        return ReplicaSampler(policy, will_shard)
-    return LocalSampler(policy)
+        return ReplicaSampler(policy, will_shard, limits)
+    return LocalSampler(policy, limits=limits)
 
 
 def _open_vllm(policy: Policy, config: Config, ranks: Ranks, will_shard: bool, trainer_bytes: int) -> Sampler:

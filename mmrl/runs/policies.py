@@ -1,5 +1,7 @@
 """Builds the policy that a recipe describes, and opens a run's policy at one of its checkpoints."""
 
+from typing import Any
+
 import torch
 
 from mmrl.config.schema import Config
@@ -19,16 +21,14 @@ from mmrl.runs.folder import RunFolder
 _WHERE = "Say where it is now with model.name=FOLDER, or in Python with load_agent(..., base=FOLDER)."
 
 
-def build_policy(
-    config: Config, embodiment: Embodiment | None, *, will_shard: bool = False, trainable: bool = True
-) -> Policy:
+def build_policy(config: Config, embodiment: Embodiment | None, will_shard: bool = False, **options: Any) -> Policy:
     """A policy that drives the robot of this `embodiment`, or without one a policy that writes text.
 
-    See `Policy` for the options. A robot's policy has no layers that a backend shards apart.
+    The options are those of `Policy`. A robot's policy has no layers that a backend shards apart.
     """
     if embodiment is None:
-        return LanguagePolicy(config, will_shard, trainable)
-    return RobotPolicy(config, embodiment, trainable)
+        return LanguagePolicy(config, will_shard=will_shard, **options)
+    return RobotPolicy(config, embodiment, **options)
 
 
 def outline_renderer(config: Config, embodiment: Embodiment | None) -> PromptRenderer:
@@ -40,12 +40,10 @@ def outline_renderer(config: Config, embodiment: Embodiment | None) -> PromptRen
     )
 
 
-def starting_policy(
-    config: Config, embodiment: Embodiment | None, *, will_shard: bool = False, trainable: bool = True
-) -> Policy:
+def starting_policy(config: Config, embodiment: Embodiment | None, **options: Any) -> Policy:
     """The policy before any training. An exported adapter is merged only into the model that it was trained on."""
     require_folder(config.model.name, _WHERE)
-    policy = build_policy(config, embodiment, will_shard=will_shard, trainable=trainable)
+    policy = build_policy(config, embodiment, **options)
     refuse_other_base(config.model.adapter, config.model.name, "Set model.name to the original.")
     return policy
 

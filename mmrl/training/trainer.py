@@ -68,8 +68,8 @@ def train(
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.train, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
-        policy, total_steps = _load(folder, config, embodiment, usable, ranks), config.total_steps(len(splits.train))
-        fit.limit(policy)
+        policy = _load(folder, config, embodiment, fit.limits.pass_tokens, usable, ranks)
+        total_steps = config.total_steps(len(splits.train))
         start = ranks.first(folder.last_step)
         if start > total_steps:
             raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
@@ -78,7 +78,7 @@ def train(
             policy.calibrate(ranks.first(lambda: shown.seen or usable.seen))  # a simulator need not repeat itself
 
         dry_run = DryRun(policy, usable.longest, config) if start < total_steps else None
-        sampler = open_sampler(policy, config, ranks, will_shard(config, ranks), fit.trainer_bytes)
+        sampler = open_sampler(policy, config, ranks, will_shard(config, ranks), fit.limits)
         held.callback(sampler.close)
         backend = open_backend(policy, config, ranks)
         if dry_run:
@@ -154,9 +154,18 @@ def _screen(
     return embodiment, splits, usable, shown
 
 
-def _load(folder: RunFolder, config: Config, embodiment: Embodiment | None, usable: Screening, ranks: Ranks) -> Policy:
+def _load(
+    folder: RunFolder,
+    config: Config,
+    embodiment: Embodiment | None,
+    pass_tokens: int | None,
+    usable: Screening,
+    ranks: Ranks,
+) -> Policy:
     log.info(f"Loading {config.model.name}.")
-    policy = starting_policy(_on_own_device(config, ranks), embodiment, will_shard=will_shard(config, ranks))
+    policy = starting_policy(
+        _on_own_device(config, ranks), embodiment, will_shard=will_shard(config, ranks), pass_tokens=pass_tokens
+    )
     ranks.agree(policy.fingerprint, "The ranks loaded different weights. Give every node the same model.")
     if folder.has_trained():
         refuse_other_model(folder, config.model.name, policy)

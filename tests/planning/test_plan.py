@@ -11,8 +11,8 @@ import mmrl
 from mmrl.config.recipes import config_from, load_config, parse_overrides, shipped_recipes
 from mmrl.errors import InputError
 from mmrl.models.loading import load_model
-from mmrl.planning import Planner, plan_memory
-from mmrl.planning.shape import outline, planned_dtype
+from mmrl.planning.planner import Planner
+from mmrl.planning.shape import outline
 from tests.support import other_models
 from tests.support.real_shapes import WEIGHTS, write_config
 
@@ -178,7 +178,8 @@ def test_what_training_refuses_is_neither_planned_nor_suggested(tmp_path):
 def test_it_counts_the_weights_that_loading_gives(family, settings, tiny, tmp_path):
     folder = str(other_models.build(family, tmp_path)) if family in other_models.TEXT_MODELS else tiny(family)
     config = config_from({"model.name": folder, **settings})
-    weights = list(load_model(config, planned_dtype(config)).family.model.parameters())
-    planned = plan_memory(config, GB).phases["saving"]
+    planner = Planner(config)
+    weights = list(load_model(config, planner.shape.dtype).family.model.parameters())
+    planned = planner.plan(GB).phases["saving"]
     for part, is_trained in (("frozen weights", False), ("trained weights", True)):
         assert planned[part] == sum(own.nbytes for own in weights if own.requires_grad == is_trained)

@@ -15,8 +15,9 @@ from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
 from mmrl.models.sharing import choose_path
 from mmrl.models.sizes import GIB
-from mmrl.planning import Lengths, plan_memory
 from mmrl.planning.fitting import Card, Fit
+from mmrl.planning.planner import Planner
+from mmrl.planning.workload import Lengths
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.rollout.sampler import Request
 from mmrl.rollout.samplers import open_sampler
@@ -179,7 +180,7 @@ def compare(setup, model, ranks):
             objective = Objective(config, lambda samples: [0.0] * len(samples))
             learner.update(objective.prepare(groups))
     contexts = [step.context for group in groups for episode in group.episodes for step in episode.steps]
-    return plan_memory(config, 1 << 40, ranks.count, Lengths.of(contexts, setup.turns)), peaks
+    return Planner(config, ranks.count, Lengths.of(contexts, setup.turns)).plan(1 << 40), peaks
 
 
 def _first_context(policy, setup, number):

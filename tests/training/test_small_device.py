@@ -11,6 +11,7 @@ import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.errors import InputError, RunError
 from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.memory import BatchLimits
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.policies import open_policy
@@ -53,9 +54,9 @@ def test_a_run_with_little_memory_samples_and_learns_the_same(settings, monkeypa
         assert metrics(tight.dir)[0][key] == pytest.approx(metrics(roomy.dir)[0][key], rel=1e-4)
 
 
-def batches_by_round(monkeypatch, policy, requests, rounds, fits):
+def batches_by_round(monkeypatch, policy, requests, rounds, fits, **options):
     """For each round, the rows of every batch that was tried, negative where it did not fit."""
-    tried, sampler = [], LocalSampler(policy)
+    tried, sampler = [], LocalSampler(policy, **options)
     known = dict(zip((request.seed for request in requests), sampler.sample(requests), strict=True))
 
     def act(policy, contexts, seeds, limit):
@@ -95,9 +96,9 @@ def test_a_lasting_lack_of_memory_fails_ever_more_rarely(grouped, monkeypatch):
 def test_the_limit_counts_tokens_so_that_shared_prompts_fit_in_more_rows(grouped, monkeypatch):
     policy, requests = grouped
     distinct = [Request(replace(request.context), request.seed) for request in requests]
-    policy.sampling_budgets["rollout"].cap(4 * len(requests[0].context.tokens) + 32 * 2)
+    limits = BatchLimits(cached_tokens={"rollout": 4 * len(requests[0].context.tokens) + 32 * 2})
     (shared,), (apart,) = (
-        batches_by_round(monkeypatch, policy, own, 1, lambda *_: True) for own in (requests, distinct)
+        batches_by_round(monkeypatch, policy, own, 1, lambda *_: True, limits=limits) for own in (requests, distinct)
     )
     assert shared == [32]
     assert 4 <= max(apart) < 8

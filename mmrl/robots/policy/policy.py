@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,10 +35,10 @@ _NOISE = {"gaussian": 0.3, "bins": 0.3, "flow_sde": 0.5, "flow_noise": (0.08 * 0
 class RobotPolicy(Policy):
     """Acts in chunks of continuous moves. The learner treats each value of a chunk as a token."""
 
-    def __init__(self, config: Config, embodiment: Embodiment, trainable: bool = True) -> None:
+    def __init__(self, config: Config, embodiment: Embodiment, **options: Any) -> None:
         robot = self._robot = config.robot
         self._embodiment, self._seed, self._is_fitted = embodiment, config.run.seed, False
-        super().__init__(config, trainable=trainable)
+        super().__init__(config, **options)
         self._reader: Reader = (PiReader if self.family.expert else StateReader)(self, robot, embodiment)
         self._shape = robot.chunk, len(embodiment.low)
         sizes = Sizes(sum(self._reader.sizes), len(embodiment.state.centre), robot.width, *self._reader.shape)

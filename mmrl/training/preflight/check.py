@@ -10,7 +10,7 @@ from mmrl.data.loading import Loaded, Splits, with_demonstrations
 from mmrl.data.sides import divide
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
-from mmrl.planning.fitting import Fit, foresee
+from mmrl.planning.fitting import Fit, fit_without_launcher
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.robots.embodiment import Embodiment
@@ -75,7 +75,7 @@ def _check(
     fit = Fit()
     if found["train"].extremes:
         rewards, reward_problems = probe_rewards(scorer, train)
-        fit = foresee(config, train, found["train"].extremes)
+        fit = fit_without_launcher(config, train, found["train"].extremes)
         obstacles = [*reward_problems, *([fit.problem] if fit.problem else [])]
         problems += obstacles
         parts = Splits(train, held_out)

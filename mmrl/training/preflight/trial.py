@@ -50,13 +50,12 @@ def try_rollouts(
     if fit.problem and fit.problem.level == "error":
         return None, [Problem(f"No rollouts were tried, as they run in one process. {fit.problem.message}", "warning")]
     log.info(f"Loading {config.model.name} to sample from it.")
-    policy, rollout = build_policy(config, embodiment), config.rollout
-    fit.limit(policy)
+    policy, rollout = build_policy(config, embodiment, pass_tokens=fit.limits.pass_tokens), config.rollout
     choose_path(policy, config.train.shared_context, usable.probe)
     DryRun(policy, usable.longest, config).run(open_backend(policy, config, ranks))
     policy.vision.forget()
     policy.calibrate(usable.seen)
-    driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy), scorer, ranks)
+    driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy, limits=fit.limits), scorer, ranks)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
