@@ -37,6 +37,11 @@ class BoundedCache(Generic[Value]):
         self._get: Callable[[Hashable, Callable[[], Value]], Value] = memoize(lambda _, make: make())
 
 
+def _clear_all() -> None:
+    """A forked child would otherwise wait for ever on a value that one of its parent's threads was making."""
+    for cache in _caches:
+        cache.clear()
+
+
 _caches: weakref.WeakSet[BoundedCache[Any]] = weakref.WeakSet()
-# A forked child would wait for ever on a value that one of its parent's threads was making.
-os.register_at_fork(after_in_child=lambda: [cache.clear() for cache in _caches])
+os.register_at_fork(after_in_child=_clear_all)

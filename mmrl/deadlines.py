@@ -1,7 +1,7 @@
 """Deadlines for users' code that runs in this process, where it keeps its state, its models and its thread.
 
 An overdue call is interrupted with an exception, as by Ctrl-C. On the main thread a signal raises it, which also
-ends sleeps and waits. Other threads see it once they next run Python. A call that goes on is named every minute.
+ends sleeps and waits. Other threads see it once they next run Python. A call that goes on is logged every minute.
 Only a process can be stopped whatever it does; see `mmrl.workers`.
 """
 
@@ -40,7 +40,7 @@ class _Interruption(BaseException):
 
 @dataclass(frozen=True)
 class Deadline:
-    """The seconds that each call of `what` may take. `remedy` ends the message about one that takes longer."""
+    """A time limit on each call of the code named `what`. `remedy` ends the message when it is exceeded."""
 
     what: str
     seconds: float
@@ -48,7 +48,7 @@ class Deadline:
     key: str = ""  # the recipe key that names the code, so that the run resumes once that is mended
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Raises `DeadlinePassed` if the function was interrupted, even if it caught that and returned."""
+        """Calls the function. Raises `DeadlinePassed` if it was interrupted, even if it caught that and returned."""
         if self.seconds == math.inf:
             return function(*arguments)
         call = _Call(self)
@@ -123,14 +123,14 @@ class _Call:
         self._started, self._due, self._reminder = (at + seconds for at in (self._started, self._due, self._reminder))
 
     def should_interrupt(self) -> bool:
-        """Whether to raise in it now. A yes counts as done."""
+        """Whether to interrupt the call now. If so, it is recorded as interrupted."""
         if self.is_paused or time.monotonic() < self._due or self._is_in_debugger():
             return False
         self.interrupted, self._due = True, time.monotonic() + _RETRY_SECONDS
         return True
 
-    def tend(self) -> None:
-        """The watchdog's turn."""
+    def poll(self) -> None:
+        """Called by the watchdog thread: interrupts the call if it is overdue, and logs one that runs long."""
         now = time.monotonic()
         if self.is_paused:
             return
@@ -181,11 +181,11 @@ def _watch() -> None:
                 return
             _rearm_traceback()
             for call in _open:
-                call.tend()
+                call.poll()
 
 
 def _rearm_traceback() -> None:
-    """Native code that never lets go of the GIL stops the watchdog too. This then shows which function it is in."""
+    """Schedules a dump of all stacks, for native code that holds the GIL and so stops the watchdog too."""
     faulthandler.dump_traceback_later(REMINDER_SECONDS, repeat=True, file=_STANDARD_ERROR)
 
 

@@ -1,4 +1,4 @@
-"""The ways in which mmrl stops on purpose. Each message names the cause and the remedy."""
+"""The exceptions that mmrl raises on purpose. Each message names the cause and the remedy."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,7 +28,7 @@ class RunError(_Redacted, RuntimeError):
 
 
 class MendableError(RunError):
-    """A stop whose cause lies under these recipe `keys`, or in code that they name. Once mended, the run resumes."""
+    """An error caused by the recipe `keys`, or by code that they name. The run may resume after those change."""
 
     def __init__(self, message: str, *keys: str) -> None:
         super().__init__(message)
@@ -52,7 +52,7 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass(frozen=True)
 class Problem:
-    """Something wrong that does not stop the search for more. The message begins with where it is."""
+    """An error or warning that is collected instead of raised. The message begins with its file or row."""
 
     message: str
     level: Literal["error", "warning"] = "error"
@@ -64,7 +64,7 @@ class Problem:
 
 @contextmanager
 def explaining_access(name: str) -> Iterator[None]:
-    """For a file that is missing or forbidden, whatever it should hold."""
+    """Turns the error for a missing or forbidden file into an `InputError` that names it."""
     try:
         yield
     except FileNotFoundError as error:
@@ -90,7 +90,7 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def explaining(lead: str, *kinds: type[Exception], remedy: str = "") -> Iterator[None]:
-    """For a block that reads the user's files: an exception of these kinds becomes an `InputError` after `lead`."""
+    """Turns an exception of these kinds into an `InputError` that reads `lead: cause. remedy`."""
     try:
         yield
     except (InputError, MemoryError):
@@ -101,7 +101,7 @@ def explaining(lead: str, *kinds: type[Exception], remedy: str = "") -> Iterator
 
 
 def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
-    """The JSON object that another program wrote as `name`."""
+    """Parses a JSON object that another program wrote. `name` is what errors call it."""
     with explaining(f"{name} is not valid JSON", ValueError, TypeError, RecursionError, remedy=AGAIN):
         value = json.loads(text)
     if not isinstance(value, dict):

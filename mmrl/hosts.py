@@ -22,8 +22,8 @@ from mmrl.loopback import is_loopback
 
 LINK_TIMEOUT = 60  # seconds
 _PROBES = 10
-_FINISHED = b"\0"  # the farewell of a rank that leaves nobody waiting
-_LONGEST_FAREWELL = 4096  # bytes, which a socket takes without blocking
+_FINISHED = b"\0"  # the exit message of a rank that has finished
+_MAX_EXIT_MESSAGE = 4096  # bytes, which a socket takes without blocking
 _RESUME = "The same command on every host resumes the run from its last checkpoint."
 
 
@@ -78,7 +78,7 @@ class _Peer:
         return f"Rank {self.rank} on {self.host} ({self.address})"
 
 
-class Links:
+class LinkMonitor:
     """Watches a rank's connections to the ranks on other hosts, and ends the process when one is lost.
 
     No error can be raised in a thread that waits in Gloo or NCCL, so the process exits at once, as if it were killed.
@@ -86,30 +86,30 @@ class Links:
     """
 
     def __init__(self, rank: int, address: str, timeout: int, gather: Callable[[_Peer], list[_Peer]]) -> None:
-        """All ranks make theirs together. `gather` gives each the values of all."""
-        self.news: str | None = None  # why another rank has stopped
+        """All ranks must construct it together. `gather` is an all-gather of Python objects."""
+        self.failure: str | None = None  # why another rank has stopped
         self._timeout, self._closed = timeout, threading.Event()
         self._watchers: list[socket.socket] = []
         self._watched = selectors.DefaultSelector()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN) as listener:
             everyone = gather(_Peer(rank, socket.gethostname(), address, listener.getsockname()[1]))
-            peers = [own for own in everyone if _are_apart(address, own.address)]
+            peers = [own for own in everyone if _on_different_hosts(address, own.address)]
             for peer in peers:
                 self._watch(peer, address)
-            self._admit(listener, peers)
+            self._accept(listener, peers)
         if peers:
             threading.Thread(target=self._wait_for_loss, name="mmrl-links", daemon=True).start()
         else:
             self._watched.close()
 
     def close(self, cause: str | None = None) -> None:
-        """`cause` tells the others why this rank stops without them."""
+        """Stops watching. A `cause` tells the other ranks why this one stops early."""
         self._closed.set()
-        farewell = _FINISHED if cause is None else cause.encode(errors="replace")[:_LONGEST_FAREWELL]
+        message = _FINISHED if cause is None else cause.encode(errors="replace")[:_MAX_EXIT_MESSAGE]
         for watcher in self._watchers:
             with closing(watcher), suppress(OSError):
-                watcher.sendall(farewell)
+                watcher.sendall(message)
 
     def _watch(self, peer: _Peer, own_address: str) -> None:
         try:
@@ -119,7 +119,7 @@ class Links:
         keep_alive(connection, self._timeout)
         self._watched.register(connection, selectors.EVENT_READ, peer)
 
-    def _admit(self, listener: socket.socket, peers: Iterable[_Peer]) -> None:
+    def _accept(self, listener: socket.socket, peers: Iterable[_Peer]) -> None:
         awaited = [peer.address for peer in peers]
         listener.settimeout(self._timeout)
         while awaited:
@@ -135,32 +135,32 @@ class Links:
 
     def _wait_for_loss(self) -> None:
         with self._watched:
-            while not (self._closed.is_set() or self.news):
+            while not (self._closed.is_set() or self.failure):
                 for key, _ in self._watched.select(timeout=1):
-                    self._hear(key)
-            # It may yet stop by itself: at its next meeting, or with the same error.
+                    self._read_exit(key)
+            # It may yet stop by itself: at its next collective, or with the same error.
             if not self._closed.wait(self._timeout):
-                self._end(f"{self.news}\n{_RESUME}")
+                self._end(f"{self.failure}\n{_RESUME}")
             for key in self._watched.get_map().values():
                 assert isinstance(key.fileobj, socket.socket)
                 key.fileobj.close()
 
-    def _hear(self, key: selectors.SelectorKey) -> None:
-        """A peer says one thing, as it leaves. One that is killed says nothing."""
-        connection, farewell = key.fileobj, b""
+    def _read_exit(self, key: selectors.SelectorKey) -> None:
+        """Reads the one message that a peer sends as it exits. A peer that is killed sends none."""
+        connection, message = key.fileobj, b""
         assert isinstance(connection, socket.socket)
         self._watched.unregister(connection)
         try:
             with connection, suppress(ConnectionResetError):
-                while part := connection.recv(_LONGEST_FAREWELL):
-                    farewell += part
+                while part := connection.recv(_MAX_EXIT_MESSAGE):
+                    message += part
         except OSError:
             self._end(
                 f"{key.data} has been silent for {self._timeout} s, so the link or that host is down. {_RESUME} "
                 "To wait out longer outages, raise run.link_timeout."
             )
-        if farewell != _FINISHED and not self.news:
-            self.news = f"{key.data} has stopped: {farewell.decode(errors='replace') or 'it was killed, or crashed.'}"
+        if message != _FINISHED and not self.failure:
+            self.failure = f"{key.data} has stopped: {message.decode(errors='replace') or 'it was killed, or crashed.'}"
 
     def _end(self, message: str) -> None:
         if not self._closed.is_set():
@@ -171,5 +171,5 @@ class Links:
                 os._exit(1)
 
 
-def _are_apart(one: str, other: str) -> bool:
+def _on_different_hosts(one: str, other: str) -> bool:
     return one != other and not (is_loopback(one) or is_loopback(other))

@@ -15,13 +15,13 @@ from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from mmrl.errors import InputError, Interrupted, RunError
-from mmrl.hosts import LINK_TIMEOUT, Links, address_towards, interfaces
+from mmrl.hosts import LINK_TIMEOUT, LinkMonitor, address_towards, interfaces
 from mmrl.log import log
 from mmrl.loopback import is_loopback
 from mmrl.redaction import redact
 
 Result = TypeVar("Result")
-_PATIENCE = timedelta(hours=6)  # for the slowest rank's rollouts. `Links` notices one that is cut off
+_PATIENCE = timedelta(hours=6)  # for the slowest rank's rollouts. `LinkMonitor` notices one that is cut off
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
@@ -39,7 +39,7 @@ class Ranks:
         self.on_parting: Callable[[], None] = lambda: None
         self._shared_error: BaseException | None = None
         self._group: Any = None  # Gloo's, for Python objects
-        self._links: Links | None = None
+        self._links: LinkMonitor | None = None
 
     @classmethod
     def from_launcher(cls) -> Self:
@@ -65,8 +65,8 @@ class Ranks:
                 atexit.register(distributed.destroy_process_group)  # not now, as a script may train again
             elif error is not None and not self.all_raised(error):
                 cause = str(error) if isinstance(error, InputError | RunError) else redact(repr(error))
-            if type(error) is RuntimeError and self._links and self._links.news:  # as Gloo reports a rank that has gone
-                raise RunError(self._links.news) from error
+            if type(error) is RuntimeError and self._links and self._links.failure:  # how Gloo reports a lost rank
+                raise RunError(self._links.failure) from error
         finally:
             if self._links:
                 self._links.close(cause)
@@ -90,7 +90,7 @@ class Ranks:
         if not distributed.is_initialized():
             self._start_group("nccl" if on_gpus else "gloo")
         self._group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-        self._links = Links(self.number, _own_address(), link_timeout, self.gather)
+        self._links = LinkMonitor(self.number, _own_address(), link_timeout, self.gather)
 
     def _start_group(self, backend: str) -> None:
         import torch.distributed as distributed
@@ -171,7 +171,7 @@ class Ranks:
             distributed.all_gather_object(values, value, group=self._group)
         except RuntimeError as error:
             unknown = f"Another rank has stopped, and its own message says why. ({error!s:.200})"
-            raise RunError((self._links and self._links.news) or unknown) from None
+            raise RunError((self._links and self._links.failure) or unknown) from None
         return values
 
     def agree(self, value: object, complaint: str) -> None:

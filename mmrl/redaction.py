@@ -1,4 +1,4 @@
-"""The filter that takes the secrets of URLs, their logins and query values, out of what is printed or stored."""
+"""Masks the secrets of URLs, which are their logins and query values, in what is printed or stored."""
 
 import hashlib
 import re
@@ -83,7 +83,7 @@ def remember_secrets(text: str) -> str:
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
-    """A JSON value with each text changed, keys included."""
+    """Applies `change` to each string in a JSON value, keys included."""
     if isinstance(value, Mapping):
         return {map_texts(change, key): map_texts(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -92,7 +92,7 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def map_urls(change: Callable[[str], str], text: str) -> str:
-    """The text with each word changed that may be a URL."""
+    """Applies `change` to each word of the text that may be a URL."""
     if ":/" not in text and "=" not in text:
         return text
     if _WORD.fullmatch(text) and text[0].isalnum():  # a URL alone, whose last character is its own
@@ -164,7 +164,7 @@ def _masked(url: str, only_credentials: bool) -> str:
 
 
 def _secret_parameters(url: str, only_credentials: bool = False) -> Iterator[re.Match[str]]:
-    """Errors often quote a URL without its scheme, as in `/a.png?token=1`, or only its end."""
+    """The query parameters to mask. Errors often quote a URL without its scheme, as in `/a.png?token=1`."""
     head = re.split("[?#]", url, maxsplit=1)[0]
     has_scheme, has_path = bool(_SCHEME.search(head)), "/" in head or bool(re.search(r"\.[A-Za-z]|:\d+$", head))
     for found in _PARAMETER.finditer(url):

@@ -36,8 +36,8 @@ def listed(value: Any) -> list[Any]:
     return [] if is_missing(value) else [value]
 
 
-def structured(value: Any) -> Any:
-    """The list or mapping that text spells in JSON or in Python's syntax. Anything else stays as it is."""
+def structured(value: Any, python: bool = True) -> Any:
+    """The list or mapping that text spells in JSON, or with `python` in Python's syntax. Others stay as they are."""
     if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
         return value
     if text.count("[") + text.count("{") > _MOST_BRACKETS:
@@ -48,7 +48,7 @@ def structured(value: Any) -> Any:
         pass
     try:
         with warnings.catch_warnings(action="ignore"):  # about the backslashes of Windows paths
-            parsed = ast.literal_eval(text) if len(text) <= _LONGEST_LITERAL else None
+            parsed = ast.literal_eval(text) if python and len(text) <= _LONGEST_LITERAL else None
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return value
     return parsed if isinstance(parsed, list | dict) else value

@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from mmrl.errors import InputError, RunError
+from mmrl.errors import InputError, RunError, explaining
 from mmrl.redaction import redact_values
 
 PARTIAL = ".mmrl.partial"  # no other program's unfinished file is named so
@@ -126,19 +126,15 @@ def append_line(path: Path, row: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    try:
+    with explaining(f"Cannot read {path}", OSError, ValueError, remedy="Restore it from a copy."):
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
     """Empty if there is no file. What follows the last line end was torn off by a crash."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
-    try:
+    with explaining(f"{path} is damaged", ValueError, remedy="Delete the broken line."):
         return [json.loads(line) for line in lines]
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Delete the broken line.") from None
 
 
 def _partial(path: Path) -> Path:

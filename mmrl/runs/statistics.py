@@ -1,12 +1,11 @@
 """Intervals and estimators for evaluation. Tasks of one unit are not independent, so intervals count units."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean
 from typing import Any
-
-from scipy.special import stdtrit
 
 from mmrl.runs.changes import Change, Prediction
 
@@ -29,6 +28,7 @@ def interval(scores: Sequence[float], units: Units = None) -> tuple[float, float
     """A 95% interval for the mean: Wilson's for scores of 0 and 1, Student's for any others.
 
     Wilson's is over Kish's effective number of units, as if each unit were right or wrong as a whole.
+    That number is seldom whole, as `scipy.stats.binomtest` would need.
     """
     sizes = Counter(units or range(len(scores))).values()
     if not set(scores) <= {0.0, 1.0}:
@@ -43,18 +43,20 @@ def interval(scores: Sequence[float], units: Units = None) -> tuple[float, float
 
 
 def student_interval(values: Sequence[float], units: Units = None) -> tuple[float, float]:
-    """With the jackknife's standard error over units. One unit has no spread to go by, and gives no width."""
+    """Student's 95% interval, with the jackknife's standard error over units. One unit gives it no width."""
+    from scipy import stats  # slow to import, and most commands need no interval
+
     mean, total, groups = fmean(values), math.fsum(values), _by_unit(values, units)
     if (count := len(groups)) < 2:
         return mean, mean
     without_each = [(total - math.fsum(own)) / (len(values) - len(own)) for own in groups]
     error = math.sqrt((count - 1) / count * math.fsum((other - mean) ** 2 for other in without_each))
-    spread = float(stdtrit(count - 1, _UPPER)) * error
+    spread = float(stats.t.ppf(_UPPER, count - 1)) * error
     return mean - spread, mean + spread
 
 
 def mean_gain(changes: Sequence[Change]) -> dict[str, Any] | None:
-    """With its paired 95% interval, which holds 0 unless enough units changed for a sign test to tell."""
+    """The mean gain with its paired 95% interval, which holds 0 unless enough units changed for a sign test to tell."""
     if len(changes) < 2:
         return None
     gains, units = [change.gain for change in changes], [_unit(change.after) for change in changes]
@@ -87,13 +89,14 @@ def _by_unit(values: Sequence[float], units: Units) -> list[list[float]]:
 
 
 def welch_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the first mean less the second. Each needs two values or more."""
-    gap, errors = fmean(first) - fmean(second), [(variance(own) / len(own), len(own) - 1) for own in (first, second)]
-    if not (total := sum(error for error, _ in errors)):
-        return gap, gap
-    freedom = total**2 / sum(error**2 / degrees for error, degrees in errors)
-    spread = float(stdtrit(freedom, _UPPER)) * math.sqrt(total)
-    return gap - spread, gap + spread
+    """Welch's 95% interval for the first mean less the second. Each needs two values or more."""
+    from scipy import stats
+
+    if len(set(first)) == len(set(second)) == 1:  # without any spread, the degrees of freedom are 0 / 0
+        return first[0] - second[0], first[0] - second[0]
+    with warnings.catch_warnings(action="ignore"):  # scipy warns of a sample whose values are all equal
+        low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    return float(low), float(high)
 
 
 def pass_at_k(samples: int, successes: int, k: int) -> float:

@@ -41,7 +41,7 @@ def _has_ended(pid: int) -> bool:
 
 
 def _watch(leader: int) -> None:
-    """A worker that crashes hands its descendants to init, so they are noted while it lives."""
+    """Waits for the parent or the worker to end. It notes descendants meanwhile, since a crash orphans them."""
     known: set[int] = set()
     due = 0.0
     while not select.select([sys.stdin], [], [], 0.5)[0]:

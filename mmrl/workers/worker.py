@@ -28,11 +28,11 @@ _STANDARD_ERROR = 2
 
 
 class WorkerLost(RunError):
-    """The process hung or died. Its state is gone, and the next call starts a fresh one."""
+    """A worker's process hung or died. Its state is gone, and the next call starts a fresh one."""
 
 
 class WorkerError(RunError):
-    """An exception in the process. `kind` is the name of its type."""
+    """An exception that a worker's function raised. `kind` is the name of its type."""
 
     def __init__(self, worker: str, kind: str, message: str, traceback: str) -> None:
         super().__init__(worker, kind, message, traceback)
@@ -71,7 +71,7 @@ class Worker:
         return child.process.pid if (child := self._child) else None
 
     def call(self, /, *args: Any, deadline: float, **kwargs: Any) -> Any:
-        """The function's result. Neither start-up nor waiting for a turn counts against `deadline`, in seconds."""
+        """Calls the function. Neither start-up nor waiting for a turn counts against `deadline`, in seconds."""
         request, deadline = pickle.dumps((args, kwargs)), _seconds(deadline)
         with self._lock:
             try:
@@ -128,7 +128,7 @@ class Worker:
 
 
 class _Child:
-    """The process and its guard. Each has a session of its own, which the terminal's Ctrl-C does not reach."""
+    """A worker's process and its guard. Each has its own session, which the terminal's Ctrl-C does not reach."""
 
     def __init__(self) -> None:
         self.channel, theirs = socket.socketpair()
@@ -184,7 +184,7 @@ def _seconds(deadline: float) -> float:
 
 
 def _disown_all() -> None:
-    """A forked copy of the parent must not share its channels, nor keep its guards waiting."""
+    """Detaches a forked child from its parent's workers, whose channels and guards it must not hold open."""
     for worker in _workers:
         if worker._child:
             worker._child.disown()

@@ -1,4 +1,4 @@
-"""Files, folders, data sets and Python objects to `Record`s. What their keys mean is decided elsewhere."""
+"""Reads files, folders, data sets and Python objects as `Record`s, without interpreting their columns."""
 
 import os
 import re

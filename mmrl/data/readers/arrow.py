@@ -19,7 +19,7 @@ from mmrl.data.readers.entries import (
     Entries,
     Entry,
 )
-from mmrl.errors import InputError, Problem
+from mmrl.errors import AGAIN, InputError, Problem, explaining
 
 BATCH_ROWS = 64
 MAX_EXPANSION = 1000  # of a file that decodes to more than `_SMALL_BYTES`
@@ -29,20 +29,18 @@ _CODED = ("ClassLabel", "Json")
 
 
 def read_parquet(path: Path) -> Entries:
-    try:
+    damage = (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError)
+    with (
+        explaining(f"{path} cannot be read as Parquet", *damage, remedy=AGAIN),
         # With a buffer and no reading ahead, a row group is never held whole.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            schema = file.schema_arrow
-            if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
-                raise InputError(f"{path.name}: two columns are called `{repeated[0]:.60}`. Rename one.")
-            described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-            features = described.get("info", {}).get("features") or {}
-            yield from with_features(_rows(file, path), features, path.name, path.parent)
-    except InputError:
-        raise
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        cause = str(error).strip().rstrip(".")
-        raise InputError(f"{path} cannot be read as Parquet ({cause:.200}). Download or write it again.") from None
+        pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
+    ):
+        schema = file.schema_arrow
+        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+            raise InputError(f"{path.name}: two columns are called `{repeated[0]:.60}`. Rename one.")
+        described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+        features = described.get("info", {}).get("features") or {}
+        yield from with_features(_rows(file, path), features, path.name, path.parent)
 
 
 def with_features(rows: Iterable[Any], features: Mapping[str, Any], name: str, folder: Path) -> Entries:
@@ -59,7 +57,7 @@ def with_features(rows: Iterable[Any], features: Mapping[str, Any], name: str, f
 
 
 def _rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, Any]]:
-    """A few bytes of Parquet can stand for gigabytes, so sizes are checked as stated, and again as decoded."""
+    """The file's rows. A few bytes can stand for gigabytes, so sizes are checked as stated, and again as decoded."""
     groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
     most = max(_SMALL_BYTES, MAX_EXPANSION * path.stat().st_size)
     swollen = f"{path.name} expands to more than {MAX_EXPANSION:,} times its size. Keep repeated values in files."
@@ -85,7 +83,7 @@ def _rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, A
 
 
 def _excess(batch: pyarrow.RecordBatch) -> str | None:
-    """The limit on one row that these rows pass together, found before they become Python's objects."""
+    """The message for a row limit that this batch exceeds as a whole, if any. It is checked before decoding."""
     if batch.nbytes > MAX_ROW_SIZE:
         return TOO_LARGE
     return TOO_MANY_VALUES if sum(map(_count_values, batch.columns)) > MAX_ROW_VALUES else None
@@ -100,7 +98,7 @@ def _count_values(array: pyarrow.Array) -> int:
 
 
 def _stated_size(group: pyarrow.parquet.RowGroupMetaData) -> int:
-    """A run of equal values takes next to no room in the file, and a pointer each in memory."""
+    """A row group's bytes in memory. Equal values take next to no room in the file, but a pointer each here."""
     values = sum(group.column(index).num_values for index in range(group.num_columns))
     return int(max(group.total_byte_size, 8 * values))
 

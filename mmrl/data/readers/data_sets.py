@@ -1,7 +1,6 @@
-"""What the `datasets` library opens. Since its version 4 it has no loading scripts, so no data set's code runs."""
+"""Reads data sets with the `datasets` library. Since version 4 it has no loading scripts, so it runs no code."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,21 @@ import datasets
 from mmrl.data.readers.arrow import BATCH_ROWS, with_features
 from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.splits import Split
-from mmrl.errors import InputError
+from mmrl.errors import explaining
 
 
 def read_hub(name: str, split: Split) -> Entries:
-    """`org/name` or `org/name:config`."""
+    """The rows of `org/name` or `org/name:config` on the Hugging Face Hub."""
     repository, _, config = name.partition(":")
     remedy = "Check its name, your connection and your access to it. For a local folder, write ./ before the path."
-    with _explained(f"{name} cannot be loaded from the Hugging Face Hub", remedy):
+    # The library, the Hub's client and each file format have exceptions of their own.
+    with explaining(f"{name} cannot be loaded from the Hugging Face Hub", Exception, remedy=remedy):
         data = datasets.load_dataset(repository, config or None)
     return read_data_set(data, split, name, Path.cwd())
 
 
 def read_saved(folder: Path, split: Split) -> Entries:
-    with _explained(f"{folder} cannot be read as a saved data set", "Write it again with save_to_disk."):
+    with explaining(f"{folder} cannot be read as a saved data set", Exception, remedy="Repeat its save_to_disk."):
         data = datasets.load_from_disk(str(folder), keep_in_memory=False)
     return read_data_set(data, split, folder.name, folder)
 
@@ -42,12 +42,3 @@ def read_data_set(data: Any, split: Split, name: str, folder: Path) -> Entries:
     else:
         rows = (row for batch in data.with_format("arrow").iter(BATCH_ROWS) for row in batch.to_pylist())
     yield from with_features(rows, data.features.to_dict() if data.features else {}, name, folder)
-
-
-@contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the library, the Hub's client and each file format have exceptions of their own
-        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        raise InputError(f"{what} ({cause:.500}). {remedy}") from None

@@ -78,7 +78,7 @@ def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
 
 
 def _with_media(entry: Entry) -> Entry:
-    """In the metadata of a Hugging Face image or video folder, `file_name` or `file_names` names the row's media."""
+    """Renames `file_name` or `file_names`, in a Hugging Face media folder's metadata, to `images` or `videos`."""
     if not isinstance(entry.value, Mapping):
         return entry
     keys = {fold(key): key for key in entry.value}

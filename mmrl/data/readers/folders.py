@@ -102,13 +102,13 @@ def _series(file: Path) -> str:
 
 
 def _holds_rows(file: Path) -> bool:
-    """Also in a form that cannot be read. An archive with a plain name is more likely to hold the images."""
+    """Whether its name is that of a file of rows, even a compressed one. A plain archive likely holds the images."""
     name = Path(file.stem) if file.suffix.lower() in _PACKED_SUFFIXES else file
     return name.suffix.lower() in (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES)
 
 
 def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Entries:
-    """Of images and videos, the commoner kind is read. Any other file but a note is a row with an error."""
+    """A row for each file in class folders. Of images and videos, the rarer kind and unknown files are errors."""
     below = [file for subfolder in subfolders for file in _walk(subfolder)]
     kinds = {file: kind_of_file(file) for file in below if file.suffix.lower() not in _NOTE_SUFFIXES}
     counts = Counter(kinds.values())

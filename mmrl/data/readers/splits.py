@@ -36,7 +36,7 @@ def is_split_name(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Split:
-    """Which rows are wanted."""
+    """The split to read from a source: the one that the user named, or else the one that suits the purpose."""
 
     name: str | None = None  # what followed the @
     purpose: Purpose = "train"
@@ -63,12 +63,12 @@ class Split:
         return chosen
 
     def within(self, chosen: str) -> "Split":
-        """What to ask of the file or folder that was chosen, should it name a split again."""
+        """The split to read inside the chosen file or folder, in case that is divided again."""
         kind = split_kind(chosen)
         return Split(None, self.purpose if kind is None else "train" if kind == "train" else "eval")
 
     def check_unsplit(self, source: str, own_name: str) -> None:
-        """As in `datasets`, rows that are not divided form a split called `train`."""
+        """Refuses a named split for a source that has none. As in `datasets`, its rows count as `train`."""
         if self.name not in (None, "train", own_name, split_kind(own_name)):
             raise InputError(f"{source} is not divided into splits. Remove @{self.name}.")
 
@@ -82,7 +82,7 @@ class Split:
 
 
 def _only(kind: str, names: Collection[str]) -> str | None:
-    """The one name of that kind. `train` wins over `extra_train`."""
+    """The only split name of that kind, or None. `train` wins over `extra_train`."""
     found = [name for name in names if split_kind(name) == kind]
     found = [name for name in found if name == kind] or list(filter(is_split_name, found)) or found
     return found[0] if len(found) == 1 else None

@@ -99,7 +99,7 @@ def _header_with(delimiter: str, lines: list[str]) -> _Header | None:
 
 
 def _trimmed(row: list[str]) -> list[str]:
-    """Without padding or empty cells at the end. Nothing is left of a Markdown fence around a pasted table."""
+    """A row's cells without padding or empty ones at the end. A Markdown fence around a pasted table gives none."""
     cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()
@@ -157,6 +157,7 @@ def _rows(path: Path, encoding: str | None, header: _Header) -> Iterator[tuple[i
 
 
 def _with_stray_quotes(lines: list[str], header: _Header, first: int) -> list[str] | str:
+    """The cells of a row that `csv` refuses, if it is only padded or is unquoted TSV. Otherwise what is wrong."""
     if len(lines) > 1:
         last = first + len(lines) - 1
         return f'a quote is never closed, and takes in the lines up to {last}. Close it, or write it as "" in quotes.'

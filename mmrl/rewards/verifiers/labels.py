@@ -1,18 +1,19 @@
 """Reads labels in the forms in which tables hold them, and refuses those that a verifier cannot use."""
 
-import ast
-import json
 import math
 import pickle
 import re
 import reprlib
-from collections.abc import Callable
-from functools import wraps
+import threading
+from collections.abc import Callable, Hashable
 from numbers import Number
 from typing import Any, ParamSpec, TypeVar
 
+from cachetools import LRUCache, cached
+
 from mmrl.rewards.parsing.documents import MAX_CHARACTERS
 from mmrl.syntax.coordinates import LARGEST
+from mmrl.values import structured
 
 Given = ParamSpec("Given")
 Read = TypeVar("Read")
@@ -35,39 +36,23 @@ def check_flags(**options: Any) -> None:
 
 
 def remember_last(read: Callable[Given, Read]) -> Callable[Given, Read]:
-    """A group's responses are scored in a row, so their label need be read only once. Do not change the result."""
-    last: tuple[bytes, Read] | None = None
+    """Caches a function's latest result, since a group's responses share one label. Do not change the result."""
+    return cached(LRUCache(1), key=_pickled, lock=threading.Lock())(read)
 
-    @wraps(read)
-    def remembering(*args: Given.args, **kwargs: Given.kwargs) -> Read:
-        nonlocal last
-        try:
-            key = pickle.dumps((args, kwargs))  # lists and dicts cannot be hashed, and may have changed since
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
-            return read(*args, **kwargs)
-        if (known := last) is None or known[0] != key:
-            known = last = key, read(*args, **kwargs)
-        return known[1]
 
-    return remembering
+def _pickled(*args: Any, **kwargs: Any) -> Hashable:
+    """A cache key. Lists and dicts cannot be hashed, and may have changed since the last call."""
+    try:
+        return pickle.dumps((args, kwargs))
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+        return object()
 
 
 def decoded(answer: Any) -> Any:
     """A list or dict that was saved as text, by JSON or as Python prints it. Any other label stays as it is."""
     if not isinstance(answer, str):
         return answer.tolist() if hasattr(answer, "tolist") else answer
-    text = answer.strip()
-    if not text.startswith(("[", "{")) or len(text) > MAX_CHARACTERS:
-        return answer
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        value = ast.literal_eval(text) if _PYTHON_STYLE.match(text) else None
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return answer
-    return value if isinstance(value, list | dict) else answer
+    return structured(answer, bool(_PYTHON_STYLE.match(answer))) if len(answer) <= MAX_CHARACTERS else answer
 
 
 def accepted_texts(verifier: str, answer: Any) -> list[str]:

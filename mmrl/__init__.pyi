@@ -1,0 +1,26 @@
+"""The public API. `lazy_loader` reads this file, so a name that is added here is exported."""
+
+# isort: skip_file
+from .agent import Agent as Agent, load_agent as load_agent
+from .api import Run as Run, check as check, export as export, plan as plan, train as train
+from .envs.base import Env as Env, Transition as Transition
+from .envs.tools.definition import Box as Box, Span as Span, tool as tool
+from .envs.web import WebApp as WebApp
+from .errors import InputError as InputError, InvalidAction as InvalidAction, RunError as RunError
+from .models.families.generic import GenericFamily as GenericFamily
+from .models.families.text import TextFamily as TextFamily
+from .rewards.functions import reward as reward
+from .robots.envs.base import RobotEnv as RobotEnv
+from .types import (
+    Action as Action,
+    Camera as Camera,
+    Command as Command,
+    Episode as Episode,
+    Image as Image,
+    RobotState as RobotState,
+    Screenshot as Screenshot,
+    Task as Task,
+    Video as Video,
+)
+
+__version__: str
