@@ -21,7 +21,7 @@ from mmrl import api
 from mmrl.config.recipes import load_config
 from mmrl.data.digits import PROMPT, digit_tasks
 from mmrl.modalities.image import load_image
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.rewards.verifiers.numeric import number
 
 RECIPE = load_config("quickstart")
@@ -60,7 +60,7 @@ def train_trl(folder: Path, steps: int, micro_batch: int) -> None:
     settings |= {"temperature": rollout.temperature, "loss_type": "grpo"}
     settings |= {"reward_weights": [entry.weight for entry in RECIPE.rewards]}
     model = trl.AutoModelForImageTextToText.from_pretrained(RECIPE.model.name, dtype="float32")
-    processor = load_outline(RECIPE).processor
+    processor = load_on_meta(RECIPE).processor
     processor.tokenizer.padding_side = "left"
     recorder = trl.Recorder(model, rollout.prompts_per_step * rollout.group_size)
     trainer = trl.GRPOTrainer(

@@ -17,8 +17,8 @@ from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
-from mmrl.models.sharing import choose_path
 from mmrl.rollout.player import Player
 from mmrl.rollout.round import Play
 from mmrl.rollout.sampler import LocalSampler, Request

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpu_parts.checks import Trial, require
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.models.sharing import choose_path
+from mmrl.models.path_choice import choose_path
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.types import Action, Observation, Step
 from tests.support.policies import ask, gradient, make_groups, make_policy, steps_of

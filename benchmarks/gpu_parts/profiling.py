@@ -28,7 +28,7 @@ def write_profile(image_size: int, long_answer: int, trial: Trial) -> None:
         return [ask("Describe this image in detail.", picture(size=(side, side), seed=seed)) for seed in range(count)]
 
     def read_prompts() -> None:
-        policy.vision.forget()
+        policy.vision.clear_cache()
         policy.act([policy.renderer.start(prompt) for prompt in large], None, limit=1)
 
     large = questions(2, image_size)

@@ -17,7 +17,7 @@ class _FromStart(Source):
     def next_groups(self) -> list[Group]:
         tasks, learner = self.supplies.draw(), self.supplies.learner
         needed = [task for task in tasks if self.needs_rollouts(task)]
-        with learner.policy.using(learner.reference):
+        with learner.policy.with_weights(learner.reference):
             played = iter(self.supplies.play(needed))
         return [self.choose(next(played) if task in needed else Group(task)) for task in tasks]
 

@@ -76,7 +76,7 @@ class Architecture:
         """Turns the errors of reading the checkpoint into one that names it."""
         return explaining(f"model.name: cannot load {self._name}", *_FAULTS)
 
-    def outline(self) -> Any:
+    def on_meta(self) -> Any:
         """The model on the `meta` device."""
         with self.explaining(), torch.device("meta"):
             return self.auto_class.from_config(self.config, trust_remote_code=self._trusted)

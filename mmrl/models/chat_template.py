@@ -90,21 +90,21 @@ class ChatTemplate:
 
     def begun(self, prompt: str) -> str:
         """What the template wrote of the reply at a rendered prompt's end: an open thought, a closed one or nothing."""
-        prompt = self.markup.to_common(prompt)
+        prompt = self.markup.to_standard(prompt)
         return self.usual_start if self.usual_start and prompt.endswith(self.usual_start) else _tags_at_end(prompt)
 
     @cached_property
     def usual_start(self) -> str:
         """`begun`, for a plain question."""
-        after = self.markup.to_common(self.render([message("user", QUESTION)]).rpartition(QUESTION)[2])
+        after = self.markup.to_standard(self.render([message("user", QUESTION)]).rpartition(QUESTION)[2])
         return after[tag.start() :] if (tag := thoughts.TAG.search(after)) else ""
 
     def reply(self, text: str) -> Message:
         """An earlier reply, with its thought where the template looks for one."""
         thought, said = thoughts.split_thought(text)
         if thought is None or not self._takes_thought_apart:
-            return message("assistant", self.markup.to_own(text))
-        return message("assistant", self.markup.to_own(said.lstrip())) | {"reasoning_content": thought.strip()}
+            return message("assistant", self.markup.to_native(text))
+        return message("assistant", self.markup.to_native(said.lstrip())) | {"reasoning_content": thought.strip()}
 
     def around_earlier_reply(
         self, following: Message, begun: str, has_thought: bool, called: str | None = None
@@ -118,11 +118,11 @@ class ChatTemplate:
         if following["role"] == "tool" and self._shows_results_with_calls:
             call = {"type": "function", "function": {"name": called or "unknown", "arguments": {}}}
             reply = message("assistant", "") | {"tool_calls": [call]} | {"reasoning_content": THOUGHT * has_thought}
-            mark = self.markup.to_own(write_tagged(Command(called or "unknown", {})))
+            mark = self.markup.to_native(write_tagged(Command(called or "unknown", {})))
         else:
             reply, mark = self.reply(thought + REPLY), REPLY
         before, _, after = self.render([message("user", "?"), reply, following]).partition(mark)
-        left = _tags_at_end(self.markup.to_common(before))
+        left = _tags_at_end(self.markup.to_standard(before))
         is_kept = THOUGHT in before if has_thought else left == begun or not begun
         return None if is_kept else left, after
 
@@ -138,7 +138,7 @@ class ChatTemplate:
         """What stands between the prompt and a reply that has no thought: any space, and then any empty thought."""
         question = message("user", "?")
         before = self.render([question, message("assistant", REPLY), question]).partition(REPLY)[0]
-        lead = self.markup.to_common(before.removeprefix(self.render([question])))
+        lead = self.markup.to_standard(before.removeprefix(self.render([question])))
         space = lead.removesuffix(empty := "" if self.usual_start else _tags_at_end(lead))
         return ("", "") if space.strip() else (space, empty)
 

@@ -6,13 +6,13 @@ from mmrl.config.video_and_tools import USUAL_FPS, VideoConfig
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size, load_image, png_bytes
 from mmrl.modalities.video import configure_decoding, sample_video, video_digest
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.seeds import generator
 from mmrl.types import Clip, Image, Video
 
 
 class Clips:
-    def __init__(self, vision: Vision, config: VideoConfig) -> None:
+    def __init__(self, vision: ImageEncoder, config: VideoConfig) -> None:
         self._vision, self._config, self._at_once = vision, config, vision.family.frames_at_once
         configure_decoding(config.cache_mb << 20, config.timeout)
 

@@ -22,7 +22,7 @@ class DecodingStep(Protocol):
         """The last hidden states [rows, hidden] after tokens [rows] at positions [..., rows, 1]."""
 
 
-class OwnStep:
+class EagerStep:
     """The language model's own forward pass."""
 
     def __init__(self, family: Family) -> None:

@@ -71,9 +71,9 @@ class DeferredLayers:
     def weights(self) -> dict[nn.Parameter, str]:
         return {weight: name for layer in self._layers.values() for name, weight in layer.weights.items()}
 
-    def start(self, name: str, count: int) -> Tensor:
+    def first_values(self, name: str, count: int) -> Tensor:
         assert self._stored is not None
-        return self._stored.start(name, count)
+        return self._stored.first_values(name, count)
 
     def take_adapters(self) -> None:
         """Take a PEFT adapter's layers out of the deferred ones, to be merged when those are read."""

@@ -1,4 +1,4 @@
-"""Tokens and images to the language model's inputs, with each image's features from `Vision`."""
+"""Tokens and images to the language model's inputs, with each image's features from `ImageEncoder`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmrl.models.families import Family
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.types import Media
 
 
@@ -17,7 +17,9 @@ def text_inputs(family: Family, tokens: Tensor) -> dict[str, Any]:
     return {"inputs_embeds": family.embed(tokens), **further}
 
 
-def language_inputs(vision: Vision, tokens: Tensor, images: Sequence[Media], places: Sequence[int]) -> dict[str, Any]:
+def language_inputs(
+    vision: ImageEncoder, tokens: Tensor, images: Sequence[Media], places: Sequence[int]
+) -> dict[str, Any]:
     """The same with `images`, whose features lie at these rising `places` of the flattened tokens."""
     family = vision.family
     if not images:

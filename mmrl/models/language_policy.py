@@ -40,7 +40,7 @@ class LanguagePolicy(Policy):
         return list(getattr(self.family.language, "layers", ()))
 
     @property
-    def sampling(self) -> str:
+    def sampling_description(self) -> str:
         own = self.head.settings
         return f"at temperature {own.temperature:g} and top-p {own.top_p:g}, up to {own.max_new_tokens} tokens"
 
@@ -103,12 +103,12 @@ class LanguagePolicy(Policy):
         text = self.renderer.response(context, tokens)
         return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
 
-    def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
+    def dummy_action(self, context: Context, length: int, seed: int) -> Action:
         allowed = (~self.head.is_stop).index_fill(0, self.head.banned, False).nonzero()[:, 0].cpu().numpy()
         return Action(tuple(generator("arbitrary", seed).choice(allowed, length).tolist()), log_probs=(0.0,) * length)
 
-    def try_path(self, context: Context, together: bool) -> Tensor:
-        steps = [Step(context, self.arbitrary_action(context, length, seed=length)) for length in _TRIAL_LENGTHS]
+    def probe_path(self, context: Context, together: bool) -> Tensor:
+        steps = [Step(context, self.dummy_action(context, length, seed=length)) for length in _TRIAL_LENGTHS]
         return self.log_probs(steps) if together else torch.cat([self.log_probs([step]) for step in steps])
 
     def save(self, folder: Path) -> None:

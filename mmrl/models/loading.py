@@ -75,18 +75,18 @@ def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] 
     lean_linear_layers(model)
     if config.quantization:
         quantize(family.language, dtype)
-    if family.has_usual_decoder and not settings.train.activation_checkpointing:
+    if family.has_llama_decoder and not settings.train.activation_checkpointing:
         lean_mlps(family.language)
     model.eval()  # dropout would make the trainer's probabilities differ from the sampler's
     return Loaded(family, digest.hexdigest(), lora, deferred)
 
 
-def load_outline(settings: Config) -> Family:
+def load_on_meta(settings: Config) -> Family:
     """The processor and the model's shape, with no weights: enough to build and measure prompts."""
     config = settings.model
     _find_adapter(config.adapter)
     architecture = open_architecture(settings)
-    model, processor = architecture.outline(), architecture.processor()
+    model, processor = architecture.on_meta(), architecture.processor()
     if config.adapter is not None:
         present_names(model, config.adapter / ADAPTER_FILES[1])
     family = make_family(model, processor, config, settings.data.max_pixels)
@@ -141,7 +141,9 @@ def _sample_digest(model: nn.Module, deferred: DeferredLayers) -> "hashlib._Hash
     """Reads the start of each tensor, rounded so that the dtype it was loaded in does not matter."""
     on_disk = deferred.weights
     starts = (
-        deferred.start(on_disk[weight], _DIGESTED) if weight in on_disk else weight.detach().flatten()[:_DIGESTED]
+        deferred.first_values(on_disk[weight], _DIGESTED)
+        if weight in on_disk
+        else weight.detach().flatten()[:_DIGESTED]
         for weight in model.parameters()
     )
     return hashlib.sha256(b"".join(sorted(start.bfloat16().float().numpy().tobytes() for start in starts)))

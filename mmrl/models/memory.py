@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 Phase = Literal["rollout", "evaluation"]  # of sampling
 
 
-class Budget:
+class TokenBudget:
     """A limit on the tokens in one phase's batches, which halves when memory runs out and later grows back.
 
     How work is divided into batches changes no result. A round is a step's update, or one call of a sampler. Each

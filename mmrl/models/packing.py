@@ -19,7 +19,7 @@ _WORTH_SHARING = 0.25
 
 
 @dataclass(frozen=True)
-class Line:
+class TokenSequence:
     """A context, and the tokens that follow it."""
 
     context: Context
@@ -30,31 +30,31 @@ class Line:
         return self.context.tokens + self.answer
 
     @cached_property
-    def marked(self) -> list[Hashable]:
+    def keyed(self) -> list[Hashable]:
         """Its tokens, in which images that differ do."""
-        marked: list[Hashable] = list(self.tokens)
+        keyed: list[Hashable] = list(self.tokens)
         for media in self.context.media:
-            marked[media.slots[0]] = media.key, media.times
-        return marked
+            keyed[media.slots[0]] = media.key, media.times
+        return keyed
 
 
-def holders(lines: Sequence[Line]) -> dict[Line, Line]:
-    """For each line that a later step of an episode begins with, such a step's line."""
-    later: dict[Context | None, dict[Context, Line]] = {}
-    for line in lines:
-        for context in line.context.lineage[1:]:
-            later.setdefault(context.earlier, {})[context] = line
+def covering_sequences(seqs: Sequence[TokenSequence]) -> dict[TokenSequence, TokenSequence]:
+    """For each seq that a later step of an episode begins with, such a step's seq."""
+    later: dict[Context | None, dict[Context, TokenSequence]] = {}
+    for seq in seqs:
+        for context in seq.context.lineage[1:]:
+            later.setdefault(context.earlier, {})[context] = seq
     return {
-        line: holder
-        for line in lines
-        for context, holder in later.get(line.context, {}).items()
-        if context.tokens[len(line.context.tokens) : len(line.tokens)] == line.answer
-        and len(context.tokens) > len(line.tokens)
+        seq: cover
+        for seq in seqs
+        for context, cover in later.get(seq.context, {}).items()
+        if context.tokens[len(seq.context.tokens) : len(seq.tokens)] == seq.answer
+        and len(context.tokens) > len(seq.tokens)
     }
 
 
-class Piece(NamedTuple):
-    line: Line
+class Segment(NamedTuple):
+    seq: TokenSequence
     start: int
     end: int
 
@@ -64,7 +64,7 @@ class Piece(NamedTuple):
 
     @property
     def media(self) -> list[Media]:
-        return [media for media in self.line.context.media if self.start <= media.slots[0] < self.end]
+        return [media for media in self.seq.context.media if self.start <= media.slots[0] < self.end]
 
     def image_numbers(self) -> list[int]:
         """For each token, 0 if it is text, and else a number that only its unbroken run of image tokens has."""
@@ -77,63 +77,65 @@ class Piece(NamedTuple):
 class Block(NamedTuple):
     """Pieces that follow the same tokens, and do not see each other."""
 
-    pieces: Sequence[Piece]
-    parent: tuple[int, int] | None = None  # the block, and the piece in it, that they follow
+    segments: Sequence[Segment]
+    parent: tuple[int, int] | None = None  # the block, and the segment in it, that they follow
 
 
 @dataclass
-class Row:
+class PrefixTree:
     blocks: list[Block] = field(default_factory=list)
-    places: dict[Line, list[int]] = field(default_factory=dict)  # where in the row each token of each line lies
-    ends: dict[Line, tuple[int, int]] = field(default_factory=dict)  # the block and piece that a line ends with
+    places: dict[TokenSequence, list[int]] = field(default_factory=dict)  # each one's tokens' indices in the row
+    ends: dict[TokenSequence, tuple[int, int]] = field(default_factory=dict)  # each one's last block and segment
     length: int = 0
 
     @classmethod
-    def of(cls, lines: Sequence[Line], with_ends: bool = False) -> "Row":
-        """Unless all must be among the `ends`, a line may stop inside the piece of a later step."""
-        row, held = cls(), {} if with_ends else holders(lines)
-        own = [line for line in dict.fromkeys(lines) if line not in held]
-        longest = max(len(line.context.lineage[0].tokens) for line in own)
+    def of(cls, seqs: Sequence[TokenSequence], with_ends: bool = False) -> "PrefixTree":
+        """Unless all must be among the `ends`, a seq may stop inside the segment of a later step."""
+        tree, covered = cls(), {} if with_ends else covering_sequences(seqs)
+        own = [seq for seq in dict.fromkeys(seqs) if seq not in covered]
+        longest = max(len(seq.context.lineage[0].tokens) for seq in own)
         for bundle in [own] if _common_length(own, 0) >= _WORTH_SHARING * longest else _bundles(own, 0):
-            row._add([bundle], [], None)
-        for line in sorted(held, key=lambda line: -len(line.tokens)):  # a holder may itself be held
-            row.places[line] = row.places[held[line]][: len(line.tokens)]
-        return row
+            tree._add([bundle], [], None)
+        for seq in sorted(covered, key=lambda seq: -len(seq.tokens)):  # a cover may itself be covered
+            tree.places[seq] = tree.places[covered[seq]][: len(seq.tokens)]
+        return tree
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [piece for block in self.blocks for piece in block.pieces]
+    def segments(self) -> list[Segment]:
+        return [segment for block in self.blocks for segment in block.segments]
 
-    def _add(self, bundles: Sequence[Sequence[Line]], before: list[int], parent: tuple[int, int] | None) -> None:
-        """A block of what the lines of each bundle have in common next, and then the blocks that follow it."""
+    def _add(
+        self, bundles: Sequence[Sequence[TokenSequence]], before: list[int], parent: tuple[int, int] | None
+    ) -> None:
+        """A block of what the seqs of each bundle have in common next, and then the blocks that follow it."""
         block, start = len(self.blocks), len(before)
-        pieces = [Piece(bundle[0], start, _common_length(bundle, start)) for bundle in bundles]
-        self.blocks.append(Block(pieces, parent))
+        segments = [Segment(bundle[0], start, _common_length(bundle, start)) for bundle in bundles]
+        self.blocks.append(Block(segments, parent))
         paths = []
-        for piece in pieces:
-            paths.append([*before, *range(self.length, self.length + piece.length)])
-            self.length += piece.length
+        for segment in segments:
+            paths.append([*before, *range(self.length, self.length + segment.length)])
+            self.length += segment.length
         for number, (bundle, path) in enumerate(zip(bundles, paths, strict=True)):
-            ending = [line for line in bundle if len(line.tokens) == len(path)]
+            ending = [seq for seq in bundle if len(seq.tokens) == len(path)]
             self.places |= dict.fromkeys(ending, path)
             self.ends |= dict.fromkeys(ending, (block, number))
-            if longer := [line for line in bundle if len(line.tokens) > len(path)]:
+            if longer := [seq for seq in bundle if len(seq.tokens) > len(path)]:
                 self._add(_bundles(longer, len(path)), path, (block, number))
 
 
-def _bundles(lines: Sequence[Line], start: int) -> list[list[Line]]:
+def _bundles(seqs: Sequence[TokenSequence], start: int) -> list[list[TokenSequence]]:
     """Lines that pass through one more context together. Answers never branch, so blocks are as few as contexts."""
-    bundles: dict[Context | Line, list[Line]] = {}
-    for line in lines:
-        ahead = (context for context in line.context.lineage if len(context.tokens) > start)
-        bundles.setdefault(next(ahead, None) or line, []).append(line)
+    bundles: dict[Context | TokenSequence, list[TokenSequence]] = {}
+    for seq in seqs:
+        ahead = (context for context in seq.context.lineage if len(context.tokens) > start)
+        bundles.setdefault(next(ahead, None) or seq, []).append(seq)
     return list(bundles.values())
 
 
-def _common_length(lines: Sequence[Line], start: int) -> int:
-    if len(lines) == 1:
-        return len(lines[0].tokens)
-    if len({line.context for line in lines}) == 1:
-        start = max(start, len(lines[0].context.tokens))
-    columns = zip(*(line.marked[start:] for line in lines), strict=False)
+def _common_length(seqs: Sequence[TokenSequence], start: int) -> int:
+    if len(seqs) == 1:
+        return len(seqs[0].tokens)
+    if len({seq.context for seq in seqs}) == 1:
+        start = max(start, len(seqs[0].context.tokens))
+    columns = zip(*(seq.keyed[start:] for seq in seqs), strict=False)
     return start + sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))

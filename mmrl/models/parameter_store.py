@@ -21,16 +21,16 @@ class ParameterStore:
         """This rank's part."""
         return weight.data
 
-    def whole(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
+    def gather(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
         """The weight, or what it would be if each rank's `part` were its own."""
         return weight.data if part is None else part
 
-    def part(self, weight: Tensor, whole: Tensor) -> Tensor:
+    def shard(self, weight: Tensor, whole: Tensor) -> Tensor:
         """What this rank would hold of the weight if it were `whole`."""
         return whole
 
     def assign(self, weight: Tensor, whole: Tensor) -> None:
-        self.local(weight).copy_(self.part(weight, whole))
+        self.local(weight).copy_(self.shard(weight, whole))
 
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:

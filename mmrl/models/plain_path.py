@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from mmrl.models.embedding import language_inputs
 from mmrl.models.families import Family
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.types import Context, Media, Step
 
 Rows = Sequence[tuple[Context, tuple[int, ...]]]  # each a context and the tokens that follow it
@@ -21,7 +21,9 @@ Rows = Sequence[tuple[Context, tuple[int, ...]]]  # each a context and the token
 class PlainPath:
     """Runs the model on rows that are padded on the left."""
 
-    def __init__(self, family: Family, vision: Vision, reuses_features: bool = False, first_position: int = 0) -> None:
+    def __init__(
+        self, family: Family, vision: ImageEncoder, reuses_features: bool = False, first_position: int = 0
+    ) -> None:
         """Unless it `reuses_features`, the tower runs on every image of every row.
 
         Rotary attention depends on distances alone, so `first_position` changes only the rounding.

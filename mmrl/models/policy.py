@@ -14,11 +14,11 @@ from mmrl.config.schema import Config, RolloutConfig
 from mmrl.config.stages import needs_critic
 from mmrl.errors import RunError
 from mmrl.models.device import autocast, choose_device, choose_dtype
-from mmrl.models.loading import load_model, load_outline
+from mmrl.models.forward_path import ForwardPath
+from mmrl.models.loading import load_model, load_on_meta
 from mmrl.models.lora import merge_vision_lora, modules_by_part, save_adapter
-from mmrl.models.memory import Budget
+from mmrl.models.memory import TokenBudget
 from mmrl.models.parameter_store import ParameterStore
-from mmrl.models.paths import ModelPath
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.quantization import dequantize
 from mmrl.models.renderer import PromptRenderer
@@ -26,14 +26,14 @@ from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
 from mmrl.models.tensor_files import LazyTensors
 from mmrl.models.token_scores import TokenScores
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.types import Action, Context, Step
 
 HEAD, VALUE_HEAD = "head", "value_head"
 
 
 class Policy(ABC):
-    """It starts on the plain path; `mmrl.models.sharing.choose_path` moves it."""
+    """It starts on the plain path; `mmrl.models.path_choice.choose_path` moves it."""
 
     def __init__(
         self, config: Config, will_shard: bool = False, trainable: bool = True, pass_tokens: int | None = None
@@ -59,13 +59,13 @@ class Policy(ABC):
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}  # when whole
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
         self.has_critic = trainable and needs_critic(config)
-        self.vision = Vision(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
+        self.vision = ImageEncoder(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
         self.renderer = self._make_renderer(config)
         self.version = 0  # the training steps behind these weights
         self.revision = 0  # rises whenever they change, so that a copy can tell that it is behind
         self.store, self.rollout = ParameterStore(), config.rollout
-        self.path: ModelPath = PlainPath(self.family, self.vision)
-        self.micro_batch = Budget("train.micro_batch_tokens", pass_tokens or config.train.pass_tokens)
+        self.path: ForwardPath = PlainPath(self.family, self.vision)
+        self.micro_batch = TokenBudget("train.micro_batch_tokens", pass_tokens or config.train.pass_tokens)
         if config.train.activation_checkpointing:
             self._checkpoint_activations()
 
@@ -73,7 +73,7 @@ class Policy(ABC):
         return PromptRenderer(self.vision, config)
 
     def _layer_names(self, config: Config) -> list[str]:
-        self.family = load_outline(config)  # for `layers`, until the model itself is loaded
+        self.family = load_on_meta(config)  # for `layers`, until the model itself is loaded
         layers = set(self.layers)
         return [name for name, module in self.family.model.named_modules() if module in layers]
 
@@ -86,7 +86,7 @@ class Policy(ABC):
         part = "text_config" if self.family.sees_images else ""
         self.model.set_attn_implementation({part: SHARED_ATTENTION if share else own})
         parts = self.family, self.vision
-        fuses = self.family.has_usual_decoder and not self._is_quantized and self.device.type != "mps"
+        fuses = self.family.has_llama_decoder and not self._is_quantized and self.device.type != "mps"
         self.path = SharedPath(*parts, self.micro_batch, self.dtype if fuses else None) if share else PlainPath(*parts)
 
     def autocast(self, cache: bool = False) -> torch.autocast:
@@ -118,15 +118,15 @@ class Policy(ABC):
 
     @property
     @abstractmethod
-    def sampling(self) -> str:
+    def sampling_description(self) -> str:
         """How it samples, in words."""
 
     @abstractmethod
-    def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
+    def dummy_action(self, context: Context, length: int, seed: int) -> Action:
         """One that the policy could have sampled, for passes that only measure."""
 
     @abstractmethod
-    def try_path(self, context: Context, together: bool) -> Tensor:
+    def probe_path(self, context: Context, together: bool) -> Tensor:
         """Numbers that every correct path agrees on, from a few rows that run together or one by one."""
 
     @property
@@ -166,17 +166,17 @@ class Policy(ABC):
     def gathered(self, snapshot: Mapping[str, Tensor] | None = None) -> LazyTensors:
         """The trained weights, or a snapshot's, each made whole as it is looked up. All ranks must do so together."""
         parts = dict.fromkeys(self.trained) if snapshot is None else snapshot
-        return LazyTensors({name: partial(self.store.whole, self.trained[name], parts[name]) for name in parts})
+        return LazyTensors({name: partial(self.store.gather, self.trained[name], parts[name]) for name in parts})
 
-    def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    def full_parameter(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """Any weight, trained or frozen, whole and perhaps not copied. Shards are cast before they are gathered.
 
         If the policy is to be sharded, it must be so by now, and all ranks must ask together.
         """
-        weight = self.find(name)
-        return self.store.whole(weight, self.store.local(weight).to(dtype or weight.dtype))
+        weight = self.get_parameter(name)
+        return self.store.gather(weight, self.store.local(weight).to(dtype or weight.dtype))
 
-    def find(self, name: str) -> nn.Parameter:
+    def get_parameter(self, name: str) -> nn.Parameter:
         """A weight, as its module now holds it."""
         prefix, _, rest = name.partition(".")
         return self.modules[prefix].get_parameter(rest) if prefix in self.modules else self.model.get_parameter(name)
@@ -190,7 +190,7 @@ class Policy(ABC):
     def load_snapshot(self, snapshot: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
         """Make a snapshot, in place, that of these whole weights."""
         for name, whole in self._matching(weights):
-            snapshot[name].copy_(self.store.part(self.trained[name], whole))
+            snapshot[name].copy_(self.store.shard(self.trained[name], whole))
 
     def _matching(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         if unmatched := sorted(self.shapes.keys() ^ set(weights)):
@@ -205,7 +205,7 @@ class Policy(ABC):
         return {name: self.store.local(weight).clone() for name, weight in self.trained.items()}
 
     @contextmanager
-    def using(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
+    def with_weights(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
         """Be an earlier policy for a while. Frozen weights are the same in both, so they are not copied."""
         self.revision += 1
         try:

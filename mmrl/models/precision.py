@@ -35,7 +35,7 @@ def connector_norms(family: Family) -> set[nn.Parameter]:
     return {weight for module in modules if isinstance(module, nn.LayerNorm) for weight in module.parameters()}
 
 
-def narrow_weights(family: Family, dtype: torch.dtype) -> set[nn.Parameter]:
+def low_precision_weights(family: Family, dtype: torch.dtype) -> set[nn.Parameter]:
     """Those of linear layers and experts. Their products are made in `dtype`, so a copy may be held in it.
 
     Norms, embeddings, routers and a robot's action expert read their weights in float32. So does an embedding that

@@ -20,7 +20,7 @@ _SEVERAL = ("And these?", ((120, 260), (700, 620)))
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeChat:
     """One chat, as mmrl encodes it and as the model's own processor does."""
 
     context: Context
@@ -31,7 +31,9 @@ class Probe:
         return tuple(self.inputs["input_ids"][0].tolist())
 
 
-def checked_probes(family: Family, encode: Callable[[Observation], Context], options: Mapping[str, Any]) -> list[Probe]:
+def checked_probes(
+    family: Family, encode: Callable[[Observation], Context], options: Mapping[str, Any]
+) -> list[ProbeChat]:
     """Chats with no, one and two images. The last is left out if the processor treats several images differently."""
     kind = family.config.model_type
     with refusing(kind, "writing a prompt"):
@@ -57,14 +59,14 @@ def _probe(
     options: Mapping[str, Any],
     text: str,
     sizes: tuple[tuple[int, int], ...],
-) -> Probe:
+) -> ProbeChat:
     images = [pad_to_ratio(_picture(size), family.max_ratio, max_side=4096) for size in sizes]
     context = encode(Observation((*(Image(png_bytes(image)) for image in images), Text(text))))
     content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     options = {**options, "add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     with torch.device("cpu"):
         inputs = family.processor.apply_chat_template([{"role": "user", "content": content}], **options)
-    return Probe(context, dict(inputs))
+    return ProbeChat(context, dict(inputs))
 
 
 def _picture(size: tuple[int, int]) -> PIL.Image.Image:
@@ -73,7 +75,7 @@ def _picture(size: tuple[int, int]) -> PIL.Image.Image:
     return PIL.Image.fromarray(colours).resize(size, PIL.Image.Resampling.NEAREST)
 
 
-def _first_difference(probe: Probe, tokenizer: Any) -> str:
+def _first_difference(probe: ProbeChat, tokenizer: Any) -> str:
     ours, own = probe.context.tokens, probe.own_tokens
     place = next(
         (i for i, pair in enumerate(zip(ours, own, strict=False)) if pair[0] != pair[1]), min(map(len, (ours, own)))

@@ -15,11 +15,11 @@ from mmrl.errors import InputError
 from mmrl.modalities.image import image_digest, image_size
 from mmrl.models.chat_template import MARK_CLOSE, MARK_OPEN, ChatTemplate, Message, message
 from mmrl.models.clips import Clips
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.models.prompt_check import checked_probes
 from mmrl.models.special_tags import paired_tags
 from mmrl.models.tool_syntax import ToolSyntax
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.syntax import thoughts
 from mmrl.syntax.calls import TAGS
 from mmrl.syntax.coordinates import Frame
@@ -43,7 +43,7 @@ class PromptRenderer:
 
     action_kind: ClassVar[str] = "text"  # chooses the transcript, in `mmrl.rollout.transcript.open_interface`
 
-    def __init__(self, vision: Vision, config: Config) -> None:
+    def __init__(self, vision: ImageEncoder, config: Config) -> None:
         family = self._family = vision.family
         self._vision = vision
         self._processor, self._tokenizer = family.processor, family.processor.tokenizer
@@ -72,7 +72,7 @@ class PromptRenderer:
 
     @classmethod
     def without_weights(cls, config: Config) -> "PromptRenderer":
-        return cls(Vision(load_outline(config), torch.device("cpu"), 0, config.video.max_pixels), config)
+        return cls(ImageEncoder(load_on_meta(config), torch.device("cpu"), 0, config.video.max_pixels), config)
 
     @cached_property
     def tool_syntax(self) -> ToolSyntax:
@@ -93,8 +93,8 @@ class PromptRenderer:
         begun = self.template.begun(text)
         if reply_start:
             words = self.frame(images[0]).to_model(reply_start, tagged_only=not spatial) if images else reply_start
-            text, begun = text.removesuffix(self._markup.to_own(begun)), _begun_with(begun, words)
-            text += self.template.reply_lead[0] + self._markup.to_own(self._escape(begun))
+            text, begun = text.removesuffix(self._markup.to_native(begun)), _begun_with(begun, words)
+            text += self.template.reply_lead[0] + self._markup.to_native(self._escape(begun))
         bos = self._tokenizer.bos_token
         tokens, media = self._encode(
             text, turns, self._family.adds_special_tokens and not (bos and text.startswith(bos))
@@ -125,7 +125,7 @@ class PromptRenderer:
 
     def after_template(self, reply_start: str) -> str:
         """What follows the assistant's header in a prompt whose reply begins so."""
-        return self.template.reply_lead[0] + self._markup.to_own(_begun_with(self.template.usual_start, reply_start))
+        return self.template.reply_lead[0] + self._markup.to_native(_begun_with(self.template.usual_start, reply_start))
 
     def extend(self, context: Context, action: Action, observation: Observation) -> Context:
         """The next turn's context. The reply keeps its sampled tokens, unless the template drops its thought."""
@@ -140,7 +140,7 @@ class PromptRenderer:
         if left is not None:
             context, spilled = self._without_begun(context)
             text, reply = ("", reply) if thought is None else (self._escape(said.strip()), ())
-            text = spilled + self.template.reply_lead[0] + self._markup.to_own(left + text)
+            text = spilled + self.template.reply_lead[0] + self._markup.to_native(left + text)
             reply = (*self._tokenize(text, add_special_tokens=False), *reply)
         before = context.tokens + reply
         moved = tuple(replace(own, slots=tuple(len(before) + slot for slot in own.slots)) for own in media)
@@ -148,7 +148,7 @@ class PromptRenderer:
 
     def _without_begun(self, context: Context) -> tuple[Context, str]:
         """The context up to its reply, and any text before that which shared a token with the reply."""
-        end, text, begun = len(context.tokens), "", self._markup.to_own(context.begun)
+        end, text, begun = len(context.tokens), "", self._markup.to_native(context.begun)
         while len(text) < len(begun):
             end -= 1
             text = self._tokenizer.decode(context.tokens[end:])
@@ -160,10 +160,10 @@ class PromptRenderer:
         begun, markup = context.begun if context else self.template.usual_start, self._markup
         written, (space, empty_thought) = thoughts.continuation_of(begun, text), self.template.reply_lead
         lead = "" if begun else space + empty_thought * (thoughts.split_thought(written)[0] is None)
-        tokens = self._tokenize(markup.to_own(lead + self._escape(written)), add_special_tokens=False)
+        tokens = self._tokenize(markup.to_native(lead + self._escape(written)), add_special_tokens=False)
         is_call = written.rstrip().endswith(TAGS[1]) and self.tool_syntax.is_native
         stop = self._stop_before_result if is_call else self._stop_before_question
-        written = markup.to_common(markup.to_own(written))
+        written = markup.to_standard(markup.to_native(written))
         return Action((*tokens, stop), text=thoughts.whole_response(begun, written).strip())
 
     @cached_property
@@ -190,7 +190,7 @@ class PromptRenderer:
         return self._spoken(tokens).strip()
 
     def _spoken(self, tokens: Sequence[int]) -> str:
-        return self._markup.to_common(self._tokenizer.decode([own for own in tokens if own not in self._unspoken]))
+        return self._markup.to_standard(self._tokenizer.decode([own for own in tokens if own not in self._unspoken]))
 
     def _refuse_enormous(self, *texts: str) -> None:
         if (length := sum(map(len, texts))) > _CHARACTERS_A_TOKEN * self.max_tokens:

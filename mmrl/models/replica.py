@@ -6,7 +6,7 @@ from torch import nn
 
 from mmrl.models.deferred import placeholder
 from mmrl.models.policy import Policy
-from mmrl.models.precision import narrow_weights
+from mmrl.models.precision import low_precision_weights
 
 
 class Replica:
@@ -18,7 +18,7 @@ class Replica:
     def __init__(self, source: Policy, will_shard: bool) -> None:
         """Made before a backend takes the policy over."""
         sharded = {weight for layer in source.layers for weight in layer.parameters()} if will_shard else set()
-        narrow = narrow_weights(source.family, source.dtype)
+        narrow = low_precision_weights(source.family, source.dtype)
         self._source, self._is_filled = source, False
         self._own: dict[str, nn.Parameter] = {}
         memo: dict[int, object] = {id(own): own for own in (source.vision.cache, source.deferred)}
@@ -40,7 +40,7 @@ class Replica:
         copy, source = self.policy, self._source
         for name, weight in self._own.items():
             if not self._is_filled or (copy.revision != source.revision and name in source.trained):
-                weight.data = source.whole(name, weight.dtype).clone()
+                weight.data = source.full_parameter(name, weight.dtype).clone()
         copy.revision, copy.version, self._is_filled = source.revision, source.version, True
         copy.sample_with(source.rollout)
 

@@ -14,7 +14,7 @@ from mmrl.log import log
 from mmrl.models.families.generic import TOKEN_TYPES
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.policy import Policy
-from mmrl.models.prompt_check import Probe
+from mmrl.models.prompt_check import ProbeChat
 from mmrl.models.unsupported import refusing, unsupported
 from mmrl.types import Action, Step
 
@@ -89,10 +89,10 @@ def _check(
     except InputError:
         family.reuses_features = False
         log.info("This model's images are encoded at every pass, because its features cannot be cached.")
-    policy.vision.forget()
+    policy.vision.clear_cache()
 
 
-def _own_log_probs(policy: Policy, probes: Sequence[Probe], answer: tuple[int, ...], jitter: float) -> Tensor:
+def _own_log_probs(policy: Policy, probes: Sequence[ProbeChat], answer: tuple[int, ...], jitter: float) -> Tensor:
     """[probes, answer, vocabulary], from one unpadded chat at a time, with nothing of mmrl's in between.
 
     Embeddings and pixels are moved by the share `jitter`, so that every later layer rounds differently.

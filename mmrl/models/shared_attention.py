@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from mmrl.models.attention_patterns import AttentionPattern
-from mmrl.models.packing import Piece, Row
+from mmrl.models.packing import PrefixTree, Segment
 
 SHARED_ATTENTION = "mmrl_shared_context"
 _WIDEST_FLASH_HEAD = 256
@@ -98,9 +98,9 @@ class Branches:
         return cls(padded.to(device), real.flatten().nonzero()[:, 0].to(device), sizes[:, 0].to(device))
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, stem: Sequence[Tensor], mask: Tensor | None, scale: float
+        self, query: Tensor, key: Tensor, value: Tensor, prefix: Sequence[Tensor], mask: Tensor | None, scale: float
     ) -> Tensor:
-        """Each sees the keys and values of the `stem`, and itself. Padding comes last, where causality hides it."""
+        """Each sees the keys and values of the `prefix`, and itself. Padding comes last, where causality hides it."""
         branches, longest = self.padded.shape
 
         def by_branch(states: Tensor) -> Tensor:
@@ -109,66 +109,70 @@ class Branches:
 
         keys, values = (
             torch.cat([shared.expand(branches, -1, -1, -1), by_branch(own)], dim=2)
-            for shared, own in zip(stem, (key, value), strict=True)
+            for shared, own in zip(prefix, (key, value), strict=True)
         )
         output = _dot_product(by_branch(query), keys, values, mask, scale)
         return output.transpose(0, 1).flatten(1, 2).index_select(1, self.unpadded)[None]
 
-    def recur(self, recurrence: Recurrence, stem: State, *inputs: Tensor) -> tuple[Tensor, State]:
-        """Each starts from the state of the `stem`, which has one row."""
+    def recur(self, recurrence: Recurrence, prefix: State, *inputs: Tensor) -> tuple[Tensor, State]:
+        """Each starts from the state of the `prefix`, which has one row."""
         by_branch = (own[0].index_select(0, self.padded.flatten()).unflatten(0, self.padded.shape) for own in inputs)
-        starts = tuple(own.expand(len(self.padded), *own.shape[1:]) for own in stem)
+        starts = tuple(own.expand(len(self.padded), *own.shape[1:]) for own in prefix)
         output, ends = recurrence(starts, self.lengths, *by_branch)
         return output.flatten(0, 1).index_select(0, self.unpadded)[None], ends
 
 
-class PackedRow:
-    """Attention within a `Row`, which has no padding."""
+class PackedLayout:
+    """Attention within a `PrefixTree`, which has no padding."""
 
-    def __init__(self, row: Row, patterns: Sequence[AttentionPattern], device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, patterns: Sequence[AttentionPattern], device: torch.device) -> None:
         """`patterns` has one for each layer."""
-        self.patterns, self.device, self._blocks = patterns, device, row.blocks
-        self._parents = [block.parent for block in row.blocks]
-        self._lengths = [[piece.length for piece in block.pieces] for block in row.blocks]
+        self.patterns, self.device, self._blocks = patterns, device, tree.blocks
+        self._parents = [block.parent for block in tree.blocks]
+        self._lengths = [[segment.length for segment in block.segments] for block in tree.blocks]
         self._sizes = list(map(sum, self._lengths))
         self._branches = [
             parent and Branches.of(own, device) for parent, own in zip(self._parents, self._lengths, strict=True)
         ]
         # Now, since a copy to a GPU between two layers would wait for those before it.
         has_image_attention = any(pattern.whole_images for pattern in patterns)
-        self._images = [_image_numbers(block.pieces, device) if has_image_attention else None for block in row.blocks]
+        self._images = [
+            _image_numbers(block.segments, device) if has_image_attention else None for block in tree.blocks
+        ]
         self._masks: dict[tuple[int, AttentionPattern], Tensor | None] = {}  # layers of one pattern share them
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         pattern = self.patterns[layer]
         blocks = list(zip(*(states.split(self._sizes, 2) for states in (query, key, value)), strict=True))
         outputs: list[Tensor] = []
-        stems: list[Sequence[Tensor]] = []  # the keys and values before each block
+        prefixes: list[Sequence[Tensor]] = []  # the keys and values before each block
         for number, (block, parent, branches) in enumerate(zip(blocks, self._parents, self._branches, strict=True)):
             if (number, pattern) not in self._masks:
-                self._masks[number, pattern] = _mask(self._blocks[number].pieces, self._images[number], pattern, query)
+                self._masks[number, pattern] = _mask(
+                    self._blocks[number].segments, self._images[number], pattern, query
+                )
             mask = self._masks[number, pattern]
             if parent is None or branches is None:
-                stems.append(())
+                prefixes.append(())
                 outputs.append(_dot_product(block[0], block[1], block[2], mask, scale))
                 continue
-            stem = self._stem(stems[parent[0]], blocks[parent[0]][1:], *parent)
-            stems.append([states[:, :, -pattern.window :] for states in stem] if pattern.window else stem)
-            # The stem's keys and values are copied for each branch. Make them again; do not save them.
-            outputs.append(_unsaved(branches.attend, *block, stems[-1], mask, scale))
+            prefix = self._prefix(prefixes[parent[0]], blocks[parent[0]][1:], *parent)
+            prefixes.append([states[:, :, -pattern.window :] for states in prefix] if pattern.window else prefix)
+            # The prefix's keys and values are copied for each branch. Make them again; do not save them.
+            outputs.append(_unsaved(branches.attend, *block, prefixes[-1], mask, scale))
         return torch.cat(outputs, dim=2)
 
-    def _stem(self, before: Sequence[Tensor], states: Sequence[Tensor], block: int, piece: int) -> Sequence[Tensor]:
+    def _prefix(self, before: Sequence[Tensor], states: Sequence[Tensor], block: int, segment: int) -> Sequence[Tensor]:
         if not before:
             return states
-        start, length = sum(self._lengths[block][:piece]), self._lengths[block][piece]
+        start, length = sum(self._lengths[block][:segment]), self._lengths[block][segment]
         return [torch.cat([old, new.narrow(2, start, length)], dim=2) for old, new in zip(before, states, strict=True)]
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
         return self.recur_with_states(recurrence, inputs)[0]
 
     def recur_with_states(self, recurrence: Recurrence, inputs: Sequence[Tensor]) -> tuple[Tensor, list[State]]:
-        """Also for each block the states after its pieces."""
+        """Also for each block the states after its segments."""
         blocks = zip(*(own.split(self._sizes, 1) for own in inputs), strict=True)
         outputs: list[Tensor] = []
         states: list[State] = []
@@ -183,32 +187,34 @@ class PackedRow:
         return torch.cat(outputs, dim=1), states
 
 
-def state_after(states: Sequence[State], block: int, piece: int) -> State:
-    return tuple(own[piece : piece + 1] for own in states[block])
+def state_after(states: Sequence[State], block: int, segment: int) -> State:
+    return tuple(own[segment : segment + 1] for own in states[block])
 
 
-def _image_numbers(pieces: Sequence[Piece], device: torch.device) -> Tensor | None:
-    """[pieces, longest]: which image each token of a block belongs to, or 0. None if the block has no image."""
-    if not any(piece.media for piece in pieces):
+def _image_numbers(segments: Sequence[Segment], device: torch.device) -> Tensor | None:
+    """[segments, longest]: which image each token of a block belongs to, or 0. None if the block has no image."""
+    if not any(segment.media for segment in segments):
         return None
-    longest = max(piece.length for piece in pieces)
-    return torch.tensor([piece.image_numbers() + [0] * (longest - piece.length) for piece in pieces], device=device)
+    longest = max(segment.length for segment in segments)
+    return torch.tensor(
+        [segment.image_numbers() + [0] * (longest - segment.length) for segment in segments], device=device
+    )
 
 
-def _mask(pieces: Sequence[Piece], images: Tensor | None, pattern: AttentionPattern, like: Tensor) -> Tensor | None:
-    """What to add to a block's scores [pieces or 1, 1, longest, stem + longest], unless it is plainly causal.
+def _mask(segments: Sequence[Segment], images: Tensor | None, pattern: AttentionPattern, like: Tensor) -> Tensor | None:
+    """What to add to a block's scores [segments or 1, 1, longest, prefix + longest], unless it is plainly causal.
 
-    Of the stem, a sliding layer has only the last window. No image spans two pieces, so none reaches into the stem.
+    A sliding layer has only the prefix's last window. No image spans two segments, so none reaches into the prefix.
     """
-    start, longest = pieces[0].start, max(piece.length for piece in pieces)
+    start, longest = segments[0].start, max(segment.length for segment in segments)
     has_images = pattern.whole_images and images is not None
     if not has_images and (pattern.window is None or start + longest <= pattern.window):
         return None
-    stem = min(start, pattern.window or start)
-    places = torch.arange(stem + longest, device=like.device)
+    prefix = min(start, pattern.window or start)
+    places = torch.arange(prefix + longest, device=like.device)
     same_image = None
     if pattern.whole_images and images is not None:
-        images = pad(images, (stem, 0))
-        same_image = (images[:, stem:, None] == images[:, None, :]) & (images[:, None, :] > 0)
-    allowed = pattern.allows((places[stem:, None] - places)[None], same_image)
+        images = pad(images, (prefix, 0))
+        same_image = (images[:, prefix:, None] == images[:, None, :]) & (images[:, None, :] > 0)
+    allowed = pattern.allows((places[prefix:, None] - places)[None], same_image)
     return like.new_full(allowed.shape, -math.inf).masked_fill_(allowed, 0)[:, None]

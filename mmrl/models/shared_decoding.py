@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from mmrl.models.attention_patterns import AttentionPattern
 from mmrl.models.decoding_step import DecodingStep
-from mmrl.models.packing import Line, Row
-from mmrl.models.shared_attention import PackedRow, Recurrence, State, state_after
+from mmrl.models.packing import PrefixTree, TokenSequence
+from mmrl.models.shared_attention import PackedLayout, Recurrence, State, state_after
 
 _ROOM = 16  # tokens by which the answers' cache grows
 
@@ -29,15 +29,17 @@ class PromptCache:
         return [min(length, window or length) for length in self.lengths]
 
 
-class Prefill:
-    """A row whose `lines` are the cache's prompts from the `first` on. It fills the cache in as it is run."""
+class PrefillLayout:
+    """A row whose `seqs` are the cache's prompts from the `first` on. It fills the cache in as it is run."""
 
-    def __init__(self, row: Row, packed: PackedRow, lines: Sequence[Line], cache: PromptCache, first: int) -> None:
+    def __init__(
+        self, tree: PrefixTree, packed: PackedLayout, seqs: Sequence[TokenSequence], cache: PromptCache, first: int
+    ) -> None:
         self._packed, self._cache, self._first = packed, cache, first
-        self._ends = [row.ends[line] for line in lines]
+        self._ends = [tree.ends[seq] for seq in seqs]
         self._places: dict[int | None, Tensor] = {}  # [prompts, longest]: of the tokens to keep. Padding is arbitrary
         for window in {pattern.window for pattern in packed.patterns}:
-            places = [row.places[line][-(window or 0) :] for line in lines]
+            places = [tree.places[seq][-(window or 0) :] for seq in seqs]
             longest = max(map(len, places))
             padded = [own + own[-1:] * (longest - len(own)) for own in places]
             self._places[window] = torch.tensor(padded, device=packed.device)
@@ -59,7 +61,7 @@ class Prefill:
         return output
 
 
-class Decoding:
+class DecodingLayout:
     """One new token a row, which sees its prompt and its own answer so far."""
 
     def __init__(self, prompts: PromptCache, owners: Tensor) -> None:
@@ -159,7 +161,7 @@ class _Lanes:
 class SharedDecoder:
     """The shared-context path's `Decoder`."""
 
-    def __init__(self, step: DecodingStep, layout: Decoding, hidden: Tensor, positions: Tensor) -> None:
+    def __init__(self, step: DecodingStep, layout: DecodingLayout, hidden: Tensor, positions: Tensor) -> None:
         self.hidden, self._step, self._layout = hidden, step, layout
         self._positions = positions  # [..., rows, 1]: of each row's latest token
         self._length, self._room = 0, 1

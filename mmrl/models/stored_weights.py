@@ -56,7 +56,7 @@ class StoredWeights:
         source = self._sources[name]
         return self._convert(source, lambda key: self._read(key).to(self._dtypes[source.target]))[name].contiguous()
 
-    def start(self, name: str, count: int) -> Tensor:
+    def first_values(self, name: str, count: int) -> Tensor:
         """A matrix's first `count` values. Unless it needs converting, the rest is not read."""
         if (source := self._sources[name]).converter is not None:
             return self.read(name).flatten()[:count].clone()

@@ -57,7 +57,7 @@ class ToolSyntax:
             "content": [_text("")],
             "tool_calls": [{"type": "function", "function": function}],
         }
-        found = _CALL.search(self._markup.to_common(self._render([{"role": "user", "content": [_text("?")]}, reply])))
+        found = _CALL.search(self._markup.to_standard(self._render([{"role": "user", "content": [_text("?")]}, reply])))
         return found[0] if found else ""
 
 

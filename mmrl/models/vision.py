@@ -11,12 +11,12 @@ from mmrl.caches import BoundedCache
 from mmrl.errors import InputError, RunError
 from mmrl.modalities.image import image_size, load_image
 from mmrl.models.families import Family
-from mmrl.models.families.base import Prepared
+from mmrl.models.families.base import ProcessedImage
 from mmrl.types import Image, Media
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """What a prompt must know of an image. It follows from the size alone, so nothing is decoded."""
 
     placeholder: str
@@ -24,7 +24,7 @@ class Layout:
     grid: tuple[int, ...]
 
 
-class Vision:
+class ImageEncoder:
     """One instance has one preprocessing, so its cache is keyed by content alone."""
 
     def __init__(self, family: Family, device: torch.device, cache_bytes: int, frame_pixels: int | None = None) -> None:
@@ -32,7 +32,7 @@ class Vision:
         self.frame_pixels = max(min(frame_pixels or family.max_pixels, family.max_pixels), family.least_pixels())
         self.cache = BoundedCache(cache_bytes, _nbytes, keep_oversized=False)
         self.images_encoded = 0
-        self._layouts: dict[Hashable, Layout] = {}
+        self._layouts: dict[Hashable, ImageLayout] = {}
         self._tensor_names: list[str] = []
         connector = _trained(family.connectors)
         self._connector_trained = bool(connector)
@@ -40,7 +40,7 @@ class Vision:
         # Such as LLaVA-NeXT's `image_newline`, a weight beside the three parts may enter an image's features.
         self._is_any_trained = bool(_trained([family.backbone]) - _trained([family.language]))
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self.cache.clear()
         self.images_encoded = 0
 
@@ -49,14 +49,14 @@ class Vision:
         # Copies, because a view would keep the whole of its source alive uncounted.
         return self.cache.get(key, lambda: [tensor.detach().to("cpu", copy=True) for tensor in compute()])
 
-    def layout(self, image: Image, is_frame: bool = False) -> Layout:
+    def layout(self, image: Image, is_frame: bool = False) -> ImageLayout:
         family, size = self.family, image_size(image.source)
         key = ("frame", size) if is_frame else family.layout_key(size)
         if key not in self._layouts:
             blank = self._prepare([PIL.Image.new("RGB", size)] * family.frames_at_once, is_frame)
             ids = family.processor.tokenizer.encode(blank.placeholder, add_special_tokens=False)
             tokens = ids.count(family.frame_token_id if is_frame else family.image_token_id)
-            self._layouts[key] = Layout(blank.placeholder, tokens, blank.grid)
+            self._layouts[key] = ImageLayout(blank.placeholder, tokens, blank.grid)
         return self._layouts[key]
 
     def pixels(self, media: Media) -> dict[str, Tensor]:
@@ -107,7 +107,7 @@ class Vision:
         states = self.cached(("tower", media.key), lambda: self._run_frozen_tower(media))
         return [tensor.to(self.device) for tensor in states]
 
-    def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool) -> Prepared:
+    def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool) -> ProcessedImage:
         image = images[0]
         with torch.device("cpu"):
             prepared = (

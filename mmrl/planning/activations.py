@@ -38,7 +38,7 @@ class Activations:
         casts = value < FLOAT and work.backend != "fsdp2"  # which gathers them rounded
         stream = FLOAT if stack.is_full else value
         copies = value < FLOAT and (stack.is_full or (is_language and bool(model.quantization)))
-        is_lean = is_language and work.shape.is_usual and not is_checkpointed
+        is_lean = is_language and work.shape.is_llama_like and not is_checkpointed
         block = max(work.lengths.prompt, work.members * work.response) * (is_language and work.shape.is_shared)
         return cls(stack, value, stream, casts, copies, is_lean, is_dora, is_checkpointed, block, masked)
 

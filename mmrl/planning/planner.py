@@ -14,7 +14,7 @@ from mmrl.errors import explaining
 from mmrl.models.families import Family
 from mmrl.models.sizes import GIB, EngineSize, engine_size
 from mmrl.planning.sampling import fullest, sampling_parts
-from mmrl.planning.shape import Shape, outline
+from mmrl.planning.shape import Shape, family_on_meta
 from mmrl.planning.update import update_parts
 from mmrl.planning.weights import Parts, copy_bytes, resident, saving_bytes, unsharded_bytes
 from mmrl.planning.workload import Batches, Lengths, Workload
@@ -71,11 +71,16 @@ class Planner:
         family: Family | None = None,
         auto_dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        """Without measured `lengths`, every input is as long as the recipe allows. `family` is an `outline`.
+        """Without measured `lengths`, every input is as long as the recipe allows. `family` is on the meta device.
 
         `auto_dtype` is what `model.dtype=auto` gives on the card. Every GPU since the V100 has 16 bits.
         """
-        self.config, self.gpus, self.auto_dtype, self._family = config, gpus, auto_dtype, family or outline(config)
+        self.config, self.gpus, self.auto_dtype, self._family = (
+            config,
+            gpus,
+            auto_dtype,
+            family or family_on_meta(config),
+        )
         dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
         with explaining(f"model.name: mmrl cannot work out the memory of {config.model.name}", *_UNUSUAL):
             self.shape = Shape.of(self._family, config, dtype)

@@ -24,11 +24,11 @@ _MERGED_SIDES = ("spatial_merge_size", "scale_factor", "pooling_kernel_size")
 _TOKENS_A_TILE = ("mm_tokens_per_image", "image_seq_length")
 
 
-def outline(settings: Config) -> Family:
+def family_on_meta(settings: Config) -> Family:
     """A family that has no weights and no processor, so it can only name the model's parts."""
     architecture = open_architecture(settings)
     family = architecture.family_class.__new__(architecture.family_class)
-    family.model = architecture.outline()
+    family.model = architecture.on_meta()
     if settings.model.tower_layers:
         family.shorten_tower(settings.model.tower_layers)
     return family
@@ -127,7 +127,7 @@ class Shape:
     is_tied: bool  # its output layer is its embeddings
     has_critic: bool
     is_shared: bool  # it takes the shared-context path
-    is_usual: bool  # it has lean MLPs and the fused step of decoding
+    is_llama_like: bool  # it has lean MLPs and the fused step of decoding
     reuses_features: bool
     patterns: frozenset[AttentionPattern]  # of the language model's layers
     chunk: int  # the tokens of a pretrained action expert
@@ -150,7 +150,7 @@ class Shape:
             is_tied=output is not None and output.weight is family.model.get_input_embeddings().weight,
             has_critic=needs_critic(settings),
             is_shared=not family.expert and (wish == "force" or (wish is True and not family.sharing_obstacle())),
-            is_usual=family.has_usual_decoder,
+            is_llama_like=family.has_llama_decoder,
             reuses_features=family.reuses_features,
             patterns=frozenset(attention_patterns(text, family.image_attention)),
             chunk=family.model.config.chunk_size if family.expert else 0,

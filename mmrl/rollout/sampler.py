@@ -13,7 +13,7 @@ import torch
 
 from mmrl.errors import RunError
 from mmrl.models.device import float16_overflow
-from mmrl.models.memory import NO_LIMITS, BatchLimits, Budget, Phase
+from mmrl.models.memory import NO_LIMITS, BatchLimits, Phase, TokenBudget
 from mmrl.models.policy import Policy
 from mmrl.models.replica import Replica
 from mmrl.types import Action, Context
@@ -61,7 +61,7 @@ class LocalSampler(Sampler):
         self._policy, self._limit = policy, max_new_tokens
         # One for each phase, since an evaluation's prompts all differ and a training step's come in groups.
         self._budgets = {
-            phase: Budget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
+            phase: TokenBudget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
             for phase in get_args(Phase)
         }
 
@@ -75,7 +75,7 @@ class LocalSampler(Sampler):
             budget.end_round()
         return finite(actions, self._policy.dtype)
 
-    def _sample_first(self, requests: Sequence[Request], budget: Budget) -> list[Action]:
+    def _sample_first(self, requests: Sequence[Request], budget: TokenBudget) -> list[Action]:
         """As many as the budget allows, and at least one."""
         alone, *larger = self._cached_tokens(requests)
         sizes = [alone, *takewhile(lambda tokens: tokens <= budget.size, larger)]

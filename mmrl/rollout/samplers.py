@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from mmrl.config.schema import Config
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.models.memory import NO_LIMITS, BatchLimits
 from mmrl.models.policy import Policy
 from mmrl.ranks import Ranks
@@ -21,7 +21,7 @@ def check_sampler(config: Config, ranks: Ranks) -> None:
     """Refuses, before any weights are read, a model or a GPU that it could not sample with. For all ranks together."""
     if config.rollout.sampler != "vllm":
         return
-    check_family(config, family := load_outline(config))
+    check_family(config, family := load_on_meta(config))
     if config.vllm.url is None:
         device = choose_device(config.model.device)
         dtype = choose_dtype(config.model.dtype, device, config.model.name)

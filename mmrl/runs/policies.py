@@ -6,10 +6,10 @@ import torch
 
 from mmrl.config.schema import Config
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.models.policy import Policy
 from mmrl.models.renderer import PromptRenderer
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.policy import RobotPolicy
 from mmrl.robots.policy.renderer import RobotRenderer
@@ -36,7 +36,7 @@ def outline_renderer(config: Config, embodiment: Embodiment | None) -> PromptRen
     if embodiment is None:
         return PromptRenderer.without_weights(config)
     return RobotRenderer(
-        Vision(load_outline(config), torch.device("cpu"), 0, config.video.max_pixels), config, embodiment
+        ImageEncoder(load_on_meta(config), torch.device("cpu"), 0, config.video.max_pixels), config, embodiment
     )
 
 

@@ -18,8 +18,8 @@ from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, MendableError
 from mmrl.log import duration, log
 from mmrl.models.memory import explaining_out_of_memory
+from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
-from mmrl.models.sharing import choose_path
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
 from mmrl.robots.embodiment import Embodiment

@@ -75,7 +75,7 @@ class Learner:
         scale = self.loss_scale
         while True:
             value = scale.value if scale else 1.0
-            shares = self.backend.passes(partial(backward, value))
+            shares = self.backend.run_passes(partial(backward, value))
             if not all(share.is_forward_finite for share in shares):
                 raise float16_overflow()
             norm = self.optimizer.step(factor, parts, value)
@@ -93,7 +93,7 @@ class Learner:
         if not samples:
             return {}
         scores: dict[Sample, TokenScores] = {}
-        for numbers, found in self.backend.passes(partial(self._score, samples, entropies)):
+        for numbers, found in self.backend.run_passes(partial(self._score, samples, entropies)):
             if found is not None:
                 own = [samples[number] for number in numbers]
                 scores.update(zip(own, found.to(self.policy.device).split([s.length for s in own]), strict=True))
@@ -108,7 +108,7 @@ class Learner:
         return [numbers[sample] for micro, _ in passes for sample in micro], joined
 
     def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]:
-        with self.policy.using(self.reference):
+        with self.policy.with_weights(self.reference):
             return self.score(samples)
 
     def _look_ahead(self, batch: Batch) -> _Before:
@@ -122,7 +122,7 @@ class Learner:
 
     def _backward(self, terms: _Arguments, samples: Sequence[Sample], before: _Before, scale: float) -> UpdateStats:
         """Accumulate `scale` times one update's gradient, from nothing. It does not depend on the samples' split."""
-        self.backend.clear()
+        self.backend.zero_grad()
         weights = {term: _token_weights(term, samples, before) for term in terms}
         stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
         wants_entropies = any("entropies" in term.needs for term in terms)
@@ -162,7 +162,7 @@ class Learner:
         micros = list(micro_batches(shares(samples, policy.cost, ranks.count)[ranks.number], policy.cost, budget.size))
         if len(micros) > 1:
             budget.note_division()
-        if self.backend.in_step:
+        if self.backend.is_sharded:
             micros += [[]] * (max(1, *ranks.gather(len(micros))) - len(micros))
         for micro in micros:
             steps = [sample.step for sample in micro or [spare]]

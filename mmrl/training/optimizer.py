@@ -24,7 +24,7 @@ class Optimizer:
 
     def __init__(self, backend: Backend, config: TrainConfig) -> None:
         self._backend, self._config = backend, config
-        backend.restart()
+        backend.reset_optimizer()
 
     def step(self, factor: float, only: Container[str] | None = None, loss_scale: float = 1.0) -> float:
         """Apply the gradient to every part, or to `only` these. Returns its norm before clipping.

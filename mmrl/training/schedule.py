@@ -122,7 +122,7 @@ def _describe(config: Config, policy: Policy) -> str:
         return f"{name}: {rollout.prompts_per_step} demonstrations a step."
     updates = f" and {count} updates" if (count := math.prod(config.updates)) > 1 else ""
     size = f"{rollout.prompts_per_step} tasks x {rollout.group_size} rollouts{updates}"
-    return f"{name}: {size} a step, sampled {policy.sampling}."
+    return f"{name}: {size} a step, sampled {policy.sampling_description}."
 
 
 def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple[list[Task], list[Task]]:

@@ -18,8 +18,8 @@ from mmrl.log import log
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.device import card_bytes, dtype_name
 from mmrl.models.memory import explaining_out_of_memory
+from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
-from mmrl.models.sharing import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
@@ -83,7 +83,7 @@ def train(
         backend = open_backend(policy, config, ranks)
         if dry_run:
             dry_run.run(backend)
-        policy.vision.forget()  # so that the first step does the work of any other
+        policy.vision.clear_cache()  # so that the first step does the work of any other
 
         damaged = DamagedImages(config.data.max_damaged * (len(splits.tasks) - len(splits.imitated)))
         driver = Driver(Player(policy.renderer, envs, config), sampler, scorer, ranks, damaged)

@@ -16,7 +16,7 @@ from mmrl.config.recipes import load_config
 from mmrl.errors import InputError, RunError
 from mmrl.models import policy as policy_module
 from mmrl.models.device import choose_dtype
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.models.sizes import GIB
 from mmrl.ranks import Ranks
 from mmrl.rollout.vllm import client, launch, server
@@ -138,7 +138,7 @@ def put_card(monkeypatch, size, in_use, reserved=0, capability=(8, 9)):
 
 
 def engine_arguments(config, device, dtype):
-    return launch.engine_arguments(config, load_outline(config), Placement(device, dtype, Ranks()))
+    return launch.engine_arguments(config, load_on_meta(config), Placement(device, dtype, Ranks()))
 
 
 def sized(overrides=None, device="cuda:0", alone=False, trainer=0):

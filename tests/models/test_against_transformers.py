@@ -12,8 +12,8 @@ import torch
 import transformers as hf
 
 from mmrl.models import families
+from mmrl.models.path_choice import choose_path
 from mmrl.models.renderer import PromptRenderer
-from mmrl.models.sharing import choose_path
 from mmrl.types import Image, Observation, Step, Text
 from tests.support.policies import ask, configure, make_policy, relative_error
 from tests.support.real_settings import REAL, build_real
@@ -91,7 +91,7 @@ def differences(folder, family, tmp_path, tuning=None, fault=None):
         context, inputs = policy.renderer.start(*turns), own_inputs(processor, turns)
         assert list(context.tokens) == inputs["input_ids"][0].tolist()
         for length in lengths:
-            steps.append(Step(context, action := policy.arbitrary_action(context, length, seed=length)))
+            steps.append(Step(context, action := policy.dummy_action(context, length, seed=length)))
             expected.append(own_log_probs(model, inputs, action.tokens, policy.head.banned))
 
     tower_runs = []
@@ -163,7 +163,7 @@ def test_the_docs_give_each_familys_features(real, name):
         "Default `data.max_pixels`": f"{family.max_pixels:,}",
         "Coordinates": scale + ", `box_2d` with y first" * family.frame((9, 9), (1, 2, 2)).y_first,
         "Tools are described": "By its template" if renderer.tool_syntax.is_native else "By mmrl",
-        "Decoding": "Fused" if family.has_usual_decoder else "Its own",
+        "Decoding": "Fused" if family.has_llama_decoder else "Its own",
     }
     rows = [row for row in documented() if f"`{family.config.model_type}`" in row["`model_type`"]]
     assert features in [{column: row[column].partition(" (")[0] for column in features} for row in rows]

@@ -12,7 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
-from mmrl.models.loading import load_model, load_outline
+from mmrl.models.loading import load_model, load_on_meta
 from mmrl.models.renderer import PromptRenderer, TooLong
 from mmrl.syntax.thoughts import mode_of
 from mmrl.types import Observation, Step, Text
@@ -172,10 +172,10 @@ def test_a_template_that_only_the_tokenizer_has_is_used(tiny, tmp_path):
     folder = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="no chat template"):
-        load_outline(configure(str(folder)))
+        load_on_meta(configure(str(folder)))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": real_template("qwen2_5_vl")}))
-    assert load_outline(configure(str(folder))).processor.chat_template == real_template("qwen2_5_vl")
+    assert load_on_meta(configure(str(folder))).processor.chat_template == real_template("qwen2_5_vl")
 
 
 @pytest.mark.parametrize(
@@ -206,4 +206,4 @@ def test_an_adapter_with_the_layer_names_of_older_transformers_loads(tiny, tmp_p
     loaded = load_model(config, torch.float32).family.model
     torch.testing.assert_close(loaded.state_dict(), adapted.merge_and_unload().state_dict())
     with pytest.raises(InputError, match="do not match this model"):
-        load_outline(configure(tiny("smolvlm"), {"model.adapter": str(tmp_path)}))
+        load_on_meta(configure(tiny("smolvlm"), {"model.adapter": str(tmp_path)}))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.models.precision import narrow_weights
+from mmrl.models.precision import low_precision_weights
 from tests.support import LONG, other_models
 from tests.support.policies import ask, configure, make_groups, steps_of
 from tests.support.tiny_models import FAMILIES
@@ -65,7 +65,7 @@ def test_experts_are_joined_across_files_and_routers_stay_in_float32(tiny, tmp_p
     assert ".experts.1.up_proj" in (tmp_path / "model/model.safetensors.index.json").read_text()
     deferred, whole = load_both(tmp_path / "model", BFLOAT16)
     assert_same(deferred, whole)
-    mlp, narrow = deferred.layers[-1].mlp, narrow_weights(deferred.family, torch.bfloat16)
+    mlp, narrow = deferred.layers[-1].mlp, low_precision_weights(deferred.family, torch.bfloat16)
     assert (mlp.gate.weight.dtype, mlp.experts.down_proj.dtype) == (torch.float32, torch.bfloat16)
     assert (mlp.gate.weight in narrow, mlp.experts.down_proj in narrow) == (False, True)
 

@@ -7,8 +7,8 @@ import torch
 
 from mmrl.models import linear_attention, shared_attention
 from mmrl.models.attention_patterns import AttentionPattern
+from mmrl.models.path_choice import choose_path, compare_paths
 from mmrl.models.shared_path import SharedPath
-from mmrl.models.sharing import choose_path, compare_paths
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.types import Step
 from tests.support.policies import (
@@ -242,7 +242,7 @@ def test_cached_features_serve_the_plain_path(tiny, family):
     settings = {"model.connector": "full", "rollout.max_new_tokens": 4}
     cached, own = (make_policy(tiny(family), settings, shared=False) for _ in range(2))
     choose_path(cached, False, cached.renderer.start(mixed_prompts()[0]))
-    cached.vision.forget()
+    cached.vision.clear_cache()
     groups = make_groups(cached)
     make_groups(own)
     assert relative_error(gradient(cached, groups)[0], gradient(own, groups)[0]) <= GRADIENT_TOLERANCE

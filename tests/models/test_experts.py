@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmrl.errors import InputError
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from tests.support.policies import ask, configure, learn, make_groups, make_policy, sample
 from tests.support.rows import picture
 from tests.support.tiny_models import SPECS, build
@@ -47,7 +47,7 @@ def test_glms_router_scores_in_float32_under_autocast(tiny):
 @pytest.mark.parametrize("family", DENSE_MLPS)
 def test_four_bits_are_refused_before_any_weight_is_read(tiny, family):
     with pytest.raises(InputError, match=r"model\.quantization: its experts hold \d+% .* Unset it"):
-        load_outline(configure(tiny(family), {"model.quantization": "4bit"}))
+        load_on_meta(configure(tiny(family), {"model.quantization": "4bit"}))
 
 
 @pytest.mark.parametrize(("tuning", "family"), [("lora", None), ("full", None), ("full", "mmrl:GenericFamily")])

@@ -9,9 +9,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import mmrl
 from mmrl.models import shared_attention
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
+from mmrl.models.path_choice import choose_path
 from mmrl.models.plain_path import PlainPath
-from mmrl.models.sharing import choose_path
 from tests.models.test_heads import robot_policy, sampled
 from tests.models.test_video_inputs import about, clip
 from tests.support import DEVICE, other_models
@@ -93,7 +93,7 @@ def test_a_family_scores_and_samples_on_every_path(tiny, gpu, family):
 
 
 def test_a_tower_with_flash_attention_gets_nothing_from_the_host(tiny):
-    family = load_outline(configure(tiny("qwen3_vl")))
+    family = load_on_meta(configure(tiny("qwen3_vl")))
     family.tower.config._attn_implementation = "flash_attention_2"
     with FakeCuda():
         arguments = family.tower_arguments({"image_grid_thw": torch.tensor([[1, 4, 4]])}, CUDA)

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
 import mmrl
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.policies import open_policy
 from mmrl.types import Action, Step
@@ -108,7 +108,7 @@ def test_no_tensor_is_made_on_the_default_device(tiny, settings, monkeypatch, fa
 
 @pytest.mark.slow
 def test_internvl_gets_its_own_tiles_but_a_run_of_the_first_release_keeps_its_one(tiny, settings, cli, tmp_path):
-    own = load_outline(configure(tiny("internvl")))
+    own = load_on_meta(configure(tiny("internvl")))
     assert own.describe_images() == "at most 40768 pixels an image, in up to 12 tiles of 56 x 56 and a thumbnail"
 
     settings |= {"model.name": build_real("internvl", tmp_path / "model"), "train.steps": 1}

@@ -10,7 +10,7 @@ import torch
 
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image, png_bytes
-from mmrl.models.sharing import compare_paths
+from mmrl.models.path_choice import compare_paths
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.layers import Draws
 from mmrl.robots.policy.policy import RobotPolicy
@@ -132,7 +132,7 @@ def test_the_grid_keeps_each_place_of_the_picture(tiny, family):
 
 def test_a_frozen_model_reads_each_picture_once(tiny):
     policy = robot_policy(tiny(), "gaussian", model__language="frozen")
-    policy.vision.forget()
+    policy.vision.clear_cache()
     steps = sampled(policy)
     policy.log_probs(steps)
     assert policy.vision.images_encoded == 4

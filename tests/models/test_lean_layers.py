@@ -20,8 +20,8 @@ def both(tiny, monkeypatch, tmp_path):
         lean = make_policy(model, overrides)
         for module, name in ((loading, "lean_linear_layers"), (qwen, "batch_windows")):
             monkeypatch.setattr(module, name, lambda _: None)
-        assert lean.family.has_usual_decoder
-        monkeypatch.setattr(Family, "has_usual_decoder", False)
+        assert lean.family.has_llama_decoder
+        monkeypatch.setattr(Family, "has_llama_decoder", False)
         return lean, make_policy(model, overrides)
 
     return make

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 from mmrl.errors import InputError
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.models.lora import lora_targets
 from tests.support.policies import (
     configure,
@@ -22,7 +22,7 @@ from tests.support.policies import (
 
 @pytest.fixture(scope="module")
 def targets(tiny):
-    family = load_outline(configure(tiny("llava")))
+    family = load_on_meta(configure(tiny("llava")))
     return lambda settings: lora_targets(family, configure("unused", settings).model)
 
 

@@ -10,10 +10,10 @@ import transformers as hf
 
 from mmrl.errors import InputError
 from mmrl.models.families.generic import GenericFamily
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
+from mmrl.models.path_choice import choose_path
 from mmrl.models.plain_path import PlainDecoder, PlainPath
 from mmrl.models.renderer import PromptRenderer
-from mmrl.models.sharing import choose_path
 from tests.support.other_models import OTHERS, build
 from tests.support.policies import configure, gradient, make_groups, make_policy, mixed_prompts, relative_error
 
@@ -99,7 +99,7 @@ def test_the_self_check_catches_wrong_positions_logits_and_caches(other, monkeyp
 @pytest.mark.parametrize("name", cases(["llava_next", "mistral3", "aya_vision", "lfm2_vl", "ovis2", "qwen4"]))
 def test_the_pixel_budget_is_written_into_the_processor(other, name):
     def most(budget):
-        family = load_outline(configure(other(name), {"data.max_pixels": budget}))
+        family = load_on_meta(configure(other(name), {"data.max_pixels": budget}))
         outputs = [family._process(PIL.Image.new("RGB", size)) for size in ((700, 700), (900, 300), (40, 30))]
         return max(map(family._pixels, outputs))
 

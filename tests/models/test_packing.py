@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from mmrl.models.packing import Line, Row
+from mmrl.models.packing import PrefixTree, TokenSequence
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.types import Action, Context, Group, Image, Media, Observation, Task, Text, Video
 from tests.support.playing import scripted
@@ -71,32 +71,32 @@ def random_lines(rng):
     def tokens(least):
         return tuple(rng.randrange(2) for _ in range(rng.randint(least, 3)))
 
-    contexts, lines = [Context((), tokens(1)) for _ in range(2)], []
+    contexts, seqs = [Context((), tokens(1)) for _ in range(2)], []
     for _ in range(12):
         context, action = rng.choice(contexts), Action(tokens(1))
-        lines += [Line(context, action.tokens[:-1])] * (rng.random() < 0.8)
+        seqs += [TokenSequence(context, action.tokens[:-1])] * (rng.random() < 0.8)
         if rng.random() < 0.6:
             before = context.tokens + action.tokens
             media = (*context.media, Media(Image(b""), rng.choice("ab"), (len(before), len(before) + 1)))
             contexts.append(Context((action, Observation(())), (*before, 9, 9, *tokens(0)), media, earlier=context))
-    return lines
+    return seqs
 
 
 def test_each_token_of_a_row_sees_exactly_what_came_before_it_in_its_line():
     for seed in range(300):
-        row = Row.of(lines := random_lines(random.Random(seed)), with_ends=seed % 2 == 1)
+        row = PrefixTree.of(seqs := random_lines(random.Random(seed)), with_ends=seed % 2 == 1)
         content, sees, ends = [], [], {}
         for number, block in enumerate(row.blocks):
-            for index, (line, start, end) in enumerate(block.pieces):
+            for index, (seq, start, end) in enumerate(block.segments):
                 seen = ends.get(block.parent, [])
-                for token in line.marked[start:end]:
+                for token in seq.keyed[start:end]:
                     seen = [*seen, len(content)]
                     content.append(token)
                     sees.append(seen)
                 ends[number, index] = seen
         assert len(content) == row.length
-        for line in lines:
-            assert sees[row.places[line][-1]] == row.places[line]
-            assert [content[place] for place in row.places[line]] == line.marked
-            assert seed % 2 == 0 or ends[row.ends[line]] == row.places[line]
-        assert all(media.slots[-1] < piece.end for piece in row.pieces for media in piece.media)
+        for seq in seqs:
+            assert sees[row.places[seq][-1]] == row.places[seq]
+            assert [content[place] for place in row.places[seq]] == seq.keyed
+            assert seed % 2 == 0 or ends[row.ends[seq]] == row.places[seq]
+        assert all(media.slots[-1] < segment.end for segment in row.segments for media in segment.media)

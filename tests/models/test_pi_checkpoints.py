@@ -30,7 +30,7 @@ PALIGEMMA = "model.paligemma_with_expert.paligemma."
 def load_pi(name, dtype):
     """The model and its processor. Without a dtype, no weights are read."""
     architecture = pretrained.PiArchitecture(ModelConfig(name=name))
-    return architecture.load(dtype) if dtype else architecture.outline(), architecture.processor()
+    return architecture.load(dtype) if dtype else architecture.on_meta(), architecture.processor()
 
 
 @pytest.fixture(scope="module")

@@ -122,7 +122,7 @@ def test_a_begun_thought_is_in_gemmas_own_tokens(renderer_for):
 @pytest.mark.parametrize("call", ['call:find{words:<|"|>cut', "call:find{words:bare}<tool_call|>", "find<tool_call|>"])
 def test_a_malformed_gemma_call_is_an_invalid_action(call):
     with pytest.raises(InvalidAction):
-        read_call(Gemma4Markup().to_common(f"<|tool_call>{call}"), [FIND])
+        read_call(Gemma4Markup().to_standard(f"<|tool_call>{call}"), [FIND])
 
 
 def test_the_first_glm_template_is_given_no_list_to_print(renderer_for):

@@ -5,8 +5,8 @@ import torch
 
 from mmrl.errors import InputError
 from mmrl.models.families.text import SHARING_DECODERS
-from mmrl.models.loading import load_outline
-from mmrl.models.sharing import choose_path
+from mmrl.models.loading import load_on_meta
+from mmrl.models.path_choice import choose_path
 from tests.support.other_models import TEXT_MODELS, build
 from tests.support.policies import ask, configure, gradient, make_groups, make_policy, relative_error, sample
 
@@ -37,5 +37,5 @@ def test_a_text_model_samples_and_trains_as_its_own_pass_does(tmp_path, name):
 def test_a_family_for_images_is_refused_with_the_base_that_fits(tmp_path):
     folder = str(build("llama", tmp_path))
     with pytest.raises(InputError, match=r"must subclass mmrl\.TextFamily"):
-        load_outline(configure(folder, {"model.family": "mmrl:GenericFamily"}))
-    assert not load_outline(configure(folder, {"model.family": "mmrl:TextFamily"})).sees_images
+        load_on_meta(configure(folder, {"model.family": "mmrl:GenericFamily"}))
+    assert not load_on_meta(configure(folder, {"model.family": "mmrl:TextFamily"})).sees_images

@@ -60,7 +60,7 @@ def test_a_video_is_given_as_transformers_own_processor_would(tiny, family):
     video = clip("red", "blue", "blue", "red", size=size, times=times)
     policy = make_policy(tiny(family), SMALL | {"video.frames": 4})
     context = policy.renderer.start(about(video))
-    processor, action = policy.family.processor, policy.arbitrary_action(context, 5, seed=0)
+    processor, action = policy.family.processor, policy.dummy_action(context, 5, seed=0)
 
     marks = {"qwen": "<|vision_start|>{}<|vision_end|>", "glm4": "<|begin_of_video|>{}<|end_of_video|>"}
     marker = marks.get(family[:4], "{}").format(processor.video_token)
@@ -100,7 +100,7 @@ def test_the_model_sees_the_frames_their_order_and_their_times(tiny, family):
         Video(frames, times=tuple(time + 20 for time in steady)),
     ]
     contexts = [policy.renderer.start(about(video)) for video in videos]
-    action = policy.arbitrary_action(contexts[0], 6, seed=0)
+    action = policy.dummy_action(contexts[0], 6, seed=0)
     first, *others = (policy.log_probs([Step(context, action)]) for context in contexts)
     assert all((other - first).abs().max() > 1e-3 for other in others)
 

@@ -12,7 +12,7 @@ from mmrl.config.recipes import config_from, load_config, parse_overrides, shipp
 from mmrl.errors import InputError
 from mmrl.models.loading import load_model
 from mmrl.planning.planner import Planner
-from mmrl.planning.shape import outline
+from mmrl.planning.shape import family_on_meta
 from tests.support import other_models
 from tests.support.real_shapes import WEIGHTS, write_config
 
@@ -31,7 +31,7 @@ def planner(tmp_path_factory):
     def model(name):
         folder = write_config(name, tmp_path_factory.mktemp("config"))
         recipe = "robot_libero_gpu" if name.startswith("lerobot") else "image_qa_gpu"
-        return folder, outline(load_config(recipe, {"model.name": folder}))
+        return folder, family_on_meta(load_config(recipe, {"model.name": folder}))
 
     def make(overrides=None, gpus=1, recipe="image_qa_gpu"):
         folder, family = model(load_config(recipe).model.name)

@@ -88,7 +88,7 @@ def test_a_model_with_no_family_learns_exports_and_loads_in_transformers(name, s
         )
         assert size != (64, 64) or processor.decode(expected.argmax()) == colour
         context = policy.renderer.start(ask("Colour?", image))
-        steps = [Step(context, policy.arbitrary_action(context, 1, seed)) for seed in range(4)]
+        steps = [Step(context, policy.dummy_action(context, 1, seed)) for seed in range(4)]
         tokens = [step.action.tokens[0] for step in steps]
         assert (policy.log_probs(steps).cpu() - expected[tokens]).abs().max() < 1e-4
 

@@ -55,7 +55,7 @@ def make_groups(policy, prompts=None, lengths=(1, 7, 3, 12)):
         task, context = Task(str(number), prompt), policy.renderer.start(prompt)
         episodes = []
         for member, length in enumerate(lengths):
-            tokens = policy.arbitrary_action(context, length + number, seed=10 * number + member).tokens
+            tokens = policy.dummy_action(context, length + number, seed=10 * number + member).tokens
             action = Action(tokens, log_probs=(0.0,) * len(tokens), version=10**6)
             episodes.append(Episode(task, [Step(context, action)], reward=float((member + number) % 3)))
         groups.append(Group(task, episodes))

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import mmrl
 from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
-from mmrl.models.sharing import choose_path
+from mmrl.models.path_choice import choose_path
 from mmrl.models.sizes import GIB
 from mmrl.planning.fitting import Card, Fit
 from mmrl.planning.planner import Planner

@@ -24,7 +24,7 @@ Coordinates = Literal["pixels", "resized"] | int  # of the original image, of th
 
 
 @dataclass(frozen=True)
-class Prepared:
+class ProcessedImage:
     """One image, as the processor made it."""
 
     tensors: dict[str, Tensor]  # arguments for the model
@@ -104,7 +104,7 @@ class Family:
         return module
 
     @property
-    def has_usual_decoder(self) -> bool:
+    def has_llama_decoder(self) -> bool:
         """Whether its language model is like Llama's, and turns its keys alike at any length."""
         text = self.config.get_text_config()
         rotation = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
@@ -189,11 +189,11 @@ class Family:
         """Image sizes with the same key get the same placeholder and grid."""
         return None
 
-    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         output = self._process(pad_to_ratio(image, self.max_ratio, max_side=4096), **options)
         pixel_values = output["pixel_values"]
         placeholder = self.processor.replace_image_token(output, image_idx=0)
-        return Prepared({"pixel_values": pixel_values}, placeholder, pixel_values.numel() // 3)
+        return ProcessedImage({"pixel_values": pixel_values}, placeholder, pixel_values.numel() // 3)
 
     def _process(self, image: PIL.Image.Image, **options: Any) -> Any:
         return self.processor.image_processor([image], return_tensors="pt", **options)
@@ -233,7 +233,7 @@ class Family:
     def frame_token_id(self) -> int:
         return self.image_token_id
 
-    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> Prepared:
+    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """`frames_at_once` of one size."""
         return self.prepare(frames[0], **self.untiled)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
 from mmrl.modalities.image import pad_to_ratio
-from mmrl.models.families.base import Family, Prepared
+from mmrl.models.families.base import Family, ProcessedImage
 from mmrl.models.families.gemma4_markup import Gemma4Markup
 from mmrl.models.families.smolvlm import clock
 from mmrl.syntax.coordinates import Frame
@@ -83,10 +83,10 @@ class Gemma4(Family):
         resized = get_aspect_ratio_preserving_size(*size[::-1], images.patch_size, patches, images.pooling_kernel_size)
         return tuple(resized)
 
-    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         output = self._process(pad_to_ratio(image, self.max_ratio, max_side=4096), **options)
         columns, rows = (output["image_position_ids"][0].amax(0) + 1).tolist()
-        return Prepared(
+        return ProcessedImage(
             tensors={name: output[name] for name in ("pixel_values", "image_position_ids")},
             placeholder=self.processor.replace_image_token(output, image_idx=0),
             pixels=rows * columns * self.processor.image_processor.patch_size**2,
@@ -105,7 +105,7 @@ class Gemma4(Family):
     def frame_token_id(self) -> int:
         return int(self.config.video_token_id)
 
-    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> Prepared:
+    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """A frame has no more tokens than the checkpoint gives one."""
         processor = self.processor
         tokens = min(self._tokens(max_pixels), processor.video_processor.max_soft_tokens)

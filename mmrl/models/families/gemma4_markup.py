@@ -25,11 +25,11 @@ class Gemma4Markup(Markup):
 
     tokens = (_OPEN, _CLOSE, _CALL, _END_CALL, _QUOTE)
 
-    def to_common(self, text: str) -> str:
+    def to_standard(self, text: str) -> str:
         text = _OWN_OPENING.sub(thoughts.OPEN, text).replace(_CLOSE, thoughts.CLOSE)
         return _OWN_CALL.sub(_common_call, text)
 
-    def to_own(self, text: str) -> str:
+    def to_native(self, text: str) -> str:
         """A call comes last, and a tag among its arguments is only text."""
         start = len(text) if (call := _COMMON_CALL.search(text)) is None else call.start()
         said = _COMMON_TAG.sub(lambda tag: f"{_OPEN}thought\n" if tag[1] == thoughts.OPEN else _CLOSE, text[:start])

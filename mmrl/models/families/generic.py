@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from mmrl.log import log
 from mmrl.modalities.image import pad_to_ratio
-from mmrl.models.families.base import Family, Prepared
+from mmrl.models.families.base import Family, ProcessedImage
 from mmrl.models.families.text import USUAL_ENDS
 from mmrl.models.image_limits import limit_images
 from mmrl.models.unsupported import unsupported
@@ -146,7 +146,7 @@ class GenericFamily(Family):
     def layout_key(self, size: tuple[int, int]) -> Hashable:
         return None if self.max_ratio == 1 else size
 
-    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         output = self._process(pad_to_ratio(image, self.max_ratio, max_side=4096), **options)
         tensors = {name: own for name, own in output.items() if isinstance(own, Tensor) and name not in _OF_TEXT}
         if (replaced := output.get("text_replacement_offsets")) and replaced[0]:
@@ -155,7 +155,7 @@ class GenericFamily(Family):
             placeholder = self.processor.tokenizer.decode(output["input_ids"][0], clean_up_tokenization_spaces=False)
         grid = tuple(tensors["image_grid_thw"][0].tolist()) if "image_grid_thw" in tensors else ()
         # Rounding in a processor that mmrl does not know is no reason to stop a run.
-        return Prepared(tensors, placeholder, min(self._pixels(output), self.max_pixels), grid)
+        return ProcessedImage(tensors, placeholder, min(self._pixels(output), self.max_pixels), grid)
 
     def _process(self, image: PIL.Image.Image, **options: Any) -> Any:
         """The whole processor, on a text that is this image alone."""

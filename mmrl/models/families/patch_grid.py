@@ -11,7 +11,7 @@ from transformers.utils.generic import is_flash_attention_requested
 from transformers.vision_utils import get_vision_cu_seqlens
 
 from mmrl.modalities.image import pad_to_ratio
-from mmrl.models.families.base import Family, Prepared
+from mmrl.models.families.base import Family, ProcessedImage
 from mmrl.types import Media
 
 
@@ -53,10 +53,10 @@ class PatchGrid(Family):
         """The processor's own choice for an image of this size."""
         raise NotImplementedError
 
-    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         output = self._process(pad_to_ratio(image, self.max_ratio, self.max_ratio * self._token_side), **options)
         grid = tuple(output["image_grid_thw"][0].tolist())
-        return Prepared(
+        return ProcessedImage(
             tensors={name: output[name] for name in ("pixel_values", "image_grid_thw")},
             placeholder=self.processor.replace_image_token(output, image_idx=0),
             pixels=grid[1] * grid[2] * self.processor.image_processor.patch_size**2,
@@ -81,7 +81,7 @@ class PatchGrid(Family):
         patch = self.processor.image_processor.patch_size
         return grid[2] * patch, grid[1] * patch
 
-    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> Prepared:
+    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """An image is two equal frames to the tower, which never mixes one pair with another."""
         first, second = (self.prepare(frame, size=self._limits(max_pixels)) for frame in frames)
         halves = [own.tensors["pixel_values"].unflatten(1, (3, 2, -1))[:, :, 0] for own in (first, second)]

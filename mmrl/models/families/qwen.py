@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_window_index
 
-from mmrl.models.families.base import Prepared, seconds
+from mmrl.models.families.base import ProcessedImage, seconds
 from mmrl.models.families.patch_grid import PatchGrid
 from mmrl.models.families.qwen_windows import batch_windows
 from mmrl.types import Clip, Context, Media
@@ -29,7 +29,7 @@ class Qwen2VL(PatchGrid):
     def frame_token_id(self) -> int:
         return int(self.config.video_token_id)
 
-    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> Prepared:
+    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         pair, processor = super().prepare_frames(frames, max_pixels), self.processor
         return replace(pair, placeholder=pair.placeholder.replace(processor.image_token, processor.video_token))
 

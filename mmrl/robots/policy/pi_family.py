@@ -8,7 +8,7 @@ import PIL.ImageOps
 import torch
 from torch import nn
 
-from mmrl.models.families.base import Family, Prepared
+from mmrl.models.families.base import Family, ProcessedImage
 
 
 class Pi(Family):
@@ -26,11 +26,11 @@ class Pi(Family):
     def expert(self) -> list[nn.Module]:
         return [self.model.model.dit, self.model.embed_action_time, self.model.action_out_proj]
 
-    def prepare(self, image: PIL.Image.Image, **options: Any) -> Prepared:
+    def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         """A square with black bars on both sides, as in training. transformers would pad one side with grey."""
         square, processor = PIL.ImageOps.pad(image, (max(image.size),) * 2), self.processor
         pixels = self._process(square)["pixel_values"]
-        return Prepared(
+        return ProcessedImage(
             {"pixel_values": pixels}, processor.image_token * processor.image_seq_length, pixels.numel() // 3
         )
 

@@ -136,7 +136,7 @@ class RobotPolicy(Policy):
         return self.rollout.temperature
 
     @property
-    def sampling(self) -> str:
+    def sampling_description(self) -> str:
         return f"from a {self._robot.head} head at temperature {self._temperature:g}, in chunks of {self._robot.chunk}"
 
     # Starting and saving
@@ -153,13 +153,13 @@ class RobotPolicy(Policy):
         if self.has_paths:
             super().share_context(share)
 
-    def try_path(self, context: Context, together: bool) -> Tensor:
+    def probe_path(self, context: Context, together: bool) -> Tensor:
         with self.autocast():
             rows = [[context] * 2] if together else [[context]] * 2
             states = torch.cat([own for contexts in rows for own in self.path.context_states(contexts)])
         return functional.rms_norm(states.float(), states.shape[-1:])
 
-    def arbitrary_action(self, context: Context, length: int, seed: int) -> Action:
+    def dummy_action(self, context: Context, length: int, seed: int) -> Action:
         return self.act([context], [seed])[0]
 
     @torch.no_grad()

@@ -92,7 +92,7 @@ class PiArchitecture(Architecture):
     def explaining(self) -> AbstractContextManager[None]:
         return loading(self._name)
 
-    def outline(self) -> Any:
+    def on_meta(self) -> Any:
         with self.explaining(), torch.device("meta"):
             return self.auto_class(self.config).eval()
 

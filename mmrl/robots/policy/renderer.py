@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mmrl.config.schema import Config
 from mmrl.models.renderer import PromptRenderer
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.pi_family import Pi
 from mmrl.types import Context, Observation
@@ -16,7 +16,7 @@ class RobotRenderer(PromptRenderer):
 
     action_kind = "moves"
 
-    def __init__(self, vision: Vision, config: Config, embodiment: Embodiment) -> None:
+    def __init__(self, vision: ImageEncoder, config: Config, embodiment: Embodiment) -> None:
         super().__init__(vision, config)
         self.embodiment, self.needs_instruction = embodiment, "language" in config.robot.reads
         self.chunk = config.robot.chunk  # the moves that are carried out, of the `horizon` that the policy predicts

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mmrl.models.policy import Policy
-from mmrl.models.vision import Vision
+from mmrl.models.vision import ImageEncoder
 from mmrl.rollout.vllm.messages import Prompt
 from mmrl.types import Context
 
@@ -26,7 +26,7 @@ class Prompter:
     def take_weights(self) -> None:
         """If they are sharded, all ranks must do so together."""
         for name, weight in self._copies.items():
-            weight.data.copy_(self._policy.whole(name, weight.dtype))
+            weight.data.copy_(self._policy.full_parameter(name, weight.dtype))
 
     def prompt(self, context: Context, seeds: list[int | None]) -> Prompt:
         positions = self._vision.family.positions(context)
@@ -47,7 +47,7 @@ class Prompter:
             }
 
 
-def _copy_vision(policy: Policy) -> Vision:
+def _copy_vision(policy: Policy) -> ImageEncoder:
     """Frozen weights and the cache are shared. Trained layers are held as autocast would round them at every use."""
     family = policy.family
     frozen = (weight for weight in policy.model.parameters() if not weight.requires_grad)

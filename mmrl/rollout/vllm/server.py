@@ -14,7 +14,7 @@ from mmrl.hosts import LINK_TIMEOUT, keep_alive
 from mmrl.log import log
 from mmrl.loopback import is_loopback
 from mmrl.models.device import choose_device, choose_dtype
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.ranks import Ranks
 from mmrl.rollout.vllm.launch import check_engine, check_family, check_installed, start_engine
 from mmrl.rollout.vllm.memory import Placement
@@ -36,7 +36,7 @@ def serve(config: Config, host: str, port: int) -> None:
         server = Server((host, port), _Handler)
     with server:
         server.link_timeout = config.run.link_timeout
-        family, device = load_outline(config), choose_device(config.model.device)
+        family, device = load_on_meta(config), choose_device(config.model.device)
         dtype = choose_dtype(config.model.dtype, device, config.model.name)
         placement = Placement(device, dtype, Ranks(), alone=True)
         check_family(config, family)

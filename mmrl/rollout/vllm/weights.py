@@ -65,12 +65,12 @@ class LanguageWeights:
         if name in self._buffers:
             buffer: Tensor = policy.model.get_buffer(name)
             return buffer
-        weight = policy.find(name)
+        weight = policy.get_parameter(name)
         if hasattr(weight, "quant_state"):
             values: Tensor = dequantize_bnb_weight(weight)
             return values.to(policy.dtype)
         is_large = policy.shapes.get(name, weight.shape).numel() > _SMALL  # under ZeRO-3 its own shape is empty
-        return policy.whole(name, policy.dtype if is_large else None)
+        return policy.full_parameter(name, policy.dtype if is_large else None)
 
 
 def _host_copy(weight: Tensor) -> Tensor:

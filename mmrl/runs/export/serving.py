@@ -96,7 +96,7 @@ def serving_template(policy: Policy, prompting: Prompting) -> str | None:
     if prompting.reply_start:
         own = _WITH_BEGUN_REPLY.format(
             template=own.removesuffix("\n"),  # as Jinja does at a template's end
-            by_template=len(renderer.template.markup.to_own(renderer.template.usual_start)),
+            by_template=len(renderer.template.markup.to_native(renderer.template.usual_start)),
             begun=_quoted(renderer.after_template(prompting.reply_start)),
         )
     return _PREAMBLE + "\n".join(lines) + "\n" + own

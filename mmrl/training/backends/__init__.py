@@ -23,15 +23,15 @@ def will_shard(config: Config, ranks: Ranks) -> bool:
 def open_backend(policy: Policy, config: Config, ranks: Ranks) -> Backend:
     """One for a whole run."""
     if config.train.optimizer == "adamw_8bit":
-        from mmrl.training.backends.eight_bit import EightBit
+        from mmrl.training.backends.eight_bit import EightBitBackend
 
-        return EightBit(policy, ranks)
+        return EightBitBackend(policy, ranks)
     if ranks.count == 1 or config.train.backend == "ddp":
         return Backend(policy, ranks)
     if config.train.backend == "fsdp2":
-        from mmrl.training.backends.fsdp import Fsdp
+        from mmrl.training.backends.fsdp import FsdpBackend
 
-        return Fsdp(policy, ranks)
-    from mmrl.training.backends.zero import Zero2, Zero3
+        return FsdpBackend(policy, ranks)
+    from mmrl.training.backends.zero import Zero2Backend, Zero3Backend
 
-    return (Zero2 if config.train.backend == "zero2" else Zero3)(policy, ranks)
+    return (Zero2Backend if config.train.backend == "zero2" else Zero3Backend)(policy, ranks)

@@ -25,7 +25,7 @@ def make_optimizer(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
 
 
 class Backend(ParameterStore):
-    in_step = False  # whether the ranks exchange something in every pass, and so must make equally many
+    is_sharded = False  # whether the ranks exchange something in every pass, and so must make equally many
 
     def __init__(
         self, policy: Policy, ranks: Ranks, optimizer: Callable[..., torch.optim.Optimizer] | None = None
@@ -40,11 +40,11 @@ class Backend(ParameterStore):
 
     # Passes
 
-    def passes(self, work: Callable[[], Result]) -> list[Result]:
+    def run_passes(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank's result. On its own, one that runs out of memory can begin again with smaller passes."""
         return self.ranks.each(lambda: self.policy.micro_batch.fit(work))
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         """Before an update's first pass."""
         self.policy.clear_gradients()
 
@@ -57,7 +57,7 @@ class Backend(ParameterStore):
     def step(self, max_norm: float | None) -> float:
         """Apply the gradient unless it is not finite, and clear it. Returns its norm before clipping."""
         self._sum_gradients()
-        norm = float(self.whole(clip_grad_norm_(self.policy.trained.values(), max_norm or math.inf)))
+        norm = float(self.gather(clip_grad_norm_(self.policy.trained.values(), max_norm or math.inf)))
         if math.isfinite(norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
@@ -76,7 +76,7 @@ class Backend(ParameterStore):
 
     # Adam's state. Each tensor is saved whole, so that any backend on any number of ranks can read it.
 
-    def restart(self) -> None:
+    def reset_optimizer(self) -> None:
         """As before any update. The memory is taken now, so that a lack of it shows before the first step."""
         for tensor in (tensor for group in range(len(self.groups)) for tensor in self._stepped(group)):
             state = self.optimizer.state[tensor]
@@ -107,7 +107,7 @@ class Backend(ParameterStore):
         return list(self.optimizer.param_groups[group]["params"])
 
     def _moment(self, weight: Tensor, kind: str) -> Tensor:
-        return self.whole(self.optimizer.state[weight][kind])
+        return self.gather(self.optimizer.state[weight][kind])
 
     def _set_moment(self, weight: Tensor, kind: str, whole: Tensor) -> None:
         self.assign(self.optimizer.state[weight][kind], whole)

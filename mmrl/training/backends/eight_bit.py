@@ -15,13 +15,13 @@ _MOMENTS = ("state1", "state2")
 _SAVED = (*_MOMENTS, "absmax1", "absmax2")  # the tables that decode them are constants
 
 
-class EightBit(Backend):
+class EightBitBackend(Backend):
     """Every rank holds everything, as under `ddp`. Moments are saved as they are held, so a run resumes exactly."""
 
     def __init__(self, policy: Policy, ranks: Ranks) -> None:
         super().__init__(policy, ranks, AdamW8bit)
 
-    def restart(self) -> None:
+    def reset_optimizer(self) -> None:
         """Embeddings keep float32 moments, as the paper advises: the gradients of rare tokens vary too widely."""
         optimizer: Any = self.optimizer
         embeddings = {module.weight for module in self.policy.model.modules() if isinstance(module, nn.Embedding)}

@@ -12,16 +12,16 @@ from torch.distributed.tensor import DTensor
 
 from mmrl.models.deferred import placeholder
 from mmrl.models.policy import Policy
-from mmrl.models.precision import narrow_weights
+from mmrl.models.precision import low_precision_weights
 from mmrl.models.token_scores import TokenScores
 from mmrl.ranks import Ranks
-from mmrl.training.backends.in_step import InStep, Root
+from mmrl.training.backends.sharded import RootModule, ShardedBackend
 
 
 class _Outer(nn.Module):
     """Holds the weights that are gathered in float32, wherever they lie. FSDP gives a group only one dtype."""
 
-    def __init__(self, root: Root, owners: Iterable[nn.Module]) -> None:
+    def __init__(self, root: RootModule, owners: Iterable[nn.Module]) -> None:
         super().__init__()
         self.root, self.owners = root, nn.ModuleList(owners)
 
@@ -29,7 +29,7 @@ class _Outer(nn.Module):
         return self.root(score)
 
 
-class Fsdp(InStep):
+class FsdpBackend(ShardedBackend):
     """Gathers each decoder layer as a pass reaches it, and the other trained weights around the whole pass.
 
     Linear layers and experts are gathered in the policy's dtype. Gradients are summed in float32.
@@ -44,7 +44,7 @@ class Fsdp(InStep):
         whole = {weight for weight in parts.parameters() if not weight.requires_grad} - layered
         apart = precise - whole
         owners = [module for module in parts.modules() if not apart.isdisjoint(module.parameters(recurse=False))]
-        root = self._root = Root(policy, layered)
+        root = self._root = RootModule(policy, layered)
         root.parts = parts
         for layer in policy.layers:
             policy.deferred.read(layer)
@@ -52,7 +52,7 @@ class Fsdp(InStep):
         _shard(root, whole | precise, mesh=mesh, mp_policy=rounding, reshard_after_forward=False)
         self._outer = _Outer(root, owners)
         _shard(self._outer, set(root.parameters()) - apart, mesh=mesh, reshard_after_forward=False)
-        policy.trained = {name: policy.find(name) for name in policy.trained}
+        policy.trained = {name: policy.get_parameter(name) for name in policy.trained}
         super().__init__(policy, ranks)
         policy.store = self
 
@@ -66,14 +66,14 @@ class Fsdp(InStep):
     def local(self, weight: Tensor) -> Tensor:
         return own.to_local() if isinstance(own := weight.detach(), DTensor) else own
 
-    def whole(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
+    def gather(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
         if not isinstance(own := weight.detach(), DTensor):
-            return super().whole(weight, part)
+            return super().gather(weight, part)
         if part is not None:
             own = DTensor.from_local(part, own.device_mesh, own.placements, shape=own.shape, stride=own.stride())
         return own.full_tensor()
 
-    def part(self, weight: Tensor, whole: Tensor) -> Tensor:
+    def shard(self, weight: Tensor, whole: Tensor) -> Tensor:
         """Cut where it lies, so that only the shard travels to the device. The last ranks may get no row."""
         rows = math.ceil(len(whole) / self.ranks.count)
         return whole[self.ranks.number * rows : (self.ranks.number + 1) * rows]
@@ -97,6 +97,6 @@ def _precise_weights(policy: Policy) -> set[nn.Parameter]:
     own = {weight for layer in policy.layers for weight in layer.parameters(recurse=False) if weight.requires_grad}
     return (
         {weight for weight in weights if weight.dtype != policy.dtype}
-        - narrow_weights(policy.family, policy.dtype)
+        - low_precision_weights(policy.family, policy.dtype)
         - own
     )

@@ -13,15 +13,15 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional
 
 from mmrl.models.policy import Policy
-from mmrl.models.precision import narrow_weights
+from mmrl.models.precision import low_precision_weights
 from mmrl.models.token_scores import TokenScores
 from mmrl.ranks import Ranks
-from mmrl.training.backends.in_step import InStep, Root
+from mmrl.training.backends.sharded import RootModule, ShardedBackend
 
 _LARGEST_BUCKET = 2**26
 
 
-class Zero2(InStep):
+class Zero2Backend(ShardedBackend):
     """Every rank keeps the whole weights in float32, and a shard of the gradients and the optimiser."""
 
     _STAGE = 2
@@ -30,7 +30,7 @@ class Zero2(InStep):
         super().__init__(policy, ranks)
         os.environ["DS_ACCELERATOR"] = policy.device.type
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # at every pass
-        root = self._root = Root(policy, {weight for layer in policy.layers for weight in layer.parameters()})
+        root = self._root = RootModule(policy, {weight for layer in policy.layers for weight in layer.parameters()})
         # DeepSpeed hooks every module that it is shown, so it is shown only those that run once a pass.
         root.layers = nn.ModuleList(policy.layers)
         for number, weight in enumerate(root.loose):
@@ -77,8 +77,8 @@ class Zero2(InStep):
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 
-    def restart(self) -> None:
-        super().restart()
+    def reset_optimizer(self) -> None:
+        super().reset_optimizer()
         if self._STAGE == 2:  # it would find each weight's moments only after a first step
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
@@ -93,7 +93,7 @@ class Zero2(InStep):
         self._utilities.safe_set_full_optimizer_state(weight, whole, kind)
 
 
-class Zero3(Zero2):
+class Zero3Backend(Zero2Backend):
     """Shards the weights too. Linear layers travel in the policy's dtype, and DeepSpeed widens them on arrival.
 
     Its setters of whole tensors fail where a size does not divide by the ranks, so shards are cut here.
@@ -107,7 +107,7 @@ class Zero3(Zero2):
 
         policy, settings = self.policy, self._settings()
         # DeepSpeed's `torch_autocast` section would set this too, but would also sum the gradients in that dtype.
-        for weight in narrow_weights(policy.family, policy.dtype):
+        for weight in low_precision_weights(policy.family, policy.dtype):
             if weight.requires_grad:
                 setattr(weight, PARAM_COMM_DTYPE_ATTR_NAME, policy.dtype)
         for layer in policy.layers:
@@ -123,23 +123,23 @@ class Zero3(Zero2):
     def local(self, weight: Any) -> Tensor:
         return super().local(getattr(weight, "ds_tensor", weight))
 
-    def whole(self, weight: Any, part: Tensor | None = None) -> Tensor:
+    def gather(self, weight: Any, part: Tensor | None = None) -> Tensor:
         if not hasattr(weight, "ds_tensor"):
-            return super().whole(weight, part)
+            return super().gather(weight, part)
         part = self.local(weight) if part is None else part
         distributed.all_gather(list(joined := part.new_empty(self.ranks.count, len(part))), part)
         return joined.flatten()[: weight.ds_numel].view(weight.ds_shape)
 
-    def part(self, weight: Tensor, whole: Tensor) -> Tensor:
+    def shard(self, weight: Tensor, whole: Tensor) -> Tensor:
         size = self.local(weight).numel()
         own = whole.flatten()[self.ranks.number * size : (self.ranks.number + 1) * size]
         return functional.pad(own, (0, size - len(own)))
 
     def assign(self, weight: Tensor, whole: Tensor) -> None:
-        self._utilities.safe_set_local_fp32_param(weight, self.local(weight).copy_(self.part(weight, whole)))
+        self._utilities.safe_set_local_fp32_param(weight, self.local(weight).copy_(self.shard(weight, whole)))
 
     def _set_moment(self, weight: Tensor, kind: str, whole: Tensor) -> None:
-        self._utilities.safe_set_local_optimizer_state(weight, self.part(weight, whole), kind)
+        self._utilities.safe_set_local_optimizer_state(weight, self.shard(weight, whole), kind)
 
     def _stepped(self, group: int) -> list[Tensor]:
         own = self._engine.optimizer

@@ -13,11 +13,11 @@ class DryRun:
     def __init__(self, policy: Policy, longest: Context, config: Config) -> None:
         """Made while the policy is whole, since a sharded one cannot act."""
         self._policy, self._longest, self._config, rollout = policy, longest, config, config.rollout
-        self._actions = [policy.arbitrary_action(longest, rollout.max_new_tokens, n) for n in range(rollout.group_size)]
+        self._actions = [policy.dummy_action(longest, rollout.max_new_tokens, n) for n in range(rollout.group_size)]
 
     def run(self, backend: Backend) -> None:
         optimizer = Optimizer(backend, self._config.train)
-        backend.passes(lambda: self._largest_pass(backend))
+        backend.run_passes(lambda: self._largest_pass(backend))
         optimizer.step(0.0)
 
     def _largest_pass(self, backend: Backend) -> None:

@@ -22,7 +22,7 @@ from mmrl.log import log
 from mmrl.modalities.image import BACKGROUND, image_size
 from mmrl.models.clips import Clips
 from mmrl.models.memory import explaining_out_of_memory
-from mmrl.models.sharing import choose_path
+from mmrl.models.path_choice import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorer
@@ -53,7 +53,7 @@ def try_rollouts(
     policy, rollout = build_policy(config, embodiment, pass_tokens=fit.limits.pass_tokens), config.rollout
     choose_path(policy, config.train.shared_context, usable.probe)
     DryRun(policy, usable.longest, config).run(open_backend(policy, config, ranks))
-    policy.vision.forget()
+    policy.vision.clear_cache()
     policy.calibrate(usable.seen)
     driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy, limits=fit.limits), scorer, ranks)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")

@@ -45,7 +45,7 @@ class BeforeAndAfter:
         play = self._try_upload if is_upload else self._play_example
 
         def both() -> tuple[Episode, Episode]:
-            with self._policy.using(self._untrained):
+            with self._policy.with_weights(self._untrained):
                 before = play(task)
             return before, play(task)
 

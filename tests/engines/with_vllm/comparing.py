@@ -49,7 +49,7 @@ def contexts_of(policy):
     episode = contexts[0]
     for turn, role in enumerate(["tool", "user"]):
         result = Observation((Image(picture("blue", (50, 90), turn)), Text("And now?")), role)
-        episode = policy.renderer.extend(episode, policy.arbitrary_action(episode, 5, turn), result)
+        episode = policy.renderer.extend(episode, policy.dummy_action(episode, 5, turn), result)
     return [*contexts, episode]
 
 

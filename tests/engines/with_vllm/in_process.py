@@ -208,7 +208,7 @@ def test_each_action_carries_the_version_that_sampled_it_while_weights_change(en
         done.set()
         thread.join()
     for version in {step.action.version for step in steps}:
-        with policy.using(weights[version]):
+        with policy.with_weights(weights[version]):
             assert gap(policy, [step for step in steps if step.action.version == version]) < TOLERANCE
 
 

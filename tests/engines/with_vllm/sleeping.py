@@ -11,7 +11,7 @@ from vllm.v1.worker.utils import request_memory
 
 import mmrl
 from mmrl.errors import RunError
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_on_meta
 from mmrl.models.sizes import GIB
 from mmrl.ranks import Ranks
 from mmrl.rollout.vllm import hooks
@@ -125,7 +125,7 @@ def test_vllm_takes_the_arguments_for_a_gpu_that_the_trainer_half_fills(engines,
     put_card(monkeypatch, 24, in_use=13)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     placement = Placement(torch.device("cuda:1"), torch.bfloat16, Ranks())
-    given = EngineArgs(**engine_arguments(config, load_outline(config), placement))
+    given = EngineArgs(**engine_arguments(config, load_on_meta(config), placement))
     assert (given._resolve_device_ids(), given.enable_sleep_mode) == ([1], True)
     memory = SimpleNamespace(total_memory=24 * GIB, free_memory=11 * GIB, device_="cuda:1")
 

@@ -15,7 +15,7 @@ _NOISE_MARGIN = 4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PathComparison:
     """Mean absolute differences in log-prob, or in what an action head reads."""
 
     difference: float  # between the two paths
@@ -53,7 +53,7 @@ def choose_path(policy: Policy, wish: bool | Literal["force"], context: Context 
 
 
 @torch.no_grad()
-def compare_paths(policy: Policy, context: Context, share: bool = True) -> Comparison:
+def compare_paths(policy: Policy, context: Context, share: bool = True) -> PathComparison:
     """Score one small group with cached image features, on the shared or the plain path, and by the model's own pass.
 
     The tolerance is a multiple of that pass's own noise in this dtype: how far its result moves when
@@ -64,13 +64,13 @@ def compare_paths(policy: Policy, context: Context, share: bool = True) -> Compa
         policy.share_context(share)
         if not share:
             policy.path = PlainPath(policy.family, policy.vision, reuses_features=True)
-        fast = policy.try_path(context, together=True)
+        fast = policy.probe_path(context, together=True)
         policy.share_context(False)
-        own = policy.try_path(context, together=True)
+        own = policy.probe_path(context, together=True)
         policy.path = PlainPath(policy.family, policy.vision, first_position=17)
-        noise = (policy.try_path(context, together=False) - own).abs().mean().item()
+        noise = (policy.probe_path(context, together=False) - own).abs().mean().item()
     finally:
         policy.share_context(shared_before)
         policy.path = path_before
     floor = max(torch.finfo(policy.dtype).eps, 1e-4)
-    return Comparison((fast - own).abs().mean().item(), max(_NOISE_MARGIN * noise, floor))
+    return PathComparison((fast - own).abs().mean().item(), max(_NOISE_MARGIN * noise, floor))

@@ -20,7 +20,7 @@ class Decoder(Protocol):
         """Drop all but these rows."""
 
 
-class ModelPath(Protocol):
+class ForwardPath(Protocol):
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
         """[T, hidden]: the state that predicts each token of each action, in order."""
 

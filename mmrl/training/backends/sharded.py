@@ -1,7 +1,7 @@
 """What FSDP2 and DeepSpeed share: every rank must make the same exchanges, in the same order, in every pass.
 
 A language model's layers run once a pass, whatever its rows. All else, such as the tower, runs as often as the rows
-need, or never. So its weights belong to one `Root`, which gathers them around the whole pass, and they are tied
+need, or never. So its weights belong to one `RootModule`, which gathers them around the whole pass, and they are tied
 into each pass by a zero, so that every rank has all their gradients, and has them last.
 """
 
@@ -29,7 +29,7 @@ class _Zero(torch.autograd.Function):
         return tuple(gradient.new_zeros((), dtype=dtype).expand(shape) for shape, dtype in context.likes)
 
 
-class Root(nn.Module):
+class RootModule(nn.Module):
     """One module around a whole pass, which holds the trained weights that no layer gathers."""
 
     def __init__(self, policy: Policy, layered: Container[nn.Parameter]) -> None:
@@ -44,7 +44,7 @@ class Root(nn.Module):
 
     @property
     def loose(self) -> list[nn.Parameter]:
-        return list(map(self._policy.find, self._loose))
+        return list(map(self._policy.get_parameter, self._loose))
 
     def forward(self, score: Callable[[], TokenScores]) -> Tensor:
         """One tensor, since the libraries count the outputs that a gradient reaches. `unpack` divides it."""
@@ -65,12 +65,12 @@ class Root(nn.Module):
         return embeddings if self._zero is None else embeddings + self._zero
 
 
-class InStep(Backend):
+class ShardedBackend(Backend):
     """A backend whose ranks exchange weights or gradients in every pass."""
 
-    in_step = True
+    is_sharded = True
 
-    def passes(self, work: Callable[[], Result]) -> list[Result]:
+    def run_passes(self, work: Callable[[], Result]) -> list[Result]:
         """A rank that failed in the middle of a pass has left the others waiting there, so nothing is tried again."""
         try:
             return self.ranks.gather(work())
@@ -80,7 +80,7 @@ class InStep(Backend):
                 f"train.activation_checkpointing=true, and the run resumes.\n{error}"
             ) from error
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         """Every step has left them clear."""
 
     def backward(self, loss: Tensor, found: TokenScores) -> None:
