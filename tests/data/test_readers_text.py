@@ -98,7 +98,7 @@ def test_an_origin_says_where_the_row_begins(tmp_path, name, places):
         ("{'prompt': 'a'}", "double quotes at column 2"),
         ('{"images": "C:\\data"}', "Write a backslash as"),
         ('{"prompt": "a"} and more', "column 17"),
-        ('{"a": [1, ]}', "not valid JSON"),
+        ('{"a": [1, ]}', "comma before the closing bracket"),
         ("some words", "not valid JSON"),
         ("[1, 2]", "expected an object, found list"),
         ('{"answer": "a", "answer": "b"}', "`answer` is given twice"),

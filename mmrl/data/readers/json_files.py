@@ -99,14 +99,19 @@ def _values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            remedy = "Write a backslash as \\\\, or use / in paths." if "escape" in error.msg else "Correct it."
-            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise InputError(f"line {first_line + error.lineno - 1}: not valid JSON ({cause}). {remedy}") from None
+            raise InputError(f"line {first_line + error.lineno - 1}: {_explain(error)}") from None
         except RecursionError:
             raise InputError(f"line {line}: {TOO_DEEP}") from None
         except ValueError:  # Python's limit on the digits of an integer
             raise InputError(f"line {line}: a number has thousands of digits. Write it as text.") from None
         yield line, value
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    remedy = "Write a backslash as \\\\, or use / in paths." if "escape" in error.msg else "Correct it."
+    if re.search(r",\s*[]}]\Z", error.doc[max(error.pos - 200, 0) : error.pos + 1]) or "trailing comma" in error.msg:
+        remedy = "Remove the comma before the closing bracket."
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). {remedy}"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
