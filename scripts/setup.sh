@@ -175,7 +175,9 @@ case "$installed " in
 esac
 
 echo "setup: installing mmrl; the first time takes a few minutes"
-if ! pip_install -c "$pins" -e "$target"; then
+install=(pip_install)
+[ "$extra" != dev ] || install=("$BASH" scripts/install.sh)
+if ! "${install[@]}" -c "$pins" -e "$target"; then
     if [ "${CI:-}" = true ]; then
         fail "could not install the versions in $pins, and CI=true allows no others."
     fi

@@ -14,7 +14,7 @@ install_sets() {
         local pins=constraints/$name.txt folder=$root/.venv/$name
         cmp -s "$pins" "$folder/installed.txt" && continue
         rm -rf "$folder"
-        "$python" -m pip install --quiet --disable-pip-version-check --no-deps --target "$folder" -r "$pins"
+        "$BASH" scripts/install.sh --quiet --no-deps --target "$folder" -r "$pins"
         cp "$pins" "$folder/installed.txt"
     done
 }
@@ -26,6 +26,44 @@ test_with() {
     PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest "$@"
 }
 
+lint() {
+    "$python" -m ruff check .
+    # Other packages' private names, which any release may change. The rule is still in preview.
+    "$python" -m ruff check --preview --select PLC2701 mmrl
+    "$python" -m ruff format --check .
+    "$python" -m mypy
+    # The script's own first line names the interpreter by a path that goes stale when the checkout moves.
+    "$python" .venv/bin/lint-imports
+}
+
+test_four_bits() {
+    install_sets 4bit vllm oldest
+    # Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.
+    HF_HUB_OFFLINE=1 test_with 4bit tests/training/test_small_device.py tests/training/test_eight_bit.py -k "four or eight"
+}
+
+test_engines() {
+    "$python" -m pytest tests/engines tests/envs/test_maniskill.py -m engine
+    test_with vllm tests/engines/with_vllm/launch.py tests/engines/two_hosts.py
+}
+
+test_the_rest() {
+    export PYTEST_ADDOPTS=$two_processes
+    "$python" -m pytest -m "not engine" "$@"
+    # Every family's exactness, sampling, training and export.
+    test_with oldest tests/models -m "not slow and not trl" -k "test_sampling or test_experts or test_text_models \
+        or test_other_models or test_devices or gradients_match or with_every_part or padded_packed or sharing_on \
+        or export_and_reload or learn_the_same or on_videos or noise_free"
+}
+
+# Runs the function $1 beside the command that follows it, so that each uses the cores that the other leaves idle.
+# Both are let finish, and the function's output comes last. The pipe carries nothing: unlike &, it lets Ctrl-C reach both.
+beside() (
+    log=$root/.venv/$1.log
+    trap 'cat "$log"' EXIT
+    "$1" >"$log" 2>&1 | "${@:2}"
+)
+
 # Compiling modules as they are imported takes minutes less than compiling all of them at installation.
 unset PYTHONDONTWRITEBYTECODE
 export PIP_COMPILE=false
@@ -33,36 +71,16 @@ export PIP_COMPILE=false
 "$BASH" "$root/scripts/setup.sh" dev
 cd "$root"
 
-# The linters leave a core free for this. If one of them fails, the installation is still let finish.
-if [ "${1:-}" = --all ]; then
-    install_sets vllm oldest 4bit &
-    installing=$!
-    trap wait EXIT
-fi
-
-"$python" -m ruff check .
-"$python" -m ruff format --check .
-"$python" -m mypy
-# The script's own first line names the interpreter by a path that goes stale when the checkout moves.
-"$python" .venv/bin/lint-imports
-
 # Tiny models gain nothing from a second thread, and much from a second process.
-export OMP_NUM_THREADS=1 PYTEST_ADDOPTS="-n 2 --dist worksteal ${PYTEST_ADDOPTS:-}"
+export OMP_NUM_THREADS=1
+two_processes="-n 2 --dist worksteal ${PYTEST_ADDOPTS:-}"
 
 if [ "${1:-}" != --all ]; then
-    exec "$python" -m pytest -m "not slow" "$@"
+    lint
+    PYTEST_ADDOPTS=$two_processes exec "$python" -m pytest -m "not slow" "$@"
 fi
 
 shift
-wait "$installing"
-"$python" -m pytest -m "not engine" "$@"
-# A file's tests share one launch of their engine.
-"$python" -m pytest tests/engines tests/envs/test_maniskill.py -m engine --dist loadfile
-test_with vllm tests/engines/with_vllm/launch.py
-test_with vllm tests/engines/two_hosts.py -n 0
-# Every family's exactness, sampling, training and export.
-test_with oldest tests/models -m "not slow and not trl" -k "test_sampling or test_experts or test_text_models \
-    or test_other_models or test_devices or gradients_match or with_every_part or padded_packed or sharing_on \
-    or export_and_reload or learn_the_same or on_videos or noise_free"
-# Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.
-HF_HUB_OFFLINE=1 test_with 4bit tests/training/test_small_device.py tests/training/test_eight_bit.py -k "four or eight" -n 0
+# The short pass also compiles torch and transformers, which the next three processes would each do at once.
+beside test_four_bits lint
+beside test_engines test_the_rest "$@"

@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 REPOSITORY = Path(__file__).parents[1]
-TASKS = sorted({path.stem for path in REPOSITORY.glob("scripts/*.sh")} - {"launch", "quickstart", "setup", "test"})
+OTHER_SCRIPTS = {"install", "launch", "quickstart", "setup", "test"}
+TASKS = sorted({path.stem for path in REPOSITORY.glob("scripts/*.sh")} - OTHER_SCRIPTS)
 UTILITIES = ["bash", "cat", "cksum", "cmp", "cp", "dirname", "mkdir", "rm"]
 
 # It logs each call that does something, and its virtual environment holds a copy of itself.
@@ -20,15 +21,19 @@ case "$*" in
     "-c "*version_info*) exit {too_old} ;;
     "-c "*ensurepip*) exit {lacks_venv} ;;
     "-c "*) exit 0 ;;
+    "-m pip config get global.extra-index-url") echo "$CONFIGURED_INDEXES"; exit ;;
+    "-m pip config "*) exit 1 ;;
 esac
 echo "${{0##*/}} $*${{PYTHONPATH:+ on $PYTHONPATH}}" >>"$CALLS"
 case "$*" in
     "-m venv --clear "*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; : >"$4/pyvenv.cfg" ;;
-    "-m pip "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm ;;
-    "-m pip "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
+    "-m pip "*" uv") cp "$0" .venv/bin/uv ;;
+    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm ;;
+    *"pip install "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
     "-m mmrl.robots.envs.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
     *--download) [ -z "$OFFLINE" ] ;;
+    *"${{FAILING:-nothing}}"*) echo "It failed."; exit 1 ;;
 esac
 """
 FAKE_MMRL = """#!/bin/sh
@@ -168,8 +173,8 @@ def test_once_vllm_is_there_every_extra_keeps_its_versions(ready: Machine) -> No
 
 def test_dev_covers_all_but_liberos_assets(ready: Machine) -> None:
     assert ready.run("scripts/setup.sh", "dev", OFFLINE="1").returncode == 0
-    assert ready.calls("robots.maniskill")
-    assert ready.calls("robots.libero --without-assets")
+    assert ready.calls("envs.maniskill")
+    assert ready.calls("envs.libero --without-assets")
     assert "assets are not ready" in ready.run("scripts/setup.sh", "libero", OFFLINE="1").stderr
     for extra in ("dev", "gui", "maniskill"):
         ready.run("scripts/setup.sh", extra)
@@ -275,15 +280,30 @@ def test_slow_tests_are_left_out_by_default(ready: Machine) -> None:
     assert ready.calls("-m pytest") == ["python -m pytest -m not slow -x"]
 
 
-def test_ci_runs_everything_and_then_the_other_sets_of_packages(ready: Machine) -> None:
+def test_ci_runs_everything_and_the_other_sets_of_packages(ready: Machine) -> None:
     assert ready.run(".ci/run").returncode == 0
     assert len(ready.calls("--target")) == 3
-    assert [re.sub(r" -k .*(?= on .*/oldest$)", "", call) for call in ready.calls("-m pytest")] == [
+    assert {re.sub(r" -k .*(?= on .*/oldest$)", "", call) for call in ready.calls("-m pytest")} == {
         "python -m pytest -m not engine",
-        "python -m pytest tests/engines tests/envs/test_maniskill.py -m engine --dist loadfile",
-        f"python -m pytest tests/engines/with_vllm/launch.py on {ready.root}/.venv/vllm",
-        f"python -m pytest tests/engines/two_hosts.py -n 0 on {ready.root}/.venv/vllm",
+        "python -m pytest tests/engines tests/envs/test_maniskill.py -m engine",
+        f"python -m pytest tests/engines/with_vllm/launch.py tests/engines/two_hosts.py on {ready.root}/.venv/vllm",
         f"python -m pytest tests/models -m not slow and not trl on {ready.root}/.venv/oldest",
         "python -m pytest tests/training/test_small_device.py tests/training/test_eight_bit.py "
-        f"-k four or eight -n 0 on {ready.root}/.venv/4bit",
-    ]
+        f"-k four or eight on {ready.root}/.venv/4bit",
+    }
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["check .", "PLC2701", "mypy", "lint-imports", "four or", "not engine", "-m engine", "launch", "not trl"],
+)
+def test_ci_fails_and_shows_why_whichever_step_fails(ready: Machine, step: str) -> None:
+    result = ready.run(".ci/run", FAILING=step)
+    assert (result.returncode, result.stdout) == (1, "It failed.\n")
+
+
+def test_uv_looks_where_pip_would(ready: Machine) -> None:
+    places = {"PIP_INDEX_URL": "file:///main", "CONFIGURED_INDEXES": "file:///a file:///b"}
+    assert ready.run("scripts/setup.sh", "dev", **places).returncode == 0
+    (call,) = ready.calls("-m uv")
+    assert "--index-url file:///main --extra-index-url file:///a --extra-index-url file:///b -c" in call

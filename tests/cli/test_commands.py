@@ -1,12 +1,9 @@
-import ast
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
-import mmrl
 from tests.support.rows import write_rows
 
 
@@ -59,19 +56,6 @@ def test_help_and_rule_based_scoring_import_no_torch(tmp_path):
         [sys.executable, "-c", program, "train", "image_qa", "train.stepz=1"], capture_output=True
     )
     assert mistaken.returncode == 2
-
-
-def test_nothing_private_or_compiled_is_imported():
-    wrappers = {"vllm": "vllm/engine.py", "deepspeed": "backends/zero.py", "ray": "envs/cluster.py"}
-    for path in Path(mmrl.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-                    assert parts[0] not in ("flash_attn", "triton"), path
-                    assert path.match(wrappers.get(parts[0], "*"))
-                    if parts[0] in ("transformers", "peft", "torch"):
-                        assert not any(part.startswith("_") for part in parts), path
 
 
 def test_doctor_says_what_works_and_how_to_get_the_rest(cli, monkeypatch):
