@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -33,9 +33,15 @@ app = typer.Typer(
 )
 
 
+def _parsed(overrides: list[str] | None) -> dict[str, Any]:
+    from mmrl.config.recipes import parse_overrides
+
+    return parse_overrides(overrides or [])
+
+
 @contextmanager
 def _quiet_output() -> Iterator[TextIO]:
-    """What a user's reward or a library prints goes to standard error. Yields the real standard output."""
+    """Sends what a user's reward or a library prints to standard error, and yields the real standard output."""
     results = sys.stdout
     with redirect_stdout(sys.stderr):
         yield results
@@ -45,12 +51,11 @@ def _quiet_output() -> Iterator[TextIO]:
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
     """Train a recipe. If its run.dir holds a run, resume it."""
     from mmrl import api
-    from mmrl.config.recipes import parse_overrides
     from mmrl.ranks import Ranks
 
     try:
         with _quiet_output():
-            run = api.train(recipe, parse_overrides(overrides or []))
+            run = api.train(recipe, _parsed(overrides))
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
     if Ranks.from_launcher().is_first:
@@ -66,10 +71,9 @@ def check(
 ) -> None:
     """Find what is wrong with a recipe's rows and rewards, without loading any weights."""
     from mmrl import api
-    from mmrl.config.recipes import parse_overrides
 
     with _quiet_output():
-        report = api.check(recipe, parse_overrides(overrides or []), rollouts=rollouts)
+        report = api.check(recipe, _parsed(overrides), rollouts=rollouts)
     print(json.dumps(report) if as_json else printable(check_report(report)))
     if any(problem["level"] == "error" for problem in report["problems"]):
         raise typer.Exit(1)
@@ -85,10 +89,9 @@ def plan(
 ) -> None:
     """Say whether a recipe fits a GPU, and what would fit a smaller one. It needs no weights, data or GPU."""
     from mmrl import api
-    from mmrl.config.recipes import parse_overrides
 
     with _quiet_output():
-        report = api.plan(recipe, parse_overrides(overrides or []), gpu_memory=gpu_memory, gpus=gpus)
+        report = api.plan(recipe, _parsed(overrides), gpu_memory=gpu_memory, gpus=gpus)
 
     from mmrl.planning.report import as_text
 
@@ -101,11 +104,11 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Apply verifiers or rewards to saved responses, with no model. Prints one JSON object a row."""
-    from mmrl.config.recipes import config_from, parse_overrides
+    from mmrl.config.recipes import config_from
     from mmrl.responses import score_file
 
     with _quiet_output() as results:
-        for row in score_file(file, config_from(parse_overrides(overrides or []))):
+        for row in score_file(file, config_from(_parsed(overrides))):
             print(json.dumps(row), file=results)
 
 
@@ -118,10 +121,9 @@ def evaluate(
 ) -> None:
     """Score a run, or a recipe's untrained model, and save each prediction."""
     from mmrl import api
-    from mmrl.config.recipes import parse_overrides
 
     with _quiet_output():
-        result = api.evaluate(target, parse_overrides(overrides or []), checkpoint)
+        result = api.evaluate(target, _parsed(overrides), checkpoint)
     print(json.dumps(result) if as_json else printable(evaluation_report(result)))
 
 
@@ -144,7 +146,6 @@ def export(
     ] = None,
 ) -> None:
     """Write a merged model that plain transformers loads and vLLM serves, with a model card."""
-    from mmrl.config.recipes import parse_overrides
     from mmrl.runs.folder import RunFolder
     from mmrl.runs.selection import step_to_use
 
@@ -154,7 +155,7 @@ def export(
     from mmrl.runs.export import export
 
     with _quiet_output():
-        serve = export(folder, out, step, adapter, parse_overrides(overrides or []), dtype)
+        serve = export(folder, out, step, adapter, _parsed(overrides), dtype)
     print(printable(f"Exported step {step} to {out}." + (f" To serve it:\n  {serve}" if serve else "")))
 
 
@@ -179,10 +180,9 @@ def demo(
     checkpoint: Annotated[str, CHECKPOINT] = "best",
 ) -> None:
     """Try a run's model in your browser, before and after training."""
-    from mmrl.config.recipes import parse_overrides
     from mmrl.ui.demo import serve
 
-    serve(run, parse_overrides(overrides or []), checkpoint)
+    serve(run, _parsed(overrides), checkpoint)
 
 
 @app.command()
@@ -193,9 +193,9 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
 ) -> None:
     """Start a vLLM server for a recipe's rollouts. Train with rollout.sampler=vllm and its address as vllm.url."""
-    from mmrl.config.recipes import load_config, parse_overrides
+    from mmrl.config.recipes import load_config
 
-    config = load_config(recipe, parse_overrides(overrides or []) | {"rollout.sampler": "vllm"})
+    config = load_config(recipe, _parsed(overrides) | {"rollout.sampler": "vllm"})
 
     from mmrl.rollout.vllm import server
 

@@ -74,7 +74,7 @@ def check_report(report: Result) -> str:
             lines.append(f"{name:<21} {' '.join(shown)}")
         lines.append(_baseline_line(report["baseline"]))
     if episode := report["episode"]:
-        lines += ["", f"An episode of {episode['row']}, played without the model:", f"  {episode['prompt']!r:.300}"]
+        lines += ["", f"An episode of {episode['row']}, run without the model:", f"  {episode['prompt']!r:.300}"]
         lines += [f"  {s.get('moves', s['written'])!r:.80}{' (refused)' * s['invalid']}" for s in episode["steps"][:10]]
         lines.append(
             f"  It ended in {episode['ending']} at step {len(episode['steps'])}, with the reward {episode['reward']:g}."

@@ -1,4 +1,4 @@
-"""What works on this machine, and how to get the rest. Each part is tried in a process of its own, as it may crash."""
+"""`mmrl doctor`: what works on this machine. Each feature is tried in a process of its own, as it may crash."""
 
 import os
 import subprocess
@@ -22,7 +22,9 @@ _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "GRAD
 _NO_REPORTS |= {"WANDB_ERROR_REPORTING": "false"}
 
 
-class Part(NamedTuple):
+class Feature(NamedTuple):
+    """A capability that `mmrl doctor` tests, and the command that installs it."""
+
     name: str
     package: str
     trial: tuple[str, ...]  # arguments for Python, which prints what it found
@@ -33,36 +35,36 @@ def _version_of(package: str) -> tuple[str, str]:
     return "-c", f"import {package}; print('{package}', {package}.__version__)"
 
 
-PARTS = (
-    Part("Training", "torch", ("-c", _DEVICE), "scripts/setup.sh"),
-    Part("Video", "av", _version_of("av"), "scripts/setup.sh"),
-    Part("Video by decord", "decord", _version_of("decord"), "scripts/setup.sh video"),
-    Part("4-bit weights", "bitsandbytes", _version_of("bitsandbytes"), "pip install bitsandbytes"),
-    Part("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
-    Part("ManiSkill", "mani_skill", ("-m", "mmrl.robots.envs.maniskill"), "scripts/setup.sh maniskill"),
-    Part("LIBERO", "libero", ("-m", "mmrl.robots.envs.libero"), "scripts/setup.sh libero"),
-    Part("vLLM", "vllm", ("-c", _VLLM), "scripts/setup.sh gpu"),
-    Part("DeepSpeed", "deepspeed", _version_of("deepspeed"), "pip install deepspeed"),
-    Part("Ray", "ray", _version_of("ray"), "pip install ray"),
-    Part("The demo", "gradio", _version_of("gradio"), "pip install gradio"),
-    Part("wandb", "wandb", _version_of("wandb"), "pip install wandb"),
-    Part("TensorBoard", "tensorboard", _version_of("tensorboard"), "pip install tensorboard"),
+FEATURES = (
+    Feature("Training", "torch", ("-c", _DEVICE), "scripts/setup.sh"),
+    Feature("Video", "av", _version_of("av"), "scripts/setup.sh"),
+    Feature("Video by decord", "decord", _version_of("decord"), "scripts/setup.sh video"),
+    Feature("4-bit weights", "bitsandbytes", _version_of("bitsandbytes"), "pip install bitsandbytes"),
+    Feature("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
+    Feature("ManiSkill", "mani_skill", ("-m", "mmrl.robots.envs.maniskill"), "scripts/setup.sh maniskill"),
+    Feature("LIBERO", "libero", ("-m", "mmrl.robots.envs.libero"), "scripts/setup.sh libero"),
+    Feature("vLLM", "vllm", ("-c", _VLLM), "scripts/setup.sh gpu"),
+    Feature("DeepSpeed", "deepspeed", _version_of("deepspeed"), "pip install deepspeed"),
+    Feature("Ray", "ray", _version_of("ray"), "pip install ray"),
+    Feature("The demo", "gradio", _version_of("gradio"), "pip install gradio"),
+    Feature("wandb", "wandb", _version_of("wandb"), "pip install wandb"),
+    Feature("TensorBoard", "tensorboard", _version_of("tensorboard"), "pip install tensorboard"),
 )
 
 
 def examine() -> Iterator[str]:
-    for part in PARTS:
-        works, finding = _try(part)
-        remedy = "" if works or part.remedy in finding else f" Run: {part.remedy}"
-        yield f"{part.name:<17}{'yes' if works else 'no':<5}{finding.rstrip('.')}.{remedy}"
+    for feature in FEATURES:
+        works, finding = _try(feature)
+        remedy = "" if works or feature.remedy in finding else f" Run: {feature.remedy}"
+        yield f"{feature.name:<17}{'yes' if works else 'no':<5}{finding.rstrip('.')}.{remedy}"
 
 
-def _try(part: Part) -> tuple[bool, str]:
-    if find_spec(part.package) is None:
-        return False, f"{part.package} is not installed"
+def _try(feature: Feature) -> tuple[bool, str]:
+    if find_spec(feature.package) is None:
+        return False, f"{feature.package} is not installed"
     try:
         result = subprocess.run(
-            [sys.executable, *part.trial],
+            [sys.executable, *feature.trial],
             env=os.environ | _NO_REPORTS,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -15,7 +15,7 @@ Tools = Sequence[Callable[..., Any] | str]
 
 @dataclass
 class Given:
-    """The objects that names beginning with `FROM_PYTHON` stand for."""
+    """The reward functions, tools and rows passed from Python, which the recipe names with `FROM_PYTHON`."""
 
     functions: list[Callable[..., Any]] = field(default_factory=list)
     tools: list[Callable[..., Any]] = field(default_factory=list)
@@ -63,7 +63,7 @@ def _source(value: Any, split: str, given: Given) -> Any:
 
 
 def _names_a_source(value: Any) -> bool:
-    """A row may have a `path` too, but not without a key that no source has."""
+    """Whether the value is a source and not a row, which may have a `path` too but also has other keys."""
     if isinstance(value, Mapping):
         return "path" in value and value.keys() <= SourceConfig.model_fields.keys()
     return isinstance(value, str | os.PathLike)

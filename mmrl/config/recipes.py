@@ -31,7 +31,7 @@ RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """Recipes lie inside the package in a wheel, and beside it in a clone."""
+    """The shipped recipes' files by name. They lie inside the package in a wheel, and beside it in a clone."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
@@ -75,7 +75,7 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
 
 
 def _without_preset(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's own recipe spells its preset out, which would hide another one that an override names."""
+    """Drops the keys that only spell out a run's preset, since they would hide one that an override names."""
     preset = build_config({"algorithm.name": values.get("algorithm.name", "grpo")}).flat()
     return {key: value for key, value in values.items() if not key.startswith("algorithm.") or value != preset[key]}
 
@@ -97,7 +97,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def _is_verbatim(key: str, text: str) -> bool:
-    """YAML would read the folders 007 and `take #2`, or the template `{prompt} Answer:`, as something else."""
+    """Whether to skip YAML, which would misread the folders 007 and `take #2`, or the template `{prompt} Answer:`."""
     if text.strip() in ("", "~", "null") or text.startswith(("'", '"')):
         return False
     return key in _PATH_KEYS + TEXT_KEYS or (key in _SOURCE_KEYS and not text.startswith(("[", "{")))
@@ -172,7 +172,7 @@ def _anchor_stage(stage: Any, base: Path) -> Any:
 
 
 def _anchor_source(source: Any, base: Path) -> Any:
-    """Paths become absolute. What stays relative is built in, or is the name of a data set on the Hub."""
+    """Makes a source's paths absolute. What stays relative is built in, or names a data set on the Hub."""
     if isinstance(source, list | tuple):
         return [_anchor_source(item, base) for item in source]
     if isinstance(source, Mapping):

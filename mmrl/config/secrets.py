@@ -1,4 +1,4 @@
-"""A run stores its settings without the secrets of their URLs, and is given those again when it needs them."""
+"""Redacts the secrets of URLs from a run's stored settings, and restores them when the run needs them."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ def _stored(key: str, text: str) -> str:
 
 
 def _restored(key: str, value: Any) -> Any:
-    """URLs that differ only in their secrets, as an app's instances may, are taken in their order."""
+    """Restores a value's URLs. Those that differ only in their secrets, as an app's instances may, go in order."""
     urls = os.environ.get(URLS_VARIABLE, "").split()
     by_stored = {
         own: cycle([url for url in urls if _stored(key, url) == own]) for own in {_stored(key, u) for u in urls}

@@ -1,4 +1,4 @@
-"""What all sections of a recipe share."""
+"""The base class and the number types of a recipe's sections."""
 
 from typing import Annotated, Any
 
@@ -20,6 +20,8 @@ Share = Annotated[float, Field(gt=0, le=1), Number]
 
 
 class Section(BaseModel):
+    """A frozen section of a recipe, which refuses unknown keys and documents each key by its docstring."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

@@ -9,6 +9,8 @@ from mmrl.config.section import Rate, Section, Share
 
 
 class VllmConfig(Section):
+    """Where vLLM runs, and how much memory it takes."""
+
     url: str | None = None
     """A server that `mmrl serve` runs. Without one, each rank starts an engine of its own."""
     memory: Share | None = None

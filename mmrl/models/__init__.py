@@ -1,4 +1,4 @@
-"""The policy, model families and the two ways to run them."""
+"""The policy, the model families, and the two forward paths (plain and shared-context)."""
 
 from mmrl.models.requirements import require_versions
 

@@ -16,7 +16,7 @@ _LORA_WEIGHT = re.compile(r"\.lora_\w+(?:\.weight|\.bias)?$")
 
 
 def present_names(model: Any, file: Path) -> dict[str, str]:
-    """Each weight's name in the file, and in this model. It reads no weights, so the model may be an outline."""
+    """Maps each weight's name in the adapter file to its name in `model`, which may be on the meta device."""
     with explaining(f"model.adapter: cannot read {file}", OSError, SafetensorError), safe_open(file, "pt") as opened:
         saved = [name.removeprefix(_PREFIX) for name in opened.keys()]  # noqa: SIM118
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
@@ -34,5 +34,5 @@ def present_names(model: Any, file: Path) -> dict[str, str]:
 
 
 def lora_layers(weights: Iterable[str]) -> list[str]:
-    """The layers that these weights adapt."""
+    """The names of the layers that these LoRA weights adapt."""
     return sorted({_LORA_WEIGHT.sub("", name) for name in weights if _LORA_WEIGHT.search(name)})

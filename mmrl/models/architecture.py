@@ -135,7 +135,7 @@ def auto_class_of(config: Any) -> Any:
 
 
 def family_class(config: Any, settings: ModelConfig) -> type[Family]:
-    """The user's own, or the one for the type of this configuration."""
+    """The model's family: the user's `model.family`, or else the one registered for its `model_type`."""
     if settings.family:
         named = import_function(settings.family, "model.family")[0]
         if not (isinstance(named, type) and issubclass(named, Family)):

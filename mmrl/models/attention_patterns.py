@@ -25,13 +25,13 @@ class AttentionPattern:
 
 
 def layer_types(text_config: Any) -> list[str]:
-    """In transformers' names. A model that lists none has layers of one type."""
+    """Each layer's attention type, in transformers' names. A model that lists none has one type."""
     usual = SLIDING if getattr(text_config, "sliding_window", None) else FULL
     return list(getattr(text_config, "layer_types", None) or [usual] * text_config.num_hidden_layers)
 
 
 def attention_patterns(text_config: Any, image_attention: Collection[str]) -> list[AttentionPattern]:
-    """One for each layer. In the layer types of `image_attention`, an image's tokens see each other both ways."""
+    """Each layer's pattern. In the layer types of `image_attention`, image tokens attend bidirectionally."""
     return [
         AttentionPattern(text_config.sliding_window if kind == SLIDING else None, kind in image_attention)
         for kind in layer_types(text_config)
@@ -39,7 +39,7 @@ def attention_patterns(text_config: Any, image_attention: Collection[str]) -> li
 
 
 def reused_keys(text_config: Any) -> dict[int, int]:
-    """For each of the last layers that has no keys and values of its own, the layer whose it reads."""
+    """Maps each layer that has no keys and values of its own to the earlier layer whose it reads."""
     kinds = layer_types(text_config)
     first = len(kinds) - (getattr(text_config, "num_kv_shared_layers", None) or 0)
     latest = {kind: layer for layer, kind in enumerate(kinds[:first])}

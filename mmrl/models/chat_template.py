@@ -1,4 +1,4 @@
-"""A model's chat template with the recipe's options, and what it does with thoughts."""
+"""A model's chat template with the recipe's options, and how it renders reasoning (thoughts)."""
 
 import json
 import re
@@ -36,9 +36,9 @@ class ChatTemplate:
     """Renders chats. What a template does is found by rendering marked messages, so none is known by name."""
 
     def __init__(self, processor: Any, options: Mapping[str, Any], markup: Markup) -> None:
-        """`options` are `model.chat_template_kwargs`. One that would change nothing is refused.
+        """Takes `model.chat_template_kwargs` as `options`, and refuses one that would change nothing.
 
-        Rendered text is in the model's own `markup`. Replies and their beginnings go in and out in the common one.
+        Rendered text is in the model's native `markup`. Replies and their starts go in and out in the standard one.
         """
         self._processor, self.options, self.markup = processor, dict(options), markup
         for name in options:
@@ -55,7 +55,7 @@ class ChatTemplate:
 
     @property
     def with_defaults(self) -> str:
-        """The source, with the options as its defaults."""
+        """The template's Jinja source, with the options set as its defaults."""
         options = json.loads(json.dumps(self.options)).items()  # Jinja reads Python's literals
         return "".join(f"{{%- set {name} = {name} | default({value!r}) %}}" for name, value in options) + self.source
 
@@ -69,7 +69,7 @@ class ChatTemplate:
         return read - local - _SUPPLIED - set(self._processor.tokenizer.special_tokens_map)
 
     def render(self, messages: list[Message], fault: str = "", **supplied: Any) -> str:
-        """The prompt for the next reply. `fault` begins the error if the template raises one."""
+        """Renders the prompt for the next reply. `fault` begins the error if the template raises one."""
         fault = fault or f"the model's chat template refuses the turns {', '.join(m['role'] for m in messages):.200}"
         with explaining(fault, TemplateError, TypeError, remedy="Change them to suit it."):
             return self._apply([_as_string(m) if m["role"] in self._string_roles else m for m in messages], **supplied)
@@ -79,7 +79,7 @@ class ChatTemplate:
 
     @cached_property
     def _string_roles(self) -> frozenset[str]:
-        """Those whose text parts it would show as Python prints them, as GLM-4.1V's and GLM-4.5V's do."""
+        """The roles whose content must be a string: GLM-4.1V's and 4.5V's templates would print a list's repr."""
         found, part = set(), message("user", "?")["content"][0]
         for role, roles in _CHAT_WITH.items():
             chat = [message(own, "?" if own == role else "!") for own in roles]
@@ -89,18 +89,18 @@ class ChatTemplate:
         return frozenset(found)
 
     def begun(self, prompt: str) -> str:
-        """What the template wrote of the reply at a rendered prompt's end: an open thought, a closed one or nothing."""
+        """The start of the reply that a rendered prompt ends with: an open thought, a closed one or nothing."""
         prompt = self.markup.to_standard(prompt)
         return self.usual_start if self.usual_start and prompt.endswith(self.usual_start) else _tags_at_end(prompt)
 
     @cached_property
     def usual_start(self) -> str:
-        """`begun`, for a plain question."""
+        """The start of the reply that the template writes after a plain question. See `begun`."""
         after = self.markup.to_standard(self.render([message("user", QUESTION)]).rpartition(QUESTION)[2])
         return after[tag.start() :] if (tag := thoughts.TAG.search(after)) else ""
 
     def reply(self, text: str) -> Message:
-        """An earlier reply, with its thought where the template looks for one."""
+        """The message for an earlier reply, with its thought where the template looks for one."""
         thought, said = thoughts.split_thought(text)
         if thought is None or not self._takes_thought_apart:
             return message("assistant", self.markup.to_native(text))
@@ -109,7 +109,7 @@ class ChatTemplate:
     def around_earlier_reply(
         self, following: Message, begun: str, has_thought: bool, called: str | None = None
     ) -> tuple[str | None, str]:
-        """What stands in the place of a reply's thought once a turn follows it, and all that comes after the reply.
+        """The text that replaces a reply's thought once a turn follows it, and the text after the reply.
 
         The first is None if the template leaves the reply as it was written after `begun`. `called` names the tool
         whose result follows.
@@ -128,14 +128,14 @@ class ChatTemplate:
 
     @cached_property
     def _shows_results_with_calls(self) -> bool:
-        """Whether it renders a tool's result as part of the reply that made the call, and otherwise not at all."""
+        """Whether the template renders a tool's result only after a reply that has `tool_calls`."""
         return QUESTION not in self.render(
             [message("user", "?"), message("assistant", REPLY), message("tool", QUESTION)]
         )
 
     @cached_property
     def reply_lead(self) -> tuple[str, str]:
-        """What stands between the prompt and a reply that has no thought: any space, and then any empty thought."""
+        """The whitespace, and then any empty thought, between the prompt and a reply that has no thought."""
         question = message("user", "?")
         before = self.render([question, message("assistant", REPLY), question]).partition(REPLY)[0]
         lead = self.markup.to_standard(before.removeprefix(self.render([question])))

@@ -1,4 +1,4 @@
-"""One token a row through the language model: its own forward pass, or the same arithmetic in half the operations.
+"""One decoding step of the language model: its own forward pass, or a fused one with half the operations.
 
 A step of decoding multiplies so little that each operation's fixed cost counts, on a CPU and on a GPU alike.
 Both round at the same places: otherwise, in bfloat16, the sampler strays half as far again from the trainer.
@@ -18,12 +18,14 @@ from mmrl.models.shared_attention import AttentionLayout
 
 
 class DecodingStep(Protocol):
+    """Runs one new token of each row through the language model."""
+
     def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
         """The last hidden states [rows, hidden] after tokens [rows] at positions [..., rows, 1]."""
 
 
 class EagerStep:
-    """The language model's own forward pass."""
+    """A `DecodingStep` that calls the language model's own forward pass."""
 
     def __init__(self, family: Family) -> None:
         self._family, self._language = family, family.language
@@ -35,7 +37,7 @@ class EagerStep:
 
 
 class FusedStep:
-    """For a decoder like Llama's. It copies the trained weights, so it serves one batch of responses."""
+    """A fused `DecodingStep` for Llama-like decoders. It copies the trained weights, so it serves one batch."""
 
     @staticmethod
     def suits(family: Family) -> bool:
@@ -96,7 +98,7 @@ class _Layer:
 
 
 class _Projections:
-    """Linear layers of one input, side by side. Their LoRA layers become one, and stay apart from the large weights."""
+    """Runs linear layers that share an input as one. Their LoRA layers are fused too, but never merged."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
         bases = [getattr(layer, "base_layer", layer) for layer in layers]

@@ -13,7 +13,7 @@ from mmrl.models.stored_weights import StoredWeights
 
 
 def placeholder(like: Tensor, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
-    """A tensor that takes no memory, and is NaN throughout so that no use of it can go unnoticed.
+    """A tensor shaped like `like` that takes no memory, and is all NaN so that any use of it shows.
 
     Unlike one on `meta`, a parameter can trade it for real values in place, and PEFT initialises LoRA beside it.
     """
@@ -21,7 +21,7 @@ def placeholder(like: Tensor, dtype: torch.dtype | None = None, device: torch.de
 
 
 def matrix_names(model: nn.Module, layers: Collection[str]) -> list[str]:
-    """The weights that are deferred. Vectors are small, and are read at once."""
+    """The names of these layers' matrices, which are deferred. Vectors are small, and are read at once."""
     named = (own for layer in layers for own in model.get_submodule(layer).named_parameters(layer))
     return [name for name, weight in named if weight.dim() > 1]
 
@@ -56,10 +56,8 @@ class DeferredLayers:
         model.tie_weights(missing_keys=expected.keys() - values.keys(), recompute_mapping=False)
         self._stored = stored
         for name in layers:
-            module, weights = (
-                model.get_submodule(name),
-                {own: model.get_parameter(own) for own in matrix_names(model, [name])},
-            )
+            module = model.get_submodule(name)
+            weights = {own: model.get_parameter(own) for own in matrix_names(model, [name])}
             # Lambdas, which a copy of the model shares, where it would copy a bound method's object.
             hooks = [
                 module.register_forward_pre_hook(lambda layer, _: self._fill(layer)),
@@ -84,12 +82,12 @@ class DeferredLayers:
                 module.set_submodule(name, own.get_base_layer())
 
     def move_to(self, device: torch.device) -> None:
-        """Comes before `model.to(device)`, which would otherwise give each placeholder its full size."""
+        """Moves the placeholders. Call it before `model.to(device)`, which would give each its full size."""
         for weight in self.weights:
             weight.data = placeholder(weight, device=device)
 
     def read(self, module: nn.Module) -> None:
-        """Fill a layer, unless it is filled."""
+        """Loads a layer's weights for good, unless that is done."""
         self._fill(module)
         for hook in self._layers.pop(module).hooks if module in self._layers else ():
             hook.remove()
@@ -108,14 +106,14 @@ class DeferredLayers:
             weight.data = weight.data.to(like)
 
     def _drop(self, module: nn.Module) -> None:
-        """A backward pass would need the weights again."""
+        """Frees a layer's weights after a pass, unless a backward pass will need them again."""
         if module in self._layers and not torch.is_grad_enabled():
             for weight in self._layers[module].weights.values():
                 weight.data = placeholder(weight)
 
 
 def _initialise_buffers(model: Any) -> None:
-    """Those that no checkpoint holds, such as rotary frequencies. No weight can be harmed: all are still on `meta`."""
+    """Initialises buffers that no checkpoint holds, such as rotary frequencies. Weights are on `meta`, so are safe."""
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)

@@ -62,7 +62,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def autocast(device: torch.device, dtype: torch.dtype, cache: bool = False) -> torch.autocast:
     """Products in `dtype`, whatever the weights are held in.
 
-    The `cache` keeps a rounded copy of every trained matrix until the block ends. That pays in decoding, which uses
+    The `cache` keeps a rounded copy of every trained matrix until the block ends. That helps decoding, which uses
     each at every token, but in one pass it only undoes sharding and activation checkpointing.
     """
     is_mixed = dtype != torch.float32

@@ -1,4 +1,4 @@
-"""Tokens and images to the language model's inputs, with each image's features from `ImageEncoder`."""
+"""Builds the language model's input embeddings from tokens and image features."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def text_inputs(family: Family, tokens: Tensor) -> dict[str, Any]:
 def language_inputs(
     vision: ImageEncoder, tokens: Tensor, images: Sequence[Media], places: Sequence[int]
 ) -> dict[str, Any]:
-    """The same with `images`, whose features lie at these rising `places` of the flattened tokens."""
+    """The language model's arguments, with the features of `images` at rising `places` of the flattened tokens."""
     family = vision.family
     if not images:
         return text_inputs(family, tokens)

@@ -1,4 +1,4 @@
-"""The parts of a mixture of experts. transformers keeps a layer's experts in stacks, which are no linear layers."""
+"""Finds the routed modules of a mixture of experts. transformers stacks experts' weights, outside any `nn.Linear`."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ def routed_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def refuse_quantized_experts(language: nn.Module) -> None:
-    """Four bits would leave most of such a model as large as it was."""
+    """Refuses 4-bit weights for a mixture of experts, since most of it would stay as large as it was."""
     stacks = (
         weight for own in routed_modules(language) for weight in own.parameters(recurse=False) if weight.ndim == 3
     )

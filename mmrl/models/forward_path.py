@@ -1,4 +1,4 @@
-"""What a way of running the model must do: score actions, decode new ones, and read a context."""
+"""The interface of the plain and the shared-context path: score actions, decode new ones, and read a context."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,7 +9,7 @@ from mmrl.types import Context, Step
 
 
 class Decoder(Protocol):
-    """Responses in the making, one a row."""
+    """The state of a batch of responses that are being decoded, one a row."""
 
     hidden: Tensor  # [rows, hidden]: the states that predict each row's next token
 
@@ -21,11 +21,13 @@ class Decoder(Protocol):
 
 
 class ForwardPath(Protocol):
+    """A way of running the model on contexts and actions, up to its last hidden states."""
+
     def hidden_states(self, steps: Sequence[Step]) -> Tensor:
         """[T, hidden]: the state that predicts each token of each action, in order."""
 
     def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
-        """[tokens, hidden] for each."""
+        """The hidden states [tokens, hidden] of each context."""
 
     def prefill(self, contexts: Sequence[Context], owners: Tensor) -> Decoder:
         """Start a row for each entry of `owners` [rows], which is a sorted index into `contexts`."""

@@ -13,7 +13,7 @@ def limit_images(images: Any, config: Any, budget: int) -> bool:
 
 
 def _limit_grids(images: Any, config: Any, budget: int) -> bool:
-    """LLaVA-NeXT's kind: one of several listed sizes, and an overview. The model keeps a list of its own."""
+    """Limits a LLaVA-NeXT-style processor: one of several listed sizes, and an overview. The model has the list too."""
     if not (grids := getattr(images, "image_grid_pinpoints", None)):
         return False
     most = max(budget - config.vision_config.image_size**2, min(map(math.prod, grids)))
@@ -22,7 +22,7 @@ def _limit_grids(images: Any, config: Any, budget: int) -> bool:
 
 
 def _limit_tiles(images: Any, budget: int) -> bool:
-    """Up to so many square tiles, and an overview if there are several."""
+    """Limits a processor that cuts up to so many square tiles, and adds an overview if there are several."""
     count = next((name for name in _TILE_COUNTS if getattr(images, name, None)), None)
     side = getattr(images, "tile_size", None) or getattr(images, "scale_resolution", None) or _size(images, "height")
     if count is None or not side:
@@ -35,7 +35,7 @@ def _limit_tiles(images: Any, budget: int) -> bool:
 
 
 def _limit_size(images: Any, budget: int) -> bool:
-    """One image of any shape, within a count of pixels (as Qwen's) or a longest side (as Pixtral's)."""
+    """Limits a processor that keeps any shape, by a count of pixels (Qwen) or a longest side (Pixtral)."""
     if (longest := _size(images, "longest_edge")) < 2:
         return False
     if longest > _SIDES or hasattr(images, "merge_size"):

@@ -23,7 +23,7 @@ _TRIAL_LENGTHS = (20, 32)
 
 
 class LanguagePolicy(Policy):
-    """Writes tokens with the model's own output layer. It takes the options of `Policy`."""
+    """Samples and scores tokens with a language or vision-language model, with a value head if one is needed."""
 
     def __init__(self, config: Config, **options: Any) -> None:
         super().__init__(config, **options)

@@ -37,7 +37,7 @@ class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
         return self.joined(*self.products(states)).view(*states.shape[:-1], -1)  # type: ignore[no-any-return]
 
     def products(self: Any, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The large one comes last. Recomputing stops at the last tensor that was saved, and so stops before it."""
+        """LoRA's and then the base layer's output. Recomputing stops at the last saved tensor, so skips the second."""
         rows = states.flatten(0, -2)
         return self.lora_A["default"](rows), self.base_layer(rows)
 
@@ -89,7 +89,7 @@ def lean_linear_layers(model: Any) -> None:
 
 
 def lean_mlps(language: nn.Module) -> None:
-    """For a decoder like Llama's."""
+    """Gives a Llama-like decoder MLPs that save less for the backward pass."""
     for layer in language.get_submodule("layers").children():
         mlp: Any = layer.get_submodule("mlp")
         mlp.__class__ = _as_gated(mlp.__class__)

@@ -23,7 +23,7 @@ def delta_nets(language: nn.Module) -> Iterator[nn.Module]:
 
 
 def accept_layouts(language: nn.Module) -> None:
-    """Swaps each delta net's class in place. Given no layout, it still runs transformers' own forward pass."""
+    """Lets each delta net take a `layout`, by swapping its class. Without one it runs transformers' own pass."""
     for module in delta_nets(language):
         if not isinstance(module, _DeltaNet):
             module.__class__ = _with_layouts(cast(type, type(module)))

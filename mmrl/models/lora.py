@@ -60,7 +60,7 @@ def _tunings(family: Family, config: ModelConfig) -> dict[str, str]:
 
 
 def lora_targets(family: Family, config: ModelConfig) -> dict[str, str]:
-    """The part of each layer that gets LoRA, by the layer's name."""
+    """Maps the name of each layer that gets LoRA to its part: language, tower, connector or expert."""
     parts, chosen = [part for part, own in _tunings(family, config).items() if own == "lora"], config.lora_targets
     left_out = {family.model.get_output_embeddings(), *(() if chosen else routed_modules(family.model))}
     linear = {
@@ -90,7 +90,7 @@ def lora_targets(family: Family, config: ModelConfig) -> dict[str, str]:
 
 @torch.no_grad()
 def _start_magnitudes(model: nn.Module) -> None:
-    """PEFT rounds DoRA's to the dtype of the frozen weights, so training would not start from the model itself."""
+    """Sets DoRA's magnitudes in float32. PEFT rounds them, so training would not start from the model itself."""
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.Linear) and layer.lora_magnitude_vector:
             lengths = torch.linalg.vector_norm(layer.base_layer.weight, dim=1, dtype=torch.float32)
@@ -98,12 +98,12 @@ def _start_magnitudes(model: nn.Module) -> None:
 
 
 def lora_layers(model: nn.Module) -> dict[str, peft.tuners.lora.LoraLayer]:
-    """Those within `model`, by name."""
+    """The LoRA layers within `model`, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, peft.tuners.lora.LoraLayer)}
 
 
 def vision_lora_layers(family: Family) -> dict[str, peft.tuners.lora.LoraLayer]:
-    """Those of the tower and the connector, by name."""
+    """The LoRA layers of the tower and the connector, by name."""
     return {
         name: module
         for part, name, module in modules_by_part(family)
@@ -112,7 +112,7 @@ def vision_lora_layers(family: Family) -> dict[str, peft.tuners.lora.LoraLayer]:
 
 
 def merge_vision_lora(lora: Any, family: Family) -> None:
-    """Leaves an adapter of the language model alone."""
+    """Merges the tower's and the connector's LoRA layers, so that the adapter holds only the language model's."""
     for name, layer in vision_lora_layers(family).items():
         layer.merge(safe_merge=True)
         family.model.set_submodule(name, layer.get_base_layer())
@@ -120,7 +120,7 @@ def merge_vision_lora(lora: Any, family: Family) -> None:
 
 
 def save_adapter(lora: Any, family: Family, folder: Path) -> None:
-    """As PEFT loads it. A part that was trained whole is among its `modules_to_save`."""
+    """Saves the adapter in PEFT's format. A fully trained part goes into its `modules_to_save`."""
     whole: list[str] = []
     for name, module in family.model.named_modules():
         is_whole = {weight.requires_grad for weight in module.parameters()} == {True}

@@ -1,17 +1,17 @@
-"""Translates between a model's own marks for thoughts and calls, and those that the rest of mmrl reads."""
+"""Translates between a model's native tags for thoughts and tool calls, and the standard ones that mmrl reads."""
 
 from typing import ClassVar
 
 
 class Markup:
-    """The marks of a model that writes <think> and <tool_call> itself, so that nothing needs translating."""
+    """The translation for a model that writes <think> and <tool_call> itself, which changes nothing."""
 
     tokens: ClassVar[tuple[str, ...]] = ()  # special tokens that `to_standard` needs to see
 
     def to_standard(self, text: str) -> str:
-        """What the model or its chat template wrote, with <think> and <tool_call>."""
+        """Rewrites the model's or its chat template's text with <think> and <tool_call>."""
         return text
 
     def to_native(self, text: str) -> str:
-        """A reply that has <think> and <tool_call>, as the model writes it."""
+        """Rewrites a reply that has <think> and <tool_call> as the model writes it."""
         return text

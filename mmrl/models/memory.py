@@ -1,4 +1,4 @@
-"""Running out of a device's memory: batches shrink and grow back, or else the error says what would help."""
+"""Recovery from out-of-memory errors: batches shrink and grow back, or else the error says what would help."""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
@@ -33,16 +33,16 @@ class TokenBudget:
         self._failed_at: int | None = None
 
     def spend(self, tokens: int, divisible: bool, least: int = 0) -> None:
-        """Say what is about to run. Any part of it would still take the `least` tokens."""
+        """Records the size of the batch about to run. Any part of it would still take the `least` tokens."""
         self._running, self._largest = tokens, max(self._largest, tokens)
         self._smaller = max(1, (least + min(self.size, tokens)) // 2) if divisible else None
 
     def note_division(self) -> None:
-        """Say that the limit has divided this round's work. Otherwise a higher one would gain nothing."""
+        """Records that the limit split this round's work. Otherwise a higher one would gain nothing."""
         self._has_divided = True
 
     def fit(self, work: Callable[[], Result]) -> Result:
-        """`work` begins again after each halving, so it must first discard what it had done."""
+        """Runs `work`, again with half the limit if memory runs out. `work` must discard any earlier attempt."""
         while True:
             self._smaller = None
             try:

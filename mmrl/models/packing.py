@@ -1,4 +1,4 @@
-"""Lays sequences out in one row, so that what several begin with is there once.
+"""Packs sequences into one row, in which a prefix that several share appears once.
 
 A group of answers to a question is its prompt and then each answer. An episode that only appends to its context is
 one sequence, and episodes that took the same first steps share those too. So the row is a tree, written block by block.
@@ -14,7 +14,7 @@ from mmrl.types import Context, Media
 
 Tokens = tuple[int, ...]
 # What different prompts begin with, such as a description of tools, is shared if it is this much of the longest.
-# Less would not repay the slower attention of the rest.
+# Less would not make up for the slower attention of the rest.
 _WORTH_SHARING = 0.25
 
 
@@ -31,7 +31,7 @@ class TokenSequence:
 
     @cached_property
     def keyed(self) -> list[Hashable]:
-        """Its tokens, in which images that differ do."""
+        """The tokens, with each image's first replaced by its key, so that different images compare unequal."""
         keyed: list[Hashable] = list(self.tokens)
         for media in self.context.media:
             keyed[media.slots[0]] = media.key, media.times
@@ -39,7 +39,7 @@ class TokenSequence:
 
 
 def covering_sequences(seqs: Sequence[TokenSequence]) -> dict[TokenSequence, TokenSequence]:
-    """For each seq that a later step of an episode begins with, such a step's seq."""
+    """Maps each sequence that is a prefix of a later step of its episode to that step's sequence."""
     later: dict[Context | None, dict[Context, TokenSequence]] = {}
     for seq in seqs:
         for context in seq.context.lineage[1:]:
@@ -54,6 +54,8 @@ def covering_sequences(seqs: Sequence[TokenSequence]) -> dict[TokenSequence, Tok
 
 
 class Segment(NamedTuple):
+    """The tokens `start:end` of a sequence, which lie together in the packed row."""
+
     seq: TokenSequence
     start: int
     end: int
@@ -75,7 +77,7 @@ class Segment(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Pieces that follow the same tokens, and do not see each other."""
+    """Sibling segments: they follow the same prefix, and do not attend to each other."""
 
     segments: Sequence[Segment]
     parent: tuple[int, int] | None = None  # the block, and the segment in it, that they follow
@@ -83,6 +85,8 @@ class Block(NamedTuple):
 
 @dataclass
 class PrefixTree:
+    """The layout of a packed row: a tree of blocks, and where each sequence's tokens lie in it."""
+
     blocks: list[Block] = field(default_factory=list)
     places: dict[TokenSequence, list[int]] = field(default_factory=dict)  # each one's tokens' indices in the row
     ends: dict[TokenSequence, tuple[int, int]] = field(default_factory=dict)  # each one's last block and segment
@@ -90,7 +94,7 @@ class PrefixTree:
 
     @classmethod
     def of(cls, seqs: Sequence[TokenSequence], with_ends: bool = False) -> "PrefixTree":
-        """Unless all must be among the `ends`, a seq may stop inside the segment of a later step."""
+        """Packs the sequences. Unless `with_ends`, one may end inside a later step's segment."""
         tree, covered = cls(), {} if with_ends else covering_sequences(seqs)
         own = [seq for seq in dict.fromkeys(seqs) if seq not in covered]
         longest = max(len(seq.context.lineage[0].tokens) for seq in own)
@@ -107,7 +111,7 @@ class PrefixTree:
     def _add(
         self, bundles: Sequence[Sequence[TokenSequence]], before: list[int], parent: tuple[int, int] | None
     ) -> None:
-        """A block of what the seqs of each bundle have in common next, and then the blocks that follow it."""
+        """Adds a block of each bundle's next common tokens, and then the blocks that follow it."""
         block, start = len(self.blocks), len(before)
         segments = [Segment(bundle[0], start, _common_length(bundle, start)) for bundle in bundles]
         self.blocks.append(Block(segments, parent))
@@ -124,7 +128,7 @@ class PrefixTree:
 
 
 def _bundles(seqs: Sequence[TokenSequence], start: int) -> list[list[TokenSequence]]:
-    """Lines that pass through one more context together. Answers never branch, so blocks are as few as contexts."""
+    """Groups sequences by their next context. Answers never branch, so blocks are as few as contexts."""
     bundles: dict[Context | TokenSequence, list[TokenSequence]] = {}
     for seq in seqs:
         ahead = (context for context in seq.context.lineage if len(context.tokens) > start)

@@ -1,4 +1,4 @@
-"""Where a policy's weights are. Here each is whole; a backend may shard them among the ranks instead."""
+"""Access to a policy's parameters, whether they are whole or sharded among ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,24 +9,24 @@ from mmrl.models.token_scores import TokenScores
 
 
 class ParameterStore:
-    """Reads and writes a policy's weights on one device. FSDP2 and ZeRO override it to gather and cut shards.
+    """Reads and writes a policy's parameters on one device. FSDP2 and ZeRO override it to gather and cut shards.
 
-    A sharded policy can only score, and all ranks must call `run` and `whole` together.
+    A sharded policy can only score, and all ranks must call `run` and `gather` together.
     """
 
     def run(self, score: Callable[[], TokenScores]) -> TokenScores:
         return score()
 
     def local(self, weight: Tensor) -> Tensor:
-        """This rank's part."""
+        """This rank's shard of the weight."""
         return weight.data
 
     def gather(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
-        """The weight, or what it would be if each rank's `part` were its own."""
+        """The full weight, or what it would be if each rank's `part` were its shard."""
         return weight.data if part is None else part
 
     def shard(self, weight: Tensor, whole: Tensor) -> Tensor:
-        """What this rank would hold of the weight if it were `whole`."""
+        """What this rank's shard would be if the full weight were `whole`."""
         return whole
 
     def assign(self, weight: Tensor, whole: Tensor) -> None:
@@ -34,7 +34,7 @@ class ParameterStore:
 
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
-        """With `others` as their local parts."""
+        """Uses `others` as the local shards of `weights` inside the block."""
         current = {name: weight.data for name, weight in weights.items()}
         try:
             for name, weight in weights.items():

@@ -1,4 +1,4 @@
-"""Decides whether a model takes the shared-context path, and checks that it may."""
+"""Chooses between the shared-context path and the plain one, and checks the choice against the model's own pass."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,15 +8,13 @@ import torch
 from mmrl.log import log
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.policy import Policy
-from mmrl.models.self_check import check_family
+from mmrl.models.self_check import NOISE_MARGIN, check_family
 from mmrl.types import Context
-
-_NOISE_MARGIN = 4
 
 
 @dataclass(frozen=True)
 class PathComparison:
-    """Mean absolute differences in log-prob, or in what an action head reads."""
+    """The mean absolute difference of two paths' log-probs (or an action head's inputs), and its tolerance."""
 
     difference: float  # between the two paths
     tolerance: float
@@ -73,4 +71,4 @@ def compare_paths(policy: Policy, context: Context, share: bool = True) -> PathC
         policy.share_context(shared_before)
         policy.path = path_before
     floor = max(torch.finfo(policy.dtype).eps, 1e-4)
-    return PathComparison((fast - own).abs().mean().item(), max(_NOISE_MARGIN * noise, floor))
+    return PathComparison((fast - own).abs().mean().item(), max(NOISE_MARGIN * noise, floor))

@@ -24,7 +24,7 @@ class PlainPath:
     def __init__(
         self, family: Family, vision: ImageEncoder, reuses_features: bool = False, first_position: int = 0
     ) -> None:
-        """Unless it `reuses_features`, the tower runs on every image of every row.
+        """With `reuses_features` it reads cached image features. Otherwise the tower runs on every row's images.
 
         Rotary attention depends on distances alone, so `first_position` changes only the rounding.
         """
@@ -111,7 +111,7 @@ class PlainDecoder:
     """Decodes with transformers' own cache, which holds a copy of the prompt for each row."""
 
     def __init__(self, backbone: Any, inputs: dict[str, Tensor], output: Any) -> None:
-        """It goes on from the `output` of a pass over the prompts' `inputs`."""
+        """Continues from the `output` of a prefill pass over the prompts' `inputs`."""
         self._backbone = backbone
         self.hidden: Tensor = output.last_hidden_state[:, -1]
         self._cache, self._mask = output.cache, inputs["attention_mask"]

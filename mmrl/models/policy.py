@@ -1,4 +1,4 @@
-"""What every policy is: a model, the way it is run, and the weights that are trained."""
+"""The base class of policies: a model, its forward path, and its trained weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,7 @@ HEAD, VALUE_HEAD = "head", "value_head"
 
 
 class Policy(ABC):
-    """It starts on the plain path; `mmrl.models.path_choice.choose_path` moves it."""
+    """Samples actions (`act`) and computes their log-probs (`score`), on the plain path until `choose_path` runs."""
 
     def __init__(
         self, config: Config, will_shard: bool = False, trainable: bool = True, pass_tokens: int | None = None
@@ -94,10 +94,10 @@ class Policy(ABC):
 
     @abstractmethod
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
-        """An action for each context, decided by its seed alone, or greedy without. `limit` is on its tokens."""
+        """Samples an action of at most `limit` tokens for each context: by its seed alone, or greedily without."""
 
     def score(self, steps: Sequence[Step], entropies: bool = False) -> TokenScores:
-        """Every pass that scores actions is this one."""
+        """Log-probs, and if asked entropies, of the steps' actions. Every scoring pass goes through here."""
         return self.store.run(partial(self._score, steps, entropies))
 
     @abstractmethod
@@ -105,7 +105,7 @@ class Policy(ABC):
 
     @property
     def layers(self) -> list[nn.Module]:
-        """Those of the language model, if `score` runs each exactly once whatever it is given."""
+        """The decoder layers that a backend may shard: none, unless `score` runs each exactly once on any input."""
         return []
 
     @abstractmethod
@@ -113,21 +113,21 @@ class Policy(ABC):
         """The tokens that `score` runs through the model, at most."""
 
     def sample_with(self, settings: RolloutConfig) -> None:
-        """They hold for scoring too."""
+        """Sets the temperature and the other sampling settings, which hold for scoring too."""
         self.rollout = settings
 
     @property
     @abstractmethod
     def sampling_description(self) -> str:
-        """How it samples, in words."""
+        """How the policy samples, in words for the log."""
 
     @abstractmethod
     def dummy_action(self, context: Context, length: int, seed: int) -> Action:
-        """One that the policy could have sampled, for passes that only measure."""
+        """An action that the policy could have sampled, for passes that only measure."""
 
     @abstractmethod
     def probe_path(self, context: Context, together: bool) -> Tensor:
-        """Numbers that every correct path agrees on, from a few rows that run together or one by one."""
+        """Outputs that every correct forward path agrees on, from a few rows run `together` or one by one."""
 
     @property
     def has_paths(self) -> bool:
@@ -138,7 +138,7 @@ class Policy(ABC):
         """Called before a run's first step, with examples of what the policy will see."""
 
     def save(self, folder: Path) -> None:
-        """For an export: the whole model once its LoRA layers are merged, and until then the adapter."""
+        """Saves an export: the whole model once its LoRA layers are merged, and until then the adapter."""
         if self._lora is None:
             self.model.save_pretrained(folder)
         else:
@@ -160,16 +160,16 @@ class Policy(ABC):
             weight.grad = None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained ones, each whole and not copied. If they are sharded, all ranks must go through all of them."""
+        """The trained weights, each full and not copied. If they are sharded, all ranks must iterate over all."""
         return iter(self.gathered().items())
 
     def gathered(self, snapshot: Mapping[str, Tensor] | None = None) -> LazyTensors:
-        """The trained weights, or a snapshot's, each made whole as it is looked up. All ranks must do so together."""
+        """The trained weights, or a snapshot's, each gathered as it is looked up. All ranks must do so together."""
         parts = dict.fromkeys(self.trained) if snapshot is None else snapshot
         return LazyTensors({name: partial(self.store.gather, self.trained[name], parts[name]) for name in parts})
 
     def full_parameter(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """Any weight, trained or frozen, whole and perhaps not copied. Shards are cast before they are gathered.
+        """Any weight, trained or frozen, gathered and perhaps not copied. Shards are cast before they travel.
 
         If the policy is to be sharded, it must be so by now, and all ranks must ask together.
         """
@@ -177,7 +177,7 @@ class Policy(ABC):
         return self.store.gather(weight, self.store.local(weight).to(dtype or weight.dtype))
 
     def get_parameter(self, name: str) -> nn.Parameter:
-        """A weight, as its module now holds it."""
+        """The parameter of this name, as its module now holds it."""
         prefix, _, rest = name.partition(".")
         return self.modules[prefix].get_parameter(rest) if prefix in self.modules else self.model.get_parameter(name)
 
@@ -188,7 +188,7 @@ class Policy(ABC):
             self.store.assign(self.trained[name], whole)
 
     def load_snapshot(self, snapshot: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
-        """Make a snapshot, in place, that of these whole weights."""
+        """Overwrites a snapshot in place with this rank's shards of these full weights."""
         for name, whole in self._matching(weights):
             snapshot[name].copy_(self.store.shard(self.trained[name], whole))
 
@@ -201,12 +201,12 @@ class Policy(ABC):
             yield name, whole
 
     def snapshot(self) -> dict[str, Tensor]:
-        """A copy of this rank's part of the trained weights."""
+        """A copy of this rank's shards of the trained weights."""
         return {name: self.store.local(weight).clone() for name, weight in self.trained.items()}
 
     @contextmanager
     def with_weights(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
-        """Be an earlier policy for a while. Frozen weights are the same in both, so they are not copied."""
+        """Runs with a snapshot's weights inside the block. Frozen weights are the same, so are not copied."""
         self.revision += 1
         try:
             with self.store.swapped(self.trained, snapshot):
@@ -223,7 +223,7 @@ class Policy(ABC):
             self._lora, self.trained, self.shapes = None, {}, {}
 
     def merge_vision_lora(self) -> None:
-        """As `merge_lora`, for the tower's and the connector's layers alone."""
+        """Merges the LoRA layers of the tower and the connector alone."""
         merge_vision_lora(self._lora, self.family)
 
     def _checkpoint_activations(self) -> None:

@@ -22,7 +22,7 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> set[Tensor]:
 
 
 def cast_model(model: Any, dtype: torch.dtype) -> None:
-    """In place, as transformers would load it in `dtype`."""
+    """Casts the model in place, as transformers would load it in `dtype`."""
     precise = kept_in_float32(model, dtype)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and tensor not in precise:
@@ -36,7 +36,7 @@ def connector_norms(family: Family) -> set[nn.Parameter]:
 
 
 def low_precision_weights(family: Family, dtype: torch.dtype) -> set[nn.Parameter]:
-    """Those of linear layers and experts. Their products are made in `dtype`, so a copy may be held in it.
+    """The weights that may be held in `dtype`: those of linear layers and experts, which multiply in it.
 
     Norms, embeddings, routers and a robot's action expert read their weights in float32. So does an embedding that
     is tied to the output layer.

@@ -1,4 +1,4 @@
-"""The first half of the self-check, which needs no weights: are a chat's tokens those of the model's own processor?"""
+"""The start-up check of prompts, which needs no weights: mmrl must give a chat the tokens that its processor does."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _SEVERAL = ("And these?", ((120, 260), (700, 620)))
 
 @dataclass(frozen=True)
 class ProbeChat:
-    """One chat, as mmrl encodes it and as the model's own processor does."""
+    """A test chat, as mmrl renders it and as the model's own processor does."""
 
     context: Context
     inputs: dict[str, Any]
@@ -34,7 +34,7 @@ class ProbeChat:
 def checked_probes(
     family: Family, encode: Callable[[Observation], Context], options: Mapping[str, Any]
 ) -> list[ProbeChat]:
-    """Chats with no, one and two images. The last is left out if the processor treats several images differently."""
+    """Checks and returns chats with no, one and two images. The last is left out if the processor differs on it."""
     kind = family.config.model_type
     with refusing(kind, "writing a prompt"):
         probes = [_probe(family, encode, options, *chat) for chat in _CHATS[: 1 + family.sees_images]]
@@ -70,7 +70,7 @@ def _probe(
 
 
 def _picture(size: tuple[int, int]) -> PIL.Image.Image:
-    """Blocks of colour, so that no two tiles are alike."""
+    """A test image of coloured blocks, so that no two tiles are alike."""
     colours = generator("probe", *size).integers(0, 256, (7, 7, 3), np.uint8)
     return PIL.Image.fromarray(colours).resize(size, PIL.Image.Resampling.NEAREST)
 

@@ -10,7 +10,7 @@ from mmrl.errors import InputError
 
 
 def quantize(language: nn.Module, dtype: torch.dtype) -> None:
-    """The weights shrink as the model is next moved to a device, so that it never holds them whole."""
+    """Swaps in 4-bit layers. They shrink as the model next moves to a device, which never holds them in full."""
     bnb = _bitsandbytes()
     for name, layer in list(language.named_modules()):
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
@@ -26,7 +26,7 @@ def quantize(language: nn.Module, dtype: torch.dtype) -> None:
 
 
 def dequantize(language: nn.Module) -> None:
-    """To the values that training saw, which are what its LoRA layers were fitted to."""
+    """Expands 4-bit layers to the values that training saw, which its LoRA layers were fitted to."""
     bnb = _bitsandbytes()
     for name, small in list(language.named_modules()):
         if isinstance(small, bnb.nn.Linear4bit):

@@ -10,13 +10,13 @@ from mmrl.models.precision import low_precision_weights
 
 
 class Replica:
-    """Shares the policy's frozen weights where those stay whole, and has room for the others only while it is filled.
+    """A sampling copy of a policy. It shares unsharded frozen weights, and holds the rest only while it is filled.
 
     It holds linear layers in the dtype that autocast would round them to at every use.
     """
 
     def __init__(self, source: Policy, will_shard: bool) -> None:
-        """Made before a backend takes the policy over."""
+        """Must be called before a backend shards the policy."""
         sharded = {weight for layer in source.layers for weight in layer.parameters()} if will_shard else set()
         narrow = low_precision_weights(source.family, source.dtype)
         self._source, self._is_filled = source, False
@@ -36,7 +36,7 @@ class Replica:
         return self._is_filled and (copy.revision, copy.version, copy.rollout) == now
 
     def fill(self) -> None:
-        """Take up the policy's present weights, version and settings. If it is sharded, all ranks must together."""
+        """Copies the policy's weights, version and settings. If it is sharded, all ranks call it together."""
         copy, source = self.policy, self._source
         for name, weight in self._own.items():
             if not self._is_filled or (copy.revision != source.revision and name in source.trained):

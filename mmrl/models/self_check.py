@@ -1,4 +1,4 @@
-"""The second half of the self-check: do training and sampling give the log-probs of the model's own forward pass?"""
+"""The start-up check of numerics: training and sampling must give the log-probs of the model's own forward pass."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ from mmrl.types import Action, Step
 
 _ANSWER = "It is a red square, and a blue one."
 _LENGTH = 8
-_NOISE_MARGIN = 4
+NOISE_MARGIN = 4  # a tolerance is so many times the measured rounding noise
 _NEED_ONE_DTYPE = {
     *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
     *(functional.layer_norm, functional.rms_norm, functional.group_norm, functional.scaled_dot_product_attention),
@@ -69,7 +69,7 @@ def _check(
         policy.share_context(False)
         own = _own_log_probs(policy, probes, answer, jitter=0)
         noise = _difference(_own_log_probs(policy, probes, answer, jitter), own)
-    tolerance = max(_NOISE_MARGIN * noise, least_tolerance)
+    tolerance = max(NOISE_MARGIN * noise, least_tolerance)
 
     def compare(path: PlainPath) -> None:
         for doing, states in (("scoring a batch", _scored), ("decoding with a cache", _decoded)):
@@ -93,7 +93,7 @@ def _check(
 
 
 def _own_log_probs(policy: Policy, probes: Sequence[ProbeChat], answer: tuple[int, ...], jitter: float) -> Tensor:
-    """[probes, answer, vocabulary], from one unpadded chat at a time, with nothing of mmrl's in between.
+    """Reference log-probs [probes, answer, vocabulary], from the unmodified model on one unpadded chat at a time.
 
     Embeddings and pixels are moved by the share `jitter`, so that every later layer rounds differently.
     """
@@ -120,7 +120,7 @@ def _scored(path: PlainPath, steps: Sequence[Step], device: torch.device) -> Ten
 
 
 def _decoded(path: PlainPath, steps: Sequence[Step], device: torch.device) -> Tensor:
-    """Each prompt has two rows, of which one leaves, as in sampling."""
+    """Hidden states from cached decoding. Each prompt has two rows, of which one leaves, as in sampling."""
     rows = torch.arange(2 * len(steps), device=device)
     decoder = path.prefill([step.context for step in steps], rows // 2)
     decoder.keep(rows[::2])
@@ -136,5 +136,5 @@ def _log_probs(policy: Policy, hidden: Tensor) -> Tensor:
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:
-    """The mean for the chat on which it is largest. Tokens that the model rules out do not count."""
+    """The largest of the chats' mean absolute differences. Tokens that the model rules out do not count."""
     return (found - expected).abs().where(expected > -1e4, 0).mean((1, 2)).max().item()

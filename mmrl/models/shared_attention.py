@@ -38,7 +38,7 @@ class Recurrence(Protocol):
 
 
 class AttentionLayout(Protocol):
-    """Knows which tokens of a pass follow which."""
+    """Computes a layer's attention or recurrence, knowing which tokens of the pass follow which."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """The attention output, shaped like the query."""
@@ -67,7 +67,7 @@ AttentionInterface.register(SHARED_ATTENTION, _attention)
 
 
 def _dot_product(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Without a `mask` it is causal, and the queries are the last of the keys' tokens."""
+    """Scaled dot-product attention. Without a `mask` it is causal, and the queries are the keys' last tokens."""
     suits_flash = mask is None and query.dtype == torch.bfloat16 and query.shape[-1] <= _WIDEST_FLASH_HEAD
     if query.is_cuda and not suits_flash:
         # CUDA's other fused kernel needs a key head for each query head. The unfused one would hold every score.
@@ -83,7 +83,7 @@ def _dot_product(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
 
 @dataclass(frozen=True)
 class Branches:
-    """Sequences end to end that follow the same tokens, as a group's answers follow its prompt."""
+    """Concatenated sequences that follow the same prefix, as a group's answers follow its prompt."""
 
     padded: Tensor  # [branches, longest]: where each one's tokens lie; padding repeats the first token
     unpadded: Tensor  # [tokens]: where each token lies in `padded`, flattened
@@ -100,7 +100,7 @@ class Branches:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, prefix: Sequence[Tensor], mask: Tensor | None, scale: float
     ) -> Tensor:
-        """Each sees the keys and values of the `prefix`, and itself. Padding comes last, where causality hides it."""
+        """Attends each branch to the `prefix` keys and values, and to itself. Causality hides the right padding."""
         branches, longest = self.padded.shape
 
         def by_branch(states: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class Branches:
         return output.transpose(0, 1).flatten(1, 2).index_select(1, self.unpadded)[None]
 
     def recur(self, recurrence: Recurrence, prefix: State, *inputs: Tensor) -> tuple[Tensor, State]:
-        """Each starts from the state of the `prefix`, which has one row."""
+        """Runs the recurrence on each branch from the `prefix` state, which has one row."""
         by_branch = (own[0].index_select(0, self.padded.flatten()).unflatten(0, self.padded.shape) for own in inputs)
         starts = tuple(own.expand(len(self.padded), *own.shape[1:]) for own in prefix)
         output, ends = recurrence(starts, self.lengths, *by_branch)
@@ -123,10 +123,10 @@ class Branches:
 
 
 class PackedLayout:
-    """Attention within a `PrefixTree`, which has no padding."""
+    """The `AttentionLayout` of a packed row, which has no padding."""
 
     def __init__(self, tree: PrefixTree, patterns: Sequence[AttentionPattern], device: torch.device) -> None:
-        """`patterns` has one for each layer."""
+        """Takes one of `patterns` for each layer."""
         self.patterns, self.device, self._blocks = patterns, device, tree.blocks
         self._parents = [block.parent for block in tree.blocks]
         self._lengths = [[segment.length for segment in block.segments] for block in tree.blocks]
@@ -172,7 +172,7 @@ class PackedLayout:
         return self.recur_with_states(recurrence, inputs)[0]
 
     def recur_with_states(self, recurrence: Recurrence, inputs: Sequence[Tensor]) -> tuple[Tensor, list[State]]:
-        """Also for each block the states after its segments."""
+        """The recurrence's output, and for each block the states after its segments."""
         blocks = zip(*(own.split(self._sizes, 1) for own in inputs), strict=True)
         outputs: list[Tensor] = []
         states: list[State] = []
@@ -202,7 +202,7 @@ def _image_numbers(segments: Sequence[Segment], device: torch.device) -> Tensor 
 
 
 def _mask(segments: Sequence[Segment], images: Tensor | None, pattern: AttentionPattern, like: Tensor) -> Tensor | None:
-    """What to add to a block's scores [segments or 1, 1, longest, prefix + longest], unless it is plainly causal.
+    """A block's additive mask [segments or 1, 1, longest, prefix + longest], or None if it is plainly causal.
 
     A sliding layer has only the prefix's last window. No image spans two segments, so none reaches into the prefix.
     """

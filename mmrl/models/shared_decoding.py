@@ -16,7 +16,7 @@ _ROOM = 16  # tokens by which the answers' cache grows
 
 
 class PromptCache:
-    """What each layer remembers of each prompt."""
+    """The prompts' KV cache, and their states in layers of linear attention."""
 
     def __init__(self, lengths: Sequence[int], reused: Mapping[int, int]) -> None:
         """The layers that are keys of `reused` read another layer's keys and values, and store none."""
@@ -30,7 +30,7 @@ class PromptCache:
 
 
 class PrefillLayout:
-    """A row whose `seqs` are the cache's prompts from the `first` on. It fills the cache in as it is run."""
+    """The `AttentionLayout` of a prefill pass. It caches `seqs` as the prompts from number `first` on."""
 
     def __init__(
         self, tree: PrefixTree, packed: PackedLayout, seqs: Sequence[TokenSequence], cache: PromptCache, first: int
@@ -62,7 +62,7 @@ class PrefillLayout:
 
 
 class DecodingLayout:
-    """One new token a row, which sees its prompt and its own answer so far."""
+    """The `AttentionLayout` of decoding: each row's new token sees its prompt and its own answer so far."""
 
     def __init__(self, prompts: PromptCache, owners: Tensor) -> None:
         self._reused, self._lanes = prompts.reused, []

@@ -20,12 +20,12 @@ from mmrl.types import Context, Step
 
 
 class SharedPath:
-    """Runs the language model on packed rows, in which what several sequences begin with is there once."""
+    """Runs the language model on packed rows, in which a prefix that several sequences share appears once."""
 
     def __init__(
         self, family: Family, vision: ImageEncoder, prefill_tokens: TokenBudget, fused_in: torch.dtype | None
     ) -> None:
-        """Without a dtype that decoding is `fused_in`, it calls the model's own forward pass."""
+        """Decoding is fused in the dtype `fused_in`. Without one, it calls the model's own forward pass."""
         self._family, self._vision, self._device = family, vision, vision.device
         self._prefill_tokens, self._fused_in = prefill_tokens, fused_in if FusedStep.suits(family) else None
         text = family.config.get_text_config()
@@ -54,10 +54,8 @@ class SharedPath:
         last_positions: list[Tensor] = []
         for batch in self._batches(contexts):
             tree = PrefixTree.of(seqs := list(map(TokenSequence, batch)), with_ends=True)
-            layout, positions = (
-                PrefillLayout(tree, self._packed(tree), seqs, cache, sum(map(len, last_states))),
-                self._positions(tree),
-            )
+            layout = PrefillLayout(tree, self._packed(tree), seqs, cache, sum(map(len, last_states)))
+            positions = self._positions(tree)
             lasts = self._tensor([tree.places[seq][-1] for seq in seqs])
             last_states.append(self._run(tree, layout, positions).index_select(0, lasts))
             highest = torch.stack([positions[..., tree.places[seq]].max() for seq in seqs])
@@ -94,7 +92,7 @@ class SharedPath:
         return hidden[0]
 
     def _positions(self, tree: PrefixTree) -> Tensor:
-        """Every answer counts on from its context, as if it were the only one."""
+        """Position ids of the packed row. Every answer counts on from its context, as if it were the only one."""
 
         @cache
         def of_context(context: Context) -> tuple[list[list[int]], int, torch.Size]:
@@ -111,12 +109,12 @@ class SharedPath:
         return torch.tensor(axes, device="cpu").view(*shape, -1)
 
     def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        """A copy to a GPU waits for all that is queued there, so make these before the pass."""
+        """An index on the device. A copy to a GPU waits for all that is queued, so make these before the pass."""
         return torch.tensor(values, device=self._device)
 
 
 def _sequence(step: Step) -> TokenSequence:
-    """An action's last token predicts nothing, so it is no input."""
+    """A step's input tokens. An action's last token predicts nothing, so it is left out."""
     return TokenSequence(step.context, step.action.tokens[:-1])
 
 

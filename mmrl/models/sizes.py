@@ -1,4 +1,4 @@
-"""The bytes that a model's cache and mmrl's vLLM engine take, worked out from a transformers config alone."""
+"""The bytes of a model's KV cache and of mmrl's vLLM engine, worked out from a transformers config alone."""
 
 import math
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ _USABLE_SHARE = 0.9  # of a card. The rest is for fragmentation
 
 @dataclass(frozen=True)
 class LayerCache:
-    """What one layer remembers of a sequence."""
+    """The size of one layer's cache for a sequence."""
 
     token_bytes: int = 0  # keys and values
     window: int | None = None  # how many of the latest tokens it attends to, if not all
@@ -49,16 +49,16 @@ class CacheSize:
 
     @property
     def token_bytes(self) -> int:
-        """What a token adds while no window is full."""
+        """The bytes that each token adds while no window is full."""
         return sum(layer.token_bytes for layer in self.layers)
 
     @property
     def state_bytes(self) -> int:
-        """What a sequence takes before its first token."""
+        """The bytes that a sequence takes before its first token."""
         return sum(layer.state_bytes for layer in self.layers)
 
     def sequence_bytes(self, tokens: int, ahead: int = 0) -> int:
-        """A sliding layer keeps its window, and the tokens that a pass reads `ahead` of it."""
+        """The bytes of one sequence. A sliding layer keeps its window, and the tokens that a pass reads `ahead`."""
         kept = (tokens if layer.window is None else min(tokens, layer.window + ahead) for layer in self.layers)
         return self.state_bytes + sum(layer.token_bytes * own for layer, own in zip(self.layers, kept, strict=True))
 
@@ -92,17 +92,17 @@ class EngineSize:
 
     @property
     def asleep(self) -> int:
-        """What it holds during an update."""
+        """The bytes that the engine holds on its GPU during an update."""
         return _GRAPH_BYTES if self.sleep_level else self.awake
 
     @property
     def on_host(self) -> int:
-        """The host's memory that it takes during an update."""
+        """The bytes of host memory that the engine takes during an update."""
         return self.weights if self.sleep_level == 1 else 0
 
 
 def sleep_level(config: Config) -> int:
-    """Sleep ends all requests, so an engine that samples during updates, or serves other ranks, stays awake."""
+    """vLLM's sleep level in updates. Sleep ends requests, so it is 0 for a server or if sampling overlaps updates."""
     if config.rollout.staleness or config.vllm.url or config.vllm.options.get("enable_sleep_mode") is False:
         return 0
     return 2 if config.model.language == "full" else 1
@@ -111,7 +111,7 @@ def sleep_level(config: Config) -> int:
 def engine_size(
     config: Config, model_config: Any, dtype: torch.dtype, ranks: int = 1, card: int | None = None, taken: int = 0
 ) -> EngineSize:
-    """The engine that each of `ranks` starts beside its trainer.
+    """The size of the engine that each of `ranks` starts beside its trainer.
 
     Its cache holds all of a rank's requests at their longest. On a `card` of so many bytes, of which `taken` are not
     the engine's while it samples, the cache shrinks to what is left, but never below `least_cache`.
@@ -148,7 +148,7 @@ def engine_size(
 
 
 def working_bytes(model_config: Any, dtype: torch.dtype, requests: int, batched: int = BATCHED_TOKENS) -> int:
-    """The activations, logits and CUDA graphs of an engine that decodes so many at once."""
+    """The bytes of activations, logits and CUDA graphs of an engine that decodes so many `requests` at once."""
     logits = requests * model_config.get_text_config().vocab_size * 4 * torch.float32.itemsize
     return int(_GRAPH_BYTES + _pass_values(model_config, batched) * dtype.itemsize + logits)
 
@@ -161,7 +161,7 @@ def max_tokens(config: Config, model_config: Any) -> int:
 
 
 def builds_tower(model_config: Any) -> bool:
-    """Without a tower, vLLM would also drop the inputs of deeper layers. It is built for those, and never run."""
+    """Whether vLLM must build the tower, though it never runs: without one it drops DeepStack's inputs too."""
     return _deeper_inputs(model_config) > 0
 
 
@@ -170,7 +170,7 @@ def _deeper_inputs(model_config: Any) -> int:
 
 
 def _engine_weights(config: Config, model_config: Any) -> int:
-    """Their number, with the output layer and the room for LoRA."""
+    """The number of the engine's weights, with the output layer and the room for LoRA."""
     with torch.device("meta"):
         trusted = config.model.trust_remote_code
         whole = auto_class_of(model_config).from_config(deepcopy(model_config), trust_remote_code=trusted)
@@ -188,7 +188,7 @@ def _count(weights: Iterable[torch.Tensor]) -> int:
 
 
 def _pass_values(model_config: Any, tokens: int) -> int:
-    """A pass is widest at an MLP's three wide tensors, beside a few of the model's width and the image features."""
+    """The values at a pass's peak: an MLP's three wide tensors, a few of the model's width, and image features."""
     text = model_config.get_text_config()
     features = _FEATURE_TOKENS * (1 + _deeper_inputs(model_config)) if hasattr(model_config, "vision_config") else 0
     routed = (getattr(text, "num_experts_per_tok", None) or 0) * (getattr(text, "moe_intermediate_size", None) or 0)

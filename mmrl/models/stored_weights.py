@@ -32,7 +32,7 @@ class StoredWeights:
     """The tensors of a checkpoint in safetensors files, under the names that the model gives them."""
 
     def __init__(self, model: Any, name: str) -> None:
-        """`model` is the checkpoint's, on the `meta` device. It gives each weight's dtype."""
+        """Indexes the files. `model` is the checkpoint's, on the `meta` device, and gives each weight's dtype."""
         self._model, self._explaining = model, partial(explaining, f"model.name: cannot load {name}")
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, list[int]] = {}
@@ -67,7 +67,7 @@ class StoredWeights:
             return first.flatten()[:count].to(self._dtypes[name], copy=True)
 
     def _read(self, key: str) -> Tensor:
-        """The file is not mapped, or all that was ever read from it would stay resident."""
+        """Reads one tensor without mapping the file, or all that was ever read from it would stay resident."""
         with self._explaining(OSError, SafetensorError), safe_open(self._files[key], "pt", backend="pread") as file:
             tensor: Tensor = file.get_tensor(key)
         return tensor
@@ -98,7 +98,7 @@ class StoredWeights:
 
 
 def _weight_files(name: str) -> list[Path]:
-    """There are none if the checkpoint is in another format."""
+    """The checkpoint's safetensors files. There are none if it is in another format."""
     find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
     if single := find("model.safetensors"):
         return [Path(single)]

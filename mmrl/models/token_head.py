@@ -1,4 +1,4 @@
-"""The action head for language. It holds the one definition of the distribution over tokens."""
+"""The action head for language: the one definition of the token distribution, for sampling and training alike."""
 
 import math
 from functools import partial

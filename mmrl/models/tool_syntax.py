@@ -1,4 +1,4 @@
-"""How one model is told of tools, calls them and reads their results: by its chat template, if that knows how."""
+"""How tools, calls and results are written for a model: by its chat template, if that supports tools."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from copy import deepcopy
 from typing import Any
 
 from mmrl.errors import InputError, InvalidAction
-from mmrl.models.chat_template import ChatTemplate, Message
+from mmrl.models.chat_template import ChatTemplate, Message, message
 from mmrl.syntax.calls import read_call, write_plain, write_tagged
 from mmrl.types import Command, Tool
 
@@ -18,10 +18,10 @@ _PROBED = Tool("probe", "", {"type": "object", "properties": {"size": {"type": "
 
 
 class ToolSyntax:
-    """Spells tools, calls and results for one model."""
+    """Renders tool descriptions, calls and results for one model."""
 
     def __init__(self, template: ChatTemplate, tagged: bool) -> None:
-        """`tagged` is for a template that does not: it chooses `<tool_call>` over a plain `name(arguments)`."""
+        """For a template without tools, `tagged` chooses `<tool_call>` over a plain `name(arguments)`."""
         self._render, self._markup, self._tagged, self.is_native = template.render, template.markup, tagged, False
         with suppress(InputError, InvalidAction):
             self.is_native = read_call(self._templated(_PROBE), [_PROBED]) == _PROBE
@@ -52,12 +52,8 @@ class ToolSyntax:
 
     def _templated(self, call: Command) -> str:
         function = {"name": call.name, "arguments": json.loads(json.dumps(dict(call.arguments)))}
-        reply = {
-            "role": "assistant",
-            "content": [_text("")],
-            "tool_calls": [{"type": "function", "function": function}],
-        }
-        found = _CALL.search(self._markup.to_standard(self._render([{"role": "user", "content": [_text("?")]}, reply])))
+        reply = message("assistant", "") | {"tool_calls": [{"type": "function", "function": function}]}
+        found = _CALL.search(self._markup.to_standard(self._render([message("user", "?"), reply])))
         return found[0] if found else ""
 
 

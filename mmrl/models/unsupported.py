@@ -1,4 +1,4 @@
-"""The refusal of a model that its family does not fit."""
+"""Errors for a model whose architecture its family cannot handle."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def unsupported(model_type: str, cause: str) -> InputError:
 
 @contextmanager
 def refusing(model_type: str, doing: str) -> Iterator[None]:
-    """An architecture that is not what its family expects may raise anything."""
+    """Reports any error in the block as an unsupported model, since an unexpected architecture may raise anything."""
     try:
         yield
     except (InputError, MemoryError, torch.OutOfMemoryError):

@@ -1,11 +1,11 @@
-"""The critic: what reward to expect from a context."""
+"""The critic, which estimates a context's expected return."""
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 
 class ValueHead(nn.Linear):
-    """It reads the state that predicts an action's first token, detached, so it never trains the backbone."""
+    """A linear critic on the state that predicts an action's first token, detached so as not to train the backbone."""
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(hidden_size, 1, device="cpu")

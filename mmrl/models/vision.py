@@ -1,4 +1,4 @@
-"""Images to features. Whatever is frozen is computed once an image; whatever is trained, once a pass."""
+"""Turns images into features. Frozen layers run once an image, and trained ones once a pass."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from mmrl.types import Image, Media
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """What a prompt must know of an image. It follows from the size alone, so nothing is decoded."""
+    """An image's placeholder text, token count and grid. They follow from its size, so nothing is decoded."""
 
     placeholder: str
     tokens: int
@@ -25,7 +25,7 @@ class ImageLayout:
 
 
 class ImageEncoder:
-    """One instance has one preprocessing, so its cache is keyed by content alone."""
+    """Runs the processor, tower and connector on images. Its preprocessing is fixed, so it caches by content alone."""
 
     def __init__(self, family: Family, device: torch.device, cache_bytes: int, frame_pixels: int | None = None) -> None:
         self.family, self.device = family, device
@@ -65,7 +65,7 @@ class ImageEncoder:
         return dict(zip(self._tensor_names or self._load(media), tensors, strict=True))
 
     def features(self, media: Media) -> Tensor:
-        """[connectors, tokens, hidden]. Images go through alone, so a cache hit cannot change a number."""
+        """An image's features [connectors, tokens, hidden]. Each runs alone, so a cache hit changes no number."""
         if not self.family.splits_at_connector:
             features = self._whole_features(media)
         elif self._tower_trained:
@@ -129,7 +129,7 @@ class ImageEncoder:
             return self._run_tower(self._load(media))
 
     def _run_tower(self, tensors: dict[str, Tensor]) -> list[Tensor]:
-        """Each connector's input. transformers has no call that stops there, so hooks read it off."""
+        """Returns each connector's input. transformers has no call that stops there, so hooks read it off."""
         seen: dict[nn.Module, Tensor] = {}
         connectors = self.family.connectors
 

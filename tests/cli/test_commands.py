@@ -61,9 +61,9 @@ def test_help_and_rule_based_scoring_import_no_torch(tmp_path):
 def test_doctor_says_what_works_and_how_to_get_the_rest(cli, monkeypatch):
     from mmrl.cli import doctor
 
-    absent = doctor.Part("Absent", "no_such_package", (), "get it")
-    broken = doctor.Part("Broken", "json", ("-c", "raise SystemExit('It has no driver.')"), "mend it")
-    monkeypatch.setattr(doctor, "PARTS", (doctor.PARTS[1], absent, broken))
+    absent = doctor.Feature("Absent", "no_such_package", (), "get it")
+    broken = doctor.Feature("Broken", "json", ("-c", "raise SystemExit('It has no driver.')"), "mend it")
+    monkeypatch.setattr(doctor, "FEATURES", (doctor.FEATURES[1], absent, broken))
     result = cli("doctor")
     works, *others = (" ".join(line.split()) for line in result.out.splitlines())
     assert (result.status, works[:13]) == (0, "Video yes av ")

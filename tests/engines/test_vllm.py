@@ -23,7 +23,7 @@ from mmrl.rollout.vllm import client, launch, server
 from mmrl.rollout.vllm.client import Client
 from mmrl.rollout.vllm.memory import Placement, memory_arguments
 from mmrl.rollout.vllm.messages import CONTENT_TYPE, PATH, Load
-from mmrl.rollout.vllm.prompts import Prompter
+from mmrl.rollout.vllm.prompts import PromptBuilder
 from mmrl.rollout.vllm.weights import LanguageWeights
 from tests.support import other_models
 from tests.support.policies import configure, make_policy, mixed_prompts
@@ -209,7 +209,7 @@ def test_weights_and_the_tower_are_copied_only_where_they_must_be(tiny):
         (bucket,) = LanguageWeights(policy, on_host).buckets()
         assert {weight.data_ptr() in held for weight in bucket.values()} == {not on_host}
 
-    direct, copied = (Prompter(policy, needs_copy) for needs_copy in (False, True))
+    direct, copied = (PromptBuilder(policy, needs_copy) for needs_copy in (False, True))
     assert direct._vision is policy.vision
     trained = sum(policy.trained[name].nbytes for name in copied._copies)
     assert trained / 2 < sum(weight.nbytes for weight in copied._copies.values()) < 0.52 * trained

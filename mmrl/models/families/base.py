@@ -75,12 +75,12 @@ class Family:
 
     @property
     def config(self) -> Any:
-        """The backbone's."""
+        """The backbone's transformers config."""
         return self.model.config
 
     @property
     def expert(self) -> list[nn.Module]:
-        """What a pretrained robot policy has besides."""
+        """The action expert's modules, which only a pretrained robot policy has."""
         return []
 
     @property
@@ -95,7 +95,7 @@ class Family:
 
     @property
     def connectors(self) -> list[nn.Module]:
-        """The one that makes input embeddings, then any that feed deeper layers."""
+        """The projectors: first the one that makes input embeddings, then any that feed deeper layers."""
         return [self.backbone.get_submodule(self.connector_path)]
 
     @property
@@ -105,14 +105,14 @@ class Family:
 
     @property
     def has_llama_decoder(self) -> bool:
-        """Whether its language model is like Llama's, and turns its keys alike at any length."""
+        """Whether the language model is like Llama's, with rotary frequencies that do not depend on length."""
         text = self.config.get_text_config()
         rotation = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
         is_remote = not type(self.language).__module__.startswith("transformers.")
         return text.model_type in _USUAL_DECODERS and not is_remote and rotation not in ("dynamic", "longrope")
 
     def shorten_tower(self, layers: int) -> None:
-        """In the configuration too, so that an export loads as it was trained."""
+        """Keeps the tower's first layers, in the config too, so that an export loads as it was trained."""
         raise InputError("model.tower_layers is for SmolVLM. For this model, set it to null.")
 
     @property
@@ -121,7 +121,7 @@ class Family:
         return ()
 
     def sharing_obstacle(self) -> str | None:
-        """Why answers cannot be packed behind one prompt, going by the configuration."""
+        """Why the shared-context path cannot work, going by the configuration, or None."""
         text = self.config.get_text_config()
         known = {FULL, SLIDING, LINEAR} if any(delta_nets(self.language)) else {FULL, SLIDING}
         if not self.reuses_features:
@@ -157,25 +157,34 @@ class Family:
         return {added[token] for token in tokens if token in added}
 
     def finish_prompt(self, text: str) -> str:
-        """What the processor changes in a rendered chat, once its images' placeholders stand in it."""
+        """Applies the processor's own changes to a rendered chat, once its images' placeholders stand in it."""
         return text
 
     def positions(self, context: Context) -> Tensor:
         """Position ids [..., tokens] on the CPU. Whatever follows counts on from their maximum."""
         return torch.arange(len(context.tokens), device="cpu")
 
+    def _mrope_positions(self, context: Context, images: Sequence[Media], **arguments: Any) -> Tensor:
+        """M-RoPE position ids [3, tokens]. Given none, a model reuses offsets that it remembers from its last call."""
+        with torch.device("cpu"):
+            tokens, grids = torch.tensor([context.tokens]), [media.grid for media in images]
+            arguments.setdefault("mm_token_type_ids", (tokens == self.image_token_id).int())
+            arguments["image_grid_thw"] = torch.tensor(grids) if grids else None
+            positions: Tensor = self.backbone.get_rope_index(tokens, **arguments)[0]
+        return positions[:, 0]
+
     # Images
 
     @property
     def max_ratio(self) -> int:
-        """A thinner image is padded to this shape."""
+        """The largest aspect ratio that the processor is given. A thinner image is padded to it."""
         return 200
 
     def least_pixels(self) -> int:
         return int(self.config.vision_config.image_size) ** 2
 
     def default_pixels(self) -> int:
-        """The budget where the recipe gives none."""
+        """An image's pixel budget where the recipe gives none."""
         return DEFAULT_MAX_PIXELS
 
     def describe_images(self) -> str:
@@ -186,7 +195,7 @@ class Family:
         """Make the processor keep to `max_pixels`. A tower with one input size always does."""
 
     def layout_key(self, size: tuple[int, int]) -> Hashable:
-        """Image sizes with the same key get the same placeholder and grid."""
+        """A key that is equal for image sizes that get the same placeholder and grid."""
         return None
 
     def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
@@ -203,7 +212,7 @@ class Family:
         return {name: own.to(device) for name, own in tensors.items()}
 
     def connect(self, tower_outputs: Sequence[Tensor], media: Media) -> Tensor:
-        """Each connector's input, to features [connectors, tokens, hidden]."""
+        """Runs each connector on its input, giving features [connectors, tokens, hidden]."""
         pairs = zip(self.connectors, tower_outputs, strict=True)
         return torch.stack([connector(states).flatten(0, -2) for connector, states in pairs])
 
@@ -215,11 +224,11 @@ class Family:
         return torch.cat([part.flatten(0, -2) for part in parts])[None]
 
     def join_images(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One of `prepare`'s tensors for each image of a batch, as the model's forward pass takes them."""
+        """Batches one of `prepare`'s tensors over several images, as the model's forward pass takes them."""
         return torch.cat(list(tensors), dim=self.image_axis)
 
     def patches(self, tower_output: Tensor, media: Media) -> Tensor:
-        """The first connector's input, as one state a place. Of an image in tiles, the overview's."""
+        """The tower's output as [places, width]. For an image in tiles, the overview's."""
         return tower_output[-1]
 
     def on_grid(self, states: Tensor, media: Media) -> Tensor:
@@ -234,11 +243,11 @@ class Family:
         return self.image_token_id
 
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
-        """`frames_at_once` of one size."""
+        """Processes `frames_at_once` video frames of one size."""
         return self.prepare(frames[0], **self.untiled)
 
     def video_prompt(self, clip: Clip, placeholder: str) -> str:
-        """What stands for a video and tells its times, given what stands for `frames_at_once` of it."""
+        """A video's text in the prompt, with its times. `placeholder` stands for `frames_at_once` frames."""
         return "".join(f"Frame at {seconds(time)} s: {placeholder}\n" for time in clip.times)
 
     def frame_arguments(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -248,7 +257,7 @@ class Family:
     # Coordinates
 
     def frame(self, size: tuple[int, int], grid: tuple[int, ...]) -> Frame:
-        """From the pixels of an upright image of this size to the model's coordinates. Padding counts."""
+        """The map from an upright image's pixels to the model's coordinates. Padding counts."""
         if self.coordinates == "pixels":
             return Frame()
         width, height = (max(side, max(size) / self.max_ratio) for side in size)
@@ -267,7 +276,7 @@ class Family:
         return embeddings
 
     def finish_logits(self, logits: Tensor) -> Tensor:
-        """What the model does after its output layer. Most do nothing, and return the same tensor."""
+        """Applies the model's scale or cap to its logits. Without either, it returns the same tensor."""
         text = self.config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
         if scale != 1:
@@ -277,11 +286,11 @@ class Family:
         return logits
 
     def language_arguments(self, features: Tensor | None, is_image: Tensor, tokens: Tensor) -> dict[str, Any]:
-        """For the language model alone, given `connect`'s features, if any, and their places [rows, tokens]."""
+        """The language model's extra arguments, given any image features and their places [rows, tokens]."""
         return {}
 
     def backbone_arguments(self, is_image: Tensor) -> dict[str, Any]:
-        """For the whole backbone, given the places [rows, tokens] of image features."""
+        """The backbone's extra arguments, given the places [rows, tokens] of image features."""
         return {}
 
     def run_on_pixels(self, **arguments: Any) -> Any:

@@ -9,6 +9,8 @@ from mmrl.models.families.base import Family
 
 
 class Gemma3(Family):
+    """Gemma 3's vision-language models, with pan-and-scan switched off."""
+
     marker_names = ("boi_token",)
     end_of_turn = ("<end_of_turn>",)
 
@@ -20,7 +22,7 @@ class Gemma3(Family):
         self.processor.image_processor.do_pan_and_scan = False
 
     def finish_logits(self, logits: Tensor) -> Tensor:
-        """Unlike its text-only form, it ignores `final_logit_softcapping`."""
+        """Leaves the logits alone: unlike its text-only form, Gemma 3 ignores `final_logit_softcapping`."""
         return logits
 
     def backbone_arguments(self, is_image: Tensor) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class Gemma4(Family):
         return int(self.config.video_token_id)
 
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
-        """A frame has no more tokens than the checkpoint gives one."""
+        """Processes a frame, into no more tokens than the checkpoint gives one."""
         processor = self.processor
         tokens = min(self._tokens(max_pixels), processor.video_processor.max_soft_tokens)
         frame = self.prepare(frames[0], max_soft_tokens=tokens)

@@ -30,14 +30,14 @@ class Gemma4Markup(Markup):
         return _OWN_CALL.sub(_common_call, text)
 
     def to_native(self, text: str) -> str:
-        """A call comes last, and a tag among its arguments is only text."""
+        """Writes Gemma 4's own tags. A call comes last, and a tag among its arguments is only text."""
         start = len(text) if (call := _COMMON_CALL.search(text)) is None else call.start()
         said = _COMMON_TAG.sub(lambda tag: f"{_OPEN}thought\n" if tag[1] == thoughts.OPEN else _CLOSE, text[:start])
         return said + _COMMON_CALL.sub(_own_call, text[start:])
 
 
 def _common_call(call: re.Match[str]) -> str:
-    """A malformed call gives malformed JSON, which its reader then reports."""
+    """Rewrites a call as JSON. A malformed call gives malformed JSON, which its reader then reports."""
     name, pieces = json.dumps((call[1] or "").strip(), ensure_ascii=False), call[2].split(_QUOTE)
     pieces[::2] = (_BARE_KEY.sub(lambda key: f'"{key[1].strip()}":', piece) for piece in pieces[::2])
     pieces[1::2] = (json.dumps(piece, ensure_ascii=False) for piece in pieces[1::2])

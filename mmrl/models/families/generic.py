@@ -30,7 +30,7 @@ _LARGE, _SMALL = (1200, 900), (90, 120)
 
 
 class GenericFamily(Family):
-    """A model that puts its images' features in the place of one token, in front of a causal decoder."""
+    """The family for any model that puts image features in the place of one token, before a causal decoder."""
 
     needs_check = True
     splits_at_connector = False
@@ -81,7 +81,7 @@ class GenericFamily(Family):
 
     @cached_property
     def _media_ids(self) -> frozenset[int]:
-        """Those that the configuration or the processor names, and any other added token in an image's placeholder."""
+        """The media tokens that the config or processor names, and other added tokens in an image's placeholder."""
         named = [value for name, value in vars(self.config).items() if _MEDIA_ID.fullmatch(name) and value is not None]
         ids = {token for value in named for token in (value if isinstance(value, list | tuple) else [value])}
         added = self.processor.tokenizer.get_added_vocab()
@@ -91,17 +91,10 @@ class GenericFamily(Family):
         return frozenset((ids | super().media_token_ids()) - self.stop_token_ids())
 
     def positions(self, context: Context) -> Tensor:
-        """Along several axes, if the model has Qwen's way of numbering an image's tokens."""
+        """Position ids, along several axes if the model has Qwen's M-RoPE."""
         if not hasattr(self.backbone, "get_rope_index"):
             return super().positions(context)
-        with torch.device("cpu"):
-            tokens, grids = torch.tensor([context.tokens]), [media.grid for media in context.media]
-            positions: Tensor = self.backbone.get_rope_index(
-                tokens,
-                mm_token_type_ids=(tokens == self.image_token_id).int(),
-                image_grid_thw=torch.tensor(grids) if grids else None,
-            )[0]
-        return positions[:, 0]
+        return self._mrope_positions(context, context.media)
 
     def backbone_arguments(self, is_image: Tensor) -> dict[str, Any]:
         taken = inspect.signature(self.backbone.forward).parameters
@@ -114,7 +107,7 @@ class GenericFamily(Family):
 
     @property
     def max_ratio(self) -> int:
-        """A processor that crops to the central square would hide the sides of any other shape."""
+        """1 for a processor that crops to the central square, which would hide the sides of any other shape."""
         images = self.processor.image_processor
         crops = getattr(images, "do_center_crop", False) and not hasattr(images, "image_grid_pinpoints")
         return 1 if crops else 20
@@ -124,7 +117,7 @@ class GenericFamily(Family):
 
     @cached_property
     def _least_pixels(self) -> int:
-        """What the processor makes of a large image under its lowest limits."""
+        """The pixels that the processor makes of a large image under its lowest limits."""
         images = self.processor.image_processor
         self.processor.image_processor = lowest = deepcopy(images)
         try:
@@ -158,7 +151,7 @@ class GenericFamily(Family):
         return ProcessedImage(tensors, placeholder, min(self._pixels(output), self.max_pixels), grid)
 
     def _process(self, image: PIL.Image.Image, **options: Any) -> Any:
-        """The whole processor, on a text that is this image alone."""
+        """Runs the whole processor on a text that is this image alone."""
         options |= {"add_special_tokens": False, "return_text_replacement_offsets": True, "return_tensors": "pt"}
         with torch.device("cpu"):
             return self.processor(text=[self.processor.image_token], images=[[image]], **options)
@@ -168,7 +161,7 @@ class GenericFamily(Family):
         return int(output["pixel_values"].numel() // 3 // frames)
 
     def join_images(self, tensors: Sequence[Tensor]) -> Tensor:
-        """With zeros at the end of every other axis, as processors pad the tiles or the sides of a batch."""
+        """Batches the tensors, with zeros at the end of every other axis, as processors pad tiles or sides."""
         largest = [max(sizes) for sizes in zip(*(own.shape for own in tensors), strict=True)]
 
         def padded(own: Tensor) -> Tensor:

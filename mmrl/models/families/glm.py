@@ -21,7 +21,7 @@ class Float32Router(Glm4vMoeTextTopkRouter):  # type: ignore[misc]
 
 
 def _with_lengths_beside_patches(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """`tower_arguments` keeps the images' lengths on the host, but the position embeddings compute with them."""
+    """Moves the images' lengths, which `tower_arguments` keeps on the host, to the position embeddings' device."""
     patches, lengths, *others = arguments
     return patches, lengths.to(patches.device), *others
 
@@ -54,12 +54,4 @@ class GlmV(PatchGrid):
         return f"<|begin_of_video|>{pairs}<|end_of_video|>"
 
     def positions(self, context: Context) -> Tensor:
-        """Always explicit: left alone, the model reuses offsets that it remembers from its last call."""
-        with torch.device("cpu"):
-            tokens = torch.tensor([context.tokens])
-            positions: Tensor = self.backbone.get_rope_index(
-                tokens,
-                mm_token_type_ids=(tokens == self.image_token_id).int(),
-                image_grid_thw=torch.tensor([media.grid for media in context.media]),
-            )[0]
-        return positions[:, 0]
+        return self._mrope_positions(context, context.media)

@@ -10,5 +10,5 @@ class Llava(Family):
 
     @property
     def max_ratio(self) -> int:
-        """Its processor crops to the central square, which would hide the sides of any other shape."""
+        """1, since the processor crops to the central square, which would hide the sides of any other shape."""
         return 1

@@ -30,7 +30,7 @@ class PatchGrid(Family):
 
     @property
     def max_ratio(self) -> int:
-        """The processor refuses a ratio past 200, and one row of tokens must fit the budget."""
+        """At most 200, past which the processor refuses, and such that one row of tokens fits the budget."""
         return min(200, self.max_pixels // self._token_side**2)
 
     def least_pixels(self) -> int:
@@ -50,7 +50,7 @@ class PatchGrid(Family):
         return ("padded", size) if max(size) > self.max_ratio * min(size) else self._resized_to(size)
 
     def _resized_to(self, size: tuple[int, int]) -> Hashable:
-        """The processor's own choice for an image of this size."""
+        """The size to which the processor resizes an image of this size."""
         raise NotImplementedError
 
     def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
@@ -64,14 +64,14 @@ class PatchGrid(Family):
         )
 
     def tower_arguments(self, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-        """Each layer reads the images' lengths three times. From a GPU, each reading would wait."""
+        """Keeps the images' lengths on the host: each layer reads them three times, and would wait for a GPU."""
         arguments = super().tower_arguments(tensors, device)
         if is_flash_attention_requested(self.tower.config):  # by a checkpoint. Its kernel reads them on the device
             return arguments
         return arguments | {"image_cu_seqlens": get_vision_cu_seqlens(tensors["image_grid_thw"])}
 
     def patches(self, tower_output: Tensor, media: Media) -> Tensor:
-        """The mean of those that make each token."""
+        """The mean of the patches that make each token, [tokens, width]."""
         return torch.unflatten(tower_output, 0, (len(media.slots), -1)).mean(1)
 
     def on_grid(self, states: Tensor, media: Media) -> Tensor:
@@ -82,7 +82,7 @@ class PatchGrid(Family):
         return grid[2] * patch, grid[1] * patch
 
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
-        """An image is two equal frames to the tower, which never mixes one pair with another."""
+        """Processes a pair of frames. To the tower an image is two equal frames, and no pair mixes with another."""
         first, second = (self.prepare(frame, size=self._limits(max_pixels)) for frame in frames)
         halves = [own.tensors["pixel_values"].unflatten(1, (3, 2, -1))[:, :, 0] for own in (first, second)]
         return replace(first, tensors=first.tensors | {"pixel_values": torch.stack(halves, dim=2).flatten(1)})

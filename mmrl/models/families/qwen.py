@@ -41,29 +41,27 @@ class Qwen2VL(PatchGrid):
         return self._time_note(clip) + _START + placeholder * (len(clip.times) // 2) + _END
 
     def _time_note(self, clip: Clip) -> str:
-        """What its positions do not tell."""
+        """The text that gives the frames' times, which the position ids do not encode."""
         return f"Frames at {', '.join(map(seconds, clip.times))} s: "
 
     def frame_arguments(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"pixel_values_videos": tensors["pixel_values"], "video_grid_thw": tensors["image_grid_thw"]}
 
     def positions(self, context: Context) -> Tensor:
-        """Always explicit: left alone, the model reuses offsets that it remembers from its last call."""
-        images, videos = [media.grid for media in context.media if not media.times], _runs_of_frames(context)
+        images, videos = [media for media in context.media if not media.times], _runs_of_frames(context)
         with torch.device("cpu"):
             tokens = torch.tensor([context.tokens])
-            positions: Tensor = self.backbone.get_rope_index(
-                tokens,
+            return self._mrope_positions(
+                context,
+                images,
                 mm_token_type_ids=(tokens == self.image_token_id).int() + 2 * (tokens == self.frame_token_id),
-                image_grid_thw=torch.tensor(images) if images else None,
                 video_grid_thw=torch.tensor([(len(run), *run[0].grid[1:]) for run in videos]) if videos else None,
                 second_per_grid_ts=torch.tensor([_usual_gap(run) for run in videos]) if videos else None,
-            )[0]
-        return positions[:, 0]
+            )
 
 
 def _runs_of_frames(context: Context) -> list[list[Media]]:
-    """The pairs that have no text between them."""
+    """Groups the frame pairs that have no text between them."""
     runs: list[list[Media]] = []
     for media in (media for media in context.media if media.times):
         if runs and runs[-1][-1].slots[-1] + 1 == media.slots[0]:
@@ -91,7 +89,7 @@ class Qwen25VL(Qwen2VL):
         return f"From {seconds(clip.times[0])} s on: " if round(clip.times[0], 2) else ""
 
     def positions(self, context: Context) -> Tensor:
-        """transformers spaces a video's pairs evenly. Here those between the first and the last keep their times."""
+        """M-RoPE position ids in which a video's inner pairs keep their times. transformers spaces them evenly."""
         positions, rate = super().positions(context), self.config.vision_config.tokens_per_second
         for first, *between, last in (run for run in _runs_of_frames(context) if len(run) > 2):
             start, end = (int(positions[0, media.slots[0]]) for media in (first, last))
@@ -107,7 +105,7 @@ class Qwen25VL(Qwen2VL):
         return self._in_order(super().patches(tower_output, media), media)
 
     def _in_order(self, states: Tensor, media: Media) -> Tensor:
-        """The tower works on patches in window order, and only puts them back after the connector."""
+        """Puts patches back in raster order. The tower holds them in window order until after the connector."""
         vision = self.model.config.vision_config
         with torch.device("cpu"):
             order, _ = get_vision_window_index(
@@ -142,7 +140,7 @@ class Qwen3VL(Qwen35):
 
 
 def _add_at_images(hidden: Tensor, is_image: Tensor, features: Tensor) -> Tensor:
-    """transformers indexes by the mask, and so waits twice a layer for the GPU to count it. The count is known."""
+    """Adds DeepStack features without indexing by the mask, for which transformers waits on the GPU twice a layer."""
     numbers = torch.arange(1, len(features) + 1, device=hidden.device)
     places = torch.searchsorted(is_image.flatten().cumsum(0), numbers)
     return hidden.flatten(0, 1).index_add(0, places, features.to(hidden.dtype)).view_as(hidden)

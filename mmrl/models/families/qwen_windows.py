@@ -1,4 +1,4 @@
-"""Qwen2.5-VL's tower attends within windows. Without flash-attn, transformers makes a call for each of them."""
+"""Batched window attention for Qwen2.5-VL's tower. Without flash-attn, transformers makes a call for each window."""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ class SmolVLM(Family):
         return self._token_side**2
 
     def limit_processor(self) -> None:
-        """A small budget shrinks the one tile; one that holds 2 x 2 tiles and the overview splits."""
+        """Shrinks the one tile for a small budget, and splits images if 2 x 2 tiles and the overview fit."""
         images = self.processor.image_processor
         fitting = math.isqrt(self.max_pixels) // self._token_side * self._token_side
         tile = min(self.model.config.vision_config.image_size, fitting)
@@ -59,13 +59,13 @@ class SmolVLM(Family):
         return self.processor.image_processor([[image]], return_tensors="pt", return_row_col_info=True, **options)
 
     def run_on_pixels(self, **arguments: Any) -> Any:
-        """SmolVLM2 needs its embeddings in the tower's dtype, which differs where only one of the two is trained."""
+        """Runs with embeddings in the tower's dtype, as SmolVLM2 needs. They differ if only one is trained."""
         dtype = self.backbone.dtype
         with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(dtype)):
             return super().run_on_pixels(**arguments)
 
     def video_prompt(self, clip: Clip, placeholder: str) -> str:
-        """The processor's own, except that a time keeps the fraction of a second that the processor cuts off."""
+        """The processor's own wording, except that a time keeps its fraction of a second."""
         length = timedelta(seconds=int(clip.span[1]))
         intro: str = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.times)), video_duration=length)
         frames = (wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=clock(time)) + placeholder for time in clip.times)

@@ -1,4 +1,4 @@
-"""vLLM itself. It runs on one thread of its own, and batches the requests of all callers."""
+"""The vLLM engine. It runs on one thread of its own, and batches the requests of all callers."""
 
 import gc
 import json
@@ -30,11 +30,11 @@ from mmrl.rollout.vllm.messages import (
     Commit,
     Completion,
     Distribution,
+    EngineSpec,
     Generate,
     Load,
     Message,
     Prompt,
-    Shape,
     Sleep,
     Tensors,
 )
@@ -48,14 +48,14 @@ _TAKEN = (
 
 
 def inspect_model(arguments: Mapping[str, Any]) -> Any:
-    """vLLM's view of the model, for which it reads no weights. It raises what it would at a start."""
+    """vLLM's config for the model, for which it reads no weights. It raises what a start would."""
     return EngineArgs(**arguments).create_model_config()
 
 
 class Engine:
     """A vLLM engine in this process, which takes weights from a trainer and answers its prompts."""
 
-    def __init__(self, arguments: Mapping[str, Any], shape: Shape) -> None:
+    def __init__(self, arguments: Mapping[str, Any], shape: EngineSpec) -> None:
         self._shape, self._thread = shape, ThreadPoolExecutor(1, "mmrl-vllm")
         self._llm = self._thread.submit(
             LLMEngine.from_engine_args, EngineArgs(**arguments), UsageContext.LLM_CLASS
@@ -85,7 +85,7 @@ class Engine:
         return self._thread.submit(self._guarded, work).result()
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
-        """An error inside vLLM leaves it in no known state, so it is the answer to every later call."""
+        """Runs `work`. An error inside vLLM leaves it in no known state, so every later call raises it too."""
         if self.failure is None:
             try:
                 return work()
@@ -120,7 +120,7 @@ class Engine:
         elif isinstance(message, Commit):
             self._wake("weights")
             self._replace_adapter(tensors, message.lora_scale)
-            self._llm.collective_rpc(hooks.adopt, args=(message.distribution,))
+            self._llm.collective_rpc(hooks.patch_model, args=(message.distribution,))
             self._clear_caches()
             self._wake("kv_cache")  # last, so that its room serves the weights on their way
             self._committed = message
@@ -137,7 +137,7 @@ class Engine:
             self._asleep.remove(part)
 
     def _replace_adapter(self, weights: Tensors, scale: float) -> None:
-        """Each has a new number, since vLLM never reads one that it knows again."""
+        """Loads new LoRA weights under a new id, since vLLM never reloads an id that it knows."""
         if self._adapter is not None:
             self._llm.remove_lora(self._adapter.lora_int_id)
             shutil.rmtree(self._adapter.lora_path)
@@ -155,7 +155,7 @@ class Engine:
         self._llm.add_lora(self._adapter)
 
     def _clear_caches(self) -> None:
-        """vLLM may decline while it holds a finished request's blocks, so later entries also get other keys."""
+        """Resets the caches, and salts later keys too: vLLM may decline while it holds a finished request's blocks."""
         self._llm.reset_prefix_cache()
         self._llm.reset_mm_cache()
         self._llm.reset_encoder_cache()
@@ -183,7 +183,7 @@ class Engine:
         return held.distribution, started
 
     def _input(self, prompt: Prompt, features: Tensors) -> Any:
-        """In the form that vLLM's own processing ends in, so that it does none."""
+        """A prompt in the form that vLLM's own processing ends in, so that it does none."""
         salt = str(self._generation)
         if not prompt.media:
             return tokens_input(prompt.tokens, cache_salt=salt)
@@ -201,7 +201,7 @@ class Engine:
         )
 
     def _add(self, prompt: Any, settings: Any) -> Future[Any]:
-        """Each has its own seed, so it is a request of its own. The prefix cache computes their prompt once."""
+        """Adds one completion as a request with its own seed. The prefix cache computes a group's prompt once."""
         name = str(next(self._numbers))
         try:
             self._llm.add_request(name, prompt, settings, lora_request=self._adapter)
@@ -211,7 +211,7 @@ class Engine:
         return self._waiting[name]
 
     def _step(self) -> None:
-        """Other calls take their turn between two steps."""
+        """Runs one engine step and queues the next, so that other calls take their turn in between."""
         for output in self._llm.step() if self._waiting else ():
             if output.finished and output.request_id in self._waiting:
                 self._waiting.pop(output.request_id).set_result(output)
@@ -244,7 +244,7 @@ def _field(tensor: torch.Tensor, keep_on_cpu: bool = False) -> Any:
 
 
 def _placeholder(slots: list[int]) -> Any:
-    """Tokens that mark an image's tiles may stand between its slots."""
+    """An image's range in the prompt. Tokens that mark its tiles may stand between its slots."""
     span = torch.arange(slots[0], slots[-1] + 1, device="cpu")
     return PlaceholderRange(
         slots[0], len(span), None if len(span) == len(slots) else torch.isin(span, span.new_tensor(slots))
@@ -252,7 +252,7 @@ def _placeholder(slots: list[int]) -> Any:
 
 
 def _sampling(distribution: Distribution, limit: int, seed: int | None) -> Any:
-    gauged = [hooks.gauge(distribution)] if distribution.min_tokens else None
+    carriers = [hooks.carrier_token(distribution)] if distribution.min_tokens else None
     return SamplingParams(
         temperature=0 if seed is None else 1,
         top_p=distribution.top_p,
@@ -261,8 +261,8 @@ def _sampling(distribution: Distribution, limit: int, seed: int | None) -> Any:
         min_tokens=min(distribution.min_tokens, limit),
         stop_token_ids=list(distribution.stops),
         ignore_eos=True,
-        logprobs=None if gauged else 0,
-        logprob_token_ids=gauged,
+        logprobs=None if carriers else 0,
+        logprob_token_ids=carriers,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
@@ -278,5 +278,5 @@ def _completion(output: Any, distribution: Distribution) -> Completion:
         raise RunError(f"vLLM ended a response with `{own.finish_reason}`. The same command resumes the run.")
     log_probs = [known[token].logprob for token, known in zip(own.token_ids, own.logprobs, strict=True)]
     for place, known in enumerate(own.logprobs[: distribution.min_tokens]):
-        log_probs[place] = hooks.given_no_stop(log_probs[place], known[hooks.gauge(distribution)].logprob)
+        log_probs[place] = hooks.given_no_stop(log_probs[place], known[hooks.carrier_token(distribution)].logprob)
     return Completion(tokens=list(own.token_ids), log_probs=log_probs, cached=output.num_cached_tokens or 0)

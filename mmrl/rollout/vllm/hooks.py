@@ -1,4 +1,4 @@
-"""Runs in vLLM's workers, and has their model take the trainer's weights, features, positions and distribution."""
+"""Patches that run in vLLM's workers, so that they use the trainer's weights, features, positions and sampling."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _BELOW = 50.0  # a token that is so much less likely is never drawn, and changes
 
 
 def load(worker: Any, weights: Mapping[str, Tensor]) -> None:
-    """`weights` are laid out as in transformers' memory, where some checkpoints have their experts transposed."""
+    """Loads `weights`, laid out as in transformers' memory, where some checkpoints have their experts transposed."""
     if any(getattr(layer, "is_fused_checkpoint_transposed", False) for layer in worker.get_model().modules()):
         weights = {name: own.mT if ".experts." in name and own.ndim == 3 else own for name, own in weights.items()}
     worker.synchronize_device()  # the trainer writes them, and reuses their memory, on another CUDA stream
@@ -22,10 +22,10 @@ def load(worker: Any, weights: Mapping[str, Tensor]) -> None:
     worker.synchronize_device()
 
 
-def adopt(worker: Any, distribution: Distribution) -> None:
-    """vLLM reports log-probs from before all of its sampling settings or after all, and mmrl's lie between.
+def patch_model(worker: Any, distribution: Distribution) -> None:
+    """Makes banned tokens and temperature part of the model, whose raw log-probs are then mmrl's, from before top-p.
 
-    So bans and temperature become part of the model, and vLLM reports its raw log-probs, from before top-p.
+    vLLM itself reports log-probs from before all of its sampling settings or after all, and mmrl's lie between.
     """
     model, lists = worker.get_model(), (distribution.banned, distribution.stops)
     banned, stops = (torch.tensor(ids, dtype=torch.long, device=worker.device) for ids in lists)
@@ -36,8 +36,8 @@ def adopt(worker: Any, distribution: Distribution) -> None:
         model.get_mrope_input_positions = _positions
 
 
-def gauge(distribution: Distribution) -> int:
-    """A banned token that tells how likely it is not to stop.
+def carrier_token(distribution: Distribution) -> int:
+    """A banned token whose logit is made to carry the probability of not stopping.
 
     Raw log-probs are from before `min_tokens` bans the stop tokens, and must be divided by that. One minus the stop
     tokens' own probability would lose all precision when the model is sure to stop.
@@ -45,8 +45,8 @@ def gauge(distribution: Distribution) -> int:
     return distribution.banned[0]
 
 
-def given_no_stop(log_prob: float, gauge_log_prob: float) -> float:
-    return log_prob - (gauge_log_prob + _BELOW)
+def given_no_stop(log_prob: float, carrier_log_prob: float) -> float:
+    return log_prob - (carrier_log_prob + _BELOW)
 
 
 def _logits(model: Any, distribution: Distribution, banned: Tensor, stops: Tensor, *states: Any) -> Tensor | None:
@@ -55,7 +55,7 @@ def _logits(model: Any, distribution: Distribution, banned: Tensor, stops: Tenso
         return None
     logits = (raw.float() / distribution.temperature).index_fill_(-1, banned, -math.inf)
     if distribution.min_tokens:
-        logits[:, gauge(distribution)] = logits.index_fill(-1, stops, -math.inf).logsumexp(-1) - _BELOW
+        logits[:, carrier_token(distribution)] = logits.index_fill(-1, stops, -math.inf).logsumexp(-1) - _BELOW
     return logits
 
 
@@ -64,7 +64,7 @@ def _features(features: Sequence[Tensor], **_: Any) -> list[Tensor]:
 
 
 def _positions(tokens: Sequence[int], media: Sequence[Any]) -> tuple[Tensor, int]:
-    """[3, tokens], and how far later positions are ahead of their index. A resumed request has more than its prompt."""
+    """M-RoPE ids [3, tokens], and the offset of later ones. A resumed request has more tokens than its prompt."""
     given = media[0].data["positions"].data if media else torch.arange(1, device="cpu").expand(3, 1)
     ahead = int(given.max()) + 1 - given.shape[1]
     following = torch.arange(given.shape[1], len(tokens), device="cpu") + ahead

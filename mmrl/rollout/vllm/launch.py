@@ -14,7 +14,7 @@ from mmrl.models.families import FAMILIES, Family
 from mmrl.models.linear_attention import delta_nets
 from mmrl.models.sizes import LORA_RANKS, builds_tower, max_tokens
 from mmrl.rollout.vllm.memory import SPREADING, Placement, memory_arguments
-from mmrl.rollout.vllm.messages import Shape
+from mmrl.rollout.vllm.messages import EngineSpec
 
 if TYPE_CHECKING:
     from mmrl.rollout.vllm.engine import Engine
@@ -57,7 +57,7 @@ def check_family(config: Config, family: Family) -> None:
 
 
 def check_engine(config: Config, family: Family, placement: Placement) -> None:
-    """Reads no weights, so an outline's family will do. Under a launcher, all ranks must call it together."""
+    """Refuses an engine that could not start. It reads no weights, and all ranks must call it together."""
     check_installed()
     arguments = engine_arguments(config, family, placement)
     _set_variables()
@@ -72,7 +72,7 @@ def check_engine(config: Config, family: Family, placement: Placement) -> None:
 
 
 def start_engine(config: Config, family: Family, placement: Placement) -> "Engine":
-    """Under a launcher, all ranks must start theirs together."""
+    """Starts an engine in this process. All ranks must start theirs together."""
     check_installed()
     arguments = engine_arguments(config, family, placement)
     _set_variables()
@@ -80,22 +80,22 @@ def start_engine(config: Config, family: Family, placement: Placement) -> "Engin
     with explaining("vLLM could not start", Exception, remedy="Set VLLM_LOGGING_LEVEL=INFO for its own account."):
         from mmrl.rollout.vllm.engine import Engine
 
-        return Engine(arguments, Shape.of(family, config.model, placement.dtype))
+        return Engine(arguments, EngineSpec.of(family, config.model, placement.dtype))
 
 
 def engine_arguments(config: Config, family: Family, placement: Placement) -> dict[str, Any]:
-    shape, options = Shape.of(family, config.model, placement.dtype), config.vllm.options
+    spec, options = EngineSpec.of(family, config.model, placement.dtype), config.vllm.options
     if placement.device.type == "cuda":
-        _check_dtype(shape, family, placement.device)
+        _check_dtype(spec, family, placement.device)
     fixed = {
         "model": config.model.name,
-        "dtype": shape.dtype,
+        "dtype": spec.dtype,
         "load_format": "dummy",
         "trust_remote_code": config.model.trust_remote_code,
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         **_image_arguments(family),
-        **_lora_arguments(family, shape),
+        **_lora_arguments(family, spec),
     }
     if placement.ranks.count > 1:  # each then takes the GPU of its local rank, as its trainer does
         fixed |= {"distributed_executor_backend": "external_launcher"}
@@ -112,12 +112,12 @@ def engine_arguments(config: Config, family: Family, placement: Placement) -> di
     return defaults | options | fixed
 
 
-def _check_dtype(shape: Shape, family: Family, device: torch.device) -> None:
-    if shape.dtype == "bfloat16" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+def _check_dtype(spec: EngineSpec, family: Family, device: torch.device) -> None:
+    if spec.dtype == "bfloat16" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
         raise InputError("This GPU has no bfloat16, and vLLM does not emulate it. Set model.dtype=auto.")
-    if shape.dtype == "float32" and any(delta_nets(family.language)):
+    if spec.dtype == "float32" and any(delta_nets(family.language)):
         raise InputError("On a GPU, vLLM has no linear attention in float32. Set model.dtype=auto.")
-    if shape.dtype == "float32" and shape.lora_rank:
+    if spec.dtype == "float32" and spec.lora_rank:
         raise InputError(
             "On a GPU, vLLM has no LoRA in float32. Set model.dtype=bfloat16 if the GPU has it, and else "
             "model.language=full or rollout.sampler=local."
@@ -136,12 +136,12 @@ def _image_arguments(family: Family) -> dict[str, Any]:
     }
 
 
-def _lora_arguments(family: Family, shape: Shape) -> dict[str, Any]:
-    if not shape.lora_rank:
+def _lora_arguments(family: Family, spec: EngineSpec) -> dict[str, Any]:
+    if not spec.lora_rank:
         return {"enable_lora": False}
-    if shape.lora_rank > LORA_RANKS[-1]:
-        raise InputError(f"model.lora_rank is {shape.lora_rank}, and vLLM takes at most {LORA_RANKS[-1]}. Lower it.")
-    arguments = {"enable_lora": True, "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= shape.lora_rank)}
+    if spec.lora_rank > LORA_RANKS[-1]:
+        raise InputError(f"model.lora_rank is {spec.lora_rank}, and vLLM takes at most {LORA_RANKS[-1]}. Lower it.")
+    arguments = {"enable_lora": True, "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= spec.lora_rank)}
     layers = dict(family.language.named_modules())
     if not any(name.endswith(".experts") for name in layers):
         return arguments

@@ -27,7 +27,7 @@ class Placement:
 
 
 def memory_arguments(config: Config, model_config: Any, placement: Placement) -> dict[str, Any]:
-    """A server, or an engine that the recipe gives a share, sizes its own cache. Any other's is sized in bytes."""
+    """vLLM's memory arguments. A server, or an engine with a share, sizes its own cache; others get it in bytes."""
     device, ranks, alone = placement.device, placement.ranks, placement.alone
     options, gpus = config.vllm.options, math.prod(config.vllm.options.get(name, 1) for name in SPREADING)
     share = options.get("gpu_memory_utilization") or config.vllm.memory or (_SERVER_SHARE if alone else None)

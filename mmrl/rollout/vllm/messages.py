@@ -1,4 +1,4 @@
-"""What a trainer asks of an engine, and how it travels: as safetensors, with the message in JSON before them."""
+"""The protocol between a trainer and an engine. A call travels as a line of JSON, followed by safetensors."""
 
 import os
 from collections.abc import Mapping
@@ -21,8 +21,8 @@ class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
 
-class Shape(_Record):
-    """What an engine is built for. Its weights all come from the trainer."""
+class EngineSpec(_Record):
+    """The architecture, dtype and LoRA rank that an engine is built for. Its weights all come from the trainer."""
 
     architecture: str
     dtype: str
@@ -38,7 +38,7 @@ class Shape(_Record):
             lora_rank=config.lora_rank if config.language == "lora" else 0,
         )
 
-    def holds(self, other: Self) -> bool:
+    def can_serve(self, other: Self) -> bool:
         is_same_model = (self.architecture, self.dtype) == (other.architecture, other.dtype)
         return is_same_model and self.lora_rank >= other.lora_rank
 
@@ -49,6 +49,8 @@ class Shape(_Record):
 
 
 class Distribution(_Record):
+    """The sampling settings that an engine applies until the next sync."""
+
     temperature: float
     top_p: float
     min_tokens: int
@@ -57,6 +59,8 @@ class Distribution(_Record):
 
 
 class Prompt(_Record):
+    """A prompt's tokens, with its images' places and the seeds of the completions to sample."""
+
     tokens: list[int]
     media: list[tuple[str, list[int]]]  # the name of some features, and the tokens that they replace
     positions: list[list[int]] | None  # [axes, tokens], where they are not a plain count
@@ -64,22 +68,22 @@ class Prompt(_Record):
 
 
 class Claim(_Record):
-    """Takes the engine from whichever run had it."""
+    """Takes the engine over from whichever run had it."""
 
     kind: Literal["claim"] = "claim"
     run: str
-    shape: Shape
+    shape: EngineSpec
 
 
 class Load(_Record):
-    """Comes with whole layers of the language model. Nothing is sampled from then until the next `Commit`."""
+    """Sends whole layers of the language model. Nothing is sampled from then until the next `Commit`."""
 
     kind: Literal["load"] = "load"
     run: str
 
 
 class Commit(_Record):
-    """Ends a sync, and comes with the LoRA weights if there are any."""
+    """Ends a weight sync, and sends the LoRA weights if there are any."""
 
     kind: Literal["commit"] = "commit"
     run: str
@@ -89,7 +93,7 @@ class Commit(_Record):
 
 
 class Generate(_Record):
-    """Comes with features [tokens, connectors * hidden]. It is refused unless the engine holds this very sync."""
+    """Asks for completions, with features [tokens, connectors * hidden]. Refused unless the engine holds this sync."""
 
     kind: Literal["generate"] = "generate"
     run: str
@@ -106,12 +110,16 @@ class Sleep(_Record):
 
 
 class Completion(_Record):
+    """One sampled response, with the sampler's log-probs."""
+
     tokens: list[int]
     log_probs: list[float]
     cached: int  # tokens of the prompt that were not computed again
 
 
 class Answer(_Record):
+    """The completions of one prompt."""
+
     prompt: list[int]  # as the engine ran it
     completions: list[Completion]
 
@@ -122,7 +130,7 @@ _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Claim | Load | Commit | G
 
 
 class Endpoint(Protocol):
-    """An engine, or the way to one. Any thread may call it, and a call may be repeated."""
+    """An engine, or a server's client. Any thread may call it, and a call may be repeated."""
 
     def call(self, message: Message, tensors: Tensors) -> list[Answer]: ...
 

@@ -1,4 +1,4 @@
-"""Contexts to what an engine is given, by the policy's tower and connector."""
+"""Turns contexts into an engine's prompts, and their images into features with the policy's own tower."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -14,17 +14,17 @@ from mmrl.types import Context
 _AUTOCAST_LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
 
 
-class Prompter:
+class PromptBuilder:
     """Makes an engine's prompts and image features. What frozen layers make of an image is cached for the update."""
 
     def __init__(self, policy: Policy, needs_copy: bool) -> None:
-        """It `needs_copy` of the trained vision weights if they will be sharded, or updated while it runs."""
+        """`needs_copy` copies the trained vision weights, for when they will be sharded or updated as it runs."""
         self._policy, self._vision = policy, _copy_vision(policy) if needs_copy else policy.vision
         weights = self._vision.family.model.named_parameters() if needs_copy else ()
         self._copies = {name: weight for name, weight in weights if name in policy.trained}
 
     def take_weights(self) -> None:
-        """If they are sharded, all ranks must do so together."""
+        """Refreshes the copied vision weights. If they are sharded, all ranks must do so together."""
         for name, weight in self._copies.items():
             weight.data.copy_(self._policy.full_parameter(name, weight.dtype))
 
@@ -38,7 +38,7 @@ class Prompter:
         )
 
     def features(self, contexts: Sequence[Context]) -> dict[str, Tensor]:
-        """[tokens, connectors * hidden] for each distinct image. They wait on the host until their request runs."""
+        """Each distinct image's features [tokens, connectors * hidden], on the host until their request runs."""
         distinct = {media.key: media for context in contexts for media in context.media}
         with torch.no_grad(), self._policy.autocast():
             return {
@@ -48,7 +48,7 @@ class Prompter:
 
 
 def _copy_vision(policy: Policy) -> ImageEncoder:
-    """Frozen weights and the cache are shared. Trained layers are held as autocast would round them at every use."""
+    """A copy that shares frozen weights and the cache. Trained layers are held as autocast would round them."""
     family = policy.family
     frozen = (weight for weight in policy.model.parameters() if not weight.requires_grad)
     stand_ins: dict[int, object] = {id(own): own for own in [policy.vision.cache, family.processor, *frozen]}

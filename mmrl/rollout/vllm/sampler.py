@@ -1,4 +1,4 @@
-"""The sampler: keeps an engine's weights those of the policy, and checks that they are."""
+"""The vLLM sampler, which syncs the policy's weights to an engine and checks its log-probs after each sync."""
 
 import threading
 import uuid
@@ -21,14 +21,14 @@ from mmrl.rollout.vllm.messages import (
     Commit,
     Distribution,
     Endpoint,
+    EngineSpec,
     Generate,
     Load,
     Message,
-    Shape,
     Sleep,
     Tensors,
 )
-from mmrl.rollout.vllm.prompts import Prompter
+from mmrl.rollout.vllm.prompts import PromptBuilder
 from mmrl.rollout.vllm.weights import LanguageWeights
 from mmrl.seeds import generator
 from mmrl.types import Action, Context, Image, Observation, Step, Text
@@ -55,7 +55,7 @@ class VllmSampler(Sampler):
         self._ranks = ranks
         self._sends = ranks.is_first or config.vllm.url is None  # a server is shared by all ranks
         self._weights = LanguageWeights(policy, on_host=self._sends and config.vllm.url is not None)
-        self._prompter = Prompter(policy, needs_copy=will_shard or config.rollout.staleness > 0)
+        self._prompts = PromptBuilder(policy, needs_copy=will_shard or config.rollout.staleness > 0)
         self._banned = policy.head.banned.tolist()
         self._stops = sorted(policy.family.stop_token_ids())
         self._probe = _probe_context(policy)
@@ -63,7 +63,7 @@ class VllmSampler(Sampler):
         self._synced: _Synced | None = None
         self._has_layers = self._is_asleep = False  # the engine starts from random weights
         self._lock = threading.Lock()
-        self._send(Claim(run=self._run, shape=Shape.of(policy.family, config.model, policy.dtype)), {})
+        self._send(Claim(run=self._run, shape=EngineSpec.of(policy.family, config.model, policy.dtype)), {})
         self.sleep()
 
     def sample(self, requests: Sequence[Request]) -> list[Action]:
@@ -82,7 +82,7 @@ class VllmSampler(Sampler):
             if before is None or (before.revision, before.rollout) != (now.revision, now.rollout):
                 self._ranks.gather(None)  # until no rank is sampling
                 if before is None or before.revision != now.revision:
-                    self._prompter.take_weights()
+                    self._prompts.take_weights()
                     if self._weights.are_trained or not self._has_layers:
                         self._send_layers()
                 self._commit(now.rollout)
@@ -101,7 +101,7 @@ class VllmSampler(Sampler):
         self._engine.close()
 
     def _send(self, message: Message, tensors: Tensors) -> None:
-        """If it fails, all ranks stop here, and none is left waiting for the next weights."""
+        """Sends a message. If that fails, all ranks stop here, and none is left waiting for the next weights."""
         self._ranks.each(lambda: self._engine.call(message, tensors) if self._sends else None)
 
     def _send_layers(self) -> None:
@@ -122,7 +122,7 @@ class VllmSampler(Sampler):
         self._send(commit, self._weights.adapter())
 
     def _verify(self, now: _Synced) -> None:
-        """The engine answers a question, about an image if it can see, and the trainer scores its answers."""
+        """Compares the engine's log-probs with the trainer's on a test question, with an image if it can see."""
         requests = [Request(self._probe, seed) for seed in range(_PROBES)]
         actions = self._ranks.each(partial(self._generate, requests, _PROBE_TOKENS, now.version))[self._ranks.number]
         with torch.no_grad():
@@ -143,12 +143,10 @@ class VllmSampler(Sampler):
 
     def _generate(self, requests: Sequence[Request], limit: int, version: int) -> list[Action]:
         runs = [(context, [own.seed for own in run]) for context, run in groupby(requests, lambda own: own.context)]
-        contexts, prompts = [context for context, _ in runs], [self._prompter.prompt(*run) for run in runs]
+        contexts, prompts = [context for context, _ in runs], [self._prompts.prompt(*run) for run in runs]
         message = Generate(run=self._run, sync=self._sync, prompts=prompts, max_tokens=limit)
         actions = []
-        for context, answer in zip(
-            contexts, self._engine.call(message, self._prompter.features(contexts)), strict=True
-        ):
+        for context, answer in zip(contexts, self._engine.call(message, self._prompts.features(contexts)), strict=True):
             _check_prompt(context, answer.prompt)
             for own in answer.completions:
                 stopped = own.tokens[-1] in self._stops

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def serve(config: Config, host: str, port: int) -> None:
-    """Until it is interrupted, or the engine fails. It listens at once, so a run may start while vLLM does."""
+    """Serves until interrupted, or until the engine fails. It listens at once, so a run may start while vLLM does."""
     if not (authorization() or is_loopback(host)):
         raise InputError(
             f"Whoever reaches --host {host} could use the model and replace its weights, so the server needs a key. "
@@ -49,6 +49,8 @@ def serve(config: Config, host: str, port: int) -> None:
 
 
 class Server(ThreadingHTTPServer):
+    """The HTTP server of `mmrl serve`, which passes each call to its one engine."""
+
     request_queue_size = 1024  # all ranks call at once
     link_timeout = LINK_TIMEOUT
     engine: "Engine"
@@ -62,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
 
     def handle(self) -> None:
-        """A caller whose link is lost holds no thread for ever, and reports the loss itself."""
+        """Handles a call with TCP keep-alive, so that a lost caller holds no thread. The caller reports the loss."""
         keep_alive(self.connection, self.server.link_timeout)
         with suppress(ConnectionError, TimeoutError):
             super().handle()
@@ -96,4 +98,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *_: Any) -> None:
-        """The trainer reports what goes wrong."""
+        """Logs nothing, since the trainer reports what goes wrong."""

@@ -1,4 +1,4 @@
-"""The weights that an engine needs, as it names them."""
+"""Reads the language model's weights for a sync, under vLLM's names."""
 
 import re
 from collections.abc import Iterator
@@ -39,14 +39,14 @@ class LanguageWeights:
         self.lora_scale: float = next(scales, 1.0)
 
     def adapter(self) -> dict[str, Tensor]:
-        """In PEFT's layout. It is not merged, as small updates would round away in bfloat16."""
+        """The LoRA weights in PEFT's layout. They are not merged, as small updates would round away in bfloat16."""
         return {
             f"base_model.model.{name.replace('.default.', '.')}": _host_copy(self._read(name).to(self._policy.dtype))
             for name in self._adapter
         }
 
     def buckets(self) -> Iterator[dict[str, Tensor]]:
-        """All the others. A layer is never divided, since vLLM joins some of its matrices."""
+        """The base weights in buckets of whole layers, since vLLM joins some of a layer's matrices."""
         bucket: dict[str, Tensor] = {}
         for names in self._layers.values():
             bucket |= self._layer(names)

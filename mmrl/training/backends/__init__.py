@@ -1,4 +1,4 @@
-"""How the ranks hold a policy's weights, gradients and optimiser."""
+"""Training backends: how the ranks hold a policy's weights, gradients and optimiser (DDP, FSDP2 or ZeRO)."""
 
 from importlib.util import find_spec
 
@@ -21,7 +21,7 @@ def will_shard(config: Config, ranks: Ranks) -> bool:
 
 
 def open_backend(policy: Policy, config: Config, ranks: Ranks) -> Backend:
-    """One for a whole run."""
+    """Opens the recipe's backend, which serves all stages of a run."""
     if config.train.optimizer == "adamw_8bit":
         from mmrl.training.backends.eight_bit import EightBitBackend
 

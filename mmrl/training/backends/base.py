@@ -1,4 +1,4 @@
-"""One process, or `ddp`: every rank holds everything, and gradients are summed once an update."""
+"""The backend for one process and for `ddp`, and the base class of the others."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +25,8 @@ def make_optimizer(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
 
 
 class Backend(ParameterStore):
+    """Owns the optimiser and the backward pass. Here each rank holds everything, and sums gradients once an update."""
+
     is_sharded = False  # whether the ranks exchange something in every pass, and so must make equally many
 
     def __init__(
@@ -41,11 +43,11 @@ class Backend(ParameterStore):
     # Passes
 
     def run_passes(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. On its own, one that runs out of memory can begin again with smaller passes."""
+        """Runs `work` on every rank and returns all results. One that runs out of memory retries smaller passes."""
         return self.ranks.each(lambda: self.policy.micro_batch.fit(work))
 
     def zero_grad(self) -> None:
-        """Before an update's first pass."""
+        """Clears the gradients before an update's first pass."""
         self.policy.clear_gradients()
 
     def backward(self, loss: Tensor, found: TokenScores) -> None:
@@ -77,7 +79,7 @@ class Backend(ParameterStore):
     # Adam's state. Each tensor is saved whole, so that any backend on any number of ranks can read it.
 
     def reset_optimizer(self) -> None:
-        """As before any update. The memory is taken now, so that a lack of it shows before the first step."""
+        """Zeroes Adam's state. Its memory is taken now, so that a lack of it shows before the first step."""
         for tensor in (tensor for group in range(len(self.groups)) for tensor in self._stepped(group)):
             state = self.optimizer.state[tensor]
             if not state:
@@ -87,7 +89,7 @@ class Backend(ParameterStore):
                 value.zero_()
 
     def state(self) -> Mapping[str, Tensor]:
-        """Each tensor is gathered as it is looked up, which all ranks must do together."""
+        """Adam's state by name. Each tensor is gathered as it is looked up, which all ranks must do together."""
         getters: dict[str, Callable[[], Tensor]] = {}
         for group, names in enumerate(self.groups.values()):
             for name in names:
@@ -103,7 +105,7 @@ class Backend(ParameterStore):
                 self._set_moment(self.policy.trained[name], kind, tensors[f"{name}/{kind}"])
 
     def _stepped(self, group: int) -> list[Tensor]:
-        """The tensors that the optimiser itself moves."""
+        """The tensors that the optimiser itself updates for a group."""
         return list(self.optimizer.param_groups[group]["params"])
 
     def _moment(self, weight: Tensor, kind: str) -> Tensor:
@@ -114,7 +116,7 @@ class Backend(ParameterStore):
 
 
 def _hold_still(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """A group whose rate is zero also gathers no momentum, and counts no step."""
+    """Drops the gradients of groups whose rate is zero, so that they gather no momentum and count no step."""
     for tensor in (tensor for group in optimizer.param_groups if not group["lr"] for tensor in group["params"]):
         tensor.grad = None
 

@@ -16,13 +16,13 @@ _SAVED = (*_MOMENTS, "absmax1", "absmax2")  # the tables that decode them are co
 
 
 class EightBitBackend(Backend):
-    """Every rank holds everything, as under `ddp`. Moments are saved as they are held, so a run resumes exactly."""
+    """`ddp` with 8-bit Adam. Moments are saved as they are held, so a run resumes exactly."""
 
     def __init__(self, policy: Policy, ranks: Ranks) -> None:
         super().__init__(policy, ranks, AdamW8bit)
 
     def reset_optimizer(self) -> None:
-        """Embeddings keep float32 moments, as the paper advises: the gradients of rare tokens vary too widely."""
+        """Zeroes the state. Embeddings get float32 moments, as in the paper: rare tokens' gradients vary widely."""
         optimizer: Any = self.optimizer
         embeddings = {module.weight for module in self.policy.model.modules() if isinstance(module, nn.Embedding)}
         optimizer.state.clear()

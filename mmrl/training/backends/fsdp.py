@@ -30,7 +30,7 @@ class _Outer(nn.Module):
 
 
 class FsdpBackend(ShardedBackend):
-    """Gathers each decoder layer as a pass reaches it, and the other trained weights around the whole pass.
+    """Shards with FSDP2: a decoder layer is gathered as a pass reaches it, other trained weights around the pass.
 
     Linear layers and experts are gathered in the policy's dtype. Gradients are summed in float32.
     """
@@ -74,16 +74,16 @@ class FsdpBackend(ShardedBackend):
         return own.full_tensor()
 
     def shard(self, weight: Tensor, whole: Tensor) -> Tensor:
-        """Cut where it lies, so that only the shard travels to the device. The last ranks may get no row."""
+        """This rank's rows, cut before they travel to the device. The last ranks may get none."""
         rows = math.ceil(len(whole) / self.ranks.count)
         return whole[self.ranks.number * rows : (self.ranks.number + 1) * rows]
 
     def _sum_gradients(self) -> None:
-        """Each backward pass has done that."""
+        """Does nothing, since each backward pass has summed them."""
 
 
 def _shard(module: nn.Module, ignored: set[nn.Parameter], **options: Any) -> None:
-    """FSDP puts new parameters in place of the whole ones, which are emptied here, whoever still refers to them."""
+    """Calls `fully_shard`, and frees the full parameters that it replaces, whoever still refers to them."""
     before = set(module.parameters())
     fully_shard(module, ignored_params=ignored, **options)
     for weight in before.difference(module.parameters()):
@@ -91,7 +91,7 @@ def _shard(module: nn.Module, ignored: set[nn.Parameter], **options: Any) -> Non
 
 
 def _precise_weights(policy: Policy) -> set[nn.Parameter]:
-    """Those that must not be rounded to the policy's dtype: norms, embeddings, routers and heads."""
+    """The weights that must not be rounded to the policy's dtype: norms, embeddings, routers and heads."""
     weights = {weight for module in policy.modules.values() for weight in module.parameters()}
     # FSDP looks no further than a layer that it has sharded, so what the layer itself trains must go with it.
     own = {weight for layer in policy.layers for weight in layer.parameters(recurse=False) if weight.requires_grad}

@@ -1,4 +1,4 @@
-"""What FSDP2 and DeepSpeed share: every rank must make the same exchanges, in the same order, in every pass.
+"""The base of FSDP2 and DeepSpeed, where every rank must make the same collective calls, in order, in every pass.
 
 A language model's layers run once a pass, whatever its rows. All else, such as the tower, runs as often as the rows
 need, or never. So its weights belong to one `RootModule`, which gathers them around the whole pass, and they are tied
@@ -47,7 +47,7 @@ class RootModule(nn.Module):
         return list(map(self._policy.get_parameter, self._loose))
 
     def forward(self, score: Callable[[], TokenScores]) -> Tensor:
-        """One tensor, since the libraries count the outputs that a gradient reaches. `unpack` divides it."""
+        """Runs `score` and stacks its fields, since the libraries count the outputs that a gradient reaches."""
         zero: Tensor = _Zero.apply(*self.loose or [nn.Parameter(torch.zeros((), device=self._policy.device))])
         self._zero = zero
         try:
@@ -71,7 +71,7 @@ class ShardedBackend(Backend):
     is_sharded = True
 
     def run_passes(self, work: Callable[[], Result]) -> list[Result]:
-        """A rank that failed in the middle of a pass has left the others waiting there, so nothing is tried again."""
+        """Runs `work` on every rank with no retry: one that failed mid-pass has left the others waiting there."""
         try:
             return self.ranks.gather(work())
         except torch.OutOfMemoryError as error:
@@ -81,10 +81,10 @@ class ShardedBackend(Backend):
             ) from error
 
     def zero_grad(self) -> None:
-        """Every step has left them clear."""
+        """Does nothing, since every step has left the gradients clear."""
 
     def backward(self, loss: Tensor, found: TokenScores) -> None:
-        """Both libraries average over the ranks. The zero is for a pass that has no loss."""
+        """Backpropagates, undoing both libraries' average over ranks. The zero term serves a pass with no loss."""
         self._backward(self.ranks.count * loss + 0 * found.log_probs.sum())
 
     def _backward(self, loss: Tensor) -> None:
@@ -92,7 +92,7 @@ class ShardedBackend(Backend):
 
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
-        """By copying, as the libraries keep views of their own."""
+        """Swaps the shards by copying, as the libraries keep views of their own."""
         parts = {name: self.local(weight) for name, weight in weights.items()}
         current = {name: part.clone() for name, part in parts.items()}
         try:

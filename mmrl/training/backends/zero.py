@@ -22,7 +22,7 @@ _LARGEST_BUCKET = 2**26
 
 
 class Zero2Backend(ShardedBackend):
-    """Every rank keeps the whole weights in float32, and a shard of the gradients and the optimiser."""
+    """ZeRO stage 2: each rank keeps the full weights in float32, and a shard of the gradients and optimiser."""
 
     _STAGE = 2
 
@@ -47,7 +47,7 @@ class Zero2Backend(ShardedBackend):
         policy.store = self
 
     def _prepare_weights(self) -> None:
-        """Before DeepSpeed takes them over."""
+        """A hook that runs before DeepSpeed takes the weights over."""
 
     def _settings(self) -> dict[str, Any]:
         bucket = min(_LARGEST_BUCKET, math.ceil(sum(shape.numel() for shape in self.policy.shapes.values()) / 8))
@@ -94,7 +94,7 @@ class Zero2Backend(ShardedBackend):
 
 
 class Zero3Backend(Zero2Backend):
-    """Shards the weights too. Linear layers travel in the policy's dtype, and DeepSpeed widens them on arrival.
+    """ZeRO stage 3, which shards the weights too. Linear layers travel in the policy's dtype, and widen on arrival.
 
     Its setters of whole tensors fail where a size does not divide by the ranks, so shards are cut here.
     """
