@@ -2,7 +2,7 @@
 
     python benchmarks/pipelining.py [--policy-seconds 0.02]
 
-Both modes play the same episodes through the trainer's own player. In place of a model, a policy that sleeps for a
+Both modes run the same episodes through the trainer's own runner. In place of a model, a policy that sleeps for a
 fixed time a batch stands for one on a GPU, which leaves the cores to the environments.
 """
 
@@ -15,9 +15,10 @@ from common import print_header, print_row
 from mmrl.config.recipes import config_from
 from mmrl.envs.pools import EnvPools
 from mmrl.models.renderer import PromptRenderer
-from mmrl.rollout.player import Player
-from mmrl.rollout.round import Play
-from mmrl.types import Episode, Observation, Task
+from mmrl.rewards.scoring import Scorers
+from mmrl.rollout.rollout import Rollout
+from mmrl.rollout.runner import RolloutRunner
+from mmrl.types import Observation, Task
 
 EPISODES = 64
 SETTINGS = {
@@ -29,22 +30,22 @@ SETTINGS = {
 def throughput(settings: dict, deterministic: bool, policy_seconds: float) -> float:
     config = config_from(settings | {"env.workers": 8, "env.deterministic": deterministic})
 
-    def act(ready: list[Play]) -> list:
+    def act(ready: list[Rollout]) -> list:
         time.sleep(policy_seconds)
-        return [play.written(play.seen.hint or "on") for play in ready]
+        return [rollout.written(rollout.seen.hint or "on") for rollout in ready]
 
-    def play(seeds: range, limit: int) -> int:
-        tasks = [Task(str(seed), Observation(()), env="live", seed=seed) for seed in seeds]
-        plays = [Play(Episode(task), limit, expert=True) for task in tasks]
-        player.play([[one] for one in plays], act)
-        assert not any(one.episode.fault for one in plays)
-        return sum(one.turn for one in plays)
+    def run(seeds: range, limit: int) -> int:
+        tasks = [Task(str(seed), Observation(()), settings=config.task_settings(), seed=seed) for seed in seeds]
+        rollouts = [runner.new_rollout(task, limit, expert=True) for task in tasks]
+        runner.scheduler.run([[one] for one in rollouts], act)
+        assert not any(one.episode.fault for one in rollouts)
+        return sum(one.turn for one in rollouts)
 
-    with EnvPools(config.env) as envs:
-        player = Player(PromptRenderer.without_weights(config), envs, config)
-        play(range(8), limit=1)  # starts the workers
+    with EnvPools() as envs:
+        runner = RolloutRunner(PromptRenderer.without_weights(config), envs, Scorers([]))
+        run(range(8), limit=1)  # starts the workers
         started = time.perf_counter()
-        return play(range(EPISODES), config.env.max_steps) / (time.perf_counter() - started)
+        return run(range(EPISODES), config.env.max_steps) / (time.perf_counter() - started)
 
 
 def main() -> None:

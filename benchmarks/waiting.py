@@ -4,7 +4,7 @@
 
 The recipes are those in recipes/, unevaluated and with shorter cold starts. Some is needed: an invalid action
 never reaches the browser, and a group with equal rewards costs no update. The last two columns show whether it was
-enough. Waiting is the time for which the episode driver blocks with no action to choose.
+enough. Waiting is the time for which the scheduler blocks with no action to choose.
 """
 
 import argparse
@@ -20,14 +20,14 @@ from common import print_header, print_row, tuned
 
 import mmrl
 from mmrl.config.recipes import load_config, parse_overrides
-from mmrl.rollout import round as episodes
+from mmrl.rollout import scheduler
 
 RECIPES = ("gui_agent", "robot_maniskill")
 
 
 def timed_steps(recipe: str, cold_start: int, steps: int, overrides: dict, folder: Path) -> list[dict]:
     """The metrics of each step of RL, with its seconds of `waiting`."""
-    history, waited, wait = folder / "metrics.jsonl", Counter(), episodes.wait
+    history, waited, wait = folder / "metrics.jsonl", Counter(), scheduler.wait
 
     def timed_wait(*arguments: object) -> object:
         step = 1 + (history.read_text().count("\n") if history.exists() else 0)
@@ -38,7 +38,7 @@ def timed_steps(recipe: str, cold_start: int, steps: int, overrides: dict, folde
 
     stages = [{"steps": cold_start, **load_config(recipe, overrides).stages[0].settings}, {}]
     settings = {"stages": stages, "train.steps": cold_start + steps, "eval.limit": 0, "run.dir": folder}
-    with patch.object(episodes, "wait", timed_wait):
+    with patch.object(scheduler, "wait", timed_wait):
         mmrl.train(recipe, overrides | settings)
     rows = map(json.loads, history.read_text().splitlines()[cold_start:])
     return [row | {"waiting": waited[row["step"]]} for row in rows]

@@ -3,7 +3,6 @@ model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 data:
   train: null
-rewards: [verifier]
 algorithm: grpo
 rollout:
   prompts_per_step: 4

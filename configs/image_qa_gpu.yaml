@@ -7,7 +7,6 @@ data:
   max_pixels: 589824 # 576 image tokens
   max_prompt_tokens: 1024
   cache_mb: 8192
-rewards: [verifier]
 algorithm: grpo
 rollout:
   prompts_per_step: 8

@@ -10,17 +10,17 @@ import PIL.Image
 
 from mmrl.config.recipes import FROM_PYTHON, config_from, derive
 from mmrl.config.schema import Config
-from mmrl.config.tasks import EnvConfig
+from mmrl.config.tasks import TaskSettings
 from mmrl.envs.observations import as_observation
 from mmrl.envs.pools import EnvPools
-from mmrl.envs.tools.definition import load_tools
-from mmrl.errors import InputError
+from mmrl.envs.tools.definition import Toolsets
+from mmrl.errors import InputError, suggest
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
-from mmrl.rollout.player import Player
-from mmrl.rollout.round import Play
+from mmrl.rewards.scoring import Scorers
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.rollout.transcript import Transcript, open_interface
 from mmrl.runs.base_model import refuse_other_base
@@ -32,7 +32,7 @@ from mmrl.runs.prompting import Prompting
 from mmrl.runs.selection import step_to_use
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
 from mmrl.syntax.commands import SCREEN_ACTIONS
-from mmrl.types import Action, Episode, Task, Tool
+from mmrl.types import Action, Task
 
 Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 
@@ -40,12 +40,22 @@ Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 class Agent:
     """A trained policy. It sees prompts and images exactly as it did in training."""
 
-    def __init__(self, policy: Policy, prompting: Prompting, config: Config, tools: Sequence[Tool] = ()) -> None:
-        self._policy, self._prompting, self._tools = policy, prompting, tools
-        self._player = Player(policy.renderer, EnvPools(EnvConfig()), config)
-        self._interface = open_interface(policy.renderer, config.env, prompting.actions or SCREEN_ACTIONS)
+    def __init__(
+        self, policy: Policy, config: Config, prompting: Prompting, sources: Mapping[str, Prompting], toolsets: Toolsets
+    ) -> None:
+        self._policy, self._config, self._prompting, self._sources = policy, config, prompting, sources
+        self._settings, self._toolsets = prompting.settings(config), toolsets
+        self._runner = RolloutRunner(policy.renderer, EnvPools(), Scorers([]), LocalSampler(policy))
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
+
+    def for_source(self, name: str) -> "Agent":
+        """The same model, asked with the prompts, tools and limits of one training source. By default, the first's."""
+        if self._sources and name not in self._sources:
+            raise InputError(f"The model was trained on no source {name}. {suggest(name, self._sources)}")
+        return Agent(
+            self._policy, self._config, self._sources.get(name, self._prompting), self._sources, self._toolsets
+        )
 
     def answer(
         self,
@@ -71,20 +81,20 @@ class Agent:
         pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
         prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
         row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
-        episode = Episode(prompting.task(row).with_tools(self._tools))
-        sampler = LocalSampler(self._policy, max_new_tokens)
-        self._player.play(
-            [[Play(episode, self._player.max_steps)]],
-            lambda plays: sampler.sample([Request(play.transcript.context) for play in plays]),
-            quiet=True,
+        settings = TaskSettings(
+            **dict(self._settings) | {"max_new_tokens": max_new_tokens or self._settings.max_new_tokens}
         )
+        rollout = self._runner.new_rollout(self._toolsets.offer(prompting.task(row, settings)))
+        self._runner.scheduler.run([[rollout]], self._runner.act, quiet=True)
+        episode = rollout.episode
         if episode.fault:
             raise InputError(episode.fault)
         return episode.response
 
     def reset(self, prompt: str = "", **columns: Any) -> None:
         """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
-        self._task, self._latest = self._prompting.task({**columns, "prompt": prompt}, live=True), None
+        task = self._prompting.task({**columns, "prompt": prompt}, self._settings, live=True)
+        self._task, self._latest = self._toolsets.offer(task), None
 
     def act(self, observation: Any) -> Action:
         """The greedy action after an observation, which is anything that an `Env` may return.
@@ -101,10 +111,24 @@ class Agent:
         elif self._prompting.actions and not latest_screenshot([seen]):
             raise InputError("This agent acts on screens. Wrap the picture or its path in mmrl.Screenshot(...).")
         else:
-            transcript = self._interface.begin(self._task, seen)
-        action = transcript.read(LocalSampler(self._policy).sample([Request(transcript.context)])[0])
-        self._latest = transcript, action
+            actions = self._prompting.actions or SCREEN_ACTIONS
+            transcript = open_interface(self._policy.renderer, self._settings.env, actions).begin(self._task, seen)
+        self._latest = transcript, action = self._past_tool_calls(transcript)
         return transcript.for_env(action)
+
+    def _past_tool_calls(self, transcript: Transcript) -> tuple[Transcript, Action]:
+        """Samples, and answers the policy's tool calls, until it gives an action for the environment."""
+        while True:
+            request = Request(transcript.context, max_new_tokens=self._settings.max_new_tokens)
+            if not (action := transcript.read(self._runner.sampler.sample([request])[0])).is_call:
+                return transcript, action
+            if sum(earlier.is_call for earlier in transcript.taken) >= self._settings.tools.max_calls:
+                return transcript, replace(action, command=None, error="No calls are left.")
+            tools = self._runner.envs.tools(transcript.task)
+            result = tools.submit(action, transcript.task, transcript.image, "", last=False).result()
+            tools.flush()
+            assert result.observation is not None
+            transcript = transcript.after(action, result.observation)
 
 
 def load_agent(
@@ -142,7 +166,10 @@ def load_agent(
         refuse_untrusted_model(config.model, code)
         policy = open_policy(folder, config, step)
         policy.share_context(manifest["shared_context"])
-    return Agent(policy, Prompting(**manifest["prompting"]), config, _tools(config, tools))
+    first = Prompting(**manifest["prompting"])
+    sources = {name: Prompting(**own) for name, own in manifest.get("source_prompting", {}).items()}
+    toolsets = _toolsets([own.settings(config) for own in (first, *sources.values())], tools)
+    return Agent(policy, config, first, sources, toolsets)
 
 
 def _with_code(config: Config, manifest: Mapping[str, Any], code: Mapping[str, Any]) -> Config:
@@ -155,10 +182,10 @@ def _with_code(config: Config, manifest: Mapping[str, Any], code: Mapping[str, A
     return derive(config, {"model.family": named.family, "model.trust_remote_code": named.trust_remote_code})
 
 
-def _tools(config: Config, given: Sequence[Callable[..., Any]]) -> list[Tool]:
-    own = [name.rpartition(":")[2] for name in config.tools.use if ":" in name]
-    by_name = {getattr(function, "__name__", repr(function)): function for function in given}
-    if by_name.keys() != set(own):
-        raise InputError(f"This model was trained with {len(own)} tools of your own. Pass tools=[{', '.join(own)}].")
-    names = [FROM_PYTHON + name if ":" in name else name for name in config.tools.use]
-    return list(load_tools(derive(config, {"tools.use": names}).tools, [by_name[name] for name in own]))
+def _toolsets(settings: Sequence[TaskSettings], given: Sequence[Callable[..., Any]]) -> Toolsets:
+    own = dict.fromkeys(name for source in settings for name in source.tools.use if ":" in name)
+    functions = {FROM_PYTHON + getattr(function, "__name__", repr(function)): function for function in given}
+    if functions.keys() != own.keys():
+        names = ", ".join(name.removeprefix(FROM_PYTHON) for name in own)
+        raise InputError(f"This model was trained with {len(own)} tools of your own. Pass tools=[{names}].")
+    return Toolsets(settings, functions)

@@ -6,7 +6,7 @@ Each function checks all that it can before it imports torch, so that a mistake 
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -19,15 +19,13 @@ from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
 from mmrl.config.stages import own_parts
 from mmrl.data.loading import Splits, load_eval_tasks, load_split, load_splits
-from mmrl.envs.tools.definition import load_tools
-from mmrl.errors import InputError, summarise
-from mmrl.log import log
+from mmrl.envs.tools.definition import Toolsets
+from mmrl.errors import InputError
 from mmrl.modalities.video import closing_decoder
 from mmrl.models.requirements import require_device
 from mmrl.ranks import Ranks
 from mmrl.redaction import redacting_errors
-from mmrl.rewards.probes import label_problems, probe_rewards
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
 from mmrl.runs import identity, resuming
 from mmrl.runs.first_release import with_first_defaults
@@ -37,7 +35,7 @@ from mmrl.runs.reopening import beside_training, held_out, risks, scoring_config
 from mmrl.runs.selection import step_to_use
 from mmrl.runs.shared_folder import require_shared
 from mmrl.runs.trust import trust
-from mmrl.types import Task
+from mmrl.training.task_setup import TaskSetup, check_rewards
 from mmrl.user_code import import_function
 
 _LARGEST_CARD_GB = 4096  # more is a size in MB or in bytes
@@ -77,15 +75,13 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     require_device(config.model.device)
     require_shared(folder.path, config.run.link_timeout, ranks)
     parts = {name: import_function(name, "algorithm")[1] for name in own_parts(config)}
-    scorer = Scorer(config, given.functions)
-    offered = load_tools(config.tools, given.tools)
-    splits = load_splits(config, given.rows, folder.split()).with_tools(offered)
-    _check_rewards(scorer, config, splits.train, [*splits.validation, *splits.eval])
-    code = {
-        **{identity.PART + name.rpartition(":")[2]: digest for name, digest in parts.items()},
-        **{identity.REWARD + name: digest for name, digest in scorer.digests.items()},
-        **{identity.TOOL + tool.name: digest for tool, digest in offered.items() if digest},
-    }
+    setup = TaskSetup(config, given)
+    splits = setup.load(folder.split())
+    code = [
+        *((identity.PART + name.rpartition(":")[2], digest) for name, digest in parts.items()),
+        *((identity.REWARD + name, digest) for name, digest in setup.scorers.digests),
+        *((identity.TOOL + name, digest) for name, digest in setup.toolsets.digests),
+    ]
     with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
             config = with_first_defaults(config, folder.trained_config(), folder.is_of_first_release)
@@ -96,7 +92,7 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
         from mmrl.training import trainer
 
         with resuming.noting_stop(folder, config) if ranks.is_first else nullcontext():
-            return Run(folder.path, trainer.train(folder, config, splits, scorer, inputs, ranks))
+            return Run(folder.path, trainer.train(folder, config, splits, setup.scorers, inputs, ranks))
 
 
 @redacting_errors()
@@ -114,8 +110,7 @@ def check(
         require_device(config.model.device)
     for name in own_parts(config):
         import_function(name, "algorithm")
-    scorer = Scorer(config, given.functions)
-    offered = list(load_tools(config.tools, given.tools))
+    setup = TaskSetup(config, given)
     splits = {"train": load_split(config, "train", given.rows)}
     if config.data.eval is not None:
         splits["eval"] = load_split(config, "eval", given.rows)
@@ -124,7 +119,7 @@ def check(
     from mmrl.training.preflight import check as preflight
 
     require_folder(config.model.name)
-    return preflight.check(config, scorer, splits, rollouts, offered)
+    return preflight.check(config, setup, splits, rollouts)
 
 
 @redacting_errors()
@@ -189,13 +184,15 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
     require_device(config.model.device)
     if config.eval.limit == 0:
         raise InputError("eval.limit is 0, so there is nothing to evaluate. Set it, and data.eval if need be.")
-    scorer = Scorer(config)
     if is_run:
         splits = beside_training(folder, held_out(folder, config, overrides), config.data.near_copies)
     else:
         splits = load_splits(config) if config.data.eval is None else Splits([], load_eval_tasks(config))
-    splits = Splits(splits.train, Splits([], splits.eval).with_tools(load_tools(config.tools)).eval)
-    _check_rewards(scorer, config, splits.eval)
+    tested = [task.settings for task in splits.eval]
+    scorers, toolsets = Scorers(tested), Toolsets(tested)
+    splits = Splits(splits.train, list(map(toolsets.offer, splits.eval)))
+    toolsets.refuse_unused(splits.eval)
+    check_rewards(scorers, splits.eval, [], config.data.skip_bad_rows)
 
     from mmrl.models.policy import Policy
     from mmrl.runs.policies import open_policy, starting_policy
@@ -207,7 +204,7 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
     settings = hashlib.sha256(json.dumps(config.flat()).encode()).hexdigest()[:8]
     out = Path(f"{folder.eval_dir(step)}-{settings}")  # beside the run's own evaluations, never over them
     return {
-        **evaluate_alone(load, scorer, splits, config, out, folder.embodiment() if is_run else None),
+        **evaluate_alone(load, scorers, splits, config, out, folder.embodiment() if is_run else None),
         "step": step,
         "predictions": str(out / PREDICTIONS),
     }
@@ -223,13 +220,3 @@ def _refuse_later_format(recipe: str | os.PathLike[str]) -> None:
 def _folder(config: Config) -> RunFolder:
     assert config.run.dir is not None, "load_config gives every recipe a folder"
     return RunFolder(config.run.dir)
-
-
-def _check_rewards(scorer: Scorer, config: Config, tasks: Sequence[Task], others: Sequence[Task] = ()) -> None:
-    unusable = label_problems(scorer, [*tasks, *others])
-    if unusable and not config.data.skip_bad_rows:
-        raise InputError(summarise(list(unusable.values())))
-    for problem in probe_rewards(scorer, [task for task in tasks if task not in unusable])[1]:
-        if problem.level == "error":
-            raise InputError(problem.message)
-        log.warning(problem.message)

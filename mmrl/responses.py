@@ -15,8 +15,8 @@ from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem, RunError, summarise
 from mmrl.log import log
 from mmrl.rewards.entries import OWN_VERIFIER
-from mmrl.rewards.probes import probe_rewards
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.probes import probe_sources
+from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.types import Episode, Image, Observation, Part, Task, Text, Video
 from mmrl.values import as_text, listed
 
@@ -25,26 +25,30 @@ _FIELDS = ("id", "prompt", "response", "answer", "verifier")
 
 def score_file(path: Path, config: Config) -> Iterator[dict[str, Any]]:
     """One result a row. A row that cannot be scored has a null score and an `error`, and is raised at the end."""
-    scorer = Scorer(config)
+    scorers = Scorers([settings := config.task_settings()])
     records = list(read_records(str(path.expanduser().absolute()), encoding=config.data.encoding))
-    tasks = {record.row: _task(record, config) for record in records if isinstance(record, Record)}
+    tasks = {
+        record.row: replace(_task(record, config), settings=settings)
+        for record in records
+        if isinstance(record, Record)
+    }
     shown = {_as_shown(task): task for task in tasks.values()}
     inferred = {shown[task]: name for task, name in inferred_verifiers(list(shown)).items()}
     results: list[Episode | Problem] = []
     for record in records:
         if isinstance(record, Record):
             task = tasks[record.row]
-            results.append(_episode(replace(task, verifier=task.verifier or inferred.get(task)), scorer))
+            results.append(_episode(replace(task, verifier=task.verifier or inferred.get(task)), scorers[task]))
         elif record.level == "error":
             results.append(record)
         else:
             log.warning(record.message)
     episodes = [result for result in results if isinstance(result, Episode)]
-    if not scorer.digests:  # every reward is built in, so one that fails on all responses has a wrong option
-        for problem in probe_rewards(scorer, [episode.task for episode in episodes[:1]])[1]:
+    if not scorers.digests:  # every reward is built in, so one that fails on all responses has a wrong option
+        for problem in probe_sources(scorers, [episode.task for episode in episodes[:1]])[1]:
             if problem.level == "error":
                 raise InputError(problem.message)
-    scorer.apply(episodes)
+    scorers.apply(episodes)
     yield from map(_describe, results)
 
     if problems := [result for result in results if isinstance(result, Problem)]:

@@ -14,6 +14,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
+from mmrl.config.tasks import TaskSettings
 from mmrl.errors import Problem
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Stored(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
+_DEFAULT_SETTINGS = TaskSettings()
 ImageSource: TypeAlias = "Path | Stored | bytes | PIL.Image.Image"
 Box: TypeAlias = tuple[float, float, float, float]  # x1, y1, x2, y2
 Span: TypeAlias = tuple[float, float]  # start and end, in seconds
@@ -144,6 +146,7 @@ class Action:
     cut_off: bool = False  # it reached the token limit before a stop token
     command: Command | None = None  # what the text says to do, on a screen or with a tool
     error: str | None = None  # or why it says nothing that can be done
+    is_call: bool = False  # it calls a tool or tries to, and so does not reach the environment
     controls: Values | None = None  # the chunk in the robot's own units and bounds
     trace: Mapping[str, Values] = field(default_factory=dict)  # what else the head drew on its way to the chunk
     thought: str = ""  # for an environment, whose `text` is only what was said outside it
@@ -252,11 +255,10 @@ class Task:
     demonstration: str | None = None
     history: tuple[Observation, ...] = ()  # the turns before the prompt: a system prompt, earlier exchanges
     spatial: bool = False  # responses hold boxes or points, which are converted to pixels of the first image
-    # live: the one that the recipe names. shown: none, so its trajectory can only be imitated.
-    env: Literal["question", "recorded", "live", "shown"] = "question"
-    recording: tuple[RecordedStep, ...] = ()
-    trajectory: Trajectory | None = None
-    tools: tuple[Tool, ...] = ()  # for a question
+    settings: TaskSettings = field(default=_DEFAULT_SETTINGS, repr=False)  # its source's
+    recording: tuple[RecordedStep, ...] = ()  # screens that stand in for a live environment
+    trajectory: Trajectory | None = None  # a robot's demonstration, which can only be imitated
+    tools: tuple[Tool, ...] = ()  # those of its source's that it has the media for
     seed: int = 0
     split: str | None = None  # train, validation or test, if its row says
     group: str | None = None  # its value of `data.group_by`
@@ -272,12 +274,28 @@ class Task:
         return self.origin or self.id
 
     @property
+    def is_live(self) -> bool:
+        """Whether its episodes run in the environment that its source names."""
+        return self.settings.env.name is not None and not (self.recording or self.trajectory)
+
+    @property
     def has_env(self) -> bool:
-        return self.env in ("recorded", "live")
+        """Whether observations follow its actions. If not, any written response is a whole episode."""
+        return self.is_live or bool(self.recording)
 
     @property
     def is_single_step(self) -> bool:
-        return self.env == "question" and not self.tools
+        return not (self.has_env or self.tools or self.trajectory)
+
+    @property
+    def max_steps(self) -> int:
+        """The most actions of an episode, counting its calls of tools."""
+        actions = self.settings.env.max_steps if self.has_env else 1
+        return actions + (self.settings.tools.max_calls if self.tools else 0)
+
+    def without_settings(self) -> Task:
+        """The task as an environment or a tool is sent it. The options of its rewards may hold a secret."""
+        return replace(self, settings=_DEFAULT_SETTINGS, tools=())
 
     @property
     def turns(self) -> tuple[Observation, ...]:
@@ -294,9 +312,9 @@ class Task:
 
     def with_tools(self, tools: Iterable[Tool]) -> Task:
         """Offered those that it has the media for: a row without a video is not offered `frames`."""
-        has = {"task": True, "image": bool(self.images), "video": bool(self.videos)}
+        has = {"task": True, "image": bool(self.images) or self.has_env, "video": bool(self.videos)}
         able = [t for t in tools if all(map(has.get, t.supplied)) and (has["image"] or not t.arguments_of("box"))]
-        return replace(self, tools=tuple(able)) if able and self.env == "question" else self
+        return replace(self, tools=tuple(able)) if able else self
 
     def problem(self, cause: object, level: Literal["error", "warning"] = "error") -> Problem:
         return Problem(f"{self.name}: {cause}", level, self.row)
@@ -351,11 +369,11 @@ class Episode:
     reward: float = 0.0  # the weighted scores plus the steps' own rewards
     unparsable: bool = False  # a verifier found no answer in the response
     fault: str | None = None  # why it was lost
-    unplayed: bool = False  # it was lost before the policy acted, so the fault cannot be the policy's
+    lost_before_acting: bool = False  # so the fault cannot be the policy's
 
     @classmethod
     def written(cls, task: Task, response: str) -> Episode:
-        """An episode that no model played, for trying rewards. It has a made-up token for every four bytes."""
+        """An episode that no model sampled, for trying rewards. It has a made-up token for every four bytes."""
         action = Action((*response.encode(errors="replace")[::4], 0), text=response)
         return cls(task, [Step(Context(task.turns, ()), action)], response=response)
 
@@ -377,7 +395,7 @@ class Episode:
     @property
     def calls(self) -> list[Step]:
         """The steps that called a tool, or tried to."""
-        return [step for step in self.steps if self.task.tools and (step.action.command or step.action.error)]
+        return [step for step in self.steps if step.action.is_call]
 
     @property
     def frame_times(self) -> list[float]:
@@ -386,7 +404,7 @@ class Episode:
 
     @property
     def step_rewards(self) -> list[float]:
-        """What each step earned. The scores are paid with the last."""
+        """Each step's reward. The episode's scores count with the last."""
         *earlier, _ = (step.reward for step in self.steps)
         return [*earlier, self.reward - sum(earlier)]
 
@@ -394,8 +412,8 @@ class Episode:
         self.scores[name] = amount
         self.reward += amount
 
-    def lose(self, fault: str, unplayed: bool = False) -> None:
-        self.ending, self.fault, self.unplayed = Ending.LOST, fault, unplayed
+    def lose(self, fault: str, before_acting: bool = False) -> None:
+        self.ending, self.fault, self.lost_before_acting = Ending.LOST, fault, before_acting
 
 
 @dataclass

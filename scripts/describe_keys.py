@@ -8,7 +8,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from mmrl.config.algorithm import PARTS, PRESETS, AlgorithmConfig
-from mmrl.config.schema import Config, Reading, SourceConfig, StageConfig
+from mmrl.config.data import Reading, SourceConfig
+from mmrl.config.schema import Config, StageConfig
 from mmrl.config.section import Section
 from mmrl.config.tasks import RewardConfig
 

@@ -125,7 +125,7 @@ deadlines.Deadline("it", 0.1, "").call(stuck_reward)"""
 def scores(reward, responses):
     config, given = read_call("image_qa", {}, [reward])
     episodes = [Episode.written(TASK, response) for response in responses]
-    Scorer(config, given.functions).apply(episodes)
+    Scorer(config.task_settings(), given.functions).apply(episodes)
     return [episode.score for episode in episodes]
 
 
@@ -200,8 +200,8 @@ def test_an_environment_in_the_trainers_process(tmp_path):
         "import time, mmrl\nclass Stuck(mmrl.Env):\n def reset(self, task): time.sleep(600)"
     )
     config = EnvConfig(name=f"{tmp_path}/own.py:Stuck", workers=0, timeout=0.3)
-    with EnvPools(config) as envs, pytest.raises(RunError, match=r"reset passed its deadline.*env\.timeout"):
-        envs.ask("reset", TASK, False)
+    with EnvPools() as envs, pytest.raises(RunError, match=r"reset passed its deadline.*env\.timeout"):
+        envs.live(config).ask("reset", TASK, False)
 
 
 def test_a_sampling_function_is_not_charged_for_its_rollouts(settings, tmp_path):

@@ -169,5 +169,5 @@ def _revived(supplies: SamplingContext, item: Mapping[str, Any], alike: dict[obj
     action = Action(tuple(item["tokens"]), log_probs=tuple(item["log_probs"]), version=item["version"])
     if key not in alike:
         task = supplies.revive(*key)
-        alike[key] = Sample(task, Step(supplies.driver.renderer.task_context(task), action))
+        alike[key] = Sample(task, Step(supplies.runner.renderer.task_context(task), action))
     return Sample(alike[key].task, Step(alike[key].step.context, action), advantage=item["advantage"])

@@ -60,7 +60,7 @@ class Care(Wrapper):
 
     def _answer_start(self, action: Action) -> int:
         """The first token after the reasoning. A response that shows none is all answer."""
-        decode, tokens = self.supplies.driver.renderer.decode, action.tokens
+        decode, tokens = self.supplies.runner.renderer.decode, action.tokens
         for marker in (marker for marker in ("<answer>", "</think>") if marker in action.text):
             return bisect_left(range(len(tokens) - 1), True, key=lambda end: marker in decode(tokens[:end]))
         return 0

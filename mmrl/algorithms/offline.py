@@ -47,7 +47,7 @@ class Preferences(_FromStart):
 
     def choose(self, group: Group) -> Group:
         task, demonstrator = group.task, self.supplies.demonstrator
-        if not group.episodes and not self.supplies.driver.damage(task):
+        if not group.episodes and not self.supplies.runner.damage(task):
             chosen = demonstrator.step(task, text=_column(task, "chosen"))
             return _pair(group, chosen, chosen and demonstrator.step(task, chosen.context, _column(task, "rejected")))
         if group.solved == len(group.scored):

@@ -17,8 +17,8 @@ from mmrl.deadlines import paused
 from mmrl.models.policy import Policy
 from mmrl.models.token_scores import TokenScores
 from mmrl.rollout.demonstrator import Demonstrator
-from mmrl.rollout.driver import Driver, Each, held_by
-from mmrl.rollout.stream import Stream
+from mmrl.rollout.runner import PerTask, RolloutRunner, held_by
+from mmrl.rollout.stream import RolloutStream
 from mmrl.seeds import derive_seed, generator
 from mmrl.types import Group, Step, Task
 
@@ -44,7 +44,7 @@ class SamplingContext:
     tasks: Sequence[Task]
     shown: Sequence[Task]  # those that have a demonstration
     orders: dict[str, Mixture]
-    driver: Driver
+    runner: RolloutRunner
     demonstrator: Demonstrator
     learner: Learner
     total_steps: int
@@ -60,8 +60,9 @@ class SamplingContext:
 
     @property
     def max_steps(self) -> int:
+        """The limit on an episode's steps that the stage has reached, or 0 for each task's own."""
         algorithm = self.config.algorithm
-        return horizon(self.stage_step, algorithm.horizons or [self.config.max_steps], algorithm.horizon_steps)
+        return horizon(self.stage_step, algorithm.horizons or [0], algorithm.horizon_steps)
 
     def draw(self, count: int | None = None) -> list[Task]:
         """The next tasks, by default a step's worth."""
@@ -76,11 +77,13 @@ class SamplingContext:
         return [augmented(task, changes, self._seed()) for task in tasks] if changes else list(tasks)
 
     @paused()
-    def play(self, tasks: Sequence[Task], group_size: Each | None = None, max_steps: Each | None = None) -> list[Group]:
+    def play(
+        self, tasks: Sequence[Task], group_size: PerTask | None = None, max_steps: PerTask | None = None
+    ) -> list[Group]:
         """A scored group for each task. By default, the recipe says how many episodes it has, and how long they are."""
         sizes = _for_each(tasks, self.config.rollout.group_size if group_size is None else group_size)
         limits = _for_each(tasks, self.max_steps if max_steps is None else max_steps)
-        groups = self.driver.play(tasks, sizes, self._seed(), self.step / self.total_steps, limits)
+        groups = self.runner.run(tasks, sizes, self._seed(), self.step / self.total_steps, limits)
         self.played += groups
         return list(groups)
 
@@ -115,8 +118,8 @@ class SamplingContext:
         return augmented(self.by_id[name], self.config.data.augment, seed)
 
     @cached_property
-    def _stream(self) -> Stream | None:
-        return Stream(self.driver, self.config.rollout.staleness) if self.config.rollout.staleness else None
+    def _stream(self) -> RolloutStream | None:
+        return RolloutStream(self.runner, self.config.rollout.staleness) if self.config.rollout.staleness else None
 
     @paused()
     def demonstrate(self, group: Group, weight: float = 1.0) -> Group:
@@ -125,11 +128,11 @@ class SamplingContext:
 
         def write() -> tuple[Step, ...]:
             seed = derive_seed(self.step, task.id)
-            return () if self.driver.damage(task) else self.demonstrator.steps(task, context, seed)
+            return () if self.runner.damage(task) else self.demonstrator.steps(task, context, seed)
 
         # What an environment or a tool shows may differ from one rank to the next.
         is_played = task.has_env or bool(task.tools)
-        steps = self.driver.ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
+        steps = self.runner.ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
         return replace(group, demonstration=steps, sft_weight=weight)
 
     def rng(self) -> np.random.Generator:
@@ -146,7 +149,7 @@ class SamplingContext:
         return derive_seed(self.config.run.seed, "rollout", self.step, *([self._calls] if self._calls > 1 else []))
 
 
-def _for_each(tasks: Sequence[Task], counts: Each) -> list[int]:
+def _for_each(tasks: Sequence[Task], counts: PerTask) -> list[int]:
     """They may be NumPy's, as those that `rng` draws are."""
     return [int(count) for count in np.broadcast_to(counts, len(tasks))]
 

@@ -1,12 +1,14 @@
 """Settings given from Python, which may hold what no YAML file can: functions and rows."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any
 
+from mmrl.config.data import SourceConfig
 from mmrl.config.recipes import FROM_PYTHON, load_config
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
@@ -17,9 +19,14 @@ Tools = Sequence[Callable[..., Any] | str]
 class Given:
     """The reward functions, tools and rows passed from Python, which the recipe names with `FROM_PYTHON`."""
 
-    functions: list[Callable[..., Any]] = field(default_factory=list)
-    tools: list[Callable[..., Any]] = field(default_factory=list)
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # rewards and tools
     rows: dict[str, Iterable[Mapping[str, Any]]] = field(default_factory=dict)
+
+    def name(self, function: Callable[..., Any]) -> str:
+        """The name that stands for it. A second function of one name is numbered."""
+        first = FROM_PYTHON + getattr(function, "__name__", type(function).__name__)
+        names = chain([first], (f"{first}#{number}" for number in count(2)))
+        return next(name for name in names if self.functions.setdefault(name, function) is function)
 
 
 def read_call(
@@ -31,39 +38,42 @@ def read_call(
     values, given = dict(overrides or {}), Given()
     if isinstance(values.get("data"), Mapping):
         values = {f"data.{key}": value for key, value in values.pop("data").items()} | values
-    for key, chosen, functions in (("rewards", rewards, given.functions), ("tools", tools, given.tools)):
-        if (chosen := values.get(key) if chosen is None else chosen) is not None and not _is_section(key, chosen):
-            values[key] = [_named(own, functions) for own in (chosen if isinstance(chosen, list | tuple) else [chosen])]
+    values |= {key: chosen for key, chosen in (("rewards", rewards), ("tools", tools)) if chosen is not None}
     for split in ("train", "eval"):
         if f"data.{split}" in values:
             values[f"data.{split}"] = _source(values[f"data.{split}"], split, given)
-    return with_secrets(load_config(recipe, values)), given
+    return with_secrets(load_config(recipe, _with_names(values, given))), given
 
 
-def _is_section(key: str, value: Any) -> bool:
-    return key == "tools" and isinstance(value, Mapping)
-
-
-def _named(entry: Any, functions: list[Callable[..., Any]]) -> Any:
-    if isinstance(entry, Mapping) and "name" in entry:
-        return {**entry, "name": _named(entry["name"], functions)}
-    if not callable(entry):
-        return entry
-    functions.append(entry)
-    return FROM_PYTHON + getattr(entry, "__name__", type(entry).__name__)
+def _with_names(value: Any, given: Given, is_code: bool = False) -> Any:
+    """With a name for each function that is a reward or a tool, of the recipe, a source or a stage."""
+    if is_code and callable(value):
+        return given.name(value)
+    if isinstance(value, Mapping):
+        code_keys = ("name", "use") if is_code else ("rewards", "tools", "tools.use")
+        return {key: _with_names(item, given, key in code_keys) for key, item in value.items()}
+    return [_with_names(item, given, is_code) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _source(value: Any, split: str, given: Given) -> Any:
     if _names_a_source(value) or not isinstance(value, Iterable):
         return value
-    if isinstance(value, list | tuple) and value and all(map(_names_a_source, value)):
+    if isinstance(value, list | tuple) and any(map(_names_a_source, value)) and all(map(_may_name_a_source, value)):
         return value
-    given.rows[FROM_PYTHON + split] = value
+    given.rows[FROM_PYTHON + split] = (
+        list(value) if isinstance(value, Iterator) else value
+    )  # a stage may read them again
     return FROM_PYTHON + split
 
 
 def _names_a_source(value: Any) -> bool:
     """Whether the value is a source and not a row, which may have a `path` too but also has other keys."""
     if isinstance(value, Mapping):
-        return "path" in value and value.keys() <= SourceConfig.model_fields.keys()
+        return ("path" in value or "env" in value) and _may_name_a_source(value)
+    return _may_name_a_source(value)
+
+
+def _may_name_a_source(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return value.keys() <= SourceConfig.model_fields.keys()
     return isinstance(value, str | os.PathLike)

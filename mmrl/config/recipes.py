@@ -9,9 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from mmrl.config.data import SourceConfig
 from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, with_prompt_files
-from mmrl.config.schema import Config, SourceConfig
-from mmrl.config.tasks import RewardConfig
+from mmrl.config.schema import STAGE_KEYS, Config
+from mmrl.config.section import Section
+from mmrl.config.tasks import EnvConfig, RewardConfig, ToolsConfig
 from mmrl.config.yaml_text import KEY_IN_TEXT, MAX_SIZE, parse_yaml
 from mmrl.errors import InputError, suggest
 from mmrl.text_files import read_text
@@ -60,18 +62,24 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
         values = with_prompt_files(values, path.resolve().parent)
     if any(given.get(key) is not None for key in _LENGTH_KEYS):
         values = {key: value for key, value in values.items() if key not in _LENGTH_KEYS}
+    if given.get("algorithm.name") not in (None, values.get("algorithm.name")):
+        values = _without_preset(values)
+    config = build_config(overridden(values, given))
+    if config.run.dir is None:
+        folder = Path.cwd() / "runs" / f"{path.stem}-seed{config.run.seed}"
+        config = derive(config, {"run.dir": folder})
+    return config
+
+
+def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, with others on top. Mappings such as `env.options` change entry by entry."""
+    values, given = dict(values), dict(given)
     if given.get("env.name", values.get("env.name")) != values.get("env.name"):
         values.pop("env.options", None)  # they were another environment's
     for key in _MAPPING_KEYS:
         if isinstance(values.get(key), Mapping) and isinstance(given.get(key), Mapping):
             given[key] = {**values[key], **given[key]}
-    if given.get("algorithm.name") not in (None, values.get("algorithm.name")):
-        values = _without_preset(values)
-    config = build_config(values | given)
-    if config.run.dir is None:
-        folder = Path.cwd() / "runs" / f"{path.stem}-seed{config.run.seed}"
-        config = derive(config, {"run.dir": folder})
-    return config
+    return values | given
 
 
 def _without_preset(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,7 +175,9 @@ def _names_a_file(value: Any, base: Path) -> bool:
 def _anchor_stage(stage: Any, base: Path) -> Any:
     if not isinstance(stage, Mapping):
         return stage
-    own = {key: value for key, value in stage.items() if key in ("steps", "only")}
+    own = {key: value for key, value in stage.items() if key in STAGE_KEYS}
+    if isinstance(sources := own.get("sources"), Mapping):
+        own["sources"] = {str(name): _anchor_source(keys, base) for name, keys in sources.items()}
     return own | _layer({key: value for key, value in stage.items() if key not in own}, base, "stages: ")
 
 
@@ -176,12 +186,18 @@ def _anchor_source(source: Any, base: Path) -> Any:
     if isinstance(source, list | tuple):
         return [_anchor_source(item, base) for item in source]
     if isinstance(source, Mapping):
-        keys = {key: "data.train" if key == "path" else f"data.{key}" for key in source}
-        return {key: _anchor(keys[key], value, base) for key, value in source.items()}
+        return {key: _anchor_in_source(key, value, base) for key, value in source.items()}
     if not isinstance(source, str | os.PathLike) or str(source).startswith((BUILTIN, FROM_PYTHON)):
         return source
     name = _DATA_SET_NAME.fullmatch(source) if isinstance(source, str) else None
     return source if name and not (base / name[1]).exists() else _absolute(source, base)
+
+
+def _anchor_in_source(key: str, value: Any, base: Path) -> Any:
+    if key in ("env", "tools") and isinstance(value, Mapping):
+        return {inner: _anchor(f"{key}.{inner}", item, base) for inner, item in value.items()}
+    recipe_keys = {"path": "data.train", "rewards": "rewards", **_SHORT_FOR}
+    return _anchor(recipe_keys.get(key, f"data.{key}"), value, base)
 
 
 def _anchor_code(named: Any, base: Path) -> Any:
@@ -206,11 +222,19 @@ def build_config(values: Mapping[str, Any]) -> Config:
         section, _, leaf = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[leaf] = value
     try:
-        return Config.model_validate(nested)
+        config = Config.model_validate(nested)
     except ValidationError as error:
         # A list of sources with one mistake in it also fails to be a single path, which is beside the point.
         problems = [p for p in error.errors() if not (p["loc"][-1:] == ("str",) and isinstance(p["input"], list))]
         raise InputError("\n".join(map(_explain, problems or error.errors()))) from None
+    for source in (None, *config.data.sources("train"), *config.data.sources("eval")):
+        try:
+            mistakes = [f"{reason}." for reason in config.conflicts_with(source)]
+        except ValidationError as error:
+            mistakes = list(map(_explain, error.errors()))
+        if mistakes:
+            raise InputError(f"The source {source.title}: {mistakes[0]}" if source else mistakes[0])
+    return config
 
 
 def derive(config: Config, values: Mapping[str, Any]) -> Config:
@@ -222,7 +246,8 @@ def _explain(problem: ErrorDetails) -> str:
     place = [str(part) for part in problem["loc"] if isinstance(part, int) or re.fullmatch(r"[\w ]+", part)]
     key = ".".join(place[: None if any(part.isdecimal() for part in place) else 2])
     if problem["type"] == "extra_forbidden":
-        known = (RewardConfig if place[0] == "rewards" else SourceConfig).model_fields
+        sections: dict[str, type[Section]] = {"rewards": RewardConfig, "env": EnvConfig, "tools": ToolsConfig}
+        known = next((sections[part] for part in place[:-1] if part in sections), SourceConfig).model_fields
         return f"Unknown key {key}. {suggest(place[-1], known)}"
     message = problem["msg"].removeprefix("Value error, ")
     given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r:.80})"

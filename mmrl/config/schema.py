@@ -2,30 +2,30 @@
 
 import math
 import re
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     JsonValue,
-    SerializerFunctionWrapHandler,
     field_validator,
     model_serializer,
     model_validator,
 )
 
 from mmrl.config.algorithm import AlgorithmConfig
+from mmrl.config.data import SEEDS, DataConfig, SourceConfig, with_env_defaults
 from mmrl.config.robot import RobotConfig
 from mmrl.config.section import Amount, Count, Positive, Rate, Section
-from mmrl.config.tasks import EnvConfig, RewardConfig
-from mmrl.config.video_and_tools import ToolsConfig, VideoConfig
+from mmrl.config.tasks import EnvConfig, Limits, RewardConfig, Rewards, TaskSettings, ToolsConfig
+from mmrl.config.video import VideoConfig
 from mmrl.config.vllm import VllmConfig
-from mmrl.text_files import known_encoding
 
 _UNLIMITED = 10_000
+STAGE_KEYS = ("steps", "only", "sources")  # a stage's own. Its other keys are the recipe's
 Tuning = Literal["frozen", "lora", "full"]
-RowField = Literal["id", "prompt", "images", "videos", "answer", "verifier", "source", "demonstration", "system"]
 
 
 class ModelConfig(Section):
@@ -81,92 +81,6 @@ class ModelConfig(Section):
         except re.error as error:
             raise ValueError(f"it is no regular expression ({error}). Mend it, or give a list of names") from None
         return targets
-
-
-class Reading(Section):
-    """How rows become tasks. Set under `data` for all sources, or in one source for it alone."""
-
-    layout: Literal["auto", "mmrl", "trl", "easyr1", "verl", "vlm_r1", "ms_swift", "llama_factory"] = "auto"
-    """Whose layout the rows have. `auto` tells from their keys."""
-    columns: dict[RowField, str] = {}
-    """The column that holds each field, as in `{prompt: question, answer: label}`."""
-    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
-    """The encoding of files of rows that have no byte-order mark, such as `cp1252`. By default, UTF-8."""
-    group_by: str | None = None
-    """A column whose rows stay on one side of every split, and count as one unit in intervals."""
-    media_dir: Path | None = None
-    """Where relative image paths start. By default, the folder of the rows' file."""
-    system_prompt: str | None = None
-    """Text, or a file of it, for rows that have none of their own."""
-    prompt_template: str | None = None
-    """Text with `{prompt}` and other `{column}`s in it, a file of such text, or a Jinja file that uses `content`."""
-    verifier: str | None = None
-    """For rows that name none. Without it, one is inferred from the answers."""
-    spatial: bool | None = None
-    """Whether responses hold boxes or points to convert to pixels. By default, where the verifier needs it."""
-    allow_urls: bool = False
-    """Whether images may be downloaded from the URLs in the rows."""
-
-
-class SourceConfig(Reading):
-    path: str
-    """A file, a folder, or the name of a `datasets` data set. `@split` may follow."""
-    name: str | None = None
-    """What its metrics are reported under. By default, each row's own source, or else the file's name."""
-    weight: Rate | None = None
-    """Its share of the training tasks, against the others' weights. Without weights, every row counts alike."""
-
-    @model_serializer(mode="wrap")
-    def _as_written(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A default that was written out would hide the section's setting."""
-        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
-
-
-Sources = str | Annotated[list[SourceConfig], Field(min_length=1)] | None
-
-
-class DataConfig(Reading):
-    train: Sources = None
-    """A file, a folder, a `datasets` name, `builtin:digits/train`, or a list of sources. An `env` can do without."""
-    eval: Sources = None
-    """Rows to evaluate on. Without them, a part of `data.train` is held out."""
-    demonstrations: str = "auto"
-    """`rows`, `labels` (for rows that have none) or a file. `auto` is `rows` if any has one, and else `labels`."""
-    augment: list[Literal["flip", "flip_vertical", "transpose", "crop"]] = []
-    """Random changes to a training task's image, which move its boxes and points. Never where a label may not hold."""
-    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The share of rows held out as test tasks, when there is no `data.eval` and no `split` column names any."""
-    validation: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """The share of training rows, up to 100, on which the best checkpoint is chosen. Under 20, none is chosen."""
-    near_copies: bool = True
-    """Keep re-encoded and resized copies of a picture, and neighbouring frames of a video, on one side of a split."""
-    max_damaged: Annotated[float, Field(ge=0, lt=1)] = 0.25
-    """Rows whose image cannot be decoded are skipped and named, up to this share. Past it, the run stops."""
-    skip_bad_rows: bool = False
-    """Leave out rows that have errors, such as a missing file, where the run would otherwise not start."""
-    max_pixels: Positive | None = None
-    """The most pixels of one image that the model sees. By default 512 x 512, or what its family needs."""
-    max_prompt_tokens: Positive = 4096
-    """Longer rows, counting their image tokens, are dropped and named before training."""
-    cache_mb: Count = 1024
-    """Host memory for prepared images and frozen vision features."""
-
-    @field_validator("train", "eval", mode="before")
-    @classmethod
-    def _bare_paths(cls, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [{"path": item} if isinstance(item, str) else item for item in value]
-        return [value] if isinstance(value, dict) else value
-
-    def sources(self, split: Literal["train", "eval"]) -> list[SourceConfig]:
-        given = self.train if split == "train" else self.eval
-        listed = [SourceConfig(path=given)] if isinstance(given, str) else given or []
-        return [self.completed(source) for source in listed]
-
-    def completed(self, source: SourceConfig) -> SourceConfig:
-        """The source with the section's settings where it has none of its own."""
-        shared = self.model_dump(include=set(Reading.model_fields))
-        return SourceConfig(**shared | source.model_dump(exclude_unset=True))
 
 
 class RolloutConfig(Section):
@@ -289,6 +203,8 @@ class StageConfig(Section):
     """Its length. The last stage has none, and runs to the end of the run."""
     only: dict[str, Any] = {}
     """Train on the tasks whose `source`, or other column, has this value or one of a list."""
+    sources: dict[str, dict[str, Any]] = {}
+    """By a training source's name, its environment, tools, rewards, prompts or limits in this stage."""
     settings: dict[str, Any] = {}
     """The recipe keys that differ in it, written beside `steps`."""
 
@@ -297,12 +213,17 @@ class StageConfig(Section):
     def _gather_settings(cls, written: Any) -> Any:
         if not isinstance(written, dict):
             return written
-        own = {key: value for key, value in written.items() if key in ("steps", "only")}
+        own = {key: value for key, value in written.items() if key in STAGE_KEYS}
         return {**own, "settings": {key: value for key, value in written.items() if key not in own}}
 
     @model_serializer
     def _as_written(self) -> dict[str, Any]:
-        return {"steps": self.steps, "only": self.only, **self.settings}
+        return {
+            "steps": self.steps,
+            "only": self.only,
+            **({"sources": self.sources} if self.sources else {}),
+            **self.settings,
+        }
 
 
 class Config(Section):
@@ -312,7 +233,7 @@ class Config(Section):
     tools: ToolsConfig = ToolsConfig()
     env: EnvConfig = EnvConfig()
     robot: RobotConfig = RobotConfig()
-    rewards: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="verifier")]
+    rewards: Rewards = [RewardConfig(name="verifier")]
     """Their weighted sum is the reward. The first one is the score that evaluation reports."""
     algorithm: AlgorithmConfig = AlgorithmConfig.model_validate({})
     stages: Annotated[list[StageConfig], Field(min_length=1)] = [StageConfig()]
@@ -328,22 +249,32 @@ class Config(Section):
     @classmethod
     def _defaults_of_an_environment(cls, written: Any) -> Any:
         """It is scored by its success, and with no rows its tasks are seeds."""
-        if not (isinstance(written, dict) and written.get("env", {}).get("name")):
+        if not isinstance(written, dict):
             return written
-        data = written.get("data", {})
-        if data.get("train") is None:
-            data = data | {"train": "builtin:seeds/train", "eval": data.get("eval") or "builtin:seeds/test"}
+        has_env = bool(written.get("env", {}).get("name"))
+        data = with_env_defaults(written.get("data", {}), has_env, "rewards" in written)
         limit = {"max_steps": _UNLIMITED} if written.get("robot", {}).get("head") else {}
-        return {"rewards": ["success"], **written, "data": data, "env": limit | written["env"]}
+        rewards = {"rewards": ["success"]} if has_env else {}
+        return {**rewards, **written, "data": data, "env": limit | written.get("env", {})}
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _bare_names(cls, value: Any) -> Any:
-        if isinstance(value, str | dict):
-            value = [value]
-        if isinstance(value, list | tuple):
-            return [{"name": item} if isinstance(item, str) else item for item in value]
-        return value
+    def conflicts_with(self, source: SourceConfig | None) -> Iterator[str]:
+        """Why the source's settings, or else the recipe's own, do not suit the rest of the recipe."""
+        settings, rollout = self.task_settings(source), self.rollout
+        env = settings.env
+        if source and source.path in SEEDS.values() and not env.name:
+            yield "it has neither rows nor an environment. Give it a `path` or an `env`"
+        if env.ray and env.name and env.workers == 0:
+            yield "env.ray places an environment's workers. Set env.workers above 0"
+        if env.batch and self.robot.head is None:
+            yield "env.batch is for a robot's simulator. Set robot.head, or use env.workers"
+        if settings.tools.use and self.robot.head:
+            yield "tools are for a policy that writes text. Unset them"
+        if rollout.staleness and env.name and env.workers == 0:
+            yield "with rollout.staleness, an environment cannot share this process. Raise env.workers"
+        if rollout.staleness and env.deterministic:
+            yield "with rollout.staleness, timing decides each batch. Set env.deterministic to false"
+        if rollout.min_new_tokens > settings.max_new_tokens:
+            yield f"rollout.min_new_tokens is above its max_new_tokens ({settings.max_new_tokens})"
 
     @model_validator(mode="after")
     def _enough_groups(self) -> Self:
@@ -368,8 +299,6 @@ class Config(Section):
             raise ValueError(
                 "model: a shorter tower gives features that the connector has never seen. Set connector to full"
             )
-        if self.env.batch and robot.head is None:
-            raise ValueError("env.batch is for a robot's simulator. Set robot.head, or use env.workers")
         return self
 
     @model_validator(mode="after")
@@ -382,12 +311,8 @@ class Config(Section):
             raise ValueError("the section vllm does nothing until rollout.sampler is vllm")
         if self.env.ray is None and self.env.ray_options:
             raise ValueError("env.ray_options does nothing until env.ray names a cluster")
-        if self.env.ray and (self.env.name is None or self.env.workers == 0):
+        if self.env.ray and not (self.env.name or any(source.env for source in self.data.sources("train"))):
             raise ValueError("env.ray places an environment's workers. Set env.name, and env.workers above 0")
-        if self.rollout.staleness and self.env.name and self.env.workers == 0:
-            raise ValueError("with rollout.staleness, an environment cannot share this process. Raise env.workers")
-        if self.rollout.staleness and self.env.deterministic:
-            raise ValueError("with rollout.staleness, timing decides each batch. Set env.deterministic to false")
         return self
 
     @model_validator(mode="after")
@@ -404,20 +329,33 @@ class Config(Section):
             raise ValueError(f"DoRA does not work with {setting}. Unset that, or set model.lora_variant=lora")
         return self
 
-    @model_validator(mode="after")
-    def _tools_are_for_questions(self) -> Self:
-        if self.tools.use and (self.env.name or self.robot.head):
-            raise ValueError("tools are for questions. In an environment, make them its actions")
-        return self
-
     @property
     def writes_text(self) -> bool:
         """Whether the policy's actions are tokens, and not an action head's values."""
         return self.robot.head is None
 
-    @property
-    def max_steps(self) -> int:
-        return self.tools.max_calls + 1 if self.tools.use else self.env.max_steps
+    def task_settings(self, source: SourceConfig | None = None) -> TaskSettings:
+        """Those of a source that `data.sources` gave. Without one, the recipe's own, which are the defaults."""
+        source = source or self.data.completed(SourceConfig(path=""))
+        values = {
+            "env": self.env.overridden(source.env),
+            "tools": self.tools.model_dump() | source.tools,
+            "rewards": source.rewards or self.rewards,
+            "system_prompt": source.system_prompt,
+            "prompt_template": source.prompt_template,
+            "max_new_tokens": source.max_new_tokens or self.rollout.max_new_tokens,
+            "max_prompt_tokens": source.max_prompt_tokens or self.data.max_prompt_tokens,
+        }
+        return TaskSettings.model_validate(values)
+
+    def source_settings(self) -> list[TaskSettings]:
+        """Those of each training source, and then of each source of `data.eval`."""
+        trained = list(map(self.task_settings, self.data.sources("train"))) or [self.task_settings()]
+        return [*trained, *map(self.task_settings, self.data.sources("eval"))]
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits.of(self.source_settings())
 
     @property
     def correction(self) -> tuple[str, float]:

@@ -1,8 +1,8 @@
 """Redacts the secrets of URLs from a run's stored settings, and restores them when the run needs them."""
 
 import os
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from itertools import cycle
 from typing import Any
 
@@ -12,12 +12,12 @@ from mmrl.errors import InputError
 from mmrl.redaction import is_redacted, map_texts, map_urls, redact_urls, remember_secrets
 
 URLS_VARIABLE = "MMRL_URLS"
-_PROMPTS_AND_PATHS = ("data", "model", "run")  # sections whose URLs are never contacted
+_PROMPTS_AND_PATHS = ("data", "model", "run", "system_prompt", "prompt_template")
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings, nested or by dotted key, as a run stores and compares them."""
-    return {key: map_texts(partial(_stored, key), value) for key, value in settings.items()}
+    return {key: _map_texts(_stored, key, value) for key, value in settings.items()}
 
 
 def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
@@ -36,17 +36,30 @@ def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
     return derive(config, restored)
 
 
-def _stored(key: str, text: str) -> str:
-    return redact_urls(text, only_credentials=key.partition(".")[0] in _PROMPTS_AND_PATHS)
+def _map_texts(change: Callable[[bool, str], str], key: str, value: Any) -> Any:
+    """`change` is told of each text whether its URLs may be contacted, which those of prompts and paths never are."""
+    names = set(key.split("."))
+    is_contacted = not names.isdisjoint(("env", "rewards")) or names.isdisjoint(_PROMPTS_AND_PATHS)
+    if isinstance(value, Mapping) and names.isdisjoint(("env", "rewards")):
+        return {name: _map_texts(change, f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(change, key, item) for item in value]
+    return map_texts(partial(change, is_contacted), value)
+
+
+def _stored(is_contacted: bool, text: str) -> str:
+    return redact_urls(text, only_credentials=not is_contacted)
 
 
 def _restored(key: str, value: Any) -> Any:
     """Restores a value's URLs. Those that differ only in their secrets, as an app's instances may, go in order."""
     urls = os.environ.get(URLS_VARIABLE, "").split()
-    by_stored = {
-        own: cycle([url for url in urls if _stored(key, url) == own]) for own in {_stored(key, u) for u in urls}
-    }
-    return map_texts(partial(map_urls, lambda url: next(by_stored[url]) if url in by_stored else url), value)
+
+    @cache
+    def candidates(is_contacted: bool, stored: str) -> Iterator[str]:
+        return cycle([url for url in urls if _stored(is_contacted, url) == stored] or [stored])
+
+    return _map_texts(lambda contacted, text: map_urls(lambda url: next(candidates(contacted, url)), text), key, value)
 
 
 def _redacted(key: str, value: Any) -> Iterator[tuple[str, str]]:

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmrl.config.algorithm import PARTS
+from mmrl.config.data import OWNED, merged
 from mmrl.config.prompt_files import JINJA_SUFFIXES
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import build_config, overridden
 from mmrl.config.schema import Config
-from mmrl.errors import InputError
+from mmrl.config.tasks import RECIPE_KEYS, TaskSettings
+from mmrl.errors import InputError, suggest
 
 _RATES = ("learning_rate", *(f"{part}_learning_rate" for part in ("connector", "tower", "head", "value")))
 _OPTIMISER = (*_RATES, "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "minibatches", "update_epochs")
 CHANGEABLE = (
     "algorithm.",
-    "data.augment",
+    *("data.augment", "env.", "tools.", "rewards", *RECIPE_KEYS.values()),
     *(f"rollout.{key}" for key in ("prompts_per_step", "group_size", "temperature", "top_p")),
     *(f"train.{key}" for key in _OPTIMISER),
 )
@@ -36,7 +38,7 @@ def plan_stages(config: Config) -> list[Plan]:
         try:
             if (stage.steps is None) != (number == len(config.stages)):
                 raise InputError("give `steps` for each stage but the last, which runs until train.steps.")
-            own = _changed(config, stage.settings)
+            own = _with_sources(_changed(config, stage.settings), stage.sources)
             for reason in _conflicts(own, config):
                 raise InputError(reason)
         except InputError as error:
@@ -88,7 +90,27 @@ def _changed(config: Config, settings: Mapping[str, Any]) -> Config:
     values = config.flat()
     if "algorithm.name" in settings:  # the parts chosen for the recipe's own preset may not suit this one
         values = {key: value for key, value in values.items() if not key.startswith("algorithm.")}
-    return build_config({**values, **settings}) if settings else config
+    changed = build_config(overridden(values, settings)) if settings else config
+    if changed.task_settings() != config.task_settings() and changed.source_settings() == config.source_settings():
+        raise InputError("every source has its own value of what it changes. Change theirs, under `sources`.")
+    return changed
+
+
+def _with_sources(config: Config, changes: Mapping[str, Mapping[str, Any]]) -> Config:
+    sources = config.data.written("train")
+    for name, keys in changes.items():
+        if name not in (titles := [source.title for source in sources]):
+            raise InputError(f"sources: no training source is named {name}. {suggest(name, titles)}")
+        for key in keys.keys() - OWNED - RECIPE_KEYS.keys():
+            raise InputError(f"sources: {key} cannot change. These can: {', '.join(sorted({*OWNED, *RECIPE_KEYS}))}.")
+    changed = [merged(source.model_dump(), changes.get(source.title, {})) for source in sources]
+    return build_config(config.flat() | {"data.train": changed}) if changes else config
+
+
+def all_settings(config: Config) -> list[TaskSettings]:
+    """Those of every source, in the recipe itself and in each of its stages."""
+    configs = [config, *(plan.config for plan in plan_stages(config))]
+    return list({repr(settings): settings for own in configs for settings in own.source_settings()}.values())
 
 
 def _conflicts(config: Config, run: Config) -> Iterator[str]:
@@ -100,10 +122,13 @@ def _conflicts(config: Config, run: Config) -> Iterator[str]:
         yield f"The advantage {algorithm.advantage} compares a step's rollouts. Raise rollout.prompts_per_step."
     if algorithm.advantage == "gae" and config.env.max_steps == 1:
         yield "With env.max_steps at 1, every miss is a time-out, from which gae learns nothing. Raise it, or use grpo."
-    if max(algorithm.horizons, default=0) > config.max_steps:
-        limit = "tools.max_calls and the answer" if config.tools.use else "env.max_steps"
-        yield f"algorithm.horizons goes past {limit} ({config.max_steps}), which evaluation uses. Raise that."
-    if algorithm.sampling == "format_preferences" and all(reward.name != "format" for reward in config.rewards):
+    longest = max(config.source_settings(), key=lambda settings: settings.max_steps)
+    if max(algorithm.horizons, default=0) > longest.max_steps:
+        limit = "tools.max_calls and the answer" if longest.tools.use else "env.max_steps"
+        yield f"algorithm.horizons goes past {limit} ({longest.max_steps}), which evaluation uses. Raise that."
+    if algorithm.sampling == "format_preferences" and any(
+        all(reward.name != "format" for reward in own.rewards) for own in config.source_settings()
+    ):
         yield "specs teaches the form that the reward `format` asks for. Add that to `rewards`."
     if rollout.group_size == 1 and algorithm.success_range != [0, 1]:
         yield "algorithm.success_range looks at a group's rollouts, and rollout.group_size is 1. Raise it."
@@ -125,13 +150,15 @@ def _conflicts(config: Config, run: Config) -> Iterator[str]:
 
 def acting_conflicts(config: Config) -> list[str]:
     """Settings that a robot's policy would ignore, in training and in evaluation alike."""
-    template = config.data.prompt_template or ""
+    sources = config.source_settings()
+    templates = [own.prompt_template or "" for own in sources]
     for_text = {
         "rollout.top_p": config.rollout.top_p < 1,
-        "env.marks": config.env.marks,
-        "data.system_prompt": config.data.system_prompt,
-        "data.prompt_template, with {prompt} or as a Jinja file,": "{prompt}" in template
-        or template.endswith(JINJA_SUFFIXES),
+        "env.marks": any(own.env.marks for own in sources),
+        "data.system_prompt": any(own.system_prompt for own in sources),
+        "data.prompt_template, with {prompt} or as a Jinja file,": any(
+            "{prompt}" in own or own.endswith(JINJA_SUFFIXES) for own in templates
+        ),
     }
     return _only_for_text(for_text) if config.robot.head else []
 

@@ -1,22 +1,33 @@
 """The settings that a source owns: its environment, tools, rewards, prompts and limits."""
 
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mmrl.config.section import Count, Number, Positive, Rate, Section
 from mmrl.redaction import is_redacted
 
+# The keys of `env` that say which processes run it. Sources and stages that agree in them share those.
+_WORKER_KEYS = {"name", "options", "workers", "batch", "instances", "ray", "ray_options"}
+_WORKER_KEYS |= {"timeout", "start_timeout", "max_growth_mb"}
+_OF_ONE_ENV = ("options", "instances", "actions", "batch")  # which a source with another environment does not inherit
+
 
 class EnvConfig(Section):
+    """The `env` section: a live environment, how it is shown, and the workers that run it."""
+
     name: str | None = None
-    """Where tasks are played: `miniwob`, `web`, `maniskill`, `libero`, `reach`, a Gymnasium id or `file.py:Class`."""
+    """The live environment: `miniwob`, `web`, `maniskill`, `libero`, `reach`, a Gymnasium id or `file.py:Class`."""
     options: dict[str, Any] = {}
     """Keyword arguments for it."""
     max_steps: Positive = 15
     """An episode is cut off after so many actions. A robot's chunk is one, and by default it has its own limit."""
     step_rewards: Literal["always", "gated"] = "always"
-    """`gated` pays the steps' own rewards only in an episode that is solved."""
+    """`gated` counts the steps' own rewards only in an episode that is solved."""
 
     history: Count | None = 2
     """How many earlier observations keep their images. `null` keeps all. Text and actions always stay."""
@@ -32,9 +43,9 @@ class EnvConfig(Section):
     """On a recorded episode, the wrong actions that are put right before the next one ends it. `null` has no limit."""
 
     workers: Annotated[Count, Field(le=1024)] | None = None
-    """Processes, each playing one episode at a time. By default 4, or one an instance. 0 plays in the trainer's."""
+    """Processes, each running one episode at a time. By default 4, or one an instance. 0 uses the trainer's."""
     batch: Annotated[Positive, Field(le=65536)] | None = None
-    """Play so many episodes at once in one batched simulator, such as ManiSkill's on a GPU, in place of workers."""
+    """Run so many episodes at once in one batched simulator, such as ManiSkill's on a GPU, in place of workers."""
     instances: list[str] = []
     """Copies of an app, such as their URLs. An episode has one to itself, as the option `instance`."""
     ray: str | None = None
@@ -54,12 +65,24 @@ class EnvConfig(Section):
     def processes(self) -> int:
         return self.batch or self.workers or len(self.instances) or 4
 
+    @property
+    def worker_settings(self) -> str:
+        return json.dumps(self.model_dump(mode="json", include=_WORKER_KEYS), sort_keys=True)
+
+    def overridden(self, own: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Its values with a source's `own` on top. None stands for no environment."""
+        own, values = {"name": None} if own is None else own, self.model_dump()
+        if self.name not in (None, own.get("name", self.name)):
+            return {key: value for key, value in values.items() if key not in _OF_ONE_ENV} | dict(own)
+        options = own.get("options", {})
+        return {**values, **own, "options": self.options | options if isinstance(options, dict) else options}
+
     @model_validator(mode="after")
-    def _can_be_played(self) -> Self:
+    def _workers_fit(self) -> Self:
         if self.name is None and (self.options or self.instances):
             raise ValueError("options and instances are for an environment. Name one in env.name")
         if self.batch and (self.instances or self.workers not in (None, 1)):
-            raise ValueError("a batch is played by one worker. Unset workers and instances")
+            raise ValueError("a batch is run by one worker. Unset workers and instances")
         whole = [instance for instance in self.instances if not is_redacted(instance)]  # stored ones may look alike
         if len(set(whole)) < len(whole):
             raise ValueError("an instance is listed twice, so two episodes would share it. List each once")
@@ -68,7 +91,27 @@ class EnvConfig(Section):
         return self
 
 
+class ToolsConfig(Section):
+    """The `tools` section: functions that the policy may call during an episode."""
+
+    use: list[str] = []
+    """`zoom`, `frames`, `calculator`, `file.py:function` or `module:function`. `tools: [...]` is short for it."""
+    max_calls: Positive = 3
+    """Calls in an episode. One more is refused, and cuts a question off."""
+    timeout: Rate = 10.0
+    """Seconds that a call may take. Then its process is killed, and the policy is told."""
+    describe: bool = True
+    """List them in the prompt. A model that learns them from demonstrations can do without."""
+
+    @field_validator("use", mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or []
+
+
 class RewardConfig(Section):
+    """One entry of `rewards`."""
+
     name: str
     """`verifier` (each row's own), a built-in reward's name, `file.py:function` or `module:function`."""
     weight: Annotated[float, Number] = 1.0
@@ -79,3 +122,85 @@ class RewardConfig(Section):
     """The least score of the first reward that counts as solved. By default the verifier's own, or else 1."""
     timeout: Rate | None = None
     """Seconds for a call of your own reward, by default 60. Set for one from a file, it runs in a separate process."""
+
+
+def _as_entries(value: Any) -> Any:
+    listed = [value] if isinstance(value, str | dict) else value
+    if isinstance(listed, list | tuple):
+        return [{"name": item} if isinstance(item, str) else item for item in listed]
+    return value
+
+
+Rewards = Annotated[list[RewardConfig], Field(min_length=1), BeforeValidator(_as_entries)]
+
+
+class TaskSettings(Section):
+    """How one source's tasks are rolled out and rewarded: the source's own keys, over the recipe's.
+
+    `Config.task_settings` makes them, and every `Task` carries its source's.
+    """
+
+    env: EnvConfig = EnvConfig()
+    tools: ToolsConfig = ToolsConfig()
+    rewards: Rewards = [RewardConfig(name="verifier")]
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    max_new_tokens: Positive = 64
+    max_prompt_tokens: Positive = 4096
+
+    @property
+    def max_steps(self) -> int:
+        """The most actions of an episode, counting its calls of tools."""
+        if not self.tools.use:
+            return self.env.max_steps
+        return self.tools.max_calls + (self.env.max_steps if self.env.name else 1)
+
+    @cached_property
+    def scoring(self) -> str:
+        """Equal for sources whose episodes are scored alike."""
+        return repr((self.rewards, self.max_new_tokens, self.env.step_rewards, bool(self.tools.use)))
+
+    @cached_property
+    def kind(self) -> str:
+        """Equal for sources that pose the same kind of problem: in one environment, with equal tools and rewards."""
+        return repr((self.env.name, self.env.options, self.tools.use, self.rewards))
+
+    def flat(self) -> dict[str, Any]:
+        """Plain values, by the dotted keys of the recipe that give their defaults."""
+        values = self.model_dump(mode="json")
+        sections = {f"{name}.{key}": value for name in ("env", "tools") for key, value in values.pop(name).items()}
+        return sections | {RECIPE_KEYS.get(key, key): value for key, value in values.items()}
+
+
+RECIPE_KEYS = {
+    "system_prompt": "data.system_prompt",
+    "prompt_template": "data.prompt_template",
+    "max_new_tokens": "rollout.max_new_tokens",
+    "max_prompt_tokens": "data.max_prompt_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest of several sources' limits, which is what memory must be planned for."""
+
+    max_new_tokens: int
+    max_prompt_tokens: int
+    max_steps: int
+    kept_turns: int  # earlier turns whose images stay in the context
+    has_turns: bool  # some source has a live environment or tools
+    live_episodes: int | None  # that can run at once, if every source has a live environment
+
+    @classmethod
+    def of(cls, sources: Sequence[TaskSettings]) -> Self:
+        kept = (own.max_steps if own.tools.use or own.env.history is None else own.env.history for own in sources)
+        workers = {own.env.worker_settings: own.env.processes for own in sources}
+        with_turns = [own for own in sources if own.env.name or own.tools.use]
+        return cls(
+            max(own.max_new_tokens for own in sources),
+            max(own.max_prompt_tokens for own in sources),
+            max(own.max_steps for own in with_turns or sources),
+            max(kept),
+            bool(with_turns),
+            sum(workers.values()) if all(own.env.name for own in sources) else None,
+        )

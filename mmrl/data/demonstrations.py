@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmrl.columns import fold
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.data import SourceConfig
+from mmrl.config.schema import Config
 from mmrl.data.fingerprints import question_key
 from mmrl.data.readers import read_records
-from mmrl.data.sources import load_source, open_episodes
+from mmrl.data.sources import Loaded, load_source, open_episodes
 from mmrl.data.units import overlapping
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.log import log
@@ -32,7 +33,7 @@ def read_demonstrations(
         log.info(f"{len(changed)} of the {len(by_id)} demonstrations are for training rows.")
         return changed, []
 
-    loaded = load_source(config.data.completed(SourceConfig(path=path)), live=config.env.name is not None)
+    loaded = _load(config)
     problems = [problem for problem in loaded.problems if problem.level == "error"]
     empty = [task for task in loaded.tasks if task.demonstration is None and task.answer is None and not task.recording]
     if problems := problems + [task.problem("it has no demonstration and no answer.") for task in empty]:
@@ -53,8 +54,15 @@ def read_demonstrations(
     return changed, [task for key, task in shown.items() if key not in matched]
 
 
+def _load(config: Config) -> Loaded:
+    """The file's tasks, with the environment, tools and rewards of the first training source."""
+    first = config.data.written("train")[0]
+    source = config.data.completed(SourceConfig(path=config.data.demonstrations), first.own_settings)
+    return load_source(source, settings=config.task_settings(source))
+
+
 def _trajectories(config: Config) -> list[Task]:
-    loaded = load_source(config.data.completed(SourceConfig(path=config.data.demonstrations)))
+    loaded = _load(config)
     errors = [problem for problem in loaded.problems if problem.level == "error"]
     if not loaded.tasks or (errors and not config.data.skip_bad_rows):
         remedy = "\nCorrect them, or set data.skip_bad_rows=true to leave them out." if loaded.tasks else ""

@@ -111,7 +111,7 @@ def content_keys(task: Task, signed: bool = False) -> list[str]:
 
 def _setting(task: Task) -> str:
     """What else decides a live episode: its seed, and any other column."""
-    if task.env != "live":
+    if not task.is_live:
         return ""
     apart = ("id", "seed", "prompt", "demonstration", "source", "split")
     columns = {fold(k): str(v) for k, v in task.columns.items() if v is not None and fold(k) not in apart}

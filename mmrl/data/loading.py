@@ -1,18 +1,23 @@
 """The training and evaluation tasks that a recipe names."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from types import MappingProxyType
 
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.data import SEEDS, SourceConfig
+from mmrl.config.schema import Config
+from mmrl.config.stages import plan_stages
 from mmrl.data.demonstrations import read_demonstrations
 from mmrl.data.readers.splits import Purpose
 from mmrl.data.sides import RENAMED, SplitRecord, divide
 from mmrl.data.sources import Loaded, Rows, default_name, load_source, with_unique_ids
 from mmrl.errors import InputError, summarise
+from mmrl.grouping import grouped
 from mmrl.log import log
-from mmrl.types import Task, Tool
+from mmrl.types import Task
 
 __all__ = ["Given", "Loaded", "Splits", "load_eval_tasks", "load_source", "load_split", "load_splits"]
 
@@ -24,30 +29,45 @@ _MOST_SHOWN = 5
 
 @dataclass(frozen=True)
 class Splits:
+    """A run's tasks, by what they are used for."""
+
     train: list[Task]
     eval: list[Task]
     weights: list[tuple[float, list[Task]]] = field(default_factory=list)  # empty if no source has a weight
     imitated: list[Task] = field(default_factory=list)  # from a file of demonstrations, and in no row of `train`
     validation: list[Task] = field(default_factory=list)  # taken out of the training rows, to choose a checkpoint on
     record: SplitRecord = field(default_factory=dict)  # for the run folder
+    staged: Mapping[int, list[Task]] = field(default_factory=dict)  # by stage, if it changes its sources' settings
 
     @property
     def tasks(self) -> list[Task]:
         return [*self.train, *self.validation, *self.eval, *self.imitated]
 
-    def with_tools(self, tools: Collection[Tool]) -> "Splits":
-        new = {task: task.with_tools(tools) for task in self.tasks}
-        for tool in set(tools).difference(*(task.tools for task in new.values())) if new else ():
-            raise InputError(f"tools: no row is a question with the image or video that {tool.name} needs. Remove it.")
-        return self.replacing(new)
+    @property
+    def in_any_stage(self) -> list[Task]:
+        return [*self.tasks, *(task for tasks in self.staged.values() for task in tasks)]
 
-    def replacing(self, changed: Mapping[Task, Task]) -> "Splits":
-        def renewed(tasks: list[Task]) -> list[Task]:
-            return [changed.get(task, task) for task in tasks]
+    def mapped(self, change: Callable[[Task], Task | None]) -> "Splits":
+        """With each task changed, or left out where `change` gives None."""
+        new = cache(change)
+
+        def renewed(tasks: Iterable[Task]) -> list[Task]:
+            return list(filter(None, map(new, tasks)))
 
         train, held_out, imitated, validation = map(renewed, (self.train, self.eval, self.imitated, self.validation))
         weights = [(weight, renewed(tasks)) for weight, tasks in self.weights]
-        return Splits(train, held_out, weights, imitated, validation, self.record)
+        staged = {number: renewed(tasks) for number, tasks in self.staged.items()}
+        return Splits(train, held_out, weights, imitated, validation, self.record, staged)
+
+    def replacing(self, changed: Mapping[Task, Task]) -> "Splits":
+        return self.mapped(lambda task: changed.get(task, task))
+
+    def in_stage(self, number: int) -> "Splits":
+        """The training tasks and demonstrations as that stage poses them."""
+        if number not in self.staged:
+            return self
+        staged = {task.id: task for task in self.staged[number]}
+        return replace(self, staged={}).mapped(lambda task: task if task.trajectory else staged.get(task.id))
 
 
 def load_split(config: Config, split: Purpose, given: Given = _NOTHING) -> Loaded:
@@ -60,6 +80,20 @@ def load_splits(config: Config, given: Given = _NOTHING, record: SplitRecord | N
     parts = _usable_parts(config, "train", given)
     others = _usable_parts(config, "eval", given) if config.eval.limit and config.data.eval is not None else []
     return with_demonstrations(_divided(config, parts, others, record), config)
+
+
+def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Splits:
+    """Reads the training rows again for each stage that changes how a source's tasks are posed."""
+    staged, usual = {}, {task.id: task for task in splits.train}
+    for plan in plan_stages(config):
+        if plan.config.source_settings() != config.source_settings():
+            parts = _usable_parts(plan.config, "train", given)
+            read = _joined(_with_recorded_ids(parts, "train", splits.record.get(RENAMED, {}))).tasks
+            pairs = [(task, usual[task.id]) for task in read if task.id in usual]
+            train = [replace(task, unit=same.unit, demonstration=same.demonstration) for task, same in pairs]
+            own = with_demonstrations(Splits(train, []), plan.config)
+            staged[plan.number] = [task for task in (*own.train, *own.imitated) if not task.trajectory]
+    return replace(splits, staged=staged)
 
 
 def load_eval_tasks(config: Config, given: Given = _NOTHING, record: SplitRecord | None = None) -> list[Task]:
@@ -78,7 +112,10 @@ def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord 
         log.info(note)
     for warning in division.warnings:
         log.warning(warning)
-    train = division.on("train")
+    train, tested = division.on("train"), {task.settings.kind for task in division.on("test")}
+    for kind, tasks in grouped(train if tested else (), lambda task: task.settings.kind).items():
+        if kind not in tested and len({source.title for source, _ in parts}) > 1:
+            log.warning(f"The source {tasks[0].source} has no test tasks, and so no verdict. Name it in data.eval.")
     record = {**division.record(rows), RENAMED: _renamed(parts, "train") | _renamed(others, "eval")}
     return Splits(train, division.on("test"), _weights(parts, train), [], division.on("validation"), record)
 
@@ -119,10 +156,25 @@ def _load_parts(config: Config, split: Purpose, given: Given) -> _Parts:
     ids: Counter[str] = Counter()
     parts = []
     for source in sources:
-        with_folder, live = names[default_name(source)] > 1, config.env.name is not None
-        loaded = load_source(source, given.get(source.path), split=split, with_folder=with_folder, live=live)
+        with_folder, settings = names[default_name(source)] > 1, config.task_settings(source)
+        loaded = load_source(source, given.get(source.path), split=split, with_folder=with_folder, settings=settings)
         parts.append((source, replace(loaded, tasks=with_unique_ids(loaded.tasks, ids))))
+    _refuse_stray_questions(parts)
     return parts
+
+
+def _refuse_stray_questions(parts: _Parts) -> None:
+    """The recipe's `env` is the default for every source, and must not silently turn questions into its tasks."""
+    beside_unlabelled = any(part.tasks and all(task.answer is None for task in part.tasks) for _, part in parts)
+    for source, part in parts:
+        for task in (task for task in part.tasks if task.is_live and task.answer is not None and not source.env):
+            env = str(task.settings.env.name)
+            if beside_unlabelled or (":" not in env and (task.images or task.videos)):
+                raise InputError(
+                    f"{task.name} looks like a question, but the recipe's env makes it a task in {env}. In the list of "
+                    f"sources, write {{path: {Path(source.path).name}, env: null}} for questions, or else name the "
+                    "source's `env`."
+                )
 
 
 def _usable_parts(config: Config, split: Purpose, given: Given) -> _Parts:
@@ -162,7 +214,9 @@ def _sources(parts: _Parts) -> dict[Task, Hashable]:
 
 
 def _weights(parts: _Parts, train: list[Task]) -> list[tuple[float, list[Task]]]:
-    if all(source.weight is None for source, _ in parts):
+    """An environment has as many seeds as are wanted, so beside one with no rows every source counts alike."""
+    has_seeds = len(parts) > 1 and any(source.env and source.path in SEEDS.values() for source, _ in parts)
+    if all(source.weight is None for source, _ in parts) and not has_seeds:
         return []
     training, weights = {task.id: task for task in train}, []
     for source, part in parts:

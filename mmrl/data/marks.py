@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmrl.columns import Columns, Row, fold
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.readers.splits import name_and_split, split_kind
 from mmrl.errors import InputError, suggest
 from mmrl.types import Task

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmrl.columns import Columns, Row, fold
-from mmrl.config.schema import Reading, RowField
+from mmrl.config.data import Reading, RowField
+from mmrl.config.tasks import TaskSettings
 from mmrl.data import chat
 from mmrl.data.begun import take_begun_reply
 from mmrl.data.finder import MediaFinder, Medium
@@ -60,9 +61,8 @@ class _Keys:
 class TaskMaker:
     """Raises `InputError` at once for a setting that does not fit the source's columns."""
 
-    def __init__(self, reading: Reading, columns: Columns, default_source: str, live: bool = False) -> None:
-        """`live` rows are played in the recipe's environment, which may supply their prompts."""
-        self._live = live
+    def __init__(self, reading: Reading, columns: Columns, default_source: str, settings: TaskSettings) -> None:
+        self._settings, self._live = settings, settings.env.name is not None  # an environment may supply the prompts
         self._reading, self._columns, self._default_source = reading, columns, default_source
         self._mapped = {field: fold(column) for field, column in reading.columns.items()}
         for field, column in reading.columns.items():
@@ -129,7 +129,7 @@ class TaskMaker:
             demonstration=self._text(row, "demonstration") or demonstration,
             history=tuple(history),
             reply_start=reply_start,
-            env="recorded" if recording else "live" if self._live else "question",
+            settings=self._settings,
             recording=recording,
             seed=_seed(row.get("seed")) if self._live else 0,
             columns=kept_columns(record, verifier not in _PAIR_VERIFIERS, {kind for kind in KINDS if media[kind]}),

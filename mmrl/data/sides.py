@@ -151,5 +151,5 @@ def _apart(division: Division, train: list[Task], test: Sequence[Task]) -> list[
 
 
 def _refuse_shown(tasks: Sequence[Task]) -> None:
-    if any(task.env == "shown" for task in tasks):
+    if any(task.trajectory for task in tasks):
         raise InputError("A robot is evaluated in a simulator. Set env and data.eval, or else eval.limit=0.")

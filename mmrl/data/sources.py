@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.columns import Columns
+from mmrl.config.data import SourceConfig
 from mmrl.config.recipes import BUILTIN, FROM_PYTHON
-from mmrl.config.schema import SourceConfig
+from mmrl.config.tasks import TaskSettings
 from mmrl.data.built_in import built_in_records
 from mmrl.data.fingerprints import FileName
 from mmrl.data.jinja_process import OverBudget
@@ -51,15 +52,16 @@ def load_source(
     *,
     split: Purpose = "train",
     with_folder: bool = False,
-    live: bool = False,
+    settings: TaskSettings | None = None,
 ) -> Loaded:
     """A bad row becomes a `Problem`. Only a source that cannot be read, or a wrong setting, raises `InputError`.
 
     `rows` stand in for the source's path. `with_folder` tells it from another file of the same name.
-    `live` says that the recipe has an environment to play them in.
+    Each task carries the `settings`.
     """
+    settings = settings or TaskSettings()
     if rows is None and (episodes := open_episodes(source.path)):
-        return _load_episodes(source, episodes)
+        return _load_episodes(source, episodes, settings)
     records, problems = _read(source, rows, split)
     if with_folder and Path(source.path).is_file():
         folder = Path(source.path).parent.name
@@ -70,7 +72,7 @@ def load_source(
         return Loaded([], problems, count, [])
     title, name = _title(source.path, with_folder), FileName(default_name(source, with_folder))
     try:
-        maker = TaskMaker(source, Columns([record.fields for record in records]), name, live)
+        maker = TaskMaker(source, Columns([record.fields for record in records]), name, settings)
     except InputError as error:
         raise InputError(f"{title}: {error}") from None
     tasks = _tasks(maker, records, problems)
@@ -90,10 +92,12 @@ def open_episodes(path: str) -> Episodes | None:
     return next(filter(None, (_EPISODE_READERS.load(name)(path) for name in _EPISODE_READERS)), None)
 
 
-def _load_episodes(source: SourceConfig, episodes: Episodes) -> Loaded:
+def _load_episodes(source: SourceConfig, episodes: Episodes, settings: TaskSettings) -> Loaded:
     found = list(episodes)
     problems = [item for item in found if isinstance(item, Problem)]
-    tasks = [replace(item, source=source.name or item.source) for item in found if isinstance(item, Task)]
+    tasks = [
+        replace(item, source=source.name or item.source, settings=settings) for item in found if isinstance(item, Task)
+    ]
     if template := source.prompt_template:  # for files that hold no instruction
         tasks = [replace(task, prompt=Observation((Text(template),))) for task in tasks]
     bad = sum(problem.level == "error" and problem.row is not None for problem in problems)
@@ -176,7 +180,7 @@ def _notes(maker: TaskMaker, source: SourceConfig, tasks: list[Task], inferred: 
         yield "read in " + " and in ".join(f"{owner} layout" for owner, _ in maker.layouts.most_common())
     if "answer" not in source.columns and set(maker.label_keys) - {"answer"}:
         yield "took the answers from " + " and ".join(f"`{key}`" for key, _ in maker.label_keys.most_common())
-    if tasks and all(task.answer is None and task.env == "question" for task in tasks):
+    if tasks and all(task.answer is None and not task.has_env for task in tasks):
         yield "found no answers. If a column holds them, set data.columns.answer"
     if (
         len(splits := {str(task.columns["split"]) for task in tasks if task.columns.get("split") and not task.split})

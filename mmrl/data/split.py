@@ -5,9 +5,11 @@ A unit's side is drawn from its own name, so it depends neither on the seed nor 
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import zip_longest
 from operator import attrgetter
 
 from mmrl.errors import InputError
+from mmrl.grouping import Item, grouped
 from mmrl.seeds import derive_seed, generator
 from mmrl.types import Task
 
@@ -44,9 +46,11 @@ def hold_out(tasks: Sequence[Task], units: Units, share: float, source_of: Sourc
 def validation_tasks(train: Sequence[Task], units: Units, share: float, most: int) -> list[Task]:
     """Whole units out of the training tasks, or none if they would be too few to choose a checkpoint on."""
     sizes, chosen, count = Counter(units[task] for task in train), set(), 0
-    shown = {units[task] for task in train if task.env == "shown"}  # a robot's demonstration cannot be played
-    for draw, unit in sorted((_draw("validation", unit), unit) for unit in sizes.keys() - shown):
-        if draw < share and count + sizes[unit] <= min(most, MOST_VALIDATION, len(train) // 2):
+    shown = {units[task] for task in train if task.trajectory}  # a robot's demonstration cannot be evaluated on
+    kinds = {units[task]: task.settings.kind for task in train}
+    drawn = sorted((_draw("validation", unit), unit) for unit in sizes.keys() - shown)
+    for unit in _in_turn([unit for draw, unit in drawn if draw < share], kinds.__getitem__):
+        if count + sizes[unit] <= min(most, MOST_VALIDATION, len(train) // 2):
             chosen.add(unit)
             count += sizes[unit]
     tasks = [task for task in train if units[task] in chosen]
@@ -61,8 +65,16 @@ def at_most(limit: int, tasks: Sequence[Task], source_of: SourceOf = _OWN_SOURCE
     """A fixed random choice, since files are often sorted by label. One task of each source comes first."""
     order: list[int] = generator("eval.limit").permutation(len(tasks)).tolist()
     firsts = set({source_of(tasks[index]): index for index in reversed(order)}.values())
-    chosen = sorted(order, key=lambda index: index not in firsts)[:limit]
+    chosen = sorted(_in_turn(order, lambda index: tasks[index].settings.kind), key=lambda index: index not in firsts)[
+        :limit
+    ]
     return [tasks[index] for index in sorted(chosen)]
+
+
+def _in_turn(items: Sequence[Item], kind_of: Callable[[Item], str]) -> list[Item]:
+    """One of each kind of task in turn, so that an environment's many seeds do not crowd out a small file's rows."""
+    turns = zip_longest(*grouped(items, kind_of).values())
+    return [item for turn in turns for item in turn if item is not None]
 
 
 def _draw(purpose: str, unit: str) -> float:

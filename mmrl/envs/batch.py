@@ -1,11 +1,11 @@
-"""One simulator that plays many episodes at once, as a pool. Calls are gathered, and made together."""
+"""A simulator that runs many episodes at once, as a pool."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from mmrl.config.tasks import EnvConfig
-from mmrl.envs.pool import EnvFault, WorkerPool
+from mmrl.envs.pool import EnvFault, Pool, WorkerPool
 from mmrl.errors import InputError
 
 
@@ -22,7 +22,9 @@ class _Slot:
         return future
 
 
-class BatchPool:
+class BatchPool(Pool):
+    """The slots of one batched simulator. Their calls are gathered, and made together."""
+
     def __init__(self, config: EnvConfig, gpu: str | None) -> None:
         options = {**config.options, "slots": config.batch}
         self._workers = WorkerPool(config.model_copy(update={"batch": None, "workers": 1, "options": options}), gpu)

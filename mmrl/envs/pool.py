@@ -1,4 +1,4 @@
-"""Places where an episode can be played. Each is leased to one episode at a time, and answers with futures."""
+"""Pools of environment instances. Each instance is leased to one episode at a time, and answers with futures."""
 
 import math
 import re
@@ -29,18 +29,24 @@ class Displaced(EnvFault):
 
 
 class Lease(Protocol):
+    """One instance of an environment, for the length of an episode."""
+
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """One of `EnvWrapper`'s methods."""
+        """Calls one of `EnvWrapper`'s methods."""
 
 
 class Pool(Protocol):
+    """The instances of one environment."""
+
+    lockstep: bool = False  # no action is sampled while one of its episodes runs, so a group reads each turn once
+
     def lease(self) -> Any:
         """A `Lease`, or None while all are taken."""
 
     def release(self, lease: Any, fault: EnvFault | None = None) -> None: ...
 
     def flush(self) -> None:
-        """Called before the player waits, for a pool that gathers its calls."""
+        """Called before the scheduler waits, for a pool that gathers its calls."""
         return
 
     def reclaim(self) -> None:
@@ -50,20 +56,20 @@ class Pool(Protocol):
 
 
 class LocalLease:
-    """Its calls are made at once, on the caller's thread."""
+    """An instance in this process. Its calls are made at once, on the caller's thread."""
 
-    def __init__(self, host: EnvWrapper, timeout: float = math.inf) -> None:
-        self.host, self._timeout = host, timeout
+    def __init__(self, env: EnvWrapper, timeout: float = math.inf) -> None:
+        self.env, self._timeout = env, timeout
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         done: Future[Any] = Future()
         deadline = Deadline(f"the environment's {method}", self._timeout, "Mend it, or raise env.timeout.", "env.name")
-        done.set_result(deadline.call(self.host, method, *arguments))
+        done.set_result(deadline.call(self.env, method, *arguments))
         return done
 
 
 class LocalPool(Pool):
-    """In the trainer's own process. What an environment raises is raised, and so is a deadline that it passes."""
+    """Instances in the trainer's process. What an environment raises is raised, as is a deadline that it passes."""
 
     def __init__(
         self,
@@ -71,8 +77,9 @@ class LocalPool(Pool):
         most: int | None = None,
         timeout: float = math.inf,
         start_timeout: float = math.inf,
+        lockstep: bool = False,
     ) -> None:
-        self._make, self._most, self._timeout = make, most, timeout
+        self._make, self._most, self._timeout, self.lockstep = make, most, timeout, lockstep
         self._start = Deadline(
             "the environment's start", start_timeout, "Mend it, or raise env.start_timeout.", "env.name"
         )
@@ -104,7 +111,7 @@ class _Remote:
         self.worker, self._config, self._thread = worker, config, ThreadPoolExecutor(1, "mmrl-env")
         self.faults = 0  # since it last finished an episode
         self.latest: Future[Any] | None = None
-        self._settled: int | None = None  # its memory after its first episode
+        self._baseline_memory: int | None = None  # its memory after its first episode
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         self.latest = self._thread.submit(self._call, method, *arguments)
@@ -130,13 +137,13 @@ class _Remote:
 
     def _recycle_if_grown(self) -> None:
         if not self.worker.calls:
-            self._settled = None
-        elif self._settled is None:
-            self._settled = self.worker.memory() if self.worker.calls > 1 else None
-        elif (grown := self.worker.memory() - self._settled >> 20) > self._config.max_growth_mb:
+            self._baseline_memory = None
+        elif self._baseline_memory is None:
+            self._baseline_memory = self.worker.memory() if self.worker.calls > 1 else None
+        elif (grown := self.worker.memory() - self._baseline_memory >> 20) > self._config.max_growth_mb:
             log.info(f"The worker {self.worker.name} has grown by {grown} MB, so it is replaced.")
             self._retire()
-            self._settled = None
+            self._baseline_memory = None
 
     def _retire(self) -> None:
         if self.worker.calls:
@@ -146,6 +153,8 @@ class _Remote:
 
 
 class WorkerPool(Pool):
+    """Instances in worker processes, here or on a Ray cluster. One that hangs, dies or grows is replaced."""
+
     def __init__(self, config: EnvConfig, gpu: str | None = None) -> None:
         self._site = _open_site(config, gpu)
         self._all = []

@@ -1,76 +1,118 @@
-"""All the environments of a run. Workers start when they are first needed, and last until this is closed."""
+"""The environments and tools of all of a run's sources. Workers start when first needed, and last until the end."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from mmrl.config.tasks import EnvConfig
+from mmrl.envs.base import Env
 from mmrl.envs.batch import BatchPool
 from mmrl.envs.loading import make_env
 from mmrl.envs.pool import EnvFault, LocalPool, Pool, WorkerPool, options_of
-from mmrl.envs.question import QuestionPool
+from mmrl.envs.question import Question
 from mmrl.envs.recorded import Recorded
+from mmrl.envs.tools.pool import ToolPool
 from mmrl.envs.wrapper import EnvSpec, EnvWrapper
 from mmrl.errors import InputError, suggest
 from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
+from mmrl.types import Task
+
+_AnyPool = TypeVar("_AnyPool", Pool, ToolPool)
 
 
-class EnvPools:
-    def __init__(self, config: EnvConfig, gpu: str | None = None) -> None:
-        """Given a `gpu`, as CUDA_VISIBLE_DEVICES names it, local workers see no other."""
-        self.config = config
-        self.pools: dict[str, Pool] = {  # by `Task.env`. A task's own images stay where they are
-            "question": QuestionPool(config.processes),
-            "recorded": LocalPool(
-                lambda: EnvWrapper(Recorded(config.max_corrections), to_observation=lambda seen: seen)
-            ),
-        }
-        if (name := config.name) and config.workers == 0:
-            self.pools["live"] = LocalPool(
-                lambda: make_env(name, options_of(config, 0)),
-                most=1,
-                timeout=config.timeout,
-                start_timeout=config.start_timeout,
-            )
-        elif name:
-            self.pools["live"] = (BatchPool if config.batch else WorkerPool)(config, gpu)
+class LiveEnv:
+    """The trainer's handle on one live environment: its pool of workers, and what it declares about itself."""
+
+    def __init__(self, config: EnvConfig, pool: Pool) -> None:
+        self.config, self.pool = config, pool
 
     @cached_property
     def spec(self) -> EnvSpec:
-        """Asking starts the first worker, so this is where a wrong name or option shows."""
-        if "live" not in self.pools:
-            return EnvSpec(SCREEN_ACTIONS, has_expert=False)
+        """Asked of the first worker, which that starts. So this is where a wrong name or option shows."""
         try:
-            offer: EnvSpec = self.ask("spec")
+            spec: EnvSpec = self.ask("spec")
         except EnvFault as fault:
             raise InputError(f"The environment {self.config.name} cannot start. {fault}") from None
-        return offer
-
-    @cached_property
-    def actions(self) -> Actions:
-        """Those that the policy may take on a screen."""
-        offered = self.spec.actions
-        for name in set(self.config.actions or ()) - offered.keys():
-            raise InputError(f"env.actions: there is no action {name}. {suggest(name, offered)}")
-        return {name: offered[name] for name in self.config.actions or offered}
+        return spec
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """One call of the live environment's `EnvWrapper`, while no episode is being played."""
-        pool = self.pools["live"]
+        """Calls a method of the `EnvWrapper` on one worker. No episode may be running."""
         try:
-            return pool.lease().call(method, *arguments).result()
+            return self.pool.lease().call(method, *arguments).result()
         finally:
-            pool.reclaim()
+            self.pool.reclaim()
+
+
+class EnvPools:
+    """Gives each task the pool in which its episodes run. Sources with the same environment share one."""
+
+    def __init__(self, place: Callable[[EnvConfig], EnvConfig] = lambda env: env, gpu: str | None = None) -> None:
+        """`place` narrows an environment to this process's workers. With a `gpu`, local workers see no other."""
+        self._place, self._gpu = place, gpu
+        self._pools: dict[object, Pool | ToolPool] = {}
+        self._live: dict[str, LiveEnv] = {}
+        self._opened = ExitStack()
+
+    def pool(self, task: Task) -> Pool:
+        env = task.settings.env
+        if task.recording:
+            return self._open(("recorded", env.max_corrections), lambda: _local(lambda: Recorded(env.max_corrections)))
+        if env.name:
+            return self.live(env).pool
+        return self._open("question", lambda: _local(Question, lockstep=True))
+
+    def tools(self, task: Task) -> ToolPool:
+        return self._open(("tools", *task.settings.tools.use), lambda: ToolPool(task.settings.env.processes))
+
+    def live(self, env: EnvConfig) -> LiveEnv:
+        if (key := env.worker_settings) not in self._live:
+            own = self._place(env)
+            if any(set(own.instances) & set(other.config.instances) for other in self._live.values()):
+                raise InputError("env.instances: two environments list the same instance. Give each its own.")
+            self._live[key] = LiveEnv(own, self._open(key, lambda: _workers(own, self._gpu)))
+        return self._live[key]
+
+    def spec(self, env: EnvConfig) -> EnvSpec:
+        return self.live(env).spec if env.name else EnvSpec(SCREEN_ACTIONS, has_expert=False)
+
+    def actions(self, env: EnvConfig) -> Actions:
+        """The actions that the policy may take on the environment's screens."""
+        offered = self.spec(env).actions
+        for name in set(env.actions or ()) - offered.keys():
+            raise InputError(f"env.actions: there is no action {name}. {suggest(name, offered)}")
+        return {name: offered[name] for name in env.actions or offered}
+
+    def flush(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.flush()
 
     def reclaim(self) -> None:
-        for pool in self.pools.values():
+        for pool in list(self._pools.values()):
             pool.reclaim()
 
     def close(self) -> None:
-        for pool in self.pools.values():
-            pool.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _open(self, key: object, make: Callable[[], _AnyPool]) -> _AnyPool:
+        if key not in self._pools:
+            self._pools[key] = make()
+            self._opened.callback(self._pools[key].close)
+        return cast("_AnyPool", self._pools[key])
+
+
+def _local(make: Callable[[], Env], lockstep: bool = False) -> Pool:
+    """A pool of environments that show only a task's own media, which therefore need no checking or copying."""
+    return LocalPool(lambda: EnvWrapper(make(), to_observation=lambda seen: seen), lockstep=lockstep)
+
+
+def _workers(env: EnvConfig, gpu: str | None) -> Pool:
+    if env.workers == 0:
+        return LocalPool(lambda: make_env(str(env.name), options_of(env, 0)), 1, env.timeout, env.start_timeout)
+    return (BatchPool if env.batch else WorkerPool)(env, gpu)

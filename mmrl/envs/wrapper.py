@@ -1,4 +1,4 @@
-"""Runs beside an environment, in its process. It owns the resets, and checks all that comes back."""
+"""Wraps an environment in its own process, to handle resets and validate all that it returns."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _ENDINGS = (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """What an environment has, whatever its task."""
+    """What an environment declares about itself, whatever the task."""
 
     actions: Actions
     has_expert: bool
@@ -31,6 +31,8 @@ class Corrected(Transition):
 
 @dataclass(frozen=True)
 class StepResult:
+    """What a reset, a step or a tool call gave, once it has been validated."""
+
     observation: Observation | None  # None once the episode has truly ended
     state: str = ""  # its digest
     reward: float = 0.0
@@ -42,9 +44,11 @@ class StepResult:
 
 
 class EnvWrapper:
+    """Turns an `Env`'s observations and transitions into `StepResult`s, and ends each episode exactly once."""
+
     def __init__(self, env: Env, to_observation: Callable[[Any], Observation] = as_observation) -> None:
         self._env, self._to_observation = env, to_observation
-        self._playing = self._hinting = False
+        self._in_episode = self._hinting = False
         self._state = ""
 
     def __call__(self, method: str, *arguments: Any) -> Any:
@@ -69,7 +73,7 @@ class EnvWrapper:
     def reset(self, task: Task, hinting: bool) -> StepResult:
         """A task that is solved already gets an ending at once."""
         self._end()
-        self._playing, self._hinting = True, hinting
+        self._in_episode, self._hinting = True, hinting
         observation = self._to_observation(self._env.reset(task))
         self._state = observation_digest(observation)
         if self._env.solved_at_reset():
@@ -85,23 +89,23 @@ class EnvWrapper:
             outcome, invalid = checked(self._env.step(action)), False
         except InvalidAction as reason:
             outcome, invalid = checked(self._env.refused(str(reason))), True
-        reply = self._reply(outcome, last)
-        if reply.observation is not None and (not invalid or reply.correction):  # a refusal changes nothing
-            self._state = reply.state
-        if reply.ending:
+        result = self._result(outcome, last)
+        if result.observation is not None and (not invalid or result.correction):  # a refusal changes nothing
+            self._state = result.state
+        if result.ending:
             self._end()
-        return replace(reply, state=self._state, invalid=invalid, hint=self._hint())
+        return replace(result, state=self._state, invalid=invalid, hint=self._hint())
 
-    def _reply(self, outcome: Transition, last: bool) -> StepResult:
+    def _result(self, outcome: Transition, last: bool) -> StepResult:
         ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
         correction = outcome.correction if isinstance(outcome, Corrected) else None
-        reply = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction)
+        result = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction)
         if ending not in (None, Ending.CUT_OFF):
-            return reply
+            return result
         observation = Observation(()) if outcome.observation is None else self._to_observation(outcome.observation)
         if not (ending or observation.parts):
             raise InputError("step gave neither an observation nor an ending.")
-        return replace(reply, observation=observation, state=observation_digest(observation))
+        return replace(result, observation=observation, state=observation_digest(observation))
 
     def close(self) -> None:
         try:
@@ -110,14 +114,14 @@ class EnvWrapper:
             self._env.close()
 
     def _hint(self) -> Command | str | None:
-        hint = self._env.expert() if self._hinting and self._playing else None
+        hint = self._env.expert() if self._hinting and self._in_episode else None
         if not isinstance(hint, Command | str | None):
             raise InputError(f"expert returned {hint!r:.60}. Return text or an mmrl.Command.")
         return hint
 
     def _end(self) -> None:
-        if self._playing:
-            self._playing = False
+        if self._in_episode:
+            self._in_episode = False
             self._env.end_episode()
 
 

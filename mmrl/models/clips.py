@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mmrl.config.video_and_tools import USUAL_FPS, VideoConfig
+from mmrl.config.video import USUAL_FPS, VideoConfig
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size, load_image, png_bytes
 from mmrl.modalities.video import configure_decoding, sample_video, video_digest

@@ -50,7 +50,6 @@ class PromptRenderer:
         self.max_tokens: int = getattr(family.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         self.shape_syntax, self.sees_images = family.shape_syntax, family.sees_images
         self.clips = Clips(vision, config.video)
-        self._describes_tools = config.tools.describe
         self.template = ChatTemplate(self._processor, config.model.chat_template_kwargs, family.markup)
         self._markup = family.markup
         media, added = family.media_token_ids(), self._tokenizer.added_tokens_decoder
@@ -86,7 +85,7 @@ class PromptRenderer:
         images = [image for turn in turns for image in turn.images]
         shown = [self._in_model_frame(turn, images[0], spatial) for turn in turns] if images else turns
         messages = [self._message(turn) for turn in shown]
-        if tools and self._describes_tools:
+        if tools:
             text = self.tool_syntax.render(messages, tools, self.unit, self._escape)
         else:
             text = self.template.render(messages)
@@ -116,7 +115,8 @@ class PromptRenderer:
         return self.start(Observation((Text("?"),))).tokens[0] != self._tokenize(text, add_special_tokens=False)[0]
 
     def task_context(self, task: Task) -> Context:
-        return self.start(*task.turns, spatial=task.spatial, tools=task.tools, reply_start=task.reply_start)
+        described = task.tools if task.settings.tools.describe else ()
+        return self.start(*task.turns, spatial=task.spatial, tools=described, reply_start=task.reply_start)
 
     def begun(self, task: Task) -> str:
         """What the task's prompt holds of the reply. No image is read for this."""

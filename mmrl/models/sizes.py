@@ -10,7 +10,8 @@ import torch
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from mmrl.config.schema import Config
-from mmrl.config.stages import plan_stages
+from mmrl.config.stages import all_settings, plan_stages
+from mmrl.config.tasks import Limits
 from mmrl.models.architecture import auto_class_of
 
 GIB = 1 << 30
@@ -123,14 +124,14 @@ def engine_size(
     )
     requests = options.get("max_num_seqs") or min(groups * members, _MOST_REQUESTS)
     batched = options.get("max_num_batched_tokens") or BATCHED_TOKENS
-    response, longest = config.rollout.max_new_tokens, max_tokens(config, model_config)
+    limits, longest = Limits.of(all_settings(config)), max_tokens(config, model_config)
     cache = CacheSize.of(model_config, dtype)
     # Two passes may be under way, and a state is held twice as it enters the prefix cache, beside a checkpoint.
     least = cache.sequence_bytes(longest + _SPARE_TOKENS, 2 * batched) + 2 * cache.state_bytes
     least = least if len(set(cache.layers)) == 1 else math.ceil(least * _PADDING)
-    contexts = requests if config.env.name or config.tools.use else math.ceil(requests / members)  # episodes part
-    wanted = contexts * cache.sequence_bytes(config.data.max_prompt_tokens)
-    wanted += requests * (cache.sequence_bytes(response + 2 * _BLOCK_TOKENS) + cache.state_bytes)
+    contexts = requests if limits.has_turns else math.ceil(requests / members)  # episodes part
+    wanted = contexts * cache.sequence_bytes(limits.max_prompt_tokens)
+    wanted += requests * (cache.sequence_bytes(limits.max_new_tokens + 2 * _BLOCK_TOKENS) + cache.state_bytes)
     weights = _engine_weights(config, model_config) * dtype.itemsize
     working = working_bytes(model_config, dtype, requests, batched)
     level = sleep_level(config)
@@ -155,7 +156,8 @@ def working_bytes(model_config: Any, dtype: torch.dtype, requests: int, batched:
 
 def max_tokens(config: Config, model_config: Any) -> int:
     """The longest prompt and response that the engine has room for."""
-    room = max(config.data.max_prompt_tokens, _PROBE_TOKENS) + config.rollout.max_new_tokens
+    limits = Limits.of(all_settings(config))
+    room = max(limits.max_prompt_tokens, _PROBE_TOKENS) + limits.max_new_tokens
     own = getattr(model_config.get_text_config(), "max_position_embeddings", None) or room
     return int(config.vllm.options.get("max_model_len") or min(room, own))
 

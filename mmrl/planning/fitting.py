@@ -63,7 +63,7 @@ def fit_card(
     if (card := Card.find(config.model.device)) is None:
         return Fit()
     auto = choose_dtype("auto", choose_device(config.model.device), config.model.name)
-    turns = 1 if all(task.is_single_step for task in tasks) else config.max_steps
+    turns = max((task.max_steps for task in tasks), default=1)
     try:
         measured = Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto)
     except InputError as error:  # the model may train all the same

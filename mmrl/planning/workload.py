@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from mmrl.config.schema import Config
+from mmrl.config.stages import all_settings
+from mmrl.config.tasks import Limits
 from mmrl.planning.shape import Shape
 from mmrl.types import Context
 
@@ -27,9 +29,10 @@ class Lengths:
     @classmethod
     def allowed(cls, config: Config, shape: Shape) -> Self:
         """The worst case, where there is no data to measure."""
-        robot, image, limit = config.robot, shape.images.tokens, config.data.max_prompt_tokens
-        has_turns = config.tools.use or config.env.name or robot.head or config.algorithm.name in _FOR_EPISODES
-        turns = config.max_steps if has_turns else 1
+        limits = Limits.of(all_settings(config))
+        robot, image, limit = config.robot, shape.images.tokens, limits.max_prompt_tokens
+        has_turns = limits.has_turns or robot.head or config.algorithm.name in _FOR_EPISODES
+        turns = limits.max_steps if has_turns else 1
         if robot.head:
             images = image * (_USUAL_CAMERAS if robot.cameras is None else len(robot.cameras))
             return cls(min(limit, images + _INSTRUCTION_TOKENS), images, image, turns)
@@ -46,9 +49,9 @@ class Lengths:
         """After an episode's last turn, if these were measured on its first. A robot sees no earlier turn."""
         if self.turns == 1 or not config.writes_text:
             return self
-        kept = self.turns - 1 if config.tools.use or config.env.history is None else config.env.history
-        limit, images = config.data.max_prompt_tokens, min(kept, self.turns - 1) * self.image
-        text = (self.turns - 1) * (config.rollout.max_new_tokens + _TURN_TOKENS)
+        limits = Limits.of(all_settings(config))
+        limit, images = limits.max_prompt_tokens, min(limits.kept_turns, self.turns - 1) * self.image
+        text = (self.turns - 1) * (limits.max_new_tokens + _TURN_TOKENS)
         prompt = max(self.prompt, min(limit, self.prompt + images + text))
         return replace(self, prompt=prompt, images=min(prompt, self.images + images))
 
@@ -100,7 +103,7 @@ class Workload:
 
     @property
     def response(self) -> int:
-        return self.config.rollout.max_new_tokens if self.config.writes_text else 0
+        return self.config.limits.max_new_tokens if self.config.writes_text else 0
 
     @property
     def sequence(self) -> int:
@@ -118,9 +121,8 @@ class Workload:
     @property
     def requests(self) -> int:
         """The most that can wait for the sampler. A live environment has one for each of its workers."""
-        env, requests = self.config.env, self.groups * self.members
-        requests = max(1, self.config.eval.limit) if self.is_evaluation else requests
-        return min(requests, env.processes) if env.name else requests
+        requests = max(1, self.config.eval.limit) if self.is_evaluation else self.groups * self.members
+        return min(requests, self.config.limits.live_episodes or requests)
 
     @property
     def sharers(self) -> int:
@@ -135,7 +137,7 @@ class Workload:
     def cached_tokens(self, rows: int) -> int:
         """What the sampler's budget counts for a batch of so many rows."""
         prompts = math.ceil(rows / self.sharers) if self.shape.is_shared else rows
-        return prompts * self.lengths.prompt + rows * self.config.rollout.max_new_tokens
+        return prompts * self.lengths.prompt + rows * self.config.limits.max_new_tokens
 
     def largest_pass(self, budget: int) -> Pass:
         """A sample that is longer than the budget goes alone, and the two sides of a preference go together."""

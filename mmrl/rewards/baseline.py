@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 
+from mmrl.grouping import grouped
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.functions import Score
 from mmrl.rewards.scoring import Scorer
@@ -30,7 +31,7 @@ def best_constants(
     form = best_form(scorer, [*tasks, *train[:_FITTED]], [Episode.written(*pair) for pair in said.items()])
     tested = {task.unit for task in tasks} - {""}
     known = [task for task in train if task.unit not in tested and task.answer is not None]
-    sources, prompts = _by(known, lambda task: task.source), _by(known, _prompt)
+    sources, prompts = grouped(known, lambda task: task.source), grouped(known, _prompt)
 
     def best(own: Sequence[Task]) -> str:
         copied = [text for text, count in Counter(said[t] for t in own if t in said).most_common(_COPIED) if count > 1]
@@ -41,14 +42,14 @@ def best_constants(
 
     found: dict[Task, tuple[str, float | None]] = {}
     overall: list[str] = []
-    for source, own in _by(tasks, lambda task: task.source).items():
+    for source, own in grouped(tasks, lambda task: task.source).items():
         if len(own) >= _ENOUGH:
             singles = [best(own)]
         else:
             overall = overall or [best(tasks)]
             singles = list(dict.fromkeys([fitted(sources.get(source, [])) or overall[0], overall[0]]))
         single, policies = singles[0], [dict.fromkeys(own, response) for response in singles]
-        if len(asked := _by(own, _prompt)) > 1:
+        if len(asked := grouped(own, _prompt)) > 1:
             by_prompt: dict[Task, str] = {}
             for prompt, alike in asked.items():
                 response = fitted(prompts.get(prompt, [])) or (best(alike) if len(alike) >= _ENOUGH else single)
@@ -61,13 +62,6 @@ def best_constants(
 
 def _prompt(task: Task) -> Hashable:
     return task.source, *(turn.text for turn in task.turns)
-
-
-def _by(tasks: Sequence[Task], key: Callable[[Task], Hashable]) -> dict[Hashable, list[Task]]:
-    groups: dict[Hashable, list[Task]] = {}
-    for task in tasks:
-        groups.setdefault(key(task), []).append(task)
-    return groups
 
 
 def _best(scorer: Scorer, tasks: Sequence[Task], form: Callable[[str], str], copied: Sequence[str]) -> str:

@@ -33,9 +33,9 @@ class Reward(Protocol):
 
 
 def build_reward(
-    config: RewardConfig, max_new_tokens: int, functions: list[Callable[..., Any]]
+    config: RewardConfig, max_new_tokens: int, functions: Mapping[str, Callable[..., Any]]
 ) -> tuple[Reward, str | None]:
-    """The reward, and a digest of its code unless it is built in. One given from Python is popped off `functions`."""
+    """The reward, and a digest of its code unless it is built in. `functions` were given from Python."""
     name, options = config.name, config.options
     if config.timeout and ":" not in name:
         raise InputError(
@@ -62,11 +62,11 @@ def build_reward(
         function, digest = import_function(name, "rewards")
         reward = RewardFunction(function, options)
         return (Isolated(reward, config, config.timeout) if config.timeout else reward), digest
-    if not functions:
+    if name not in functions:
         raise InputError(
             f"rewards: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again as rewards=[...]."
         )
-    function = functions.pop(0)
+    function = functions[name]
     return RewardFunction(function, options, timeout=config.timeout), code_digest(function)
 
 
@@ -100,7 +100,7 @@ class VerifierReward:
 
     def check(self, task: Task) -> None:
         if task.answer is None:
-            other = "give a reward that needs none" if task.env == "question" else "set rewards=[success]"
+            other = "set rewards=[success]" if task.has_env else "give a reward that needs none"
             raise InputError(f"there is no `answer`. Add one, or {other}.")
         if isinstance(kind := self.kind(task), Ambiguous):
             raise InputError(kind.refusal(task.answer))

@@ -63,7 +63,7 @@ def best_form(
     responses of `examples` hold their labels. Of equals it takes the plainest.
     """
     judge = scorer.rewards[reward or scorer.main]
-    labelled = [task for task in tasks if task.answer is not None and task.env == "question"]
+    labelled = [task for task in tasks if task.answer is not None and not task.has_env]
     if isinstance(judge, VerifierReward) or not labelled:  # every verifier reads a bare answer
         return Form()
     tried = {task: scorer.right_answer(task) for task in sample(labelled, _TRIED_TASKS, "forms")}

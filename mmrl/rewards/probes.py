@@ -7,18 +7,23 @@ from mmrl.errors import InputError, Problem
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.functions import Failure
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.seeds import sample
 from mmrl.types import Episode, Task
 
+Table = dict[str, dict[str, float | None]]
 PROBED_TASKS = 8
 _MOST_WORDS = 6  # of a label that a model can be expected to repeat exactly
 _JUNK = {"an empty response": "", "a refusal": "I do not know.", "nonsense": "xq zzv wrp kkj"}
 
 
-def label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]:
+def label_problems(scorers: Scorers, tasks: Sequence[Task]) -> dict[Task, Problem]:
     """Tasks that could never be scored, or whose own label fails their rule verifier."""
+    return {task: problem for pair in scorers.split(tasks) for task, problem in _label_problems(*pair).items()}
+
+
+def _label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]:
     problems = {}
     for task in tasks:
         try:
@@ -28,7 +33,7 @@ def label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]
     for reward in scorer.rewards.values():
         if isinstance(reward, VerifierReward):
             ruled = [
-                task for task in tasks if task not in problems and task.env != "shown" and reward.verifier(task).is_rule
+                task for task in tasks if task not in problems and not task.trajectory and reward.verifier(task).is_rule
             ]
             episodes = [Episode.written(task, reward.verifier(task).write(task.answer)) for task in ruled]
             for task, outcome in zip(ruled, reward.score(episodes, None), strict=True):
@@ -40,9 +45,22 @@ def label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]
     return problems
 
 
-def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[dict[str, dict[str, float | None]], list[Problem]]:
-    """Each reward's mean on the right answer and on its best-paid junk, and what those show."""
-    if not (tasks := [task for task in tasks if task.env == "question"]):  # the others are tried on real episodes
+def probe_sources(scorers: Scorers, tasks: Sequence[Task]) -> tuple[Table, list[Problem]]:
+    """Probes each source's rewards. Where the sources differ in them, the table names each with its source."""
+    table: Table = {}
+    problems: list[Problem] = []
+    for scorer, own in (split := scorers.split(tasks)):
+        means, found = probe_rewards(scorer, own)
+        table |= {f"{name} ({own[0].source})" if len(split) > 1 else name: mean for name, mean in means.items()}
+        problems += found
+    return table, problems
+
+
+def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Problem]]:
+    """Each reward's mean on the right answer and on its best-scored junk, and what those show."""
+    if not (
+        tasks := [task for task in tasks if not (task.has_env or task.trajectory)]
+    ):  # the others are tried on real episodes
         return {}, []
     every, tasks = tasks, sample(tasks, PROBED_TASKS, "probe")
     # Each reward may insist on a form of its own, and one that serves several sources on a form for each.

@@ -1,12 +1,14 @@
-"""Applies a recipe's rewards to episodes."""
+"""Applies each source's rewards to its episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
-from mmrl.config.schema import Config
+from mmrl.config.tasks import TaskSettings
 from mmrl.errors import InputError, MendableError
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
 from mmrl.rewards.functions import Failure, Outcome
@@ -16,14 +18,15 @@ from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
 
 _ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", SelfVerification.name)
-_ENVS_JUDGED = {"success": ("live", "recorded"), RETURN: ("live", "recorded"), "step_accuracy": ("recorded",)}
+Functions = Mapping[str, Callable[..., Any]]
+_NO_FUNCTIONS: Functions = MappingProxyType({})
 
 
 class Scorer:
     """The weighted sum of several rewards. The first is the main one: the score, and what success means."""
 
-    def __init__(self, config: Config, functions: Sequence[Callable[..., Any]] = ()) -> None:
-        """`functions` stand, in order, for the entries of `config.rewards` that were given from Python."""
+    def __init__(self, config: TaskSettings, functions: Functions = _NO_FUNCTIONS) -> None:
+        """`functions` are the rewards that were given from Python, by the names that stand for them."""
         if (first := config.rewards[0].name) in ("laser", "tool_success", SelfVerification.name):
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
         for name in (entry.name for entry in config.rewards if entry.name in _ABOUT_TOOLS and not config.tools.use):
@@ -33,9 +36,8 @@ class Scorer:
         self.rewards: dict[str, Reward] = {}
         self.digests: dict[str, str] = {}  # of the code that is not built in
         self._weights: dict[str, float] = {}
-        remaining = list(functions)
         for number, entry in enumerate(config.rewards, start=1):
-            reward, digest = build_reward(entry, config.rollout.max_new_tokens, remaining)
+            reward, digest = build_reward(entry, config.max_new_tokens, functions)
             name = f"{reward.name}_{number}" if reward.name in self.rewards else reward.name
             self.rewards[name], self._weights[name] = reward, entry.weight
             if digest:
@@ -46,22 +48,17 @@ class Scorer:
             raise InputError("rewards: return is the steps' own rewards, so it takes no weight. Weigh the others.")
         if self._gated and RETURN in self.rewards:
             raise InputError(
-                "rewards: return pays the steps' rewards always, and env.step_rewards is gated. Use success."
+                "rewards: return counts the steps' rewards always, and env.step_rewards is gated. Use success."
             )
-
-    def let_ask(self, ask: Ask) -> None:
-        """For rewards that question the policy."""
-        for reward in self.rewards.values():
-            if isinstance(reward, SelfVerification):
-                reward.ask, reward.judge = ask, self.rewards[self.main].score
 
     def check(self, task: Task) -> None:
         """Raises `InputError` if the task could never be scored."""
         if task.tools:
             evidence_of(task)
-        for name, reward in () if task.env == "shown" else self.rewards.items():
-            if name in _ENVS_JUDGED and name not in self.digests and task.env not in _ENVS_JUDGED[name]:
-                remedy = "Give rows of recorded `steps`" + (", or set env" if "live" in _ENVS_JUDGED[name] else "")
+        has_input = {"success": task.has_env, RETURN: task.has_env, "step_accuracy": bool(task.recording)}
+        for name, reward in () if task.trajectory else self.rewards.items():
+            if not (has_input.get(name, True) or name in self.digests):
+                remedy = "Give rows of recorded `steps`" + ("" if name == "step_accuracy" else ", or set env")
                 raise InputError(f"the reward {name} has no episode to judge. {remedy}.")
             reward.check(task)
 
@@ -88,22 +85,9 @@ class Scorer:
         return 1.0 if self._success is None else self._success
 
     def is_solved(self, episode: Episode) -> bool:
-        """By the first reward alone."""
+        """Scores the episode by the first reward alone, and says whether that counts as a success."""
         self._record(self.main, [episode], self.rewards[self.main].score([episode], None))
         return episode.solved
-
-    def score(self, episodes: Sequence[Episode], progress: float | None = None) -> None:
-        """`apply`, and report the episodes that it loses. Stops the run if they are most."""
-        playing = [episode for episode in episodes if episode.ending is not Ending.LOST]
-        self.apply(playing, progress)
-        lost = [episode for episode in playing if episode.ending is Ending.LOST]
-        if not lost:
-            return
-        report = f"{len(lost)} of {len(playing)} episodes could not be scored. The first: {lost[0].fault}"
-        if len(lost) > len(playing) / 2:
-            remedy = "Make the reward return a number for every response, or raise its `timeout` if it is slow."
-            raise MendableError(f"{report}\n{remedy} The same command then goes on.", "rewards")
-        log.warning(f"{report}\nThey {'count as unsolved' if progress is None else 'are left out'}.")
 
     def apply(self, episodes: Sequence[Episode], progress: float | None = None) -> None:
         """Fill in the scores. A reward that fails loses its episode; that is not a wrong answer."""
@@ -141,6 +125,50 @@ class Scorer:
                         episode.solved = episode.ending is Ending.SUCCESS
             elif task in judged:  # beside its group's scores, a missing one would count as zero
                 episode.lose(f"the reward {name} returned None on {task.name}, given {episode.response!r:.200}.")
+
+
+class Scorers:
+    """The `Scorer` of each of a run's sources. Those with the same rewards share one."""
+
+    def __init__(self, settings: Iterable[TaskSettings], functions: Functions = _NO_FUNCTIONS) -> None:
+        distinct = {own.scoring: own for own in settings}
+        self._scorers = {key: Scorer(own, functions) for key, own in distinct.items()}
+
+    def __getitem__(self, task: Task) -> Scorer:
+        return self._scorers[task.settings.scoring]
+
+    @property
+    def digests(self) -> list[tuple[str, str]]:
+        """The name and a digest of the code of each reward that is not built in."""
+        return [pair for scorer in self._scorers.values() for pair in scorer.digests.items()]
+
+    def split(self, tasks: Iterable[Task]) -> ItemsView[Scorer, list[Task]]:
+        """Each scorer with those of the tasks that it scores."""
+        return grouped(tasks, self.__getitem__).items()
+
+    def use_policy(self, ask: Ask) -> None:
+        """Lets the rewards that question the policy do so."""
+        for scorer in self._scorers.values():
+            for reward in scorer.rewards.values():
+                if isinstance(reward, SelfVerification):
+                    reward.ask, reward.judge = ask, scorer.rewards[scorer.main].score
+
+    def apply(self, episodes: Iterable[Episode], progress: float | None = None) -> None:
+        for scorer, own in grouped(episodes, lambda episode: self[episode.task]).items():
+            scorer.apply(own, progress)
+
+    def score(self, episodes: Sequence[Episode], progress: float | None = None) -> None:
+        """Applies the rewards, and reports the episodes that they fail on. Stops the run if they are most."""
+        finished = [episode for episode in episodes if episode.ending is not Ending.LOST]
+        self.apply(finished, progress)
+        lost = [episode for episode in finished if episode.ending is Ending.LOST]
+        if not lost:
+            return
+        report = f"{len(lost)} of {len(finished)} episodes could not be scored. The first: {lost[0].fault}"
+        if len(lost) > len(finished) / 2:
+            remedy = "Make the reward return a number for every response, or raise its `timeout` if it is slow."
+            raise MendableError(f"{report}\n{remedy} The same command then goes on.", "rewards")
+        log.warning(f"{report}\nThey {'count as unsolved' if progress is None else 'are left out'}.")
 
 
 def _is_response(task: Task, verifier: Verifier) -> bool:

@@ -1,38 +1,45 @@
-"""Keeps episodes going on a thread of their own."""
+"""Keeps rollouts going on a thread of their own, while the policy is updated."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from mmrl.rollout.round import Actor, Play, Round
+from mmrl.envs.pools import EnvPools
+from mmrl.rollout.rollout import Actor, Rollout
+from mmrl.rollout.scheduler import Scheduler
 
 
-class Background:
-    def __init__(self, playing: Round, reclaim: Callable[[], None]) -> None:
-        """`reclaim` takes back the environments whenever nothing is being played."""
-        self._round, self._reclaim = playing, reclaim
+class BackgroundScheduler(Scheduler):
+    """A scheduler that advances by itself. Other threads add rollouts to it, and wait for them."""
+
+    def __init__(self, envs: EnvPools, max_lockstep: int) -> None:
+        super().__init__(envs, max_lockstep)
         self._changed = threading.Condition()
-        self._added: list[tuple[Sequence[Sequence[Play]], Actor, bool]] = []
+        self._added: list[tuple[Sequence[Sequence[Rollout]], Actor, bool]] = []
         self._alarm: Future[None] = Future()
         self._closing = False
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name="mmrl-rollouts", daemon=True)
+        self._thread = threading.Thread(target=self._keep_advancing, name="mmrl-rollouts", daemon=True)
         self._thread.start()
 
-    def add(self, groups: Sequence[Sequence[Play]], actor: Actor, quiet: bool = False) -> None:
+    def run(self, groups: Sequence[Sequence[Rollout]], actor: Actor, quiet: bool = False) -> None:
+        self.add(groups, actor, quiet)
+        self.wait_until(lambda: all(rollout.is_over for group in groups for rollout in group))
+
+    def add(self, groups: Sequence[Sequence[Rollout]], actor: Actor, quiet: bool = False) -> None:
         with self._changed:
             self._added.append((groups, actor, quiet))
             self._wake()
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        """An error that stopped the episodes is raised here."""
+        """Blocks until the condition holds. An error that stopped the rollouts is raised here."""
         with self._changed:
             self._changed.wait_for(lambda: self._error or condition())
         if self._error:
             raise self._error
 
     def close(self) -> None:
-        """Unfinished episodes are dropped."""
+        """Stops the thread, and drops unfinished rollouts."""
         with self._changed:
             self._closing = True
             self._wake()
@@ -42,24 +49,24 @@ class Background:
         if not self._alarm.done():
             self._alarm.set_result(None)
 
-    def _run(self) -> None:
+    def _keep_advancing(self) -> None:
         try:
             while self._take_added():
-                self._round.advance(self._alarm)
+                self.advance(self._alarm)
                 with self._changed:
                     self._changed.notify_all()
-                if not self._round.is_busy:
-                    self._reclaim()
+                if not self.is_busy:
+                    self.reclaim()
         except Exception as error:
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
         finally:
-            self._reclaim()
+            self.reclaim()
 
     def _take_added(self) -> bool:
         with self._changed:
             while self._added:
-                self._round.add(*self._added.pop(0))
+                super().add(*self._added.pop(0))
             self._alarm = Future()
             return not self._closing

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from mmrl.config.schema import Config
 from mmrl.data.labels import demonstrated_turns
 from mmrl.errors import InputError, suggest
 from mmrl.rewards.parsing.span import STYLES
-from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.tool_use import evidence_of
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import write_shapes
 from mmrl.types import Command, Context, Ending, Episode, Script, Step, Task
 from mmrl.values import as_text, structured
@@ -22,52 +20,54 @@ _FORMS = {"answer": "<answer>{}</answer>", "boxed": "\\boxed{{{}}}"}
 class Demonstrator:
     """Makes the steps that SFT imitates, from demonstrations, labels or an environment's expert."""
 
-    def __init__(self, player: Player, scorer: Scorer, config: Config, tasks: Sequence[Task]) -> None:
-        self._player, self._renderer, self._scorer = player, player.renderer, scorer
-        setting = config.data.demonstrations
-        self.from_labels = setting == "labels" or (setting == "auto" and not any(map(_brings_its_own, tasks)))
-        self._form = "{}"
-        for options in (reward.options for reward in config.rewards if reward.name == "format"):
-            if (style := str(options.get("style", "think_answer"))) not in STYLES:
-                raise InputError(f"rewards: there is no format style {style}. {suggest(style, STYLES)}")
-            self._form = _FORMS[style.removeprefix("think_")]
+    def __init__(self, runner: RolloutRunner, setting: str, tasks: Sequence[Task]) -> None:
+        """`setting` is `data.demonstrations`. With `auto`, a kind of task that has none of its own uses its labels."""
+        self._runner, self._renderer, self._setting = runner, runner.renderer, setting
+        self._with_own = {task.settings.kind for task in tasks if _brings_its_own(task)}
+
+    def uses_label(self, task: Task) -> bool:
+        return self._setting == "labels" or (self._setting == "auto" and task.settings.kind not in self._with_own)
 
     def has(self, task: Task) -> bool:
-        """A live environment's expert takes the place of a label."""
-        if task.env == "question":
-            return bool(self.text(task))
-        return _brings_its_own(task) or (self.from_labels and self._player.envs.spec.has_expert)
+        """Whether the task has a demonstration. A live environment's expert takes the place of a label."""
+        if task.has_env or task.trajectory:
+            return _brings_its_own(task) or (
+                self.uses_label(task) and self._runner.envs.spec(task.settings.env).has_expert
+            )
+        return bool(self.text(task))
 
     def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
         """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""
         if task.is_single_step:
             return (step,) if (step := self.step(task, context)) else ()
-        if task.env == "shown":
-            return self._player.interface.demonstration(task, seed)
+        if task.trajectory:
+            return self._runner.interface(task).demonstration(task, seed)
         if not self.has(task):
             return ()
-        (episode,) = self.play([task])
+        (episode,) = self.episodes([task])
         if episode.ending is Ending.LOST:
             return ()
-        if (self._scorer.main == "success" and episode.ending is not Ending.SUCCESS) or has_bad_calls(episode):
-            self._player.warn_once("its demonstration does not succeed. No such one is imitated.", task)
+        if (self._runner.scorers[task].main == "success" and episode.ending is not Ending.SUCCESS) or has_bad_calls(
+            episode
+        ):
+            self._runner.warn_once("its demonstration does not succeed. No such one is imitated.", task)
             return ()
         first = episode.steps[0].context
         return _rooted(episode.steps, context) if context and context.key == first.key else tuple(episode.steps)
 
-    def play(self, tasks: Sequence[Task], quiet: bool = False) -> list[Episode]:
-        """For tasks that have an environment or tools."""
-        scripts = [[*_calls(task), self.text(task) or ""] if task.tools else _script(task) for task in tasks]
-        return self._player.follow(tasks, scripts, quiet)
+    def episodes(self, tasks: Sequence[Task], quiet: bool = False) -> list[Episode]:
+        """Runs the demonstrations of tasks that have an environment or tools."""
+        scripts = [_script(task) if task.has_env else [*_calls(task), self.text(task) or ""] for task in tasks]
+        return self._runner.follow(tasks, scripts, quiet)
 
     def text(self, task: Task, formatted: bool = True) -> str | None:
         """The answer, after any calls, in the user's pixels. Not `formatted`, it is the bare label."""
         if task.demonstration and formatted:
             return demonstrated_turns(task.demonstration)[-1]
-        if task.answer is None or (formatted and not self.from_labels):
+        if task.answer is None or (formatted and not self.uses_label(task)):
             return None
-        label = self._scorer.right_answer(task)
-        form = self._form if formatted else "{}"
+        label = self._runner.scorers[task].right_answer(task)
+        form = _label_form(task) if formatted else "{}"
         return form.format(write_shapes(label, self._renderer.shape_syntax, form != "{}") if task.spatial else label)
 
     def step(self, task: Task, context: Context | None = None, text: str | None = None) -> Step | None:
@@ -76,6 +76,16 @@ class Demonstrator:
             return None
         context = context or self._renderer.task_context(task)
         return Step(context, self._renderer.write(self._renderer.to_model(context, text, task.spatial), context))
+
+
+def _label_form(task: Task) -> str:
+    """How the reward `format`, if the task has it, wants an answer written."""
+    form = "{}"
+    for options in (reward.options for reward in task.settings.rewards if reward.name == "format"):
+        if (style := str(options.get("style", "think_answer"))) not in STYLES:
+            raise InputError(f"rewards: there is no format style {style}. {suggest(style, STYLES)}")
+        form = _FORMS[style.removeprefix("think_")]
+    return form
 
 
 def _brings_its_own(task: Task) -> bool:

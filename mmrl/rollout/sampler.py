@@ -21,12 +21,17 @@ from mmrl.types import Action, Context
 
 @dataclass(frozen=True)
 class Request:
+    """Asks for one action in a context."""
+
     context: Context
     seed: int | None = None  # it alone decides the random choices; without one, decoding is greedy
     phase: Phase = "rollout"
+    max_new_tokens: int | None = None  # by default, rollout.max_new_tokens
 
 
 class Sampler(Protocol):
+    """Generates the policy's actions: on the policy itself, on a copy of it, or in vLLM."""
+
     def sample(self, requests: Sequence[Request]) -> list[Action]:
         """One action for each request. Neighbours with the same context share its computation."""
 
@@ -57,8 +62,8 @@ def finite(actions: list[Action], dtype: torch.dtype | None = None) -> list[Acti
 class LocalSampler(Sampler):
     """Samples from the policy itself, in batches that fit the device's memory."""
 
-    def __init__(self, policy: Policy, max_new_tokens: int | None = None, limits: BatchLimits = NO_LIMITS) -> None:
-        self._policy, self._limit = policy, max_new_tokens
+    def __init__(self, policy: Policy, limits: BatchLimits = NO_LIMITS) -> None:
+        self._policy = policy
         # One for each phase, since an evaluation's prompts all differ and a training step's come in groups.
         self._budgets = {
             phase: TokenBudget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
@@ -67,7 +72,7 @@ class LocalSampler(Sampler):
 
     def sample(self, requests: Sequence[Request]) -> list[Action]:
         actions: list[Action] = []
-        for (phase, _), alike in groupby(requests, key=lambda request: (request.phase, request.seed is None)):
+        for (phase, *_), alike in groupby(requests, key=lambda own: (own.phase, own.seed is None, own.max_new_tokens)):
             budget, left = self._budgets[phase], list(alike)
             while left:
                 sampled = budget.fit(partial(self._sample_first, left[: self._policy.rollout.rows], budget))
@@ -83,14 +88,14 @@ class LocalSampler(Sampler):
             budget.note_division()
         budget.spend(sizes[-1], divisible=len(batch) > 1, least=alone)
         seeds = [request.seed for request in batch if request.seed is not None]
-        return self._policy.act([request.context for request in batch], seeds or None, self._limit)
+        return self._policy.act([request.context for request in batch], seeds or None, batch[0].max_new_tokens)
 
     def _cached_tokens(self, requests: Sequence[Request]) -> Iterator[int]:
         """The room in the cache that the first takes, the first two, and so on. Prompts are padded to the longest."""
-        response, is_shared = self._limit or self._policy.rollout.max_new_tokens, self._policy.shares_context
+        response = requests[0].max_new_tokens or self._policy.rollout.max_new_tokens
         prompts, longest, previous = 0, 0, None
         for rows, request in enumerate(requests, 1):
-            prompts += not (is_shared and request.context is previous)
+            prompts += not (self._policy.shares_context and request.context is previous)
             longest, previous = max(longest, len(request.context.tokens)), request.context
             yield prompts * longest + rows * response
 

@@ -1,4 +1,4 @@
-"""Groups that are played while the policy is updated.
+"""Asynchronous rollouts: groups that are sampled while the policy is updated.
 
 More are under way than a step needs. It takes the first to finish, and the rest go on under the next weights (after
 APRIL). It also waits for those that would be too old by the next step, so none is dropped, and slow tasks count as
@@ -8,50 +8,53 @@ much as quick ones.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmrl.rollout.driver import Driver, held_by
-from mmrl.rollout.round import Play
+from mmrl.rollout.background import BackgroundScheduler
+from mmrl.rollout.rollout import Rollout
+from mmrl.rollout.runner import RolloutRunner, held_by
 from mmrl.types import Action, Group, Task
 
 
 @dataclass
 class _Own:
-    """A group that this rank plays."""
+    """A group that this rank samples."""
 
     group: Group
-    plays: list[Play]
+    rollouts: list[Rollout]
     since: int | None = None  # the policy's version at its first action
 
     @property
     def is_over(self) -> bool:
-        return all(play.is_over for play in self.plays)
+        return all(rollout.is_over for rollout in self.rollouts)
 
 
-class Stream:
-    def __init__(self, driver: Driver, staleness: int) -> None:
-        assert driver.player.background is not None
-        self._driver, self._background, self._staleness = driver, driver.player.background, staleness
-        self._ranks = driver.ranks
+class RolloutStream:
+    """Keeps groups under way ahead of training, and gives each step those that finish first."""
+
+    def __init__(self, runner: RolloutRunner, staleness: int) -> None:
+        assert isinstance(runner.scheduler, BackgroundScheduler)
+        self._runner, self._background, self._staleness = runner, runner.scheduler, staleness
+        self._ranks = runner.ranks
         self.unfinished: dict[int, Task] = {}  # of all ranks, by a number that counts from 1
         self._own: dict[int, _Own] = {}
         self._begun = self._version = 0
 
     def refresh(self, version: int) -> None:
-        self._driver.sampler.refresh()
+        self._runner.sampler.refresh()
         self._version = version
 
-    def begin(self, tasks: Sequence[Task], size: int, limit: int, seed: int) -> None:
+    def begin(self, tasks: Sequence[Task], size: int, max_steps: int | None, seed: int) -> None:
         numbers = range(self._begun + 1, self._begun + 1 + len(tasks))
         self.unfinished.update(zip(numbers, tasks, strict=True))
         self._begun += len(tasks)
 
         def begin_own() -> None:
             share = self._this_ranks(numbers)
-            own = {n: _Own(*self._driver.begin(self.unfinished[n], size, limit, seed, n)) for n in share}
+            own = {n: _Own(*self._runner.new_group(self.unfinished[n], size, max_steps, seed, n)) for n in share}
             for number, begun in own.items():
-                for play in begun.plays:
-                    play.place = number
+                for rollout in begun.rollouts:
+                    rollout.place = number
             self._own |= own
-            self._background.add([begun.plays for begun in own.values()], self._act)
+            self._background.add([begun.rollouts for begun in own.values()], self._act)
 
         self._ranks.each(begin_own)
 
@@ -73,13 +76,13 @@ class Stream:
 
         self._background.wait_until(lambda: len(over := finished()) >= count and set(due) <= set(over))
         chosen = list(dict.fromkeys(due + finished()))[: max(count, len(due))]
-        groups = self._driver.score([self._own.pop(number).group for number in chosen], progress)
+        groups = self._runner.score([self._own.pop(number).group for number in chosen], progress)
         return dict(zip(chosen, groups, strict=True))
 
-    def _act(self, plays: Sequence[Play]) -> list[Action]:
-        for own in (self._own[play.place] for play in plays):
+    def _act(self, rollouts: Sequence[Rollout]) -> list[Action]:
+        for own in (self._own[rollout.place] for rollout in rollouts):
             own.since = self._version if own.since is None else own.since
-        return self._driver.act(plays)
+        return self._runner.act(rollouts)
 
     def _this_ranks(self, numbers: Sequence[int]) -> list[int]:
         return [number for number in numbers if (number - 1) % self._ranks.count == self._ranks.number]

@@ -15,7 +15,7 @@ from mmrl.syntax import thoughts
 from mmrl.syntax.calls import read_call, with_boxes
 from mmrl.syntax.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
 from mmrl.syntax.coordinates import Frame
-from mmrl.types import Action, Command, Context, Given, Observation, Part, Step, Task, Text
+from mmrl.types import Action, Command, Context, Given, Image, Observation, Part, Step, Task, Text
 
 JUNK = "I do not know."  # as an untrained model would write
 
@@ -88,7 +88,7 @@ class Transcript:
         """Actions keep the tokens that were sampled, also when the context is built again without an old image."""
         interface, taken = self.interface, (*self.taken, action)
         observations = (*self.observations, interface.show(observation))
-        if self.task.tools or windowed(observations, interface.config.history) == list(observations):
+        if windowed(observations, interface.config.history) == list(observations):
             context = interface.renderer.extend(self.context, action, observations[-1])
         else:
             context = interface.context(self.task, observations, taken)
@@ -103,22 +103,50 @@ class Transcript:
         return Screen(image_size(shot.source), self.interface.renderer.frame(shot), marks)
 
     @property
+    def image(self) -> Image | None:
+        """The one that a tool's boxes refer to: the environment's latest, or else the task's first."""
+        shown = [image for seen in self.observations if seen.role != "tool" for image in seen.images]
+        return shown[-1] if shown else next(iter(self.task.images), None)
+
+    @property
     def _frame(self) -> Frame:
-        return self.interface.renderer.frame(image) if (image := self.context.first_image) else Frame()
+        return self.interface.renderer.frame(image) if (image := self.image) else Frame()
 
     def read(self, action: Action) -> Action:
         """On a screen, or if it calls a tool, the action with its `command` or with its `error`."""
+        if action.command:
+            return action
+        if self.task.has_env and thoughts.ends_in_thought(action.text):
+            return replace(action, error="The thought was never closed. Think less, and then act.")
+        is_call = True
         try:
-            return action if action.command else replace(action, command=self._command(action.text))
+            if call := self._tool_call(action.text):
+                return replace(
+                    action, command=with_boxes(call, self.task.tools, self._frame.box_to_pixels), is_call=True
+                )
+            is_call = False
+            return replace(action, command=self._screen_command(action.text))
         except InvalidAction as error:
-            return replace(action, error=str(error))
+            return replace(action, error=str(error), is_call=is_call)
 
-    def _command(self, text: str) -> Command | None:
-        if self.task.has_env and thoughts.ends_in_thought(text):
-            raise InvalidAction("The thought was never closed. Think less, and then act.")
-        if tools := self.task.tools:
-            return (call := read_call(text, tools)) and with_boxes(call, tools, self._frame.box_to_pixels)
+    def _tool_call(self, text: str) -> Command | None:
+        try:
+            return read_call(text, self.task.tools) if self.task.tools else None
+        except InvalidAction:
+            with suppress(InvalidAction):  # Qwen writes its actions on a screen in the tags of a tool call
+                if self._screen_command(text):
+                    return None
+            raise
+
+    def _screen_command(self, text: str) -> Command | None:
         return read_command(text, self.interface.actions, self.screen) if self.screen else None
+
+    def response(self, action: Action) -> str:
+        """What the rewards read if the episode ends here. A call's or a click's numbers must not pass for an answer."""
+        if action.is_call:
+            return ""
+        said = action.command.arguments.get("text") if action.command and action.command.name == "finish" else None
+        return said or ("" if self.screen and self.task.answer is not None else self.in_pixels(action))
 
     def in_pixels(self, action: Action) -> str:
         return self.interface.renderer.to_pixels(self.context, action.text) if self.task.spatial else action.text
@@ -133,7 +161,8 @@ class Transcript:
         """The action of a policy that does what is `given` in pixels. Its `command` is not rounded to the frame."""
         renderer, actions = self.interface.renderer, self.interface.actions
         assert isinstance(given, Command | str)
-        if (tools := self.task.tools) and (call := read_call(given, tools) if isinstance(given, str) else given):
+        call = self._tool_call(given) if isinstance(given, str) else given
+        if call and any(tool.name == call.name for tool in self.task.tools):
             return self._write_call(call)
         if (screen := self.screen) is None:
             if isinstance(given, Command):

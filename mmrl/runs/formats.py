@@ -16,7 +16,7 @@ from mmrl.runs import files
 
 FORMAT_VERSION = 1
 RUN_MANIFEST, CHECKPOINT_MANIFEST, EXPORT_MANIFEST = "run.json", "checkpoint.json", "mmrl.json"
-_FOR_THE_MODEL = ("prompting", "chat_template_kwargs")
+_FOR_THE_MODEL = ("prompting", "source_prompting", "chat_template_kwargs")
 
 
 def write_manifest(path: Path, manifest: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.config.secrets import without_secrets
+from mmrl.config.stages import all_settings
 from mmrl.errors import InputError
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.privacy import shareable
@@ -63,34 +64,50 @@ RATES = tuple(f"train.{part}learning_rate" for part in ("", "connector_", "tower
 # What errors and warnings advise changing. A checkpoint suits any value of them.
 _ASKED = (*_SCORING, *RATES, "train.max_grad_norm", "rollout.temperature", "rollout.staleness")
 
-_CODE_FOLDER = re.compile(r'"/[^"]*/(?=[^/"]+\.py:)')
+# A file's folder, and the number of a second function of one name that was passed from Python.
+_CODE_PLACE = re.compile(r'(?<=")/[^"]*/(?=[^/"]+\.py:)|(?<=[\w>])#\d+(?=")')
 
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
 DEMONSTRATIONS, PART, ENV, TOOL = "demonstrations", "part:", "environment", "tool:"
-FAMILY = "family"
+FAMILY, STAGED = "family", "staged_data"
 IMPORT = "import:"  # followed by the recipe key that names the importing code, a colon, and the module
 _CODE_KEYS = {REWARD: "rewards", TOOL: "tools.use", ENV: "env.name", PART: "algorithm", FAMILY: "model.family"}
 MEANINGS = {
     DEMONSTRATIONS: "the demonstrations (data.demonstrations)",
     MODEL: "the starting weights (model.name, model.adapter)",
     TRAIN_DATA: "the training rows, their template or their images (data.train)",
+    STAGED: "the rows as a stage poses them (stages)",
     EVAL_DATA: "the evaluation rows or their images (data.eval)",
 }
 
 
 def changed_settings(folder: RunFolder, config: Config) -> list[Change]:
     """Both are read by today's schema, so a key that the run's release lacked has its default on both sides."""
-    before, now = _compared(folder.trained_config()), _compared(config)
+    trained = folder.trained_config()
+    changes = _changes(_compared(trained), _compared(config))
+    told = {change.key for change in changes}
+    for split in ("train", "eval"):
+        for was, source in zip(trained.data.sources(split), config.data.sources(split), strict=False):
+            before, now = (
+                _comparable(trained.task_settings(was).flat()),
+                _comparable(config.task_settings(source).flat()),
+            )
+            changes += [own for own in _changes(before, now, f" of {source.title}") if own.key not in told]
+    return list(dict.fromkeys(changes))
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any], owner: str = "") -> list[Change]:
     return [
         Change(
             key,
-            f"{key} was {before[key]} and is now {now[key]}",
+            f"{key}{owner} was {before[key]} and is now {now[key]}",
             Terms.FREE if _is_among(key, _FREE) else Terms.ASKED if key in _ASKED else Terms.NEVER,
             alters_scores=key in _LENGTHS + _SCORING,
-            shared=f"{key} was {shareable(key, before[key])} and is now {shareable(key, now[key])}",
+            shared=f"{key}{owner} was {shareable(key, before[key])} and is now {shareable(key, now[key])}",
         )
         for key in now
         if before[key] != now[key] and (key != _REWARD_LIMITS or len(before[key]) == len(now[key]))
+        if not (owner and key == "data.system_prompt")  # which a source's rows show in their fingerprints
     ]
 
 
@@ -99,14 +116,18 @@ def _is_among(key: str, keys: tuple[str, ...]) -> bool:
 
 
 def _compared(config: Config) -> dict[str, Any]:
-    values = {key: value for key, value in without_secrets(config.flat()).items() if key not in _NOT_COMPARED}
-    for key, value in values.items():  # code and demonstrations are compared by fingerprint too
-        values[key] = json.loads(_CODE_FOLDER.sub('"', json.dumps(value)))
+    values = _comparable(config.flat())
     values |= {key: Path(values[key]).name for key in ("data.demonstrations", "robot.statistics")}
-    values["env.options"] = {key: _file_name(value) for key, value in values["env.options"].items()}
-    values[_REWARD_LIMITS] = [_take_limits(reward) for reward in values["rewards"]]
     weights = [source.weight for source in config.data.sources("train")]
     return {**values, "the weighting of data.train": weights if any(weights) else None}
+
+
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without secrets, or the places of files and code, which are compared by fingerprint."""
+    values = {key: value for key, value in without_secrets(settings).items() if key not in _NOT_COMPARED}
+    values = json.loads(_CODE_PLACE.sub("", json.dumps(values)))
+    values["env.options"] = {key: _file_name(value) for key, value in values["env.options"].items()}
+    return {**values, _REWARD_LIMITS: [_take_limits(reward) for reward in values["rewards"]]}
 
 
 def _take_limits(reward: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +171,8 @@ def comparable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str
     """Code that was passed from Python is known by its bytecode, which each version of Python writes differently."""
     if folder.manifest()["versions"]["python"].startswith("{}.{}.".format(*sys.version_info)):
         return dict(fingerprints)
-    named = [*((REWARD, reward.name) for reward in config.rewards), *((TOOL, name) for name in config.tools.use)]
+    named = [(REWARD, reward.name) for own in all_settings(config) for reward in own.rewards]
+    named += [(TOOL, name) for own in all_settings(config) for name in own.tools.use]
     passed = tuple(kind + name.removeprefix(FROM_PYTHON) for kind, name in named if name.startswith(FROM_PYTHON))
     return {name: value for name, value in fingerprints.items() if not name.startswith(passed)}
 

@@ -1,26 +1,33 @@
 """How a run's rows became prompts, so that its agent and its exports can ask in the same way."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mmrl.config.data import SourceConfig
 from mmrl.config.prompt_files import JINJA_SUFFIXES
 from mmrl.config.recipes import FROM_PYTHON
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.schema import Config
+from mmrl.config.tasks import TaskSettings
 from mmrl.data.loading import load_source
 from mmrl.errors import InputError
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.redaction import is_redacted
 from mmrl.syntax.commands import Actions
 from mmrl.text_files import read_text
 from mmrl.types import Task
 
+PROMPTING_KEYS = ("prompting", "source_prompting")  # in a manifest
+
 
 @dataclass(frozen=True)
 class Prompting:
+    """How one source's rows became prompts. A run's manifest and an export's hold its fields."""
+
     system_prompt: str | None
     template: str | None  # its text, since a file may not travel with the run
     is_jinja: bool
@@ -28,6 +35,9 @@ class Prompting:
     spatial: bool
     actions: Actions | None = None  # if it trained on screens
     reply_start: str = ""  # if all tasks began the reply alike
+    own_settings: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # those of `portable_settings` that are not the recipe's
 
     def __post_init__(self) -> None:
         if is_redacted(f"{self.system_prompt} {self.template}"):
@@ -35,8 +45,8 @@ class Prompting:
 
     @classmethod
     def of(cls, config: Config, tasks: Sequence[Task], actions: Actions | None) -> "Prompting":
-        """With several sources, the first one's template; and a system prompt only if all tasks share it."""
-        template = config.data.sources("train")[0].prompt_template
+        """The first task's template and settings, and a system prompt only if all tasks share it."""
+        template, usual = tasks[0].settings.prompt_template, portable_settings(config.task_settings())
         is_jinja = bool(template and template.endswith(JINJA_SUFFIXES))
         systems = {task.turns[0].text if task.turns[0].role == "system" else None for task in tasks}
         shown = {name.lower() for name in re.findall(r"\{(\w+)\}", "" if is_jinja else template or "")}
@@ -49,10 +59,19 @@ class Prompting:
             spatial=all(task.spatial for task in tasks),
             actions=actions,
             reply_start=starts.pop() if len(starts) == 1 else "",
+            own_settings={key: own for key, own in portable_settings(tasks[0].settings).items() if own != usual[key]},
         )
 
-    def task(self, row: Mapping[str, Any], live: bool = False) -> Task:
-        """A row of `prompt`, `images` and other columns, read as a training row was."""
+    def settings(self, config: Config) -> TaskSettings:
+        """The source's limits, tools and way of showing an episode. The user's own tools are only named."""
+        own = portable_settings(config.task_settings()) | dict(self.own_settings)
+        return config.task_settings(SourceConfig(path=FROM_PYTHON, **own))
+
+    def task(self, row: Mapping[str, Any], settings: TaskSettings | None = None, live: bool = False) -> Task:
+        """A row of `prompt`, `images` and other columns, read as a training row was.
+
+        A `live` one is the start of an episode whose observations the caller will give.
+        """
         if missing := sorted(set(self.columns).difference(map(str.lower, row))):
             raise InputError(f"The run's prompt template shows {missing[0]}. Pass it, as {missing[0]}=...")
         used = {"prompt", "images", "videos", "system", *re.findall(r"\w+", (self.template or "").lower())}
@@ -71,7 +90,34 @@ class Prompting:
                 prompt_template=template,
                 spatial=self.spatial,
             )
-            loaded = load_source(source, [row], live=live)
+            values = dict(settings or TaskSettings())
+            values["env"] = values["env"].overridden({"name": FROM_PYTHON if live else None})
+            loaded = load_source(source, [row], settings=TaskSettings(**values))
         if not loaded.tasks:
             raise InputError(loaded.problems[0].message.removeprefix("row 1: ").removesuffix(" Set data.media_dir."))
         return replace(loaded.tasks[0], reply_start=self.reply_start)
+
+
+def describe_prompting(
+    config: Config, tasks: Sequence[Task], actions_of: Callable[[Task], Actions | None]
+) -> dict[str, Any]:
+    """For a manifest: the `prompting` of the first kind of task, and `source_prompting` where the sources differ."""
+
+    def described(own: Sequence[Task]) -> dict[str, Any]:
+        return asdict(Prompting.of(config, own, actions_of(own[0])))
+
+    first = described([task for task in tasks if task.settings.kind == tasks[0].settings.kind])
+    sources = {name: described(own) for name, own in grouped(tasks, lambda task: task.source).items()}
+    return {"prompting": first, "source_prompting": sources if any(own != first for own in sources.values()) else {}}
+
+
+def portable_settings(settings: TaskSettings) -> dict[str, Any]:
+    """The settings that a trained model is asked with, as a source writes them. They name no file and no host."""
+    tools = [
+        FROM_PYTHON + name.rpartition(":")[2].partition("#")[0] if ":" in name else name for name in settings.tools.use
+    ]
+    return {
+        "env": settings.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
+        "tools": settings.tools.model_dump() | {"use": tools},
+        **settings.model_dump(include={"max_new_tokens", "max_prompt_tokens"}),
+    }

@@ -1,13 +1,17 @@
 """The settings and held-out tasks of a run that is opened again, with no code or host that the user did not choose."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
-from mmrl.config.recipes import FROM_PYTHON
+from mmrl.config.data import SourceConfig
+from mmrl.config.recipes import FROM_PYTHON, derive
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets, without_secrets
+from mmrl.config.stages import all_settings
+from mmrl.config.tasks import TaskSettings
 from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.data.fingerprints import fingerprint_like
 from mmrl.data.loading import Splits, load_eval_tasks, load_splits
@@ -43,8 +47,9 @@ _UNKNOWN = "which you have not trained with on this machine"
 
 def risks(config: Config) -> list[str]:
     """What the settings would execute or contact."""
-    code = [*model_risks(config.model).values(), *own_code(config.tools.use)]
-    return [*code, *_reward_risks(config), *_env_risks(config), *_download_risks(config)]
+    settings = [config.task_settings(), *all_settings(config)]
+    named = [risk for own in settings for risk in (*own_code(own.tools.use), *_reward_risks(own), *_env_risks(own))]
+    return [*model_risks(config.model).values(), *dict.fromkeys(named), *_download_risks(config)]
 
 
 def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
@@ -55,41 +60,70 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
         if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
     refuse_untrusted_model(config.model, overrides)
-    for risk in _env_risks(folder.config()):
-        if not is_trusted(risk) and overrides.keys().isdisjoint(("env", "env.name")):
+    for settings, key in _not_named_again(folder.config(), overrides, "env"):
+        for risk in filterfalse(is_trusted, _env_risks(settings)):
             raise InputError(
-                f"Playing this run would start the environment {risk}, {_UNKNOWN}. "
-                "If you trust it, name it again in env=..."
+                f"This run would start the environment {risk}, {_UNKNOWN}. If you trust it, name it again in {key}=..."
             )
-    named = overrides.get("tools")
-    named_again = "tools.use" in overrides or ("use" in named if isinstance(named, Mapping) else bool(named))
-    for name in () if named_again else config.tools.use:
-        if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
-            raise InputError(
-                f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
-                "Name its tools again, as in 'tools=[file.py:function]'."
-            )
-    return with_secrets(config, unused=("rewards",))
+    for settings, key in _not_named_again(folder.config(), overrides, "tools"):
+        for name in settings.tools.use:
+            if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
+                raise InputError(
+                    f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
+                    f"Name its tools again in {key}, as in 'tools=[file.py:function]'."
+                )
+    return with_secrets(config, unused=("rewards", "stages"))
 
 
 def scoring_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     """`reopened_config`, with rewards that may be used too."""
     config = reopened_config(folder, overrides)
-    if "rewards" in overrides:
-        return with_secrets(config)
-    for risk in _reward_risks(config):
-        if not is_trusted(risk):
+    for settings, key in _not_named_again(config, overrides, "rewards"):
+        for risk in filterfalse(is_trusted, _reward_risks(settings)):
             raise InputError(
                 f"Scoring this run would use {risk}, {_UNKNOWN}. "
-                "If you trust it, name it again in 'rewards=[...]'. Or use 'rewards=[verifier]'."
+                f"If you trust it, name it again in '{key}=[...]'. Or use 'rewards=[verifier]'."
             )
-    if any(reward.name.startswith(FROM_PYTHON) for reward in config.rewards):
+    config, replaced = with_usable_rewards(config, overrides)
+    if replaced:
         log.warning(
             "This run's rewards were given from Python, and are not stored. Scoring with each row's verifier "
             "instead. To use your own, add 'rewards=[file.py:function]'."
         )
-        return reopened_config(folder, {**overrides, "rewards": [OWN_VERIFIER]})
-    return with_secrets(config)
+    return with_secrets(config, unused=("stages",))
+
+
+def with_usable_rewards(config: Config, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
+    """With the default reward for each list of rewards that is not stored or not trusted, and whether any was."""
+    unusable = [
+        settings.rewards
+        for settings, _ in _not_named_again(config, overrides, "rewards")
+        if any(own.name.startswith(FROM_PYTHON) for own in settings.rewards)
+        or not all(map(is_trusted, _reward_risks(settings)))
+    ]
+
+    def default(source: SourceConfig | None) -> dict[str, Any]:
+        settings = config.task_settings(source)
+        return {"rewards": ["success" if settings.env.name else OWN_VERIFIER]} if settings.rewards in unusable else {}
+
+    changes = default(None)
+    for split in ("train", "eval"):
+        if any(source.rewards for source in config.data.written(split)):
+            pairs = zip(config.data.written(split), config.data.sources(split), strict=True)
+            changes[f"data.{split}"] = [written.model_dump() | default(completed) for written, completed in pairs]
+    return derive(config, changes), bool(unusable)
+
+
+def _not_named_again(config: Config, overrides: Mapping[str, Any], key: str) -> Iterator[tuple[TaskSettings, str]]:
+    """The settings whose `env`, `tools` or `rewards` only the run's folder names, with the key that would name them."""
+    leaf, section = {"env": "name", "tools": "use"}.get(key), overrides.get(key)
+    is_named = leaf in section if leaf and isinstance(section, Mapping) else key in overrides
+    if not (is_named or f"{key}.{leaf}" in overrides):
+        yield config.task_settings(), key
+    for split in ("train", "eval"):
+        for written, completed in zip(config.data.written(split), config.data.sources(split), strict=True):
+            if key in written.own_settings and f"data.{split}" not in overrides:
+                yield config.task_settings(completed), f"data.{split}"
 
 
 def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> Splits:
@@ -141,14 +175,14 @@ def beside_training(folder: RunFolder, splits: Splits, near_copies: bool) -> Spl
     return splits.replacing({task: replace(task, unit=unit) for task, unit in units.items()})
 
 
-def _reward_risks(config: Config) -> list[str]:
-    code = own_code(reward.name for reward in config.rewards)
-    endpoints = [json.dumps(r.options, sort_keys=True) for r in config.rewards if '"url"' in json.dumps(r.options)]
+def _reward_risks(settings: TaskSettings) -> list[str]:
+    code = own_code(reward.name for reward in settings.rewards)
+    endpoints = [json.dumps(r.options, sort_keys=True) for r in settings.rewards if '"url"' in json.dumps(r.options)]
     return code + endpoints
 
 
-def _env_risks(config: Config) -> list[str]:
-    env = config.env
+def _env_risks(settings: TaskSettings) -> list[str]:
+    env = settings.env
     return (
         []
         if env.name in (None, "miniwob", "reach", "libero")

@@ -2,17 +2,18 @@
 
 import json
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 from mmrl.config.python_call import Given
-from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
-from mmrl.config.stages import own_parts
+from mmrl.config.stages import all_settings, own_parts
 from mmrl.data.fingerprints import fingerprint, fingerprint_like
 from mmrl.data.loading import Splits
 from mmrl.errors import MendableError
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.runs import files, identity
 from mmrl.runs.earlier_verifiers import as_verifier_change
@@ -57,16 +58,21 @@ class Inputs:
         files.write_text(folder.row_fingerprints_file, json.dumps(self.rows))
 
 
-def prepare(folder: RunFolder, config: Config, splits: Splits, given: Given, code: Mapping[str, str]) -> Inputs:
-    """`code` holds the fingerprints of the rewards, tools and parts. Raises `InputError` if this is another run."""
+def prepare(
+    folder: RunFolder, config: Config, splits: Splits, given: Given, digests: Iterable[tuple[str, str]]
+) -> Inputs:
+    """`digests` are those of the rewards, tools and parts, by name. Raises `InputError` if this is another run."""
     sides = {
         identity.TRAIN_DATA: splits.train,
         identity.EVAL_DATA: splits.eval,
         identity.DEMONSTRATIONS: splits.imitated,
     }
     whole = {name: fingerprint(tasks) for name, tasks in sides.items()}
-    code = {**code, identity.ENV: file_digest(config.env.name or ""), **_imported(config, given)}
-    code |= {identity.FAMILY: file_digest(config.model.family)} if config.model.family else {}
+    named = [*digests, *((identity.ENV, file_digest(name)) for name in _code_names(config)["env.name"])]
+    named += [(identity.FAMILY, file_digest(config.model.family))] if config.model.family else []
+    named += [(identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values()]
+    by_name = grouped([*named, *_imported(config, given)], itemgetter(0))  # two folders may each have a `helper.py`
+    code = {name: " ".join(sorted({digest for _, digest in own})) for name, own in by_name.items()}
     rows = Rows(config, splits, given.rows)
     inputs = Inputs(whole | code, RowRecord(digests=rows.digests, skipped={}))
     if not folder.has_trained():
@@ -108,10 +114,11 @@ def _raised_in(error: Exception, config: Config) -> list[str]:
 
 
 def _code_names(config: Config) -> dict[str, list[str]]:
+    settings = all_settings(config)
     return {
-        "rewards": [reward.name for reward in config.rewards],
-        "tools.use": config.tools.use,
-        "env.name": [config.env.name or ""],
+        "rewards": [reward.name for own in settings for reward in own.rewards],
+        "tools.use": [name for own in settings for name in own.tools.use],
+        "env.name": [own.env.name or "" for own in settings],
         "model.family": [config.model.family or ""],
         "algorithm": own_parts(config),
     }
@@ -121,16 +128,12 @@ def was_stopped_by_error(folder: RunFolder) -> bool:
     return _MENDABLE in folder.manifest()
 
 
-def _imported(config: Config, given: Given) -> dict[str, str]:
-    names = _code_names(config)
-    found = [(key, imported_by_name(own)) for key in names for own in names[key] if not own.startswith(FROM_PYTHON)]
-    found += [("rewards", imported_by_function(function)) for function in given.functions]
-    found += [("tools.use", imported_by_function(function)) for function in given.tools]
-    digests: dict[str, list[str]] = {}  # two folders may each have a `helper.py`
-    for key, modules in found:
-        for module, digest in modules.items():
-            digests.setdefault(f"{identity.IMPORT}{key}:{module}", []).append(digest)
-    return {name: " ".join(sorted(set(own))) for name, own in digests.items()}
+def _imported(config: Config, given: Given) -> Iterator[tuple[str, str]]:
+    """The digest of each of the user's modules that their code imports."""
+    for key, names in _code_names(config).items():
+        for name in dict.fromkeys(names):
+            modules = imported_by_function(given.functions[name]) if name in given.functions else imported_by_name(name)
+            yield from ((f"{identity.IMPORT}{key}:{module}", digest) for module, digest in modules.items())
 
 
 def _acceptable(change: Change) -> Change:

@@ -3,44 +3,42 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from mmrl.grouping import grouped
 from mmrl.rewards.baseline import best_constants
-from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.blind import blind_script, describe_script, script_of
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.changes import Prediction
 from mmrl.runs.records import identify, saved_script
 from mmrl.types import Script, Task
 
 
 def blind_predictions(
-    player: Player, scorer: Scorer, tasks: Sequence[Task], train: Sequence[Task] = (), model: Sequence[Prediction] = ()
+    runner: RolloutRunner, tasks: Sequence[Task], train: Sequence[Task] = (), model: Sequence[Prediction] = ()
 ) -> list[Prediction]:
     """A constant's response and score for each task that a `model`'s predictions, if given, have a score for."""
     unscored = {row["id"] for row in model if row["score"] is None}
     tasks = [task for task in tasks if task.id not in unscored]
     rows: list[dict[str, object]] = []
-    if questions := [task for task in tasks if task.env == "question"]:
-        constants = best_constants(scorer, questions, train, {row["id"]: row["response"] for row in model})
+    for scorer, questions in runner.scorers.split(task for task in tasks if not (task.has_env or task.trajectory)):
+        known = [task for task in train if task.settings.scoring == questions[0].settings.scoring]
+        constants = best_constants(scorer, questions, known, {row["id"]: row["response"] for row in model})
         rows += [{**identify(task), "response": text, "score": score} for task, (text, score) in constants.items()]
-    for source in dict.fromkeys(task.source for task in tasks if task.has_env):
-        own = [task for task in tasks if task.has_env and task.source == source]
-        rows += _scripted(player, scorer, own, [row for row in model if row["source"] == source])
+    for source, own in grouped((task for task in tasks if task.has_env), lambda task: task.source).items():
+        rows += _scripted(runner, own, [row for row in model if row["source"] == source])
     scores = [score for row in rows if isinstance(score := row["score"], float | int)]
     if not model or not scores:
         return [row for row in rows if row["score"] is not None]
     return [row | {"score": min(0.0, *scores)} if row["score"] is None else row for row in rows]
 
 
-def _scripted(
-    player: Player, scorer: Scorer, tasks: Sequence[Task], model: Sequence[Prediction]
-) -> list[dict[str, object]]:
+def _scripted(runner: RolloutRunner, tasks: Sequence[Task], model: Sequence[Prediction]) -> list[dict[str, object]]:
     """The constant actions follow the environment's expert's, or else those of the model's best episodes."""
-    known = [task for task in tasks if task.recording or (task.env == "live" and player.envs.spec.has_expert)]
-    examples = [script_of(e) for e in player.follow(known, [None] * len(known), quiet=True) if e.fault is None]
+    known = [task for task in tasks if task.recording or runner.envs.spec(task.settings.env).has_expert]
+    examples = [script_of(e) for e in runner.follow(known, [None] * len(known), quiet=True) if e.fault is None]
     if not (script := blind_script(examples or _best_scripts(model))):
         return []
-    episodes = player.follow(tasks, [script] * len(tasks), quiet=True)
-    scorer.apply(episodes)
+    episodes = runner.follow(tasks, [script] * len(tasks), quiet=True)
+    runner.scorers.apply(episodes)
     shown = {"response": describe_script(script), "is_script": True}
     return [{**identify(episode.task), **shown, "score": episode.score} for episode in episodes]
 

@@ -21,13 +21,12 @@ from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
 from mmrl.ranks import Ranks
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.damage import DamagedImages
-from mmrl.rollout.driver import Driver
 from mmrl.rollout.exchange import Exchange, saw_media
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.runs import files
 from mmrl.runs.assessment import by_source, constant_baseline, exchanged_baseline
@@ -51,7 +50,7 @@ from mmrl.types import Ending, Episode, Group, Task
 class Evaluator:
     """The score is the first reward's, on the greedy response or the one voted for. pass@k samples as training does."""
 
-    driver: Driver
+    runner: RolloutRunner
     config: Config
     train: Sequence[Task] = ()  # to mark the tasks that share a unit with them
 
@@ -60,17 +59,17 @@ class Evaluator:
         episodes = self._answers(tasks)
         predictions = self._predictions(episodes)
         result = self._result(episodes, predictions)
-        self.driver.ranks.first(lambda: _save(out, result, predictions))
+        self.runner.ranks.first(lambda: _save(out, result, predictions))
         return result
 
     def test(self, tasks: Sequence[Task], out: Path, exchanging: bool) -> dict[str, Any]:
         """`exchanging` also scores the policy with the media exchanged among the tasks."""
         episodes, k = self._answers(tasks), self.config.eval.pass_k
         predictions = self._predictions(episodes)
-        sampled = self._among_ranks(tasks, partial(self._play, size=k, is_sampled=True)) if k else []
+        sampled = self._among_ranks(tasks, partial(self._sample, size=k, is_sampled=True)) if k else []
         trained = {task.unit for task in self.train}
         for line, (row, episode) in enumerate(zip(predictions, episodes, strict=True)):
-            row["content_score"] = content_score(self.driver.scorer, episode)
+            row["content_score"] = content_score(self.runner.scorers[episode.task], episode)
             row["samples"] = list(map(describe_episode, sampled[line].episodes)) if sampled else []
             row |= {"trained_on": True} if episode.task.unit in trained else {}
         result = self._result(episodes, predictions)
@@ -78,17 +77,17 @@ class Evaluator:
             self._add_exchanged(tasks, episodes, predictions)
             result["exchanged"] = exchanged_baseline(predictions)
         result["pass_at_k"] = _pass_rates(sampled, k)
-        self.driver.ranks.first(lambda: _save(out, result, predictions, episodes, self.config.eval.save_videos))
+        self.runner.ranks.first(lambda: _save(out, result, predictions, episodes, self.config.eval.save_videos))
         return result
 
     def _answers(self, tasks: Sequence[Task], exchange: Exchange | None = None) -> list[Episode]:
         votes = self.config.eval.votes
-        play = partial(self._play, size=votes, is_sampled=votes > 1, exchange=exchange)
-        groups = self._among_ranks(tasks, partial(by_agreement, play=play, driver=self.driver) if votes > 1 else play)
+        run = partial(self._sample, size=votes, is_sampled=votes > 1, exchange=exchange)
+        groups = self._among_ranks(tasks, partial(by_agreement, run=run, runner=self.runner) if votes > 1 else run)
         return [group.episodes[0] for group in groups]
 
     def _predictions(self, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-        scores = counted_scores(self.driver.scorer, episodes)
+        scores = counted_scores(self.runner.scorers, episodes)
         return [
             {**describe_task(episode.task), "score": score, **describe_episode(episode)}
             for episode, score in zip(episodes, scores, strict=True)
@@ -99,8 +98,8 @@ class Evaluator:
             fault = f"Every evaluation episode was lost. The first: {episodes[0].fault}"
             raise MendableError(fault, "env.name", "env.options")
         if all(episode.score is None for episode in kept):
-            fault = f"The reward {self.driver.scorer.main} scored none of the {len(episodes)} evaluation tasks."
-            raise MendableError(fault, "rewards")
+            main = self.runner.scorers[kept[0].task].main
+            raise MendableError(f"The reward {main} scored none of the {len(episodes)} evaluation tasks.", "rewards")
         has_videos = any(episode.task.videos for episode in kept)
         return {
             **(estimate(predictions) or {}),
@@ -120,17 +119,17 @@ class Evaluator:
         if asked := [task for task in tasks if task.id in exchange.donors]:
             log.info("Evaluating with the media exchanged among tasks.")
         others = self._answers(asked, exchange) if asked else []
-        scored = zip(others, counted_scores(self.driver.scorer, others), strict=True)
+        scored = zip(others, counted_scores(self.runner.scorers, others), strict=True)
         blind = {other.task.id: (score, other.response) for other, score in scored if score is not None}
         for row, episode in zip(predictions, episodes, strict=True):
             if row["score"] is not None and (saw_media(episode) or episode.task.images or episode.task.videos):
                 score, response = blind.get(row["id"], (row["score"], episode.response))
                 row |= {"exchanged_score": score, "exchanged_response": response}
 
-    def _among_ranks(self, tasks: Sequence[Task], play: Callable[[Sequence[Task]], list[Group]]) -> list[Group]:
-        return self.driver.among_ranks(tasks, lambda places: play([tasks[place] for place in places]))
+    def _among_ranks(self, tasks: Sequence[Task], run: Callable[[Sequence[Task]], list[Group]]) -> list[Group]:
+        return self.runner.among_ranks(tasks, lambda places: run([tasks[place] for place in places]))
 
-    def _play(
+    def _sample(
         self, tasks: Sequence[Task], size: int, is_sampled: bool, exchange: Exchange | None = None
     ) -> list[Group]:
         """A few times a training step's prompts at once: with no activations to keep, they fit where it does."""
@@ -139,16 +138,14 @@ class Evaluator:
         started = reported = time.monotonic()
         for first in range(0, len(tasks), at_once):
             own = tasks[first : first + at_once]
-            groups += self.driver.play_unscored(
-                own, size, seed if is_sampled else None, exchange=exchange, phase="evaluation"
-            )
+            groups += self.runner.sample(own, size, seed if is_sampled else None, exchange=exchange, phase="evaluation")
             if (now := time.monotonic()) - reported > 15 and len(groups) < len(tasks):
                 left = (now - started) / len(groups) * (len(tasks) - len(groups))
                 log.info(f"  {len(groups)}/{len(tasks)} tasks, {duration(left)} left")
                 reported = now
         if exchange is None:
-            return self.driver.score(groups)
-        self.driver.scorer.apply([episode for group in groups for episode in group.episodes])  # a fault stops nothing
+            return self.runner.score(groups)
+        self.runner.scorers.apply([episode for group in groups for episode in group.episodes])  # a fault stops nothing
         return groups
 
 
@@ -162,7 +159,7 @@ def _save(
     """Pictures and videos are kept of the episodes that are `shown`, which are in the predictions' order."""
     RunFolder(out.parents[1]).remove_evaluation(out)
     with files.atomically(out) as draft:
-        for line in [line for line, episode in enumerate(shown) if episode.task.env == "live"][:videos]:
+        for line in [line for line, episode in enumerate(shown) if episode.task.is_live][:videos]:
             if save_video(shown[line], draft / (video := f"videos/{line + 1:04}.mp4")):
                 predictions[line]["video"] = video
         files.write_json(draft / RESULT, result)
@@ -183,7 +180,7 @@ def _worth_seeing(out: Path, predictions: Sequence[Prediction]) -> list[int]:
 @explaining_out_of_memory()
 def evaluate_alone(
     load: Callable[[Embodiment | None], Policy],
-    scorer: Scorer,
+    scorers: Scorers,
     splits: Splits,
     config: Config,
     out: Path,
@@ -191,27 +188,29 @@ def evaluate_alone(
 ) -> dict[str, Any]:
     """An evaluation of `splits.eval` outside training. The training tasks, if known, serve the baseline."""
     tasks, ranks = splits.eval, Ranks()
-    with EnvPools(config.env) as envs:
+    with EnvPools() as envs:
         embodiment, _ = resolve_embodiment(config, Splits([], list(tasks)), envs, known)
         for reason in acting_conflicts(config):
             raise InputError(reason)
-        check_success(config, envs)
+        check_success(tasks, envs)
         check_sampler(config, ranks)
         policy = load(embodiment)
-        player = Player(policy.renderer, envs, config)
-        usable = screen(tasks, scorer, player, config)
+        usable = screen(tasks, RolloutRunner(policy.renderer, envs, scorers), config.data)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")
         with closing(open_sampler(policy, config, ranks)) as sampler:
-            driver = Driver(player, sampler, scorer, ranks, DamagedImages(config.data.max_damaged * len(tasks)))
-            result = Evaluator(driver, config, splits.train).test(usable.tasks, out, exchanging=True)
+            damaged = DamagedImages(config.data.max_damaged * len(tasks))
+            runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
+            result = Evaluator(runner, config, splits.train).test(usable.tasks, out, exchanging=True)
         saved = files.read_json_lines(out / PREDICTIONS)
-        constants = blind_predictions(player, scorer, usable.tasks, splits.train, saved)
+        constants = blind_predictions(runner, usable.tasks, splits.train, saved)
         return {**result, "baseline": constant_baseline(constants)}
 
 
 def _pass_rates(groups: Sequence[Group], largest: int) -> dict[str, float]:
-    counts = [(sum(not episode.unplayed for episode in g.episodes), g.solved) for g in groups]  # lost is unsolved
+    counts = [
+        (sum(not episode.lost_before_acting for episode in g.episodes), g.solved) for g in groups
+    ]  # lost is unsolved
     sizes = sorted({2**power for power in range(largest.bit_length())} | {largest} - {0})
     rates = {k: [pass_at_k(samples, wins, k) for samples, wins in counts if samples >= k] for k in sizes}
     return {str(k): fmean(values) for k, values in rates.items() if values}

@@ -41,7 +41,7 @@ def diagnose(
             f"In step {latest['step']}, {latest['past_cap']:.0%} of the tokens were too far from their sampler to be "
             "corrected, which biases the gradient. Lower rollout.staleness or train.learning_rate."
         )
-    live = [episode for group in groups for episode in group.episodes if group.task.env == "live"]
+    live = [episode for group in groups for episode in group.episodes if group.task.is_live]
     if len(lost := [episode for episode in live if episode.ending is Ending.LOST]) > len(live) / 4:
         warnings["lost"] = (
             f"{len(lost)} episodes of step {latest['step']} were lost. If that depends on what the policy does, "
@@ -61,9 +61,10 @@ def diagnose(
             "reward. If they are all wrong, check the reward or try the recipe hybrid; if they are all "
             f"alike, raise rollout.temperature.{_examples(groups)}"
         )
-    if rollout.min_new_tokens < rollout.max_new_tokens and all((m["cut_off"] or 0) > 0.5 for m in recent):
+    limit = min((group.task.settings.max_new_tokens for group in groups), default=rollout.max_new_tokens)
+    if rollout.min_new_tokens < limit and all((m["cut_off"] or 0) > 0.5 for m in recent):
         warnings["cut_off"] = (
-            f"Most responses reach rollout.max_new_tokens ({rollout.max_new_tokens}) unfinished. Raise it, or "
+            f"Most responses reach rollout.max_new_tokens ({limit}) unfinished. Raise it, or "
             f"ask for a short answer.{_examples(groups)}"
         )
     if all(metrics.get("invalid_actions", 0) > 0.5 for metrics in recent):

@@ -19,7 +19,7 @@ from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.models.policy import Policy
 from mmrl.rollout.demonstrator import Demonstrator
-from mmrl.rollout.driver import Driver
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
@@ -43,7 +43,7 @@ class Stage:
         return self._sources[-1].next_groups()
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
-        self._supplies.driver.sampler.sleep()  # a critic's passes come before the update
+        self._supplies.runner.sampler.sleep()  # a critic's passes come before the update
         batch = self._objective.prepare(groups, self._supplies.stage_step)
         for source in self._sources:
             batch = source.revise(batch)
@@ -84,10 +84,12 @@ class Stage:
 
 
 class Schedule:
-    def __init__(self, config: Config, splits: Splits, backend: Backend, driver: Driver, total_steps: int) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, backend: Backend, runner: RolloutRunner, total_steps: int
+    ) -> None:
         self._plans, self._splits, self._total_steps = plan_stages(config), splits, total_steps
-        self._backend, self._policy, self._driver = backend, backend.policy, driver
-        self._demonstrator = Demonstrator(driver.player, driver.scorer, config, [*splits.train, *splits.imitated])
+        self._backend, self._policy, self._runner = backend, backend.policy, runner
+        self._demonstrator = Demonstrator(runner, config.data.demonstrations, [*splits.train, *splits.imitated])
         self._stage: Stage | None = None
 
     def current(self, step: int) -> Stage:
@@ -96,13 +98,14 @@ class Schedule:
             place = f"Stage {plan.number} of {len(self._plans)}, " if len(self._plans) > 1 else ""
             self._policy.sample_with(plan.config.rollout)
             log.info(place + _describe(plan.config, self._policy))
-            self._driver.sampler.sleep()  # the stage's reference is made while the last one's is still held
+            self._runner.sampler.sleep()  # the stage's reference is made while the last one's is still held
             self._stage = Stage(plan, self._supplies(plan))
         return self._stage
 
     def _supplies(self, plan: Plan) -> SamplingContext:
-        tasks, shown = stage_tasks(plan, self._splits, self._demonstrator)
-        pools = {"tasks": _weighted(self._splits, tasks), "shown": _weighted(self._splits, shown)}
+        splits = self._splits.in_stage(plan.number)
+        tasks, shown = stage_tasks(plan, splits, self._demonstrator)
+        pools = {"tasks": _weighted(splits, tasks), "shown": _weighted(splits, shown)}
         if plan.config.algorithm.sampling == "dump":
             names = {task.source for task in tasks}
             pools |= {
@@ -113,7 +116,7 @@ class Schedule:
         steps = plan.steps or self._total_steps - plan.first_step + 1
         learner = Learner(self._policy, plan.config, steps, self._backend)
         ends = self._total_steps, min(self._total_steps, plan.first_step + steps - 1)
-        return SamplingContext(plan.config, tasks, shown, orders, self._driver, self._demonstrator, learner, *ends)
+        return SamplingContext(plan.config, tasks, shown, orders, self._runner, self._demonstrator, learner, *ends)
 
 
 def _describe(config: Config, policy: Policy) -> str:
@@ -127,20 +130,20 @@ def _describe(config: Config, policy: Policy) -> str:
 
 def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple[list[Task], list[Task]]:
     """The tasks that a stage plays, and those whose demonstrations it may draw."""
-    algorithm, where = plan.config.algorithm, f"Stage {plan.number}"
+    algorithm, where, splits = plan.config.algorithm, f"Stage {plan.number}", splits.in_stage(plan.number)
     tasks = [task for task in splits.train if _is_selected(task, plan.only)]
     if not tasks:
         raise InputError(f"{where}: no training task has {dict(plan.only)}. Correct `only`.")
     if algorithm.sampling == "dump" and len({task.source for task in tasks}) < 2:
         raise InputError(f"{where}: sampling dump chooses among sources, and the rows have one. Give them a `source`.")
-    if algorithm.sampling != "demonstrations" and any(task.env == "shown" for task in tasks):
+    if algorithm.sampling != "demonstrations" and any(task.trajectory for task in tasks):
         raise InputError(
             f"{where}: data.train holds demonstrations, which cannot be played. Set algorithm=sft, or name them in "
             "data.demonstrations and set env."
         )
-    in_env = any(task.env != "question" for task in tasks)
+    in_env = any(task.has_env or task.trajectory for task in tasks)
     single = all(task.is_single_step for task in tasks)
-    if not single and (part := _only_for_questions(plan.config)):
+    if not single and (part := _only_for_questions(plan.config, in_env)):
         these = "are played in an environment" if in_env else "have tools"
         raise InputError(f"{where}: {part} is for questions of one step, and these tasks {these}.")
     if algorithm.horizons and single:
@@ -159,14 +162,14 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
     return tasks, shown
 
 
-def _only_for_questions(config: Config) -> str | None:
+def _only_for_questions(config: Config, in_env: bool) -> str | None:
     """These rebuild a task's one prompt, or compare two single responses."""
     algorithm = config.algorithm
     parts = {
         f"sampling {algorithm.sampling}": algorithm.sampling in ("spo", "preferences", "format_preferences"),
         "ghpo": algorithm.sft == "ghpo",
         "algorithm.replay (unlike successes and self_imitation)": algorithm.replay,
-        "data.augment": config.data.augment and not config.tools.use,
+        "data.augment": config.data.augment and in_env,
     }
     return next((name for name, used in parts.items() if used), None)
 

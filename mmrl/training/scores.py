@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mmrl.errors import InputError
+from mmrl.grouping import grouped
 from mmrl.rewards.entries import OWN_VERIFIER, VerifierReward
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.functions import Score
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.types import Ending, Episode
 
 _WRONG_ANSWERS = 32
@@ -16,15 +17,22 @@ _THOUGHT_TAG = re.compile(r"</?think>", re.I)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
 
 
-def counted_scores(scorer: Scorer, episodes: Sequence[Episode]) -> list[float | None]:
-    """An episode that the policy played and that has no score counts as unsolved, so that losing it gains nothing.
+def counted_scores(scorers: Scorers, episodes: Sequence[Episode]) -> list[float | None]:
+    """An episode in which the policy acted and that has no score counts as unsolved, so that losing it gains nothing.
 
     None is for a task that no policy could have been scored on.
     """
+    counted: dict[int, float | None] = {}
+    for scorer, lines in grouped(range(len(episodes)), lambda line: scorers[episodes[line].task]).items():
+        counted.update(zip(lines, _counted(scorer, [episodes[line] for line in lines]), strict=True))
+    return [counted[line] for line in range(len(episodes))]
+
+
+def _counted(scorer: Scorer, episodes: Sequence[Episode]) -> list[float | None]:
     scores = [None if episode.ending is Ending.LOST else episode.score for episode in episodes]
     unsolved = _unsolved(scorer, episodes) if None in scores else 0.0
-    abstained = [e for e in episodes if e.score is None and e.ending is not Ending.LOST and e.task.env == "question"]
-    exempt = {episode.task for episode in episodes if episode.unplayed}
+    abstained = [e for e in episodes if e.score is None and e.ending is not Ending.LOST and not e.task.has_env]
+    exempt = {episode.task for episode in episodes if episode.lost_before_acting}
     if abstained:  # a reward that is for other tasks has nothing to say of the right answer either
         form = best_form(scorer, [episode.task for episode in episodes if episode.score is not None])
         right = [Episode.written(episode.task, form(scorer.right_answer(episode.task))) for episode in abstained]
@@ -41,7 +49,7 @@ def counted_scores(scorer: Scorer, episodes: Sequence[Episode]) -> list[float | 
 def _unsolved(scorer: Scorer, episodes: Sequence[Episode]) -> float:
     """0, or the lowest score if that is less. Where 0 is the best, as for a distance, wrong answers set the scale."""
     scores = [episode.score for episode in episodes if episode.score is not None]
-    asked = [e.task for e in episodes if e.score is not None and e.task.env == "question"][:_WRONG_ANSWERS]
+    asked = [e.task for e in episodes if e.score is not None and not e.task.has_env][:_WRONG_ANSWERS]
     if asked and max(scores) <= 0 and not isinstance(main := scorer.rewards[scorer.main], VerifierReward):
         form, others = best_form(scorer, asked), [*asked[1:], asked[0]]
         wrong = [
@@ -60,7 +68,7 @@ def content_score(scorer: Scorer, episode: Episode) -> float | None:
     reward = rewards[0] if rewards else VerifierReward(OWN_VERIFIER, {})
     with suppress(InputError):  # a label that only the user's own reward reads
         reward.check(task)
-        if task.env == "question" and reward.verifier(task).is_rule:
+        if not task.has_env and reward.verifier(task).is_rule:
             aloud = _THOUGHT_TAG.sub("\n", episode.response).strip()
             readings = dict.fromkeys([episode.response, aloud, _SENTENCE_END.split(aloud, maxsplit=1)[0]])
             outcomes = reward.score([Episode.written(task, reading) for reading in readings], None)

@@ -4,7 +4,7 @@ import math
 import platform
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -15,29 +15,28 @@ from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.device import card_bytes, dtype_name
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.damage import DamagedImages
-from mmrl.rollout.driver import Driver
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.runs import files, identity
 from mmrl.runs.base_model import model_fingerprint, require_folder
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.policies import outline_renderer, refuse_other_model, starting_policy
-from mmrl.runs.prompting import Prompting
+from mmrl.runs.prompting import describe_prompting
 from mmrl.runs.resuming import Inputs
 from mmrl.runs.summary import summarise
 from mmrl.runs.tracking import Tracking, check_loggers
+from mmrl.syntax.commands import Actions
 from mmrl.training.backends import check_backend, open_backend, will_shard
 from mmrl.training.baseline import blind_predictions
 from mmrl.training.evaluation import Evaluator
@@ -47,14 +46,14 @@ from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening, screen
 from mmrl.training.progress import Progress
 from mmrl.training.schedule import Schedule
-from mmrl.types import Observation
+from mmrl.types import Task
 
 _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft", "pillow", "numpy")
 
 
 @explaining_out_of_memory()
 def train(
-    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, inputs: Inputs, ranks: Ranks
+    folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, inputs: Inputs, ranks: Ranks
 ) -> dict[str, Any]:
     """Returns the summary. The first rank holds the folder's lock, and all have compared settings and data."""
     check_backend(config, ranks)
@@ -63,10 +62,10 @@ def train(
     require_folder(config.model.name)
     check_sampler(_on_own_device(config, ranks), ranks)
     with ExitStack() as held:
-        envs = held.enter_context(EnvPools(_own_instances(config.env, ranks), ranks.gpu))
-        embodiment, splits, usable, shown = _screen(folder, config, splits, scorer, envs, ranks)
+        envs = held.enter_context(EnvPools(lambda env: _own_instances(env, ranks), ranks.gpu))
+        embodiment, splits, usable, shown = _screen(folder, config, splits, scorers, envs, ranks)
         contexts = [*usable.extremes, *shown.extremes]
-        fit = fit_card(config, splits.train, contexts, ranks.count, resuming=folder.has_trained())
+        fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
         policy = _load(folder, config, embodiment, fit.limits.pass_tokens, usable, ranks)
         total_steps = config.total_steps(len(splits.train))
@@ -86,15 +85,17 @@ def train(
         policy.vision.clear_cache()  # so that the first step does the work of any other
 
         damaged = DamagedImages(config.data.max_damaged * (len(splits.tasks) - len(splits.imitated)))
-        driver = Driver(Player(policy.renderer, envs, config), sampler, scorer, ranks, damaged)
+        runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
         if config.rollout.staleness:
             a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
-            held.enter_context(driver.player.in_background(a_step))
-        schedule = Schedule(config, splits, backend, driver, total_steps)
+            held.enter_context(runner.in_background(a_step))
+        schedule = Schedule(config, splits, backend, runner, total_steps)
 
         def begin() -> None:
             inputs.record_changes(folder, start)
-            manifest = _manifest(config, policy, _prompting(config, splits, usable, envs), inputs.fingerprints, ranks)
+            manifest = _manifest(
+                config, policy, _promptings(config, splits, usable, runner), inputs.fingerprints, ranks
+            )
             _claim(folder, config, manifest, embodiment)
             inputs.record_rows(folder)
             folder.write_split(splits.record)
@@ -102,7 +103,7 @@ def train(
             folder.save_first_views({"played": usable.seen, "demonstrated": shown.seen})
 
         ranks.first(begin)
-        evaluator = Evaluator(driver, config, splits.train)
+        evaluator = Evaluator(runner, config, splits.train)
         tracking = held.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
         run = Progress(folder, config, policy, total_steps, evaluator, splits, tracking, ranks)
         if start:
@@ -112,7 +113,7 @@ def train(
             policy.version = start
         with run.saving_on_stop():
             run_loop(run, schedule)
-        return ranks.first(lambda: _summarise(folder, driver, splits, policy))
+        return ranks.first(lambda: _summarise(folder, runner, splits, policy))
 
 
 def _on_own_device(config: Config, ranks: Ranks) -> Config:
@@ -130,7 +131,7 @@ def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
 
 
 def _screen(
-    folder: RunFolder, config: Config, splits: Splits, scorer: Scorer, envs: EnvPools, ranks: Ranks
+    folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, envs: EnvPools, ranks: Ranks
 ) -> tuple[Embodiment | None, Splits, Screening, Screening]:
     """With no weights, so that a wrong row is reported before any download."""
 
@@ -140,16 +141,21 @@ def _screen(
         known = folder.embodiment() if folder.has_trained() else None
         return resolve_embodiment(config, splits, envs, known, folder.demonstrations_file)
 
-    embodiment, splits = ranks.first(resolve, splits.tasks)
-    player = Player(outline_renderer(config, embodiment), envs, config)
-    usable = screen(splits.train, scorer, player, config)
-    held_out = screen(splits.eval, scorer, player, config).tasks if splits.eval else []
-    validation = screen(splits.validation, scorer, player, config).tasks if splits.validation else []
-    shown = screen(splits.imitated, None, player, config) if splits.imitated else Screening()
+    embodiment, splits = ranks.first(resolve, splits.in_any_stage)
+    runner = RolloutRunner(outline_renderer(config, embodiment), envs, scorers)
+    usable = screen(splits.train, runner, config.data)
+    held_out = screen(splits.eval, runner, config.data).tasks if splits.eval else []
+    validation = screen(splits.validation, runner, config.data).tasks if splits.validation else []
+    shown = screen(splits.imitated, runner, config.data, rewarded=False) if splits.imitated else Screening()
     splits = replace(splits, train=usable.tasks, eval=held_out, imitated=shown.tasks, validation=validation)
-    kept = [task.id for task in splits.tasks]
+    for number in splits.staged:
+        stage = splits.in_stage(number)
+        found = screen(stage.train, runner, config.data)
+        usable.note(found.longest)
+        splits = replace(splits, staged={**splits.staged, number: [*found.tasks, *stage.imitated]})
+    kept = [task.id for task in splits.in_any_stage]
     ranks.agree(kept, "The ranks could use different rows. Run `mmrl check` on each node to see which fail there.")
-    for problem in check_stages(config, splits, scorer, player, resuming=folder.has_trained()):
+    for problem in check_stages(config, splits, runner, resuming=folder.has_trained()):
         log.warning(problem.message)
     return embodiment, splits, usable, shown
 
@@ -175,9 +181,11 @@ def _load(
     return policy
 
 
-def _prompting(config: Config, splits: Splits, usable: Screening, envs: EnvPools) -> Prompting:
-    seen = [turn for context in usable.extremes for turn in context.turns if isinstance(turn, Observation)]
-    return Prompting.of(config, splits.train, envs.actions if latest_screenshot(seen) else None)
+def _promptings(config: Config, splits: Splits, usable: Screening, runner: RolloutRunner) -> dict[str, Any]:
+    def actions(task: Task) -> Actions | None:
+        return runner.interface(task).actions if task.settings.kind in usable.on_screens else None
+
+    return describe_prompting(config, splits.train, actions)
 
 
 def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int, ranks: Ranks) -> None:
@@ -192,7 +200,7 @@ def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int, 
 
 
 def _manifest(
-    config: Config, policy: Policy, prompting: Prompting, fingerprints: Mapping[str, str], ranks: Ranks
+    config: Config, policy: Policy, promptings: Mapping[str, Any], fingerprints: Mapping[str, str], ranks: Ranks
 ) -> dict[str, Any]:
     return {
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
@@ -203,7 +211,7 @@ def _manifest(
         "shared_context": policy.shares_context,
         "trained_parameters": _trained_parameters(policy),
         "records_split": True,
-        "prompting": asdict(prompting),
+        **promptings,
         "fingerprints": {identity.MODEL: policy.fingerprint, **fingerprints},
         "base_model": model_fingerprint(config.model.name),
     }
@@ -221,9 +229,9 @@ def _claim(folder: RunFolder, config: Config, manifest: Mapping[str, Any], embod
     folder.write_settings(config, manifest, embodiment)
 
 
-def _summarise(folder: RunFolder, driver: Driver, splits: Splits, policy: Policy) -> dict[str, Any]:
+def _summarise(folder: RunFolder, runner: RolloutRunner, splits: Splits, policy: Policy) -> dict[str, Any]:
     step = policy.version if (best := folder.best_step()) is None else best
-    constants = blind_predictions(driver.player, driver.scorer, splits.eval, splits.train, folder.predictions(step))
+    constants = blind_predictions(runner, splits.eval, splits.train, folder.predictions(step))
     summary = {**summarise(folder, step, constants), "images_encoded": policy.vision.images_encoded}
     files.write_json(folder.summary_file, summary)
     return summary

@@ -6,32 +6,35 @@ from dataclasses import replace
 from mmrl.errors import InputError
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.parsing import answer_span
-from mmrl.rollout.driver import Driver
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.types import Episode, Group, Observation, Task, Video
 
 
-def by_agreement(tasks: Sequence[Task], play: Callable[[Sequence[Task]], list[Group]], driver: Driver) -> list[Group]:
+def by_agreement(
+    tasks: Sequence[Task], run: Callable[[Sequence[Task]], list[Group]], runner: RolloutRunner
+) -> list[Group]:
     """One episode for each task: one of those that gave the commonest answer, with the most frames that it took."""
     chosen, waiting = {}, {task: task for task in tasks}
     while waiting:
         asked, waiting = waiting, {}
-        for task, group in zip(asked, play(list(asked.values())), strict=True):
-            camps = [[other for other in group.scored if _agree(own, other, driver)] for own in group.scored]
+        for task, group in zip(asked, run(list(asked.values())), strict=True):
+            camps = [[other for other in group.scored if _agree(own, other, runner)] for own in group.scored]
             largest = max(camps, key=len, default=[])
             chosen[task] = Group(task, largest[:1] or group.episodes[:1])
-            if len(largest) < len(group.scored) and (denser := _denser(group.task, driver)):
+            if len(largest) < len(group.scored) and (denser := _denser(group.task, runner)):
                 waiting[task] = denser
     return [chosen[task] for task in tasks]
 
 
-def _agree(first: Episode, second: Episode, driver: Driver) -> bool:
+def _agree(first: Episode, second: Episode, runner: RolloutRunner) -> bool:
     """Whether the second would be right if the first were the label. The true label is never read."""
     if first.unparsable or second.unparsable:
         return False
     said, other = ((answer_span(episode.response) or "").strip() for episode in (first, second))
     if said.casefold() == other.casefold():
         return True
-    reward = driver.scorer.rewards[driver.scorer.main]
+    scorer = runner.scorers[first.task]
+    reward = scorer.rewards[scorer.main]
     if not isinstance(reward, VerifierReward):  # the user's own could read the label from the row
         return False
     trial = Episode.written(replace(first.task, answer=said, verifier=reward.kind(first.task)), second.response)
@@ -39,10 +42,10 @@ def _agree(first: Episode, second: Episode, driver: Driver) -> bool:
         reward.check(trial.task)
     except InputError:  # it is worded in a way that no label may be
         return False
-    return driver.scorer.is_solved(trial)
+    return scorer.is_solved(trial)
 
 
-def _denser(task: Task, driver: Driver) -> Task | None:
+def _denser(task: Task, runner: RolloutRunner) -> Task | None:
     """With twice the frames, or None if the videos, their budget and the context have room for no more."""
 
     def doubled(turn: Observation) -> Observation:
@@ -51,7 +54,7 @@ def _denser(task: Task, driver: Driver) -> Task | None:
         )
         return replace(turn, parts=tuple(parts))
 
-    renderer = driver.renderer
+    renderer = runner.renderer
     denser = replace(task, prompt=doubled(task.prompt), history=tuple(map(doubled, task.history)))
     before, after = renderer.task_context(task), renderer.task_context(denser)
-    return denser if len(after.media) > len(before.media) and len(after.tokens) <= driver.player.max_context else None
+    return denser if len(after.media) > len(before.media) and len(after.tokens) <= runner.max_context(task) else None

@@ -71,7 +71,7 @@ def test_a_time_limit_is_neither_a_success_nor_a_failure_to_the_critic():
 )
 def test_step_rewards_are_counted_once_and_can_be_gated(settings, rewards):
     episodes = [episode_of([0.1, 0.2], ending=end) for end in (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)]
-    Scorer(config_from({"env": "miniwob", **settings})).score(episodes)
+    Scorer(config_from({"env": "miniwob", **settings}).task_settings()).apply(episodes)
     assert [episode.reward for episode in episodes] == close(rewards)
     assert [sum(episode.step_rewards) for episode in episodes] == close(rewards)
 

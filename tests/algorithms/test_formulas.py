@@ -13,6 +13,7 @@ from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
 from mmrl.errors import RunError
 from mmrl.types import Action, Context, Episode, Group, Observation, Step, Task
+from tests.support.playing import live
 
 close = partial(pytest.approx, abs=1e-4)
 TASK = Task("1", Observation(()))
@@ -86,7 +87,7 @@ def test_gae():
     assert [sample.advantage for sample in samples] == close([-0.7071, 0.7071])
     episode.last_observation = Observation(())
     assert objective.prepare([Group(TASK, [episode])]).samples[1].target == close(1)  # an answer that was cut off
-    episode.task = Task("live", Observation(()), env="live")
+    episode.task = live()
     assert objective.prepare([Group(TASK, [episode])]).samples[1].target == close(0.6)
 
 

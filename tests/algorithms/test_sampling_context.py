@@ -10,7 +10,7 @@ from tests.support.playing import live
 
 
 class Echo:
-    def play(self, tasks, size, seed, progress, limit):
+    def run(self, tasks, size, seed, progress, limit):
         return list(zip(size, limit, strict=True))
 
 

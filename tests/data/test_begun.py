@@ -1,6 +1,6 @@
 import pytest
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.sources import load_source
 from tests.support.rows import write_rows
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from mmrl.config.schema import SourceConfig
-from mmrl.config.video_and_tools import ToolsConfig
+from mmrl.config.data import SourceConfig
+from mmrl.config.tasks import ToolsConfig
 from mmrl.data.augment import augmented
 from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import load_source
@@ -14,6 +14,7 @@ from mmrl.envs.tools.definition import load_tools
 from mmrl.syntax.calls import read_call
 from mmrl.values import structured
 from tests.support.loading import picture, task_of
+from tests.support.playing import LIVE
 
 IMAGE = picture(size=(100, 50))
 TURNS = ['<tool_call>{"name": "zoom", "arguments": {"box": [10, 20, 30, 40]}}</tool_call>', "Café"]
@@ -22,7 +23,7 @@ TURNS = ['<tool_call>{"name": "zoom", "arguments": {"box": [10, 20, 30, 40]}}</t
 def table(folder, text, live=False):
     (folder / "a.png").write_bytes(IMAGE)
     (folder / "rows.csv").write_text(text, encoding="utf-8")
-    return load_source(SourceConfig(path=str(folder / "rows.csv")), live=live)
+    return load_source(SourceConfig(path=str(folder / "rows.csv")), settings=LIVE if live else None)
 
 
 def test_demonstrated_turns_and_evidence_survive():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.fingerprints import fingerprint
 from mmrl.data.layouts import KNOWN_KEYS, LAYOUTS
 from mmrl.data.loading import load_source

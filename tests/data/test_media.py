@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data import downloads
 from mmrl.data.fingerprints import fingerprint
 from mmrl.data.loading import load_source

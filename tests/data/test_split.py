@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data import unrecorded_split
 from mmrl.data.fingerprints import fingerprint
 from mmrl.data.loading import load_source

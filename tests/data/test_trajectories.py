@@ -88,7 +88,7 @@ def test_what_is_written_is_read(tmp_path_factory, layout, lengths, seed, words)
     assert not problems
     for row, (task, demo) in enumerate(zip(tasks, demos, strict=True), start=1):
         shown = task.trajectory
-        assert (task.env, task.row, shown.every) == ("shown", row, 1)
+        assert (task.has_env, task.row, shown.every) == (False, row, 1)
         assert task.prompt.text == ("" if layout in ("robomimic", "maniskill") else demo.instruction)
         assert shown.orientation == {"libero": "upside_down", "robomimic": "upright", "maniskill": "upright"}.get(
             layout

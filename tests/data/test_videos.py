@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.fingerprints import fingerprint, question_key
 from mmrl.data.loading import load_source
 from mmrl.data.units import overlapping

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.finder import MAX_FILES
 from mmrl.data.loading import load_source
 from mmrl.data.readers import arrow, read_records

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 import mmrl
 from mmrl.errors import Interrupted
-from mmrl.rollout.driver import Driver
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs import checkpoints
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training import trainer
@@ -98,7 +98,7 @@ PATCHES = {own.__name__: own for own in (measure_memory, measure_exchanges, hold
 
 def train(recipe, overrides):
     extra = {key.removeprefix("test."): overrides.pop(key) for key in list(overrides) if key.startswith("test.")}
-    seen, step, begin = {}, Optimizer.step, Driver.begin
+    seen, step, begin = {}, Optimizer.step, RolloutRunner.new_group
 
     def watched_step(optimizer, factor, *rest):
         """SGD's step shows the gradient as every backend has summed it."""
@@ -111,18 +111,18 @@ def train(recipe, overrides):
             seen[f"norm {number}"] = torch.tensor(norm)
         return norm
 
-    def faulty_begin(driver, *arguments):
-        if len(seen) // 2 == extra.get("fault_after") and driver.ranks.number == driver.ranks.count - 1:
+    def faulty_begin(runner, *arguments):
+        if len(seen) // 2 == extra.get("fault_after") and runner.ranks.number == runner.ranks.count - 1:
             if extra["fault"] == "signal":
                 os.kill(os.getpid(), signal.SIGTERM)
             else:
                 raise mmrl.RunError("The last rank failed.")
-        return begin(driver, *arguments)
+        return begin(runner, *arguments)
 
     with (
         patch.object(Optimizer, "step", step if "measure_memory" in extra.get("patches", ()) else watched_step),
         ExitStack() as patches,
-        patch.object(Driver, "begin", faulty_begin),
+        patch.object(RolloutRunner, "new_group", faulty_begin),
         patch.object(base, "make_optimizer", sgd if extra.get("sgd") else base.make_optimizer),
     ):
         measures = {}

@@ -15,7 +15,6 @@ import pytest
 import mmrl
 from mmrl.config.tasks import EnvConfig
 from mmrl.envs.pool import EnvFault, WorkerPool
-from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.types import Action, Ending
 from tests.support.playing import env_named, live, play, playing
@@ -78,7 +77,7 @@ def family_of(log):
 )
 def test_without_a_cluster_none_is_started(settings, message):
     with pytest.raises(InputError, match=message):
-        EnvPools(on_ray(**settings))
+        WorkerPool(on_ray(**settings))
     assert not psutil.Process().children()
 
 
@@ -86,20 +85,20 @@ def test_without_ray_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "mmrl.envs.cluster", raising=False)
     with pytest.raises(InputError, match="pip install ray"):
-        EnvPools(on_ray())
+        WorkerPool(on_ray())
 
 
 def test_what_the_nodes_lack_is_named(nodes, unshared, tmp_path):
     with pytest.raises(InputError, match=r"No node .* has what a worker needs.*GPU"):
-        EnvPools(on_ray(ray_options={"num_gpus": 1}))
+        WorkerPool(on_ray(ray_options={"num_gpus": 1}))
 
     (file := unshared / "game.py").write_text("")
     with pytest.raises(InputError, match=f"does not have {file}. Copy it"):
-        EnvPools(on_ray(f"{file}:Game", ray_options={"resources": {"second": 1}}))
+        WorkerPool(on_ray(f"{file}:Game", ray_options={"resources": {"second": 1}}))
 
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mmrl'] = None")
     with pytest.raises(InputError, match=r"node 127.0.0.1: ModuleNotFoundError.*mmrl.*Install mmrl"):
-        EnvPools(on_ray(ray_options={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}}))
+        WorkerPool(on_ray(ray_options={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}}))
 
 
 def test_a_worker_is_replaced_as_a_local_one_is(nodes, tmp_path, capsys):
@@ -141,12 +140,12 @@ def test_a_worker_is_replaced_as_a_local_one_is(nodes, tmp_path, capsys):
 
 def test_idle_workers_that_are_lost_cost_no_episode(nodes, tiny):
     """They are as many as a reset has tries."""
-    with playing(tiny(), SCRIPTED, ray=ADDRESS, workers=3) as player:
+    with playing(tiny(), SCRIPTED, ray=ADDRESS, workers=3) as runner:
         actors = [own for node in nodes for own in node.processes() if is_seat(own)]
         assert len(actors) == 3
         for actor in actors:
             actor.kill()
-        (group,) = play(player, [live(ending="success")], size=2)
+        (group,) = play(runner, [live(ending="success")], size=2)
     assert [episode.ending for episode in group] == [Ending.SUCCESS] * 2
 
 

@@ -49,12 +49,12 @@ def load(path):
     ],
 )
 def test_each_step_is_scored_and_a_wrong_one_is_patched(tiny, rows, wrong, rewards, ending):
-    with playing(tiny(), None, describe_actions=False) as player:
-        ((episode,),) = play(player, load(rows()).tasks, say=lambda one: wrong.get(one.turn, RIGHT[one.turn]))
+    with playing(tiny(), None, describe_actions=False) as runner:
+        ((episode,),) = play(runner, load(rows()).tasks, say=lambda one: wrong.get(one.turn, RIGHT[one.turn]))
     assert ([step.reward for step in episode.steps], episode.ending) == (rewards, ending)
     assert [step.corrected for step in episode.steps] == [reward < 1 for reward in rewards]
     assert step_accuracy(episode) == rewards.count(1) / 4
-    history = player.renderer.decode(episode.steps[2].context.tokens)
+    history = runner.renderer.decode(episode.steps[2].context.tokens)
     assert (RIGHT[1] in history, "<think>Now the text.</think>" in history) == (1 not in wrong, 1 in wrong)
     assert episode.steps[1].action.text == wrong.get(1, RIGHT[1])
 
@@ -76,7 +76,7 @@ def test_a_bad_step_is_named(rows, step, message):
 
 def test_the_steps_of_a_worked_solution_are_no_recording(tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1 + 1?", "answer": "2", "steps": ["Add."]}])
-    assert load(str(path)).tasks[0].env == "question"
+    assert load(str(path)).tasks[0].is_single_step
 
 
 def test_a_recording_is_a_demonstration_for_a_live_environment(settings, rows):

@@ -53,9 +53,11 @@ def test_only_the_info_decides(options, reports, ending):
 
 @pytest.mark.parametrize(("threshold", "solved"), [(None, False), (475, False), (5, True)])
 def test_a_fall_is_solved_only_by_a_return_that_the_user_names(tiny, threshold, solved):
-    with playing(tiny(), "CartPole-v1", workers=0) as player:
-        ((fall,),) = play(player, [live()], say=lambda one: "0")
-    Scorer(config_from({"env": "CartPole-v1", "rewards": [{"name": "return", "success": threshold}]})).apply([fall])
+    with playing(tiny(), "CartPole-v1", workers=0) as runner:
+        ((fall,),) = play(runner, [live()], say=lambda one: "0")
+    Scorer(
+        config_from({"env": "CartPole-v1", "rewards": [{"name": "return", "success": threshold}]}).task_settings()
+    ).apply([fall])
     assert (fall.score, fall.solved, fall.ending) == (11, solved, "success" if solved else "failure")
 
 

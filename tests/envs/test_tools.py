@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmrl
-from mmrl.config.video_and_tools import ToolsConfig
+from mmrl.config.tasks import ToolsConfig
 from mmrl.envs.tools.calculator import calculator
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, InvalidAction, RunError
@@ -134,7 +134,7 @@ def test_a_typed_function_becomes_a_schema():
     def search(title: str, box: mmrl.Box, task, order: Literal["new", "old"] = "new", schema: int = 1):
         """Finds it."""
 
-    (tool,) = load_tools(ToolsConfig(use=["<python>:search"]), [search])
+    (tool,) = load_tools(ToolsConfig(use=["<python>:search"]), {"<python>:search": search})
     assert (tool.description, tool.supplied, tool.arguments_of("box")) == ("Finds it.", ("task",), ["box"])
     assert tool.parameters["required"] == ["title", "box"]
     assert tool.parameters["properties"]["order"] == {"default": "new", "enum": ["new", "old"], "type": "string"}
@@ -162,7 +162,7 @@ def test_a_function_that_no_model_could_call_is_refused():
         with pytest.raises(InputError, match=reason):
             mmrl.tool(function)
     with pytest.raises(InputError, match="process of its own"):
-        load_tools(ToolsConfig(use=["<python>:locked"]), [locked])
+        load_tools(ToolsConfig(use=["<python>:locked"]), {"<python>:locked": locked})
     for names, reason in {("zom",): "Did you mean zoom", ("zoom", "zoom"): "two are named"}.items():
         with pytest.raises(InputError, match=reason):
             load_tools(ToolsConfig(use=names))

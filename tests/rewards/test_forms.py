@@ -15,7 +15,7 @@ from mmrl.types import Episode, Observation, Task, Text
 
 def scorer_of(*rewards):
     config, given = read_call("image_qa", {}, rewards)
-    return Scorer(config, given.functions)
+    return Scorer(config.task_settings(), given.functions)
 
 
 def tasks_of(prompt="Which colour?", demonstration="", source="default"):

@@ -2,7 +2,7 @@ import pytest
 
 from mmrl.errors import InputError
 from mmrl.models.renderer import PromptRenderer
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.rewards.tool_use import evidence
 from mmrl.types import Action, Command, Context, Episode, Image, Observation, Step, Task, Text, Tool, Video
 from tests.support.playing import scripted
@@ -16,10 +16,11 @@ def scored(model, rewards, *scripts, ask=None, **columns):
     settings = {"tools": ["zoom", "frames"], "rewards": rewards, "model.coordinates": "pixels", "env.workers": 1}
     config = configure(model, settings | {"data.max_pixels": 64**2, "video.frames": 2})
     task = Task("a", Observation((Image(picture()), VIDEO, Text("How many?"))), "7", "number", columns=columns)
-    episodes, scorer = scripted(PromptRenderer.without_weights(config), config, task, *scripts), Scorer(config)
-    scorer.let_ask(ask)
-    scorer.check(episodes[0].task)
-    scorer.score(episodes)
+    episodes = scripted(PromptRenderer.without_weights(config), config, task, *scripts)
+    scorers = Scorers([config.task_settings()])
+    scorers.use_policy(ask)
+    scorers[episodes[0].task].check(episodes[0].task)
+    scorers.score(episodes)
     return episodes
 
 
@@ -79,4 +80,4 @@ def test_self_verification_gives_timesearch_rs_worked_example(tiny):
 )
 def test_rewards_that_could_never_be_paid_are_refused(settings, reason):
     with pytest.raises(InputError, match=reason):
-        Scorer(configure("unused", settings))
+        Scorers([configure("unused", settings).task_settings()])

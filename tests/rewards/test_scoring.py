@@ -11,12 +11,12 @@ import PIL.Image
 import pytest
 
 import mmrl
+from mmrl.config.data import SourceConfig
 from mmrl.config.python_call import read_call
-from mmrl.config.schema import SourceConfig
 from mmrl.data.loading import load_source
 from mmrl.errors import InputError, RunError
 from mmrl.rewards.probes import probe_rewards
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.types import Action, Context, Ending, Episode, Observation, Step, Task, Text
 from tests.support.rows import write_rows
 from tests.support.shared import shared
@@ -26,7 +26,7 @@ EXAMPLES = Path(__file__).parents[2] / "rewards"
 
 def scorer_of(*rewards, **overrides):
     config, given = read_call("image_qa", overrides, rewards)
-    return Scorer(config, given.functions)
+    return Scorer(config.task_settings(), given.functions)
 
 
 def task_of(answer="cat", verifier=None, **columns):
@@ -182,8 +182,10 @@ def test_failures_are_counted_and_stop_the_run_when_most_fail(settings, capsys):
     assert step["lost_episodes"] == 2
     assert step["grad_norm"] > 0
     assert "2 of 8 episodes could not be scored" in capsys.readouterr().err
+    config, given = read_call("image_qa", {}, [lambda response: 1 / 0])
+    task = replace(task_of(), settings=config.task_settings())
     with pytest.raises(RunError, match="ZeroDivisionError"):
-        scorer_of(lambda response: 1 / 0).score([Episode.written(task_of(), "cat")])
+        Scorers([task.settings], given.functions).score([Episode.written(task, "cat")])
 
 
 def test_a_list_of_the_wrong_length_is_a_failure():

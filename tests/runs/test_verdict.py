@@ -20,7 +20,7 @@ from tests.support.rows import picture
 
 SIMULATIONS = 200
 PICTURE = Image(png_bytes(picture(size=(2, 2))))
-SCORER = Scorer(config_from({}))
+SCORER = Scorer(config_from({}).task_settings())
 OTHER = {"yes": "no", "no": "yes"}
 
 

@@ -5,7 +5,7 @@ import json
 
 import PIL.Image
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.loading import load_source
 from mmrl.data.split import hold_out
 from mmrl.data.units import find_units

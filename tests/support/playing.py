@@ -1,18 +1,21 @@
 """Episodes with no model in them."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from mmrl.config.recipes import config_from
+from mmrl.config.tasks import TaskSettings
 from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.definition import load_tools
 from mmrl.models.renderer import PromptRenderer
-from mmrl.rollout.player import Player
-from mmrl.rollout.round import Play
-from mmrl.types import Episode, Observation, Task, Text
+from mmrl.rewards.scoring import Scorers
+from mmrl.rollout.runner import RolloutRunner
+from mmrl.types import Observation, Task, Text
 
 ROOT = Path(__file__).parents[2]
+LIVE = TaskSettings(env={"name": "any"})
 
 
 def env_named(name):
@@ -25,33 +28,40 @@ def renderer_of(model):
 
 
 @contextmanager
-def playing(model, env, gpu=None, **settings):
-    config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}})
-    with EnvPools(config.env, gpu) as envs:
-        yield Player(renderer_of(model), envs, config)
+def playing(model, env, gpu=None, recipe=None, **settings):
+    """A runner with no model. `play` gives tasks its `settings`."""
+    config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}, **(recipe or {})})
+    with EnvPools(gpu=gpu) as envs:
+        runner = RolloutRunner(renderer_of(model), envs, Scorers([]))
+        runner.settings = config.task_settings()
+        envs.spec(runner.settings.env)
+        yield runner
 
 
-def live(name="a", seed=0, prompt="", **columns):
-    return Task(str(name), Observation((Text(prompt),) if prompt else ()), env="live", seed=seed, columns=columns)
+def live(name="a", seed=0, prompt="", settings=LIVE, **columns):
+    return Task(
+        str(name), Observation((Text(prompt),) if prompt else ()), settings=settings, seed=seed, columns=columns
+    )
 
 
-def play(player, tasks, size=1, say=lambda play: "go"):
+def play(runner, tasks, size=1, say=lambda rollout: "go"):
     """Each task's episodes, of a policy that writes what `say` returns in the model's own frame."""
-    groups = [[Play(Episode(task), player.envs.config.max_steps) for _ in range(size)] for task in tasks]
-    player.play(groups, lambda ready: [player.renderer.write(say(one)) for one in ready])
+    tasks = [replace(task, settings=runner.settings).with_tools(load_tools(runner.settings.tools)) for task in tasks]
+    groups = [[runner.new_rollout(task) for _ in range(size)] for task in tasks]
+    runner.scheduler.run(groups, lambda ready: [runner.renderer.write(say(one)) for one in ready])
     return [[one.episode for one in group] for group in groups]
 
 
-def scripted(renderer, config, task, *scripts):
+def scripted(renderer, config, task, *scripts, functions=None):
     """A group in which each member writes its script, in the model's own frame, as if it had sampled it."""
 
     def act(ready):
         assert len({one.turn for one in ready}) == 1  # the group keeps step
         return [renderer.write(one.script[one.turn]) for one in ready]
 
-    task = task.with_tools(load_tools(config.tools))
-    with EnvPools(config.env) as envs:
-        player = Player(renderer, envs, config)
-        plays = [Play(Episode(task), player.max_steps, script=script) for script in scripts]
-        player.play([plays], act)
-    return [one.episode for one in plays]
+    task = replace(task, settings=config.task_settings()).with_tools(load_tools(config.tools, functions))
+    with EnvPools() as envs:
+        runner = RolloutRunner(renderer, envs, Scorers([]))
+        rollouts = [runner.new_rollout(task, script=script) for script in scripts]
+        runner.scheduler.run([rollouts], act)
+    return [one.episode for one in rollouts]

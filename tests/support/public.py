@@ -15,8 +15,9 @@ from mmrl.algorithms.losses import TokenBatch
 from mmrl.algorithms.sampling import SamplingContext
 from mmrl.cli.commands import app
 from mmrl.config.algorithm import PARTS, PRESETS
+from mmrl.config.data import SourceConfig
 from mmrl.config.recipes import RETIRED_KEYS, shipped_recipes
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.schema import Config
 from mmrl.config.tasks import RewardConfig
 from mmrl.envs import loading
 from mmrl.envs.tools import definition

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.config.video_and_tools import ToolsConfig
+from mmrl.config.tasks import ToolsConfig
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InvalidAction
 from mmrl.syntax.calls import read_call, write_plain, write_tagged

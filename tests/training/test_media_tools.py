@@ -9,10 +9,8 @@ import mmrl
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.models.renderer import PromptRenderer
-from mmrl.ranks import Ranks
-from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.driver import Driver
-from mmrl.rollout.player import Player
+from mmrl.rewards.scoring import Scorers
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import Sampler
 from mmrl.training.evaluation import Evaluator
 from mmrl.types import Observation, Task, Text, Video
@@ -69,10 +67,10 @@ def test_evaluation_adds_frames_until_the_answers_agree(tiny, tmp_path):
     config = configure(tiny(), {"video.frames": 2, "video.max_tokens": 16 * 12, "eval.votes": 3})
     video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
     tasks = [Task(needs, Observation((video, Text(needs))), "7", "number") for needs in ("1", "8", "99")]
-    with EnvPools(config.env) as envs:
-        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config), Ranks())
-        result = Evaluator(driver, config).test(tasks, tmp_path / "evals/eval", exchanging=False)
-    assert driver.sampler.seen == [[2, 2, 2], [4, 4], [8, 8], [12]]
+    with EnvPools() as envs:
+        runner = RolloutRunner(renderer, envs, Scorers([tasks[0].settings]), Undecided(renderer))
+        result = Evaluator(runner, config).test(tasks, tmp_path / "evals/eval", exchanging=False)
+    assert runner.sampler.seen == [[2, 2, 2], [4, 4], [8, 8], [12]]
     assert (result["score"], result["frames"]) == (1, pytest.approx((2 + 8 + 12) / 3))
 
 
@@ -82,10 +80,12 @@ def test_voting_never_reads_the_label(tiny, tmp_path):
 
     config = configure(tiny(), {"video.frames": 30, "eval.votes": 3, "rewards": ["<python>:is_right"]})
     video, renderer = Video(write_video(tmp_path / "a.mp4")), PromptRenderer.without_weights(config)
-    task = Task("a", Observation((video, Text("99"))), "8", columns={"solution": "8"})
-    with EnvPools(config.env) as envs:
-        driver = Driver(Player(renderer, envs, config), Undecided(renderer), Scorer(config, [is_right]), Ranks())
-        assert Evaluator(driver, config).test([task], tmp_path / "evals/eval", exchanging=False)["score"] == 0
+    task = Task("a", Observation((video, Text("99"))), "8", columns={"solution": "8"}, settings=config.task_settings())
+    with EnvPools() as envs:
+        runner = RolloutRunner(
+            renderer, envs, Scorers([task.settings], {"<python>:is_right": is_right}), Undecided(renderer)
+        )
+        assert Evaluator(runner, config).test([task], tmp_path / "evals/eval", exchanging=False)["score"] == 0
 
 
 @pytest.mark.slow

@@ -14,9 +14,9 @@ from mmrl.data.augment import augmented
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import Interrupted
 from mmrl.modalities.image import load_image
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.demonstrator import Demonstrator
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step, Task
 from tests.models.test_inputs import outline
@@ -166,9 +166,11 @@ def test_rows_own_preferences_need_no_sampling(settings):
 @pytest.mark.parametrize("style", ["answer", "boxed"])
 def test_a_label_is_written_so_that_it_earns_every_reward(tiny, family, style):
     config = config_from({"rewards": ["verifier", {"name": "format", "options": {"style": style}}]})
-    renderer, scorer = outline(tiny(family)), Scorer(config)
-    task = Task("1", ask("Where?", picture(size=(1600, 400))), [400, 100, 800, 300], "iou", spatial=True)
-    step = Demonstrator(Player(renderer, EnvPools(config.env), config), scorer, config, [task]).step(task)
+    renderer, scorer = outline(tiny(family)), Scorers([settings := config.task_settings()])
+    task = Task(
+        "1", ask("Where?", picture(size=(1600, 400))), [400, 100, 800, 300], "iou", spatial=True, settings=settings
+    )
+    step = Demonstrator(RolloutRunner(renderer, EnvPools(), scorer), "auto", [task]).step(task)
     assert step.action.tokens[-1] in renderer._family.stop_token_ids()
     episode = mmrl.Episode(task, [step], response=renderer.to_pixels(step.context, renderer.decode(step.action.tokens)))
     scorer.apply([episode])

@@ -183,8 +183,8 @@ def test_an_export_is_asked_as_training_did(recipe, cli, tmp_path, name, row, mo
 
 def test_an_environment_is_given_what_is_said_and_no_unclosed_thought_or_enormous_text(model):
     script = ["<think>Left?</think>right", "<think>Perhaps left", "flood"]
-    with playing(model("thinks"), f"{OWN}:Echo", max_steps=5, workers=0) as player:
-        (episode,), (flooded,) = play(player, [live(), live("b", length=10**6)], say=lambda own: script[own.turn])
+    with playing(model("thinks"), f"{OWN}:Echo", max_steps=5, workers=0) as runner:
+        (episode,), (flooded,) = play(runner, [live(), live("b", length=10**6)], say=lambda own: script[own.turn])
     assert [step.invalid for step in episode.steps] == [False, True, False]
     assert episode.steps[1].context.turns[-1].text == "Left?|right"
     assert "never closed" in episode.steps[2].context.turns[-1].text

@@ -1,13 +1,14 @@
 """What real runs are told, and which of their weights are handed over."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import mmrl
-from mmrl.config.recipes import config_from
+from mmrl.config.tasks import TaskSettings
 from mmrl.errors import InputError, RunError
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.training.scores import content_score, counted_scores
 from mmrl.types import Episode, Observation, Task, Text
 from tests.support.rows import colour_rows, picture, read_rows, write_rows
@@ -93,11 +94,12 @@ def test_only_a_task_that_no_response_could_score_on_is_left_out():
     def picky(response, answer):
         return None if answer == "other" or response == "" else -2.0 if response == "bad" else 1.0
 
-    config = config_from({"rewards": ["<python>:picky", "noise"]})
-    scorer = Scorer(config, [picky])
+    settings = TaskSettings(rewards=["<python>:picky", "noise"])
+    scorer = Scorers([settings], {"<python>:picky": picky})
     episodes = [written("red"), written("bad"), written(""), written("x", "other"), written("x"), written("x")]
+    episodes = [replace(episode, task=replace(episode.task, settings=settings)) for episode in episodes]
     episodes[4].lose("the environment crashed")
-    episodes[5].lose("the image is damaged", unplayed=True)
+    episodes[5].lose("the image is damaged", before_acting=True)
     scorer.apply(episodes)
     assert counted_scores(scorer, episodes) == [1, -2, -2, None, -2, None]
 
@@ -106,7 +108,7 @@ def test_only_a_task_that_no_response_could_score_on_is_left_out():
     ("response", "score"), [("Red. It could also be said to be blue or", 1), ("<think>Red. But", 1), ("Blue.", 0)]
 )
 def test_content_forgives_form_and_length(response, score):
-    assert content_score(Scorer(config_from({"rewards": ["format"]})), written(response)) == score
+    assert content_score(Scorer(TaskSettings(rewards=["format"])), written(response)) == score
 
 
 def by_step(scores):
@@ -173,7 +175,8 @@ def test_a_lost_task_is_not_perfect_where_the_best_score_is_zero():
     def distance(response, answer):
         return -abs(float(response) - float(answer))
 
-    scorer = Scorer(config_from({"rewards": ["<python>:distance"]}), [distance])
+    scorer = Scorers([settings := TaskSettings(rewards=["<python>:distance"])], {"<python>:distance": distance})
     episodes = [written("1", "1"), written("5", "5"), written("many", "7")]
+    episodes = [replace(episode, task=replace(episode.task, settings=settings)) for episode in episodes]
     scorer.apply(episodes)
     assert counted_scores(scorer, episodes) == [0, 0, -4]

@@ -29,15 +29,10 @@ MAX_CHARACTERS = 8000  # of each text in a result
 _LOADING_SECONDS = 120.0
 _HOPELESS = 16  # failures of a tool that has never worked
 _PICTURES = (PIL.Image.Image, Image, Video)
-_FROM_TASK: dict[str, Callable[[Task], Any]] = {
-    "task": lambda task: replace(task, tools=()),
-    "image": lambda task: task.images[0].source,  # which the worker decodes
-    "video": lambda task: task.videos[0],
-}
 
 
 class Toolbox:
-    """Up to `processes` threads may call it at once."""
+    """Runs tools in worker processes. Up to `processes` threads may call it at once."""
 
     def __init__(self, processes: int) -> None:
         self._workers = [Worker("for tools", _Server) for _ in range(processes)]
@@ -48,9 +43,18 @@ class Toolbox:
         for worker in self._workers:
             self._idle.put(worker)
 
-    def call(self, call: Command, task: Task) -> Observation:
+    def call(self, call: Command, task: Task, image: Image | None) -> Observation:
+        """The tool's result. `image` is the one that it is given, if it takes one."""
         tool = next(own for own in task.tools if own.name == call.name)
-        supplied = {name: _FROM_TASK[name](task) for name in tool.supplied}
+        # The worker decodes the image.
+        known = {
+            "task": task.without_settings(),
+            "image": image and image.source,
+            "video": next(iter(task.videos), None),
+        }
+        for name in (name for name in tool.supplied if known[name] is None):
+            raise InvalidAction(f"No {name} has been shown.")
+        supplied = {name: known[name] for name in tool.supplied}
         worker = self._idle.get()
         try:
             if not worker.calls:  # imports are no part of a call's time

@@ -1,17 +1,17 @@
-"""Typed functions to tools."""
+"""Turns typed functions into tools, and gives each task those of its source."""
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import cloudpickle
 import pydantic
 
 from mmrl.config.recipes import FROM_PYTHON
-from mmrl.config.video_and_tools import ToolsConfig
+from mmrl.config.tasks import TaskSettings, ToolsConfig
 from mmrl.errors import InputError, suggest
-from mmrl.types import Tool
+from mmrl.types import Task, Tool
 from mmrl.user_code import code_digest, import_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,14 +46,39 @@ def tool(function: Function) -> Function:
     return function
 
 
-def load_tools(config: ToolsConfig, functions: Sequence[Callable[..., Any]] = ()) -> dict[Tool, str]:
-    """The tools, each with a digest of its code unless it is built in. `functions` are those given from Python."""
-    tools, remaining = {}, list(functions)
+class Toolsets:
+    """The tools of all of a run's sources."""
+
+    def __init__(
+        self, settings: Iterable[TaskSettings], functions: Mapping[str, Callable[..., Any]] | None = None
+    ) -> None:
+        """`functions` are those given from Python, by the names that stand for them."""
+        configs = {repr(own.tools): own.tools for own in settings}
+        self._loaded = {key: load_tools(config, functions) for key, config in configs.items()}
+
+    @property
+    def digests(self) -> list[tuple[str, str]]:
+        """The name and a digest of the code of each tool that is not built in."""
+        return [(tool.name, digest) for tools in self._loaded.values() for tool, digest in tools.items() if digest]
+
+    def offer(self, task: Task) -> Task:
+        """The task with those of its source's tools that it has the media for."""
+        return task.with_tools(self._loaded[repr(task.settings.tools)]) if task.settings.tools.use else task
+
+    def refuse_unused(self, tasks: Sequence[Task]) -> None:
+        used = {tool for task in tasks for tool in task.tools}
+        for key in {repr(task.settings.tools) for task in tasks if task.settings.tools.use}:
+            for tool in self._loaded[key].keys() - used:
+                raise InputError(f"tools: no row has the image or video that {tool.name} needs. Remove it.")
+
+
+def load_tools(config: ToolsConfig, functions: Mapping[str, Callable[..., Any]] | None = None) -> dict[Tool, str]:
+    """The tools, each with a digest of its code unless it is built in."""
+    tools = {}
     for name in config.use:
         if name.startswith(FROM_PYTHON):
-            if not remaining:
+            if (function := (functions or {}).get(name)) is None:
                 raise InputError(f"tools: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again.")
-            function = remaining.pop(0)
             tools[describe(function, _pickled(function), config.timeout)] = code_digest(function)
         elif ":" in (code := BUILT_IN.get(name, name)):
             function, digest = import_function(code, "tools")

@@ -57,7 +57,6 @@ def to_tasks(episodes: Iterable[Listed], title: str, stem: str, source: str) -> 
             f"{stem}/{name}",
             prompt,
             source=source,
-            env="shown",
             trajectory=trajectory,
             columns=shown.columns,
             origin=origin,

@@ -1,13 +1,15 @@
 """Finds where a recipe, its robot, its demonstrations and its starting policy do not fit one another."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
+from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
+from mmrl.envs.wrapper import EnvSpec
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
@@ -21,16 +23,21 @@ _FREE = ("recorded_cameras", "expert_episodes")  # keys that may differ from an 
 _FARTHEST = 30  # a press at one step in 900 is this many deviations from the mean
 
 
-def check_pairing(config: Config, splits: Splits, spec: RobotSpec | None) -> None:
-    """Refuses a robot without an action head, and an action head without a robot."""
+def check_pairing(config: Config, splits: Splits, specs: Sequence[tuple[EnvConfig, EnvSpec]]) -> RobotSpec | None:
+    """The robot of the run's environments, if any. Robots need an action head, and an action head needs one robot."""
     tasks = [*splits.train, *splits.eval, *splits.imitated]
-    if config.robot.head is None and (spec or any(task.trajectory for task in tasks)):
-        raise InputError("A robot's moves are not text. Set robot.head, to gaussian for example.")
-    if config.robot.head and config.env.name and not spec:
-        raise InputError(f"robot.head needs a robot, and {config.env.name} is no subclass of mmrl.RobotEnv.")
-    for task in tasks if config.robot.head else []:
-        if task.env not in ("live", "shown"):
-            raise InputError(f"{task.name}: robot.head needs a robot. Set env, or give a robot's demonstrations.")
+    robots = [spec for _, spec in specs if isinstance(spec, RobotSpec)]
+    if config.robot.head is None:
+        if robots or any(task.trajectory for task in tasks):
+            raise InputError("A robot's moves are not text. Set robot.head, to gaussian for example.")
+        return None
+    for env in (env for env, spec in specs if not isinstance(spec, RobotSpec)):
+        raise InputError(f"robot.head needs a robot, and {env.name} is no subclass of mmrl.RobotEnv.")
+    for task in (task for task in tasks if not (task.is_live or task.trajectory)):
+        raise InputError(f"{task.name}: robot.head needs a robot. Set env, or give a robot's demonstrations.")
+    if len({(spec.low, spec.high, spec.gripper_open) for spec in robots}) > 1:
+        raise InputError("A run trains one robot, and its environments differ in their moves. Train them apart.")
+    return robots[0] if robots else None
 
 
 def check_export(exported: RobotConfig, embodiment: Embodiment, config: Config) -> None:

@@ -12,6 +12,7 @@ from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits, with_demonstrations
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, suggest
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.embodiment.checks import (
@@ -44,8 +45,9 @@ def resolve_embodiment(
     A run that has trained passes the one that it has as `known`, which is then only checked against the simulator.
     The expert's demonstrations are saved in the file `recordings`, and read from it if it is there.
     """
-    robot, spec = config.robot, envs.spec if isinstance(envs.spec, RobotSpec) else None
-    check_pairing(config, splits, spec)
+    settings = {task.settings.kind: task.settings for task in splits.in_any_stage}.values()
+    specs = [(own.env, envs.spec(own.env)) for own in settings if own.env.name]
+    robot, spec = config.robot, check_pairing(config, splits, specs)
     if robot.head is None or not (splits.train or splits.eval):
         return known, splits
     is_new, known = known is None, known or _from_export(config)
@@ -79,12 +81,12 @@ def _from_export(config: Config) -> Embodiment | None:
 
 
 def _probe_simulator(envs: EnvPools, splits: Splits, known: Embodiment | None) -> Probe | None:
-    if (task := next((task for task in [*splits.train, *splits.eval] if task.env == "live"), None)) is None:
+    if (task := next((task for task in [*splits.train, *splits.eval] if task.is_live), None)) is None:
         return None
     if known and known.reference:
         # Only demonstrations are compared with the task itself, and an evaluation has none.
-        return probe_again(envs, task, known.reference, any_task=not splits.train)
-    return probe(envs, task)
+        return probe_again(envs.live(task.settings.env), task, known.reference, any_task=not splits.train)
+    return probe(envs.live(task.settings.env), task)
 
 
 def _with_expert(splits: Splits, config: Config, envs: EnvPools, recordings: Path | None) -> Splits:
@@ -96,7 +98,8 @@ def _with_expert(splits: Splits, config: Config, envs: EnvPools, recordings: Pat
     tasks = sample(splits.train, config.robot.expert_episodes, "expert", config.run.seed)
     if recordings and recordings.exists():
         return replace(splits, imitated=load_recorded(recordings, tasks))
-    demos = record_expert(envs, tasks, config.robot.chunk)
+    by_env = grouped(tasks, lambda task: envs.live(task.settings.env))
+    demos = [demo for env, own in by_env.items() for demo in record_expert(env, own, config.robot.chunk)]
     if recordings:
         save_recorded(recordings, demos)
     return replace(splits, imitated=demos)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from mmrl.envs.pool import EnvFault
-from mmrl.envs.pools import EnvPools
+from mmrl.envs.pools import LiveEnv
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.robots.envs.wrapper import RobotSpec
@@ -21,16 +21,19 @@ from mmrl.types import Observation, Task, Text, Trajectory
 _PREFIX = "shown-"
 
 
-def record_expert(envs: EnvPools, tasks: Sequence[Task], every: int) -> list[Task]:
+def record_expert(env: LiveEnv, tasks: Sequence[Task], every: int) -> list[Task]:
     """Those of its episodes that succeed, each observed once in `every` moves."""
-    if not (isinstance(envs.spec, RobotSpec) and envs.spec.can_record):
+    if not (isinstance(env.spec, RobotSpec) and env.spec.can_record):
         raise InputError("Cloning needs demonstrations. Name them in data.demonstrations, or give the env an `expert`.")
     log.info(f"Recording the expert on {len(tasks)} tasks.")
-    pool, waiting, shown, cause = envs.pools["live"], list(tasks), [], "it has no moves for them, or fails"
+    pool, waiting, shown, cause = env.pool, list(tasks), [], "it has no moves for them, or fails"
     try:
         leases = list(islice(iter(pool.lease, None), len(tasks)))
         while waiting:
-            calls = [(task := waiting.pop(0), lease.call("record", task, every)) for lease in leases[: len(waiting)]]
+            calls = [
+                (task := waiting.pop(0), lease.call("record", task.without_settings(), every))
+                for lease in leases[: len(waiting)]
+            ]
             for task, call in calls:
                 try:
                     recorded = call.result()
@@ -49,7 +52,7 @@ def record_expert(envs: EnvPools, tasks: Sequence[Task], every: int) -> list[Tas
 
 def _shown(task: Task, instruction: str, trajectory: Trajectory) -> Task:
     prompt = Observation((Text(task.prompt.text or instruction),))
-    return replace(task, id=_PREFIX + task.id, prompt=prompt, env="shown", trajectory=trajectory)
+    return replace(task, id=_PREFIX + task.id, prompt=prompt, trajectory=trajectory)
 
 
 def save_recorded(file: Path, tasks: Sequence[Task]) -> None:

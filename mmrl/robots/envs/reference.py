@@ -10,7 +10,7 @@ import numpy as np
 from PIL.Image import Resampling
 
 from mmrl.envs.pool import EnvFault
-from mmrl.envs.pools import EnvPools
+from mmrl.envs.pools import LiveEnv
 from mmrl.errors import InputError
 from mmrl.local_paths import ELIDED
 from mmrl.log import log
@@ -31,13 +31,13 @@ class Probe:
     reference: dict[str, Any]
 
 
-def probe(envs: EnvPools, task: Task) -> Probe:
+def probe(env: LiveEnv, task: Task) -> Probe:
     try:
-        before, after, versions = envs.ask("probe", task)
+        before, after, versions = env.ask("probe", task.without_settings())
     except EnvFault as fault:
         raise InputError(f"{task.name}: the simulator could not show it. {fault}") from None
     reference = {
-        "setting": _setting(envs),
+        "setting": _setting(env),
         "task": _as_json(task),
         "versions": versions,
         "frames": {
@@ -48,16 +48,16 @@ def probe(envs: EnvPools, task: Task) -> Probe:
     return Probe(task.prompt.text or before.text, before, reference)
 
 
-def probe_again(envs: EnvPools, task: Task, then: Mapping[str, Any], any_task: bool) -> Probe:
+def probe_again(env: LiveEnv, task: Task, then: Mapping[str, Any], any_task: bool) -> Probe:
     """`probe`, with a warning if the simulator has changed. With `any_task`, that of the earlier probe will do."""
-    if then["setting"] != _setting(envs):  # another environment, or other options: the user asked for a change
-        return probe(envs, task)
+    if then["setting"] != _setting(env):  # another environment, or other options: the user asked for a change
+        return probe(env, task)
     if MASK in then["task"] or ELIDED in then["task"]:  # stored without a secret or a folder, so it cannot be played
-        return probe(envs, task)
+        return probe(env, task)
     prompt, seed, columns = json.loads(then["task"])
-    again = probe(envs, Task("reference", Observation((Text(prompt),)), env="live", seed=seed, columns=columns))
+    again = probe(env, Task("reference", Observation((Text(prompt),)), seed=seed, columns=columns))
     _warn_of_change(then, again.reference)
-    return again if any_task or _as_json(task) == then["task"] else probe(envs, task)
+    return again if any_task or _as_json(task) == then["task"] else probe(env, task)
 
 
 def _warn_of_change(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -104,8 +104,8 @@ def _thumbnail(source: ImageSource, side: int) -> Values:
     return np.array(load_image(source).resize((side, side), Resampling.BOX), np.float32)
 
 
-def _setting(envs: EnvPools) -> str:
+def _setting(env: LiveEnv) -> str:
     """Without paths, which move."""
-    name = str(envs.config.name).rpartition("/")[2]
-    options = {key: value for key, value in envs.config.options.items() if "/" not in str(value)}
+    name = str(env.config.name).rpartition("/")[2]
+    options = {key: value for key, value in env.config.options.items() if "/" not in str(value)}
     return hashlib.sha256(json.dumps([name, options], sort_keys=True, default=str).encode()).hexdigest()[:12]

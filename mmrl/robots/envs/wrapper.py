@@ -52,7 +52,7 @@ class RobotEnvWrapper(EnvWrapper):
 
     def reset(self, task: Task, hinting: bool) -> StepResult:
         self._end()
-        self._playing = True
+        self._in_episode = True
         if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], InputError):
             raise reply
         return reply
@@ -96,7 +96,7 @@ class RobotEnvWrapper(EnvWrapper):
         for slot, own in done.items():
             rewards = tuple(float(outcome.reward) for outcome in own)
             whole = Transition(seen.get(slot), sum(rewards), own[-1].ending)
-            replies[slot] = replace(self._reply(whole, last=calls[slot][1]), move_rewards=rewards)
+            replies[slot] = replace(self._result(whole, last=calls[slot][1]), move_rewards=rewards)
         return replies
 
     def record(self, task: Task, every: int) -> tuple[str, Trajectory] | None:

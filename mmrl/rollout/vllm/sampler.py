@@ -70,7 +70,9 @@ class VllmSampler(Sampler):
         with self._lock:
             if self._synced is None:
                 raise RunError("vLLM does not hold the policy's weights: it is asleep, or the last sync failed.")
-            return self._generate(requests, self._synced.rollout.max_new_tokens, self._synced.version)
+            usual, version = self._synced.rollout.max_new_tokens, self._synced.version
+            by_limit = groupby(requests, key=lambda request: request.max_new_tokens or usual)
+            return [action for limit, own in by_limit for action in self._generate(list(own), limit, version)]
 
     def refresh(self) -> None:
         policy, before = self._policy, self._synced

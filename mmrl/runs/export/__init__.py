@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mmrl.config.recipes import FROM_PYTHON, build_config
+from mmrl.config.recipes import build_config
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.log import log
@@ -28,7 +28,7 @@ from mmrl.runs.formats import EXPORT_MANIFEST, write_manifest
 from mmrl.runs.identity import MODEL_LOCATION
 from mmrl.runs.policies import open_policy
 from mmrl.runs.privacy import remove_local_paths
-from mmrl.runs.prompting import Prompting
+from mmrl.runs.prompting import PROMPTING_KEYS, Prompting, portable_settings
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
 
 _PEFT_SETTINGS = "adapter_config.json"
@@ -62,7 +62,7 @@ def export(
     _warn_of_rounding(config, run, dtype)
     template = None if adapter or config.robot.head else serving_template(policy, Prompting(**run["prompting"]))
     server = _server(policy, config, run, dtype, is_unmerged) if template else None
-    manifest = _manifest(config, policy) | {"step": step, "prompting": run["prompting"]}
+    manifest = _manifest(config, policy) | {"step": step} | {key: run[key] for key in PROMPTING_KEYS if key in run}
     manifest["dtype"] = "float32" if adapter or is_unmerged else dtype  # that it is merged and run in
 
     with files.filling(out.resolve(), last=EXPORT_MANIFEST) as draft:
@@ -135,7 +135,7 @@ def _server(policy: Policy, config: Config, run: Mapping[str, Any], dtype: str, 
             "On a GPU, vLLM cannot run linear attention in float32. To serve it there, give the command "
             "--dtype bfloat16, and evaluate the server: the smallest trained changes round away."
         )
-    max_tokens = min(config.data.max_prompt_tokens + config.rollout.max_new_tokens, policy.renderer.max_tokens)
+    max_tokens = min(config.limits.max_prompt_tokens + config.limits.max_new_tokens, policy.renderer.max_tokens)
     if not (card := run.get("card_bytes")):  # the first release did not record it
         return Server(config, served, max_tokens, None, adapter)
     shapes = (getattr(weight, "quant_state", weight).shape for weight in policy.model.parameters())
@@ -209,10 +209,8 @@ def _manifest(config: Config, policy: Policy) -> dict[str, Any]:
         "coordinates": policy.family.coordinates,
         "shape_syntax": policy.family.shape_syntax,
         "rollout": config.rollout.model_dump(include=_SAMPLING),
-        "env": config.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
         "video": config.video.model_dump(),
-        # An export names no code of its user's, which `load_agent` is given again.
-        "tools": config.tools.model_dump() | {"use": [_unstored(name) for name in config.tools.use]},
+        **{key: portable_settings(config.task_settings())[key] for key in ("env", "tools")},
     }
 
 
@@ -226,7 +224,3 @@ def _adapter_obstacle(config: Config) -> str | None:
         "it was fitted to weights that were rounded to 4 bits": model.quantization,
     }
     return next(filter(obstacles.get, obstacles), None)
-
-
-def _unstored(tool: str) -> str:
-    return FROM_PYTHON + tool.rpartition(":")[2] if ":" in tool else tool

@@ -68,13 +68,19 @@ def _results(folder: RunFolder, step: int) -> Iterator[str]:
 
 
 def _use(config: Config, manifest: Mapping[str, Any], server: Server | None, has_base: bool) -> Iterator[str]:
-    plays = config.robot.head or config.env.name or manifest["prompting"]["actions"]
+    first = config.source_settings()[0]
+    acts = config.robot.head or first.env.name or manifest["prompting"]["actions"]
     answer = 'agent.answer("?", images=["a.png"])' if manifest["max_pixels"] else 'agent.answer("?")'
-    call = 'agent.reset("The task")\naction = agent.act(observation)' if plays else answer
+    call = 'agent.reset("The task")\naction = agent.act(observation)' if acts else answer
     code = f', family="file.py:{manifest["family"]}"' if manifest["family"] else ""
     code += ", trust_remote_code=True" * manifest["remote_code"]
     yield "## Use"
     yield _block(f'import mmrl\n\nagent = mmrl.load_agent("path/to/this/folder"{code})\n{call}', "python")
+    if sources := manifest.get("source_prompting"):
+        yield (
+            f"Its sources are asked in different ways: {', '.join(map(_code, sources))}. Choose one with "
+            "`agent.for_source(NAME)`. The default, and what a server and this card show, is the first one's."
+        )
     if config.robot.head:
         yield "The action head is in `action_head.safetensors`, and its units and statistics are in `robot.json`."
     if has_base:
@@ -87,7 +93,7 @@ def _use(config: Config, manifest: Mapping[str, Any], server: Server | None, has
         yield _block(server.command(Path()), "bash")
     if server and server.adapter is not None:
         yield f"Requests must ask for the model `{SERVED_NAME}`. One that names none is answered without the adapter."
-    if server and (plays or config.tools.use):
+    if server and (acts or first.tools.use):
         yield "A server answers single turns. It carries out no action or call, and describes none to the model."
 
 

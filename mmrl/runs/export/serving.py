@@ -61,7 +61,7 @@ class Server:
             words += ["--lora-modules", json.dumps({"name": SERVED_NAME, "path": str(export / self.adapter)})]
         words += ["--trust-remote-code"] if self.config.model.trust_remote_code else []
         words += ["--chat-template", str(export / TEMPLATE), "--chat-template-content-format", "openai"]
-        greedy = json.dumps({"temperature": 0, "max_new_tokens": self.config.rollout.max_new_tokens})
+        greedy = json.dumps({"temperature": 0, "max_new_tokens": self.config.limits.max_new_tokens})
         return shlex.join([*words, "--override-generation-config", greedy])
 
 

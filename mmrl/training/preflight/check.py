@@ -10,12 +10,12 @@ from mmrl.data.loading import Loaded, Splits, with_demonstrations
 from mmrl.data.sides import divide
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
+from mmrl.grouping import grouped
 from mmrl.planning.fitting import Fit, fit_without_launcher
-from mmrl.rewards.probes import probe_rewards
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.probes import probe_sources
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.embodiment.resolving import resolve_embodiment
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.assessment import constant_baseline
 from mmrl.runs.policies import outline_renderer
 from mmrl.runs.records import describe_episode
@@ -27,45 +27,43 @@ from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.screening import Screening, examine
 from mmrl.training.preflight.thinking import describe_thinking
 from mmrl.training.preflight.trial import try_rollouts
-from mmrl.types import Episode, Task, Tool
+from mmrl.training.task_setup import TaskSetup
+from mmrl.types import Episode, Task
 
 _BASELINE_TASKS, _BASELINE_EPISODES = 500, 24
 _NO_ROWS = Loaded([], [], 0, [])
 _HIGH_BASELINE = 0.9
 
 
-def check(
-    config: Config, scorer: Scorer, splits: Mapping[str, Loaded], rollouts: bool, tools: Sequence[Tool] = ()
-) -> dict[str, Any]:
+def check(config: Config, setup: TaskSetup, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
     """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
-    with EnvPools(config.env) as envs:
+    with EnvPools() as envs:
         loaded = Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks)
         embodiment, resolved = resolve_embodiment(config, loaded, envs)
-        resolved = replace(resolved, eval=loaded.eval).with_tools(tools)
+        resolved = setup.with_tools(replace(resolved, eval=loaded.eval))
         splits = {name: replace(own, tasks=getattr(resolved, name)) for name, own in splits.items()}
-        player = Player(outline_renderer(config, embodiment), envs, config)
-        return _check(config, embodiment, scorer, splits, resolved.imitated, rollouts, player, tools)
+        runner = RolloutRunner(outline_renderer(config, embodiment), envs, setup.scorers)
+        return _check(config, embodiment, setup, splits, resolved.imitated, rollouts, runner)
 
 
 def _check(
     config: Config,
     embodiment: Embodiment | None,
-    scorer: Scorer,
+    setup: TaskSetup,
     splits: Mapping[str, Loaded],
     shown: list[Task],
     rollouts: bool,
-    player: Player,
-    tools: Sequence[Tool],
+    runner: RolloutRunner,
 ) -> dict[str, Any]:
     problems: list[Problem] = []
     found: dict[str, Screening] = {}
     for name, loaded in splits.items():
-        own = found[name] = examine(loaded.tasks, scorer, player, config, thorough=True)
+        own = found[name] = examine(loaded.tasks, runner, thorough=True)
         by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *own.warnings, *_untagged_boxes(own.tasks)]
         problems += sorted(by_row, key=lambda problem: problem.row or 0)
-    problems += examine(shown, None, player, config, thorough=True).wrong
+    problems += examine(shown, runner, thorough=True, rewarded=False).wrong
     train = found["train"].tasks
     held_out = found["eval"].tasks if "eval" in found else []
     notes = [note for loaded in splits.values() for note in loaded.notes]
@@ -74,7 +72,7 @@ def _check(
     baseline = trial = None
     fit = Fit()
     if found["train"].extremes:
-        rewards, reward_problems = probe_rewards(scorer, train)
+        rewards, reward_problems = probe_sources(runner.scorers, train)
         fit = fit_without_launcher(config, train, found["train"].extremes)
         obstacles = [*reward_problems, *([fit.problem] if fit.problem else [])]
         problems += obstacles
@@ -84,37 +82,45 @@ def _check(
             parts = Splits(division.on("train"), division.on("test"), [], shown, division.on("validation"))
             notes += [*division.notes, *([division.describe()] if parts.eval else [])]
             problems += [Problem(warning, "warning") for warning in division.warnings]
-            problems += check_stages(config, with_demonstrations(parts, config).with_tools(tools), scorer, player)
+            staged = setup.with_stages(with_demonstrations(parts, config))
+            for own in (examine(tasks, runner, thorough=True) for tasks in staged.staged.values()):
+                problems += [problem for problem in (*own.wrong, *own.too_long) if problem not in problems]
+            problems += check_stages(config, staged, runner)
         except InputError as error:
             problems.append(Problem(str(error)))
-        tried = sample(parts.eval or train, _BASELINE_EPISODES if config.env.name else _BASELINE_TASKS, "baseline")
-        baseline = constant_baseline(blind_predictions(player, scorer, tried, parts.train))
+        kinds = grouped(parts.eval or train, lambda task: task.settings.kind).values()
+        tried = [
+            task
+            for own in kinds
+            for task in sample(own, _BASELINE_EPISODES if own[0].is_live else _BASELINE_TASKS, "baseline")
+        ]
+        baseline = constant_baseline(blind_predictions(runner, tried, parts.train))
         if baseline and baseline["score"] > _HIGH_BASELINE:
             message = f"Ignoring the input scores {baseline['score']:.2f} ({describe_baseline(baseline)})."
             problems.append(Problem(f"{message} The model can learn to do just that: vary the answers.", "warning"))
-        playable = all(task.env != "shown" for task in train)
-        if rollouts and playable and not any(problem.level == "error" for problem in obstacles):
-            trial, advice = try_rollouts(config, embodiment, scorer, found["train"], player.envs)
+        can_run = not any(task.trajectory for task in train)
+        if rollouts and can_run and not any(problem.level == "error" for problem in obstacles):
+            trial, advice = try_rollouts(config, embodiment, runner.scorers, found["train"], runner.envs)
             problems += advice
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}
     return {
         "rows": sum(count["rows"] for count in counts.values()),
         "usable": sum(count["usable"] for count in counts.values()),
         "splits": counts,
-        "notes": list(dict.fromkeys(notes)) + describe_thinking(player.renderer, config, train),
+        "notes": list(dict.fromkeys(notes)) + describe_thinking(runner.renderer, config, train),
         "longest_prompt": max((len(own.longest.tokens) for own in found.values() if own.extremes), default=None),
         "memory": fit.report,
         "rewards": rewards,
         "baseline": baseline,
-        "episode": (example := found["train"].example) and _shown(example, player),
+        "episode": (example := found["train"].example) and _shown(example, runner),
         "rollouts": trial,
         "problems": [{k: v for k, v in asdict(problem).items() if v is not None} for problem in problems],
     }
 
 
-def _shown(episode: Episode, player: Player) -> dict[str, Any]:
+def _shown(episode: Episode, runner: RolloutRunner) -> dict[str, Any]:
     first = episode.steps[0].context
-    prompt = {"prompt": player.renderer.decode(first.tokens), "images": len(first.media)}
+    prompt = {"prompt": runner.renderer.decode(first.tokens), "images": len(first.media)}
     return {"row": episode.task.name, **prompt, **describe_episode(episode)}
 
 

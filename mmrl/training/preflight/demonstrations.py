@@ -1,4 +1,4 @@
-"""Checks that each stage has tasks, and that the demonstrations teach what the rewards pay for."""
+"""Checks that each stage has tasks, and that the demonstrations teach what the rewards ask for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ from mmrl.config.stages import plan_stages, refuse_idle_settings
 from mmrl.data.augment import spared_rows
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
-from mmrl.rewards.scoring import Scorer
+from mmrl.grouping import grouped
 from mmrl.rollout.demonstrator import Demonstrator, has_bad_calls
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.seeds import sample
 from mmrl.training.preflight.frames import check_frame
 from mmrl.training.preflight.success import check_selectors, check_success
@@ -18,47 +18,57 @@ from mmrl.training.preflight.thinking import check_thinking
 from mmrl.training.schedule import stage_tasks
 from mmrl.types import Episode
 
-_TRIED, _PLAYED = 32, 8
+_TRIED, _RUN = 32, 8
 
 
-def check_stages(
-    config: Config, splits: Splits, scorer: Scorer, player: Player, resuming: bool = False
-) -> list[Problem]:
+def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming: bool = False) -> list[Problem]:
     """Raises `InputError` for a stage that could not run or would mislead, and returns warnings.
 
     A run that is `resuming` can no longer change its settings, so it is only warned of those that mislead.
     """
     problems: list[Problem] = []
+    posed = splits.in_any_stage
     with _refusing(resuming, problems):
         refuse_idle_settings(config)
     with _refusing(resuming, problems):
-        check_success(config, player.envs)
-        check_selectors(config, [*splits.train, *splits.eval])
-    demonstrator = Demonstrator(player, scorer, config, [*splits.train, *splits.imitated])
+        check_success(
+            posed, runner.envs, any(plan.config.algorithm.success_range[0] > 0 for plan in plan_stages(config))
+        )
+        check_selectors(posed)
+    demonstrator = Demonstrator(runner, config.data.demonstrations, [*splits.train, *splits.imitated])
     with _refusing(resuming, problems):
-        problems += check_thinking(config, splits, scorer, player.renderer, demonstrator)
+        problems += check_thinking(config, splits, runner.scorers, runner.renderer, demonstrator)
     shown = dict.fromkeys(task for plan in plan_stages(config) for task in stage_tasks(plan, splits, demonstrator)[1])
-    tasks, limit = sample(list(shown), _TRIED, "demonstrations"), config.rollout.max_new_tokens
-    questions = [task for task in tasks if task.is_single_step]
-    played = demonstrator.play([task for task in tasks if task.has_env or task.tools][:_PLAYED], quiet=True)
-    if played and not questions and all(episode.fault for episode in played):
-        raise InputError(f"No demonstration could be played. {played[0].task.name}: {played[0].fault}")
-    steps = {task: demonstrator.steps(task) for task in questions} | {e.task: tuple(e.steps) for e in played}
-    long = [task for task, own in steps.items() if any(len(step.action.tokens) > limit for step in own)]
-    faulty = [episode.task.problem(episode.fault, "warning") for episode in played if episode.fault]
+    kinds = [sample(own, _TRIED, "demonstrations") for own in grouped(shown, lambda task: task.settings.kind).values()]
+    questions = [task for tasks in kinds for task in tasks if task.is_single_step]
+    tried = [
+        episode
+        for tasks in kinds
+        for episode in demonstrator.episodes([task for task in tasks if task.has_env or task.tools][:_RUN], quiet=True)
+    ]
+    if tried and not questions and all(episode.fault for episode in tried):
+        raise InputError(f"No demonstration could be run. {tried[0].task.name}: {tried[0].fault}")
+    steps = {task: demonstrator.steps(task) for task in questions} | {e.task: tuple(e.steps) for e in tried}
+    long = [
+        task for task, own in steps.items() if any(len(s.action.tokens) > task.settings.max_new_tokens for s in own)
+    ]
+    limit = long and long[0].settings.max_new_tokens
+    faulty = [episode.task.problem(episode.fault, "warning") for episode in tried if episode.fault]
     written = [Episode.written(task, demonstrator.text(task) or "") for task in questions if task.demonstration]
-    scorer.apply(episodes := [episode for episode in [*written, *played] if episode.task not in splits.imitated])
+    unrewarded = {task.id for task in splits.imitated}
+    runner.scorers.apply(episodes := [episode for episode in [*written, *tried] if episode.task.id not in unrewarded])
     wrong = [episode.task for episode in episodes if episode.score is not None and not episode.solved]
+    reward = wrong and runner.scorers[wrong[0]].main
     findings = {
         "makes a call that fails, or more than tools.max_calls, so it is not imitated.": [
-            episode.task for episode in played if has_bad_calls(episode)
+            episode.task for episode in tried if has_bad_calls(episode)
         ],
-        f"does not count as solved by the reward {scorer.main}, so SFT and RL would pull apart.": wrong,
+        f"does not count as solved by the reward {reward}, so SFT and RL would pull apart.": wrong,
         f"is longer than rollout.max_new_tokens ({limit}), so a policy that learns it is cut off.": long,
     }
     problems += faulty[:1]
     with _refusing(resuming, problems):
-        problems += check_frame([*splits.train, *splits.eval, *splits.imitated], played, scorer, player)
+        problems += check_frame(posed, tried, runner)
     changes = dict.fromkeys(change for plan in plan_stages(config) for change in plan.config.data.augment)
     problems += spared_rows([*splits.train, *splits.imitated], list(changes))
     total = config.total_steps(len(splits.train))

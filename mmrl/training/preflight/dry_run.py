@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from mmrl.config.schema import Config
+from mmrl.config.stages import all_settings
+from mmrl.config.tasks import Limits
 from mmrl.models.policy import Policy
 from mmrl.training.backends.base import Backend
 from mmrl.training.optimizer import Optimizer
@@ -10,10 +12,13 @@ from mmrl.types import Context, Step
 
 
 class DryRun:
+    """One forward and backward pass at the largest size, which changes no weight."""
+
     def __init__(self, policy: Policy, longest: Context, config: Config) -> None:
         """Made while the policy is whole, since a sharded one cannot act."""
         self._policy, self._longest, self._config, rollout = policy, longest, config, config.rollout
-        self._actions = [policy.dummy_action(longest, rollout.max_new_tokens, n) for n in range(rollout.group_size)]
+        length = Limits.of(all_settings(config)).max_new_tokens
+        self._actions = [policy.dummy_action(longest, length, n) for n in range(rollout.group_size)]
 
     def run(self, backend: Backend) -> None:
         optimizer = Optimizer(backend, self._config.train)

@@ -11,7 +11,7 @@ from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import Frame, write_values
 from mmrl.types import Command, Episode, Image, Observation, Task
 
@@ -37,16 +37,16 @@ class _Target:
         return self.best_score(frame) >= VERIFIERS["iou"].success
 
 
-def check_frame(tasks: Sequence[Task], played: Sequence[Episode], scorer: Scorer, player: Player) -> list[Problem]:
-    """Raises `InputError` if the frame is too coarse. `played` are demonstrations, which show an expert's targets."""
-    targets = [target for task in tasks for target in _labelled(task, scorer)]
-    if not player.interface.config.marks:  # with which a control is named by its number
-        targets += [*_recorded(tasks), *_clicked(played)]
+def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: RolloutRunner) -> list[Problem]:
+    """Raises `InputError` if the frame is too coarse. The `demonstrated` episodes show an expert's targets."""
+    targets = [target for task in tasks for target in _labelled(task, runner.scorers[task])]
+    # With marks, a control is named by its number.
+    targets += [target for target in (*_recorded(tasks), *_clicked(demonstrated)) if not target.task.settings.env.marks]
     if not targets:
         return []
-    frames = {target: player.renderer.frame(target.image) for target in targets}
+    frames = {target: runner.renderer.frame(target.image) for target in targets}
     best = f"at best {fmean(target.best_score(frame) for target, frame in frames.items()):.2f} a box"
-    unit, missed = player.renderer.unit, [target for target, frame in frames.items() if not target.is_in_reach(frame)]
+    unit, missed = runner.renderer.unit, [target for target, frame in frames.items() if not target.is_in_reach(frame)]
     if not missed:
         log.info(f"With coordinates {unit}, a response scores {best}.")
         return []
@@ -67,7 +67,7 @@ def _all_in_reach(targets: Sequence[_Target], scale: int) -> bool:
 
 
 def _labelled(task: Task, scorer: Scorer) -> list[_Target]:
-    if task.env == "question" and task.spatial and task.images and (verifier := scorer.verifier(task)):
+    if not task.has_env and task.spatial and task.images and (verifier := scorer.verifier(task)):
         with suppress(ValueError):  # a label that only the user's own reward reads
             is_click = verifier is VERIFIERS["point"]
             return [_Target(task, task.images[0], item.box, is_click) for item in verifier.shapes(task.answer)]
@@ -82,7 +82,7 @@ def _recorded(tasks: Sequence[Task]) -> Iterator[_Target]:
 
 def _clicked(episodes: Sequence[Episode]) -> Iterator[_Target]:
     for episode in episodes:
-        for step in episode.steps if episode.task.env == "live" else ():
+        for step in episode.steps if episode.task.is_live else ():
             seen = [turn for turn in step.context.turns if isinstance(turn, Observation)]
             yield from _on_screen(episode.task, seen, step.action.command)
 

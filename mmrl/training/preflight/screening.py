@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mmrl.config.schema import Config
+from mmrl.config.data import DataConfig
 from mmrl.errors import InputError, Problem, summarise
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.modalities.image import image_size, load_image
+from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.renderer import TooLong
 from mmrl.rewards.probes import label_problems
-from mmrl.rewards.scoring import Scorer
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.seeds import sample
 from mmrl.training.preflight.episodes import try_episodes
 from mmrl.training.preflight.labels import check_labels
-from mmrl.types import Context, Episode, Task
+from mmrl.types import Context, Episode, Observation, Task
 
 DECODED_BEFORE_TRAINING = 200  # tasks; the others' images are decoded when training meets them
 _SHOWN, _SEEN = 32, 256  # demonstrations that are read before training, and contexts that are kept
@@ -22,14 +23,17 @@ _SHOWN, _SEEN = 32, 256  # demonstrations that are read before training, and con
 
 @dataclass
 class Screening:
+    """Which tasks can be used, what is wrong with the others, and examples of what the policy will see."""
+
     tasks: list[Task] = field(default_factory=list)  # the usable ones
     wrong: list[Problem] = field(default_factory=list)
     damaged: list[Problem] = field(default_factory=list)
     too_long: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
-    example: Episode | None = None  # one that was played in an environment
+    example: Episode | None = None  # one that was run in an environment
     extremes: list[Context] = field(default_factory=list)  # `longest` and `probe`, once any task is usable
     seen: list[Context] = field(default_factory=list)  # some of those in episodes
+    on_screens: set[str] = field(default_factory=set)  # the kinds of task whose episodes showed a screenshot
 
     @property
     def longest(self) -> Context:
@@ -45,23 +49,19 @@ class Screening:
         self.extremes = [self.longest, self.probe]
 
 
-def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config: Config, thorough: bool) -> Screening:
+def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, rewarded: bool = True) -> Screening:
     """Builds each task's real input, and a prompt is never cut.
 
     Unless it is `thorough`, only some tasks have their images decoded or their episodes begun. Tasks that
-    are only imitated have no `scorer`.
+    are only imitated are not `rewarded`.
     """
-    limit = player.max_context
-    remedy = (
-        "Raise data.max_prompt_tokens" if limit == config.data.max_prompt_tokens else "Lower rollout.max_new_tokens"
-    )
-    bad_labels = label_problems(scorer, tasks) if scorer else {}
+    bad_labels = label_problems(runner.scorers, tasks) if rewarded else {}
     decoded = set(tasks if thorough else sample(tasks, DECODED_BEFORE_TRAINING, "decode"))
     found = Screening(wrong=list(bad_labels.values()))
     for task in tasks:
         try:
             sizes = [load_image(i.source).size if task in decoded else image_size(i.source) for i in task.images]
-            for clip in map(player.renderer.clips.of, task.videos if player.renderer.sees_images else ()):
+            for clip in map(runner.renderer.clips.of, task.videos if runner.renderer.sees_images else ()):
                 for frame in clip.frames if task in decoded else ():
                     load_image(frame.source)
         except InputError as error:
@@ -69,29 +69,43 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
             continue
         if task in bad_labels:
             continue
-        if banned := {step.command.name for step in task.recording} - player.interface.actions.keys():
+        if task.recording and (
+            banned := {s.command.name for s in task.recording} - runner.interface(task).actions.keys()
+        ):
             found.wrong.append(task.problem(f"it records the action {min(banned)}, which is not among env.actions."))
             continue
-        if task.env != "question":
+        if task.has_env or task.trajectory:
             found.tasks.append(task)
             continue
         try:
-            check_labels(task, scorer, sizes)
-            context = player.renderer.task_context(task)
+            check_labels(task, runner.scorers[task] if rewarded else None, sizes)
+            context = runner.renderer.task_context(task)
         except TooLong as error:
             found.too_long.append(task.problem(error))
             continue
         except InputError as error:
             found.wrong.append(task.problem(error))
             continue
-        if len(context.tokens) <= limit:
+        if len(context.tokens) <= (limit := runner.max_context(task)):
             found.tasks.append(task)
             found.note(context)
         else:
+            is_set = limit == task.settings.max_prompt_tokens
+            remedy = "Raise data.max_prompt_tokens" if is_set else "Lower rollout.max_new_tokens"
             lower = "video.max_tokens" if task.videos else "data.max_pixels"
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
             found.too_long.append(task.problem(f"{size} {remedy}, or lower {lower}."))
-    episodes, found.warnings = try_episodes([task for task in found.tasks if task.has_env], scorer, player, thorough)
+    for own in grouped((task for task in found.tasks if task.has_env), lambda task: task.settings.kind).values():
+        _examine_episodes(found, own, runner, thorough, rewarded)
+    _examine_trajectories(found, runner)
+    return found
+
+
+def _examine_episodes(
+    found: Screening, tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, rewarded: bool
+) -> None:
+    episodes, warnings = try_episodes(tasks, runner.scorers[tasks[0]] if rewarded else None, runner, thorough)
+    found.warnings += warnings
     lost = {episode.task: episode.fault for episode in episodes if episode.fault}
     found.tasks = [task for task in found.tasks if task not in lost]
     found.wrong += [task.problem(fault) for task, fault in lost.items()]
@@ -99,14 +113,14 @@ def examine(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config
         found.example = found.example or episode
         found.note(episode.steps[-1].context)
         found.seen += [step.context for step in episode.steps] if len(found.seen) < _SEEN else []
-    _examine_shown(found, player)
-    return found
+        if latest_screenshot([turn for turn in episode.steps[-1].context.turns if isinstance(turn, Observation)]):
+            found.on_screens.add(episode.task.settings.kind)
 
 
-def _examine_shown(found: Screening, player: Player) -> None:
-    for task in sample([task for task in found.tasks if task.env == "shown"], _SHOWN, "shown"):
+def _examine_trajectories(found: Screening, runner: RolloutRunner) -> None:
+    for task in sample([task for task in found.tasks if task.trajectory], _SHOWN, "shown"):
         try:
-            contexts = [step.context for step in player.interface.demonstration(task, seed=0)]
+            contexts = [step.context for step in runner.interface(task).demonstration(task, seed=0)]
         except InputError as error:
             found.tasks.remove(task)
             found.wrong.append(task.problem(error))
@@ -115,12 +129,12 @@ def _examine_shown(found: Screening, player: Player) -> None:
             found.seen += [contexts[0], *sample(contexts[1:], _SEEN // _SHOWN - 1, "seen")]
 
 
-def screen(tasks: Sequence[Task], scorer: Scorer | None, player: Player, config: Config) -> Screening:
+def screen(tasks: Sequence[Task], runner: RolloutRunner, config: DataConfig, rewarded: bool = True) -> Screening:
     """`examine` for a run: it stops, or says what it leaves out."""
-    found = examine(tasks, scorer, player, config, thorough=False)
-    if found.wrong and not config.data.skip_bad_rows:
+    found = examine(tasks, runner, thorough=False, rewarded=rewarded)
+    if found.wrong and not config.skip_bad_rows:
         raise InputError(summarise(found.wrong))
-    if len(found.damaged) > config.data.max_damaged * len(tasks):
+    if len(found.damaged) > config.max_damaged * len(tasks):
         raise InputError(f"{summarise(found.damaged)}\nThat is more than data.max_damaged allows of {len(tasks)} rows.")
     dropped = [*found.wrong, *found.damaged, *found.too_long]
     if not found.extremes:

@@ -1,46 +1,40 @@
-"""Checks that an environment reports the success that a recipe depends on."""
+"""Checks that an environment reports the success that its rewards depend on."""
 
 from collections.abc import Sequence
 
-from mmrl.config.schema import Config
-from mmrl.config.stages import plan_stages
 from mmrl.envs.pool import EnvFault
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
+from mmrl.grouping import grouped
 from mmrl.rewards.shaping import RETURN
 from mmrl.types import Task
 
 
-def check_success(config: Config, envs: EnvPools) -> None:
-    """Raises `InputError` if the recipe needs to know which episodes succeed, and the environment never says."""
-    first = config.rewards[0]
-    paid = any(reward.name == "success" for reward in config.rewards)
-    masked = first.name == RETURN and first.success is None and _masks_by_success(config)
-    if config.env.name is None or not (paid or masked):
-        return
-    try:
-        if envs.ask("reports_success"):
-            return
-    except EnvFault as fault:
-        raise InputError(f"The environment {config.env.name} cannot be played. {fault}") from None
-    unpaid = "the reward success is always 0. Set 'rewards=[return]'"
-    effect = unpaid if paid else "algorithm.success_range masks every group"
-    raise InputError(
-        f"{config.env.name} does not report success, so {effect}. To count a return of 100 as solved, set "
-        "'rewards=[{name: return, success: 100}]'. If it is a Gymnasium environment whose info does tell, name that "
-        "entry in env.options.success_key."
-    )
+def check_success(tasks: Sequence[Task], envs: EnvPools, masks_by_success: bool = False) -> None:
+    """Raises `InputError` where it matters which episodes succeed, and their environment never says."""
+    for own in grouped((task for task in tasks if task.is_live), lambda task: task.settings.kind).values():
+        env, rewards = own[0].settings.env, own[0].settings.rewards
+        is_rewarded = any(reward.name == "success" for reward in rewards)
+        is_masked = masks_by_success and rewards[0].name == RETURN and rewards[0].success is None
+        try:
+            is_missing = (is_rewarded or is_masked) and not envs.live(env).ask("reports_success")
+        except EnvFault as fault:
+            raise InputError(f"The environment {env.name} cannot be run. {fault}") from None
+        if is_missing:
+            unrewarded = "the reward success is always 0. Set 'rewards=[return]'"
+            effect = unrewarded if is_rewarded else "algorithm.success_range masks every group"
+            raise InputError(
+                f"{env.name} does not report success, so {effect}. To count a return of 100 as solved, set "
+                "'rewards=[{name: return, success: 100}]'. If it is a Gymnasium environment whose info does tell, "
+                "name that entry in env.options.success_key."
+            )
 
 
-def check_selectors(config: Config, tasks: Sequence[Task]) -> None:
+def check_selectors(tasks: Sequence[Task]) -> None:
     """Raises `InputError` for a row of `web` that has only an `answer`, where that is not what is scored."""
-    if config.env.name == "web" and [reward.name for reward in config.rewards] == ["success"]:
-        for task in (task for task in tasks if task.answer is not None and not task.columns.get("success")):
+    for task in (task for task in tasks if task.settings.env.name == "web" and task.answer is not None):
+        if [reward.name for reward in task.settings.rewards] == ["success"] and not task.columns.get("success"):
             raise InputError(
                 f"{task.name} has no `success` selector, so the reward success is always 0. Add one, or set "
                 "'rewards=[verifier]' to judge its `answer`."
             )
-
-
-def _masks_by_success(config: Config) -> bool:
-    return any(plan.config.algorithm.success_range[0] > 0 for plan in plan_stages(config))

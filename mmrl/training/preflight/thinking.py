@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
+from mmrl.config.tasks import TaskSettings
 from mmrl.data.labels import demonstrated_turns
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
 from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.functions import Score
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.seeds import sample
 from mmrl.syntax import thoughts
@@ -35,24 +36,41 @@ def describe_thinking(renderer: PromptRenderer, config: Config, tasks: Sequence[
 
 
 def check_thinking(
-    config: Config, splits: Splits, scorer: Scorer, renderer: PromptRenderer, demonstrator: Demonstrator
+    config: Config, splits: Splits, scorers: Scorers, renderer: PromptRenderer, demonstrator: Demonstrator
 ) -> list[Problem]:
-    """Raises `InputError` where a thought could never be paid, or would be trained away. Returns warnings."""
+    """Raises `InputError` where a thought could never be rewarded, or would be trained away. Returns warnings."""
     if not config.writes_text:
         return []
-    begun = {task: renderer.begun(task) for task in (*splits.train, *splits.imitated)}
+    train = list(dict.fromkeys(task for plan in plan_stages(config) for task in splits.in_stage(plan.number).train))
+    imitated = list(dict.fromkeys(_imitated(config, splits, demonstrator)))
+    return [
+        problem
+        for scorer, own in scorers.split(dict.fromkeys([*train, *imitated]))
+        for problem in _check_thinking(scorer, renderer, _among(train, own), _among(imitated, own))
+    ]
+
+
+def _among(tasks: Sequence[Task], wanted: Sequence[Task]) -> list[Task]:
+    return list(filter(set(wanted).__contains__, tasks))
+
+
+def _check_thinking(
+    scorer: Scorer, renderer: PromptRenderer, train: Sequence[Task], imitated: Sequence[Task]
+) -> list[Problem]:
+    settings = [*train, *imitated][0].settings  # in whose rewards and limit all these tasks agree
+    begun = {task: renderer.begun(task) for task in (*train, *imitated)}
     modes = {task: thoughts.mode_of(text) for task, text in begun.items()}
-    closed = [task for task in splits.train if modes[task] == "closed" and not _has_thought(begun[task])]
-    if closed and (reward := _paying_for_thought(config, scorer, closed)):
+    closed = [task for task in train if modes[task] == "closed" and not _has_thought(begun[task])]
+    if closed and (reward := _rewarding_thought(settings, scorer, closed)):
         raise InputError(
             f"{closed[0].name}: the reward {reward} pays for a thought, and the prompt closes the thought before the "
             f"model writes. {_either(_switch(renderer, closed[0], on=True), _without_thought(reward))}"
         )
     unreasoned = []
-    for task in dict.fromkeys(_imitated(config, splits, demonstrator)):
+    for task in imitated:
         shown = [step.command.thought for step in task.recording]
         has_thought = any(shown) if shown else bool(thoughts.TAG.search(task.demonstration or ""))
-        if modes[task] == "closed" and _would_lose_thought(config, task):
+        if modes[task] == "closed" and _would_lose_thought(task):
             raise InputError(
                 f"{task.name}: its demonstration has a thought, and the prompt closes the thought before the model "
                 f"writes. {_either(_switch(renderer, task, on=True), 'Remove the thoughts from the demonstrations')}"
@@ -61,7 +79,7 @@ def check_thinking(
         if not has_thought and (modes[task] == "open" or (modes[task] == "none" and is_label)):
             unreasoned.append(task)
     opened = [task for task in unreasoned if modes[task] == "open"]
-    if unreasoned and (reward := _paying_for_thought(config, scorer, opened)):
+    if unreasoned and (reward := _rewarding_thought(settings, scorer, opened)):
         remedies = _either(
             "Give each a `demonstration` with a <think> block",
             "Use RL alone, with 'stages=[{}]' algorithm=grpo algorithm.sft=none",
@@ -71,7 +89,7 @@ def check_thinking(
             f"{unreasoned[0].name}: it has no reasoning to imitate, so SFT would teach the model to skip the thought "
             f"that the reward {reward} pays for. That holds for {len(unreasoned)} rows. {remedies}"
         )
-    limit, thinking = config.rollout.max_new_tokens, [task for task in splits.train if modes[task] == "open"]
+    limit, thinking = settings.max_new_tokens, [task for task in train if modes[task] == "open"]
     if not thinking or limit >= ENOUGH_TO_THINK:
         return []
     warning = (
@@ -92,9 +110,9 @@ def _imitated(config: Config, splits: Splits, demonstrator: Demonstrator) -> Ite
             yield from shown
 
 
-def _would_lose_thought(config: Config, task: Task) -> bool:
+def _would_lose_thought(task: Task) -> bool:
     if task.recording:  # the other syntax writes its thoughts without tags
-        return config.env.syntax == "json" and any(step.command.thought for step in task.recording)
+        return task.settings.env.syntax == "json" and any(step.command.thought for step in task.recording)
     return not _has_thought(task.reply_start) and any(map(_has_thought, demonstrated_turns(task.demonstration)))
 
 
@@ -102,16 +120,18 @@ def _has_thought(text: str) -> bool:
     return bool((thoughts.split_thought(text)[0] or "").strip())
 
 
-def _paying_for_thought(config: Config, scorer: Scorer, tasks: Sequence[Task]) -> str | None:
+def _rewarding_thought(settings: TaskSettings, scorer: Scorer, tasks: Sequence[Task]) -> str | None:
     """The name of such a reward: `format` in a think style, or the user's own if it shows that on these tasks."""
-    if any(r.name == "format" and r.options.get("style", "think_answer").startswith("think_") for r in config.rewards):
+    if any(
+        r.name == "format" and r.options.get("style", "think_answer").startswith("think_") for r in settings.rewards
+    ):
         return "format"
-    tried = sample([task for task in tasks if task.env == "question"], _TRIED, "thoughts")
+    tried = sample([task for task in tasks if not task.has_env], _TRIED, "thoughts")
     own = [name for name in scorer.digests if tried and not isinstance(scorer.rewards[name], VerifierReward)]
-    return next((name for name in own if all(_pays_more_with_thought(scorer, name, task) for task in tried)), None)
+    return next((name for name in own if all(_scores_more_with_thought(scorer, name, task) for task in tried)), None)
 
 
-def _pays_more_with_thought(scorer: Scorer, name: str, task: Task) -> bool:
+def _scores_more_with_thought(scorer: Scorer, name: str, task: Task) -> bool:
     """Also than with the same words outside any tag, since a reward may only like length."""
 
     def best(leads: Sequence[str]) -> float:

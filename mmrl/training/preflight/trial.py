@@ -25,10 +25,9 @@ from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.path_choice import choose_path
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
-from mmrl.rollout.driver import Driver
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs.policies import build_policy
 from mmrl.seeds import derive_seed, sample
@@ -43,7 +42,7 @@ LEAST_TASKS = 8
 
 @explaining_out_of_memory()
 def try_rollouts(
-    config: Config, embodiment: Embodiment | None, scorer: Scorer, usable: Screening, envs: EnvPools
+    config: Config, embodiment: Embodiment | None, scorers: Scorers, usable: Screening, envs: EnvPools
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     check_backend(config, ranks := Ranks())
     fit = fit_card(derive(config, LOCAL_SAMPLING), usable.tasks, usable.extremes)  # as this trial samples
@@ -55,16 +54,16 @@ def try_rollouts(
     DryRun(policy, usable.longest, config).run(open_backend(policy, config, ranks))
     policy.vision.clear_cache()
     policy.calibrate(usable.seen)
-    driver = Driver(Player(policy.renderer, envs, config), LocalSampler(policy, limits=fit.limits), scorer, ranks)
+    runner = RolloutRunner(policy.renderer, envs, scorers, LocalSampler(policy, fit.limits), ranks)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
     started = time.perf_counter()
-    groups = driver.play(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=()))
+    groups = runner.run(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=None))
     seconds = time.perf_counter() - started
-    can_blank = any(task.images or task.videos for task in tasks) and all(task.env == "question" for task in tasks)
+    can_blank = any(task.images or task.videos for task in tasks) and not any(task.has_env for task in tasks)
     blanked = [_blanked(task, policy.renderer.clips) for task in tasks if can_blank]
-    blind = driver.play(blanked, rollout.group_size, seed, progress=0.0)
+    blind = runner.run(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
     Learner(policy, plain, steps, open_backend(policy, config, ranks)).update(Objective(plain).prepare(groups))
@@ -94,10 +93,10 @@ def try_rollouts(
 
 def _advice(result: dict[str, Any], config: Config) -> Iterator[str]:
     rollout = config.rollout
-    if result["cut_off"] > 0.25 and rollout.min_new_tokens < rollout.max_new_tokens:
+    if result["cut_off"] > 0.25 and rollout.min_new_tokens < config.limits.max_new_tokens:
         yield (
             f"{result['cut_off']:.0%} of responses are cut off. Raise rollout.max_new_tokens from "
-            f"{rollout.max_new_tokens}, or ask for a short answer in data.prompt_template."
+            f"{config.limits.max_new_tokens}, or ask for a short answer in data.prompt_template."
         )
     if result["unparsable"] > 0.5:
         yield f"{result['unparsable']:.0%} of responses hold no answer. Show its form in data.prompt_template."

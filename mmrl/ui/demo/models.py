@@ -4,16 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
+from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
-from mmrl.ranks import Ranks
-from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment.resolving import resolve_embodiment
 from mmrl.rollout.damage import damage
-from mmrl.rollout.driver import Driver
-from mmrl.rollout.player import Player
+from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.transcript import open_interface
 from mmrl.runs.checkpoints import WEIGHTS, read_tensors
 from mmrl.runs.policies import open_policy
 from mmrl.types import Episode, Observation, Step, Task
@@ -24,18 +24,17 @@ _CALIBRATED = "standardiser."  # a robot's, which are set before the first step 
 
 class BeforeAndAfter:
     def __init__(self, run: OpenedRun) -> None:
-        self._run, env = run, run.config.env
+        self._run = run
         self._policy = open_policy(run.folder, run.config, 0)
         self._policy.share_context(run.folder.manifest()["shared_context"])
         self._untrained = self._policy.snapshot()
         self._policy.load_weights(read_tensors(run.folder.checkpoint_dir(run.step), WEIGHTS))
         self._untrained |= {name: own for name, own in self._policy.weights() if name.startswith(_CALIBRATED)}
-        alone = {"batch": 1} if env.batch else {"workers": 0 if env.workers == 0 else 1}
-        self._envs = EnvPools(env.model_copy(update=alone))
+        self._envs = EnvPools(_with_one_worker)
         # Requests take turns on one thread, since they share the weights, and a browser or a renderer is tied to one.
         self._thread = ThreadPoolExecutor(1, "mmrl-demo")
         try:
-            self._driver = self._thread.submit(self._open).result()
+            self._runner = self._thread.submit(self._open).result()
         except BaseException:
             self.close()
             raise
@@ -55,36 +54,43 @@ class BeforeAndAfter:
         self._thread.submit(self._envs.close).result()
         self._thread.shutdown()
 
-    def _open(self) -> Driver:
+    def _open(self) -> RolloutRunner:
         config, examples = self._run.config, Splits([], self._run.examples)
         resolve_embodiment(config, examples, self._envs, self._run.folder.embodiment())  # checks the simulator
-        player = Player(self._policy.renderer, self._envs, config)
-        return Driver(player, LocalSampler(self._policy), Scorer(config), Ranks())
+        scorers = Scorers(task.settings for task in self._run.examples)
+        return RolloutRunner(self._policy.renderer, self._envs, scorers, LocalSampler(self._policy))
 
     def _play_example(self, task: Task) -> Episode:
         episode = self._play(task)
         with suppress(InputError):  # a stand-in for the run's reward may not read its labels
-            self._driver.scorer.check(task)
-            self._driver.scorer.apply([episode])
+            self._runner.scorers[task].check(task)
+            self._runner.scorers.apply([episode])
         return episode
 
     def _try_upload(self, task: Task) -> Episode:
-        if task.env == "question":
+        if not self._run.prompting.actions:
             return self._play(task)
         screen, *words = task.prompt.parts  # there is no environment behind it, so one action is all
         asked = replace(task, prompt=replace(task.prompt, parts=tuple(words)))
-        transcript = self._driver.player.interface.begin(asked, Observation((screen,)))
-        self._refuse_long(len(transcript.context.tokens))
-        action = transcript.read(self._driver.sampler.sample([Request(transcript.context)])[0])
+        interface = open_interface(self._policy.renderer, task.settings.env, self._run.prompting.actions)
+        transcript = interface.begin(asked, Observation((screen,)))
+        self._refuse_long(task, len(transcript.context.tokens))
+        action = transcript.read(
+            self._runner.sampler.sample([Request(transcript.context, max_new_tokens=task.settings.max_new_tokens)])[0]
+        )
         return Episode(task, [Step(transcript.context, action, invalid=action.command is None)])
 
     def _play(self, task: Task) -> Episode:
         if fault := damage(task, self._policy.renderer.clips):
             raise InputError(fault.removeprefix(f"{task.name}: "))
-        if task.env == "question":
-            self._refuse_long(len(self._policy.renderer.task_context(task).tokens))
-        return self._driver.play_unscored([task], 1, None)[0].episodes[0]
+        if not task.has_env:
+            self._refuse_long(task, len(self._policy.renderer.task_context(task).tokens))
+        return self._runner.sample([task], 1, None)[0].episodes[0]
 
-    def _refuse_long(self, tokens: int) -> None:
-        if tokens > (most := self._driver.player.max_context):
+    def _refuse_long(self, task: Task, tokens: int) -> None:
+        if tokens > (most := self._runner.max_context(task)):
             raise InputError(f"The prompt has {tokens} tokens with its pictures, and the limit is {most}. Shorten it.")
+
+
+def _with_one_worker(env: EnvConfig) -> EnvConfig:
+    return env.model_copy(update={"batch": 1} if env.batch else {"workers": 0 if env.workers == 0 else 1})

@@ -7,17 +7,19 @@ from typing import Any
 
 from mmrl.config.recipes import BUILTIN, FROM_PYTHON, derive
 from mmrl.config.schema import Config
+from mmrl.config.secrets import with_secrets
+from mmrl.config.tasks import TaskSettings
 from mmrl.data.fingerprints import fingerprint_like
-from mmrl.envs.tools.definition import load_tools
+from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.runs import identity
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.prompting import Prompting
-from mmrl.runs.reopening import held_out, reopened_config, scoring_config
+from mmrl.runs.reopening import held_out, reopened_config, with_usable_rewards
 from mmrl.runs.selection import step_to_use
-from mmrl.types import Task, Tool
+from mmrl.types import Task
 
 MOST_EXAMPLES = 500
 
@@ -28,40 +30,38 @@ class OpenedRun:
     step: int
     config: Config
     prompting: Prompting
-    tools: list[Tool]
+    toolsets: Toolsets
     examples: list[Task]
     notes: list[str]  # what the demo has to do without, and why
+
+    @property
+    def settings(self) -> TaskSettings:
+        """Those with which an upload is asked: the first source's."""
+        return self.config.source_settings()[0]
 
 
 def open_run(path: Path, overrides: Mapping[str, Any], checkpoint: str) -> OpenedRun:
     folder = RunFolder.existing(path)
     if not (step := step_to_use(folder, checkpoint)):
         raise InputError("Step 0 is the untrained model, which the demo always shows. Try --checkpoint last.")
-    config, notes, examples = reopened_config(folder, overrides), [], []
-    if not _can_score(folder, config, overrides):
-        stand_in = "success" if config.env.name else OWN_VERIFIER
-        config = reopened_config(folder, {**overrides, "rewards": [stand_in]})
-        notes.append(f"Scores are by `{stand_in}`. To use the run's own rewards, name them again in 'rewards=[...]'.")
-    tools = list(load_tools(config.tools))
+    config, replaced = with_usable_rewards(reopened_config(folder, overrides), overrides)
     try:
-        examples = [task.with_tools(tools) for task in _examples(folder, config, overrides)[:MOST_EXAMPLES]]
+        config = with_secrets(config, unused=("stages",))
+    except InputError:  # a judge's address, which is stored without its key
+        config, replaced = derive(config, {"rewards": ["success" if config.env.name else OWN_VERIFIER]}), True
+    notes, examples, toolsets = [], [], Toolsets(config.source_settings())
+    if replaced:
+        default = "success" if config.source_settings()[0].env.name else OWN_VERIFIER
+        notes.append(f"Scores are by `{default}`. To use the run's own rewards, name them again in 'rewards=[...]'.")
+    try:
+        examples = list(map(toolsets.offer, _examples(folder, config, overrides)[:MOST_EXAMPLES]))
     except InputError as error:
         notes.append(f"There are no held-out examples. {error}")
     if config.robot.head and not examples:
         raise InputError(f"A robot's demo plays held-out tasks in its simulator. {notes[-1]}")
     for note in notes:
         log.warning(note)
-    return OpenedRun(folder, step, config, Prompting(**folder.manifest()["prompting"]), tools, examples, notes)
-
-
-def _can_score(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> bool:
-    if any(reward.name.startswith(FROM_PYTHON) for reward in config.rewards):
-        return False
-    try:
-        scoring_config(folder, overrides)
-    except InputError:
-        return False
-    return True
+    return OpenedRun(folder, step, config, Prompting(**folder.manifest()["prompting"]), toolsets, examples, notes)
 
 
 def _examples(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> list[Task]:

@@ -45,10 +45,10 @@ def uploaded_task(
         if len(images) != 1 or videos:
             raise InputError("This model acts on screens. Upload one screenshot.")
         load_image(images[0])
-        task = run.prompting.task(row, live=True)
+        task = run.prompting.task(row, run.settings, live=True)
         return replace(task, prompt=replace(task.prompt, parts=(Screenshot(images[0]), *task.prompt.parts)))
     media = {"images": list(map(str, images))} | ({"videos": list(map(str, videos))} if videos else {})
-    return replace(run.prompting, spatial=spatial).task(row | media).with_tools(run.tools)
+    return run.toolsets.offer(replace(run.prompting, spatial=spatial).task(row | media, run.settings))
 
 
 def _kind(file: Path) -> str:

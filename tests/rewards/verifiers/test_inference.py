@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.config.schema import SourceConfig
+from mmrl.config.data import SourceConfig
 from mmrl.data.loading import load_source
 from mmrl.rewards.verifiers import VERIFIERS, infer_verifier
 from mmrl.rewards.verifiers.inference import Ambiguous

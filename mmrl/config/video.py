@@ -1,8 +1,4 @@
-"""How videos are shown, and the tools with which the policy can look closer."""
-
-from typing import Any
-
-from pydantic import field_validator
+"""The `video` section of a recipe."""
 
 from mmrl.config.section import Count, Positive, Rate, Section
 
@@ -24,19 +20,3 @@ class VideoConfig(Section):
     """Memory for decoded frames."""
     timeout: Rate = 60.0
     """Seconds that a decoder may take over one video before it is stopped."""
-
-
-class ToolsConfig(Section):
-    use: list[str] = []
-    """`zoom`, `frames`, `calculator`, `file.py:function` or `module:function`. `tools: [...]` is short for it."""
-    max_calls: Positive = 3
-    """An episode that calls once more, in place of answering, is cut off."""
-    timeout: Rate = 10.0
-    """Seconds that a call may take. Then its process is killed, and the policy is told."""
-    describe: bool = True
-    """List them in the prompt. A model that learns them from demonstrations can do without."""
-
-    @field_validator("use", mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value or []

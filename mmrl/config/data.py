@@ -1,0 +1,198 @@
+"""The `data` section of a recipe, and its sources."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from mmrl.config.section import Count, Positive, Rate, Section
+from mmrl.config.tasks import Rewards
+from mmrl.text_files import known_encoding
+
+RowField = Literal["id", "prompt", "images", "videos", "answer", "verifier", "source", "demonstration", "system"]
+OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
+SEEDS = {"train": "builtin:seeds/train", "eval": "builtin:seeds/test"}  # the rows of a source that has only an `env`
+
+
+class Reading(Section):
+    """How rows become tasks. Set under `data` for all sources, or in one source for it alone."""
+
+    layout: Literal["auto", "mmrl", "trl", "easyr1", "verl", "vlm_r1", "ms_swift", "llama_factory"] = "auto"
+    """Whose layout the rows have. `auto` tells from their keys."""
+    columns: dict[RowField, str] = {}
+    """The column that holds each field, as in `{prompt: question, answer: label}`."""
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
+    """The encoding of files of rows that have no byte-order mark, such as `cp1252`. By default, UTF-8."""
+    group_by: str | None = None
+    """A column whose rows stay on one side of every split, and count as one unit in intervals."""
+    media_dir: Path | None = None
+    """Where relative image paths start. By default, the folder of the rows' file."""
+    system_prompt: str | None = None
+    """Text, or a file of it, for rows that have none of their own."""
+    prompt_template: str | None = None
+    """Text with `{prompt}` and other `{column}`s in it, a file of such text, or a Jinja file that uses `content`."""
+    verifier: str | None = None
+    """For rows that name none. Without it, one is inferred from the answers."""
+    spatial: bool | None = None
+    """Whether responses hold boxes or points to convert to pixels. By default, where the verifier needs it."""
+    allow_urls: bool = False
+    """Whether images may be downloaded from the URLs in the rows."""
+
+
+class SourceConfig(Reading):
+    """One entry of `data.train` or `data.eval`: some tasks, and how they are rolled out and rewarded."""
+
+    path: str
+    """A file, a folder or a `datasets` name, which `@split` may follow. A source with an `env` needs none."""
+    name: str | None = None
+    """What its metrics are reported under. By default, each row's own source, or else the file's name."""
+    weight: Rate | None = None
+    """Its share of the training tasks, against the others' weights. Without weights, every row counts alike."""
+    env: dict[str, Any] | None = {}
+    """Its environment's name, or keys of the section `env`. With `null` its rows are questions."""
+    tools: dict[str, Any] = {}
+    """A list of its tools, or keys of the section `tools`."""
+    rewards: Rewards | None = None
+    """Its rewards, in place of the recipe's."""
+    max_new_tokens: Positive | None = None
+    """In place of `rollout.max_new_tokens`."""
+    max_prompt_tokens: Positive | None = None
+    """In place of `data.max_prompt_tokens`."""
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _bare_env(cls, env: Any) -> Any:
+        if isinstance(env, dict) and "ray" in env:
+            raise ValueError("a run has one Ray cluster. Name it in the recipe's own env.ray")
+        return {"name": env} if isinstance(env, str) else env
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _bare_tools(cls, tools: Any) -> Any:
+        return tools if isinstance(tools, dict) else {"use": tools}
+
+    @property
+    def title(self) -> str:
+        """Its name, or else its file's. Stages and the sources of `data.eval` refer to it by this."""
+        return self.name or Path(self.path).name.partition("@")[0].partition(".")[0]
+
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        """Those of its environment, tools, rewards and limits that it sets itself."""
+        return self.model_dump(include=OWNED)
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A default that was written out would hide the section's setting."""
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+Sources = str | Annotated[list[SourceConfig], Field(min_length=1)] | None
+
+
+class DataConfig(Reading):
+    """The `data` section: where tasks come from, and how they are split."""
+
+    train: Sources = None
+    """A file, a folder, a `datasets` name, `builtin:digits/train`, or a list of sources. An `env` can do without."""
+    eval: Sources = None
+    """Rows to evaluate on. Without them, a part of `data.train` is held out."""
+    demonstrations: str = "auto"
+    """`rows`, `labels` (for rows that have none) or a file. `auto` is `rows` if any has one, and else `labels`."""
+    augment: list[Literal["flip", "flip_vertical", "transpose", "crop"]] = []
+    """Random changes to a training task's image, which move its boxes and points. Never where a label may not hold."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of rows held out as test tasks, when there is no `data.eval` and no `split` column names any."""
+    validation: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The share of training rows, up to 100, on which the best checkpoint is chosen. Under 20, none is chosen."""
+    near_copies: bool = True
+    """Keep re-encoded and resized copies of a picture, and neighbouring frames of a video, on one side of a split."""
+    max_damaged: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """Rows whose image cannot be decoded are skipped and named, up to this share. Past it, the run stops."""
+    skip_bad_rows: bool = False
+    """Leave out rows that have errors, such as a missing file, where the run would otherwise not start."""
+    max_pixels: Positive | None = None
+    """The most pixels of one image that the model sees. By default 512 x 512, or what its family needs."""
+    max_prompt_tokens: Positive = 4096
+    """Longer rows, counting their image tokens, are dropped and named before training."""
+    cache_mb: Count = 1024
+    """Host memory for prepared images and frozen vision features."""
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _bare_paths(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [{"path": item} if isinstance(item, str) else item for item in value]
+        return [value] if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _can_be_completed(self) -> Self:
+        self.sources("eval")
+        return self
+
+    def written(self, split: Literal["train", "eval"]) -> list[SourceConfig]:
+        """The split's sources, each with only the keys that it sets itself."""
+        given = self.train if split == "train" else self.eval
+        return [SourceConfig(path=given)] if isinstance(given, str) else given or []
+
+    def sources(self, split: Literal["train", "eval"]) -> list[SourceConfig]:
+        return [self.completed(own, self._inherited(own) if split == "eval" else {}) for own in self.written(split)]
+
+    def completed(self, source: SourceConfig, inherited: Mapping[str, Any] | None = None) -> SourceConfig:
+        """The source with the section's settings, and any `inherited`, where it has none of its own."""
+        shared = self.model_dump(include=set(Reading.model_fields))
+        return SourceConfig(**merged({**shared, **(inherited or {})}, source.model_dump()))
+
+    def _inherited(self, tested: SourceConfig) -> dict[str, Any]:
+        """What a source of `data.eval` takes from the training source of its name, or from all if they agree."""
+        trained = self.written("train")
+        namesakes = [source for source in trained if source.title == tested.title]
+        settings = [source.own_settings for source in namesakes or trained]
+        if settings and settings.count(settings[0]) == len(settings):
+            return settings[0]
+        if tested.own_settings or not settings or {} in settings:
+            return {}
+        raise ValueError(
+            f"the training sources differ in their settings, so it is unclear how to evaluate {tested.title}. In "
+            f"data.eval, give it the `name` of one ({', '.join(own.title for own in trained)}), or its own `rewards`"
+        )
+
+
+def with_env_defaults(data: Mapping[str, Any], recipe_has_env: bool, recipe_has_rewards: bool) -> dict[str, Any]:
+    """The section as written, with seeds for an environment that has no rows, and success as its reward."""
+
+    def filled(source: dict[str, Any], split: str) -> dict[str, Any]:
+        env = source.get("env", {})
+        name = env.get("name") if isinstance(env, dict) else env
+        if "path" not in source:
+            source = {"path": SEEDS[split], **({"name": str(name).rpartition(":")[2]} if name else {}), **source}
+        if not recipe_has_rewards and (name or (env is None and recipe_has_env)):
+            source = {**source, "rewards": source.get("rewards") or ["success" if name else "verifier"]}
+        return source
+
+    data = dict(data)
+    if recipe_has_env and data.get("train") is None:
+        data |= {"train": SEEDS["train"], "eval": data.get("eval") or SEEDS["eval"]}
+    for split in SEEDS:
+        if isinstance(given := data.get(split), list | tuple | dict):
+            listed = [given] if isinstance(given, dict) else given
+            data[split] = [filled(source, split) if isinstance(source, dict) else source for source in listed]
+    return data
+
+
+def merged(source: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A source's keys with `changes` on top. Those within `tools`, or within the same `env`, change one by one."""
+    result = {**source, **changes}
+    for key in ("env", "tools"):
+        old, new = source.get(key), changes.get(key)
+        if old and isinstance(new, dict) and new.get("name", old.get("name")) == old.get("name"):
+            result[key] = old | new
+    return result

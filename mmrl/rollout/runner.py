@@ -1,0 +1,190 @@
+"""The rollout runner: tasks in, scored groups out.
+
+    RolloutRunner ─► Scheduler ─► Rollout ─► Transcript ─► PromptRenderer
+         │               └─► EnvPools (environments and tools)
+         └─► Sampler, Scorers
+
+Calls go one way. The scheduler is only handed a function, an `Actor`, that chooses actions.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from mmrl.envs.pools import EnvPools
+from mmrl.log import log
+from mmrl.models.memory import Phase
+from mmrl.models.renderer import PromptRenderer
+from mmrl.ranks import Ranks
+from mmrl.rewards.scoring import Scorers
+from mmrl.rollout.background import BackgroundScheduler
+from mmrl.rollout.damage import DamagedImages
+from mmrl.rollout.exchange import Exchange
+from mmrl.rollout.rollout import Rollout
+from mmrl.rollout.sampler import Request, Sampler
+from mmrl.rollout.scheduler import Scheduler
+from mmrl.rollout.transcript import Interface, open_interface
+from mmrl.seeds import derive_seed
+from mmrl.types import Action, Episode, Group, Script, Task, Text
+
+PerTask = int | Sequence[int]  # one number for all tasks, or one for each
+
+
+class RolloutRunner:
+    """Samples a group of rollouts for each task, in the task's own environment, and computes their rewards."""
+
+    def __init__(
+        self,
+        renderer: PromptRenderer,
+        envs: EnvPools,
+        scorers: Scorers,
+        sampler: Sampler | None = None,
+        ranks: Ranks | None = None,
+        damaged: DamagedImages | None = None,
+    ) -> None:
+        """Without a `sampler` it needs no weights, and runs only given actions, as the preflight does."""
+        self.renderer, self.envs, self.scorers, self._sampler = renderer, envs, scorers, sampler
+        self.ranks, self._damaged = ranks or Ranks(), damaged or DamagedImages()
+        self.scheduler = Scheduler(envs)
+        self._interfaces: dict[str, Interface] = {}
+        self._warned: set[str] = set()
+        if sampler:
+            scorers.use_policy(lambda tasks: [group.episodes[0] for group in self.sample(tasks, 1, None)])
+
+    @property
+    def sampler(self) -> Sampler:
+        assert self._sampler is not None, "this runner was made without a model"
+        return self._sampler
+
+    def run(
+        self,
+        tasks: Sequence[Task],
+        group_size: PerTask,
+        seed: int | None,
+        progress: float | None = None,
+        max_steps: PerTask | None = None,
+    ) -> list[Group]:
+        """A scored group for each task, with the work divided among the ranks. Without a seed, decoding is greedy.
+
+        `progress` is the share of training that is done. `max_steps` replaces the tasks' own limits.
+        """
+
+        def run_own(places: list[int]) -> list[Group]:
+            return self.score(self.sample(tasks, group_size, seed, max_steps, places), progress)
+
+        return self.among_ranks(tasks, run_own)
+
+    def among_ranks(self, tasks: Sequence[Task], run: Callable[[list[int]], list[Group]]) -> list[Group]:
+        """A group for each task. Each rank is given the places of some tasks to `run`, with the present weights."""
+        self.sampler.refresh()
+        ranks, places = self.ranks, self.ranks.own(range(len(tasks)))
+        shares = ranks.each(lambda: run(places) if places else [], held_by(tasks))
+        return [shares[place % ranks.count][place // ranks.count] for place in range(len(tasks))]
+
+    def sample(
+        self,
+        tasks: Sequence[Task],
+        group_size: PerTask,
+        seed: int | None,
+        max_steps: PerTask | None = None,
+        places: Sequence[int] = (),
+        exchange: Exchange | None = None,
+        phase: Phase = "rollout",
+    ) -> list[Group]:
+        """Unscored groups, on this rank alone: for the tasks at `places`, or else for all."""
+        sizes, limits = (
+            [value or 0] * len(tasks) if value is None or isinstance(value, int) else value
+            for value in (group_size, max_steps)
+        )
+        begun = [self.new_group(tasks[n], sizes[n], limits[n], seed, n) for n in places or range(len(tasks))]
+        self.scheduler.run([rollouts for _, rollouts in begun], partial(self.act, exchange=exchange, phase=phase))
+        return [group for group, _ in begun]
+
+    def score(self, groups: list[Group], progress: float | None = None) -> list[Group]:
+        self.scorers.score([episode for group in groups for episode in group.episodes], progress)
+        return groups
+
+    def follow(self, tasks: Sequence[Task], scripts: Sequence[Script | None], quiet: bool = False) -> list[Episode]:
+        """Unscored episodes of given actions, or of the environment's expert where a script is None."""
+        rollouts = [
+            self.new_rollout(task, min(len(script or ()), task.max_steps), script=script, expert=script is None)
+            for task, script in zip(tasks, scripts, strict=True)
+        ]
+        self.scheduler.run([[rollout] for rollout in rollouts], lambda ready: list(map(_scripted, ready)), quiet)
+        return [rollout.episode for rollout in rollouts]
+
+    @contextmanager
+    def in_background(self, max_lockstep: int) -> Iterator[None]:
+        """Rollouts go on during updates, on a thread of their own. A `RolloutStream` then feeds and drains them."""
+        self.scheduler = background = BackgroundScheduler(self.envs, max_lockstep)
+        try:
+            yield
+        finally:
+            background.close()
+            self.scheduler = Scheduler(self.envs)
+
+    def new_group(
+        self, task: Task, size: int, max_steps: int | None, seed: int | None, place: int
+    ) -> tuple[Group, list[Rollout]]:
+        """A group and the rollouts that will fill it. `place` tells apart two draws of one task in a step."""
+        seeds = (None if seed is None else derive_seed(seed, place, task.id, n) for n in range(size))
+        rollouts = [self.new_rollout(task, max_steps, seed=own) for own in seeds]
+        if damage := self.damage(task):
+            for rollout in rollouts:
+                rollout.lose(damage)
+        return Group(task, [rollout.episode for rollout in rollouts]), [] if damage else rollouts
+
+    def new_rollout(
+        self,
+        task: Task,
+        max_steps: int | None = None,
+        seed: int | None = None,
+        script: Script | None = None,
+        expert: bool = False,
+    ) -> Rollout:
+        steps = min(max_steps or task.max_steps, task.max_steps) if task.tools else max_steps or task.max_steps
+        interface, tokens = self.interface(task), self.max_context(task)
+        return Rollout(Episode(task), interface, steps, tokens, self.warn_once, seed, script, expert)
+
+    def act(
+        self, rollouts: Sequence[Rollout], exchange: Exchange | None = None, phase: Phase = "rollout"
+    ) -> list[Action]:
+        """Samples each rollout's next action. With an `exchange`, the policy is shown other tasks' media."""
+        shown = {rollout.transcript.context: rollout for rollout in rollouts}
+        contexts = {own: exchange.context(own, r.task.id, r.turn) if exchange else own for own, r in shown.items()}
+        requests = []
+        for rollout in rollouts:
+            seed = None if rollout.seed is None else derive_seed(rollout.seed, rollout.turn)
+            limit = rollout.task.settings.max_new_tokens
+            requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit))
+        return self.sampler.sample(requests)
+
+    def interface(self, task: Task) -> Interface:
+        env = task.settings.env
+        if (key := repr(env)) not in self._interfaces:
+            self._interfaces[key] = open_interface(self.renderer, env, self.envs.actions(env))
+        return self._interfaces[key]
+
+    def max_context(self, task: Task) -> int:
+        """The most tokens that the policy may be shown, leaving room for its response."""
+        return min(task.settings.max_prompt_tokens, self.renderer.max_tokens - task.settings.max_new_tokens)
+
+    def damage(self, task: Task) -> str | None:
+        return self._damaged.find(task, self.renderer.clips)
+
+    def warn_once(self, message: str, task: Task) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(f"{task.name}: {message}")
+
+
+def _scripted(rollout: Rollout) -> Action | str:
+    if (given := rollout.script[rollout.turn] if rollout.script else rollout.seen.hint) is None:
+        return f"the environment's expert has no action for step {rollout.turn + 1}."
+    return rollout.written(given)
+
+
+def held_by(tasks: Sequence[Task]) -> list[object]:
+    """The tasks and their media, which every rank has and so need not be sent. That also keeps their identity."""
+    turns = [turn for task in tasks for turn in (*task.turns, *(step.observation for step in task.recording))]
+    return [*tasks, *(part for turn in turns for part in turn.parts if not isinstance(part, Text))]

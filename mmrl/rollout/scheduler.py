@@ -1,0 +1,209 @@
+"""Moves rollouts between their environments and whatever chooses their actions, batching those that are ready.
+
+One member of a group is reset first. All members' first actions are then chosen at once from what it saw, so a
+group shares its prompt however few workers there are. Each of the others is checked to start in that same state.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, MutableMapping, Sequence
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+from weakref import WeakValueDictionary
+
+from mmrl.envs.pool import Displaced, EnvFault, Lease, Pool
+from mmrl.envs.pools import EnvPools
+from mmrl.envs.wrapper import StepResult
+from mmrl.errors import InputError, InvalidAction, MendableError
+from mmrl.log import log
+from mmrl.rollout.rollout import Actor, Rollout, Unusable
+from mmrl.types import Context
+
+RESETS = 3  # tries, since nothing is lost while no action has been taken
+UNEQUAL_STARTS = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
+
+
+@dataclass(eq=False)
+class _Job:
+    """A rollout, with its place in an environment pool."""
+
+    rollout: Rollout
+    pool: Pool
+    actor: Actor
+    quiet: bool  # the caller reports it, if it is lost
+    followers: list["_Job"] = field(default_factory=list)  # the rest of its group, until it has been reset
+    lease: Lease | None = None
+    resets: int = 0
+
+    def report(self, message: str) -> None:
+        if not self.quiet:
+            log.warning(message)
+
+
+class Scheduler:
+    """Each rollout is waiting for a lease, running in its environment or a tool, or ready for an action."""
+
+    def __init__(self, envs: EnvPools, max_lockstep: float = math.inf) -> None:
+        """With at most `max_lockstep` such rollouts in a batch, the first groups finish before the last begin."""
+        self._envs, self._max_lockstep = envs, max_lockstep
+        self._waiting: list[_Job] = []
+        self._running: dict[Future[StepResult], _Job] = {}
+        self._ready: list[_Job] = []
+        self._contexts: MutableMapping[Hashable, Context] = WeakValueDictionary()
+        # The task of each episode that has met a fault since one was finished in the same pool.
+        self.faults: defaultdict[Pool, list[str]] = defaultdict(list)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running or self._ready)
+
+    def run(self, groups: Sequence[Sequence[Rollout]], actor: Actor, quiet: bool = False) -> None:
+        """Runs every rollout to its end. `quiet` leaves it to the caller to report those that are lost."""
+        try:
+            self.add(groups, actor, quiet)
+            while self.is_busy:
+                self.advance()
+        finally:
+            self._contexts.clear()
+            self.reclaim()
+
+    def add(self, groups: Sequence[Sequence[Rollout]], actor: Actor, quiet: bool = False) -> None:
+        for group in filter(None, groups):
+            pool = self._envs.pool(group[0].task)
+            first, *others = (_Job(rollout, pool, actor, quiet) for rollout in group)
+            first.followers = others
+            self._waiting.append(first)
+
+    def advance(self, *alarms: Future[Any]) -> None:
+        """Waits for an environment, or for one of the `alarms`, and chooses the actions that are due."""
+        self._start_waiting()
+        self._envs.flush()
+        envs = (job.rollout.task.settings.env for job in self._running.values())
+        wait_for_all = any(env.deterministic and not env.batch for env in envs)  # a batch keeps step by itself
+        patience = 0 if self._ready else None
+        done = wait([*self._running, *alarms], patience, ALL_COMPLETED if wait_for_all else FIRST_COMPLETED).done
+        for job, future in [(self._running.pop(future), future) for future in list(self._running) if future in done]:
+            self._receive(job, future)
+        self._start_waiting()  # so that they reset while the actor works
+        if not any(job.pool.lockstep for job in self._running.values()):
+            for actor, jobs in groupby(self._take_ready(), key=lambda job: job.actor):
+                self._act(actor, list(jobs))
+
+    def reclaim(self) -> None:
+        """Drops any unfinished rollouts, and takes back their environments."""
+        self._waiting, self._running, self._ready = [], {}, []
+        self._envs.reclaim()
+
+    def _start_waiting(self) -> None:
+        full: set[Pool] = set()
+        waiting, self._waiting = sorted(self._waiting, key=_place), []
+        for job in waiting:
+            if job.pool not in full and (lease := job.pool.lease()):
+                job.lease, job.resets = lease, job.resets + 1
+                self._running[lease.call("reset", job.rollout.task.without_settings(), job.rollout.expert)] = job
+            else:
+                full.add(job.pool)
+                self._waiting.append(job)
+
+    def _take_ready(self) -> list[_Job]:
+        ready, self._ready = sorted(self._ready, key=_place), []
+        taken: list[_Job] = []
+        in_lockstep = 0
+        for _, jobs in groupby(ready, key=_place):
+            own = list(jobs)
+            (taken if in_lockstep < self._max_lockstep else self._ready).extend(own)
+            in_lockstep += sum(1 + len(job.followers) for job in own if job.pool.lockstep)
+        return taken
+
+    def _receive(self, job: _Job, future: Future[StepResult]) -> None:
+        rollout = job.rollout
+        try:
+            result = future.result()
+        except EnvFault as fault:
+            return self._fail(job, fault)
+        was_reset, rollout.started = not rollout.started, True
+        if was_reset and rollout.action and result.observation is not None:
+            if result.state == rollout.seen.state:
+                return self._send(job)
+            # The action was chosen for another picture, so it is chosen again.
+            cause = "the members of its group start in different states, so their rewards compare badly."
+            rollout.warn(f"{cause} {UNEQUAL_STARTS}", rollout.task)
+        try:
+            (rollout.start if was_reset else rollout.step)(result)
+        except Unusable as cause:
+            return self._lose(job, str(cause))
+        except (InputError, InvalidAction) as error:
+            raise InputError(f"{rollout.task.name}: {error}") from error
+        if rollout.is_over:
+            self.faults[job.pool].clear()
+            return self._release(job)
+        context = rollout.transcript.context  # rollouts that share this object share its computation
+        shared = self._contexts.setdefault((rollout.task, context.key), context)
+        rollout.transcript = replace(rollout.transcript, context=shared)
+        return self._ready.append(job)
+
+    def _act(self, actor: Actor, ready: Sequence[_Job]) -> None:
+        jobs = []
+        for job in ready:
+            for follower in job.followers:
+                follower.rollout.seen, follower.rollout.transcript = job.rollout.seen, job.rollout.transcript
+            jobs += [job, *job.followers]
+            job.followers = []
+        for job, action in zip(jobs, actor([job.rollout for job in jobs]), strict=True):
+            if isinstance(action, str):
+                self._lose(job, action)
+                continue
+            job.rollout.choose(action)
+            (self._send if job.rollout.started else self._waiting.append)(job)
+
+    def _send(self, job: _Job) -> None:
+        """Hands the chosen action to a tool, or else to the environment."""
+        rollout, action = job.rollout, job.rollout.action
+        assert job.lease is not None
+        assert action is not None
+        if action.is_call:
+            tools, image = self._envs.tools(rollout.task), rollout.transcript.image
+            future = tools.submit(action, rollout.task, image, rollout.seen.state, rollout.ends_with_action)
+        else:
+            future = job.lease.call("step", rollout.transcript.for_env(action), rollout.ends_with_action)
+        self._running[future] = job
+
+    def _fail(self, job: _Job, fault: EnvFault) -> None:
+        task, started, faults = job.rollout.task, job.rollout.started, self.faults[job.pool]
+        if not isinstance(fault, Displaced):
+            faults += [task.id] * (started or job.resets == 1)
+        elif not started:
+            job.resets -= 1  # or the idle workers of one lost node could use up all its tries
+        # One or two bad tasks do not show that the environment is broken, unless they are all that is run.
+        if len(faults) >= (8 + 2 * task.settings.env.processes) * (1 if len(set(faults)) > 2 else 4):
+            raise MendableError(
+                f"The environment keeps failing, and no episode gets finished. The latest fault: {fault}\n"
+                "Mend it or its options, or raise env.timeout if it is slow. The same command then goes on.",
+                "env.name",
+                "env.options",
+            )
+        if not started and job.resets < RESETS:
+            job.report(f"{fault} The episode of {task.name} is started again.")
+            self._release(job, fault)
+            self._waiting.append(job)
+        else:
+            self._lose(job, str(fault), fault)
+
+    def _lose(self, job: _Job, cause: str, fault: EnvFault | None = None) -> None:
+        lost = [job, *job.followers]
+        left_out = "The episode is" if len(lost) == 1 else f"Its {len(lost)} episodes are"
+        job.report(f"{job.rollout.task.name}: {cause} {left_out} left out.")
+        self._release(job, fault)
+        for member in lost:
+            member.rollout.lose(cause)
+
+    def _release(self, job: _Job, fault: EnvFault | None = None) -> None:
+        lease, job.lease = job.lease, None
+        if lease:
+            job.pool.release(lease, fault)
+
+
+def _place(job: _Job) -> int:
+    return job.rollout.place

@@ -1,0 +1,51 @@
+"""Loads what a recipe's sources name, which needs no model: their rewards, their tools and their tasks."""
+
+from collections.abc import Sequence
+
+from mmrl.config.python_call import Given
+from mmrl.config.schema import Config
+from mmrl.config.stages import all_settings
+from mmrl.data.loading import Splits, load_splits, with_stages
+from mmrl.data.sides import SplitRecord
+from mmrl.envs.tools.definition import Toolsets
+from mmrl.errors import InputError, summarise
+from mmrl.log import log
+from mmrl.rewards.probes import label_problems, probe_sources
+from mmrl.rewards.scoring import Scorers
+from mmrl.types import Task
+
+
+class TaskSetup:
+    """The rewards and tools of every source in every stage. Making it imports the user's code for them."""
+
+    def __init__(self, config: Config, given: Given) -> None:
+        self._config, self._given, settings = config, given, all_settings(config)
+        self.scorers, self.toolsets = Scorers(settings, given.functions), Toolsets(settings, given.functions)
+
+    def load(self, record: SplitRecord | None) -> Splits:
+        """The run's tasks, each with its tools and checked against its rewards. `record` is a begun run's split."""
+        splits = self.with_stages(load_splits(self._config, self._given.rows, record))
+        skip_bad_rows = self._config.data.skip_bad_rows
+        check_rewards(self.scorers, splits.train, [*splits.validation, *splits.eval], skip_bad_rows)
+        for number in splits.staged:
+            check_rewards(self.scorers, splits.in_stage(number).train, [], skip_bad_rows)
+        return splits
+
+    def with_stages(self, splits: Splits) -> Splits:
+        return self.with_tools(with_stages(splits, self._config, self._given.rows))
+
+    def with_tools(self, splits: Splits) -> Splits:
+        splits = splits.mapped(self.toolsets.offer)
+        self.toolsets.refuse_unused(splits.in_any_stage)
+        return splits
+
+
+def check_rewards(scorers: Scorers, tasks: Sequence[Task], others: Sequence[Task], skip_bad_rows: bool) -> None:
+    """Refuses labels that cannot be scored, and rewards that fail on known responses to `tasks`."""
+    unusable = label_problems(scorers, [*tasks, *others])
+    if unusable and not skip_bad_rows:
+        raise InputError(summarise(list(unusable.values())))
+    for problem in probe_sources(scorers, [task for task in tasks if task not in unusable])[1]:
+        if problem.level == "error":
+            raise InputError(problem.message)
+        log.warning(problem.message)
