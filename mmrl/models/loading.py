@@ -31,7 +31,7 @@ _DIGESTED = 256  # values at the start of each weight
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model that is ready for training."""
+    """A loaded model, with its LoRA layers and the fingerprint of its starting weights."""
 
     family: Family
     fingerprint: str  # of the weights that training starts from
@@ -40,7 +40,7 @@ class Loaded:
 
 
 def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] = (), trainable: bool = True) -> Loaded:
-    """The model on the CPU: frozen weights in `dtype`, and trained ones in float32.
+    """Loads the model on the CPU: frozen weights in `dtype`, and trained ones in float32.
 
     At the learning rates of RL, an update to a bfloat16 weight would mostly round away. The decoder layers named in
     `deferring` stay on disk. A model that is not `trainable` is all frozen, whatever the settings would train.
@@ -138,7 +138,7 @@ def _obstacle_to_deferring(
 
 
 def _sample_digest(model: nn.Module, deferred: DeferredLayers) -> "hashlib._Hash":
-    """Reads the start of each tensor, rounded so that the dtype it was loaded in does not matter."""
+    """Hashes the start of each tensor, rounded so that the dtype it was loaded in does not matter."""
     on_disk = deferred.weights
     starts = (
         deferred.first_values(on_disk[weight], _DIGESTED)

@@ -15,7 +15,7 @@ _DELTA_CHUNK = 64  # tokens that the delta rule solves at once
 
 @dataclass(frozen=True)
 class Activations:
-    """Those of one stack of layers."""
+    """The activation memory of one stack of layers, in bytes."""
 
     stack: Stack
     value: int  # bytes of a matrix product's values
@@ -43,22 +43,22 @@ class Activations:
         return cls(stack, value, stream, casts, copies, is_lean, is_dora, is_checkpointed, block, masked)
 
     def kept(self, tokens: int) -> int:
-        """From the forward pass until the backward pass reaches each layer."""
+        """The bytes that the forward pass saves for the backward pass."""
         if self.is_checkpointed:
             return tokens * self.stream * sum(layer.width for layer in self.stack.layers)
         return tokens * sum(map(self._saved, self.stack.layers))
 
     def kept_casts(self) -> int:
-        """The rounded copies of trained matrices, which the backward pass multiplies by."""
+        """The bytes of the rounded copies of trained matrices, which the backward pass multiplies by."""
         counts = [layer.weights.cast for layer in self.stack.layers] or [0]
         return self.casts * self.value * (max(counts) if self.is_checkpointed else sum(counts))
 
     def backward(self, tokens: int) -> int:
-        """Besides what is kept, in the backward pass of the widest layer."""
+        """The bytes that the widest layer's backward pass needs besides those that were `kept`."""
         return max((self._backward(layer, tokens) for layer in self.stack.layers), default=0)
 
     def forward(self, tokens: int) -> int:
-        """All that a pass without gradients holds at its widest point."""
+        """The peak bytes of a pass without gradients."""
         return max((self._forward(layer, tokens) for layer in self.stack.layers), default=0)
 
     def _saved(self, layer: Layer) -> int:
@@ -97,7 +97,7 @@ class Activations:
 
 
 def _rule_saved(net: DeltaNet, value: int) -> int:
-    """transformers' own chunked rule, which is in float32, and the convolution before it."""
+    """The bytes a token that transformers' chunked float32 delta rule saves, with the convolution before it."""
     key, state = net.key_size, net.key_size * net.value_size // _DELTA_CHUNK
     rule = FLOAT * net.heads * (8 * key + 3 * net.value_size + 5 * _DELTA_CHUNK + state)
     return rule + 2 * value * net.convolved
@@ -108,7 +108,7 @@ def _rule_forward(net: DeltaNet, value: int) -> int:
 
 
 def tower_forward(work: Workload, image_tokens: int) -> int:
-    """The tower without gradients, on images of so many tokens at once."""
+    """The peak bytes of the tower's pass without gradients, on images of so many tokens at once."""
     images, tower = work.shape.images, work.shape.tower
     patches = image_tokens * images.patches
     held = (FLOAT + work.value_bytes) * images.patch_values + work.value_bytes * images.connectors * tower.width
@@ -116,12 +116,12 @@ def tower_forward(work: Workload, image_tokens: int) -> int:
 
 
 def mask_bytes(work: Workload, prompts: int) -> int:
-    """On the shared path, each prompt has one for every kind of layer that has a window or sees images whole."""
+    """The shared path's attention masks: one a prompt for each kind of layer with a window or whole images."""
     prompt, has_images = work.lengths.prompt, bool(work.lengths.images)
     kinds = sum((own.window or prompt) < prompt or (own.whole_images and has_images) for own in work.shape.patterns)
     return prompts * kinds * prompt**2 * work.value_bytes * work.shape.is_shared
 
 
 def feature_bytes(work: Workload, image_tokens: int) -> int:
-    """Each image's features, and all of them joined."""
+    """The bytes of each image's features, and of all of them joined."""
     return 2 * image_tokens * work.shape.images.connectors * work.shape.language.width * work.value_bytes

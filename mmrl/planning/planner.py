@@ -40,7 +40,7 @@ class MemoryPlan:
         return sum(self.phases[phase].values())
 
     def tensors(self, phase: str) -> int:
-        """The trainer's own, which `torch.cuda.max_memory_allocated` counts."""
+        """The bytes of the trainer's own tensors, which `torch.cuda.max_memory_allocated` counts."""
         return sum(size for part, size in self.phases[phase].items() if part not in (CUDA, VLLM))
 
     @property
@@ -89,11 +89,11 @@ class Planner:
         self._engines: dict[int, EngineSize] = {}
 
     def changed(self, config: Config, lengths: Lengths | None = None) -> Self:
-        """For other settings of the same model, whose configuration is not read again."""
+        """A planner for other settings of the same model, whose configuration is not read again."""
         return type(self)(config, self.gpus, lengths or self.lengths, self._family, self.auto_dtype)
 
     def plan(self, card: int, batches: Batches | None = None) -> MemoryPlan:
-        """By default with the recipe's own batch sizes, and the largest that leave room where it has none."""
+        """The plan for a card of so many bytes, by default with the batch sizes that `choose` gives."""
         batches = batches or self.choose(card)
         phases = {
             "loading": self._loading(card),
@@ -117,14 +117,14 @@ class Planner:
 
     @property
     def wanted(self) -> Batches:
-        """Larger ones would be no faster."""
+        """The batches that an unlimited card would get. Larger ones would be no faster."""
         group = max(work.group_tokens for work in self.stages)
         tokens = min(_MOST_TOKENS, max(_BUSY_TOKENS, math.ceil(group / _TOKEN_STEP) * _TOKEN_STEP))
         rows = min(self.config.rollout.rows, max(work.requests for work in self.stages))
         return Batches(rows, self.config.train.micro_batch_tokens or tokens)
 
     def choose(self, card: int) -> Batches:
-        """The update comes first, as the tokens of its passes also bound those in which prompts are read."""
+        """The largest batches that leave room. The update's come first, as they also bound the reading of prompts."""
         rows, tokens = self.wanted.rows, self.wanted.tokens
         if self.config.train.micro_batch_tokens is None:
             few = self.config.rollout.batch_size or self.unsplit.rows
@@ -138,7 +138,7 @@ class Planner:
         return Batches(rows, tokens)
 
     def evaluation_rows(self, plan: MemoryPlan) -> int:
-        """Each has a prompt of its own. So many take no more than the run's peak."""
+        """The most rows, each with a prompt of its own, that an evaluation can decode within the run's peak."""
         work = replace(self.stages[-1], is_evaluation=True)
         held = sum(self._held(work, plan.card, is_sampling=True).values())
 
@@ -162,7 +162,7 @@ class Planner:
         return parts | {CUDA: (CONTEXT_BYTES + _NCCL_BYTES * (self.gpus > 1)) * work.on_gpu}
 
     def _loading(self, card: int) -> Parts:
-        """Until the optimiser is made. vLLM has started by then."""
+        """The memory before the optimiser is made. vLLM has started by then."""
         work = self.stages[0]
         held = self._held(work, card, is_sampling=not self.samples_here)
         return held | {"optimiser": 0, "reference": 0, "exchange": unsharded_bytes(work)}
@@ -180,7 +180,7 @@ class Planner:
 
 
 def _largest(sizes: Sequence[int], parts: Callable[[int], Parts], card: int) -> int:
-    """The largest that leaves the spare room. If even the smallest does not, it takes half of what is left."""
+    """The largest size that leaves the spare room. If none does, the largest that takes half of what is left."""
 
     def total(size: int) -> int:
         return sum(parts(size).values())

@@ -1,4 +1,4 @@
-"""A plan as plain values, and those as text."""
+"""Reports a memory plan, as JSON values and as text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -55,7 +55,7 @@ def for_card(planner: Planner, gpu_memory_gb: float) -> dict[str, Any]:
 
 
 def _for_smaller_cards(planner: Planner, plan: MemoryPlan) -> list[Suggestion]:
-    """For this card and the usual sizes below it, wherever the last plan would leave no spare room."""
+    """Suggestions for this card and the usual sizes below it, wherever the last plan would leave no spare room."""
     advisor, peak = Advisor(planner), plan.peak
     found: list[Suggestion] = []
     for card in [plan.card, *(size * GIB for size in CARDS_GB if size * GIB < plan.card)]:
@@ -79,7 +79,7 @@ def as_text(report: Report) -> str:
 
 
 def summary(report: Report) -> str:
-    """For a run's log."""
+    """The plan in one line, for a run's log."""
     peak, card = report["peak_gb"], report["gpu_memory_gb"]
     return f"The memory plan's peak is {peak:.1f} GB of the {card:.1f} that are free, with {_sizes(report)}."
 

@@ -35,7 +35,7 @@ def _reading_images(work: Workload, prompts: int) -> Parts:
 
 
 def _prefill(work: Workload, prompts: int, budget: int) -> Parts:
-    """The shared path reads prompts a micro-batch at a time, and the plain one all at once."""
+    """The memory of reading prompts: a micro-batch at a time on the shared path, and all at once on the plain one."""
     lengths, is_shared = work.lengths, work.shape.is_shared
     tokens = prompts * lengths.prompt
     tokens = max(lengths.prompt, min(budget, tokens)) if is_shared else tokens
@@ -49,7 +49,7 @@ def _prefill(work: Workload, prompts: int, budget: int) -> Parts:
 
 
 def _decoding(work: Workload, prompts: int, rows: int) -> Parts:
-    """As the last token of every answer is chosen."""
+    """The memory at the moment when the last token of every answer is chosen."""
     shape, cache, prompt = work.shape, work.shape.cache, work.lengths.prompt
     widest = max(layer.token_bytes for layer in cache.layers)
     heads = max(layer.heads for layer in shape.language.layers)
@@ -73,7 +73,7 @@ def _prompt_cache(work: Workload, prompts: int) -> int:
 
 
 def _casts(work: Workload, *parts: str) -> int:
-    """Autocast keeps them while a batch is sampled. A copy of the policy has all but a tied output layer rounded."""
+    """The bytes of autocast's cached weights. A copy of the policy is rounded already, but for a tied output layer."""
     shape = work.shape
     if work.value_bytes == FLOAT:
         return 0
@@ -83,7 +83,7 @@ def _casts(work: Workload, *parts: str) -> int:
 
 
 def _acting(work: Workload, rows: int) -> Parts:
-    """A robot's policy reads all its observations in one pass, unless nothing in the model is trained."""
+    """The memory of a robot's policy, which reads all its observations in one pass unless the model is frozen."""
     shape, lengths = work.shape, work.lengths
     rows = rows if shape.weights.trained else 1
     tokens = rows * lengths.prompt * ("language" in work.config.robot.reads)

@@ -36,7 +36,7 @@ def family_on_meta(settings: Config) -> Family:
 
 @dataclass(frozen=True)
 class Weights:
-    """Numbers of weights."""
+    """Counts of a module's weights, by how they are held."""
 
     frozen: int = 0
     quantized: int = 0  # frozen too, and not among those
@@ -53,7 +53,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """The heads of a layer of linear attention."""
+    """The sizes of the heads of a layer of linear attention."""
 
     heads: int
     key_size: int
@@ -63,7 +63,7 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Layer:
-    """One block of a transformer. Widths are values a token."""
+    """The sizes of one transformer block. Widths are in values per token."""
 
     weights: Weights
     width: int
@@ -85,7 +85,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Stack:
-    """One part of a model, such as its tower."""
+    """The layers of one part of a model, such as its tower."""
 
     layers: tuple[Layer, ...]
     loose: Weights  # outside the layers
@@ -106,7 +106,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Images:
-    """How an image becomes tokens. All are 0 for a model that sees none."""
+    """The sizes by which an image becomes tokens. All are 0 for a model that sees none."""
 
     tokens: int = 0  # of the largest that the recipe allows
     patches: int = 0  # that make one token
@@ -116,7 +116,7 @@ class Images:
 
 @dataclass(frozen=True)
 class Shape:
-    """A model as one recipe would train it."""
+    """The sizes of a model, with the parts that one recipe would train."""
 
     language: Stack
     tower: Stack
@@ -161,7 +161,7 @@ class Shape:
 
     @property
     def trained_table(self) -> int:
-        """The weights of the embeddings, if they are trained. The output layer has as many."""
+        """The number of the embeddings' weights, if they are trained. The output layer has as many."""
         return self.vocabulary * self.language.width * self.language.is_full
 
     @property
@@ -200,14 +200,14 @@ class _Reader:
         return Stack(tuple(layers), Weights.total(map(self._weights, loose)), getattr(self._settings, part) == "full")
 
     def _size(self, blocks: Iterable[nn.Module]) -> int:
-        """Connectors may lie inside the tower, in a list of their own."""
+        """The number of weights in the blocks, without connectors, which may lie in a list inside the tower."""
         return sum(w.numel() for block in blocks if self._parts[block] != "connector" for w in block.parameters())
 
     def _is_full(self, module: nn.Module) -> bool:
         return bool(getattr(self._settings, self._parts[module], None) == "full")
 
     def _weights(self, module: nn.Module) -> Weights:
-        """Its own. Tied weights count with the last module that has them, which is the output layer."""
+        """Counts a module's own weights. Tied ones count with their last owner, which is the output layer."""
         sizes = [own.numel() for own in module.parameters(recurse=False) if self._owners[own] is module]
         count, largest = sum(sizes), max(sizes, default=0)
         is_linear, is_experts = isinstance(module, nn.Linear), module in self._experts

@@ -10,7 +10,7 @@ from mmrl.planning.workload import Pass, Workload
 
 
 def update_parts(work: Workload, budget: int) -> Parts:
-    """Activations are at their most as the backward pass begins, and gradients as it ends."""
+    """The update's peak memory. Activations peak as the backward pass begins, and gradients as it ends."""
     shape, largest = work.shape, work.largest_pass(budget)
     gradients = gradient_bytes(work)
     earlier = 0 if largest.is_alone else gradients
@@ -37,7 +37,7 @@ def update_parts(work: Workload, budget: int) -> Parts:
 
 
 def _language(work: Workload, largest: Pass) -> tuple[int, int, int]:
-    """What it keeps for the backward pass, what that needs besides, and the rounded weights that it keeps."""
+    """The language model's bytes: saved activations, the backward pass's own, and saved rounded weights."""
     shape, tokens = work.shape, largest.tokens
     if not work.config.writes_text and "language" not in work.config.robot.reads:
         return 0, 0, 0
@@ -51,7 +51,7 @@ def _language(work: Workload, largest: Pass) -> tuple[int, int, int]:
 
 
 def _branch_bytes(work: Workload, largest: Pass) -> int:
-    """To attend, each answer of a group has a copy of the prompt's keys and values in one layer, and its gradient."""
+    """The bytes of each answer's copy of the prompt's keys and values in one layer, with their gradient."""
     if not (work.shape.is_shared and work.config.writes_text):
         return 0
     keys = max(layer.keys for layer in work.shape.language.layers)
@@ -93,7 +93,7 @@ def _action_head(work: Workload, largest: Pass, budget: int) -> tuple[int, int, 
 
 
 def _logit_chunks(work: Workload, largest: Pass) -> tuple[int, int]:
-    """Their number, and the bytes of one. With a trained output layer or an entropy term, that includes gradients."""
+    """The number of chunks of logits, and one's bytes, with the gradients of a trained output layer or entropy."""
     shape, algorithm = work.shape, work.config.algorithm
     tokens = largest.answers * work.response
     if not tokens:
@@ -106,7 +106,7 @@ def _logit_chunks(work: Workload, largest: Pass) -> tuple[int, int]:
 
 
 def _unpacked_bytes(work: Workload) -> int:
-    """A 4-bit matrix is unpacked for each product, and DoRA measures the rows of one in float32."""
+    """The bytes of a 4-bit matrix that is unpacked for a product, and of DoRA's float32 copy of one."""
     model = work.config.model
     largest = max((layer.weights.largest for layer in work.shape.language.layers), default=0)
     return largest * (work.value_bytes * bool(model.quantization) + FLOAT * (model.lora_variant == "dora"))

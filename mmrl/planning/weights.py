@@ -13,7 +13,7 @@ _ROBOT_VALUES, _BINS = 8, 256  # of a usual move, and the choices for each
 
 
 def resident(work: Workload) -> Parts:
-    """The model, and the optimiser and the reference that follow its trained weights."""
+    """The bytes that a rank always holds: the model, the optimiser's state and the KL reference."""
     config, ranks, backend = work.config, work.ranks, work.backend
     trained, layered = _trained(work), _layered(work)
     own = trained // ranks if work.shards_weights else trained
@@ -36,7 +36,7 @@ def resident(work: Workload) -> Parts:
 
 
 def copy_bytes(work: Workload) -> int:
-    """A sharded policy samples from a copy of itself, as does one that is updated meanwhile. vLLM needs its tower."""
+    """The bytes of the copy that a sharded or asynchronous policy samples from. For vLLM, only its tower's."""
     shape, layered = work.shape, _layered(work)
     if not (work.shards_weights or work.config.rollout.staleness):
         return 0
@@ -51,7 +51,7 @@ def gradient_bytes(work: Workload) -> int:
 
 
 def exchanged_bytes(work: Workload) -> int:
-    """Gathered weights, and whole gradients on their way to the other ranks, during a pass."""
+    """The bytes of gathered weights, and of whole gradients on their way to other ranks, during a pass."""
     trained, layers = _trained(work), [layer.weights for layer in work.shape.language.layers]
     if work.ranks == 1:
         return 0
@@ -68,14 +68,14 @@ def exchanged_bytes(work: Workload) -> int:
 
 
 def loose_gradient_bytes(work: Workload) -> int:
-    """Weights outside the language model's layers have whole gradients until a pass ends, and are then summed."""
+    """The bytes of weights outside the language model's layers, whose gradients stay whole until a pass ends."""
     if work.backend == "ddp":
         return 0
     return _loose_bytes(work) + FLOAT * (_trained(work) - _layered(work).trained) * (work.backend == "fsdp2")
 
 
 def unsharded_bytes(work: Workload) -> int:
-    """While a model is sharded, all that lies outside its layers is whole, and so is one layer."""
+    """The bytes that are whole while the model is being sharded: one layer, and all outside the layers."""
     if not work.shards_weights:
         return 0
     layers = (layer.weights for layer in work.shape.language.layers)
@@ -84,7 +84,7 @@ def unsharded_bytes(work: Workload) -> int:
 
 
 def saving_bytes(work: Workload) -> int:
-    """Tensors go to the host one at a time. A sharded one is gathered first, which takes its size twice."""
+    """The extra bytes of saving: twice the largest sharded tensor, since each is gathered before it is written."""
     largest = max((stack.weights.largest for stack in work.shape.stacks if stack.is_full), default=0)
     return 0 if work.backend == "ddp" else 2 * FLOAT * largest
 
@@ -117,13 +117,13 @@ def _loose_bytes(work: Workload) -> int:
 
 
 def _narrow(work: Workload) -> int:
-    """The trained weights that a copy holds in the model's dtype, as `mmrl.models.precision` finds them."""
+    """The number of trained weights that a copy holds in the model's dtype, as `mmrl.models.precision` finds them."""
     shape = work.shape
     return shape.weights.cast - shape.expert.weights.cast - shape.trained_table * shape.is_tied
 
 
 def _layered(work: Workload) -> Weights:
-    """Those that are gathered a layer at a time. A robot's policy gathers all of its weights around a pass."""
+    """The weights that are gathered a layer at a time. A robot's policy gathers all of its own around a pass."""
     return Weights.total(layer.weights for layer in work.shape.language.layers if work.config.writes_text)
 
 

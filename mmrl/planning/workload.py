@@ -28,7 +28,7 @@ class Lengths:
 
     @classmethod
     def allowed(cls, config: Config, shape: Shape) -> Self:
-        """The worst case, where there is no data to measure."""
+        """The longest that the recipe allows, for a plan with no data to measure."""
         limits = Limits.of(all_settings(config))
         robot, image, limit = config.robot, shape.images.tokens, limits.max_prompt_tokens
         has_turns = limits.has_turns or robot.head or config.algorithm.name in _FOR_EPISODES
@@ -40,13 +40,13 @@ class Lengths:
 
     @classmethod
     def of(cls, contexts: Sequence[Context], turns: int = 1) -> Self:
-        """As measured on real contexts."""
+        """The lengths measured on real contexts."""
         slots = [[len(media.slots) for media in context.media] for context in contexts]
         longest = max(len(context.tokens) for context in contexts)
         return cls(longest, max(map(sum, slots)), max(max(own, default=0) for own in slots), turns)
 
     def grown(self, config: Config) -> Self:
-        """After an episode's last turn, if these were measured on its first. A robot sees no earlier turn."""
+        """The lengths at an episode's last turn, if these are those of its first. A robot sees no earlier turn."""
         if self.turns == 1 or not config.writes_text:
             return self
         limits = Limits.of(all_settings(config))
@@ -58,7 +58,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Batches:
-    """The two sizes that change memory and no result."""
+    """The batch sizes of sampling and of training, which change memory and no result."""
 
     rows: int  # rollout.batch_size
     tokens: int  # train.micro_batch_tokens
@@ -76,7 +76,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Workload:
-    """One stage of a recipe, on one of its ranks."""
+    """The work of one stage of a recipe on one of its ranks."""
 
     config: Config
     shape: Shape
@@ -90,7 +90,7 @@ class Workload:
 
     @property
     def value_bytes(self) -> int:
-        """Of frozen weights, caches and matrix products."""
+        """The bytes of one value of frozen weights, caches and matrix products."""
         return self.shape.dtype.itemsize
 
     @property
@@ -115,32 +115,32 @@ class Workload:
 
     @property
     def members(self) -> int:
-        """A demonstration is alone in its group."""
+        """The episodes in a group. A demonstration is alone in its own."""
         return 1 if self.config.algorithm.sampling == "demonstrations" else self.config.rollout.group_size
 
     @property
     def requests(self) -> int:
-        """The most that can wait for the sampler. A live environment has one for each of its workers."""
+        """The most requests that can wait for the sampler. A live environment has one for each of its workers."""
         requests = max(1, self.config.eval.limit) if self.is_evaluation else self.groups * self.members
         return min(requests, self.config.limits.live_episodes or requests)
 
     @property
     def sharers(self) -> int:
-        """The rollouts that have one prompt. After an episode's first turn, each has its own."""
+        """The number of rollouts that share one prompt. After an episode's first turn, each has its own."""
         return self.members if self.lengths.turns == 1 and not self.is_evaluation else 1
 
     @property
     def group_tokens(self) -> int:
-        """What a prompt and its answers cost in training, where splitting them would repeat the prompt."""
+        """The training tokens of a prompt and its answers, which a smaller pass could only split by repeating it."""
         return self.lengths.prompt + self.response * (self.sharers if self.shape.is_shared else 1)
 
     def cached_tokens(self, rows: int) -> int:
-        """What the sampler's budget counts for a batch of so many rows."""
+        """The tokens that the sampler's budget counts for a batch of so many rows."""
         prompts = math.ceil(rows / self.sharers) if self.shape.is_shared else rows
         return prompts * self.lengths.prompt + rows * self.config.limits.max_new_tokens
 
     def largest_pass(self, budget: int) -> Pass:
-        """A sample that is longer than the budget goes alone, and the two sides of a preference go together."""
+        """The fullest pass within the budget. A longer sample goes alone, and a preference's two sides together."""
         is_pair = self.config.algorithm.sampling.endswith("preferences")
         least = self.sequence + is_pair * (self.response if self.shape.is_shared else self.sequence)
         samples = math.ceil(self.groups / self.config.updates[0]) * self.members * self.lengths.turns

@@ -25,7 +25,7 @@ def reoriented(source: ImageSource, old: Orientation, new: Orientation) -> bytes
 
 
 def cameras_of(observation: Observation) -> dict[str, Camera]:
-    """A plain image counts as a camera with the default name."""
+    """The observation's cameras by name. A plain image counts as a camera with the default name."""
     cameras = [image if isinstance(image, Camera) else Camera(image.source) for image in observation.images]
     if len(named := {camera.name: camera for camera in cameras}) < len(cameras):
         raise InputError("two cameras have the same name. Give each its own, as in mmrl.Camera(pixels, 'wrist').")
@@ -33,5 +33,6 @@ def cameras_of(observation: Observation) -> dict[str, Camera]:
 
 
 def state_of(observation: Observation) -> Values:
+    """The values of all of the observation's `RobotState`s, joined."""
     states = [part.values for part in observation.parts if isinstance(part, RobotState)]
     return np.concatenate([np.zeros(0, np.float32), *states])

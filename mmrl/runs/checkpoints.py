@@ -1,4 +1,4 @@
-"""A checkpoint holds all that a run needs to go on, as safetensors and JSON. Nothing is pickled."""
+"""Saves and reads checkpoints: all that a run needs to resume, as safetensors and JSON. Nothing is pickled."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ WEIGHTS, OPTIMIZER, REFERENCE = "weights.safetensors", "optimizer.safetensors", 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A stage's weights, optimiser, reference and memory. Each tensor is whole, so any number of ranks can read it.
+    """A stage's weights, optimiser, KL reference and state. Each tensor is whole, so any number of ranks can read it.
 
     The tensors are gathered or read one at a time, and no process ever holds them all.
     """
@@ -33,7 +33,7 @@ class Checkpoint:
     state: Mapping[str, Any]  # the task order, and what each source remembers
 
     def save(self, path: Path, ranks: Ranks) -> None:
-        """All ranks call it together. They gather each tensor, and the first writes it."""
+        """Saves it atomically. All ranks call it together: they gather each tensor, and the first writes it."""
         contents = {WEIGHTS: self.weights, OPTIMIZER: self.optimizer, REFERENCE: self.reference}
         gathered = (tensors[name] for tensors in contents.values() for name in tensors)
 
@@ -57,13 +57,13 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        """The `RunFolder` has found it whole when it chose the step."""
+        """Opens a checkpoint, whose checksums the `RunFolder` verified when it chose the step."""
         weights, optimizer, reference = (read_tensors(path, name) for name in (WEIGHTS, OPTIMIZER, REFERENCE))
         return cls(weights, optimizer, reference, read_state(path))
 
 
 def read_tensors(checkpoint: Path, name: str) -> LazyTensors:
-    """The file stays open for as long as they are kept. It is not mapped, so what was read does not stay resident."""
+    """Opens a checkpoint's file, whose tensors are read on access. It is not mapped, so none stays resident."""
     with _reading(path := checkpoint / name):
         file: Any = safe_open(path, "pt", backend="pread")
 

@@ -11,7 +11,7 @@ FIRST_MAX_PIXELS = 512 * 512
 
 
 def with_first_pixels(config: Config) -> Config:
-    """An InternVL run with no `data.max_pixels` was shown one tile, where the default is now up to twelve."""
+    """Gives an InternVL run with no `data.max_pixels` the one tile that it had. The default is now up to twelve."""
     if config.data.max_pixels is not None or not _is_internvl(config.model.name):
         return config
     return derive(config, {"data.max_pixels": FIRST_MAX_PIXELS})
@@ -33,7 +33,7 @@ def with_first_defaults(config: Config, trained: Config, is_first_release: bool)
 
 
 def _is_internvl(name: str) -> bool:
-    """By its configuration if that is at hand, and else by its name: reading a run's settings needs no network."""
+    """Whether the model is an InternVL, by its cached configuration or else its name, so as to need no network."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError):

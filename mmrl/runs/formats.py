@@ -20,7 +20,7 @@ _FOR_THE_MODEL = ("prompting", "source_prompting", "chat_template_kwargs")
 
 
 def write_manifest(path: Path, manifest: Mapping[str, Any]) -> None:
-    """What an agent or an export asks the model with loses its credentials, and no other query value."""
+    """Writes a manifest without secrets. URLs in prompts lose only their credentials, so prompts stay the same."""
     without_credentials = partial(map_texts, partial(redact_urls, only_credentials=True))
     stored = {key: (without_credentials if key in _FOR_THE_MODEL else redact_values)(v) for key, v in manifest.items()}
     files.write_text(path, json.dumps({"format_version": FORMAT_VERSION, **stored}, indent=2) + "\n")

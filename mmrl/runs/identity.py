@@ -1,4 +1,4 @@
-"""What makes a run the same run: which of its settings and fingerprints may change, and on what terms."""
+"""Compares a run with the command that resumes it: which settings and fingerprints may change, and on what terms."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from mmrl.runs.privacy import shareable
 
 
 class Terms(Enum):
-    """On what terms a run goes on after a change."""
+    """Whether a run may resume after a change: freely, if the user accepts it, or never."""
 
     FREE = auto()
     ASKED = auto()  # if it mends what stopped the run, or with `run.accept_changes`
@@ -82,7 +82,7 @@ MEANINGS = {
 
 
 def changed_settings(folder: RunFolder, config: Config) -> list[Change]:
-    """Both are read by today's schema, so a key that the run's release lacked has its default on both sides."""
+    """The settings that differ from the run's. A key that its release lacked has its default on both sides."""
     trained = folder.trained_config()
     changes = _changes(_compared(trained), _compared(config))
     told = {change.key for change in changes}
@@ -131,7 +131,7 @@ def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _take_limits(reward: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from a reward's entry. A built-in one has its own among its options, or under a verifier's name."""
+    """Removes the time limits and retries from a reward's entry, and returns them. A built-in one's are options."""
     limits = {"timeout": reward.pop("timeout")}
     if ":" not in reward["name"]:
         nested = [own for own in reward["options"].values() if isinstance(own, dict)]
@@ -146,7 +146,7 @@ def _file_name(option: Any) -> Any:
 
 
 def changed_fingerprints(folder: RunFolder, fingerprints: Mapping[str, str]) -> list[Change]:
-    """One that the run did not record is not compared."""
+    """The fingerprints that differ from the run's. One that the run did not record is not compared."""
     recorded = folder.manifest()["fingerprints"]
     return [_change_of(name) for name, value in fingerprints.items() if recorded.get(name, value) != value]
 
@@ -168,7 +168,7 @@ def changed_content(folder: RunFolder, fingerprints: Mapping[str, str]) -> list[
 
 
 def comparable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str]) -> dict[str, str]:
-    """Code that was passed from Python is known by its bytecode, which each version of Python writes differently."""
+    """The fingerprints that can be compared. Functions given from Python cannot, under another version of Python."""
     if folder.manifest()["versions"]["python"].startswith("{}.{}.".format(*sys.version_info)):
         return dict(fingerprints)
     named = [(REWARD, reward.name) for own in all_settings(config) for reward in own.rewards]

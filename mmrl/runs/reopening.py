@@ -1,4 +1,4 @@
-"""The settings and held-out tasks of a run that is opened again, with no code or host that the user did not choose."""
+"""Reopens a run's settings and held-out tasks, running no code and contacting no host that the user did not choose."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -46,14 +46,14 @@ _UNKNOWN = "which you have not trained with on this machine"
 
 
 def risks(config: Config) -> list[str]:
-    """What the settings would execute or contact."""
+    """The code that the settings would run, and the hosts that they would contact."""
     settings = [config.task_settings(), *all_settings(config)]
     named = [risk for own in settings for risk in (*own_code(own.tools.use), *_reward_risks(own), *_env_risks(own))]
     return [*model_risks(config.model).values(), *dict.fromkeys(named), *_download_risks(config)]
 
 
 def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
-    """Its model, environment and tools may be used. Its rewards and rows have yet to be checked."""
+    """A run's settings with a model, environment and tools that are safe to use. Rewards and rows are not checked."""
     overrides = {**_on_this_machine(folder.config()), **overrides}
     trained, config = without_secrets(folder.config().flat()), folder.config(overrides)
     for key, value in without_secrets(config.flat()).items():
@@ -76,7 +76,7 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
 
 
 def scoring_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
-    """`reopened_config`, with rewards that may be used too."""
+    """`reopened_config`, with rewards that are safe to use too."""
     config = reopened_config(folder, overrides)
     for settings, key in _not_named_again(config, overrides, "rewards"):
         for risk in filterfalse(is_trusted, _reward_risks(settings)):
@@ -127,7 +127,7 @@ def _not_named_again(config: Config, overrides: Mapping[str, Any], key: str) -> 
 
 
 def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> Splits:
-    """Without `data.eval` the test tasks are the run's own, and are only held out if the rest is what it trained on."""
+    """The tasks to evaluate a run on: `data.eval`, or its own test tasks if its other rows are unchanged."""
     for risk in () if "data.allow_urls" in overrides else _download_risks(folder.config()):
         if not is_trusted(risk):
             raise InputError(
@@ -147,7 +147,7 @@ def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) ->
 
 
 def _other_rows(folder: RunFolder, config: Config, splits: Splits) -> list[str]:
-    """A row that is skipped as bad is none, nor is a spare one that a higher `eval.limit` adds."""
+    """Describes how the rows differ from the run's. Skipped bad rows and added test rows do not count."""
     if not folder.row_fingerprints_file.exists():
         recorded = folder.manifest()["fingerprints"].get(identity.TRAIN_DATA)
         return identity.changed_content(folder, {identity.TRAIN_DATA: fingerprint_like(recorded, splits.train)})
@@ -159,7 +159,7 @@ def _other_rows(folder: RunFolder, config: Config, splits: Splits) -> list[str]:
 
 
 def beside_training(folder: RunFolder, splits: Splits, near_copies: bool) -> Splits:
-    """With the run's training tasks where they can still be read, and with units that span both sides."""
+    """Adds the run's training tasks where they can still be read, and warns of test tasks that overlap them."""
     if splits.train:
         return splits
     try:
@@ -196,6 +196,6 @@ def _download_risks(config: Config) -> list[str]:
 
 
 def _on_this_machine(trained: Config) -> dict[str, Any]:
-    """A run's server and cluster are contacted only if they are named again, and it opens without its GPU."""
+    """Overrides that open a run without its GPU, and without its server or cluster unless they are named again."""
     on_any_device = {"model.device": "auto"} if trained.model.device == "cuda" else {}
     return {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device}

@@ -330,7 +330,7 @@ def test_video_frames_are_the_right_ones_in_any_order(tmp_path, codec):
     tasks, _ = read(write_lerobot(tmp_path, make_demos((17, 23, 20), ["top"]), "v3.0", codec, per_file=3))
     frames = [frame for task in tasks for frame in task.trajectory.cameras["top"]]
     for order in (range(59, -1, -1), range(0, 60, 3), random.Random(0).choices(range(60), k=60)):
-        assert [number_in(frames[n].reel.read(frames[n].position)) for n in order] == list(order)
+        assert [number_in(frames[n].source.read(frames[n].position)) for n in order] == list(order)
 
 
 def test_an_episode_opens_each_video_once_and_few_stay_open(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from mmrl.errors import InputError
 from mmrl.modalities.image import load_image, png_bytes
 from mmrl.models.path_choice import compare_paths
 from mmrl.robots.embodiment import Embodiment, Scale
-from mmrl.robots.policy.layers import Draws
+from mmrl.robots.policy.layers import RowRng
 from mmrl.robots.policy.policy import RobotPolicy
 from mmrl.robots.policy.statistics import read_statistics
 from mmrl.types import Action, Image, Observation, Step, Text
@@ -164,7 +164,7 @@ def test_noise_free_sampling_is_transformers_own(pi, kind):
         policy.renderer.observe(Observation((*map(Image, frames(number)), Text(text))), scale.normalise(state).tolist())
         for number, (text, state) in enumerate(zip(TEXTS, states, strict=True))
     ]
-    noise = Draws([1, 2], policy.device).normal((6, policy.model.config.max_action_dim))
+    noise = RowRng([1, 2], policy.device).normal((6, policy.model.config.max_action_dim))
     images = [list(map(load_image, frames(number))) for number in range(2)]
     inputs = policy.family.processor(images, list(TEXTS), state=states, padding="longest")
     with torch.no_grad():

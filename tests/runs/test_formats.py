@@ -86,6 +86,34 @@ def test_a_robots_export_acts_as_its_run_does(old):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_robots_embodiment_leaves_its_recipe_whole_and_is_never_resolved_again(old):
+    run, recipe = old / "robot", old / "robot/config.yaml"
+    recipe.write_text(recipe.read_text().replace("0.76116504997015", "0.75"))  # which resolving anew would not give
+    stored = yaml.safe_load(recipe.read_text())["robot"]
+    assert stored["embodiment"]["actions"]["radius"][0] == 0.75
+    for steps in (3, 4):  # from the old recipe, and then from what that wrote
+        mmrl.train(recipe, {"train.steps": steps})
+        assert "embodiment" not in yaml.safe_load(recipe.read_text())["robot"]
+        assert stored["embodiment"].items() <= json.loads((run / "embodiment.json").read_text()).items()
+    mmrl.export(run, old / "out", checkpoint="last")
+    assert json.loads((old / "out/robot.json").read_text()) == stored
+    edit(run / "embodiment.json", low="none")
+    with pytest.raises(InputError, match=r"embodiment of .* is damaged"):
+        mmrl.load_agent(run)
+    (run / "embodiment.json").unlink()
+    with pytest.raises(InputError, match=r"Cannot read .*embodiment\.json"):
+        mmrl.train(recipe, {"train.steps": 5})
+
+
+def test_a_robots_run_exports_and_its_export_trains_on_with_the_same_embodiment(old):
+    expected = json.loads((old / "robot_export/robot.json").read_text())
+    mmrl.export(old / "robot", old / "out", checkpoint="last")
+    assert json.loads((old / "out/robot.json").read_text()) == expected
+    own = {"model.name": old / "robot_export", "run.dir": old / "next", "run.seed": 5, "train.steps": 1}
+    run = mmrl.train(old / "robot/config.yaml", own | {"eval.limit": 0}).dir
+    assert expected["embodiment"].items() <= json.loads((run / "embodiment.json").read_text()).items()
+
+
 def test_a_key_that_the_release_lacked_takes_its_default(old):
     file = old / "language/config.yaml"
     recipe = yaml.safe_load(file.read_text())

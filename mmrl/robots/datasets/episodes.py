@@ -1,4 +1,4 @@
-"""What all formats share: checks an episode's numbers, and makes it a `Task` or a `Problem`."""
+"""Checks the episodes that any format's reader finds, and turns each into a `Task` or a `Problem`."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,12 +17,12 @@ REMEDY = "Record it again or remove the episode."
 
 
 class NoObservations(InputError):
-    """A sound file that lacks what a policy would see. The message has the command that adds it."""
+    """The error for an intact file that has no observations. Its message has the command that adds them."""
 
 
 @dataclass(frozen=True)
-class Shown:
-    """An episode as it was found."""
+class RawEpisode:
+    """An episode's arrays as its file holds them, before they are checked."""
 
     moves: NDArray[Any] | None
     state: Mapping[str, NDArray[Any]]  # its pieces in order, by their names in the file
@@ -34,35 +34,37 @@ class Shown:
     ends_observed: bool = False  # another observation follows the last move
 
 
-class Listed(NamedTuple):
+class ListedEpisode(NamedTuple):
+    """An episode that a file lists, with the function that reads it."""
+
     row: int
     name: str
-    read: Callable[[], Shown]
+    read: Callable[[], RawEpisode]
 
 
-def to_tasks(episodes: Iterable[Listed], title: str, stem: str, source: str) -> Iterator[Task | Problem]:
-    """A warning that many episodes earn is given once, after them."""
+def to_tasks(episodes: Iterable[ListedEpisode], title: str, stem: str, source: str) -> Iterator[Task | Problem]:
+    """Reads and checks each episode. A warning that applies to several is given once, after them all."""
     warned: dict[str, list[Task]] = {}
     for row, name, read in episodes:
         origin = f"{title} {name}"
         try:
             with explained("it"):
-                shown = read()
-                trajectory = _checked(shown)
+                raw = read()
+                trajectory = _checked(raw)
         except InputError as error:
             yield Problem(f"{origin}: {error}", row=row)
             continue
-        prompt = Observation((Text(text),) if (text := shown.instruction.strip()) else ())
+        prompt = Observation((Text(text),) if (text := raw.instruction.strip()) else ())
         task = Task(
             f"{stem}/{name}",
             prompt,
             source=source,
             trajectory=trajectory,
-            columns=shown.columns,
+            columns=raw.columns,
             origin=origin,
             row=row,
         )
-        for warning in shown.warnings:
+        for warning in raw.warnings:
             warned.setdefault(warning, []).append(task)
         yield task
     for warning, (first, *others) in warned.items():
@@ -81,18 +83,18 @@ def choose_split(wanted: str | None, names: Collection[str], title: str) -> Gene
     return None
 
 
-def _checked(shown: Shown) -> Trajectory:
-    if shown.moves is None or not shown.moves.size:
+def _checked(raw: RawEpisode) -> Trajectory:
+    if raw.moves is None or not raw.moves.size:
         raise InputError(f"it has no actions. {REMEDY}")
-    moves = _values(shown.moves, "the actions")
+    moves = _values(raw.moves, "the actions")
     count = len(moves)
-    for name, series in (*shown.state.items(), *shown.cameras.items()):
-        if len(series) not in (count, count + shown.ends_observed):
+    for name, series in (*raw.state.items(), *raw.cameras.items()):
+        if len(series) not in (count, count + raw.ends_observed):
             raise InputError(f"it has {count:,} actions, but {len(series):,} observations of `{name}`. {REMEDY}")
-    pieces = [_values(piece[:count], f"`{name}`") for name, piece in shown.state.items()]
+    pieces = [_values(piece[:count], f"`{name}`") for name, piece in raw.state.items()]
     states = np.hstack([np.empty((count, 0), np.float32), *pieces])
-    cameras = {name: frames[:count] for name, frames in shown.cameras.items()}
-    return Trajectory(moves, states, cameras, orientation=shown.orientation)
+    cameras = {name: frames[:count] for name, frames in raw.cameras.items()}
+    return Trajectory(moves, states, cameras, orientation=raw.orientation)
 
 
 def _values(numbers: NDArray[Any], name: str) -> Values:

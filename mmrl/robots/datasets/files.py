@@ -13,7 +13,7 @@ from mmrl.text_files import read_text
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """One version of a file, so that nothing remembered of it is taken for a later one."""
+    """A path with its inode, size and time, so that a cache never mistakes a rewritten file for the old one."""
 
     path: Path
     version: tuple[int, ...]
@@ -36,7 +36,7 @@ def is_lerobot(path: Path) -> bool:
 
 
 def hdf5_files(path: Path) -> list[Path]:
-    """The file itself, or those of a folder. Hidden ones, such as those that macOS adds to archives, are not data."""
+    """The HDF5 file at `path`, or those in that folder. Hidden ones, which macOS adds to archives, are skipped."""
     paths = [file for file in path.iterdir() if not file.name.startswith(".")] if path.is_dir() else [path]
     return sorted((file for file in paths if file.suffix.lower() in (".h5", ".hdf5") and file.is_file()), key=natural)
 
@@ -64,12 +64,12 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_objects(path: Path) -> list[dict[str, Any]]:
-    """Of a file that has one a line."""
+    """Reads a JSON Lines file of objects."""
     check_present(path)
     lines = enumerate(read_text(path).split("\n"), start=1)
     return [parse_object(line, f"{path} line {number}") for number, line in lines if line.strip()]
 
 
 def explained(name: object) -> AbstractContextManager[None]:
-    """HDF5, Arrow and FFmpeg report damage with many exception types, so any failure to read `name` counts."""
+    """Reports any exception as damage to `name`, since HDF5, Arrow and FFmpeg raise many types for that."""
     return explaining(f"{name} is damaged or incomplete", Exception, remedy=AGAIN)

@@ -16,8 +16,8 @@ BLOCKS = BoundedCache[Any](8 * BLOCK_BYTES, lambda block: block.nbytes)
 _ENCODED = BoundedCache[bytes](BLOCK_BYTES, len)  # each is read for its size, digest and pixels
 
 
-class Reel(Hashable, Protocol):
-    """One camera's frames in one file."""
+class FrameSource(Hashable, Protocol):
+    """Reads one camera's frames from one file, as encoded images."""
 
     def read(self, position: int) -> bytes: ...
 
@@ -26,20 +26,24 @@ class Reel(Hashable, Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    reel: Reel
+    """One frame in a file, which is read only when its bytes are asked for."""
+
+    source: FrameSource
     position: int
 
     def read_bytes(self) -> bytes:
         with explained(self):
-            return _ENCODED.get(self, lambda: self.reel.read(self.position))
+            return _ENCODED.get(self, lambda: self.source.read(self.position))
 
     def __str__(self) -> str:
-        return self.reel.name(self.position)
+        return self.source.name(self.position)
 
 
 @dataclass(frozen=True, eq=False)
 class Frames(Sequence[Frame]):
-    reel: Reel
+    """One camera's frames in one episode, as a lazy sequence."""
+
+    source: FrameSource
     positions: range | NDArray[np.int64]
 
     def __len__(self) -> int:
@@ -53,5 +57,5 @@ class Frames(Sequence[Frame]):
 
     def __getitem__(self, index: int | slice) -> "Frame | Frames":
         if isinstance(index, slice):
-            return Frames(self.reel, self.positions[index])
-        return Frame(self.reel, int(self.positions[index]))
+            return Frames(self.source, self.positions[index])
+        return Frame(self.source, int(self.positions[index]))

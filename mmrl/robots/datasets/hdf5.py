@@ -21,7 +21,7 @@ _MAX_LINKS = 8
 
 @dataclass(frozen=True)
 class Node:
-    """A group or an array."""
+    """A group or an array in an HDF5 file."""
 
     file: File
     stored: Any
@@ -43,7 +43,7 @@ class Node:
         return Node(self.file, stored)
 
     def names(self, path: str = "") -> list[str]:
-        """Of a group's members, in natural order."""
+        """The names of a group's members, in natural order."""
         node = self.find(path)
         return sorted(node.stored, key=natural) if node and isinstance(node.stored, h5py.Group) else []
 
@@ -69,7 +69,7 @@ class Node:
             raise InputError(f"`{path}` does not hold RGB frames. Store them as uint8 [steps, height, width, 3].")
         # Compressed chunks span many steps, and all of them must be unpacked for any one.
         block = min(stored.chunks[0], BLOCK_BYTES // (3 * shape[1] * shape[2]) or 1) if stored.chunks else 1
-        return Frames(_Reel(self.file, stored.name, block), range(shape[0]))
+        return Frames(_FrameSource(self.file, stored.name, block), range(shape[0]))
 
     def _array(self, path: str) -> NDArray[Any] | None:
         if (node := self.find(path)) is None:
@@ -86,7 +86,7 @@ def opened(file: File) -> Iterator[Node]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Reel:
+class _FrameSource:
     file: File
     path: str
     block: int

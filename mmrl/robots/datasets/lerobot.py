@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmrl.errors import AGAIN, InputError, Problem
-from mmrl.robots.datasets.episodes import REMEDY, Listed, Shown, choose_split, to_tasks
+from mmrl.robots.datasets.episodes import REMEDY, ListedEpisode, RawEpisode, choose_split, to_tasks
 from mmrl.robots.datasets.files import File, explained
 from mmrl.robots.datasets.frames import Frames
 from mmrl.robots.datasets.lerobot_meta import Entry, Meta
@@ -32,7 +32,7 @@ def read_lerobot(folder: Path, split: str | None) -> Iterator[Task | Problem]:
         if not (entries := {row: pair for row, pair in entries.items() if pair[0] in span}):
             raise InputError(f"{title}: the split {name} has no episodes. Choose another.")
     reader = _Reader(meta, (yield from _cameras(meta)))
-    listed = (Listed(row, f"episode_{n}", partial(reader.episode, entry)) for row, (n, entry) in entries.items())
+    listed = (ListedEpisode(row, f"episode_{n}", partial(reader.episode, entry)) for row, (n, entry) in entries.items())
     yield from to_tasks(listed, title, title, title)
 
 
@@ -59,7 +59,7 @@ class _Reader:
         self._meta, self._cameras = meta, cameras
         self._last: Steps | None = None
 
-    def episode(self, entry: Entry) -> Shown:
+    def episode(self, entry: Entry) -> RawEpisode:
         steps, rows = self._find(entry)
         if len(rows) != entry.get("length", len(rows)) or not len(rows):
             raise InputError(f"{steps.file.path} has {len(rows):,} of its steps, not {entry.get('length')}. {AGAIN}")
@@ -76,7 +76,7 @@ class _Reader:
             warnings.append("it has no `observation.state`, so its state is empty.")
         instruction = self._instruction(entry, steps.numbers(["task_index"], rows), warnings)
         pieces = {} if state is None else {"state": state}
-        return Shown(steps.numbers(_ACTION, rows), pieces, cameras, None, instruction, dict.fromkeys(warnings))
+        return RawEpisode(steps.numbers(_ACTION, rows), pieces, cameras, None, instruction, dict.fromkeys(warnings))
 
     def _find(self, entry: Entry) -> tuple[Steps, NDArray[np.int64]]:
         index, path = int(entry["episode_index"]), self._meta.data_path(entry)

@@ -16,6 +16,8 @@ _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 
 
 class Meta:
+    """A LeRobot data set's cameras, episodes, tasks and splits, and the paths of each episode's files."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, meta = folder, folder / "meta"
         self.info = info = read_object(meta / "info.json")

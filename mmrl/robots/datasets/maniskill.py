@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.errors import InputError, Problem
-from mmrl.robots.datasets.episodes import Listed, NoObservations, Shown, choose_split, to_tasks
+from mmrl.robots.datasets.episodes import ListedEpisode, NoObservations, RawEpisode, choose_split, to_tasks
 from mmrl.robots.datasets.files import explained, read_object
 from mmrl.robots.datasets.hdf5 import Node
 from mmrl.types import Task
@@ -38,7 +38,7 @@ def read_maniskill(root: Node, split: str | None, source: str) -> Iterator[Task 
         message = f"{len(failed):,} of {len(names):,} episodes failed, such as {next(iter(failed))}, and are left out."
         yield Problem(f"{path.name}: {message}", "warning")
     listed = (
-        Listed(row, name, partial(_episode, root, name, described.get(name, {})))
+        ListedEpisode(row, name, partial(_episode, root, name, described.get(name, {})))
         for row, name in enumerate(names, start=1)
         if name not in failed
     )
@@ -72,7 +72,7 @@ def _failed(root: Node, name: str, described: Mapping[str, Any]) -> bool:
     return success is not None and not success[-1:].all()
 
 
-def _episode(root: Node, name: str, described: Mapping[str, Any]) -> Shown:
+def _episode(root: Node, name: str, described: Mapping[str, Any]) -> RawEpisode:
     episode = root.find(name) or root
     state = {key: values for key in _STATE if (values := episode.numbers(key)) is not None}
     if missing := [key for key in _NEEDED if key not in state]:
@@ -84,7 +84,7 @@ def _episode(root: Node, name: str, described: Mapping[str, Any]) -> Shown:
     }
     warnings = [] if cameras else [f"it has no camera images. {_adding_images(root.file.path)}"]
     columns = {key: described[key] for key in ("env_id", "control_mode") if described.get(key)}
-    return Shown(episode.numbers("actions"), state, cameras, "upright", "", warnings, columns, ends_observed=True)
+    return RawEpisode(episode.numbers("actions"), state, cameras, "upright", "", warnings, columns, ends_observed=True)
 
 
 def _adding_images(path: Path) -> str:

@@ -23,7 +23,7 @@ _BLOCK_ROWS = 1024  # repeated images are stored once, so a column's size may un
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """A small table, without the statistics that make up most of LeRobot's list of episodes."""
+    """Reads a small table, without the statistics that make up most of LeRobot's list of episodes."""
     check_present(path)
     with explained(path), _open(path) as file:
         columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
@@ -45,7 +45,7 @@ class Steps:
         return np.arange(len(self._table)) if self.episodes is None else np.flatnonzero(self.episodes == episode)
 
     def numbers(self, names: Collection[str], rows: NDArray[np.int64]) -> NDArray[Any] | None:
-        """Of the first of these columns that there is, as [rows, values]. An empty cell in a list is NaN."""
+        """The first of the columns `names` that exists, as [rows, values]. An empty cell in a list is NaN."""
         if (name := next((name for name in names if name in self.names), None)) is None:
             return None
         cells = self._table[name].slice(rows[0], rows[-1] - rows[0] + 1).take(rows - rows[0]).combine_chunks()
@@ -62,11 +62,11 @@ class Steps:
     def frames(self, column: str, rows: NDArray[np.int64]) -> Frames:
         if column not in self.names:
             raise InputError(f"{self.file.path} has no images of `{column}`. {REMEDY}")
-        reel = _Reel(self.file, column)
-        if any(group.has_gaps for group in _groups(reel)):
+        source = _FrameSource(self.file, column)
+        if any(group.has_gaps for group in _groups(source)):
             for row in rows:
-                reel.read(int(row))
-        return Frames(reel, rows)
+                source.read(int(row))
+        return Frames(source, rows)
 
 
 class _Group(NamedTuple):
@@ -76,7 +76,7 @@ class _Group(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Reel:
+class _FrameSource:
     file: File
     column: str
 
@@ -100,13 +100,13 @@ class _Reel:
 
 
 @lru_cache(maxsize=256)
-def _groups(reel: _Reel) -> list[_Group]:
-    with _open(reel.file.path) as file:
+def _groups(source: _FrameSource) -> list[_Group]:
+    with _open(source.file.path) as file:
         metadata = file.metadata
     paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
-    leaf = next((index for index, path in enumerate(paths) if path in (reel.column, f"{reel.column}.bytes")), None)
+    leaf = next((index for index, path in enumerate(paths) if path in (source.column, f"{source.column}.bytes")), None)
     if leaf is None:
-        raise InputError(f"`{reel.column}` holds no image files. Save the data set with its images embedded.")
+        raise InputError(f"`{source.column}` holds no image files. Save the data set with its images embedded.")
     groups, first = [], 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         column = group.column(leaf)

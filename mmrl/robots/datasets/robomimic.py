@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmrl.errors import InputError, Problem, parse_object
-from mmrl.robots.datasets.episodes import REMEDY, Listed, NoObservations, Shown, choose_split, to_tasks
+from mmrl.robots.datasets.episodes import REMEDY, ListedEpisode, NoObservations, RawEpisode, choose_split, to_tasks
 from mmrl.robots.datasets.hdf5 import Node
 from mmrl.types import Orientation, Task
 
@@ -32,7 +32,9 @@ def read_robomimic(root: Node, split: str | None, source: str) -> Iterator[Task 
         if absent := wanted.difference(names):
             message = f"the mask {mask} names {len(absent):,} episodes that are not there, such as {min(absent)}."
             yield Problem(f"{path.name}: {message}", "warning")
-    listed = (Listed(row, name, partial(_episode, data, name)) for row, name in enumerate(names, 1) if name in wanted)
+    listed = (
+        ListedEpisode(row, name, partial(_episode, data, name)) for row, name in enumerate(names, 1) if name in wanted
+    )
     yield from to_tasks(listed, path.name, path.stem, source)
 
 
@@ -44,7 +46,7 @@ def _is_observed(data: Node, name: str) -> bool:
     return any(_CAMERA.fullmatch(key) or _ARM.fullmatch(key) or key in _LIBERO_STATE for key in keys)
 
 
-def _episode(data: Node, name: str) -> Shown:
+def _episode(data: Node, name: str) -> RawEpisode:
     demo = data.find(name)
     if demo is None or (seen := demo.find("obs")) is None:
         raise InputError(f"it has no observations. {REMEDY}")
@@ -60,7 +62,7 @@ def _episode(data: Node, name: str) -> Shown:
         warnings.append(f"its state has {width} values, not 8 an arm (position, orientation and two fingers).")
     if libero and not instruction:
         warnings.append("it has no instruction. Copy the attribute problem_info of `data` from LIBERO's own file.")
-    return Shown(demo.numbers("actions"), state, cameras, _orientation(data, libero), instruction, warnings)
+    return RawEpisode(demo.numbers("actions"), state, cameras, _orientation(data, libero), instruction, warnings)
 
 
 def _state(seen: Node, keys: list[str]) -> dict[str, NDArray[Any]]:
@@ -71,7 +73,7 @@ def _state(seen: Node, keys: list[str]) -> dict[str, NDArray[Any]]:
 
 
 def _axis_angles(quaternions: NDArray[Any]) -> NDArray[Any]:
-    """From (x, y, z, w). As in LIBERO, the angle runs to 2 pi, so it is smooth where a hand points down."""
+    """Converts (x, y, z, w) to axis-angle. As in LIBERO it runs to 2 pi, so it is smooth where a hand points down."""
     if quaternions.shape[1:] != (4,):
         raise InputError(f"its quaternions do not have 4 values. {REMEDY}")
     cosine = quaternions[:, 3:].astype(np.float64).clip(-1, 1)
@@ -81,7 +83,7 @@ def _axis_angles(quaternions: NDArray[Any]) -> NDArray[Any]:
 
 
 def _orientation(data: Node, libero: bool) -> Orientation:
-    """robomimic turns frames upright. LIBERO keeps them as robosuite gave them, by default in OpenGL's row order."""
+    """Which way up the frames are. robomimic turns them upright, and LIBERO by default keeps OpenGL's row order."""
     convention = data.attribute("macros_image_convention") or ("opengl" if libero else "opencv")
     return "upside_down" if convention == "opengl" else "upright"
 

@@ -13,7 +13,7 @@ from mmrl.types import Task
 
 
 def read_hdf5_files(paths: list[Path], split: str | None, source: str) -> Iterator[Task | Problem]:
-    """A file without observations is only warned of if others can be read: the tools write theirs beside it."""
+    """Reads each file. One without observations is only a warning beside others, as the tools leave it there."""
     errors = []
     for path in paths:
         try:

@@ -26,12 +26,12 @@ _ONLY_VIDEOS = {"format_whitelist": "mov,matroska,avi"}  # FFmpeg would follow a
 
 
 def video_frames(file: File, times: NDArray[np.float64], fps: float) -> Frames:
-    return Frames(_Reel(file, fps), np.rint(times * _TICKS).astype(np.int64))
+    return Frames(_FrameSource(file, fps), np.rint(times * _TICKS).astype(np.int64))
 
 
 @lru_cache(maxsize=64)
 def last_time(file: File) -> float:
-    """When the last frame is shown, found without decoding any."""
+    """The time of a video's last frame in seconds, found without decoding any."""
     with explained(file.path), _open(file, codec_whitelist="none") as container:
         stream = container.streams.video[0]
         container.seek(1 << 40, stream=stream)
@@ -42,7 +42,7 @@ def last_time(file: File) -> float:
 
 
 @dataclass(frozen=True, slots=True)
-class _Reel:
+class _FrameSource:
     file: File
     fps: float
 
@@ -62,11 +62,11 @@ class _Reel:
 
 
 class _Decoder:
-    def __init__(self, reel: _Reel) -> None:
-        self._container = _open(reel.file)
+    def __init__(self, source: _FrameSource) -> None:
+        self._container = _open(source.file)
         self._stream = self._container.streams.video[0]
         self._stream.codec_context.thread_count = 1  # threads decode ahead, which a seek wastes
-        self._slack = 0.5 / max(reel.fps, float(self._stream.average_rate or 0))
+        self._slack = 0.5 / max(source.fps, float(self._stream.average_rate or 0))
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._time = self._key_time = math.inf
         self._run = 0.0  # the longest time seen since a key frame: a shorter way is decoded, and a longer one sought
@@ -101,26 +101,26 @@ class _Decoder:
 
 
 class _Idle:
-    """Open decoders. One that is in use is not here, so threads never share it."""
+    """A pool of open decoders. One that is in use is taken out, so threads never share it."""
 
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)  # a child would share its parent's places in the files
 
-    def take(self, reel: _Reel) -> _Decoder | None:
+    def take(self, source: _FrameSource) -> _Decoder | None:
         with self._lock:
-            index = next((index for index, (owner, _) in enumerate(self._decoders) if owner == reel), None)
+            index = next((index for index, (owner, _) in enumerate(self._decoders) if owner == source), None)
             return None if index is None else self._decoders.pop(index)[1]
 
-    def put(self, reel: _Reel, decoder: _Decoder) -> None:
+    def put(self, source: _FrameSource, decoder: _Decoder) -> None:
         with self._lock:
-            self._decoders.insert(0, (reel, decoder))
+            self._decoders.insert(0, (source, decoder))
             if len(self._decoders) > MAX_OPEN:
                 self._decoders.pop()[1].close()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._decoders: list[tuple[_Reel, _Decoder]] = []
+        self._decoders: list[tuple[_FrameSource, _Decoder]] = []
 
 
 _idle = _Idle()

@@ -1,4 +1,4 @@
-"""What a robot's simulator is."""
+"""The base class of robot simulators."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from mmrl.types import Task, Values
 
 
 class RobotEnv(Env):
-    """Subclass it with `start`, `observe` and `move`. It is observed once a chunk, however many moves that has."""
+    """A robot simulator. Subclass it with `start`, `observe` and `move`. It is observed once after each chunk."""
 
     low: Sequence[float] = ()
     """The least of each value of a move. Moves are clipped to `low` and `high`."""
@@ -28,7 +28,7 @@ class RobotEnv(Env):
         raise NotImplementedError(f"{type(self).__name__} needs a method start(task).")
 
     def observe(self) -> Sequence[Any]:
-        """An upright `Camera` for each, a `RobotState`, and the instruction unless the task's prompt gives it."""
+        """Return upright `Camera`s, a `RobotState`, and the instruction unless the task's prompt gives it."""
         raise NotImplementedError(f"{type(self).__name__} needs a method observe().")
 
     def move(self, values: Values) -> Transition:
@@ -36,18 +36,18 @@ class RobotEnv(Env):
         raise NotImplementedError(f"{type(self).__name__} needs a method move(values).")
 
     def expert(self) -> Any:
-        """A right move for now, if one is known. Demonstrations are made of these."""
+        """Return a correct move for the present state, if one is known. Demonstrations are made of these."""
         return None
 
     # A batched simulator takes the option `slots`, and has these three in place of start, observe and move.
 
     def start_slot(self, slot: int, task: Task) -> None:
-        """The other slots stay as they are. `solved_at_reset` is asked of this one, and `expert` only of slot 0."""
+        """Set one slot's scene alone. `solved_at_reset` is then asked of this slot, and `expert` only of slot 0."""
         self.start(task)
 
     def observe_slots(self, slots: Sequence[int]) -> Sequence[Sequence[Any]]:
         return [self.observe()]
 
     def move_slots(self, moves: Mapping[int, Values]) -> Mapping[int, Transition]:
-        """Slots that are left out are between episodes, and may do anything."""
+        """Carry out one move in each of these slots. The others are between episodes, and may do anything."""
         return {0: self.move(moves[0])}

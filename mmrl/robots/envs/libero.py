@@ -22,7 +22,7 @@ _EXPERTS = {("libero_goal", 8): bowl_on_plate}
 
 
 class Libero(RobotEnv):
-    """A row with the column `trial` is one of the standard protocol. Any other starts from a placement of its own."""
+    """A LIBERO suite. A row with the column `trial` starts from a stored state, and any other from a random one."""
 
     low, high, gripper_open = (-1.0,) * 7, (1.0,) * 7, -1.0
     packages = ("hf_libero", "robosuite", "mujoco")
@@ -100,7 +100,7 @@ class Libero(RobotEnv):
 
 
 def _whole(given: object, where: str) -> int:
-    """A table's reader may give it as text, or as a float."""
+    """Parses an index, which a table's reader may give as text or as a float."""
     if not (digits := str(given).strip().removesuffix(".0")).isdecimal():
         raise InputError(f"{where} has {given!r:.60}. Give a whole number, counting from 0.")
     return int(digits)

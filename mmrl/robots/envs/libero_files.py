@@ -72,7 +72,7 @@ def assets_error(folder: Path, cause: object) -> InputError:
 
 
 def download_assets() -> None:
-    """To LIBERO's own cache, unless the user has named a folder. It finishes a download that was cut short."""
+    """Downloads the assets to LIBERO's cache, or resumes that, unless the user has named a folder."""
     from huggingface_hub import snapshot_download
 
     if not os.environ.get(_ASSETS):

@@ -17,6 +17,8 @@ _PLACEMENT_TRIES = 20
 
 
 class Scene:
+    """One LIBERO task's MuJoCo simulation."""
+
     def __init__(self, suite: Any, index: int, assets: Path) -> None:
         self._suite, self._index = suite, index
         self.instruction: str = suite.get_task(index).language
@@ -35,7 +37,7 @@ class Scene:
             raise gl_error(error) from None
 
     def start(self, seed: int, stored: int | None = None) -> None:
-        """With objects placed at random, or as in a stored state. The seed places the furniture either way."""
+        """Places the objects at random, or as in a stored state. The seed places the furniture either way."""
         if stored is not None and stored >= len(self._stored):
             raise InputError(
                 f'its trial needs initial state {stored} of "{self.instruction}", and LIBERO stores '
@@ -59,7 +61,7 @@ class Scene:
         return np.concatenate([place, quat2axisangle(turn.copy()), fingers])
 
     def frame(self, camera: str, size: int, shadows: bool = True) -> Any:
-        """Upright, whereas OpenGL gives the bottom row first."""
+        """Renders an upright frame [size, size, 3]. OpenGL gives the bottom row first."""
         from mujoco import mjtRndFlag
 
         flags = self._take_gl().scn.flags
@@ -75,7 +77,7 @@ class Scene:
         return self._suite.get_task_init_states(self._index)
 
     def _place(self) -> None:
-        """LIBERO's own `reset` swallows every error and tries again for ever."""
+        """Places the objects in a few tries. LIBERO's own `reset` swallows every error and tries for ever."""
         from robosuite.utils.errors import RandomizationError
 
         for _ in range(_PLACEMENT_TRIES):
@@ -96,7 +98,7 @@ class Scene:
             model.body_quat[body] = np.array(written.get("quat", "1 0 0 0").split(), float)
 
     def _take_gl(self) -> Any:
-        """robosuite draws with, and frees the textures of, whichever scene's context was used last."""
+        """Makes this scene's GL context current, since robosuite draws with and frees the last one used."""
         context = self._env.sim._render_context_offscreen
         context.gl_ctx.make_current()
         return context
@@ -104,7 +106,7 @@ class Scene:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """LIBERO draws from NumPy's global generator."""
+    """Seeds NumPy's global generator, which LIBERO draws from, for the length of the block."""
     before = np.random.get_state()
     np.random.seed(seed)
     try:

@@ -30,6 +30,8 @@ _PANDAS = ("panda", "panda_wristcam")
 
 
 class ManiSkill(RobotEnv):
+    """A ManiSkill 3 task with one robot: one episode on the CPU, or a batch of them on a GPU."""
+
     packages = ("mani_skill", "sapien")
 
     def __init__(
@@ -44,7 +46,7 @@ class ManiSkill(RobotEnv):
         cameras: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        """`backend` is cpu or gpu. `dense` pays ManiSkill's normalised reward. `options` go to `gymnasium.make`.
+        """`backend` is cpu or gpu. `dense` gives ManiSkill's normalised reward. `options` go to `gymnasium.make`.
 
         A seed fixes the start, but PhysX solves contacts in an order that depends on earlier episodes.
         `reconfiguration_freq=1` rebuilds the scene for each, which makes whole episodes repeat exactly.
@@ -103,8 +105,8 @@ class ManiSkill(RobotEnv):
     def move_slots(self, moves: Mapping[int, Values]) -> dict[int, Transition]:
         batch = np.zeros((self._sim.num_envs, len(self.low)), np.float32)
         batch[list(moves)] = list(moves.values())
-        _, paid, _, _, info = self._sim.step(batch)
-        rewards, won, lost = paid.tolist(), self._flags(info, "success"), self._flags(info, "fail")
+        _, reward, _, _, info = self._sim.step(batch)
+        rewards, won, lost = reward.tolist(), self._flags(info, "success"), self._flags(info, "fail")
         endings = {slot: Ending.SUCCESS if won[slot] else Ending.FAILURE if lost[slot] else None for slot in moves}
         return {slot: Transition(None, rewards[slot], ending) for slot, ending in endings.items()}
 
@@ -125,7 +127,7 @@ class ManiSkill(RobotEnv):
 
 
 def _load() -> tuple[str, Mapping[str, Any]]:
-    """The render backend, and the tasks by name."""
+    """Imports ManiSkill, and returns its render backend and its tasks by name."""
     if find_spec("mani_skill") is None:
         raise InputError(f"ManiSkill is not installed. {SETUP}")
     os.environ.setdefault("LP_NUM_THREADS", "1")
@@ -153,7 +155,7 @@ def _check_slots_are_apart(spec: Any, control_mode: str, options: Mapping[str, A
 
 
 def _seed_slots_singly(sim: Any) -> None:
-    """ManiSkill's `reset` makes two generators for every slot, so starting 256 in turn would take a minute."""
+    """Makes `reset` seed one slot. It makes two generators for each, so starting 256 in turn would take a minute."""
 
     def seed_slot(seeds: Sequence[int], slots: Any) -> None:
         # Tasks draw from the slot's generator or from the common one. With one slot, those are the same.

@@ -12,7 +12,7 @@ def check_counts(**counts: object) -> None:
 
 
 def chosen_cameras(wanted: Sequence[str] | None, known: Sequence[str]) -> list[str]:
-    """All of them, unless some are wanted."""
+    """The names of the `wanted` cameras, or by default of all the `known` ones."""
     names = list(dict.fromkeys(known if wanted is None else [wanted] if isinstance(wanted, str) else wanted))
     if not names and wanted is None:
         raise InputError("this task has no camera. Choose another.")

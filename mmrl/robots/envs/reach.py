@@ -13,10 +13,12 @@ _STRIDE, _NEAR = 0.12, 0.2  # on a table that runs from -1 to 1
 
 
 class Reach(RobotEnv):
+    """A toy robot: a point on a table that must reach a red disc. It can be batched."""
+
     low, high = (-1.0, -1.0), (1.0, 1.0)
 
     def __init__(self, size: int = 64, time_limit: int = 8, dense: bool = False, slots: int = 1) -> None:
-        """`dense` pays each move for the distance that it gains."""
+        """`dense` rewards each move with the distance that it gains."""
         self.time_limit, self._dense = time_limit, dense
         self._hands, self._targets = np.zeros((2, slots, 2), np.float32)
         self._table = np.stack(np.meshgrid(*[np.linspace(-1, 1, size)] * 2), axis=-1)

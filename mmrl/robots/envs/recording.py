@@ -1,4 +1,4 @@
-"""Has a simulator's scripted expert make demonstrations."""
+"""Records a simulator's scripted expert, and saves its demonstrations in the run folder."""
 
 import json
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _PREFIX = "shown-"
 
 
 def record_expert(env: LiveEnv, tasks: Sequence[Task], every: int) -> list[Task]:
-    """Those of its episodes that succeed, each observed once in `every` moves."""
+    """Runs the expert on the tasks, and returns its successes, each observed once in `every` moves."""
     if not (isinstance(env.spec, RobotSpec) and env.spec.can_record):
         raise InputError("Cloning needs demonstrations. Name them in data.demonstrations, or give the env an `expert`.")
     log.info(f"Recording the expert on {len(tasks)} tasks.")
@@ -56,7 +56,7 @@ def _shown(task: Task, instruction: str, trajectory: Trajectory) -> Task:
 
 
 def save_recorded(file: Path, tasks: Sequence[Task]) -> None:
-    """So that a resumed run imitates the very same episodes, and need not wait for them."""
+    """Saves the demonstrations, so that a resumed run imitates the same episodes and need not record them."""
     arrays: dict[str, Any] = {}
     index = {}
     for task, own in ((task, task.trajectory) for task in tasks if task.trajectory):

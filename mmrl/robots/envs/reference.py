@@ -1,4 +1,4 @@
-"""Notices when a simulator does not show or do what a policy was trained on, which would otherwise cost it silently."""
+"""Warns when a simulator no longer shows or does what a policy was trained on."""
 
 import hashlib
 import json
@@ -49,10 +49,10 @@ def probe(env: LiveEnv, task: Task) -> Probe:
 
 
 def probe_again(env: LiveEnv, task: Task, then: Mapping[str, Any], any_task: bool) -> Probe:
-    """`probe`, with a warning if the simulator has changed. With `any_task`, that of the earlier probe will do."""
+    """Probes, and warns if the simulator has changed. With `any_task`, the earlier probe's task will do."""
     if then["setting"] != _setting(env):  # another environment, or other options: the user asked for a change
         return probe(env, task)
-    if MASK in then["task"] or ELIDED in then["task"]:  # stored without a secret or a folder, so it cannot be played
+    if MASK in then["task"] or ELIDED in then["task"]:  # stored without a secret or a folder, so it cannot be run
         return probe(env, task)
     prompt, seed, columns = json.loads(then["task"])
     again = probe(env, Task("reference", Observation((Text(prompt),)), seed=seed, columns=columns))
@@ -82,7 +82,7 @@ def _warn_of_change(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 
 
 def compare_orientation(trajectory: Trajectory, orientation: Orientation, live: Observation) -> str | None:
-    """Advice, if a demonstration's first frame is far more like the simulator's when it is turned or mirrored."""
+    """Returns advice if a demonstration's first frame is far more like the simulator's once turned or mirrored."""
     for name, camera in cameras_of(live).items():
         if name in trajectory.cameras:
             wanted, frame = _thumbnail(camera.source, 16), trajectory.cameras[name][0]
@@ -105,7 +105,7 @@ def _thumbnail(source: ImageSource, side: int) -> Values:
 
 
 def _setting(env: LiveEnv) -> str:
-    """Without paths, which move."""
+    """A digest of the environment's name and options, without paths, which differ between machines."""
     name = str(env.config.name).rpartition("/")[2]
     options = {key: value for key, value in env.config.options.items() if "/" not in str(value)}
     return hashlib.sha256(json.dumps([name, options], sort_keys=True, default=str).encode()).hexdigest()[:12]

@@ -15,7 +15,7 @@ _TRIAL = "import sapien; print('cuda' if sapien.render.RenderSystem().device.is_
 
 @cache
 def choose_renderer() -> str:
-    """Where frames arrive, cuda or cpu, from the first driver that works: the user's, or the system's, or lavapipe.
+    """The render backend, cuda or cpu, of the first driver that works: the user's, the system's, or lavapipe.
 
     It leaves that driver named in the environment, so call it before importing SAPIEN.
     """

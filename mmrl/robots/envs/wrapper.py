@@ -1,4 +1,4 @@
-"""Runs beside a robot's simulator: it carries chunks out, keeps the time, and records the expert."""
+"""The wrapper that runs a robot simulator in its worker process."""
 
 import math
 from collections.abc import Mapping
@@ -63,7 +63,7 @@ class RobotEnvWrapper(EnvWrapper):
         return reply
 
     def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, StepResult | InputError]:
-        """A task that the simulator refuses gets the error, and costs the others nothing."""
+        """Starts a task in each slot. One that the simulator refuses gets the error, and the others go on."""
         replies: dict[int, StepResult | InputError] = {}
         for slot, (task, _) in calls.items():
             try:
@@ -78,7 +78,7 @@ class RobotEnvWrapper(EnvWrapper):
         return replies | {slot: StepResult(own, observation_digest(own)) for slot, own in seen.items()}
 
     def step_slots(self, calls: Mapping[int, tuple[Action, bool]]) -> dict[int, StepResult]:
-        """A chunk stops at the move that ends its episode."""
+        """Carries out each slot's chunk, up to the move that ends its episode."""
         chunks = {slot: action.controls for slot, (action, _) in calls.items() if action.controls is not None}
         done: dict[int, list[Transition]] = {slot: [] for slot in calls}
         seen: dict[int, Observation] = {}
@@ -117,7 +117,7 @@ class RobotEnvWrapper(EnvWrapper):
         return seen[0].text, Trajectory(np.stack(moves), np.stack(list(map(state_of, seen))), cameras, every)
 
     def probe(self, task: Task) -> tuple[Observation, Observation, dict[str, str]]:
-        """The first observation, the one after a fixed move, and the versions behind them."""
+        """Returns the first observation, the one after a fixed move, and the simulator's package versions."""
         before = self.reset(task, False).observation or self._observe([0])[0]  # a solved task's reply has none
         self._moves_left[0] = _PROBE_MOVES
         while not self._move({0: self._low + _PROBE_SHARE * (self._high - self._low)})[0].ending:

@@ -32,6 +32,8 @@ _INSTEAD = "Use a π0 or π0.5 checkpoint, or a vision-language model with robot
 
 @dataclass(frozen=True)
 class PiCheckpoint:
+    """A π0 or π0.5 checkpoint's configuration and small files, in any of the three layouts."""
+
     name: str
     kind: Kind
     layout: Layout
@@ -48,7 +50,7 @@ class PiCheckpoint:
 
     @property
     def trained_in_lerobot(self) -> bool:
-        """LeRobot's copies of openpi's checkpoints have no statistics."""
+        """Whether it has LeRobot's statistics, which LeRobot's copies of openpi's checkpoints lack."""
         return bool(self.steps("pre").get("normalizer_processor", {}).get("state_file"))
 
     @property
@@ -65,7 +67,7 @@ class PiCheckpoint:
 
 
 def policy_kind(name: str) -> Kind | None:
-    """None for an ordinary model, and for one whose config cannot be read."""
+    """Whether the model is a pi0 or a pi05. None for an ordinary one, and for one whose config cannot be read."""
     found = _identify(name)
     return found[0] if found else None
 
@@ -141,7 +143,7 @@ def _refuse_other_openpi(name: str) -> None:
 
 
 def _openpi_kind(name: str) -> Kind:
-    """openpi's config.json is the same for both, so the names of the weights must tell."""
+    """Tells pi0 from pi05 by the names of the weights, since openpi's config.json is the same for both."""
     with loading(name):
         if path := _at_hand(name, WEIGHTS):
             with safe_open(path, "pt") as file:

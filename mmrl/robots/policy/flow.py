@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmrl.robots.policy.heads import Drawn, Head, Sizes, Trace
-from mmrl.robots.policy.layers import Draws, Output, normal_entropy, normal_log_density
-from mmrl.robots.policy.readers import Seen, Velocity
+from mmrl.robots.policy.heads import Head, Sample, Sizes, Trace
+from mmrl.robots.policy.layers import Output, RowRng, normal_entropy, normal_log_density
+from mmrl.robots.policy.readers import EncodedObs, Velocity
 
 
-class Field(nn.Module):
-    """A velocity for a model with no action expert: the exact one for Gaussian chunks, plus a free correction."""
+class VelocityField(nn.Module):
+    """The velocity field of a model with no action expert: the exact one for Gaussian chunks, plus a correction."""
 
     SPREAD = 0.2  # of those chunks
 
@@ -26,8 +26,8 @@ class Field(nn.Module):
         self.hidden = nn.Linear(sizes.width + sizes.moves * sizes.values + 1, sizes.width)
         self.correction = Output(sizes.width, sizes.moves, sizes.values)
 
-    def forward(self, seen: Seen) -> Velocity:
-        return partial(self._velocity, self.trunk(seen))
+    def forward(self, obs: EncodedObs) -> Velocity:
+        return partial(self._velocity, self.trunk(obs))
 
     def _velocity(self, hidden: Tensor, noisy: Tensor, times: Tensor) -> Tensor:
         mean, time = self.mean(hidden), times[:, None, None]
@@ -38,40 +38,42 @@ class Field(nn.Module):
 
 
 class Flow(Head):
+    """A flow-matching head. It integrates its own velocity field, or a pretrained action expert's."""
+
     def __init__(self, sizes: Sizes, noise: float, steps: int, pretrained: bool) -> None:
         super().__init__()
-        self.field = None if pretrained else Field(sizes)
+        self.field = None if pretrained else VelocityField(sizes)
         self._shape, self._noise, self._steps = (sizes.moves, sizes.values), noise, steps
 
-    def velocity(self, seen: Seen) -> Velocity:
+    def velocity(self, obs: EncodedObs) -> Velocity:
         if self.field is not None:
-            found: Velocity = self.field(seen)
+            found: Velocity = self.field(obs)
             return found
-        assert seen.expert is not None
-        return seen.expert(seen.rows)
+        assert obs.expert is not None
+        return obs.expert(obs.rows)
 
-    def denoise(self, seen: Seen, noisy: Tensor) -> Tensor:
-        """With no noise on the way."""
-        velocity = self.velocity(seen)
+    def denoise(self, obs: EncodedObs, noisy: Tensor) -> Tensor:
+        """Integrates from noise to a chunk by Euler steps, adding no noise on the way."""
+        velocity = self.velocity(obs)
         for step in range(self._steps):
             noisy = noisy - velocity(noisy, self._times(step, noisy)) / self._steps
         return noisy
 
-    def sample(self, seen: Seen, draws: Draws, temperature: float, greedy: bool) -> Drawn:
-        start = draws.normal(self._shape)
+    def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
+        start = rng.normal(self._shape)
         if not greedy:
-            return self._explore(seen, start, draws, temperature)
-        chunks = self.denoise(seen, start)
-        return Drawn(chunks, 0 * chunks)  # not finite where the chunk is not
+            return self._explore(obs, start, rng, temperature)
+        chunks = self.denoise(obs, start)
+        return Sample(chunks, 0 * chunks)  # not finite where the chunk is not
 
-    def _explore(self, seen: Seen, noisy: Tensor, draws: Draws, temperature: float) -> Drawn:
+    def _explore(self, obs: EncodedObs, noisy: Tensor, rng: RowRng, temperature: float) -> Sample:
         raise NotImplementedError
 
-    def cloning_loss(self, seen: Seen, chunks: Tensor, draws: Draws) -> Tensor:
-        """π0's, with its distribution of times."""
-        noise, times = draws.normal(self._shape), draws(lambda generator: 0.999 * generator.beta(1.5, 1) + 0.001)
+    def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
+        """π0's flow-matching loss (Black et al. 2024), with its Beta distribution of times."""
+        noise, times = rng.normal(self._shape), rng(lambda generator: 0.999 * generator.beta(1.5, 1) + 0.001)
         noisy = torch.lerp(chunks, noise, times[:, None, None])
-        return (self.velocity(seen)(noisy, times) - (noise - chunks)).square()
+        return (self.velocity(obs)(noisy, times) - (noise - chunks)).square()
 
     def _times(self, step: int, like: Tensor) -> Tensor:
         return like.new_full((len(like),), 1 - step / self._steps)
@@ -85,11 +87,11 @@ def sde_step(noisy: Tensor, velocity: Tensor, time: Tensor, stride: float, noise
 
 
 class FlowSDE(Flow):
-    """One step, chosen at random, is Gaussian. So scoring takes one pass, however many steps there are."""
+    """π_RL's Flow-SDE: one denoising step, chosen at random, is Gaussian. So scoring takes one pass."""
 
-    def _explore(self, seen: Seen, noisy: Tensor, draws: Draws, temperature: float) -> Drawn:
-        velocity, stride = self.velocity(seen), 1 / self._steps
-        chosen, noise = draws(lambda generator: generator.integers(self._steps)), draws.normal(self._shape)
+    def _explore(self, obs: EncodedObs, noisy: Tensor, rng: RowRng, temperature: float) -> Sample:
+        velocity, stride = self.velocity(obs), 1 / self._steps
+        chosen, noise = rng(lambda generator: generator.integers(self._steps)), rng.normal(self._shape)
         before = after = log_probs = torch.zeros_like(noisy)
         for step in range(self._steps):
             times, here = self._times(step, noisy), (chosen == step)[:, None, None]
@@ -98,41 +100,41 @@ class FlowSDE(Flow):
             following = torch.where(here, mean + deviation * noise, noisy - stride * found)
             log_probs = torch.where(here, normal_log_density(following, mean, deviation), log_probs)
             before, after, noisy = torch.where(here, noisy, before), torch.where(here, following, after), following
-        return Drawn(noisy, log_probs, {"time": 1 - chosen / self._steps, "before": before, "after": after})
+        return Sample(noisy, log_probs, {"time": 1 - chosen / self._steps, "before": before, "after": after})
 
-    def score(self, seen: Seen, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
+    def score(self, obs: EncodedObs, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
         noisy, times = trace["before"], trace["time"]
-        found = self.velocity(seen)(noisy, times)
+        found = self.velocity(obs)(noisy, times)
         mean, deviation = sde_step(noisy, found, times[:, None, None], 1 / self._steps, self._noise * temperature)
         return normal_log_density(trace["after"], mean, deviation), normal_entropy(deviation).expand_as(mean)
 
 
 def bounded_deviation(output: Tensor, middle: float) -> Tensor:
-    """Within a factor of 2 from end to end: π_RL's 0.08 to 0.16 has its middle at 0.1131."""
+    """Squashes an output into a twofold range around `middle`. π_RL's 0.08 to 0.16 has its middle at 0.1131."""
     return middle * (output.tanh() * math.log(2) / 2).exp()
 
 
 class FlowNoise(Flow):
-    """Every step is Gaussian, with a learned deviation. A value's log-prob is the sum over the steps."""
+    """π_RL's Flow-Noise: every step is Gaussian with a learned deviation, and log-probs are summed over the steps."""
 
     def __init__(self, sizes: Sizes, noise: float, steps: int, pretrained: bool) -> None:
         super().__init__(sizes, noise, steps, pretrained)
         self.deviation = nn.Sequential(sizes.trunk(), Output(sizes.width, steps, 1, sizes.values))
 
-    def _deviations(self, seen: Seen, temperature: float) -> Tensor:
-        """[N, steps, 1, values]."""
-        return bounded_deviation(self.deviation(seen.detached()), self._noise * temperature)
+    def _deviations(self, obs: EncodedObs, temperature: float) -> Tensor:
+        """Each step's deviation, [N, steps, 1, values]."""
+        return bounded_deviation(self.deviation(obs.detached()), self._noise * temperature)
 
-    def _explore(self, seen: Seen, noisy: Tensor, draws: Draws, temperature: float) -> Drawn:
-        velocity, path, log_probs = self.velocity(seen), [noisy], torch.zeros_like(noisy)
-        for step, deviation in enumerate(self._deviations(seen, temperature).unbind(1)):
+    def _explore(self, obs: EncodedObs, noisy: Tensor, rng: RowRng, temperature: float) -> Sample:
+        velocity, path, log_probs = self.velocity(obs), [noisy], torch.zeros_like(noisy)
+        for step, deviation in enumerate(self._deviations(obs, temperature).unbind(1)):
             mean = path[-1] - velocity(path[-1], self._times(step, noisy)) / self._steps
-            path.append(mean + deviation * draws.normal(self._shape))
+            path.append(mean + deviation * rng.normal(self._shape))
             log_probs = log_probs + normal_log_density(path[-1], mean, deviation)
-        return Drawn(path[-1], log_probs, {"path": torch.stack(path, dim=1)})
+        return Sample(path[-1], log_probs, {"path": torch.stack(path, dim=1)})
 
-    def score(self, seen: Seen, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
-        velocity, path, deviations = self.velocity(seen), trace["path"], self._deviations(seen, temperature)
+    def score(self, obs: EncodedObs, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
+        velocity, path, deviations = self.velocity(obs), trace["path"], self._deviations(obs, temperature)
         found = [velocity(path[:, step], self._times(step, path)) for step in range(self._steps)]
         means = path[:, :-1] - torch.stack(found, dim=1) / self._steps
         log_probs = normal_log_density(path[:, 1:], means, deviations).sum(1)

@@ -10,20 +10,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmrl.robots.policy.layers import Draws, Output, Trunk, normal_entropy, normal_log_density
-from mmrl.robots.policy.readers import Seen
+from mmrl.robots.policy.layers import Output, RowRng, Trunk, normal_entropy, normal_log_density
+from mmrl.robots.policy.readers import EncodedObs
 
 EDGES = 256  # OpenVLA's, evenly spaced from -1 to 1
 Trace = Mapping[str, Tensor]
 
 
-class Drawn(NamedTuple):
+class Sample(NamedTuple):
+    """Sampled chunks, the log-prob of each value, and the `trace` that scoring them again needs."""
+
     chunks: Tensor
     log_probs: Tensor
     trace: Trace = MappingProxyType({})
 
 
 class Sizes(NamedTuple):
+    """The widths of a head's inputs and hidden layers, and the shape [moves, values] of its chunks."""
+
     features: int
     state: int
     width: int
@@ -35,37 +39,39 @@ class Sizes(NamedTuple):
 
 
 class Head(nn.Module, ABC):
-    """The temperature scales the exploration, in sampling and scoring alike."""
+    """A distribution over chunks. The temperature scales its exploration, in sampling and scoring alike."""
 
     @abstractmethod
-    def sample(self, seen: Seen, draws: Draws, temperature: float, greedy: bool) -> Drawn: ...
+    def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample: ...
 
     @abstractmethod
-    def score(self, seen: Seen, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies."""
+    def score(self, obs: EncodedObs, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
+        """The log-prob and the entropy of each value of the chunks."""
 
     @abstractmethod
-    def cloning_loss(self, seen: Seen, chunks: Tensor, draws: Draws) -> Tensor: ...
+    def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor: ...
 
 
 class Gaussian(Head):
+    """An independent normal distribution for each value, with a learned deviation."""
+
     def __init__(self, sizes: Sizes, noise: float) -> None:
         super().__init__()
         self.mean = nn.Sequential(sizes.trunk(), Output(sizes.width, sizes.moves, sizes.values))
         self.log_deviation = nn.Parameter(torch.full((sizes.values,), math.log(noise)))
 
-    def sample(self, seen: Seen, draws: Draws, temperature: float, greedy: bool) -> Drawn:
-        mean, deviation = self.mean(seen), self.log_deviation.exp() * temperature
-        chunks = mean if greedy else mean + deviation * draws.normal(mean.shape[1:])
-        return Drawn(chunks, normal_log_density(chunks, mean, deviation))
+    def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
+        mean, deviation = self.mean(obs), self.log_deviation.exp() * temperature
+        chunks = mean if greedy else mean + deviation * rng.normal(mean.shape[1:])
+        return Sample(chunks, normal_log_density(chunks, mean, deviation))
 
-    def score(self, seen: Seen, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
+    def score(self, obs: EncodedObs, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
         deviation = self.log_deviation.exp() * temperature
-        return normal_log_density(chunks, self.mean(seen), deviation), normal_entropy(deviation).expand_as(chunks)
+        return normal_log_density(chunks, self.mean(obs), deviation), normal_entropy(deviation).expand_as(chunks)
 
-    def cloning_loss(self, seen: Seen, chunks: Tensor, draws: Draws) -> Tensor:
-        """L1, which leaves the deviation alone: fitted to a few demonstrations, it would leave RL no exploration."""
-        loss: Tensor = (self.mean(seen) - chunks).abs()
+    def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
+        """The mean's L1 loss. A deviation that was fitted to a few demonstrations would leave RL no exploration."""
+        loss: Tensor = (self.mean(obs) - chunks).abs()
         return loss
 
 
@@ -79,7 +85,7 @@ def centre_of(bins: Tensor) -> Tensor:
 
 
 class Bins(Head):
-    """One token a value, all decoded in parallel and independent given the observation, as in OpenVLA-OFT.
+    """A categorical distribution over bins for each value, decoded in parallel as in OpenVLA-OFT (Kim et al. 2025).
 
     The logits are a bell curve plus a free correction. Without the curve, nothing learned of a bin would carry over
     to its neighbours.
@@ -91,26 +97,26 @@ class Bins(Head):
         self.correction = Output(sizes.width, sizes.moves, sizes.values, EDGES - 1)
         self.log_deviation = nn.Parameter(torch.full((sizes.values,), math.log(noise)))
 
-    def _distribution(self, seen: Seen, temperature: float) -> Tensor:
+    def _distribution(self, obs: EncodedObs, temperature: float) -> Tensor:
         """Log-probs [N, moves, values, bins]."""
-        hidden = self.trunk(seen)
+        hidden = self.trunk(obs)
         distances = centre_of(torch.arange(EDGES - 1, device=hidden.device)) - self.peak(hidden)
         bell = -(distances / self.log_deviation.exp()[:, None]).square() / 2
         logits: Tensor = bell + self.correction(hidden) / math.sqrt(hidden.shape[-1])
         return (logits / temperature).log_softmax(-1)
 
-    def sample(self, seen: Seen, draws: Draws, temperature: float, greedy: bool) -> Drawn:
-        log_probs = self._distribution(seen, temperature)
-        noise = 0 if greedy else draws(lambda generator: generator.gumbel(size=log_probs.shape[1:]))
+    def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
+        log_probs = self._distribution(obs, temperature)
+        noise = 0 if greedy else rng(lambda generator: generator.gumbel(size=log_probs.shape[1:]))
         bins = (log_probs + noise).argmax(-1)
-        return Drawn(centre_of(bins), log_probs.gather(-1, bins[..., None])[..., 0])
+        return Sample(centre_of(bins), log_probs.gather(-1, bins[..., None])[..., 0])
 
-    def score(self, seen: Seen, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
-        log_probs = self._distribution(seen, temperature)
+    def score(self, obs: EncodedObs, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
+        log_probs = self._distribution(obs, temperature)
         return log_probs.gather(-1, bin_of(chunks)[..., None])[..., 0], -(log_probs.exp() * log_probs).sum(-1)
 
-    def cloning_loss(self, seen: Seen, chunks: Tensor, draws: Draws) -> Tensor:
-        return -self.score(seen, chunks, {}, temperature=1.0)[0]
+    def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
+        return -self.score(obs, chunks, {}, temperature=1.0)[0]
 
 
 class Residual(Head):
@@ -121,16 +127,16 @@ class Residual(Head):
         self.base, self._moves, self._values = base, sizes.moves, sizes.values
         self.correction = Gaussian(sizes._replace(state=sizes.state + sizes.moves * sizes.values), noise)
 
-    def sample(self, seen: Seen, draws: Draws, temperature: float, greedy: bool) -> Drawn:
-        base = self.base.sample(seen, draws, temperature, greedy=True).chunks[:, : self._moves, : self._values]
-        drawn = self.correction.sample(self._with(seen, base), draws, temperature, greedy)
-        return Drawn(base + drawn.chunks, drawn.log_probs, {"base": base})
+    def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
+        base = self.base.sample(obs, rng, temperature, greedy=True).chunks[:, : self._moves, : self._values]
+        sampled = self.correction.sample(self._with(obs, base), rng, temperature, greedy)
+        return Sample(base + sampled.chunks, sampled.log_probs, {"base": base})
 
-    def score(self, seen: Seen, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
-        return self.correction.score(self._with(seen, trace["base"]), chunks - trace["base"], {}, temperature)
+    def score(self, obs: EncodedObs, chunks: Tensor, trace: Trace, temperature: float) -> tuple[Tensor, Tensor]:
+        return self.correction.score(self._with(obs, trace["base"]), chunks - trace["base"], {}, temperature)
 
-    def cloning_loss(self, seen: Seen, chunks: Tensor, draws: Draws) -> Tensor:
-        return self.base.cloning_loss(seen, chunks, draws)
+    def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
+        return self.base.cloning_loss(obs, chunks, rng)
 
-    def _with(self, seen: Seen, base: Tensor) -> Seen:
-        return replace(seen.detached(), state=torch.cat([seen.state, base.flatten(1)], dim=1))
+    def _with(self, obs: EncodedObs, base: Tensor) -> EncodedObs:
+        return replace(obs.detached(), state=torch.cat([obs.state, base.flatten(1)], dim=1))

@@ -1,4 +1,4 @@
-"""What the action heads and the critic are built of."""
+"""The layers and random numbers that the action heads and the critic share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmrl.robots.policy.readers import Seen
+from mmrl.robots.policy.readers import EncodedObs
 
 _FARTHEST = 5.0  # a state outside the demonstrations' is taken as no farther than this
 
 
 class Standardiser(nn.Module):
-    """Most of a robot's picture never changes. This leaves what does, with unit length in each block.
+    """Centres features and scales each block to unit length, since most of a robot's picture never changes.
 
     Its numbers are parameters so that checkpoints hold them. No gradient reaches them.
     """
@@ -39,7 +39,7 @@ class Standardiser(nn.Module):
 
 
 class Trunk(nn.Module):
-    """Features and state, to [N, width]."""
+    """An MLP from an observation's features and state to [N, width]."""
 
     def __init__(self, features: int, state: int, width: int) -> None:
         super().__init__()
@@ -48,14 +48,14 @@ class Trunk(nn.Module):
         self.from_state = nn.Linear(state + 1, width)
         self.hidden = nn.Linear(width, width)
 
-    def forward(self, seen: Seen) -> Tensor:
-        state = functional.pad(seen.state.clamp(-_FARTHEST, _FARTHEST), (0, 1), value=1)  # never empty
-        first = functional.linear(seen.features, self.from_features) + self.from_state(state)
+    def forward(self, obs: EncodedObs) -> Tensor:
+        state = functional.pad(obs.state.clamp(-_FARTHEST, _FARTHEST), (0, 1), value=1)  # never empty
+        first = functional.linear(obs.features, self.from_features) + self.from_state(state)
         return functional.silu(self.hidden(functional.silu(first)))
 
 
 class Output(nn.Linear):
-    """[..., width] to [..., *shape]. It starts at zero, so an untrained head gives the middle of its range."""
+    """A linear layer from [..., width] to [..., *shape]. It starts at zero, the middle of a head's range."""
 
     def __init__(self, width: int, *shape: int) -> None:
         super().__init__(width, math.prod(shape))
@@ -70,7 +70,7 @@ class Output(nn.Linear):
         return output
 
 
-class Draws:
+class RowRng:
     """Random numbers [N, ...], each row's from its own seed and made on the host, so that no batch changes them."""
 
     def __init__(self, seeds: Sequence[int], device: torch.device) -> None:

@@ -27,7 +27,7 @@ class Pi(Family):
         return [self.model.model.dit, self.model.embed_action_time, self.model.action_out_proj]
 
     def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
-        """A square with black bars on both sides, as in training. transformers would pad one side with grey."""
+        """Pads to a square with black bars on both sides, as in training. transformers pads one side with grey."""
         square, processor = PIL.ImageOps.pad(image, (max(image.size),) * 2), self.processor
         pixels = self._process(square)["pixel_values"]
         return ProcessedImage(
@@ -35,7 +35,7 @@ class Pi(Family):
         )
 
     def stop_token_ids(self) -> set[int]:
-        """It writes no text, and so has no generation config."""
+        """None, since the model writes no text and has no generation config."""
         return set()
 
     def prompt(self, instruction: str, state: Sequence[float]) -> str:

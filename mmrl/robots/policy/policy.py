@@ -23,8 +23,8 @@ from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.robots.policy.flow import FlowNoise, FlowSDE
 from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes
-from mmrl.robots.policy.layers import Draws, Output, Standardiser
-from mmrl.robots.policy.readers import PiReader, Reader, Seen, StateReader
+from mmrl.robots.policy.layers import Output, RowRng, Standardiser
+from mmrl.robots.policy.readers import EncodedObs, PiReader, Reader, StateReader
 from mmrl.robots.policy.renderer import RobotRenderer
 from mmrl.seeds import derive_seed
 from mmrl.types import Action, Context, Step, Values
@@ -65,10 +65,10 @@ class RobotPolicy(Policy):
     @torch.no_grad()
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
         # A greedy flow head still starts from noise, which here depends on what it sees.
-        draws = Draws(seeds or [derive_seed(repr(context.key)) for context in contexts], self.device)
-        drawn = self.head.sample(self._read(contexts), draws, self._temperature, greedy=seeds is None)
-        chunks, log_probs = (self._used(values).cpu().numpy() for values in drawn[:2])
-        trace = {name: values.cpu().numpy() for name, values in drawn.trace.items()}
+        rng = RowRng(seeds or [derive_seed(repr(context.key)) for context in contexts], self.device)
+        sampled = self.head.sample(self._read(contexts), rng, self._temperature, greedy=seeds is None)
+        chunks, log_probs = (self._used(values).cpu().numpy() for values in sampled[:2])
+        trace = {name: values.cpu().numpy() for name, values in sampled.trace.items()}
         return [
             Action(
                 chunk=chunks[row].copy(),
@@ -80,41 +80,41 @@ class RobotPolicy(Policy):
         ]
 
     def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores:
-        """In place of its log-probs, a demonstration gets the negative of the head's cloning loss."""
-        seen = self._read([step.context for step in steps])
-        found = seen.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])
+        """Scores sampled chunks. In place of log-probs, a demonstration gets the negative of the cloning loss."""
+        obs = self._read([step.context for step in steps])
+        found = obs.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])
         for written, scored in ((False, self._score_sampled), (True, self._score_written)):
             if rows := [row for row, step in enumerate(steps) if step.action.written == written]:
                 index = torch.tensor(rows, device=self.device)
-                own = scored(seen.take(index), [steps[row] for row in rows])[..., : self._shape[1]]
+                own = scored(obs.take(index), [steps[row] for row in rows])[..., : self._shape[1]]
                 found = found.index_copy(1, index, functional.pad(own, (0, 0, 0, found.shape[2] - own.shape[2])))
         room = found[0, 0].numel()
         counted = [room * row + place for row, step in enumerate(steps) for place in range(step.length)]
         places = torch.tensor(counted, device=self.device)
         log_probs, entropy = found.flatten(1).index_select(1, places)
-        values = None if self.critic is None else self.critic(seen.detached())[:, 0][places // room]
+        values = None if self.critic is None else self.critic(obs.detached())[:, 0][places // room]
         return TokenScores(log_probs, entropy if entropies else None, values)
 
-    def _score_sampled(self, seen: Seen, steps: Sequence[Step]) -> Tensor:
+    def _score_sampled(self, obs: EncodedObs, steps: Sequence[Step]) -> Tensor:
         actions = [step.action for step in steps]
         trace = {name: self._stacked([action.trace[name] for action in actions]) for name in actions[0].trace}
         chunks = self._stacked([_chunk(step) for step in steps])
-        return torch.stack(self.head.score(seen, chunks, trace, self._temperature))
+        return torch.stack(self.head.score(obs, chunks, trace, self._temperature))
 
-    def _score_written(self, seen: Seen, steps: Sequence[Step]) -> Tensor:
+    def _score_written(self, obs: EncodedObs, steps: Sequence[Step]) -> Tensor:
         moves, values = self._reader.shape
         chunks = self._stacked([np.pad(own, ((0, moves - len(own)), (0, 0)), "edge") for own in map(_chunk, steps)])
         seeds = [derive_seed(self._seed, self.version, repr(step.context.key)) for step in steps]
         padded = functional.pad(chunks, (0, values - chunks.shape[2]))
-        loss = self.head.cloning_loss(seen, padded, Draws(seeds, self.device))
+        loss = self.head.cloning_loss(obs, padded, RowRng(seeds, self.device))
         return torch.stack([-loss, torch.zeros_like(loss)])
 
-    def _read(self, contexts: Sequence[Context]) -> Seen:
+    def _read(self, contexts: Sequence[Context]) -> EncodedObs:
         rows = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
         with self.autocast():
-            seen = self._reader.read(list(rows))
-        seen = replace(seen, features=self.standardiser(seen.features))
-        return seen.take(torch.tensor([rows[context] for context in contexts], device=self.device))
+            obs = self._reader.read(list(rows))
+        obs = replace(obs, features=self.standardiser(obs.features))
+        return obs.take(torch.tensor([rows[context] for context in contexts], device=self.device))
 
     def _used(self, values: Tensor) -> Tensor:
         return values[:, : self._shape[0], : self._shape[1]]
@@ -181,7 +181,7 @@ class RobotPolicy(Policy):
         (folder / ROBOT_FILE).write_text(json.dumps(self._embodiment.in_section(self._robot), indent=2))
 
     def _load_head(self, file: Path) -> None:
-        """An export's. If it has no residual, it may be given one."""
+        """Loads an export's head, if there is one. A head that was saved without a residual may be given one."""
         if not file.is_file():
             return
         try:

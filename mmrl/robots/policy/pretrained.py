@@ -177,7 +177,7 @@ def _with_weights(model_class: Any, checkpoint: PiCheckpoint, config: Any, dtype
 
 
 def _makers_weights(path: Path) -> dict[str, torch.Tensor]:
-    """Under openpi's names, which transformers converts. LeRobot's first port nested PaliGemma differently."""
+    """Reads weights under openpi's names, which transformers converts. LeRobot's first port nested them otherwise."""
     weights = {}
     for key, weight in load_file(path).items():
         if not re.match(r"(un)?normalize_", key):

@@ -30,7 +30,7 @@ class PI05Processor(hf.PI05Processor):  # type: ignore[misc]
 
 
 def prompt_settings(checkpoint: PiCheckpoint) -> Json:
-    """Each can be set in config.json, since the makers do not record them all."""
+    """Infers how the checkpoint's prompts were made, which its makers do not record. config.json overrides it."""
     config, pi05 = checkpoint.config, checkpoint.kind == "pi05"
     length = config.get("tokenizer_max_length") or config.get("max_token_len") or (200 if pi05 else 48)
     settings = {"tokenizer_max_length": _tokenizer_step(checkpoint).get("max_length", length)}
@@ -70,7 +70,7 @@ def load_processor(checkpoint: PiCheckpoint, config: Any) -> Any:
 
 
 def _state_in_prompt(checkpoint: PiCheckpoint) -> Any:
-    """Of openpi's recipes, only pi05_libero leaves the state out."""
+    """Whether prompts hold the robot's state. Of openpi's recipes, only pi05_libero leaves it out."""
     if "discrete_state_input" in checkpoint.config:
         return checkpoint.config["discrete_state_input"]
     if checkpoint.layout == "lerobot":

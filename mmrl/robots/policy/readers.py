@@ -1,4 +1,4 @@
-"""What an action head is given of its contexts."""
+"""Runs the model on a robot's contexts, to give the features that an action head reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,29 +23,33 @@ Velocity = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Seen:
+class EncodedObs:
+    """A batch of N observations, as an action head takes them."""
+
     features: Tensor  # [N, all of the reader's sizes]
     state: Tensor  # [N, values]
     rows: Tensor  # [N]: which of the contexts that were read
     expert: Callable[[Tensor], Velocity] | None = None  # a pretrained one, for such rows
 
-    def take(self, index: Tensor) -> "Seen":
+    def take(self, index: Tensor) -> "EncodedObs":
         return replace(self, features=self.features[index], state=self.state[index], rows=self.rows[index])
 
-    def detached(self) -> "Seen":
+    def detached(self) -> "EncodedObs":
         return replace(self, features=self.features.detach())
 
 
 class Reader(Protocol):
+    """Encodes contexts with the policy's model."""
+
     sizes: list[int]  # of the blocks of features, each of which has a scale of its own
     shape: tuple[int, int]  # the moves and values that the policy writes, of which the first are used
     is_cached: bool
 
-    def read(self, contexts: Sequence[Context]) -> Seen: ...
+    def read(self, contexts: Sequence[Context]) -> EncodedObs: ...
 
 
 class StateReader:
-    """Any vision-language model's states: each camera's on a coarse grid, and the last token's."""
+    """Reads any vision-language model's hidden states: each camera's pooled to a grid, and the last token's."""
 
     def __init__(self, policy: Policy, robot: RobotConfig, embodiment: Embodiment) -> None:
         self._policy, self._robot = policy, robot
@@ -56,13 +60,13 @@ class StateReader:
             (blocks,) = self._blocks([policy.renderer.start(Observation((*blanks, Text("?"))))])
         self.sizes = [len(block) for block in blocks]
 
-    def read(self, contexts: Sequence[Context]) -> Seen:
-        """A frozen model reads each context alone, so that a cache hit cannot change a number."""
+    def read(self, contexts: Sequence[Context]) -> EncodedObs:
+        """Encodes the contexts. A frozen model reads each alone, so that a cache hit cannot change a number."""
         policy = self._policy
         found = list(map(self._cached, contexts)) if self.is_cached else self._blocks(contexts)
         empty = torch.zeros(0, device=policy.device)
         features = torch.stack([torch.cat([empty, *(block.to(policy.device) for block in own)]) for own in found])
-        return Seen(features, _states(contexts, policy.device), torch.arange(len(contexts), device=policy.device))
+        return EncodedObs(features, _states(contexts, policy.device), torch.arange(len(contexts), device=policy.device))
 
     def _cached(self, context: Context) -> list[Tensor]:
         key = "read", context.tokens, tuple(media.key for media in context.media)
@@ -103,7 +107,7 @@ class PiReader:
             if wanted > most:
                 raise InputError(f"This {config.model_type} takes at most {most} as {what}, which is {wanted}.")
 
-    def read(self, contexts: Sequence[Context]) -> Seen:
+    def read(self, contexts: Sequence[Context]) -> EncodedObs:
         policy, device = self._policy, self._policy.device
         embeddings = torch.nn.utils.rnn.pad_sequence(list(map(self._embedded, contexts)), batch_first=True)
         lengths = torch.tensor([[len(context.tokens)] for context in contexts], device=device)
@@ -136,7 +140,7 @@ class PiReader:
             return velocity
 
         mean = (prompt.last_hidden_state.detach().float() * mask[..., None]).sum(1) / lengths
-        return Seen(mean, state, torch.arange(len(contexts), device=device), expert)
+        return EncodedObs(mean, state, torch.arange(len(contexts), device=device), expert)
 
     def _embedded(self, context: Context) -> Tensor:
         policy = self._policy

@@ -119,7 +119,7 @@ def _from_file(path: Path, checkpoint: PiCheckpoint | None) -> _Pair:
 
 
 def _habits(checkpoint: PiCheckpoint, openpi: bool) -> tuple[str | None, str | None]:
-    """Files hold several kinds of statistics, and the checkpoint decides which are used."""
+    """The normalisation modes of the state and the actions. A file holds several, and the checkpoint chooses."""
     if fields := _from_processor(checkpoint):
         return fields[0].mode, fields[1].mode
     step = checkpoint.steps("pre").get("normalizer_processor", {}).get("config", {})
