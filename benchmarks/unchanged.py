@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from unchanged_runs.cases import CASES
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,11 +56,12 @@ def run_with(code: Path, script: str, folder: Path, given: str = "") -> None:
 
 def built_inputs(code: Path) -> Path:
     folder = CACHE / f"inputs-{digest([RUNS / 'inputs.py', RUNS / 'own_parts.py'])}"
-    if not (folder / "built").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        run_with(code, "inputs.py", folder)
-        (folder / "built").touch()
+    with FileLock(f"{folder}.lock"):  # the cache is shared with other checkouts
+        if not (folder / "built").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            run_with(code, "inputs.py", folder)
+            (folder / "built").touch()
     return folder
 
 
