@@ -102,7 +102,7 @@ class Engine:
 
     def _change(self, message: Claim | Load | Commit | Sleep, tensors: Tensors) -> None:
         if isinstance(message, Claim):
-            if not self._shape.holds(message.shape):
+            if not self._shape.can_serve(message.shape):
                 raise InputError(
                     f"The vLLM server was started for {self._shape}. This run needs {message.shape}. "
                     "Give `mmrl serve` the run's recipe and overrides, and set model.dtype in both."
