@@ -28,6 +28,23 @@ _USABLE_SHARE = 0.9  # of a card. The rest is for fragmentation
 
 
 @dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of the heads of a gated delta net, which is a kind of linear attention."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    convolved: int  # the width of its queries, keys and values together
+
+    @classmethod
+    def of(cls, config: Any) -> Self | None:
+        if not hasattr(config, "linear_num_value_heads"):
+            return None
+        heads, key, value = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
+        return cls(heads, key, value, 2 * config.linear_num_key_heads * key + heads * value)
+
+
+@dataclass(frozen=True)
 class LayerCache:
     """The size of one layer's cache for a sequence."""
 
@@ -65,11 +82,9 @@ class CacheSize:
 
 
 def _layer(kind: str, config: Any, extra: dict[str, Any], dtype: torch.dtype) -> LayerCache:
-    if kind == "linear_attention" and hasattr(config, "linear_num_value_heads"):  # a gated delta net
-        values = config.linear_num_value_heads * config.linear_value_head_dim
-        convolved = (2 * config.linear_num_key_heads * config.linear_key_head_dim + values) * dtype.itemsize
-        recurrent = values * config.linear_key_head_dim * torch.float32.itemsize
-        return LayerCache(state_bytes=recurrent + convolved * (config.linear_conv_kernel_dim - 1))
+    if kind == "linear_attention" and (net := DeltaNet.of(config)):
+        recurrent = net.heads * net.value_size * net.key_size * torch.float32.itemsize
+        return LayerCache(state_bytes=recurrent + net.convolved * dtype.itemsize * (config.linear_conv_kernel_dim - 1))
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return LayerCache(2 * heads * width * dtype.itemsize, extra.get("sliding_window"))

@@ -3,44 +3,30 @@
 Each term is a tensor that transformers' layers, or mmrl's lean ones, make. `benchmarks/memory.py` checks the sums.
 """
 
-from dataclasses import dataclass
-from typing import Self
-
-from mmrl.planning.shape import DeltaNet, Layer, Stack
+from mmrl.models.sizes import DeltaNet
+from mmrl.planning.shape import Layer, Stack
 from mmrl.planning.workload import Workload
 
 FLOAT = 4  # bytes. Norms, trained weights and log-probs are float32 whatever the model's dtype
 _DELTA_CHUNK = 64  # tokens that the delta rule solves at once
 
 
-@dataclass(frozen=True)
 class Activations:
     """The activation memory of one stack of layers, in bytes."""
 
-    stack: Stack
-    value: int  # bytes of a matrix product's values
-    stream: int  # bytes of the residual stream's
-    casts: bool  # autocast copies trained matrices at each use
-    copies_inputs: bool  # each trained linear layer keeps its own copy of its input
-    is_lean: bool
-    is_dora: bool
-    is_checkpointed: bool
-    block: (
-        int  # the tokens that a recurrence takes at once on the shared path, which makes it again in the backward pass
-    )
-    masked: int  # the keys in a row, if attention is given a mask. It then also repeats keys and values for each head
-
-    @classmethod
-    def of(cls, work: Workload, stack: Stack, masked: int = 0) -> Self:
+    def __init__(self, work: Workload, stack: Stack, masked: int = 0) -> None:
+        """`masked` counts a row's keys if attention takes a mask. It then repeats keys and values for each head."""
+        self.stack, self.masked = stack, masked
         model, is_language = work.config.model, stack is work.shape.language
-        is_checkpointed, is_dora = work.config.train.activation_checkpointing, model.lora_variant == "dora"
-        value = FLOAT if stack is work.shape.expert and stack.is_full else work.value_bytes
-        casts = value < FLOAT and work.backend != "fsdp2"  # which gathers them rounded
-        stream = FLOAT if stack.is_full else value
-        copies = value < FLOAT and (stack.is_full or (is_language and bool(model.quantization)))
-        is_lean = is_language and work.shape.is_llama_like and not is_checkpointed
-        block = max(work.lengths.prompt, work.members * work.response) * (is_language and work.shape.is_shared)
-        return cls(stack, value, stream, casts, copies, is_lean, is_dora, is_checkpointed, block, masked)
+        self.value = FLOAT if stack is work.shape.expert and stack.is_full else work.value_bytes  # of a matrix product
+        self.stream = FLOAT if stack.is_full else self.value  # of the residual stream
+        # Autocast copies trained matrices at each use, unless FSDP2 has gathered them rounded.
+        self.casts = self.value < FLOAT and work.backend != "fsdp2"
+        self.copies_inputs = self.value < FLOAT and (stack.is_full or (is_language and bool(model.quantization)))
+        self.is_checkpointed, self.is_dora = work.config.train.activation_checkpointing, model.lora_variant == "dora"
+        self.is_lean = is_language and work.shape.is_llama_like and not self.is_checkpointed
+        # The tokens that a recurrence takes at once on the shared path, which runs it again in the backward pass.
+        self.block = max(work.lengths.prompt, work.members * work.response) * (is_language and work.shape.is_shared)
 
     def kept(self, tokens: int) -> int:
         """The bytes that the forward pass saves for the backward pass."""
@@ -112,7 +98,7 @@ def tower_forward(work: Workload, image_tokens: int) -> int:
     images, tower = work.shape.images, work.shape.tower
     patches = image_tokens * images.patches
     held = (FLOAT + work.value_bytes) * images.patch_values + work.value_bytes * images.connectors * tower.width
-    return Activations.of(work, tower).forward(patches) + patches * held
+    return Activations(work, tower).forward(patches) + patches * held
 
 
 def mask_bytes(work: Workload, prompts: int) -> int:

@@ -75,15 +75,11 @@ class Planner:
 
         `auto_dtype` is what `model.dtype=auto` gives on the card. Every GPU since the V100 has 16 bits.
         """
-        self.config, self.gpus, self.auto_dtype, self._family = (
-            config,
-            gpus,
-            auto_dtype,
-            family or family_on_meta(config),
-        )
+        self.config, self.gpus, self.auto_dtype = config, gpus, auto_dtype
+        self._family = family or family_on_meta(config)
         dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
         with explaining(f"model.name: mmrl cannot work out the memory of {config.model.name}", *_UNUSUAL):
-            self.shape = Shape.of(self._family, config, dtype)
+            self.shape = Shape(self._family, config, dtype)
         self.lengths = lengths or Lengths.allowed(config, self.shape)
         self.stages = [Workload(stage.config, self.shape, self.lengths, gpus) for stage in plan_stages(config)]
         self._engines: dict[int, EngineSize] = {}

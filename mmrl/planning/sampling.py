@@ -39,7 +39,7 @@ def _prefill(work: Workload, prompts: int, budget: int) -> Parts:
     lengths, is_shared = work.lengths, work.shape.is_shared
     tokens = prompts * lengths.prompt
     tokens = max(lengths.prompt, min(budget, tokens)) if is_shared else tokens
-    language = Activations.of(work, work.shape.language, masked=0 if is_shared else lengths.prompt)
+    language = Activations(work, work.shape.language, masked=0 if is_shared else lengths.prompt)
     inputs = feature_bytes(work, tokens * lengths.images // lengths.prompt) + mask_bytes(work, tokens // lengths.prompt)
     return {
         "cache": _prompt_cache(work, prompts),
@@ -87,10 +87,10 @@ def _acting(work: Workload, rows: int) -> Parts:
     shape, lengths = work.shape, work.lengths
     rows = rows if shape.weights.trained else 1
     tokens = rows * lengths.prompt * ("language" in work.config.robot.reads)
-    reading = Activations.of(work, shape.language, masked=0 if shape.is_shared else lengths.prompt).forward(tokens)
+    reading = Activations(work, shape.language, masked=0 if shape.is_shared else lengths.prompt).forward(tokens)
     reading += feature_bytes(work, rows * lengths.images)
     parts = {"activations": max(reading, tower_forward(work, lengths.image))}
     if shape.expert.layers:  # the prompt's keys and values, the expert's copy, and that copy with its own appended
-        copies = 2 * Activations.of(work, shape.expert).value // work.value_bytes
+        copies = 2 * Activations(work, shape.expert).value // work.value_bytes
         parts["cache"] = tokens * work.shape.cache.token_bytes * (1 + copies)
     return parts | {"cast weights": _casts(work, "tower", "connector", "language")}

@@ -12,12 +12,12 @@ from torch import nn
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.config.stages import needs_critic
 from mmrl.models.architecture import open_architecture
-from mmrl.models.attention_patterns import AttentionPattern, attention_patterns
+from mmrl.models.attention_patterns import attention_patterns
 from mmrl.models.experts import refuse_quantized_experts
 from mmrl.models.families import Family
 from mmrl.models.families.base import DEFAULT_MAX_PIXELS
 from mmrl.models.lora import lora_targets, modules_by_part
-from mmrl.models.sizes import CacheSize
+from mmrl.models.sizes import CacheSize, DeltaNet
 
 _OUTPUTS = ("o_proj", "out_proj", "proj", "down_proj", "fc2", "linear_fc2")  # these read no other layer's input
 _MERGED_SIDES = ("spatial_merge_size", "scale_factor", "pooling_kernel_size")
@@ -51,36 +51,37 @@ class Weights:
         return cls(*sums, max((own.largest for own in listed), default=0))  # type: ignore[call-arg]
 
 
-@dataclass(frozen=True)
-class DeltaNet:
-    """The sizes of the heads of a layer of linear attention."""
-
-    heads: int
-    key_size: int
-    value_size: int
-    convolved: int  # the width of its queries, keys and values together
-
-
-@dataclass(frozen=True)
 class Layer:
     """The sizes of one transformer block. Widths are in values per token."""
 
-    weights: Weights
-    width: int
-    heads: int
-    queries: int
-    keys: int  # and as many values
-    mlp: int  # with a shared expert
-    is_gated: bool
-    norms: int  # those over the whole width
-    head_norms: int  # the width of those within attention
-    inputs: int  # of its trained linear layers
-    distinct_inputs: int  # the same, where those that read one tensor count once
-    outputs: int  # of its trained linear layers
-    trains_mlp: bool
-    experts: int = 0  # that a token meets
-    expert_mlp: int = 0
-    delta: DeltaNet | None = None
+    def __init__(self, block: nn.Module, config: Any, counter: "_Counter") -> None:
+        names = {_last(name) for name, _ in block.named_modules()}
+        linear = {name: own for name, own in block.named_modules() if isinstance(own, nn.Linear)}
+        self.weights = counter.count(block.modules())
+        self.width = _first(config, "embed_dim", "hidden_size")
+        self.norms = sum("Norm" in type(own).__name__ for own in block.children())  # those over the whole width
+
+        self.heads = _first(config, "num_attention_heads", "num_heads") or 1
+        head_size = _first(config, "head_dim") or self.width // self.heads
+        self.queries = self.heads * head_size
+        self.keys = (_first(config, "num_key_value_heads") or self.heads) * head_size  # and as many values
+        self.head_norms = self.queries * ("q_norm" in names) + self.keys * len(names & {"k_norm", "v_norm"})
+        self.delta = DeltaNet.of(config) if "linear_attn" in names else None
+
+        routed = [own for name, own in block.named_parameters() if own.dim() == 3 and "experts" in name]
+        self.experts = _first(config, "num_experts_per_tok", "top_k_experts") if routed else 0  # that a token meets
+        self.expert_mlp = sum(own[0].numel() for own in routed) // (3 * self.width)
+        self.is_gated = "down_proj" in names
+        self.mlp = sum(own.in_features for name, own in linear.items() if _last(name) == "down_proj")
+        if not (self.mlp or routed):
+            self.mlp = max((max(own.weight.shape) for own in linear.values()), default=4 * self.width)
+
+        trained = {name: own for name, own in linear.items() if counter.is_trained(own)}
+        self.trains_mlp = any(_last(name) == "down_proj" for name in trained)
+        self.inputs = sum(own.in_features for own in trained.values())
+        self.outputs = sum(own.out_features for own in trained.values())
+        read = {(_input_of(name), own.in_features) for name, own in trained.items()}
+        self.distinct_inputs = sum(width for _, width in read)  # layers that read one tensor count once
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,8 @@ class Stack:
     """The layers of one part of a model, such as its tower."""
 
     layers: tuple[Layer, ...]
-    loose: Weights  # outside the layers
+    weights: Weights  # with those outside the layers
     is_full: bool  # every weight is trained, and not through LoRA
-
-    @property
-    def weights(self) -> Weights:
-        return Weights.total([self.loose, *(layer.weights for layer in self.layers)])
 
     @property
     def is_trained(self) -> bool:
@@ -114,66 +111,38 @@ class Images:
     connectors: int = 0
 
 
-@dataclass(frozen=True)
 class Shape:
     """The sizes of a model, with the parts that one recipe would train."""
 
-    language: Stack
-    tower: Stack
-    connector: Stack
-    expert: Stack
-    images: Images
-    vocabulary: int
-    is_tied: bool  # its output layer is its embeddings
-    has_critic: bool
-    is_shared: bool  # it takes the shared-context path
-    is_llama_like: bool  # it has lean MLPs and the fused step of decoding
-    reuses_features: bool
-    patterns: frozenset[AttentionPattern]  # of the language model's layers
-    chunk: int  # the tokens of a pretrained action expert
-    dtype: torch.dtype  # of frozen weights, caches and matrix products
-    cache: CacheSize
-    config: Any  # transformers', of the model without such an expert
+    def __init__(self, family: Family, settings: Config, dtype: torch.dtype) -> None:
+        self.config = family.config  # transformers', of the model without an action expert
+        self.dtype = dtype  # of frozen weights, caches and matrix products
+        counter = _Counter(family, settings.model)
+        text, vision = self.config.get_text_config(), getattr(self.config, "vision_config", None)
+        self.language = counter.stack("language", [family.language], text)
+        self.tower = counter.stack("tower", [family.tower] if vision else [], vision)
+        self.connector = counter.stack("connector", [], None)
+        self.expert = counter.stack("expert", family.expert, getattr(family.model.config, "dit_config", None))
+        self.stacks = self.language, self.tower, self.connector, self.expert
+        self.weights = Weights.total(stack.weights for stack in self.stacks)
+        self.images = _images(family, settings.data.max_pixels) if vision else Images()
+        self.cache = CacheSize.of(self.config, dtype)
+        self.patterns = frozenset(attention_patterns(text, family.image_attention))
+        self.chunk: int = family.model.config.chunk_size if family.expert else 0  # the action expert's tokens
+        self.has_critic = needs_critic(settings)
 
-    @classmethod
-    def of(cls, family: Family, settings: Config, dtype: torch.dtype) -> Self:
-        reader, config = _Reader(family, settings.model), family.config
-        text, vision = config.get_text_config(), getattr(config, "vision_config", None)
-        wish, output = settings.train.shared_context, family.model.get_output_embeddings()
-        return cls(
-            language=reader.stack("language", [family.language], text),
-            tower=reader.stack("tower", [family.tower] if vision else [], vision),
-            connector=reader.stack("connector", [], None),
-            expert=reader.stack("expert", family.expert, getattr(family.model.config, "dit_config", None)),
-            images=_images(family, settings.data.max_pixels) if vision else Images(),
-            vocabulary=text.vocab_size,
-            is_tied=output is not None and output.weight is family.model.get_input_embeddings().weight,
-            has_critic=needs_critic(settings),
-            is_shared=not family.expert and (wish == "force" or (wish is True and not family.sharing_obstacle())),
-            is_llama_like=family.has_llama_decoder,
-            reuses_features=family.reuses_features,
-            patterns=frozenset(attention_patterns(text, family.image_attention)),
-            chunk=family.model.config.chunk_size if family.expert else 0,
-            dtype=dtype,
-            cache=CacheSize.of(config, dtype),
-            config=config,
-        )
+        self.vocabulary: int = text.vocab_size
+        self.trained_table = self.vocabulary * self.language.width * self.language.is_full  # the embeddings' weights
+        output = family.model.get_output_embeddings()
+        self.is_tied = output is not None and output.weight is family.model.get_input_embeddings().weight
 
-    @property
-    def trained_table(self) -> int:
-        """The number of the embeddings' weights, if they are trained. The output layer has as many."""
-        return self.vocabulary * self.language.width * self.language.is_full
-
-    @property
-    def stacks(self) -> tuple[Stack, ...]:
-        return self.language, self.tower, self.connector, self.expert
-
-    @property
-    def weights(self) -> Weights:
-        return Weights.total(stack.weights for stack in self.stacks)
+        wish = settings.train.shared_context
+        self.is_shared = not family.expert and (wish == "force" or (wish is True and not family.sharing_obstacle()))
+        self.is_llama_like = family.has_llama_decoder  # it has lean MLPs and the fused step of decoding
+        self.reuses_features = family.reuses_features
 
 
-class _Reader:
+class _Counter:
     """Counts weights by how each would be held, without giving the model its LoRA layers."""
 
     def __init__(self, family: Family, settings: ModelConfig) -> None:
@@ -193,11 +162,15 @@ class _Reader:
         layered = {module for block in blocks for module in block.modules()}
         is_own = {part, "unused"} if part == "language" else {part}
         loose = (module for module, own in self._parts.items() if own in is_own and module not in layered)
-        if part == "language":
-            layers = map(self._layer, blocks, config.per_layer_config)
-        else:
-            layers = map(self._layer, blocks, repeat(config))
-        return Stack(tuple(layers), Weights.total(map(self._weights, loose)), getattr(self._settings, part) == "full")
+        configs = config.per_layer_config if part == "language" else repeat(config)
+        layers = tuple(Layer(block, own, self) for block, own in zip(blocks, configs, strict=False))
+        return Stack(layers, self.count([*loose, *layered]), getattr(self._settings, part) == "full")
+
+    def count(self, modules: Iterable[nn.Module]) -> Weights:
+        return Weights.total(map(self._weights, modules))
+
+    def is_trained(self, module: nn.Module) -> bool:
+        return module in self._adapted or self._is_full(module)
 
     def _size(self, blocks: Iterable[nn.Module]) -> int:
         """The number of weights in the blocks, without connectors, which may lie in a list inside the tower."""
@@ -220,46 +193,6 @@ class _Reader:
         quantized = largest * (module in self._shrunk)
         return Weights(count - quantized, quantized, low_rank + lengths, low_rank, largest)
 
-    def _layer(self, block: nn.Module, config: Any) -> Layer:
-        linear = {name: own for name, own in block.named_modules() if isinstance(own, nn.Linear)}
-        trained = {name: own for name, own in linear.items() if own in self._adapted or self._is_full(own)}
-        read = {
-            (name if _last(name) in _OUTPUTS else name.rpartition(".")[0], own.in_features)
-            for name, own in trained.items()
-        }
-        width = _first(config, "embed_dim", "hidden_size")
-        heads = _first(config, "num_attention_heads", "num_heads") or 1
-        size = _first(config, "head_dim") or width // heads
-        queries, keys = heads * size, (_first(config, "num_key_value_heads") or heads) * size
-        names = {_last(name) for name, _ in block.named_modules()}
-        routed = [own for name, own in block.named_parameters() if own.dim() == 3 and "experts" in name]
-        mlp = sum(own.in_features for name, own in linear.items() if _last(name) == "down_proj")
-        if not (mlp or routed):
-            mlp = max((max(own.weight.shape) for own in linear.values()), default=4 * width)
-        return Layer(
-            weights=Weights.total(map(self._weights, block.modules())),
-            width=width,
-            heads=heads,
-            queries=queries,
-            keys=keys,
-            mlp=mlp,
-            is_gated="down_proj" in names,
-            norms=sum("Norm" in type(own).__name__ for own in block.children()),
-            head_norms=queries * ("q_norm" in names) + keys * (("k_norm" in names) + ("v_norm" in names)),
-            inputs=sum(own.in_features for own in trained.values()),
-            distinct_inputs=sum(width for _, width in read),
-            outputs=sum(own.out_features for own in trained.values()),
-            trains_mlp=any(_last(name) == "down_proj" for name in trained),
-            experts=_first(config, "num_experts_per_tok", "top_k_experts") if routed else 0,
-            expert_mlp=sum(own[0].numel() for own in routed) // (3 * width),
-            delta=_delta_net(config) if "linear_attn" in names and hasattr(config, "linear_num_value_heads") else None,
-        )
-
-
-def _delta_net(config: Any) -> DeltaNet:
-    heads, key, value = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
-    return DeltaNet(heads, key, value, 2 * config.linear_num_key_heads * key + heads * value)
-
 
 def _images(family: Family, max_pixels: int | None) -> Images:
     config, vision = family.config, family.config.vision_config
@@ -280,6 +213,11 @@ def _first(config: Any, *names: str) -> int:
     """The first of these settings that it has, or 0. Of a height and a width, the height."""
     value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
     return int(value[0] if isinstance(value, list | tuple) else value)
+
+
+def _input_of(name: str) -> str:
+    """A key that is equal for the linear layers which read one tensor, such as a block's queries and keys."""
+    return name if _last(name) in _OUTPUTS else name.rpartition(".")[0]
 
 
 def _last(name: str) -> str:

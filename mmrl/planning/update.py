@@ -41,7 +41,7 @@ def _language(work: Workload, largest: Pass) -> tuple[int, int, int]:
     shape, tokens = work.shape, largest.tokens
     if not work.config.writes_text and "language" not in work.config.robot.reads:
         return 0, 0, 0
-    language = Activations.of(work, shape.language, masked=0 if shape.is_shared else work.sequence)
+    language = Activations(work, shape.language, masked=0 if shape.is_shared else work.sequence)
     if not any(stack.is_trained for stack in (shape.language, shape.connector, shape.tower)):
         return 0, language.forward(tokens if shape.expert.layers else work.sequence), 0
     ends = tokens * shape.language.width * (FLOAT + 2 * language.stream)  # the last norm, and the states it gives
@@ -70,7 +70,7 @@ def _images(work: Workload, largest: Pass) -> tuple[int, int, int]:
         casts = value * shape.connector.weights.cast * (value < FLOAT)
     if not shape.tower.is_trained:
         return kept, tower_forward(work, at_once) + feature_bytes(work, tokens), casts
-    tower, patches = Activations.of(work, shape.tower), shape.images.patches
+    tower, patches = Activations(work, shape.tower), shape.images.patches
     kept += tower.kept(tokens * patches) + tokens * patches * shape.images.patch_values * value
     images = 1 if tower.is_checkpointed else math.ceil(tokens / max(1, at_once))  # each pass of it casts anew
     return kept, tower.backward(at_once * patches), images * (casts + tower.kept_casts())
@@ -86,7 +86,7 @@ def _action_head(work: Workload, largest: Pass, budget: int) -> tuple[int, int, 
             largest.prompts if shape.weights.trained else min(budget, work.groups * work.members * work.lengths.turns)
         )
         return 3 * FLOAT * rows * robot_features(work), 0, 0
-    expert, rows = Activations.of(work, shape.expert, masked=prompt + shape.chunk), largest.prompts
+    expert, rows = Activations(work, shape.expert, masked=prompt + shape.chunk), largest.prompts
     cached = largest.tokens * shape.cache.token_bytes * (1 + 2 * expert.value // work.value_bytes)
     repeated = largest.tokens * 2 * expert.value * sum(layer.queries for layer in shape.expert.layers)
     return cached + repeated + expert.kept(rows * shape.chunk), expert.backward(rows * shape.chunk), expert.kept_casts()
