@@ -1,4 +1,4 @@
-"""The best constant responses: what a policy scores that reads the source and the prompt, and never the media."""
+"""The input-blind baseline: the best constant responses, which depend on the source and prompt but never the media."""
 
 import math
 from collections import Counter
@@ -24,8 +24,8 @@ def best_constants(
 ) -> dict[Task, tuple[str, float | None]]:
     """Each task's constant response, with its score, which is None where the reward gives none.
 
-    A source takes one response for all its tasks or one for each prompt, whichever scores more. A prompt's is chosen
-    on the `train` tasks that have it. `responses` are a model's, by task id, and show what form the reward pays.
+    A source takes one response for all its tasks or one for each prompt, whichever scores more. A prompt's is chosen on
+    the `train` tasks that have it. `responses` are a model's, by task id, and show what form the reward expects.
     """
     said = {task: responses[task.id] for task in tasks if responses and task.id in responses}
     form = best_form(scorer, [*tasks, *train[:_FITTED]], [Episode.written(*pair) for pair in said.items()])
@@ -91,7 +91,7 @@ def _scores(scorer: Scorer, responses: Mapping[Task, str]) -> list[float | None]
 
 
 def _mean(scores: Iterable[float | None]) -> float:
-    """A response that the reward refuses to score earns no more than the worst that it scores."""
+    """The mean score, in which a response that the reward refuses to score counts as the worst that it scores."""
     listed = list(scores)
     floor = min([0.0, *(score for score in listed if score is not None)])
     return fmean(floor if s is None else s for s in listed) if set(listed) != {None} else -math.inf

@@ -1,4 +1,4 @@
-"""The arguments that a reward function expects: mmrl's own, or those of TRL, verl or EasyR1.
+"""Calling conventions of reward functions: mmrl's own, and those of TRL, verl and EasyR1.
 
 Other trainers' rewards are given the text as the model wrote it, with no coordinates converted, and the label as
 its row has it.
@@ -24,7 +24,7 @@ _LABEL_NAME = re.compile(
 
 
 class Convention:
-    """mmrl's own: arguments by name. A batched function is given lists, under singular or plural names."""
+    """Calls a reward as mmrl does, with arguments by name. A batched one gets lists, under singular or plural names."""
 
     def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any], built_in: bool) -> None:
         self._name, self._function, self._options, self._built_in = name, function, options, built_in
@@ -84,7 +84,9 @@ class Convention:
         return {"progress": progress}
 
 
-class Verl(Convention):
+class VerlConvention(Convention):
+    """Calls a verl `compute_score(data_source, solution_str, ground_truth, extra_info)`, or its batched form."""
+
     @property
     def batched(self) -> bool:
         return "solution_strs" in self._names
@@ -104,8 +106,8 @@ class Verl(Convention):
         return {}
 
 
-class EasyR1(Convention):
-    """One positional argument. The module's `REWARD_TYPE` says whether it is a list."""
+class EasyR1Convention(Convention):
+    """Calls an EasyR1 reward, which takes one dict, or a list of them, as its module's `REWARD_TYPE` says."""
 
     @property
     def batched(self) -> bool:
@@ -121,8 +123,8 @@ class EasyR1(Convention):
         return self._function(inputs if self.batched else inputs[0], **self._options)
 
 
-class ByPosition(Convention):
-    """A response and its label under any names, as verl's own rewards and earlier EasyR1's take them.
+class PositionalConvention(Convention):
+    """Passes a response and its label under any names, as verl's own rewards and earlier EasyR1's take them.
 
     Plural names are given lists.
     """
@@ -146,8 +148,8 @@ class ByPosition(Convention):
         return self._function(*(column if self.batched else column[0] for column in columns), **self._options)
 
 
-class Trl(Convention):
-    """A completion is a list of messages where the row's prompt is one, as in TRL.
+class TrlConvention(Convention):
+    """Calls a TRL reward with `prompts` and `completions`, which are message lists where the row's prompt is one.
 
     Other rows do not show which form the function was written for. It is given text, and messages if that
     fails: text used as messages always raises, whereas messages used as text can be wrong silently.
@@ -188,13 +190,13 @@ def choose_convention(
     required = [p for p in parameters.values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     kind = Convention
     if parameters.keys() & {"completions", "completion_ids"}:
-        kind = Trl
+        kind = TrlConvention
     elif parameters.keys() & {"solution_str", "solution_strs"}:
-        kind = Verl
+        kind = VerlConvention
     elif len(required) == 1 and _is_easyr1(function, required[0].name):
-        return EasyR1(name, function, options, built_in)
+        return EasyR1Convention(name, function, options, built_in)
     elif parameters.keys().isdisjoint(_OWN_NAMES) and _is_pair([p.name for p in required if p.name not in options]):
-        return ByPosition(name, function, options, built_in)
+        return PositionalConvention(name, function, options, built_in)
     if any(p.kind is p.POSITIONAL_ONLY for p in required) or all(
         p.kind is p.VAR_POSITIONAL for p in parameters.values()
     ):
@@ -232,7 +234,7 @@ def _as_written(episode: Episode) -> str:
 
 
 def _label(task: Task) -> Any:
-    """As its row has it, unless the answer has since been changed, as a box is when its image is flipped."""
+    """The label as its row has it, unless it has since been changed, as a box is when its image is flipped."""
     written = task.written_answer
     return written if written and str(task.answer) in written else task.answer
 

@@ -57,7 +57,7 @@ _USUAL = (
 def best_form(
     scorer: Scorer, tasks: Sequence[Task], examples: Sequence[Episode] = (), reward: str | None = None
 ) -> Callable[[str], str]:
-    """The way of writing an answer that earns the right answers most from `reward`, by default the main one.
+    """The form in which right answers score highest under `reward`, by default the main one.
 
     It tries the usual forms, those that the prompts ask for, and those in which the rows' demonstrations and the
     responses of `examples` hold their labels. Of equals it takes the plainest.
@@ -87,7 +87,7 @@ def _first_distinct(forms: Iterator[Form]) -> list[Form]:
 
 
 def _wrapping(label: str, response: str) -> Form | None:
-    """What stands around the last mention of the label in a response."""
+    """The form around the last mention of the label in a response."""
     mentions = list(re.finditer(rf"(?<![A-Za-z\d]){re.escape(label)}(?![A-Za-z\d])", response, re.I))
     return Form(response[: mentions[-1].start()], response[mentions[-1].end() :]) if mentions else None
 

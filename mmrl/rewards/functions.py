@@ -28,6 +28,8 @@ _RANGE = f"between -{LARGEST_REWARD:g} and {LARGEST_REWARD:g}"
 
 @dataclass(frozen=True)
 class Score:
+    """A reward's result for one episode."""
+
     value: float | None  # None: the reward does not apply here
     parts: Mapping[str, float] = field(default_factory=dict)
     unparsable: bool = False
@@ -35,7 +37,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Failure:
-    """The reward broke, which says nothing about the response."""
+    """The result of a reward that raised or timed out, which says nothing about the response."""
 
     cause: str
 
@@ -92,7 +94,7 @@ class RewardFunction:
         built_in: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """A built-in one is given no columns, so that a row cannot set its options, and has limits of its own."""
+        """A `built_in` reward gets no columns, so that a row cannot set its options, and has its own deadlines."""
         self.name: str = getattr(function, "__name__", type(function).__name__)
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"The reward {self.name} must be a function, or an object that can be called.")
@@ -161,7 +163,7 @@ def _running(results: list[Any]) -> Iterator[list[Any]]:
     """Puts a future in the place of each awaitable, and in the end cancels those that are unfinished."""
     slots = asyncio.Semaphore(CONCURRENCY)
 
-    async def settle(result: Awaitable[Any]) -> Any:
+    async def awaited(result: Awaitable[Any]) -> Any:
         async with slots:
             try:
                 return await result
@@ -169,7 +171,7 @@ def _running(results: list[Any]) -> Iterator[list[Any]]:
                 return _failure(error)
 
     futures = {
-        place: asyncio.run_coroutine_threadsafe(settle(result), _event_loop())
+        place: asyncio.run_coroutine_threadsafe(awaited(result), _event_loop())
         for place, result in enumerate(results)
         if inspect.isawaitable(result)
     }
@@ -191,14 +193,14 @@ def _waited_for(future: Future[Any]) -> Any:
 
 
 def _leave_loop_if_blocked() -> None:
-    """An async function that hangs without awaiting holds its loop for good, so later calls get another."""
+    """Gives later calls a new loop if an async reward hangs without awaiting, and so holds its loop for good."""
     if not wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop())], timeout=1).done:
         _event_loop.cache_clear()
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for good, since clients bind to theirs; on its own thread, since a notebook has one running."""
+    """The one lasting loop, since clients bind to theirs. It has its own thread, as a notebook already runs one."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="mmrl-rewards", daemon=True).start()
     return loop
@@ -212,7 +214,7 @@ def _read_list(result: Any, count: int) -> list[Outcome]:
 
 
 def _read(result: Any) -> Outcome:
-    """Named parts add up, unless one of them is called `score` or `overall`: that is then the total."""
+    """Reads a reward's return value. Named parts add up, unless one called `score` or `overall` is the total."""
     if isinstance(result, Failure):
         return result
     if result is None:

@@ -1,4 +1,4 @@
-"""Tries rewards on responses whose worth is known, before any model is asked."""
+"""Tests rewards on right answers and on junk, before any model is loaded."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
@@ -40,7 +40,7 @@ def _label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem
                 if isinstance(outcome, Failure):
                     problems[task] = task.problem(f"the {reward.kind(task)} verifier failed ({outcome.cause})")
                 elif not outcome.value:
-                    label = f"the label {task.answer!r:.60} earns nothing from its own verifier, {reward.kind(task)}."
+                    label = f"the label {task.answer!r:.60} scores 0 under its own verifier, {reward.kind(task)}."
                     problems[task] = task.problem(f"{label} Correct the label or choose another verifier.")
     return problems
 
@@ -57,10 +57,9 @@ def probe_sources(scorers: Scorers, tasks: Sequence[Task]) -> tuple[Table, list[
 
 
 def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Problem]]:
-    """Each reward's mean on the right answer and on its best-scored junk, and what those show."""
-    if not (
-        tasks := [task for task in tasks if not (task.has_env or task.trajectory)]
-    ):  # the others are tried on real episodes
+    """Each reward's mean on the right answer and on its highest-scoring junk, and the problems that those show."""
+    tasks = [task for task in tasks if not (task.has_env or task.trajectory)]  # the others are tried on real episodes
+    if not tasks:
         return {}, []
     every, tasks = tasks, sample(tasks, PROBED_TASKS, "probe")
     # Each reward may insist on a form of its own, and one that serves several sources on a form for each.
@@ -102,7 +101,7 @@ def _sentence_labels(scorer: Scorer, tasks: Sequence[Task]) -> list[Problem]:
 
 
 class _Trial:
-    """One kind of response, given to each task."""
+    """The scores of one kind of response, given to each task."""
 
     def __init__(self, scorer: Scorer, responses: Mapping[Task, str]) -> None:
         self._episodes = [Episode.written(task, response) for task, response in responses.items()]
@@ -122,13 +121,13 @@ def _best(means: Sequence[float | None]) -> float | None:
 
 
 def _doubts(name: str, right: float, junk: dict[str, float]) -> Iterator[str]:
-    if junk and all(paid == right for paid in junk.values()):
+    if junk and all(score == right for score in junk.values()):
         yield f"The reward {name} gives {right:g} to the right answer and to junk alike. Check what it compares."
         return
     least = min([right, *junk.values()])
-    for kind, paid in junk.items():
-        if paid - least > (right - least) / 2:
+    for kind, score in junk.items():
+        if score - least > (right - least) / 2:
             yield (
-                f"The reward {name} pays {paid:.2f} for {kind}, against {right:.2f} for the right answer. "
+                f"The reward {name} gives {score:.2f} to {kind}, against {right:.2f} to the right answer. "
                 "The model can learn that in place of the task."
             )

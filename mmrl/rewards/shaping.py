@@ -1,4 +1,4 @@
-"""Built-in rewards that read no `answer`: those that an environment decides, and those that shape how to answer."""
+"""Built-in rewards that read no `answer`: an environment's outcome, and shaping of format and length."""
 
 import zlib
 from collections.abc import Callable
@@ -24,12 +24,12 @@ def step_accuracy(episode: Episode) -> float:
 
 
 def format_reward(response: str, *, style: str = "think_answer", think_opened: bool = False) -> float:
-    """`think_opened` is for responses that were saved without the <think> that a chat template wrote."""
+    """1 if the response has the layout of `style`. `think_opened` is for one saved without its template's <think>."""
     return float(well_formed(response, style, think_opened=think_opened))
 
 
 def overlong(episode: Episode, *, max_tokens: int, buffer: int | None = None, factor: float = 1.0) -> float:
-    """DAPO's penalty: it grows from 0 to `-factor` over the last `buffer` tokens, by default a fifth of them."""
+    """DAPO's overlong penalty: from 0 to `-factor` over the last `buffer` tokens, by default a fifth of them."""
     buffer = max(1, max_tokens // 5) if buffer is None else buffer
     if not 0 < buffer <= max_tokens:
         raise ValueError(f"buffer is {buffer}. Give a number of tokens from 1 to {max_tokens}.")

@@ -18,7 +18,7 @@ _MAY_ABSTAIN = "\nIf what is shown does not tell, say: I don't know."
 
 
 def tool_success(episode: Episode) -> float:
-    """Paid once, for a right answer after a call that worked. Paid for calls alone, a policy only calls."""
+    """1 for a right answer after a call that worked. Rewarded for calls alone, a policy would only call."""
     return float(episode.solved and any(not step.invalid for step in episode.calls))
 
 
@@ -28,7 +28,7 @@ def tool_cost(episode: Episode) -> float:
 
 
 def evidence(episode: Episode) -> float | None:
-    """The best IoU of a box or a span that was looked at with the row's `evidence`."""
+    """The best IoU between the row's `evidence` and a box or span that a tool was called on."""
     if not (label := evidence_of(episode.task)):
         return None
     named = {tool.name: tool.arguments_for(label) for tool in episode.task.tools}
@@ -40,7 +40,7 @@ def evidence(episode: Episode) -> float | None:
 
 
 def evidence_of(task: Task) -> tuple[float, ...]:
-    """A box or a span; nothing if the row has none, or has a quotation there."""
+    """The row's `evidence` as a box or a span. It is empty if the row has none, or has a quotation there."""
     written = next((value for key, value in task.columns.items() if key.lower() == "evidence"), None)
     if written is None or not re.fullmatch(r"[][(), '\"]*+[-.\d][][(), '\"\d.eE+-]*", str(written)):
         return ()

@@ -80,8 +80,8 @@ def test_overlap_with_training_is_found_by_content(check, colours, tmp_path):
 @pytest.mark.parametrize(
     ("reward", "doubt"),
     [
-        (lambda response, answer: response in answer, "pays 1.00 for an empty response"),
-        (lambda response, answer: answer in response, "pays 1.00 for a list of every answer"),
+        (lambda response, answer: response in answer, "gives 1.00 to an empty response"),
+        (lambda response, answer: answer in response, "gives 1.00 to a list of every answer"),
         (lambda response: 0, "to the right answer and to junk alike"),
         (lambda response, answer: response.split()[0] == answer, "Some episodes will be left out"),
     ],

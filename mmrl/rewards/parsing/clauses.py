@@ -104,7 +104,7 @@ _EDGES = " \n*_\"'(,"
 
 
 def plain(text: str) -> str:
-    """The text as `cues` wants it, and of the same length."""
+    """The text in lower case with ASCII punctuation, as `cues` expects, and of the same length."""
     return text.translate(_PLAIN)
 
 
@@ -153,7 +153,7 @@ def _sentences(text: str, skeleton: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_listed(skeleton: str, bullet: re.Match[str]) -> bool:
-    """A number is an answer in "7. There are 3 and 4", and a sign is part of one in "- 5" or "> 5"."""
+    """Whether a bullet marks a list item, unlike the answer in "7. There are 3 and 4" or the sign in "> 5"."""
     if numbered := re.match(r"\d++", bullet[0]):
         count = int(numbered[0])
         around = "\n" + skeleton[max(0, bullet.start() - 2000) : bullet.end() + 2000]
@@ -203,7 +203,7 @@ _COMMITTING = (Stance.ASSERTS, Stance.CONCLUDES, Stance.DISJOINS)
 
 
 def _is_phrase(words: str) -> bool:
-    """As in "Kitchen - a stove and a sink"."""
+    """Whether the words are a gloss with no verb or number, as in "Kitchen - a stove and a sink"."""
     return not (cues.FINITE_VERB.search(words) or cues.HEDGES.search(words) or re.search(r"\d", words))
 
 

@@ -1,4 +1,4 @@
-"""Finds the one answer that a response commits to. It never sees the label, so naming more answers earns no more.
+"""Finds the one answer that a response commits to. It never sees the label, so naming more answers gains nothing.
 
 `layout` finds the marked answers, and `clauses` the stance of each clause. A `Reader` finds one kind of value in a
 clause. This file weighs what they find, in the same way for every kind.
@@ -42,7 +42,7 @@ class Weight(IntEnum):
 
 @dataclass(frozen=True)
 class Reader(Generic[Value]):
-    """How one kind of value is written."""
+    """The rules for finding one kind of value, such as a number or an option letter, in a clause."""
 
     mentions: Callable[[str], Sequence[tuple[Value, Weight]]]  # those in one clause
     prepare: Callable[[str], str] = str  # rewrites notation that would be cut apart, or mistaken for a cue
@@ -176,7 +176,7 @@ class _Weigher(Generic[Value]):
         return any(self._among(value, answer.values) for operand in operands for value, _ in self._mentions(operand))
 
     def _offered(self, clause: Clause) -> tuple[list[Value], Weight]:
-        """The weightiest values in a clause. Bold type settles a tie."""
+        """The values of the highest weight in a clause. Bold type breaks a tie."""
         mentions = self._mentions(clause.text)
         weight = max((weight for _, weight in mentions), default=Weight.PASSING)
         values = [value for value, its_weight in mentions if its_weight == weight]
@@ -251,7 +251,7 @@ class _Weigher(Generic[Value]):
         results = [claim for claim in claims if claim.weight is Weight.RESULT]
         if bare := [claim for claim in claims if claim.weight is Weight.BARE]:
             agreed = self._agreed(bare)
-            if not agreed:  # a list of options, which only a conclusion after it settles
+            if not agreed:  # a list of options, which only a conclusion after it resolves
                 results = [claim for claim in results if claim.position > bare[-1].position]
                 return self._last(results) if results else None
             if not self._reader.exclusive and (bare[0] is claims[0] or bare[-1] is claims[-1] or not results):
@@ -279,7 +279,7 @@ class _Weigher(Generic[Value]):
         )
 
     def _last(self, results: list[_Claim[Value]]) -> _Claim[Value] | None:
-        """Each result builds on the one before, unless they say the same thing of different values."""
+        """The last result, which builds on the one before, unless the two say the same thing of different values."""
         if len(results) > 1 and not self._shares(*results[-2:]):
             first, second = (re.findall(r"\w++|[-+*/=]", plain(claim.clause.text)) for claim in results[-2:])
             if len(first) == len(second) and sum(map(operator.ne, first, second)) <= 1:
@@ -303,7 +303,7 @@ class _Weigher(Generic[Value]):
             is_outright = stance is Stance.REJECTS or chosen.weight < Weight.RESULT or _is_flat_denial(words)
             names_it = objection.weight > Weight.PASSING and len(objection.values) == 1
             return is_later and is_outright and names_it and self._shares(objection, chosen)
-        if not is_later and chosen.weight >= Weight.RESULT:  # doubts that were then settled
+        if not is_later and chosen.weight >= Weight.RESULT:  # doubts that were then resolved
             in_one_breath = objection.clause.sentence == chosen.clause.sentence
             if not (in_one_breath and stance is Stance.DOUBTS):
                 return False
@@ -362,7 +362,7 @@ def _locates(clause: Clause, neighbours: list[Clause]) -> bool:
 
 
 def _is_about_previous(clause: Clause) -> bool:
-    """As in "B. That is wrong."."""
+    """Whether a clause judges the one before it, as in "B. That is wrong."."""
     return SLOT not in clause.text and bool(_ANAPHOR.match(plain(clause.text)))
 
 

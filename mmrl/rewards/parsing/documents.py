@@ -42,7 +42,7 @@ def read_document(response: str) -> Any:
 
 
 def _mentions(clause: str) -> list[tuple[Any, Weight]]:
-    """A document that is broken counts too, so that it is not passed over for another."""
+    """The document in a clause. A broken one counts too, so that it is not passed over for another."""
     document = read_json(clause)
     if _STARTS[0].search(clause):
         return [(document, Weight.PLAIN)]
@@ -110,7 +110,7 @@ _GROUP_MARK = re.compile(r"\D")
 
 
 def _amount(text: str, decimal_comma: bool) -> float | None:
-    """Only "1,234" and "1.234" can be read both ways, and `decimal_comma` decides."""
+    """The value of an amount of money. Only "1,234" and "1.234" can be read both ways: `decimal_comma` decides."""
     if not (money := _MONEY.fullmatch(text)):
         return None
     first, second = (_WITH_COMMA, _WITH_POINT) if decimal_comma else (_WITH_POINT, _WITH_COMMA)
@@ -150,7 +150,7 @@ def _date(text: str, day_first: bool | None) -> Hashable:
 
 
 def _day_in_digits(first: str, second: str, third: str, day_first: bool | None) -> Hashable:
-    """dateutil would guess the order in 03/04/2024. Without `day_first`, it equals only the same three numbers."""
+    """A date in digits. Without `day_first`, 03/04/2024 equals only the same numbers, where dateutil would guess."""
     if len(first) == 4:
         return date(int(first), int(second), int(third))
     if len(third) == 1:

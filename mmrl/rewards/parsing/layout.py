@@ -138,7 +138,7 @@ def boxed(text: str) -> list[Extent]:
 
 
 def _after_markers(text: str) -> list[Extent]:
-    """An answer runs to a blank line, an explanation, second thoughts, or the clause of the next marker."""
+    """The answers after markers. Each ends at a blank line, an explanation, second thoughts or the next marker."""
     markers = list(_MARKER.finditer(text))
     extents = []
     for marker, following in zip(markers, [*markers[1:], None], strict=False):

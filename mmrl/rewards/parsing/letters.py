@@ -92,7 +92,7 @@ def _prepare(prose: str) -> str:
 
 
 def _without_options_words(heading: re.Match[str]) -> str:
-    """An option may read "Both A and B" or "Cannot be determined", and choosing it is no hedge."""
+    """Reduces an option to its letter, since choosing "Both A and B" or "Cannot be determined" is no hedge."""
     words, letter = heading["words"], (heading["enclosed"] or heading["letter"]).upper()
     said = plain(words)
     following = chr(ord(letter) + 1)

@@ -166,14 +166,14 @@ def _mentions(clause: str) -> list[tuple[float, Weight]]:
 
 
 def _is_predicate(before: str) -> bool:
-    """Not so in "dividing by 2" or "at x = 4"."""
+    """Whether these words introduce a stated value, unlike "dividing by" or "at x ="."""
     return bool(_PREDICATE.search(before)) and not re.search(
         r"(?:ing (?:\w++ )?by|^by|\b(?:at|when|for|if) \w ?=) ?$", before
     )
 
 
 def _without_addends(mentions: list[tuple[float, Weight]], text: str) -> list[tuple[float, Weight]]:
-    """In "7 people, 4 men and 3 women" and "4 men and 3 women make 7", the others are parts of one total."""
+    """Keeps only the total of "7 people, 4 men and 3 women" or "4 men and 3 women make 7"."""
     values = [value for value, _ in mentions]
     is_level = len({weight for _, weight in mentions[1:]}) == 1 and mentions[-1][1] is not Weight.PASSING
     if len(values) > 2 and is_level and not re.search(r"\d\W++(?:and |or )?\d", text):

@@ -12,7 +12,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mmrl.rewards.verifiers import constant, fields, judge, lists, numeric, semantic, spatial, symbolic, temporal, text
+from mmrl.rewards.verifiers import (
+    constant,
+    json_fields,
+    judge,
+    lists,
+    numeric,
+    semantic,
+    spatial,
+    symbolic,
+    temporal,
+    text,
+)
 from mmrl.rewards.verifiers.inference import infer_verifier
 from mmrl.rewards.verifiers.labels import accepted_texts
 from mmrl.rewards.verifiers.spatial import Item
@@ -26,8 +37,10 @@ def _unset(_: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Verifier:
+    """A built-in verifier: its score function, and what the baseline, demonstrations and report need of it."""
+
     score: Callable[..., Any]  # (response, answer, *, options) -> a score or None
-    write: Callable[[Any], str]  # a label as the plain response that earns the most
+    write: Callable[[Any], str]  # a label as the plain response that scores highest
     success: float = 1.0  # the least score that counts as solved
     spatial: bool = False  # responses hold boxes or points, in pixels
     is_rule: bool = True  # False where it is slow, or needs a model or a server
@@ -72,7 +85,7 @@ VERIFIERS: dict[str, Verifier] = {
         shapes=lambda answer: [spatial.box_label("point", answer)],
     ),
     "temporal_iou": Verifier(temporal.temporal_iou, temporal.write_interval, success=0.5, guesses=constant.intervals),
-    "json": Verifier(fields.json_fields, fields.write_json, guesses=constant.documents),
+    "json": Verifier(json_fields.json_fields, json_fields.write_json, guesses=constant.documents),
     "math": Verifier(symbolic.math, partial(text.write_text, "math"), is_rule=False),
     "semantic": Verifier(semantic.semantic, partial(text.write_text, "semantic"), success=0.8, is_rule=False),
     "judge": Verifier(judge.judge, lambda answer: accepted_texts("judge", answer)[0], is_rule=False),

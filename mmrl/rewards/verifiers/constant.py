@@ -1,4 +1,4 @@
-"""Constant responses. The best of them is what a policy can score without looking at its input."""
+"""Candidate constant responses for each verifier. The best of them is the input-blind baseline."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import mode
 from typing import TYPE_CHECKING, Any
 
-from mmrl.rewards.verifiers.fields import write_json
+from mmrl.rewards.verifiers.json_fields import write_json
 from mmrl.rewards.verifiers.spatial import Item, box_label, class_name, detection_label, write_items
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.syntax.coordinates import on_page, write_values
@@ -34,7 +34,7 @@ def intervals(answers: Sequence[Any]) -> list[str]:
 
 
 def points(answers: Sequence[Any]) -> list[str]:
-    """The mean and median centre, and the middle of the area that most boxes share."""
+    """Candidate points: the mean and median centre, and the middle of the area that most boxes share."""
     import numpy as np
 
     targets, page = _on_commonest_page([box_label("point", answer) for answer in _sample(answers)])
@@ -49,7 +49,7 @@ def points(answers: Sequence[Any]) -> list[str]:
 
 
 def detections(answers: Sequence[Any]) -> list[str]:
-    """No box, the central boxes of the commonest class, and lists of the labels' own boxes that cover most."""
+    """Candidate lists: none, the commonest class's central boxes, and the labels' own boxes that cover most."""
     labels = [label for answer in _sample(answers, 200) if (label := detection_label(answer))]
     if not labels:
         return ["[]"]
@@ -63,7 +63,7 @@ def detections(answers: Sequence[Any]) -> list[str]:
 
 
 def documents(answers: Sequence[Any]) -> list[str]:
-    """The commonest labels, and objects of the fields that vary least, each with its commonest value."""
+    """Candidate JSON: the commonest labels, and objects of the fields that vary least, at their commonest values."""
     labels = [json.loads(write_json(answer)) for answer in _sample(answers)]
     fields = (field for label in labels if isinstance(label, dict) for field in label.items())
     usual: dict[str, Any] = {}
@@ -76,7 +76,7 @@ def documents(answers: Sequence[Any]) -> list[str]:
 
 
 def _sample(values: Sequence[Any], count: int = 500) -> list[Any]:
-    """Evenly spaced, which bounds the searches' time whatever the number of rows."""
+    """An evenly spaced sample, which bounds the searches' time whatever the number of rows."""
     count = min(count, len(values))
     return [values[index * len(values) // count] for index in range(count)]
 
@@ -92,7 +92,7 @@ def _written(guesses: Sequence["Array"], page: int | None = None) -> list[str]:
 
 
 def _ious(first: "Array", second: "Array") -> "Array":
-    """[n, m] from n and m boxes or intervals, each its low corner and then its high one."""
+    """IoUs [n, m] of n and m boxes or intervals, each its low corner and then its high one."""
     import numpy as np
 
     (low, high), (other_low, other_high) = np.split(first[:, None], 2, -1), np.split(second[None], 2, -1)

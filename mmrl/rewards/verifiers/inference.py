@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from mmrl.rewards.verifiers.cues import Cue, Question
 from mmrl.rewards.verifiers.item_lists import are_alike, are_recombined, are_values
-from mmrl.rewards.verifiers.label_shapes import Shape, measurements_in, shape_of
+from mmrl.rewards.verifiers.label_kinds import LabelKind, kind_of, measurements_in
 from mmrl.rewards.verifiers.labels import decoded, numbers_in
+from mmrl.rewards.verifiers.prompt_cues import Cue, Question
 from mmrl.syntax.coordinates import find_shapes
 from mmrl.types import Observation
 
@@ -29,13 +29,13 @@ _MEANINGS = {
     "option": ("choice", "its first letter names an option"),
     "fields": ("json", "each value must be exact"),
 }
-_WORDS = (Shape.WORDS, Shape.EXPRESSION, Shape.NOTATION, Shape.RANGE)
+_WORDS = (LabelKind.WORDS, LabelKind.EXPRESSION, LabelKind.NOTATION, LabelKind.RANGE)
 _PLACES = (Cue.CORNERS, Cue.BOX, Cue.POINT, Cue.CLICK)
-_QUANTITIES = (Shape.DIGITS, Shape.NUMBER, Shape.LATEX)
+_QUANTITIES = (LabelKind.DIGITS, LabelKind.NUMBER, LabelKind.LATEX)
 
 
 class Ambiguous(str):
-    """Stands for the verifier of a label that can mean several things. No response is scored by it.
+    """The inferred verifier of a label that can mean several things. No response is scored by it.
 
     As text it is the first candidate, which serves to write the label for a reward that reads labels itself.
     """
@@ -63,19 +63,19 @@ def infer_verifier(answers: Sequence[Any], turns: Sequence[Sequence[Observation]
     What one row leaves open, the source's other rows may decide.
     """
     questions = map(Question, [()] * len(answers) if turns is None else turns)
-    labels = [_Label(answer, shape_of(answer), question) for answer, question in zip(answers, questions, strict=True)]
+    labels = [_Label(answer, kind_of(answer), question) for answer, question in zip(answers, questions, strict=True)]
     return list(map(_Source(labels).verifier, labels))
 
 
 @dataclass(frozen=True)
 class _Label:
     answer: Any
-    shape: Shape
+    kind: LabelKind
     question: Question
 
     @property
     def is_text(self) -> bool:
-        """`match` takes text as one answer, and a list as several of which any will do."""
+        """Whether the label is a string. `match` takes one as a single answer, and a list as alternatives."""
         return isinstance(self.answer, str)
 
     @property
@@ -96,61 +96,61 @@ class _Source:
 
     def __init__(self, labels: Sequence[_Label]) -> None:
         self._labels = labels
-        self._counts = Counter(label.shape for label in labels)
+        self._counts = Counter(label.kind for label in labels)
 
     def verifier(self, label: _Label) -> str:
         question = label.question
-        match label.shape:
-            case Shape.DIGITS:
-                return "match" if self._counts[Shape.CODE] else "number"
-            case Shape.NUMBER:
+        match label.kind:
+            case LabelKind.DIGITS:
+                return "match" if self._counts[LabelKind.CODE] else "number"
+            case LabelKind.NUMBER:
                 return "match" if re.fullmatch(r"\d++\.\d++", label.text) and _names_something(question) else "number"
-            case Shape.SLASHED:
+            case LabelKind.SLASHED:
                 return self._slashed(label)
-            case Shape.LETTER:
-                is_usual = self._count(Shape.LETTER, Shape.OPTION) > 9 * self._count(*_WORDS)
+            case LabelKind.LETTER:
+                is_usual = self._count(LabelKind.LETTER, LabelKind.OPTION) > 9 * self._count(*_WORDS)
                 return "choice" if is_usual or question.says(Cue.OPTIONS) else "match"
-            case Shape.OPTION:
+            case LabelKind.OPTION:
                 return self._option(label)
-            case Shape.LATEX:
+            case LabelKind.LATEX:
                 return "math"
-            case Shape.RANGE:
+            case LabelKind.RANGE:
                 return "temporal_iou" if _asks_for_seconds(question) else "match"
-            case Shape.WORDS | Shape.EXPRESSION:
+            case LabelKind.WORDS | LabelKind.EXPRESSION:
                 return self._words(label)
-            case Shape.PAIR:
+            case LabelKind.PAIR:
                 return self._pair(label)
-            case Shape.FOUR:
+            case LabelKind.FOUR:
                 return self._four(label)
-            case Shape.NUMBERS:
+            case LabelKind.NUMBERS:
                 return _asked_list(question) or self._numbers(label)
-            case Shape.TEXTS:
+            case LabelKind.TEXTS:
                 return self._texts(label)
-            case Shape.VOTES:
+            case LabelKind.VOTES:
                 return "order" if self._are_votes_orderings and question.says(Cue.ORDER) else self._accepted
-            case Shape.BOX:
+            case LabelKind.BOX:
                 return self._box(label) or "iou"
-            case Shape.BOXES:
+            case LabelKind.BOXES:
                 return "detection"
-            case Shape.EMPTY:
-                return "json" if self._count(Shape.DOCUMENT) > self._count(Shape.BOXES) else "detection"
-            case Shape.DOCUMENT:
+            case LabelKind.EMPTY:
+                return "json" if self._count(LabelKind.DOCUMENT) > self._count(LabelKind.BOXES) else "detection"
+            case LabelKind.DOCUMENT:
                 return _document(label)
-            case Shape.CODE | Shape.NOTATION:
+            case LabelKind.CODE | LabelKind.NOTATION:
                 return "match"
 
-    def _count(self, *shapes: Shape) -> int:
-        return sum(self._counts[shape] for shape in shapes)
+    def _count(self, *kinds: LabelKind) -> int:
+        return sum(self._counts[kind] for kind in kinds)
 
-    def _is_rare(self, shape: Shape) -> bool:
-        """Whether plain answers outnumber those of this shape."""
-        return self._counts[shape] < self._count(*_WORDS, *_QUANTITIES, Shape.LETTER)
+    def _is_rare(self, kind: LabelKind) -> bool:
+        """Whether plain answers outnumber those of this kind."""
+        return self._counts[kind] < self._count(*_WORDS, *_QUANTITIES, LabelKind.LETTER)
 
     # Text
 
     @property
     def _formula(self) -> str:
-        return "math" if self._counts[Shape.LATEX] else "match"
+        return "math" if self._counts[LabelKind.LATEX] else "match"
 
     def _words(self, label: _Label) -> str:
         question, text = label.question, label.text
@@ -163,31 +163,31 @@ class _Source:
                 return Ambiguous.between("set", "order")
         if re.fullmatch(r"[a-j]", text) and question.says(Cue.OPTIONS):
             return "choice"
-        return self._formula if label.shape is Shape.EXPRESSION and not _names_something(question) else "match"
+        return self._formula if label.kind is LabelKind.EXPRESSION and not _names_something(question) else "match"
 
     def _option(self, label: _Label) -> str:
         """Tells an option, such as "C. blue", from a name, such as "C. difficile"."""
         if label.question.says(Cue.OPTIONS, Cue.LETTER) or ")" in label.text[:3]:
             return "choice"
-        if self._is_rare(Shape.OPTION) and self._count(*_WORDS):
+        if self._is_rare(LabelKind.OPTION) and self._count(*_WORDS):
             return "match"
         return Ambiguous.between("text", "option") if label.question.text else "choice"
 
     def _slashed(self, label: _Label) -> str:
-        """Whoever means a fraction writes it in its lowest terms."""
+        """Tells a fraction, which is written in its lowest terms, from a name such as 120/80."""
         if label.question.says(Cue.QUANTITY):
             return "number"
         if label.question.says(Cue.SLASHED_NAME, Cue.WHEN):
             return "match"
         top, bottom = _terms(label)
-        among_quantities = self._counts[Shape.SLASHED] <= self._count(*_QUANTITIES)
+        among_quantities = self._counts[LabelKind.SLASHED] <= self._count(*_QUANTITIES)
         if math.gcd(top, bottom) == 1 and (among_quantities or self._has_only_proper_fractions):
             return "number"
         return Ambiguous.between("number", "text")
 
     @cached_property
     def _has_only_proper_fractions(self) -> bool:
-        terms = (_terms(label) for label in self._labels if label.shape is Shape.SLASHED)
+        terms = (_terms(label) for label in self._labels if label.kind is LabelKind.SLASHED)
         return all(top < bottom and math.gcd(top, bottom) == 1 for top, bottom in terms)
 
     # Lists of numbers
@@ -196,11 +196,11 @@ class _Source:
         question, (first, second) = label.question, label.numbers
         if 0 <= first < second and _asks_for_seconds(question):
             return "temporal_iou"
-        if question.says(Cue.CLICK, Cue.POINT) and min(first, second) >= 0 and not self._is_rare(Shape.PAIR):
+        if question.says(Cue.CLICK, Cue.POINT) and min(first, second) >= 0 and not self._is_rare(LabelKind.PAIR):
             return Ambiguous.between("click", "math" if label.is_text else "order")
         if listed := _asked_list(question):
             return listed
-        if label.is_text and not question.has_video and (self._is_rare(Shape.PAIR) or min(first, second) < 0):
+        if label.is_text and not question.has_video and (self._is_rare(LabelKind.PAIR) or min(first, second) < 0):
             return "math" if label.text.startswith("(") else self._formula
         meanings = (
             ["math", "set"] if label.text.startswith("(") else ["text" if label.is_text else "any", "order", "set"]
@@ -211,8 +211,8 @@ class _Source:
 
     @cached_property
     def _pairs_may_be_points(self) -> bool:
-        """Spans and ranges nearly all rise."""
-        pairs = [label.numbers for label in self._labels if label.shape is Shape.PAIR]
+        """Whether enough pairs fall for them to be points. Spans and ranges nearly all rise."""
+        pairs = [label.numbers for label in self._labels if label.kind is LabelKind.PAIR]
         return 10 * sum(first > second for first, second in pairs) > len(pairs)
 
     def _four(self, label: _Label) -> str:
@@ -220,7 +220,7 @@ class _Source:
         if not question.says(*_PLACES):
             if listed := _asked_list(question):
                 return Ambiguous.between("box", "click", listed) if self._are_all_boxes else listed
-            if label.is_text and self._is_rare(Shape.FOUR):
+            if label.is_text and self._is_rare(LabelKind.FOUR):
                 return self._formula
         if boxed := self._box(label):
             return boxed
@@ -232,17 +232,17 @@ class _Source:
     @cached_property
     def _are_all_boxes(self) -> bool:
         """Whether the labels could all be boxes, as orderings and sets of numbers soon could not."""
-        return all(label.shape is Shape.FOUR and _has_area(label) for label in self._labels)
+        return all(label.kind is LabelKind.FOUR and _has_area(label) for label in self._labels)
 
     def _numbers(self, label: _Label) -> str:
         if not label.is_text and len(set(label.items)) == 1:
             return self._accepted
-        if label.is_text and self._is_rare(label.shape):
+        if label.is_text and self._is_rare(label.kind):
             return self._formula
         return Ambiguous.between("text" if label.is_text else "any", "order", "set")
 
     def _box(self, label: _Label) -> str | None:
-        """A box is either the answer or the target of a click. None if nothing asks for a place at all."""
+        """Tells a box that is the answer from the target of a click. None if nothing asks for a place at all."""
         question = label.question
         as_box, as_point = question.says(Cue.CORNERS, Cue.BOX), question.says(Cue.POINT)
         if as_box == as_point:
@@ -251,7 +251,7 @@ class _Source:
                 return Ambiguous.between("box", "click")
         if as_point:
             return "point"
-        if self._counts[Shape.BOXES] or (label.shape is Shape.BOX and self._counts[Shape.EMPTY]):
+        if self._counts[LabelKind.BOXES] or (label.kind is LabelKind.BOX and self._counts[LabelKind.EMPTY]):
             return "detection"
         return "iou" if as_box or question.says(Cue.LOCATE) else None
 
@@ -259,12 +259,12 @@ class _Source:
 
     @property
     def _accepted(self) -> str:
-        return "vqa" if self._counts[Shape.VOTES] > self._counts[Shape.TEXTS] else "match"
+        return "vqa" if self._counts[LabelKind.VOTES] > self._counts[LabelKind.TEXTS] else "match"
 
     @cached_property
     def _are_votes_orderings(self) -> bool:
-        """Ten annotators may be asked about an order too, but not in most rows."""
-        asked = [label.question.says(Cue.ORDER) for label in self._labels if label.shape is Shape.VOTES]
+        """Whether most lists of ten answer a question about order. Annotators are seldom asked one."""
+        asked = [label.question.says(Cue.ORDER) for label in self._labels if label.kind is LabelKind.VOTES]
         return 2 * sum(asked) > len(asked)
 
     def _texts(self, label: _Label) -> str:
@@ -284,7 +284,7 @@ class _Source:
 
     @cached_property
     def _lists(self) -> list[_Label]:
-        return [label for label in self._labels if label.shape is Shape.TEXTS and len(label.items) > 1]
+        return [label for label in self._labels if label.kind is LabelKind.TEXTS and len(label.items) > 1]
 
     @cached_property
     def _lists_spellings(self) -> bool:
@@ -299,7 +299,7 @@ class _Source:
 
 
 def _looks_like_several(label: _Label) -> bool:
-    """For items that are not alike. Synonyms answer a question about one thing, or with no prompt come in twos."""
+    """Whether unlike items are several answers. Synonyms answer about one thing, or with no prompt come in twos."""
     question, items = label.question, label.items
     if are_values(items) or question.says(Cue.SEVERAL, Cue.ALL, Cue.ORDER) or all(map(question.mentions, items)):
         return True
@@ -307,7 +307,7 @@ def _looks_like_several(label: _Label) -> bool:
 
 
 def _document(label: _Label) -> str:
-    """`json` pays a place or a time only when it is exact, and takes a list's numbers in any order."""
+    """The verifier for a JSON label. `json` needs a place or time to be exact, and takes a list in any order."""
     question, value = label.question, decoded(label.answer)
     found = list(measurements_in(value))
     if len(found) == 1 and _is_span(value) and (question.has_video or _asks_for_seconds(question)):

@@ -46,7 +46,7 @@ async def judge(
     timeout: float = 60,
     retries: int = 2,
 ) -> float | None:
-    """1.0 or 0.0, as the judge decides. `timeout` is for each request, in seconds, and is not retried."""
+    """1.0 or 0.0, as the judge model decides. `timeout` is for each request, in seconds, and is not retried."""
     endpoint, key = _endpoint(url), _key(api_key_env)
     if not 0 < timeout < float("inf") or not isinstance(retries, int) or retries < 0:
         raise ValueError(f"timeout is {timeout} and retries is {retries}. Give seconds above 0 and a count from 0.")

@@ -49,7 +49,7 @@ def _pickled(*args: Any, **kwargs: Any) -> Hashable:
 
 
 def decoded(answer: Any) -> Any:
-    """A list or dict that was saved as text, by JSON or as Python prints it. Any other label stays as it is."""
+    """Parses a list or dict that was saved as text, in JSON or as Python prints it. Other labels stay as they are."""
     if not isinstance(answer, str):
         return answer.tolist() if hasattr(answer, "tolist") else answer
     return structured(answer, bool(_PYTHON_STYLE.match(answer))) if len(answer) <= MAX_CHARACTERS else answer

@@ -35,7 +35,7 @@ def _lists(response: str) -> list[tuple[str, ...]]:
 
 
 def _spaced(items: tuple[str, ...], label: tuple[str, ...]) -> tuple[str, ...]:
-    """Letters need no commas ("AC"), and items of one word only spaces."""
+    """Splits a single item further where it may be several: letters need no commas ("AC"), and words only spaces."""
     if len(items) == 1 and all(len(item) == 1 and item.isalpha() for item in label):
         return tuple(items[0].replace(" ", "").replace("-", ""))
     return tuple(items[0].split()) if len(items) == 1 and not any(" " in item for item in label) else items

@@ -63,7 +63,7 @@ def semantic(
     if len(responses) != len(answers):
         raise ValueError(f"There are {len(responses)} responses and {len(answers)} answers. Give one answer for each.")
     scores: list[float | None] = []
-    pairs: list[tuple[int, _Phrase, _Phrase]] = []  # those that only the encoder can settle
+    pairs: list[tuple[int, _Phrase, _Phrase]] = []  # those that only the encoder can decide
     for row, (response, answer) in enumerate(zip(responses, answers, strict=True)):
         score, open_pairs = _by_rule(response, answer)
         scores.append(score)
@@ -75,7 +75,7 @@ def semantic(
         similarities = stretch(similarities + [1.0] * (1.0 in scores))[: len(pairs)]
     for (row, said, label), similarity in zip(pairs, similarities, strict=True):
         blend = text_weight * _word_f1(said, label) + (1 - text_weight) * similarity
-        # A list of k guesses earns at most 1/k, which is no more than guessing once.
+        # A list of k guesses scores at most 1/k, which is no more than guessing once.
         scores[row] = max(scores[row] or 0.0, blend * min(1.0, len(label.words) / len(said.words)))
     return scores
 
@@ -124,7 +124,7 @@ def _content(text: str) -> list[str]:
 
 
 def _contradicts(said: _Phrase, label: _Phrase) -> bool:
-    """Embeddings place "no fracture" beside "fracture", "abnormal" beside "normal", and "left" beside "right"."""
+    """Whether the phrases conflict, which embeddings miss: "no fracture", "abnormal", "left" for "right"."""
     only_said, only_label = said.affirmed - label.affirmed, label.affirmed - said.affirmed
     if any(pair & only_said and pair & only_label for pair in _OPPOSITES):
         return True

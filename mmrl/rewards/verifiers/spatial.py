@@ -38,7 +38,7 @@ class Item(NamedTuple):
 def iou(response: str, answer: Any, *, schedule: bool = False, progress: float | None = None) -> float | None:
     """The intersection over union of the response's one box with the label.
 
-    With `schedule`, training pays only for an IoU that reaches V-Triune's rising threshold.
+    With `schedule`, training rewards only an IoU that reaches V-Triune's rising threshold.
     """
     check_flags(schedule=schedule)
     label = box_label("iou", answer)
@@ -77,7 +77,7 @@ def detection(
 def point(response: str, answer: Any, *, several: bool = False, progress: float | None = None) -> float | None:
     """Whether the response's one point is in the label's box, edges included. A box stands for its centre.
 
-    With `several`, the response lists its guesses in order. Training then pays InfiGUI-G1's total, from -1 to 2,
+    With `several`, the response lists its guesses in order. Training then gives InfiGUI-G1's total, from -1 to 2,
     and outside training only the first guess counts.
     """
     check_flags(several=several)
@@ -119,7 +119,7 @@ def best_matching(gains: list[list[float]]) -> float:
 
 
 def _collinear(a: Box, b: Box, c: Box) -> bool:
-    """To within the two decimals at which a response is rewritten in pixels."""
+    """Whether three points lie on a line, to within the two decimals at which a response is rewritten in pixels."""
     twice_area = abs((b[0] - a[0]) * (c[1] - a[1]) - (b[1] - a[1]) * (c[0] - a[0]))
     return twice_area <= 0.015 * max(math.dist(a, b), math.dist(b, c), math.dist(a, c))
 
@@ -149,7 +149,7 @@ def _threshold(progress: float) -> float:
 
 
 def _v_triune(overlaps: list[list[float]], threshold: float) -> float:
-    """Each true box in turn takes the best prediction that is left."""
+    """V-Triune's detection score, in which each true box in turn takes the best prediction that is left."""
     left, total = list(range(len(overlaps[0]))), 0.0
     for row in overlaps:
         if left and row[best := max(left, key=row.__getitem__)] >= threshold:
@@ -159,7 +159,7 @@ def _v_triune(overlaps: list[list[float]], threshold: float) -> float:
 
 
 def _grip(overlaps: list[list[float]], weights: list[float]) -> float:
-    """GRiP's score is a recall, which covering the image in boxes would raise, so surplus boxes dilute it."""
+    """GRiP's weighted recall. Surplus boxes dilute it, or covering the image in boxes would raise it."""
     found = sum(weight * max(row) for weight, row in zip(weights, overlaps, strict=True))
     return found and found / sum(weights) * min(1, len(overlaps) / len(overlaps[0]))
 
@@ -175,7 +175,7 @@ def _saliences(truths: list[Item], answer: Any) -> list[float]:
 
 
 def _guesses(response: str) -> list[Found]:
-    """A box beside a point only explains it. In a list of guesses, `(1,2),(3,4)` is two of them and not a box."""
+    """The points that a response lists. A box beside a point only explains it, and `(1,2),(3,4)` is two points."""
     span = answer_span(response, verbatim=True) or ""
     points: list[Found] = []
     centres: list[Found] = []
@@ -213,7 +213,7 @@ def write_box(answer: Any) -> str:
 
 
 def write_point(answer: Any) -> str:
-    """The centre, in whole pixels where that is still inside."""
+    """The label's centre as a response, in whole pixels where that is still inside."""
     box, _, page, _ = box_label("point", answer)
     middle = zip(centre(box), box[:2], box[2:], strict=True)
     return on_page(write_values([round(at) if low < round(at) < high else at for at, low, high in middle]), page)

@@ -1,6 +1,6 @@
 """Compares mathematical answers with math-verify, in a worker, since one answer can take hours to evaluate.
 
-math-verify's own extraction settles for any number that it finds in the text. So the expression is found here,
+math-verify's own extraction accepts any number that it finds in the text. So the expression is found here,
 and its LaTeX parser must accept the whole of it.
 """
 
@@ -171,7 +171,7 @@ def _in_lines(prose: str) -> str:
 
 
 def _mentions(clause: str) -> list[tuple[_Expression, Weight]]:
-    """Mathematics that is no one expression counts as an empty one, so that it is not passed over for another."""
+    """The expression in a clause. Other mathematics counts as an empty one, so that it is not passed over."""
     clause = _NO_MATHEMATICS.sub("", clause)
     if len(clause) > MAX_CHARACTERS:
         return [(_Expression("", ""), Weight.PLAIN)]
@@ -240,7 +240,7 @@ def _expression(span: str) -> _Expression | None:
 
 
 def _without_float_noise(decimal: re.Match[str]) -> str:
-    """A label of 0.30000000000000004 means 0.3."""
+    """Rounds to 15 digits, since a label of 0.30000000000000004 means 0.3."""
     return f"{float(decimal[0]):.15g}"
 
 
@@ -268,7 +268,7 @@ def _is_prose(triple: tuple[str, str, str]) -> bool:
 
 
 def _without_separators(latex: str) -> str:
-    """Commas group thousands, except in brackets, where they part coordinates."""
+    """Removes the commas that group thousands. In brackets they part coordinates, and stay."""
     if re.search(r"[(\[]|\\\{", latex):
         return latex
     return re.sub(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)", lambda number: number[0].replace(",", ""), latex)
@@ -291,12 +291,12 @@ def _build() -> Callable[..., bool | None]:
     # process it reads only names and exact numerals, which also keeps math-verify from rounding 1e-20 to 0.
     sympy_parser.parse_expr, sympy_parser.eval_expr = literal, refuse
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
-    _compare(r"\frac{x}{2} = \sqrt{2}", "x = 3")  # so that the first answer does not pay for lazy imports
+    _compare(r"\frac{x}{2} = \sqrt{2}", "x = 3")  # so that the first answer does not wait for lazy imports
     return _compare
 
 
 def _compare(label: str, said: str | None = None) -> bool | None:
-    """None if either cannot be parsed. With a label alone, whether it can."""
+    """Whether two LaTeX expressions are equal, or None if one cannot be parsed. For a label alone, whether it can."""
     parsed = [_parse(latex) for latex in (label, said) if latex is not None]
     if any(value is None for value in parsed):
         return None
@@ -379,7 +379,7 @@ def _is_name(side: Any) -> bool:
 
 
 def _by_size(*values: Any) -> bool | None:
-    """The verdict on two real numbers by their relative difference, or None if that does not settle it."""
+    """Whether two real numbers are equal by their relative difference, or None if that does not decide it."""
     if not all(getattr(value, "is_number", False) for value in values):
         return None
     label, said = values = tuple(value.doit() for value in values)

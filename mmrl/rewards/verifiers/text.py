@@ -6,7 +6,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from mmrl.rewards.parsing import answer_span, normalise, parse_option, read_option, read_phrase, read_verdict
+from mmrl.rewards.parsing import answer_span, normalise, parse_option, read_option, read_phrase, read_yes_no
 from mmrl.rewards.verifiers.labels import accepted_texts, decoded, unusable
 
 _VERDICTS = {"yes": True, "true": True, "是": True, "no": False, "false": False, "否": False}
@@ -34,7 +34,7 @@ def match(response: str, answer: Any) -> float | None:
     if span is not None and normalise(span) in labels:  # a label may itself be a sentence, or "not sure"
         return 1.0
     if verdicts := {_VERDICTS[label] for label in labels if label in _VERDICTS}:
-        verdict = read_verdict(response)
+        verdict = read_yes_no(response)
         if verdict is not None or labels <= _VERDICTS.keys():
             return None if verdict is None else float(verdict in verdicts)
     phrase = read_phrase(response)
@@ -42,7 +42,7 @@ def match(response: str, answer: Any) -> float | None:
 
 
 def choice(response: str, answer: Any) -> float | None:
-    """Whether the option that the response commits to is the label's. A label such as "C. blue" also pays "blue"."""
+    """Whether the option that the response commits to is the label's. A label such as "C. blue" accepts "blue"."""
     label = write_choice(answer)
     if (letter := read_option(response)) is not None:
         return float(letter == label)
@@ -78,7 +78,7 @@ _VQA_WORDS = {"a": "", "an": "", "the": "", "none": "0"} | {word: str(n) for n, 
 def vqa(response: str, answer: Any) -> float | None:
     """VQA accuracy: min(1, agreeing annotators / 3), averaged over the ways of leaving one annotator out.
 
-    Fewer than four answers are no panel of annotators, so any one of them earns full marks.
+    Fewer than four answers are no panel of annotators, so any one of them gets full marks.
     """
     votes = _votes(answer)
     if (span := answer_span(response)) is None:
@@ -90,14 +90,14 @@ def vqa(response: str, answer: Any) -> float | None:
 
 
 def write_vqa(answer: Any) -> str:
-    """The commonest answer. It earns the most that can be earned, which is below 1 if fewer than four gave it."""
+    """The commonest answer. It has the highest possible score, which is below 1 if fewer than four gave it."""
     votes = _votes(answer)
     spans = label_spans("vqa", _annotations(answer))
     return max(spans, key=lambda label: votes[_vqa_normalise(spans[label])])
 
 
 def _annotations(answer: Any) -> Any:
-    """VQAv2's own files hold each answer in an object."""
+    """The answers as a list of texts. VQAv2's own files hold each in an object."""
     value = decoded(answer)
     if isinstance(value, list) and value and all(isinstance(item, dict) and "answer" in item for item in value):
         return [item["answer"] for item in value]

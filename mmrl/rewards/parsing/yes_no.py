@@ -39,7 +39,7 @@ _IDIOMS = [
 ]
 
 
-def read_verdict(response: str) -> bool | None:
+def read_yes_no(response: str) -> bool | None:
     """Whether a response commits to yes (or true) or to no (or false). None if to neither."""
     return committed(response, _READER)
 

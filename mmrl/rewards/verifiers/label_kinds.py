@@ -11,7 +11,9 @@ from mmrl.rewards.verifiers.labels import decoded, numbers_in
 from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS
 
 
-class Shape(Enum):
+class LabelKind(Enum):
+    """What a label looks like on its own, such as a number, a letter or a list of boxes."""
+
     WORDS = auto()
     CODE = auto()  # "007", or so long that it is a name rather than a quantity
     NOTATION = auto()  # a date, a time or a version, which maths would take for a sum or a ratio
@@ -39,60 +41,66 @@ _BESIDE_A_BOX = {*LABEL_KEYS, *PAGE_KEYS, "salience", "confidence", "score"}
 _PLACE_KEY = re.compile(r"box|position|location|coord|rect|region|bounds|point|polygon|^(?:pos|loc|roi)$")
 _TIME = r"\d++(?::\d\d){0,2}(?:\.\d++)? ?(?:s|secs?|seconds)?"
 _WRITTEN = {
-    Shape.CODE: re.compile(r"[-+]?0\d++|\+?\d{10,}|\d{2,}E\d++"),
-    Shape.NOTATION: re.compile(
+    LabelKind.CODE: re.compile(r"[-+]?0\d++|\+?\d{10,}|\d{2,}E\d++"),
+    LabelKind.NOTATION: re.compile(
         r"\d++([-/.])\d++(?:\1\d++)++|\d\d?:(?:0\d|\d\d:\d\d)|0\d[:/]\d++|\d++/0\d|(?:19|20)\d\d/(?:19|20)?\d\d"
     ),
-    Shape.RANGE: re.compile(rf"(?:[Ff]rom )?{_TIME} ?(?:[-\u2013~]|to) ?{_TIME}\.?"),
-    Shape.SLASHED: re.compile(r"\d{1,9}+ ?/ ?[1-9]\d{0,8}+"),
-    Shape.LETTER: re.compile(r"[A-J]|\([A-J]\)"),
-    Shape.OPTION: re.compile(r"(?:\([A-J]\) ?|[A-J][.):] )\S.*"),
+    LabelKind.RANGE: re.compile(rf"(?:[Ff]rom )?{_TIME} ?(?:[-\u2013~]|to) ?{_TIME}\.?"),
+    LabelKind.SLASHED: re.compile(r"\d{1,9}+ ?/ ?[1-9]\d{0,8}+"),
+    LabelKind.LETTER: re.compile(r"[A-J]|\([A-J]\)"),
+    LabelKind.OPTION: re.compile(r"(?:\([A-J]\) ?|[A-J][.):] )\S.*"),
 }
 _LATEX = re.compile(
     r"\\(?:[dt]?frac|sqrt|pi|infty|cdot|times|pm|left|begin|circ|sin|cos|tan|log|ln|sum|int|cup|[lgn]eq?|boxed|text"
     r"|overline|alpha|beta|theta|math[a-z]{2,3})(?![A-Za-z])|[\w)}]\^[-\w({\\]|^\$[^$]++\$$"
 )
-_BY_COUNT = {2: Shape.PAIR, 4: Shape.FOUR}
+_BY_COUNT = {2: LabelKind.PAIR, 4: LabelKind.FOUR}
 
 
-def shape_of(answer: Any) -> Shape:
+def kind_of(answer: Any) -> LabelKind:
     value = decoded(answer)
     if isinstance(value, Mapping):
-        return Shape.BOX if _is_item(value) else Shape.DOCUMENT
+        return LabelKind.BOX if _is_item(value) else LabelKind.DOCUMENT
     if isinstance(value, list | tuple):
-        return _shape_of_list(value)
-    return _shape_of_text(str(value).strip()) if isinstance(value, str | Number) else Shape.WORDS
+        return _kind_of_list(value)
+    return _kind_of_text(str(value).strip()) if isinstance(value, str | Number) else LabelKind.WORDS
 
 
-def _shape_of_text(text: str) -> Shape:
-    for shape, pattern in _WRITTEN.items():
+def _kind_of_text(text: str) -> LabelKind:
+    for kind, pattern in _WRITTEN.items():
         if pattern.fullmatch(text):
-            return shape
+            return kind
     if parse_numeral(text) is not None:
-        return Shape.DIGITS if text.isdigit() else Shape.NUMBER
+        return LabelKind.DIGITS if text.isdigit() else LabelKind.NUMBER
     if (count := len(numbers_in(text))) in _BY_COUNT and not re.fullmatch(r"\d++,\d++", text):
         return _BY_COUNT[count]
-    return Shape.LATEX if _LATEX.search(text) else Shape.EXPRESSION if re.search(r"[\d=+]", text) else Shape.WORDS
+    return (
+        LabelKind.LATEX
+        if _LATEX.search(text)
+        else LabelKind.EXPRESSION
+        if re.search(r"[\d=+]", text)
+        else LabelKind.WORDS
+    )
 
 
-def _shape_of_list(items: Sequence[Any]) -> Shape:
+def _kind_of_list(items: Sequence[Any]) -> LabelKind:
     if not items:
-        return Shape.EMPTY
+        return LabelKind.EMPTY
     if all(isinstance(item, Mapping) and _is_item(item) for item in items):
-        return Shape.BOXES
+        return LabelKind.BOXES
     if all(isinstance(item, list | tuple) and len(numbers_in(item)) == 4 for item in items):
-        return Shape.BOXES if len(items) > 1 else Shape.BOX
+        return LabelKind.BOXES if len(items) > 1 else LabelKind.BOX
     if len(items) == 10 and all(isinstance(item, Mapping) and "answer" in item for item in items):
-        return Shape.VOTES
+        return LabelKind.VOTES
     if any(isinstance(item, Mapping | list | tuple) for item in items):
-        return Shape.DOCUMENT
+        return LabelKind.DOCUMENT
     if len(items) > 1 and all(isinstance(item, Number) for item in items):
-        return _BY_COUNT.get(len(numbers_in(items)), Shape.NUMBERS)
-    return Shape.VOTES if len(items) == 10 and len(set(map(str, items))) < 10 else Shape.TEXTS
+        return _BY_COUNT.get(len(numbers_in(items)), LabelKind.NUMBERS)
+    return LabelKind.VOTES if len(items) == 10 and len(set(map(str, items))) < 10 else LabelKind.TEXTS
 
 
 def _is_item(fields: Mapping[Any, Any]) -> bool:
-    """A box, alone or with a class. A form that merely has a field called `box` is not one."""
+    """Whether the fields are a box, alone or with a class. A form that merely has a field `box` is not."""
     named = {str(key).lower(): value for key, value in fields.items()}
     places = {key for key, value in named.items() if _PLACE_KEY.search(key) and len(numbers_in(decoded(value))) == 4}
     places |= {key for key in BOX_KEYS if isinstance(named.get(key), Mapping)}

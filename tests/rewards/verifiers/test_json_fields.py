@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.rewards.verifiers.fields import json_fields, write_json
+from mmrl.rewards.verifiers.json_fields import json_fields, write_json
 
 ITEMS = [{"name": "tea", "price": 2.5}, {"name": "bun", "price": 1}]
 RECEIPT = {"shop": "Corner Café", "tip": None, "items": ITEMS, "total": 3.5}  # six leaves

@@ -11,7 +11,7 @@ _READ = 2000  # characters at each end of a turn, where its instructions are
 
 
 class Cue(Enum):
-    """Wording that asks for a kind of answer. Wording that is not listed, as in most languages, settles nothing."""
+    """Wording that asks for a kind of answer. Wording that is not listed, as in most languages, decides nothing."""
 
     CORNERS = r"bounding|\bbbox|\bx_?(?:1|min)\b|<box>|\bcorners\b|边界框"
     BOX = (
@@ -78,7 +78,7 @@ _PATTERNS = {cue: re.compile(cue.value, re.I | re.M) for cue in Cue}
 
 
 class Question:
-    """The turns that a label answers. A row of `mmrl score` may have none."""
+    """The prompt that a label answers, searched for cues. A row of `mmrl score` may have none."""
 
     def __init__(self, turns: Sequence[Observation] = ()) -> None:
         self._turns = [turn for turn in turns if turn.role != "assistant"]

@@ -1,4 +1,4 @@
-"""The verifier for extraction from forms and receipts."""
+"""The `json` verifier, for extraction from forms and receipts."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def json_fields(
 ) -> float | None:
     """F1 over the leaf fields of the response's one JSON document, each compared as text, a number or a date.
 
-    Null, empty and absent fields are all alike: they neither earn nor cost, and a value in their place is invented.
+    Null, empty and absent fields are all alike: they neither gain nor cost, and a value in their place is invented.
     The order of a list and the letter case of a key do not matter. `day_first` says how to read 03/04/2024, and
     `decimal_comma` that 1.234 is above a thousand.
     """
@@ -98,7 +98,7 @@ def _document(answer: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """In JSON's own types. Tables also hold dates and decimals, and NaN for a missing value."""
+    """The value in JSON's own types. Tables also hold dates and decimals, and NaN for a missing value."""
     if value is None or type(value) in (str, int, float, bool):
         return value if value == value else None
     if isinstance(value, Mapping):
