@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""The interface that an environment implements."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,7 +9,7 @@ from mmrl.types import Action, Command, Ending, Task
 
 @dataclass(frozen=True)
 class Transition:
-    """The answer to an action: the next observation, or how the episode ended.
+    """The result of an action: the next observation and a reward, or how the episode ended.
 
     `ending` is `success`, `failure`, or `cut_off` for a time limit of the environment's own.
     """
@@ -20,15 +20,15 @@ class Transition:
 
 
 class Env:
-    """Subclass it, and name it in a recipe as `env: file.py:Class`. `env.options` go to the constructor.
+    """Base class of environments. A recipe names one as `env: file.py:Class`. `env.options` go to the constructor.
 
-    An observation is text, an `Image`, a `Screenshot`, a PIL image, or a list of those. An instance plays one
+    An observation is text, an `Image`, a `Screenshot`, a PIL image, or a list of those. An instance runs one
     episode at a time, and may be replaced between any two.
     """
 
     actions: Actions = SCREEN_ACTIONS
     """What the policy may do on a `Screenshot`: `{name: {argument: kind}}`."""
-    wrapper_class: ClassVar[str] = "mmrl.envs.wrapper:EnvWrapper"  # which mmrl runs it in
+    wrapper_class: ClassVar[str] = "mmrl.envs.wrapper:EnvWrapper"  # the class that mmrl runs it in
 
     def reset(self, task: Task) -> Any:
         """The first observation, which the task's prompt follows. It must depend on the task alone, seed included."""
@@ -39,7 +39,7 @@ class Env:
         raise NotImplementedError(f"{type(self).__name__} needs a method step(action).")
 
     def refused(self, reason: str) -> Transition:
-        """What follows an action that could not be read, or that `step` refused."""
+        """The transition after an action that could not be parsed, or that `step` refused."""
         return Transition(f"Invalid action. {reason}")
 
     def solved_at_reset(self) -> bool:
@@ -47,11 +47,11 @@ class Env:
         return False
 
     def reports_success(self) -> bool:
-        """Whether an episode can end in `success`. A wrapper says no for a world that does not tell."""
+        """Whether an episode can end in `success`. Some Gymnasium environments never say."""
         return True
 
     def expert(self) -> Command | str | None:
-        """A right action for now, if one is known. Demonstrations are made of these."""
+        """The expert's next action, if one is known. Demonstrations are made of these."""
         return None
 
     def end_episode(self) -> None:

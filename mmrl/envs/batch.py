@@ -1,4 +1,4 @@
-"""A simulator that runs many episodes at once, as a pool."""
+"""A pool over a vectorised simulator, which steps many episodes at once."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class BatchPool(Pool):
         self.worker.faults = int(fault is not None)
 
     def flush(self) -> None:
-        """A step moves every slot, so steps wait until no episode is left to reset and each has its action."""
+        """Sends the gathered resets, or else the steps. A step moves every slot, so it waits for all resets."""
         method = "reset" if self.gathered["reset"] else "step"
         if not (calls := self.gathered[method]):
             return

@@ -35,6 +35,8 @@ _CONTROLS = """() => [...document.querySelectorAll('body *')].flatMap(element =>
 
 
 class BrowserEnv(Env):
+    """Base class of environments that show a Chromium page and act on it with mouse and keyboard."""
+
     page: "Page"
 
     def __init__(self, origins: Sequence[str], viewport: Sequence[int], scale: float) -> None:
@@ -45,7 +47,7 @@ class BrowserEnv(Env):
         self._playwright, self._browser = start_chromium(origins)
 
     def _new_page(self, **settings: Any) -> "Page":
-        """With cookies and storage of its own."""
+        """A page with cookies and storage of its own."""
         width, height = self._viewport
         return self._browser.new_context(
             viewport={"width": width, "height": height},
@@ -68,7 +70,7 @@ class BrowserEnv(Env):
         return Command("click", {"point": (x1 + width / 2, y1 + height / 2)}, (x1, y1, x1 + width, y1 + height))
 
     def perform(self, command: Command) -> None:
-        """Override it to add actions."""
+        """Carries out a command on the page. Override it to add actions."""
         mouse, keyboard = self.page.mouse, self.page.keyboard
         x, y = self._on_page(command.arguments.get("point"))
         match command.name:
@@ -103,7 +105,7 @@ class BrowserEnv(Env):
         self._playwright.stop()
 
     def _on_page(self, point: Sequence[float] | None) -> tuple[float, float]:
-        """With no point, the middle."""
+        """A screenshot's point in page pixels, by default the middle."""
         x, y = (value / self._scale for value in point) if point else (side / 2 for side in self._viewport)
         return x, y
 

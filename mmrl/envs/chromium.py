@@ -1,4 +1,4 @@
-"""Starts a headless Chromium that can reach some origins and nothing else. As a program, it tries that."""
+"""Starts a headless Chromium that can reach only some origins. Run as a program, it tests the install."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ _FLAGS = (
 
 
 def origin_of(url: str) -> str | None:
-    """As `scheme://host:port`, or None for what is not an address on the web."""
+    """A URL's `scheme://host:port`, or None if it is no web address."""
     try:
         parts = urlsplit(url)
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
@@ -34,7 +34,7 @@ def origin_of(url: str) -> str | None:
 
 
 def start_chromium(origins: Sequence[str]) -> "tuple[Playwright, Browser]":
-    """`MMRL_CHROMIUM` names the program. Otherwise it is the first that starts: the PATH's, then Playwright's."""
+    """Starts the program in `MMRL_CHROMIUM`, or else the first that works: the PATH's, then Playwright's."""
     try:
         from playwright.sync_api import Error, sync_playwright
     except ModuleNotFoundError:
@@ -43,7 +43,7 @@ def start_chromium(origins: Sequence[str]) -> "tuple[Playwright, Browser]":
     playwright = sync_playwright().start()
     for program in [named] if named else [*filter(None, map(shutil.which, _PROGRAMS)), None]:
         try:
-            return playwright, playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_fence(origins)])
+            return playwright, playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_firewall(origins)])
         except Error as error:
             failures.append(error.message)
     playwright.stop()
@@ -64,8 +64,8 @@ def capture(page: "Page") -> bytes:
     return page.screenshot()
 
 
-def _fence(origins: Sequence[str]) -> list[str]:
-    """All other traffic goes to a proxy that cannot be found. Playwright's routes would miss redirects and sockets."""
+def _firewall(origins: Sequence[str]) -> list[str]:
+    """Flags that send other traffic to a dead proxy. Playwright's routes would miss redirects and sockets."""
     direct = [*origins, *(origin.replace("http", "ws", 1) for origin in origins)]
     hosts = "".join(f", EXCLUDE {urlsplit(origin).hostname}" for origin in origins)
     return [
@@ -76,7 +76,7 @@ def _fence(origins: Sequence[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    driver, browser = start_chromium([])
+    playwright, browser = start_chromium([])
     print(f"Chromium {browser.version} drew a screenshot of {len(capture(browser.new_page()))} bytes.")
     browser.close()
-    driver.stop()
+    playwright.stop()

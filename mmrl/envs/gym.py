@@ -21,7 +21,7 @@ _PROBE_STEPS = 200
 
 
 class Gym(Env):
-    """Plays a Gymnasium environment. An episode succeeds only where the environment says so, whatever it pays."""
+    """Adapts a Gymnasium environment. An episode succeeds only where its info says so, whatever the reward."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Gym(Env):
         return Transition(self._shown(seen), float(reward), ending)
 
     def reports_success(self) -> bool:
-        """Gymnasium declares no keys of its info, so this looks for one in steps of random actions."""
+        """Looks for a success key in steps of random actions, since Gymnasium declares no keys of its info."""
         if self._success_key:
             return True
         self._space.seed(0)
@@ -77,7 +77,7 @@ class Gym(Env):
         self._env.close()
 
     def _success(self, info: Mapping[str, Any]) -> bool | None:
-        """None where the environment does not say."""
+        """Whether the step succeeded, or None where the environment does not say."""
         if isinstance(lake := self._env.unwrapped, FrozenLakeEnv):  # which marks its goal on its map
             return bool(np.ravel(lake.desc)[lake.s] == b"G")
         keys = [self._success_key] if self._success_key else _SUCCESS_KEYS

@@ -1,4 +1,4 @@
-"""Where an environment's workers run. `Machine` is the one that this process is on."""
+"""Starts an environment's worker processes on this machine, and says what a cluster must do in its place."""
 
 import os
 import tempfile
@@ -14,11 +14,11 @@ from mmrl.workers import Worker, WorkerLost
 
 
 class PlaceLost(WorkerLost):
-    """A worker went with the place where it ran, such as a cluster's node."""
+    """A worker was lost with its Ray node or actor."""
 
 
 class EnvWorker(Protocol):
-    """A `Worker` whose function is a `EnvWrapper`, wherever it runs."""
+    """A `Worker` that runs an `EnvWrapper`, on this machine or a cluster."""
 
     name: str
     calls: int
@@ -37,13 +37,17 @@ class EnvWorker(Protocol):
 
 
 class Site(Protocol):
+    """Where an environment's workers run: this `Machine`, or a Ray `Cluster`."""
+
     def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker: ...
 
     def close(self) -> None:
-        """Once its workers are closed."""
+        """Frees the site, once its workers are closed."""
 
 
 class Machine:
+    """Starts environment workers as local processes, which share a scratch folder."""
+
     def __init__(self, env: str, start_deadline: float, gpu: str | None = None) -> None:
         self._env, self._start_deadline, self._gpu = env, start_deadline, gpu
         self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
@@ -70,7 +74,7 @@ class _Process(Worker):
 
 
 def _serve(name: str, options: Mapping[str, Any], scratch: str, gpu: str | None) -> EnvWrapper:
-    """A killed browser leaves its profile behind, so temporary files go where `Machine` will remove them."""
+    """Builds the environment in a worker. Temporary files, like a killed browser's profile, go to `scratch`."""
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     if gpu:  # or the simulators of all ranks would take the first
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu

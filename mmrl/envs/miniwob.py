@@ -29,12 +29,14 @@ _SIMPLE = ("click-test", "click-test-2", "click-option", "enter-text")
 
 
 class MiniWob(BrowserEnv):
+    """One MiniWoB++ page, seeded by the task. The page gives the instruction and decides success."""
+
     def __init__(self, page: str = "click-test", scale: float = 1, settle: float = 0) -> None:
         """A row's own `page` column takes the place of `page`. `settle` is in seconds after each action."""
         if (package := find_spec("miniwob")) is None or package.origin is None:
             raise InputError(f"MiniWoB++ is not installed. {SETUP}")
         self._files = {file.stem: file for file in Path(package.origin).with_name("html").glob("miniwob/*.html")}
-        self._default, self._settle = self._known(page), settle
+        self._default, self._pause = self._known(page), settle
         self._loaded, self._reusable = "", False
         super().__init__(origins=[], viewport=(160, 210), scale=scale)
         self.page = self._new_page()
@@ -52,8 +54,8 @@ class MiniWob(BrowserEnv):
         assert action.command is not None
         self._reusable &= action.command.name in ("click", "type")
         self.perform(action.command)
-        if self._settle:
-            self.page.wait_for_timeout(1000 * self._settle)
+        if self._pause:
+            self.page.wait_for_timeout(1000 * self._pause)
         # The raw reward, since the other falls with time.
         done, reward = self.page.evaluate("[WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL]")
         if done or action.command.name == "finish":

@@ -21,11 +21,11 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 class EnvFault(RunError):
-    """An environment hung, died or raised. That says nothing about the policy."""
+    """An environment hung, died or raised, which is not the policy's fault."""
 
 
 class Displaced(EnvFault):
-    """A sound worker went with its node. That says nothing about the environment either."""
+    """A healthy worker was lost with its node, which is not the environment's fault."""
 
 
 class Lease(Protocol):
@@ -50,7 +50,7 @@ class Pool(Protocol):
         return
 
     def reclaim(self) -> None:
-        """Take every lease back, and stop whatever is still being done under one."""
+        """Takes every lease back, and stops the calls that are still running."""
 
     def close(self) -> None: ...
 
@@ -69,7 +69,7 @@ class LocalLease:
 
 
 class LocalPool(Pool):
-    """Instances in the trainer's process. What an environment raises is raised, as is a deadline that it passes."""
+    """Instances in the trainer's process. Their errors and missed deadlines are raised to the caller."""
 
     def __init__(
         self,
@@ -165,11 +165,11 @@ class WorkerPool(Pool):
         self._leased: set[_Remote] = set()
 
     def lease(self) -> _Remote | None:
-        """One that keeps failing, as on an app that is down, would otherwise take and lose most of the episodes."""
+        """Prefers healthy workers: one that keeps failing would otherwise take, and lose, most episodes."""
         # Where a cluster has room for none, one is leased all the same. Its call waits for room.
         placed = [remote for remote in self._all if remote in self._leased or remote.worker.find_place()]
-        sound = [remote for remote in placed if remote.faults < _SUSPECT]
-        free = [remote for remote in sound or placed or self._all if remote not in self._leased]
+        healthy = [remote for remote in placed if remote.faults < _SUSPECT]
+        free = [remote for remote in healthy or placed or self._all if remote not in self._leased]
         free.sort(key=lambda remote: remote.faults)
         self._leased.update(free[:1])
         return free[0] if free else None
@@ -200,7 +200,7 @@ def options_of(config: EnvConfig, worker: int) -> dict[str, Any]:
 
 
 def _without_secrets(address: str) -> str:
-    """A worker's name gets into faults, and so into reports."""
+    """An address without credentials or query, since the names of workers get into reports."""
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", address)
 
 

@@ -29,7 +29,7 @@ class LiveEnv:
 
     @cached_property
     def spec(self) -> EnvSpec:
-        """Asked of the first worker, which that starts. So this is where a wrong name or option shows."""
+        """The environment's spec. Asking for it starts the first worker, so a wrong name or option shows here."""
         try:
             spec: EnvSpec = self.ask("spec")
         except EnvFault as fault:
@@ -78,10 +78,10 @@ class EnvPools:
 
     def actions(self, env: EnvConfig) -> Actions:
         """The actions that the policy may take on the environment's screens."""
-        offered = self.spec(env).actions
-        for name in set(env.actions or ()) - offered.keys():
-            raise InputError(f"env.actions: there is no action {name}. {suggest(name, offered)}")
-        return {name: offered[name] for name in env.actions or offered}
+        declared = self.spec(env).actions
+        for name in set(env.actions or ()) - declared.keys():
+            raise InputError(f"env.actions: there is no action {name}. {suggest(name, declared)}")
+        return {name: declared[name] for name in env.actions or declared}
 
     def flush(self) -> None:
         for pool in list(self._pools.values()):

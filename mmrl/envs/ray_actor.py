@@ -1,4 +1,4 @@
-"""Runs on a cluster's node, as an actor. It keeps one worker there, which is killed and replaced as a local one is."""
+"""The Ray actor that hosts an environment's worker on a cluster's node."""
 
 import pickle
 import socket
@@ -17,7 +17,7 @@ PROTOCOL = 4
 
 @dataclass(frozen=True)
 class Install:
-    """What a node must have in common with the trainer's."""
+    """A node's mmrl version and environment file, which must match the trainer's."""
 
     node: str
     version: str
@@ -38,6 +38,8 @@ class Install:
 
 
 class RayEnvActor:
+    """Keeps one worker process on its node, which is killed and replaced as a local one is."""
+
     def open(self, env: str, start_deadline: float) -> Install:
         self._machine = Machine(env, start_deadline)
         self._worker: EnvWorker | None = None

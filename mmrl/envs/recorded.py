@@ -13,6 +13,8 @@ MATCHED, RIGHT_KIND, READABLE = 1.0, 0.55, 0.19  # 0.1 for the form, and 0.9 tim
 
 
 class Recorded(Env):
+    """Replays a recording, and rewards each action by how well it matches the recorded one."""
+
     def __init__(self, max_corrections: int | None = 2) -> None:
         self._max_corrections = math.inf if max_corrections is None else max_corrections
 

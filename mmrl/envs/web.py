@@ -22,7 +22,7 @@ BLOCKED = "That leads outside the app, so it was not opened."
 
 
 class WebApp(BrowserEnv):
-    """Rows give a `prompt`, a starting `url` and a `success` selector. Subclass it to use the hooks.
+    """Tasks in a web app. Rows give a `prompt`, a starting `url` and a `success` selector. Subclass it for hooks.
 
     In them, `self.page` is Playwright's page, and `self.instance` the app's address, which no other episode is using.
     """
@@ -45,7 +45,7 @@ class WebApp(BrowserEnv):
         listed = [instance, *([origins] if isinstance(origins, str) else origins)]
         for address in (address for address in listed if origin_of(address) is None):
             raise InputError(f"{address} is no address. Write it as http://host:port.")
-        self.instance, self._settle = instance.rstrip("/"), settle
+        self.instance, self._pause = instance.rstrip("/"), settle
         self._origins = [origin for address in listed if (origin := origin_of(address))]
         self._login = _read_login(login) if login else None
         super().__init__(self._origins, viewport, scale)
@@ -108,11 +108,11 @@ class WebApp(BrowserEnv):
 
         context, until = self.page.context, time.monotonic() + LOADING_SECONDS
         try:
-            self.page.wait_for_timeout(1000 * self._settle)
+            self.page.wait_for_timeout(1000 * self._pause)
             while self._loading and time.monotonic() < until:  # until it is answered, the old page counts as loaded
                 self.page.wait_for_timeout(50)
                 if not self._loading:
-                    self.page.wait_for_timeout(1000 * self._settle)
+                    self.page.wait_for_timeout(1000 * self._pause)
             self._loading.clear()
             context.pages[-1].wait_for_load_state()
         except Error:

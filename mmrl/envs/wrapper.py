@@ -24,14 +24,14 @@ class EnvSpec:
 
 @dataclass(frozen=True)
 class Corrected(Transition):
-    """The episode goes on as if `correction` had been the action, and the policy's history shows that."""
+    """A transition whose `correction` replaces the policy's action, in the episode and in its history."""
 
     correction: Command | None = None
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """What a reset, a step or a tool call gave, once it has been validated."""
+    """The validated result of a reset, a step or a tool call."""
 
     observation: Observation | None  # None once the episode has truly ended
     state: str = ""  # its digest
@@ -71,7 +71,7 @@ class EnvWrapper:
         return self._env.reports_success()
 
     def reset(self, task: Task, hinting: bool) -> StepResult:
-        """A task that is solved already gets an ending at once."""
+        """Starts an episode. A task that is already solved ends at once."""
         self._end()
         self._in_episode, self._hinting = True, hinting
         observation = self._to_observation(self._env.reset(task))
@@ -82,7 +82,7 @@ class EnvWrapper:
         return StepResult(observation, self._state, hint=self._hint())
 
     def step(self, action: Action, last: bool) -> StepResult:
-        """An episode that would go on after its `last` step is cut off."""
+        """Carries out an action. An episode that would go on after its `last` step is cut off."""
         try:
             if action.error:
                 raise InvalidAction(action.error)

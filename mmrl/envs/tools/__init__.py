@@ -1,1 +1,1 @@
-"""Tools that the policy may call while it answers a question."""
+"""Tools that the policy may call during an episode."""

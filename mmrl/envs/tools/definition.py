@@ -110,7 +110,7 @@ def describe(function: Callable[..., Any], code: str | bytes, deadline: float) -
 
 
 def argument_model(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
-    """Fields go by aliases, since pydantic keeps names such as `schema` and `json` for itself."""
+    """A pydantic model of a tool's arguments. It uses aliases, since pydantic reserves `schema` and `json`."""
     hints, fields = get_type_hints(function, include_extras=True), {}
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
