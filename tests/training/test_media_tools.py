@@ -159,7 +159,6 @@ def test_labelled_evidence_is_demonstrated_as_a_call(settings, colours, tmp_path
     ("changes", "reason"),
     [
         ({"tools": ["frames"]}, "no row is a question with the image or video that frames needs"),
-        ({"tools": ["zoom"], "env": "miniwob"}, "tools are for questions"),
         ({"tools": ["zoom"], "algorithm.replay": 2}, "these tasks have tools"),
     ],
 )

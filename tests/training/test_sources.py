@@ -1,0 +1,198 @@
+"""Sources that own their environment, tools, rewards, prompts and limits."""
+
+import json
+import shutil
+
+import pytest
+
+import mmrl
+from mmrl.config.recipes import config_from
+from mmrl.config.stages import plan_stages
+from mmrl.errors import InputError
+from mmrl.rollout.sampler import LocalSampler
+from tests.support.playing import env_named, live, play, playing
+from tests.support.rows import read_rows, write_rows
+from tests.support.runs import metrics, outcome
+
+NOISE = {"name": "noise", "weight": 0.1}  # so that a random model's groups have a gradient
+
+
+@pytest.fixture
+def rows(colours, tmp_path):
+    """Writes a share of the coloured pictures, which no other share has, with some columns changed."""
+
+    def write(name, share, **columns):
+        own = [row | {"images": [str(colours.with_name(row["images"][0]))]} for row in read_rows(colours)]
+        return str(write_rows(tmp_path / f"{name}.jsonl", [row | columns for row in own[8 * share : 8 * share + 8]]))
+
+    return write
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Every request that is sampled from here on."""
+    seen, sample = [], LocalSampler.sample
+    monkeypatch.setattr(LocalSampler, "sample", lambda self, own: seen.extend(own) or sample(self, own))
+    return seen
+
+
+def text_of(request):
+    return " ".join(turn.text for turn in request.context.turns)
+
+
+def groups_of(run, *steps):
+    return [group for step in steps for group in read_rows(run / f"rollouts/step_{step:06}.jsonl")]
+
+
+@pytest.mark.slow
+def test_one_run_mixes_questions_boxes_tools_and_a_browser_and_resumes_exactly(settings, rows):
+    browser = {"name": "miniwob", "options": {"page": "click-test"}, "workers": 1, "max_steps": 2}
+    settings |= {
+        "data.train": [
+            {"path": rows("questions", 0), "rewards": ["match", NOISE]},
+            {"path": rows("boxes", 1, prompt="Where?", answer=[8, 8, 40, 40]), "rewards": ["iou", NOISE]},
+            {
+                "path": rows("details", 2, evidence=[8, 8, 24, 40]),
+                "tools": ["zoom"],
+                "rewards": ["match", "evidence", NOISE],
+            },
+            {"name": "clicks", "env": browser | {"deterministic": True}, "rewards": ["success", NOISE]},
+        ],
+        "stages": [{"steps": 1, "algorithm": "sft"}, {}],
+        "data.holdout": 0.25,
+        "rollout": {"prompts_per_step": 4, "group_size": 2, "max_new_tokens": 64},
+        "eval.limit": 8,
+        "train.steps": 3,
+    }
+    settings = {key: value for key, value in settings.items() if not key.startswith("rollout.")}
+    whole = mmrl.train("image_qa", settings | {"run.dir": settings["run.dir"] + "-whole"})
+
+    shown = {group["source"]: group["demonstration"] for group in groups_of(whole.dir, 1)}
+    assert shown["details"].startswith("zoom(")
+    assert json.loads(shown["clicks"])["action"] == "click"
+    groups = groups_of(whole.dir, 2, 3)
+    assert {(group["source"], *group["episodes"][0]["scores"]) for group in groups} == {
+        ("questions", "match", "noise"),
+        ("boxes", "iou", "noise"),
+        ("details", "match", "evidence", "noise"),
+        ("clicks", "success", "noise"),
+    }
+    assert all(len(one["steps"]) == 2 for group in groups if group["source"] == "clicks" for one in group["episodes"])
+    assert all(step["grad_norm"] > 0 and not step.get("lost_episodes") for step in metrics(whole.dir))
+    by_source = whole.summary["by_source"]
+    assert {name: own["eval_after"]["count"] for name, own in by_source.items()} == dict.fromkeys(shown, 2)
+    assert all(own["verdict"]["headline"] for own in by_source.values())
+
+    mmrl.train("image_qa", settings | {"train.steps": 2})
+    assert outcome(mmrl.train(f"{settings['run.dir']}/config.yaml", {"train.steps": 3}).dir) == outcome(whole.dir)
+
+
+def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(settings, rows, requests, tmp_path):
+    short = {"path": rows("short", 0), "max_new_tokens": 2, "prompt_template": "Briefly: {prompt}", "weight": 1}
+    long = {"path": rows("long", 1), "system_prompt": "At length.", "tools": ["calculator"]}
+    run = mmrl.train("image_qa", settings | {"data.train": [short, long], "train.steps": 1})
+
+    def asked():
+        texts = [(text_of(request), request.max_new_tokens) for request in requests]
+        requests.clear()
+        return {("Briefly" in text, "At length" in text, limit) for text, limit in texts}
+
+    assert asked() == {(True, False, 2), (False, True, 4)}
+    for path in (run.dir, mmrl.export(run.dir, tmp_path / "export")):
+        agent = mmrl.load_agent(path)
+        agent.answer("Colour?")
+        assert asked() == {(True, False, 2)}
+        agent.for_source("long").answer("Colour?")
+        assert "calculator" in agent._policy.renderer.tokenizer.decode(requests[0].context.tokens)
+        assert asked() == {(False, True, 4)}
+    with pytest.raises(InputError, match="no source lung. Did you mean long"):
+        agent.for_source("lung")
+
+
+def test_a_stage_changes_a_sources_rewards_prompt_and_limit_and_evaluation_does_not(settings, rows, requests):
+    changed = {"rewards": ["match", NOISE], "prompt_template": "Now: {prompt}", "max_new_tokens": 2}
+    settings |= {"data.train": [{"path": rows("a", 0), "weight": 1}, rows("b", 1)], "eval.limit": 2, "train.steps": 3}
+    settings |= {"stages": [{"steps": 1}, {"sources": {"a": changed}}]}
+    whole = mmrl.train("image_qa", settings | {"run.dir": settings["run.dir"] + "-whole"}).dir
+
+    def posed(step):
+        return {own["source"]: (own["prompt"], *own["episodes"][0]["scores"]) for own in groups_of(whole, step)}
+
+    assert posed(1) == {"a": ("Colour?", "noise"), "b": ("Colour?", "noise")}
+    assert posed(2) == {"a": ("Now: Colour?", "match", "noise"), "b": ("Colour?", "noise")}
+    kinds = {("Now" in text_of(own), own.max_new_tokens, own.phase) for own in requests}
+    assert kinds == {(False, 4, "rollout"), (True, 2, "rollout"), (False, 4, "evaluation")}
+    mmrl.train("image_qa", settings | {"train.steps": 2})
+    assert outcome(mmrl.train("image_qa", settings).dir) == outcome(whole)
+
+
+def test_a_stage_changes_the_environment(settings):
+    settings |= {"env": env_named("Scripted"), "env.workers": 0, "data.train": [{"seed": 0, "length": 9}]}
+    run = mmrl.train("image_qa", settings | {"env.max_steps": 1, "stages": [{"steps": 1}, {"env.max_steps": 3}]})
+    assert [step["episode_steps"] for step in metrics(run.dir)] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("stage", "reason"),
+    [
+        ({"sources": {"chart": {"rewards": ["match"]}}}, "no training source is named chart. Did you mean charts"),
+        ({"sources": {"charts": {"path": "b.jsonl"}}}, "path cannot change"),
+        ({"rewards": ["match"]}, "every source has its own value"),
+    ],
+)
+def test_a_stage_that_could_not_act_is_refused(stage, reason):
+    with pytest.raises(InputError, match=reason):
+        plan_stages(config_from({"data.train": [{"path": "charts.jsonl", "rewards": "number"}], "stages": [stage]}))
+
+
+def test_tools_work_in_an_environment_and_use_none_of_its_steps(tiny):
+    script = ["calculator('6 * 7')", "go", "calculator('1 +')", "calculator('1')"]
+    recipe = {"tools": ["calculator"], "tools.max_calls": 2}
+    with playing(tiny(), env_named("Scripted"), recipe=recipe, workers=0, max_steps=2) as runner:
+        ((solved,),) = play(runner, [live(ending="success")], say=lambda one: [*script[:3], "go"][one.turn])
+        ((greedy,),) = play(runner, [live(ending="success")], say=lambda one: script[one.turn])
+    assert [step.context.turns[-1].text for step in solved.steps[1:3]] == ["42", "Step 1."]
+    assert ([step.invalid for step in solved.steps], solved.ending) == ([False, False, True, False], "success")
+    assert (greedy.steps[-1].invalid, greedy.ending) == (True, "cut_off")
+
+
+def test_a_question_beside_an_environment_does_not_become_its_task(settings, rows):
+    settings |= {"env": "miniwob", "data.train": [rows("charts", 0), "builtin:seeds/train"]}
+    with pytest.raises(InputError, match=r"looks like a question.*path: charts.jsonl, env: null"):
+        mmrl.train("image_qa", settings)
+    config = config_from({"env": "miniwob", "data.train": [{"path": "a.jsonl", "env": None}, "builtin:seeds/train"]})
+    assert [(own.env.name, own.rewards[0].name) for own in config.source_settings()] == [
+        (None, "verifier"),
+        ("miniwob", "success"),
+    ]
+
+
+def test_test_rows_are_posed_as_the_training_source_of_their_name():
+    train = [{"path": "a/charts.jsonl", "rewards": "number"}, {"path": "boxes.jsonl", "tools": ["zoom"]}]
+    config = config_from({"data.train": train, "data.eval": ["b/charts.csv", {"path": "c.csv", "name": "boxes"}]})
+    posed = [config.task_settings(source) for source in config.data.sources("eval")]
+    assert [(own.rewards[0].name, own.tools.use) for own in posed] == [("number", []), ("verifier", ["zoom"])]
+    with pytest.raises(InputError, match=r"unclear how to evaluate test.*charts, boxes"):
+        config_from({"data.train": train, "data.eval": "test.csv"})
+
+
+def test_a_sources_own_code_is_compared_on_resuming_and_needs_trust(settings, rows, cli, tmp_path, monkeypatch):
+    (code := tmp_path / "own.py").write_text("def odd(response, url):\n    return len(response) % 2\n")
+    reward = {"name": f"{code}:odd", "options": {"url": "http://user:s3cr3t@judge.test/"}}
+    source = {"path": rows("charts", 0), "rewards": [reward]}
+    settings |= {"data.train": [source], "eval.limit": 2, "train.steps": 1}
+    run = mmrl.train("image_qa", settings).dir
+    assert not [file for file in run.rglob("*") if file.is_file() and b"s3cr3t" in file.read_bytes()]
+
+    settings["train.steps"] = 2
+    with pytest.raises(InputError, match="rewards of charts was"):
+        mmrl.train("image_qa", settings | {"data.train": [source | {"rewards": ["match"]}]})
+    code.write_text("def odd(response, url):\n    return 1\n")
+    with pytest.raises(InputError, match="the code of the reward"):
+        mmrl.train("image_qa", settings)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "someone else"))
+    code.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    result = cli("eval", shutil.copytree(run, tmp_path / "copy"))
+    assert "which you have not trained with" in result.err
+    assert not (tmp_path / "ran").exists()
