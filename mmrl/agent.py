@@ -81,9 +81,8 @@ class Agent:
         pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
         prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
         row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
-        settings = TaskSettings(
-            **dict(self._settings) | {"max_new_tokens": max_new_tokens or self._settings.max_new_tokens}
-        )
+        limit = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
+        settings = TaskSettings.model_validate(dict(self._settings) | limit)
         rollout = self._runner.new_rollout(self._toolsets.offer(prompting.task(row, settings)))
         self._runner.scheduler.run([[rollout]], self._runner.act, quiet=True)
         episode = rollout.episode

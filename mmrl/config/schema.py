@@ -345,6 +345,7 @@ class Config(Section):
             "prompt_template": source.prompt_template,
             "max_new_tokens": source.max_new_tokens or self.rollout.max_new_tokens,
             "max_prompt_tokens": source.max_prompt_tokens or self.data.max_prompt_tokens,
+            "own_keys": source.own_settings.keys(),
         }
         return TaskSettings.model_validate(values)
 

@@ -21,13 +21,13 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
-    """The settings with each redacted URL taken from `MMRL_URLS`. Keys that start with one of `unused` need none."""
+    """The settings with each redacted URL taken from `MMRL_URLS`. The `unused` keys need none, in a source too."""
     values, restored = config.flat(), {}
     for key, value in values.items():
-        if key.startswith(unused) or not any(_redacted(key, value)):
+        if key.startswith(unused) or not any(_redacted(key, value, unused)):
             continue
         restored[key] = _restored(key, value)
-        for name, text in _redacted(key, restored[key]):
+        for name, text in _redacted(key, restored[key], unused):
             raise InputError(
                 f"{name} holds {text:.200}, since a run stores no login or query value of a URL. "
                 f"Give it again, as in {name}=..., or put the whole URL in the variable {URLS_VARIABLE}."
@@ -62,13 +62,14 @@ def _restored(key: str, value: Any) -> Any:
     return _map_texts(lambda contacted, text: map_urls(lambda url: next(candidates(contacted, url)), text), key, value)
 
 
-def _redacted(key: str, value: Any) -> Iterator[tuple[str, str]]:
+def _redacted(key: str, value: Any, unused: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     """Each text that has lost a secret, with the key by which an override gives it."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _redacted(f"{key}.{name}" if key == "env.options" else key, item)
+            if key == "env.options" or name not in unused:
+                yield from _redacted(f"{key}.{name}" if key == "env.options" else key, item, unused)
     elif isinstance(value, list):
         for item in value:
-            yield from _redacted(key, item)
+            yield from _redacted(key, item, unused)
     elif isinstance(value, str) and is_redacted(value):
         yield key, value

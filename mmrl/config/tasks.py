@@ -147,6 +147,14 @@ class TaskSettings(Section):
     prompt_template: str | None = None
     max_new_tokens: Positive = 64
     max_prompt_tokens: Positive = 4096
+    own_keys: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)  # that the source sets itself
+
+    def key(self, name: str) -> str:
+        """Where the user can change a limit or a prompt, for messages."""
+        return f"the source's {name}" if name in self.own_keys else RECIPE_KEYS[name]
+
+    def describe(self, name: str) -> str:
+        return f"{self.key(name)} ({getattr(self, name)})"
 
     @property
     def max_steps(self) -> int:

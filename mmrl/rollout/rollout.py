@@ -121,7 +121,7 @@ class Rollout:
         context = transcript.context
         if self.turn or self.task.has_env:  # a task's own prompt has been screened
             if len(context.tokens) > self.max_context:
-                remedy = "Raise data.max_prompt_tokens, or start a run with less env.history."
+                remedy = f"Raise {self.task.settings.key('max_prompt_tokens')}, or start a run with less env.history."
                 if not self.turn:
                     raise Unusable(f"its first observation is past {self.max_context} tokens. {remedy}")
                 cause = f"episodes are cut off as their context grows past {self.max_context} tokens."

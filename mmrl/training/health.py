@@ -61,12 +61,14 @@ def diagnose(
             "reward. If they are all wrong, check the reward or try the recipe hybrid; if they are all "
             f"alike, raise rollout.temperature.{_examples(groups)}"
         )
-    limit = min((group.task.settings.max_new_tokens for group in groups), default=rollout.max_new_tokens)
-    if rollout.min_new_tokens < limit and all((m["cut_off"] or 0) > 0.5 for m in recent):
-        warnings["cut_off"] = (
-            f"Most responses reach rollout.max_new_tokens ({limit}) unfinished. Raise it, or "
-            f"ask for a short answer.{_examples(groups)}"
-        )
+    cut = [group for group in groups if any(episode.cut_off for episode in group.episodes)]
+    if cut and all((metrics["cut_off"] or 0) > 0.5 for metrics in recent):
+        settings = cut[0].task.settings
+        if rollout.min_new_tokens < settings.max_new_tokens:
+            warnings["cut_off"] = (
+                f"Most responses reach {settings.describe('max_new_tokens')} unfinished. Raise it, or "
+                f"ask for a short answer.{_examples(cut)}"
+            )
     if all(metrics.get("invalid_actions", 0) > 0.5 for metrics in recent):
         warnings["invalid"] = (
             "Most actions cannot be carried out. Start from demonstrations, or say in the prompt how to write one "

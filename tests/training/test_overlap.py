@@ -15,7 +15,7 @@ from mmrl.config.stages import plan_stages
 from mmrl.data.order import Mixture
 from mmrl.errors import Interrupted
 from mmrl.rollout.sampler import LocalSampler
-from mmrl.rollout.stream import Stream
+from mmrl.rollout.stream import RolloutStream
 from mmrl.training.learner import Learner
 from tests.support.playing import env_named
 from tests.support.policies import gradient, make_groups, make_policy, relative_error, steps_of
@@ -79,13 +79,13 @@ def watched(monkeypatch):
 @pytest.mark.slow
 def test_a_slow_episode_carries_over_and_is_waited_for_at_the_bound(settings, watched, monkeypatch):
     """One episode cannot take its second step until the sampler has had two updates."""
-    refresh = Stream.refresh
+    refresh = RolloutStream.refresh
 
     def announcing(stream, version):
         refresh(stream, version)
         Path(settings["run.dir"], f".version-{version}").touch()
 
-    monkeypatch.setattr(Stream, "refresh", announcing)
+    monkeypatch.setattr(RolloutStream, "refresh", announcing)
     settings |= {"env": env_named("Waiting"), "env.options": {"run": settings["run.dir"], "version": 2}}
     settings |= {"data.train": [{"seed": n} for n in range(12)], "env.workers": 4, "rewards": ["noise"]}
     run = mmrl.train("image_qa", settings | {"rollout.group_size": 2, "rollout.staleness": 2, "train.steps": 5})

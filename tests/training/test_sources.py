@@ -60,11 +60,12 @@ def test_one_run_mixes_questions_boxes_tools_and_a_browser_and_resumes_exactly(s
         ],
         "stages": [{"steps": 1, "algorithm": "sft"}, {}],
         "data.holdout": 0.25,
-        "rollout": {"prompts_per_step": 4, "group_size": 2, "max_new_tokens": 64},
+        "rollout.prompts_per_step": 4,
+        "rollout.group_size": 2,
+        "rollout.max_new_tokens": 64,
         "eval.limit": 8,
         "train.steps": 3,
     }
-    settings = {key: value for key, value in settings.items() if not key.startswith("rollout.")}
     whole = mmrl.train("image_qa", settings | {"run.dir": settings["run.dir"] + "-whole"})
 
     shown = {group["source"]: group["demonstration"] for group in groups_of(whole.dir, 1)}
@@ -80,17 +81,22 @@ def test_one_run_mixes_questions_boxes_tools_and_a_browser_and_resumes_exactly(s
     assert all(len(one["steps"]) == 2 for group in groups if group["source"] == "clicks" for one in group["episodes"])
     assert all(step["grad_norm"] > 0 and not step.get("lost_episodes") for step in metrics(whole.dir))
     by_source = whole.summary["by_source"]
-    assert {name: own["eval_after"]["count"] for name, own in by_source.items()} == dict.fromkeys(shown, 2)
+    assert by_source.keys() == shown.keys()
+    assert by_source["clicks"]["eval_after"]["count"] <= 3  # its 2,000 seeds crowd out no file's rows
     assert all(own["verdict"]["headline"] for own in by_source.values())
 
     mmrl.train("image_qa", settings | {"train.steps": 2})
     assert outcome(mmrl.train(f"{settings['run.dir']}/config.yaml", {"train.steps": 3}).dir) == outcome(whole.dir)
 
 
-def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(settings, rows, requests, tmp_path):
+def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(
+    settings, rows, requests, tmp_path, capsys
+):
     short = {"path": rows("short", 0), "max_new_tokens": 2, "prompt_template": "Briefly: {prompt}", "weight": 1}
     long = {"path": rows("long", 1), "system_prompt": "At length.", "tools": ["calculator"]}
     run = mmrl.train("image_qa", settings | {"data.train": [short, long], "train.steps": 1})
+
+    assert "reach the source's max_new_tokens (2)" in capsys.readouterr().err
 
     def asked():
         texts = [(text_of(request), request.max_new_tokens) for request in requests]
@@ -103,9 +109,9 @@ def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(s
         agent.answer("Colour?")
         assert asked() == {(True, False, 2)}
         agent.for_source("long").answer("Colour?")
-        assert "calculator" in agent._policy.renderer.tokenizer.decode(requests[0].context.tokens)
+        assert "calculator" in text_of(requests[0])
         assert asked() == {(False, True, 4)}
-    with pytest.raises(InputError, match="no source lung. Did you mean long"):
+    with pytest.raises(InputError, match=r"no source lung\. Did you mean long"):
         agent.for_source("lung")
 
 

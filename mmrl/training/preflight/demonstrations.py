@@ -52,7 +52,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
     long = [
         task for task, own in steps.items() if any(len(s.action.tokens) > task.settings.max_new_tokens for s in own)
     ]
-    limit = long and long[0].settings.max_new_tokens
+    limit = long and long[0].settings.describe("max_new_tokens")
     faulty = [episode.task.problem(episode.fault, "warning") for episode in tried if episode.fault]
     written = [Episode.written(task, demonstrator.text(task) or "") for task in questions if task.demonstration]
     unrewarded = {task.id for task in splits.imitated}
@@ -64,7 +64,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
             episode.task for episode in tried if has_bad_calls(episode)
         ],
         f"does not count as solved by the reward {reward}, so SFT and RL would pull apart.": wrong,
-        f"is longer than rollout.max_new_tokens ({limit}), so a policy that learns it is cut off.": long,
+        f"is longer than {limit}, so a policy that learns it is cut off.": long,
     }
     problems += faulty[:1]
     with _refusing(resuming, problems):

@@ -90,8 +90,8 @@ def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, reward
             found.tasks.append(task)
             found.note(context)
         else:
-            is_set = limit == task.settings.max_prompt_tokens
-            remedy = "Raise data.max_prompt_tokens" if is_set else "Lower rollout.max_new_tokens"
+            key, is_set = task.settings.key, limit == task.settings.max_prompt_tokens
+            remedy = f"Raise {key('max_prompt_tokens')}" if is_set else f"Lower {key('max_new_tokens')}"
             lower = "video.max_tokens" if task.videos else "data.max_pixels"
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
             found.too_long.append(task.problem(f"{size} {remedy}, or lower {lower}."))

@@ -93,8 +93,8 @@ def _check_thinking(
     if not thinking or limit >= ENOUGH_TO_THINK:
         return []
     warning = (
-        f"The prompt opens a thought, and rollout.max_new_tokens is only {limit}. A thought that is cut off has no "
-        f"answer. {_either(f'Raise it to {ENOUGH_TO_THINK} or more', _switch(renderer, thinking[0], on=False))}"
+        f"The prompt opens a thought, and {settings.key('max_new_tokens')} is only {limit}. A thought that is cut off "
+        f"has no answer. {_either(f'Raise it to {ENOUGH_TO_THINK} or more', _switch(renderer, thinking[0], on=False))}"
     )
     return [Problem(warning, "warning")]
 

@@ -88,15 +88,15 @@ def try_rollouts(
             for e in (group.scored[0] for group in groups[:3] if group.scored)
         ],
     }
-    return result, [Problem(advice, "warning") for advice in _advice(result, config)]
+    return result, [Problem(advice, "warning") for advice in _advice(result, config, episodes)]
 
 
-def _advice(result: dict[str, Any], config: Config) -> Iterator[str]:
-    rollout = config.rollout
-    if result["cut_off"] > 0.25 and rollout.min_new_tokens < config.limits.max_new_tokens:
+def _advice(result: dict[str, Any], config: Config, episodes: Sequence[Episode]) -> Iterator[str]:
+    rollout, cut = config.rollout, [episode.task.settings for episode in episodes if episode.cut_off]
+    if result["cut_off"] > 0.25 and rollout.min_new_tokens < cut[0].max_new_tokens:
         yield (
-            f"{result['cut_off']:.0%} of responses are cut off. Raise rollout.max_new_tokens from "
-            f"{config.limits.max_new_tokens}, or ask for a short answer in data.prompt_template."
+            f"{result['cut_off']:.0%} of responses are cut off. Raise {cut[0].key('max_new_tokens')} from "
+            f"{cut[0].max_new_tokens}, or ask for a short answer in data.prompt_template."
         )
     if result["unparsable"] > 0.5:
         yield f"{result['unparsable']:.0%} of responses hold no answer. Show its form in data.prompt_template."
