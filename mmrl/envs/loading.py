@@ -9,24 +9,27 @@ from typing import Any
 from mmrl.envs.base import Env
 from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import InputError
-from mmrl.user_code import import_function
+from mmrl.registry import Registry
 
-BUILT_IN = {
-    "miniwob": "mmrl.envs.miniwob:MiniWob",
-    "web": "mmrl.envs.web:WebApp",
-    "maniskill": "mmrl.robots.envs.maniskill:ManiSkill",
-    "libero": "mmrl.robots.envs.libero:Libero",
-    "reach": "mmrl.robots.envs.reach:Reach",
-}
+ENVS: Registry[Any] = Registry(
+    "env",
+    {
+        "miniwob": "mmrl.envs.miniwob:MiniWob",
+        "web": "mmrl.envs.web:WebApp",
+        "maniskill": "mmrl.robots.envs.maniskill:ManiSkill",
+        "libero": "mmrl.robots.envs.libero:Libero",
+        "reach": "mmrl.robots.envs.reach:Reach",
+    },
+)
 
 
 def make_env(name: str, options: Mapping[str, Any]) -> EnvWrapper:
-    place, _, attribute = BUILT_IN.get(name, name).rpartition(":")
     if name.endswith(".py"):
         raise InputError(f"name the class too, as in {name}:MyEnv.")
-    if not (place and attribute.isidentifier()):
+    place, _, attribute = name.rpartition(":")
+    if name not in ENVS and not (place and attribute.isidentifier()):
         return EnvWrapper(_from_gymnasium(name, options))
-    kind = import_function(f"{place}:{attribute}", "env", timeout=math.inf)[0]  # env.start_timeout covers it
+    kind = ENVS.load(name, timeout=math.inf)  # env.start_timeout covers it
     if not inspect.isclass(kind) or not issubclass(kind, Env):
         if any(base.__module__.startswith("gymnasium.") for base in getattr(kind, "__mro__", ())):
             return EnvWrapper(_from_gymnasium(kind, options))
@@ -44,6 +47,6 @@ def _from_gymnasium(kind: Any, options: Mapping[str, Any]) -> Env:
         from mmrl.envs.gym import Gym
     except ModuleNotFoundError:
         raise InputError(
-            f"it is not {', '.join(BUILT_IN)} or file.py:Class. For a Gymnasium id, run `pip install gymnasium`."
+            f"it is not {', '.join(ENVS)} or file.py:Class. For a Gymnasium id, run `pip install gymnasium`."
         ) from None
     return Gym(kind, **options)

@@ -1,1 +1,1 @@
-"""Sampling actions and playing episodes."""
+"""Rollouts: sampling actions, and running episodes in their environments."""

@@ -11,6 +11,8 @@ from mmrl.types import Context, Task
 
 
 class DamagedImages:
+    """Remembers which tasks' media cannot be decoded, and stops the run if there are too many."""
+
     def __init__(self, most: float = math.inf) -> None:
         """`most` is the number of rows that may be skipped."""
         self._most = most

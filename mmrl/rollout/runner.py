@@ -64,7 +64,7 @@ class RolloutRunner:
         progress: float | None = None,
         max_steps: PerTask | None = None,
     ) -> list[Group]:
-        """A scored group for each task, with the work divided among the ranks. Without a seed, decoding is greedy.
+        """Samples and scores a group for each task, divided among the ranks. Without a seed, decoding is greedy.
 
         `progress` is the share of training that is done. `max_steps` replaces the tasks' own limits.
         """
@@ -75,7 +75,7 @@ class RolloutRunner:
         return self.among_ranks(tasks, run_own)
 
     def among_ranks(self, tasks: Sequence[Task], run: Callable[[list[int]], list[Group]]) -> list[Group]:
-        """A group for each task. Each rank is given the places of some tasks to `run`, with the present weights."""
+        """Divides the tasks among the ranks, and gathers their groups. `run` is given the indices of this rank's."""
         self.sampler.refresh()
         ranks, places = self.ranks, self.ranks.own(range(len(tasks)))
         shares = ranks.each(lambda: run(places) if places else [], held_by(tasks))
@@ -91,7 +91,7 @@ class RolloutRunner:
         exchange: Exchange | None = None,
         phase: Phase = "rollout",
     ) -> list[Group]:
-        """Unscored groups, on this rank alone: for the tasks at `places`, or else for all."""
+        """Samples unscored groups on this rank alone: for the tasks at the indices `places`, or else for all."""
         sizes, limits = (
             [value or 0] * len(tasks) if value is None or isinstance(value, int) else value
             for value in (group_size, max_steps)
@@ -105,7 +105,7 @@ class RolloutRunner:
         return groups
 
     def follow(self, tasks: Sequence[Task], scripts: Sequence[Script | None], quiet: bool = False) -> list[Episode]:
-        """Unscored episodes of given actions, or of the environment's expert where a script is None."""
+        """Runs given actions, or the environment's expert where a script is None, and returns unscored episodes."""
         rollouts = [
             self.new_rollout(task, min(len(script or ()), task.max_steps), script=script, expert=script is None)
             for task, script in zip(tasks, scripts, strict=True)

@@ -1,4 +1,4 @@
-"""What a sampler is, and those that run the policy's own model."""
+"""The `Sampler` protocol, and the samplers that run the policy's own model."""
 
 import math
 import sys
@@ -81,7 +81,7 @@ class LocalSampler(Sampler):
         return finite(actions, self._policy.dtype)
 
     def _sample_first(self, requests: Sequence[Request], budget: TokenBudget) -> list[Action]:
-        """As many as the budget allows, and at least one."""
+        """Samples as many of the requests as the budget allows, and at least one."""
         alone, *larger = self._cached_tokens(requests)
         sizes = [alone, *takewhile(lambda tokens: tokens <= budget.size, larger)]
         if len(batch := requests[: len(sizes)]) < len(requests):

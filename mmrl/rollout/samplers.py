@@ -1,4 +1,4 @@
-"""The sampler that a recipe describes."""
+"""Builds the sampler that a recipe names."""
 
 from contextlib import ExitStack
 

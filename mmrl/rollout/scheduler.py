@@ -43,10 +43,13 @@ class _Job:
 
 
 class Scheduler:
-    """Each rollout is waiting for a lease, running in its environment or a tool, or ready for an action."""
+    """Runs rollouts to their end, by turns stepping their environments and asking an actor for their actions.
+
+    A rollout is `_waiting` for an environment, `_running` in its environment or a tool, or `_ready` for an action.
+    """
 
     def __init__(self, envs: EnvPools, max_lockstep: float = math.inf) -> None:
-        """With at most `max_lockstep` such rollouts in a batch, the first groups finish before the last begin."""
+        """`max_lockstep` bounds a batch of questions' rollouts, so that early groups finish before late ones begin."""
         self._envs, self._max_lockstep = envs, max_lockstep
         self._waiting: list[_Job] = []
         self._running: dict[Future[StepResult], _Job] = {}

@@ -6,7 +6,6 @@ At a release, pin those that its docs show: python -m tests.support.public > tes
 import inspect
 import re
 from pathlib import Path
-from pkgutil import resolve_name
 
 import typer.main
 
@@ -87,7 +86,7 @@ def recipe_words():
     yield from (line for name, own in rewards.items() for line in call(f"reward {name}", own, only_keywords=True))
     yield f"reward {SelfVerification.name}"
     yield from (f"tool {name}" for name in definition.BUILT_IN)
-    yield from (line for name, at in loading.BUILT_IN.items() for line in call(f"env {name}", resolve_name(at)))
+    yield from (line for name in loading.ENVS for line in call(f"env {name}", loading.ENVS.load(name)))
 
 
 def public_names():
