@@ -334,8 +334,7 @@ def test_video_frames_are_the_right_ones_in_any_order(tmp_path, codec):
 
 
 def test_an_episode_opens_each_video_once_and_few_stay_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "MAX_OPEN", 2)
-    monkeypatch.setattr(video, "_idle", video._Idle())
+    monkeypatch.setattr(video, "_DECODERS", BoundedCache(2, lambda _: 1))
     opened, original = [], video._open
     tasks, _ = read(write_lerobot(tmp_path, make_demos((8, 8, 8)), codec="h264"))
     monkeypatch.setattr(video, "_open", lambda file: opened.append(file) or original(file))

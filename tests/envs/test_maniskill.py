@@ -61,7 +61,7 @@ def test_seed_alone_fixes_the_start(pick):
     first = pick.reset(task(seed), False).state
     assert pick.record(task(1), 50)  # which ends with the cube held
     assert pick.reset(task(seed), False).state == first
-    assert pick._env.expert()[-1] == pick.spec().robot.gripper_open
+    assert pick._env.expert()[-1] == pick.spec().gripper_open
     assert pick.reset(task(seed + 1), False).state != first
 
 

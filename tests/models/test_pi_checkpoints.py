@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
 from mmrl.robots.policy import pretrained
-from mmrl.robots.policy.checkpoints import open_checkpoint, policy_kind
+from mmrl.robots.policy.checkpoints import open_checkpoint
 from mmrl.robots.policy.statistics import read_statistics
 from tests.support.tiny_pi import build_pi, tiny_statistics
 
@@ -126,7 +126,7 @@ def test_each_layout_and_its_export_act_alike(copy, expected, tmp_path, kind, la
     for path in folder.rglob("*.json"):
         if not path.name.startswith("tokenizer"):
             path.write_text(path.read_text(), encoding="utf-8-sig")
-    assert policy_kind(str(folder)) == kind
+    assert open_checkpoint(str(folder)).kind == kind
     assert read_statistics(str(folder), None, 2, 2)
     model, processor = load_pi(str(folder), torch.float32)
     assert processor.mmrl_state_in_prompt == (kind == "pi05")
@@ -291,20 +291,20 @@ def test_the_tokenizer_is_the_one_that_lerobot_names(copy, built):
 def test_other_policies_are_named(tmp_path, file, content, message):
     write(tmp_path / file, content)
     with pytest.raises(InputError, match=rf"model\.name.*{message}"):
-        policy_kind(str(tmp_path))
+        open_checkpoint(str(tmp_path))
 
 
 def test_openpis_training_output_needs_a_config(copy):
     folder = copy("pi0", "openpi")
     (folder / "config.json").unlink()
     with pytest.raises(InputError, match="action_horizon"):
-        policy_kind(str(folder))
+        open_checkpoint(str(folder))
 
 
 def test_ordinary_and_unreadable_models_are_no_policies(vlm, tmp_path):
     broken = write(tmp_path / "broken/config.json", []).parent
     for name in (vlm, str(broken), str(tmp_path), str(tmp_path / "absent"), "lab/absent", ""):
-        assert policy_kind(name) is None
+        assert open_checkpoint(name) is None
         assert read_statistics(name, None, 2, 2) is None
 
 
@@ -317,12 +317,12 @@ def test_a_hub_id_is_read_from_the_cache(built, expected, tmp_path, monkeypatch,
     torch.testing.assert_close(act(*load_pi("lab/policy", torch.float32)), expected("pi05"))
     assert read_statistics("lab/policy", None, 2, 2) == read_statistics(str(built("pi05", layout)), None, 2, 2)
     monkeypatch.setattr(hub, "hf_hub_download", None)
-    assert policy_kind("lab/policy") == "pi05"
+    assert open_checkpoint("lab/policy").kind == "pi05"
     if layout == "openpi":
         (repository / "snapshots" / commit / "model.safetensors").unlink()
         header = SimpleNamespace(weight_map={"state_proj.weight": "model.safetensors"})
         monkeypatch.setattr(hub, "get_safetensors_metadata", lambda _: header)
-        assert policy_kind("lab/policy") == "pi0"
+        assert open_checkpoint("lab/policy").kind == "pi0"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

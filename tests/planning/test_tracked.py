@@ -41,7 +41,7 @@ def test_the_plan_is_near_the_tracked_peak_of_each_phase(name, tmp_path):
 @pytest.mark.slow
 def test_a_whole_run_stays_within_the_card_that_it_chose_its_batches_for():
     setup = HELD_OUT["Qwen3.5, batches chosen for a card of 64 MiB"]
-    planned, tracked = measure(setup)["whole run"]
+    planned, tracked = measure(setup, Ranks())["whole run"]
     assert planned == pytest.approx(tracked, rel=TOLERANCE)
     assert 0.7 < tracked / (setup.card_mb << 20) < 1
 
@@ -51,5 +51,5 @@ def test_a_whole_run_stays_within_the_card_that_it_chose_its_batches_for():
 def test_the_benchmark(name):
     if ALONE[name].needs_bitsandbytes and not find_spec("bitsandbytes"):
         pytest.skip("bitsandbytes is not installed")
-    for planned, tracked in measure(ALONE[name]).values():
+    for planned, tracked in measure(ALONE[name], Ranks()).values():
         assert planned == pytest.approx(tracked, rel=TOLERANCE)

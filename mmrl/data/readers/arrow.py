@@ -28,13 +28,14 @@ _BATCH_BYTES = 16_000_000
 _CODED = ("ClassLabel", "Json")
 
 
+def open_parquet(path: Path) -> pyarrow.parquet.ParquetFile:
+    """Opens it with a buffer and no reading ahead, so that a row group is never held whole."""
+    return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+
+
 def read_parquet(path: Path) -> Entries:
     damage = (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError)
-    with (
-        explaining(f"{path} cannot be read as Parquet", *damage, remedy=AGAIN),
-        # With a buffer and no reading ahead, a row group is never held whole.
-        pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
-    ):
+    with explaining(f"{path} cannot be read as Parquet", *damage, remedy=AGAIN), open_parquet(path) as file:
         schema = file.schema_arrow
         if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
             raise InputError(f"{path.name}: two columns are called `{repeated[0]:.60}`. Rename one.")

@@ -20,7 +20,6 @@ ROW_SUFFIXES = (".parquet", *LINES_SUFFIXES, ".json", ".csv", ".tsv")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx is a ZIP file, and .xls an OLE file
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_file(path: Path, split: Split, encoding: str | None) -> Entries:
@@ -52,16 +51,22 @@ def _split_of(entry: Entry) -> str:
     return next((fold(value or "") for key, value in fields if fold(key) == "split"), "")
 
 
-def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
-    suffix = path.suffix.lower()
+def first_bytes(path: Path) -> bytes:
+    """The start of a data file. A Git LFS pointer in its place is an error."""
     with path.open("rb") as file:
         start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return start
+
+
+def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
+    suffix = path.suffix.lower()
+    start = first_bytes(path)
     if suffix in SPREADSHEET_SUFFIXES or (suffix in TABLE_SUFFIXES and start.startswith(_SPREADSHEETS)):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV (in Excel: File, Save As, CSV UTF-8).")
     if filetype.guess_extension(start) in ("zip", "gz", "xz", "zst", "bz2", "7z"):
         raise InputError(f"{path} is compressed. Unpack it first.")
-    if start.startswith(_LFS_POINTER):
-        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if suffix == ".parquet" or start.startswith(b"PAR1\x15"):
         from mmrl.data.readers.arrow import read_parquet
 

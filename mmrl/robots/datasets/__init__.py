@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmrl.errors import InputError, Problem
+from mmrl.errors import Problem, explaining
 from mmrl.robots.datasets.files import hdf5_files, is_lerobot, path_and_split
 from mmrl.types import Task
 
@@ -31,7 +31,7 @@ def trajectory_files(path: str) -> dict[str, Path]:
 
 
 def _read(place: Path, split: str | None) -> Iterator[Task | Problem]:
-    try:
+    with explaining(f"Cannot read {place}", OSError):
         if is_lerobot(place):
             from mmrl.robots.datasets.lerobot import read_lerobot
 
@@ -40,5 +40,3 @@ def _read(place: Path, split: str | None) -> Iterator[Task | Problem]:
             from mmrl.robots.datasets.simulators import read_hdf5_files
 
             yield from read_hdf5_files(hdf5_files(place), split, place.name if place.is_dir() else place.stem)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or place}: {error.strerror or error}.") from None

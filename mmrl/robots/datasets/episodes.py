@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,16 +34,10 @@ class RawEpisode:
     ends_observed: bool = False  # another observation follows the last move
 
 
-class ListedEpisode(NamedTuple):
-    """An episode that a file lists, with the function that reads it."""
-
-    row: int
-    name: str
-    read: Callable[[], RawEpisode]
-
-
-def to_tasks(episodes: Iterable[ListedEpisode], title: str, stem: str, source: str) -> Iterator[Task | Problem]:
-    """Reads and checks each episode. A warning that applies to several is given once, after them all."""
+def to_tasks(
+    episodes: Iterable[tuple[int, str, Callable[[], RawEpisode]]], title: str, stem: str, source: str
+) -> Iterator[Task | Problem]:
+    """Checks episodes, each a row, a name and a reader. A warning that applies to several is given once, at the end."""
     warned: dict[str, list[Task]] = {}
     for row, name, read in episodes:
         origin = f"{title} {name}"

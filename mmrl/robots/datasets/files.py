@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from mmrl.data.readers.files import first_bytes
 from mmrl.data.readers.splits import name_and_split
 from mmrl.errors import AGAIN, InputError, explaining, parse_object
 from mmrl.text_files import read_text
@@ -47,15 +48,10 @@ def natural(name: object) -> list[str | int]:
 
 
 def check_present(path: Path) -> None:
-    try:
+    with explaining(f"Cannot read {path}", OSError):
         if not path.is_file():
             raise InputError(f"{path} is missing. Download the whole data set.")
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        first_bytes(path)
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, overload
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,13 +49,7 @@ class Frames(Sequence[Frame]):
     def __len__(self) -> int:
         return len(self.positions)
 
-    @overload
-    def __getitem__(self, index: int) -> Frame: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "Frames": ...
-
-    def __getitem__(self, index: int | slice) -> "Frame | Frames":
+    def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return Frames(self.source, self.positions[index])
         return Frame(self.source, int(self.positions[index]))

@@ -1,6 +1,6 @@
 """Numbers and frames from HDF5 files. Nothing that a file points to outside itself is read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +46,13 @@ class Node:
         """The names of a group's members, in natural order."""
         node = self.find(path)
         return sorted(node.stored, key=natural) if node and isinstance(node.stored, h5py.Group) else []
+
+    def may_hold(self, path: str, is_wanted: Callable[[str], object] = bool) -> bool:
+        """Whether a group has such a member, or is a link outside the file, which its episode will report."""
+        try:
+            return any(map(is_wanted, self.names(path)))
+        except InputError:
+            return True
 
     def attribute(self, name: str) -> str:
         return _text(self.stored.attrs.get(name, ""))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmrl.errors import AGAIN, InputError, Problem
-from mmrl.robots.datasets.episodes import REMEDY, ListedEpisode, RawEpisode, choose_split, to_tasks
+from mmrl.robots.datasets.episodes import REMEDY, RawEpisode, choose_split, to_tasks
 from mmrl.robots.datasets.files import File, explained
 from mmrl.robots.datasets.frames import Frames
 from mmrl.robots.datasets.lerobot_meta import Entry, Meta
@@ -32,7 +32,7 @@ def read_lerobot(folder: Path, split: str | None) -> Iterator[Task | Problem]:
         if not (entries := {row: pair for row, pair in entries.items() if pair[0] in span}):
             raise InputError(f"{title}: the split {name} has no episodes. Choose another.")
     reader = _Reader(meta, (yield from _cameras(meta)))
-    listed = (ListedEpisode(row, f"episode_{n}", partial(reader.episode, entry)) for row, (n, entry) in entries.items())
+    listed = ((row, f"episode_{n}", partial(reader.episode, entry)) for row, (n, entry) in entries.items())
     yield from to_tasks(listed, title, title, title)
 
 

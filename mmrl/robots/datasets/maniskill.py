@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.errors import InputError, Problem
-from mmrl.robots.datasets.episodes import ListedEpisode, NoObservations, RawEpisode, choose_split, to_tasks
+from mmrl.robots.datasets.episodes import NoObservations, RawEpisode, choose_split, to_tasks
 from mmrl.robots.datasets.files import explained, read_object
 from mmrl.robots.datasets.hdf5 import Node
 from mmrl.types import Task
@@ -19,7 +19,7 @@ _STATE = (*_NEEDED, "obs/extra/goal_pos")
 def read_maniskill(root: Node, split: str | None, source: str) -> Iterator[Task | Problem]:
     path = root.file.path
     names = [name for name in root.names() if name.startswith("traj_")]
-    if not any(_is_observed(root, name) for name in names):
+    if not any(root.may_hold(f"{name}/obs") for name in names):
         cause = "has no observations, or only the simulator's flat state, which a robot cannot see"
         raise NoObservations(f"{path} {cause}. {_adding_images(path)}")
     yield from choose_split(split, (), path.name)
@@ -38,7 +38,7 @@ def read_maniskill(root: Node, split: str | None, source: str) -> Iterator[Task 
         message = f"{len(failed):,} of {len(names):,} episodes failed, such as {next(iter(failed))}, and are left out."
         yield Problem(f"{path.name}: {message}", "warning")
     listed = (
-        ListedEpisode(row, name, partial(_episode, root, name, described.get(name, {})))
+        (row, name, partial(_episode, root, name, described.get(name, {})))
         for row, name in enumerate(names, start=1)
         if name not in failed
     )
@@ -53,13 +53,6 @@ def _described(path: Path) -> dict[str, dict[str, Any]]:
             f"traj_{episode['episode_id']}": {**episode.get("info", {}), **episode, "env_id": env_id}
             for episode in side["episodes"]
         }
-
-
-def _is_observed(root: Node, name: str) -> bool:
-    try:
-        return bool(root.names(f"{name}/obs"))
-    except InputError:  # which is reported with its episode
-        return True
 
 
 def _failed(root: Node, name: str, described: Mapping[str, Any]) -> bool:

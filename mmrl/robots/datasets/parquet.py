@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow
 import pyarrow.compute
-import pyarrow.parquet
 from numpy.typing import NDArray
 
+from mmrl.data.readers.arrow import open_parquet
 from mmrl.errors import InputError
 from mmrl.robots.datasets.episodes import REMEDY
 from mmrl.robots.datasets.files import File, check_present, explained
@@ -25,7 +24,7 @@ _BLOCK_ROWS = 1024  # repeated images are stored once, so a column's size may un
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """Reads a small table, without the statistics that make up most of LeRobot's list of episodes."""
     check_present(path)
-    with explained(path), _open(path) as file:
+    with explained(path), open_parquet(path) as file:
         columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
         return list(file.read(columns, use_threads=False).to_pylist())
 
@@ -35,7 +34,7 @@ class Steps:
 
     def __init__(self, path: Path, columns: Collection[str]) -> None:
         self.file = File.at(path)
-        with explained(path), _open(path) as file:
+        with explained(path), open_parquet(path) as file:
             self.names = set(file.schema_arrow.names)
             wanted = [name for name in ("episode_index", *columns) if name in self.names]
             self._table = file.read(wanted, use_threads=False)
@@ -94,14 +93,14 @@ class _FrameSource:
         return f"{self.file.path} {self.column} frame {position}"
 
     def _block(self, group: int, number: int) -> Any:
-        with _open(self.file.path) as file:
+        with open_parquet(self.file.path) as file:
             batches = file.iter_batches(_groups(self)[group].block, [group], [self.column], use_threads=False)
             return next(islice(batches, number, None)).column(0)
 
 
 @lru_cache(maxsize=256)
 def _groups(source: _FrameSource) -> list[_Group]:
-    with _open(source.file.path) as file:
+    with open_parquet(source.file.path) as file:
         metadata = file.metadata
     paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
     leaf = next((index for index, path in enumerate(paths) if path in (source.column, f"{source.column}.bytes")), None)
@@ -115,8 +114,3 @@ def _groups(source: _FrameSource) -> list[_Group]:
         groups.append(_Group(first, min(max(block, 1), _BLOCK_ROWS), has_gaps))
         first += group.num_rows
     return groups
-
-
-def _open(path: Path) -> Any:
-    # With a buffer and no reading ahead, a row group is never held whole.
-    return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)

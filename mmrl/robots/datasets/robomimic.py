@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmrl.errors import InputError, Problem, parse_object
-from mmrl.robots.datasets.episodes import REMEDY, ListedEpisode, NoObservations, RawEpisode, choose_split, to_tasks
+from mmrl.robots.datasets.episodes import REMEDY, NoObservations, RawEpisode, choose_split, to_tasks
 from mmrl.robots.datasets.hdf5 import Node
 from mmrl.types import Orientation, Task
 
@@ -22,7 +22,7 @@ _LIBERO_STATE = ("ee_pos", "ee_ori", "gripper_states")
 def read_robomimic(root: Node, split: str | None, source: str) -> Iterator[Task | Problem]:
     path, names = root.file.path, root.names("data")
     data = root.find("data") or root
-    if not any(_is_observed(data, name) for name in names):
+    if not any(data.may_hold(f"{name}/obs", _is_observation) for name in names):
         raise NoObservations(f"{path} has no images or robot states, which a policy needs. {_adding_images(data)}")
     wanted = set(names)
     if mask := (yield from choose_split(split, root.names("mask"), path.name)):
@@ -32,18 +32,12 @@ def read_robomimic(root: Node, split: str | None, source: str) -> Iterator[Task 
         if absent := wanted.difference(names):
             message = f"the mask {mask} names {len(absent):,} episodes that are not there, such as {min(absent)}."
             yield Problem(f"{path.name}: {message}", "warning")
-    listed = (
-        ListedEpisode(row, name, partial(_episode, data, name)) for row, name in enumerate(names, 1) if name in wanted
-    )
+    listed = ((row, name, partial(_episode, data, name)) for row, name in enumerate(names, 1) if name in wanted)
     yield from to_tasks(listed, path.name, path.stem, source)
 
 
-def _is_observed(data: Node, name: str) -> bool:
-    try:
-        keys = data.names(f"{name}/obs")
-    except InputError:  # which is reported with its episode
-        return True
-    return any(_CAMERA.fullmatch(key) or _ARM.fullmatch(key) or key in _LIBERO_STATE for key in keys)
+def _is_observation(key: str) -> bool:
+    return bool(_CAMERA.fullmatch(key) or _ARM.fullmatch(key) or key in _LIBERO_STATE)
 
 
 def _episode(data: Node, name: str) -> RawEpisode:

@@ -5,22 +5,24 @@ are drawn at random from files that hold many episodes.
 """
 
 import math
-import os
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import av
 import numpy as np
+import PIL.Image
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from mmrl.caches import BoundedCache
 from mmrl.modalities.image import png_bytes
 from mmrl.robots.datasets.files import File, explained
 from mmrl.robots.datasets.frames import Frames
 
-MAX_OPEN = 12
+_DECODERS = BoundedCache["_Decoder"](12, lambda _: 1)  # counted in open files
 _TICKS = 1_000_000  # positions in a second
 _ONLY_VIDEOS = {"format_whitelist": "mov,matroska,avi"}  # FFmpeg would follow a playlist to other files or hosts
 
@@ -47,15 +49,7 @@ class _FrameSource:
     fps: float
 
     def read(self, position: int) -> bytes:
-        decoder = _idle.take(self) or _Decoder(self)
-        try:
-            frame = decoder.frame_at(position / _TICKS)
-            image = frame.to_image()
-        except BaseException:
-            decoder.close()
-            raise
-        _idle.put(self, decoder)
-        return png_bytes(image)
+        return png_bytes(_DECODERS.get(self, lambda: _Decoder(self)).image_at(position / _TICKS))
 
     def name(self, position: int) -> str:
         return f"{self.file.path} frame {round(position / _TICKS * self.fps)}"
@@ -63,7 +57,8 @@ class _FrameSource:
 
 class _Decoder:
     def __init__(self, source: _FrameSource) -> None:
-        self._container = _open(source.file)
+        self._container, self._lock = _open(source.file), threading.Lock()
+        weakref.finalize(self, self._container.close)  # once it has left the cache, and no thread reads from it
         self._stream = self._container.streams.video[0]
         self._stream.codec_context.thread_count = 1  # threads decode ahead, which a seek wastes
         self._slack = 0.5 / max(source.fps, float(self._stream.average_rate or 0))
@@ -71,7 +66,11 @@ class _Decoder:
         self._time = self._key_time = math.inf
         self._run = 0.0  # the longest time seen since a key frame: a shorter way is decoded, and a longer one sought
 
-    def frame_at(self, time: float) -> av.VideoFrame:
+    def image_at(self, time: float) -> PIL.Image.Image:
+        with self._lock:
+            return self._frame_at(time).to_image()
+
+    def _frame_at(self, time: float) -> av.VideoFrame:
         near = self._slack < time - self._time <= self._run + 3 * self._slack
         frame = self._read_to(time) if near else None
         for start in (time + self._slack, time - 1, 0):  # a seek goes by decoding order, so it can land too late
@@ -83,47 +82,18 @@ class _Decoder:
             raise ValueError(f"there is no frame at {time:.3f} s")
         return frame
 
-    def close(self) -> None:
-        self._frames = iter(())
-        self._container.close()
-
     def _read_to(self, time: float) -> av.VideoFrame | None:
         for frame in self._frames:
             self._time = frame.time
             if frame.key_frame:
                 self._key_time = frame.time
             self._run = max(self._run, frame.time - self._key_time)
-            if frame.is_corrupt:  # the decoder has painted over damage
+            if frame.is_corrupt:  # the decoder has painted over damage, which the following frames would inherit
+                self._frames = iter(())
                 raise ValueError("it cannot be decoded")
             if frame.time >= time - self._slack:
                 return frame if frame.time <= time + self._slack else None
         return None
-
-
-class _Idle:
-    """A pool of open decoders. One that is in use is taken out, so threads never share it."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # a child would share its parent's places in the files
-
-    def take(self, source: _FrameSource) -> _Decoder | None:
-        with self._lock:
-            index = next((index for index, (owner, _) in enumerate(self._decoders) if owner == source), None)
-            return None if index is None else self._decoders.pop(index)[1]
-
-    def put(self, source: _FrameSource, decoder: _Decoder) -> None:
-        with self._lock:
-            self._decoders.insert(0, (source, decoder))
-            if len(self._decoders) > MAX_OPEN:
-                self._decoders.pop()[1].close()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._decoders: list[tuple[_FrameSource, _Decoder]] = []
-
-
-_idle = _Idle()
 
 
 def _open(file: File, **options: str) -> InputContainer:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmrl.errors import InputError
 from mmrl.robots.embodiment import Embodiment, Scale
-from mmrl.robots.policy.checkpoints import policy_kind
+from mmrl.robots.policy.checkpoints import open_checkpoint
 from mmrl.robots.policy.statistics import read_statistics
 from mmrl.types import Trajectory
 
@@ -29,7 +29,7 @@ def _stored(model: str, statistics: str, state_size: int, move_size: int) -> tup
     if statistics in ("demonstrations", "bounds"):
         return None
     found = read_statistics(model, None if statistics == "auto" else statistics, state_size, move_size)
-    if found is None and policy_kind(model):
+    if found is None and open_checkpoint(model):
         raise InputError(
             f"{model} comes with no statistics, and would move wrongly with any but those that it was trained with. "
             "Name their file in robot.statistics. To fit it to a new robot, set that to demonstrations."

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from mmrl.errors import InputError
+from mmrl.errors import InputError, explaining
 
 SETUP = "Run `scripts/setup.sh libero`."
 _ASSETS, _REPOSITORY = "MMRL_LIBERO_ASSETS", "lerobot/libero-assets"
@@ -76,13 +76,10 @@ def download_assets() -> None:
     from huggingface_hub import snapshot_download
 
     if not os.environ.get(_ASSETS):
-        try:
+        lead = f"cannot download the data set {_REPOSITORY} from the Hugging Face Hub"
+        # The errors of its HTTP library have no base in common with its own.
+        with explaining(lead, Exception, remedy=f"Try again, or set {_ASSETS} to a copy of it."):
             snapshot_download(_REPOSITORY, repo_type="dataset", local_dir=_cache())
-        except Exception as error:  # those of its HTTP library have no base in common with its own
-            raise InputError(
-                f"cannot download the data set {_REPOSITORY} from the Hugging Face Hub ({error!r:.200}). "
-                f"Try again, or set {_ASSETS} to a copy of it."
-            ) from None
 
 
 def _cache() -> Path:

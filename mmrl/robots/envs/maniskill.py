@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mmrl.envs.base import Transition
-from mmrl.errors import InputError, suggest
+from mmrl.errors import InputError, explaining, suggest
 from mmrl.robots.envs.base import RobotEnv
 from mmrl.robots.envs.maniskill_tasks import EXPERTS, INSTRUCTIONS
 from mmrl.robots.envs.options import check_counts, chosen_cameras
@@ -132,11 +132,9 @@ def _load() -> tuple[str, Mapping[str, Any]]:
         raise InputError(f"ManiSkill is not installed. {SETUP}")
     os.environ.setdefault("LP_NUM_THREADS", "1")
     renderer = choose_renderer()
-    try:
+    with explaining("ManiSkill cannot be loaded", ImportError, remedy=SETUP):
         import torch
         from mani_skill.utils.registration import REGISTERED_ENVS
-    except ImportError as error:
-        raise InputError(f"ManiSkill cannot be loaded ({error}). {SETUP}") from None
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
     return renderer, REGISTERED_ENVS

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from mmrl.envs.pool import EnvFault
 from mmrl.envs.pools import LiveEnv
-from mmrl.errors import InputError
+from mmrl.errors import InputError, explaining
 from mmrl.log import log
 from mmrl.robots.envs.wrapper import RobotSpec
 from mmrl.types import Observation, Task, Text, Trajectory
@@ -71,14 +71,12 @@ def save_recorded(file: Path, tasks: Sequence[Task]) -> None:
 
 def load_recorded(file: Path, tasks: Sequence[Task]) -> list[Task]:
     shown = []
-    try:
-        with safe_open(file, "numpy") as saved:
-            index, read = json.loads(saved.metadata()["index"]), saved.get_tensor
-            for task in (task for task in tasks if _PREFIX + task.id in index):
-                instruction, every, names = index[key := _PREFIX + task.id]
-                states = read(f"{key}/states")
-                cameras = {name: [read(f"{key}/{name}/{n}").tobytes() for n in range(len(states))] for name in names}
-                shown.append(_shown(task, instruction, Trajectory(read(f"{key}/moves"), states, cameras, every)))
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{file} is damaged ({error}). Delete it to have the expert recorded again.") from None
+    damage, remedy = (SafetensorError, KeyError, TypeError, ValueError), "Delete it to have the expert recorded again."
+    with explaining(f"{file} is damaged", *damage, remedy=remedy), safe_open(file, "numpy") as saved:
+        index, read = json.loads(saved.metadata()["index"]), saved.get_tensor
+        for task in (task for task in tasks if _PREFIX + task.id in index):
+            instruction, every, names = index[key := _PREFIX + task.id]
+            states = read(f"{key}/states")
+            cameras = {name: [read(f"{key}/{name}/{n}").tobytes() for n in range(len(states))] for name in names}
+            shown.append(_shown(task, instruction, Trajectory(read(f"{key}/moves"), states, cameras, every)))
     return shown

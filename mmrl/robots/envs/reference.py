@@ -11,7 +11,7 @@ from PIL.Image import Resampling
 
 from mmrl.envs.pool import EnvFault
 from mmrl.envs.pools import LiveEnv
-from mmrl.errors import InputError
+from mmrl.errors import explaining
 from mmrl.local_paths import ELIDED
 from mmrl.log import log
 from mmrl.modalities.image import load_image
@@ -32,10 +32,8 @@ class Probe:
 
 
 def probe(env: LiveEnv, task: Task) -> Probe:
-    try:
+    with explaining(f"{task.name}: the simulator could not show it", EnvFault):
         before, after, versions = env.ask("probe", task.without_settings())
-    except EnvFault as fault:
-        raise InputError(f"{task.name}: the simulator could not show it. {fault}") from None
     reference = {
         "setting": _setting(env),
         "task": _as_json(task),

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,7 +39,15 @@ class PiCheckpoint:
     kind: Kind
     layout: Layout
     config: Json
-    folder: Path  # with the small files; for a Hub id, the weights may not be there yet
+
+    @cached_property
+    def folder(self) -> Path:
+        """The folder with its small files. For a Hub id, the weights may not be there yet."""
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        with loading(self.name):
+            small = ["*.json", "policy_*.safetensors", "tokenizer*"]
+            return Path(hub.snapshot_download(self.name, allow_patterns=small))
 
     def side_file(self, file: str) -> Json:
         return _read_json(self.folder / file) if (self.folder / file).is_file() else {}
@@ -66,22 +75,6 @@ class PiCheckpoint:
         return self.folder / WEIGHTS if Path(self.name).is_dir() else Path(hub.hf_hub_download(self.name, WEIGHTS))
 
 
-def policy_kind(name: str) -> Kind | None:
-    """Whether the model is a pi0 or a pi05. None for an ordinary one, and for one whose config cannot be read."""
-    found = _identify(name)
-    return found[0] if found else None
-
-
-def open_checkpoint(name: str) -> PiCheckpoint | None:
-    if (found := _identify(name)) is None:
-        return None
-    if Path(name).is_dir():
-        return PiCheckpoint(name, *found, Path(name))
-    with loading(name):
-        folder = hub.snapshot_download(name, allow_patterns=["*.json", "policy_*.safetensors", "tokenizer*"])
-    return PiCheckpoint(name, *found, Path(folder))
-
-
 def loading(name: str) -> AbstractContextManager[None]:
     return explaining(f"model.name: cannot load {name}", *FAULTS)
 
@@ -90,7 +83,8 @@ def _read_json(path: Path) -> Json:
     return parse_object(read_text(path), f"model.name: {path}")
 
 
-def _identify(name: str) -> tuple[Kind, Layout, Json] | None:
+def open_checkpoint(name: str) -> PiCheckpoint | None:
+    """The π0 or π0.5 of this name. None for an ordinary model, and for one whose config cannot be read."""
     if (config := _read_config(name)) is None:
         _refuse_other_openpi(name)
         return None
@@ -104,7 +98,7 @@ def _identify(name: str) -> tuple[Kind, Layout, Json] | None:
     else:
         return None
     if kind in ("pi0", "pi05"):
-        return "pi0" if kind == "pi0" else "pi05", layout, config
+        return PiCheckpoint(name, "pi0" if kind == "pi0" else "pi05", layout, config)
     if kind in _OTHER_POLICIES or layout == "lerobot":
         policy = _OTHER_POLICIES.get(kind, f"LeRobot's {kind} policy")
         raise InputError(f"model.name: {name} is {policy}, which mmrl cannot train. {_INSTEAD}")

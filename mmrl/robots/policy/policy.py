@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
-from mmrl.errors import InputError
+from mmrl.errors import explaining
 from mmrl.models.policy import HEAD, VALUE_HEAD, Policy
 from mmrl.models.token_scores import TokenScores
 from mmrl.robots.embodiment import Embodiment
@@ -66,7 +66,7 @@ class RobotPolicy(Policy):
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
         # A greedy flow head still starts from noise, which here depends on what it sees.
         rng = RowRng(seeds or [derive_seed(repr(context.key)) for context in contexts], self.device)
-        sampled = self.head.sample(self._read(contexts), rng, self._temperature, greedy=seeds is None)
+        sampled = self.head.sample(self._read(contexts), rng, self.rollout.temperature, greedy=seeds is None)
         chunks, log_probs = (self._used(values).cpu().numpy() for values in sampled[:2])
         trace = {name: values.cpu().numpy() for name, values in sampled.trace.items()}
         return [
@@ -99,7 +99,7 @@ class RobotPolicy(Policy):
         actions = [step.action for step in steps]
         trace = {name: self._stacked([action.trace[name] for action in actions]) for name in actions[0].trace}
         chunks = self._stacked([_chunk(step) for step in steps])
-        return torch.stack(self.head.score(obs, chunks, trace, self._temperature))
+        return torch.stack(self.head.score(obs, chunks, trace, self.rollout.temperature))
 
     def _score_written(self, obs: EncodedObs, steps: Sequence[Step]) -> Tensor:
         moves, values = self._reader.shape
@@ -132,12 +132,9 @@ class RobotPolicy(Policy):
         return passes * sum(len(step.context.tokens) for step in steps)
 
     @property
-    def _temperature(self) -> float:
-        return self.rollout.temperature
-
-    @property
     def sampling_description(self) -> str:
-        return f"from a {self._robot.head} head at temperature {self._temperature:g}, in chunks of {self._robot.chunk}"
+        robot = self._robot
+        return f"from a {robot.head} head at temperature {self.rollout.temperature:g}, in chunks of {robot.chunk}"
 
     # Starting and saving
 
@@ -184,12 +181,10 @@ class RobotPolicy(Policy):
         """Loads an export's head, if there is one. A head that was saved without a residual may be given one."""
         if not file.is_file():
             return
-        try:
+        with explaining(f"model.name: {file} is damaged, or is not of this robot.head", SafetensorError, RuntimeError):
             weights, head = load_file(file), self.head
             is_base = isinstance(head, Residual) and not any(name.startswith(f"{HEAD}.base.") for name in weights)
             self._saved(head.get_submodule("base") if is_base else head).load_state_dict(weights)
-        except (SafetensorError, RuntimeError) as error:
-            raise InputError(f"model.name: {file} is damaged, or is not of this robot.head: {error!s:.300}") from None
         self._is_fitted = True
         self.fingerprint += hashlib.sha256(file.read_bytes()).hexdigest()
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
 from mmrl.models.architecture import Architecture, family_class
-from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint, policy_kind
+from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint
 from mmrl.robots.policy.processors import load_processor, prompt_settings
 
 _GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
@@ -72,7 +72,7 @@ class PiArchitecture(Architecture):
 
     @staticmethod
     def recognises(name: str) -> bool:
-        return policy_kind(name) is not None
+        return open_checkpoint(name) is not None
 
     @staticmethod
     def outgrows_float16(name: str) -> bool:

@@ -1,8 +1,8 @@
 """Reads the statistics that put a robot's states and actions into a policy's units."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class _Feature:
 
     file: Path
     values: Json
-    mode: str | None = None  # None where the policy has no habit yet
+    mode: str | None  # None for a new policy, which has none yet
     epsilon: float = 1e-8
     openpi: bool = False
 
@@ -89,8 +89,8 @@ def _from_lerobot(checkpoint: PiCheckpoint) -> Iterator[_Pair]:
 
 def _from_step(step: Json, folder: Path) -> _Pair:
     path = folder / step["state_file"] if step.get("state_file") else None
-    pair = _pair(path, _tensors(path)) if path else _pair(folder, {})
-    return _using(pair, _modes(step["config"]["norm_map"]), step["config"].get("eps", 1e-8))
+    table, config = _tensors(path) if path else {}, step["config"]
+    return _pair(path or folder, table, _modes(config["norm_map"]), config.get("eps", 1e-8))
 
 
 def _from_processor(checkpoint: PiCheckpoint) -> _Pair | None:
@@ -112,13 +112,11 @@ def _from_file(path: Path, checkpoint: PiCheckpoint | None) -> _Pair:
         )
     table = parse_object(read_text(path), f"robot.statistics: {path}") if path.suffix == ".json" else _tensors(path)
     openpi = "norm_stats" in table
-    pair = _pair(path, table.get("norm_stats", table), openpi)
-    if checkpoint is None:
-        return pair
-    return _using(pair, _habits(checkpoint, openpi), 1e-6 if openpi else 1e-8)
+    modes = _checkpoint_modes(checkpoint, openpi) if checkpoint else (None, None)
+    return _pair(path, table.get("norm_stats", table), modes, 1e-6 if openpi else 1e-8, openpi)
 
 
-def _habits(checkpoint: PiCheckpoint, openpi: bool) -> tuple[str | None, str | None]:
+def _checkpoint_modes(checkpoint: PiCheckpoint, openpi: bool) -> tuple[str | None, str | None]:
     """The normalisation modes of the state and the actions. A file holds several, and the checkpoint chooses."""
     if fields := _from_processor(checkpoint):
         return fields[0].mode, fields[1].mode
@@ -133,15 +131,9 @@ def _modes(norm_map: Json) -> tuple[str, str]:
     return norm_map.get("STATE", "IDENTITY"), norm_map.get("ACTION", "IDENTITY")
 
 
-def _using(pair: _Pair, modes: tuple[str | None, str | None], epsilon: float) -> _Pair:
-    return replace(pair[0], mode=modes[0], epsilon=epsilon), replace(pair[1], mode=modes[1], epsilon=epsilon)
-
-
-def _pair(path: Path, table: Json, openpi: bool = False) -> _Pair:
-    def feature(names: tuple[str, ...]) -> _Feature:
-        return _Feature(path, next((table[name] for name in names if name in table), {}), openpi=openpi)
-
-    return feature(_STATE_NAMES), feature(_ACTION_NAMES)
+def _pair(path: Path, table: Json, modes: Sequence[str | None], epsilon: float, openpi: bool = False) -> _Pair:
+    state, actions = (next((table[n] for n in names if n in table), {}) for names in (_STATE_NAMES, _ACTION_NAMES))
+    return _Feature(path, state, modes[0], epsilon, openpi), _Feature(path, actions, modes[1], epsilon, openpi)
 
 
 def _tensors(path: Path) -> Json:
