@@ -46,7 +46,7 @@ def read_call(
 
 
 def _with_names(value: Any, given: Given, is_code: bool = False) -> Any:
-    """With a name for each function that is a reward or a tool, of the recipe, a source or a stage."""
+    """Replaces each reward or tool function by its name, in the recipe, its sources and its stages."""
     if is_code and callable(value):
         return given.name(value)
     if isinstance(value, Mapping):
@@ -60,9 +60,8 @@ def _source(value: Any, split: str, given: Given) -> Any:
         return value
     if isinstance(value, list | tuple) and any(map(_names_a_source, value)) and all(map(_may_name_a_source, value)):
         return value
-    given.rows[FROM_PYTHON + split] = (
-        list(value) if isinstance(value, Iterator) else value
-    )  # a stage may read them again
+    # A stage may read the rows again.
+    given.rows[FROM_PYTHON + split] = list(value) if isinstance(value, Iterator) else value
     return FROM_PYTHON + split
 
 

@@ -7,13 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    JsonValue,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, JsonValue, field_validator, model_serializer, model_validator
 
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.data import SEEDS, DataConfig, SourceConfig, with_env_defaults
@@ -29,6 +23,8 @@ Tuning = Literal["frozen", "lora", "full"]
 
 
 class ModelConfig(Section):
+    """The `model` section: the checkpoint, its precision, and which parts are trained."""
+
     name: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     """A Hugging Face model id, or a folder."""
     family: str | None = None
@@ -84,6 +80,8 @@ class ModelConfig(Section):
 
 
 class RolloutConfig(Section):
+    """The `rollout` section: how groups of responses are sampled."""
+
     group_size: Positive = 8
     """Rollouts of each task. Most advantages compare them with each other, and need two or more."""
     prompts_per_step: Positive = 8
@@ -116,6 +114,8 @@ class RolloutConfig(Section):
 
 
 class TrainConfig(Section):
+    """The `train` section: the run's length, the optimiser and the backend."""
+
     steps: Positive | None = None
     """The run's length. Give this or `train.epochs`; with neither, it is one epoch."""
     epochs: Rate | None = None
@@ -166,6 +166,8 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` section: when and how held-out tasks are scored."""
+
     every: Count = 0
     """Evaluate after every so many steps, besides before and after the run."""
     limit: Count = 500
@@ -179,6 +181,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` section: how often to save, and how many to keep."""
+
     every: Positive = 10
     """Steps between checkpoints. One is also saved at each evaluation and at the end."""
     keep: Positive = 2
@@ -186,6 +190,8 @@ class CheckpointConfig(Section):
 
 
 class RunConfig(Section):
+    """The `run` section: the seed, the folder and the loggers."""
+
     seed: Count = 0
     """Decides the task order, the samples and LoRA's first weights, but not the held-out split."""
     dir: Path | None = None
@@ -199,6 +205,8 @@ class RunConfig(Section):
 
 
 class StageConfig(Section):
+    """One entry of `stages`."""
+
     steps: Positive | None = None
     """Its length. The last stage has none, and runs to the end of the run."""
     only: dict[str, Any] = {}
@@ -227,6 +235,8 @@ class StageConfig(Section):
 
 
 class Config(Section):
+    """A whole recipe, validated and frozen."""
+
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     video: VideoConfig = VideoConfig()
@@ -248,7 +258,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_an_environment(cls, written: Any) -> Any:
-        """It is scored by its success, and with no rows its tasks are seeds."""
+        """Defaults an environment to the reward `success`, and to seeds as its tasks."""
         if not isinstance(written, dict):
             return written
         has_env = bool(written.get("env", {}).get("name"))
@@ -335,7 +345,7 @@ class Config(Section):
         return self.robot.head is None
 
     def task_settings(self, source: SourceConfig | None = None) -> TaskSettings:
-        """Those of a source that `data.sources` gave. Without one, the recipe's own, which are the defaults."""
+        """The settings of a source from `data.sources`, or else the recipe's own, which are the defaults."""
         source = source or self.data.completed(SourceConfig(path=""))
         values = {
             "env": self.env.overridden(source.env),
@@ -350,7 +360,7 @@ class Config(Section):
         return TaskSettings.model_validate(values)
 
     def source_settings(self) -> list[TaskSettings]:
-        """Those of each training source, and then of each source of `data.eval`."""
+        """The settings of each training source, and then of each source of `data.eval`."""
         trained = list(map(self.task_settings, self.data.sources("train"))) or [self.task_settings()]
         return [*trained, *map(self.task_settings, self.data.sources("eval"))]
 

@@ -37,7 +37,7 @@ def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
 
 
 def _map_texts(change: Callable[[bool, str], str], key: str, value: Any) -> Any:
-    """`change` is told of each text whether its URLs may be contacted, which those of prompts and paths never are."""
+    """Applies `change` to each text, and tells it if its URLs may be contacted, unlike a prompt's or a path's."""
     names = set(key.split("."))
     is_contacted = not names.isdisjoint(("env", "rewards")) or names.isdisjoint(_PROMPTS_AND_PATHS)
     if isinstance(value, Mapping) and names.isdisjoint(("env", "rewards")):

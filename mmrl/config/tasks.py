@@ -165,12 +165,12 @@ class TaskSettings(Section):
 
     @cached_property
     def scoring(self) -> str:
-        """Equal for sources whose episodes are scored alike."""
+        """A key that is equal for sources whose episodes are scored alike."""
         return repr((self.rewards, self.max_new_tokens, self.env.step_rewards, bool(self.tools.use)))
 
     @cached_property
     def kind(self) -> str:
-        """Equal for sources that pose the same kind of problem: in one environment, with equal tools and rewards."""
+        """A key that is equal for sources with the same environment, tools and rewards."""
         return repr((self.env.name, self.env.options, self.tools.use, self.rewards))
 
     def flat(self) -> dict[str, Any]:

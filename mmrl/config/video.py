@@ -6,6 +6,8 @@ USUAL_FPS = 2.0
 
 
 class VideoConfig(Section):
+    """Which of a video's frames the model is shown, and at what size."""
+
     frames: Positive | None = None
     """Show so many frames, evenly spaced in time. Beside `fps`, it is the most."""
     fps: Rate | None = None

@@ -15,7 +15,7 @@ from mmrl.types import Script, Task
 def blind_predictions(
     runner: RolloutRunner, tasks: Sequence[Task], train: Sequence[Task] = (), model: Sequence[Prediction] = ()
 ) -> list[Prediction]:
-    """A constant's response and score for each task that a `model`'s predictions, if given, have a score for."""
+    """The best constant response and its score, for each task but those that the `model` left unscored."""
     unscored = {row["id"] for row in model if row["score"] is None}
     tasks = [task for task in tasks if task.id not in unscored]
     rows: list[dict[str, object]] = []
@@ -32,7 +32,7 @@ def blind_predictions(
 
 
 def _scripted(runner: RolloutRunner, tasks: Sequence[Task], model: Sequence[Prediction]) -> list[dict[str, object]]:
-    """The constant actions follow the environment's expert's, or else those of the model's best episodes."""
+    """Runs one constant script, modelled on the expert's actions or else on the model's best episodes."""
     known = [task for task in tasks if task.recording or runner.envs.spec(task.settings.env).has_expert]
     examples = [script_of(e) for e in runner.follow(known, [None] * len(known), quiet=True) if e.fault is None]
     if not (script := blind_script(examples or _best_scripts(model))):

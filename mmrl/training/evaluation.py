@@ -48,14 +48,14 @@ from mmrl.types import Ending, Episode, Group, Task
 
 @dataclass(frozen=True)
 class Evaluator:
-    """The score is the first reward's, on the greedy response or the one voted for. pass@k samples as training does."""
+    """Scores held-out tasks by the first reward, on the greedy or voted response. pass@k samples as in training."""
 
     runner: RolloutRunner
     config: Config
     train: Sequence[Task] = ()  # to mark the tasks that share a unit with them
 
     def validate(self, tasks: Sequence[Task], out: Path) -> dict[str, Any]:
-        """Only the score, on which checkpoints are chosen."""
+        """Scores the validation tasks, on which checkpoints are chosen."""
         episodes = self._answers(tasks)
         predictions = self._predictions(episodes)
         result = self._result(episodes, predictions)
@@ -63,7 +63,7 @@ class Evaluator:
         return result
 
     def test(self, tasks: Sequence[Task], out: Path, exchanging: bool) -> dict[str, Any]:
-        """`exchanging` also scores the policy with the media exchanged among the tasks."""
+        """Scores the test tasks, and if `exchanging`, again with the media exchanged among them."""
         episodes, k = self._answers(tasks), self.config.eval.pass_k
         predictions = self._predictions(episodes)
         sampled = self._among_ranks(tasks, partial(self._sample, size=k, is_sampled=True)) if k else []
@@ -114,7 +114,7 @@ class Evaluator:
     def _add_exchanged(
         self, tasks: Sequence[Task], episodes: Sequence[Episode], predictions: Sequence[dict[str, Any]]
     ) -> None:
-        """A task that has no donor, or cannot be begun again, keeps its own score: it shows no use of the media."""
+        """Adds scores with exchanged media. A task with no donor keeps its own, and so shows no use of them."""
         exchange = Exchange(episodes)
         if asked := [task for task in tasks if task.id in exchange.donors]:
             log.info("Evaluating with the media exchanged among tasks.")
@@ -132,7 +132,7 @@ class Evaluator:
     def _sample(
         self, tasks: Sequence[Task], size: int, is_sampled: bool, exchange: Exchange | None = None
     ) -> list[Group]:
-        """A few times a training step's prompts at once: with no activations to keep, they fit where it does."""
+        """Samples four steps' prompts at once: with no activations to keep, they fit where a step does."""
         at_once, seed = 4 * self.config.rollout.prompts_per_step, derive_seed(self.config.run.seed, "eval")
         groups: list[Group] = []
         started = reported = time.monotonic()
@@ -156,7 +156,7 @@ def _save(
     shown: Sequence[Episode] = (),
     videos: int = 0,
 ) -> None:
-    """Pictures and videos are kept of the episodes that are `shown`, which are in the predictions' order."""
+    """Writes the result and predictions, with pictures and videos of the `shown` episodes, in the same order."""
     RunFolder(out.parents[1]).remove_evaluation(out)
     with files.atomically(out) as draft:
         for line in [line for line, episode in enumerate(shown) if episode.task.is_live][:videos]:
@@ -165,12 +165,12 @@ def _save(
         files.write_json(draft / RESULT, result)
         files.write_text(draft / PREDICTIONS, files.json_lines(predictions))
         if shown:
-            album = album_of({line: [shown[line]] for line in _worth_seeing(out, predictions)})
+            album = album_of({line: [shown[line]] for line in _pictured_lines(out, predictions)})
             files.write_text(draft / PICTURES, json.dumps(album))
 
 
-def _worth_seeing(out: Path, predictions: Sequence[Prediction]) -> list[int]:
-    """The lines of those that a report shows. Before training that is unknown, so they are the first ones."""
+def _pictured_lines(out: Path, predictions: Sequence[Prediction]) -> list[int]:
+    """The lines of the predictions that a report shows. Before training, the first ones."""
     if not (changes := paired(RunFolder(out.parents[1]).predictions(0), predictions)):
         return list(range(len(predictions))[: 5 * EXAMPLES])
     in_turn = zip_longest(*(own[:EXAMPLES] for own in by_kind(changes).values()))
@@ -208,9 +208,8 @@ def evaluate_alone(
 
 
 def _pass_rates(groups: Sequence[Group], largest: int) -> dict[str, float]:
-    counts = [
-        (sum(not episode.lost_before_acting for episode in g.episodes), g.solved) for g in groups
-    ]  # lost is unsolved
+    # An episode that was lost after it acted counts as unsolved.
+    counts = [(sum(not episode.lost_before_acting for episode in g.episodes), g.solved) for g in groups]
     sizes = sorted({2**power for power in range(largest.bit_length())} | {largest} - {0})
     rates = {k: [pass_at_k(samples, wins, k) for samples, wins in counts if samples >= k] for k in sizes}
     return {str(k): fmean(values) for k, values in rates.items() if values}

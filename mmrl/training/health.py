@@ -1,4 +1,4 @@
-"""Tells a dead run from a healthy one, in plain words."""
+"""Warns of a run that is not learning, and says why."""
 
 from collections.abc import Sequence
 from statistics import fmean

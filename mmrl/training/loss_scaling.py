@@ -24,5 +24,5 @@ class LossScale:
         return LossScale(min(2 * self.value, _LARGEST_SCALE))
 
     def after_overflow(self) -> "LossScale | None":
-        """None where the gradient overflows with no scaling at all."""
+        """The lower scale to try, or None if the gradient overflowed with no scaling at all."""
         return LossScale(max(self.value / _BACKOFF, 1.0)) if self.value > 1 else None

@@ -20,7 +20,7 @@ def rate_factor(config: TrainConfig, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
-    """One stage's. It starts afresh."""
+    """Steps the backend's AdamW at each part's learning rate. Every stage makes its own, with fresh moments."""
 
     def __init__(self, backend: Backend, config: TrainConfig) -> None:
         self._backend, self._config = backend, config

@@ -30,6 +30,8 @@ _RECENT = 20  # steps, which is as far as the pace and the warnings look back
 
 
 class Progress:
+    """Does the loop's bookkeeping: it records each step, saves checkpoints, evaluates, and stops on a signal."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -53,7 +55,7 @@ class Progress:
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """A signal, a broken image or a failing reward costs no finished step."""
+        """Saves the last finished step if a signal, a broken image or a failing reward stops the run."""
         with self._signals.installed():
             try:
                 yield
@@ -102,7 +104,7 @@ class Progress:
                 self._ranks.first(partial(files.append_line, self._folder.warnings_file, noted))
 
     def save_and_evaluate(self) -> None:
-        """The checkpoint comes first, so that an evaluation can be interrupted and done again."""
+        """Saves and evaluates when due, in that order, so that an interrupted evaluation can be done again."""
         step, every = self._policy.version, self._config.eval.every
         at_end = step == self._total_steps or step in self._stage_ends
         evaluating = bool(self._splits.eval) and (step == 0 or at_end or (every > 0 and step % every == 0))
@@ -115,7 +117,7 @@ class Progress:
         self._ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
 
     def repeat_superseded_evaluations(self) -> None:
-        """After a change to how tasks are scored, so that every score compares. The policy must still be untrained."""
+        """Evaluates old checkpoints again after scoring changed. The policy must still be untrained."""
         for step in self._ranks.first(self._folder.superseded_steps) if self._splits.eval else ():
             if step:
                 self._policy.load_weights(read_tensors(self._folder.checkpoint_dir(step), WEIGHTS))
@@ -123,23 +125,23 @@ class Progress:
             self._evaluate(step)
 
     def _is_evaluated(self, step: int) -> bool:
-        """A run may come to end at a step that was tested in passing, without exchanging the media."""
+        """Whether the evaluation is saved. A final one must also have exchanged the media."""
         if not self._folder.eval_dir(step).exists():
             return False
         is_judged = step == self._total_steps and not self._splits.validation
         return not is_judged or "exchanged" in files.read_json(self._folder.eval_dir(step) / RESULT)
 
     def _evaluate(self, step: int) -> None:
-        """The test tasks come last, since their folder marks the evaluation as done."""
+        """Validates and then tests, since the test folder marks the evaluation as done."""
         folder, validation = self._folder, self._splits.validation
         self._policy.sample_with(self._config.rollout)  # not the stage's, so that evaluations compare
         log.info(f"Evaluating after step {step}." if step else "Evaluating before training.")
-        may_be_given = step == self._total_steps
+        may_be_best = step == self._total_steps
         if validation:
             folder_of_step = folder.validation_dir(step)
             log.info(f"Validation score: {self._evaluator.validate(validation, folder_of_step)['score']:.3f}")
-            may_be_given = self._ranks.first(folder.best_step) == step
-        result = self._evaluator.test(self._splits.eval, folder.eval_dir(step), exchanging=step > 0 and may_be_given)
+            may_be_best = self._ranks.first(folder.best_step) == step
+        result = self._evaluator.test(self._splits.eval, folder.eval_dir(step), exchanging=step > 0 and may_be_best)
         self._tracking.evaluation(step, result, folder.eval_dir(step))
         log.info(f"Score: {result['score']:.3f}" + (f", with {result['lost']} tasks lost" if result["lost"] else ""))
 

@@ -1,4 +1,4 @@
-"""What each evaluated episode counts for: its score, and whether it held the right answer in any form."""
+"""The score of each evaluated episode, and whether it held the right answer in any format."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
 
 
 def counted_scores(scorers: Scorers, episodes: Sequence[Episode]) -> list[float | None]:
-    """An episode in which the policy acted and that has no score counts as unsolved, so that losing it gains nothing.
+    """Each episode's score. One that acted and has none counts as unsolved, so that losing it gains nothing.
 
     None is for a task that no policy could have been scored on.
     """
@@ -47,7 +47,7 @@ def _counted(scorer: Scorer, episodes: Sequence[Episode]) -> list[float | None]:
 
 
 def _unsolved(scorer: Scorer, episodes: Sequence[Episode]) -> float:
-    """0, or the lowest score if that is less. Where 0 is the best, as for a distance, wrong answers set the scale."""
+    """The score of a failure: 0, or the lowest if less. Where 0 is the best, wrong answers set the scale."""
     scores = [episode.score for episode in episodes if episode.score is not None]
     asked = [e.task for e in episodes if e.score is not None and not e.task.has_env][:_WRONG_ANSWERS]
     if asked and max(scores) <= 0 and not isinstance(main := scorer.rewards[scorer.main], VerifierReward):
@@ -60,7 +60,7 @@ def _unsolved(scorer: Scorer, episodes: Sequence[Episode]) -> float:
 
 
 def content_score(scorer: Scorer, episode: Episode) -> float | None:
-    """By the label's rule verifier, on the response or on its first sentence, in a thought or not.
+    """The rule verifier's best score on the response or its first sentence, inside a thought or not.
 
     It forgives what only format and length cost. None is for a task that has no such verifier.
     """

@@ -36,7 +36,7 @@ class StopSignals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A signal that came before or inside this block takes effect at its end."""
+        """Holds back a signal until the end of the block."""
         self._deferring += 1
         try:
             yield

@@ -1,4 +1,4 @@
-"""Assembles a run from its settings, and trains it from wherever it stands."""
+"""Assembles a run from its recipe, and trains it from its last checkpoint."""
 
 import math
 import platform
@@ -55,14 +55,14 @@ _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft
 def train(
     folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, inputs: Inputs, ranks: Ranks
 ) -> dict[str, Any]:
-    """Returns the summary. The first rank holds the folder's lock, and all have compared settings and data."""
+    """Trains the run and returns its summary. The first rank holds the lock, and all have compared settings."""
     check_backend(config, ranks)
     check_loggers(config)
     ranks.agree(dict(inputs.fingerprints), "The ranks read different rows or code. Give every node the same files.")
     require_folder(config.model.name)
     check_sampler(_on_own_device(config, ranks), ranks)
-    with ExitStack() as held:
-        envs = held.enter_context(EnvPools(lambda env: _own_instances(env, ranks), ranks.gpu))
+    with ExitStack() as stack:
+        envs = stack.enter_context(EnvPools(lambda env: _own_instances(env, ranks), ranks.gpu))
         embodiment, splits, usable, shown = _screen(folder, config, splits, scorers, envs, ranks)
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, resuming=folder.has_trained())
@@ -72,13 +72,13 @@ def train(
         start = ranks.first(folder.last_step)
         if start > total_steps:
             raise InputError(f"The run has done {start} steps. Set train.steps to {start} or more.")
-        _describe(policy, config, splits, total_steps, ranks)
+        _log_start(policy, config, splits, total_steps, ranks)
         if not start or ranks.first(lambda: inputs.evaluates_again(folder)):
             policy.calibrate(ranks.first(lambda: shown.seen or usable.seen))  # a simulator need not repeat itself
 
         dry_run = DryRun(policy, usable.longest, config) if start < total_steps else None
         sampler = open_sampler(policy, config, ranks, will_shard(config, ranks), fit.limits)
-        held.callback(sampler.close)
+        stack.callback(sampler.close)
         backend = open_backend(policy, config, ranks)
         if dry_run:
             dry_run.run(backend)
@@ -88,7 +88,7 @@ def train(
         runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
         if config.rollout.staleness:
             a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
-            held.enter_context(runner.in_background(a_step))
+            stack.enter_context(runner.in_background(a_step))
         schedule = Schedule(config, splits, backend, runner, total_steps)
 
         def begin() -> None:
@@ -96,7 +96,7 @@ def train(
             manifest = _manifest(
                 config, policy, _promptings(config, splits, usable, runner), inputs.fingerprints, ranks
             )
-            _claim(folder, config, manifest, embodiment)
+            _write_settings(folder, config, manifest, embodiment)
             inputs.record_rows(folder)
             folder.write_split(splits.record)
             folder.rewind(start)
@@ -104,7 +104,7 @@ def train(
 
         ranks.first(begin)
         evaluator = Evaluator(runner, config, splits.train)
-        tracking = held.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
+        tracking = stack.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
         run = Progress(folder, config, policy, total_steps, evaluator, splits, tracking, ranks)
         if start:
             log.info(f"Resuming {folder.path} after step {start}.")
@@ -117,7 +117,7 @@ def train(
 
 
 def _on_own_device(config: Config, ranks: Ranks) -> Config:
-    """Several ranks use CUDA or the CPU: there is only one Apple GPU, and it has no collectives."""
+    """Moves several ranks that have no CUDA to the CPU: an Apple GPU has no collectives."""
     return derive(config, {"model.device": "cpu"}) if ranks.count > 1 and ranks.gpu is None else config
 
 
@@ -133,7 +133,7 @@ def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
 def _screen(
     folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, envs: EnvPools, ranks: Ranks
 ) -> tuple[Embodiment | None, Splits, Screening, Screening]:
-    """With no weights, so that a wrong row is reported before any download."""
+    """Checks every task before any weights load, so that a wrong row is reported before a download."""
 
     def resolve() -> tuple[Embodiment | None, Splits]:
         if not folder.has_trained():
@@ -188,7 +188,7 @@ def _promptings(config: Config, splits: Splits, usable: Screening, runner: Rollo
     return describe_prompting(config, splits.train, actions)
 
 
-def _describe(policy: Policy, config: Config, splits: Splits, total_steps: int, ranks: Ranks) -> None:
+def _log_start(policy: Policy, config: Config, splits: Splits, total_steps: int, ranks: Ranks) -> None:
     path = "shared-context" if policy.shares_context else "plain"
     where = policy.device.type + (f", as {ranks.count} ranks under {config.train.backend}," if ranks.count > 1 else "")
     log.info(
@@ -217,7 +217,9 @@ def _manifest(
     }
 
 
-def _claim(folder: RunFolder, config: Config, manifest: Mapping[str, Any], embodiment: Embodiment | None) -> None:
+def _write_settings(
+    folder: RunFolder, config: Config, manifest: Mapping[str, Any], embodiment: Embodiment | None
+) -> None:
     """Write the run's settings. Until it has trained a step, they may still change."""
     if folder.has_trained():
         recorded = folder.manifest()

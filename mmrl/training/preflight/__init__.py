@@ -1,1 +1,1 @@
-"""Finds before the first step what would otherwise waste a run."""
+"""Checks that run before the first step, and find what would waste a run."""

@@ -36,7 +36,7 @@ _HIGH_BASELINE = 0.9
 
 
 def check(config: Config, setup: TaskSetup, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
-    """`splits` holds `train`, and `eval` if the recipe names its rows. Only `rollouts` loads any weights."""
+    """Checks the rows of `splits` (`train`, and perhaps `eval`), and reports. Only `rollouts` loads any weights."""
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
     with EnvPools() as envs:
@@ -125,7 +125,7 @@ def _shown(episode: Episode, runner: RolloutRunner) -> dict[str, Any]:
 
 
 def _untagged_boxes(tasks: Sequence[Task]) -> list[Problem]:
-    """One warning, since a template puts the same example in every row."""
+    """Warns of a box outside <box> tags, once, since a template puts the same example in every row."""
     for task in tasks:
         text = task.prompt.text
         if task.images and "<box>" not in text and any(shape.is_box for shape in find_shapes(text)):

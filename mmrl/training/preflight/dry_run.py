@@ -15,7 +15,7 @@ class DryRun:
     """One forward and backward pass at the largest size, which changes no weight."""
 
     def __init__(self, policy: Policy, longest: Context, config: Config) -> None:
-        """Made while the policy is whole, since a sharded one cannot act."""
+        """Call it before a backend shards the policy, since a sharded one cannot act."""
         self._policy, self._longest, self._config, rollout = policy, longest, config, config.rollout
         length = Limits.of(all_settings(config)).max_new_tokens
         self._actions = [policy.dummy_action(longest, length, n) for n in range(rollout.group_size)]

@@ -21,7 +21,7 @@ _LONGEST = 15  # steps
 def try_episodes(
     tasks: Sequence[Task], scorer: Scorer | None, runner: RolloutRunner, thorough: bool
 ) -> tuple[list[Episode], list[Problem]]:
-    """Episodes of tasks that share an environment, which are lost where their task is at fault, and warnings.
+    """Runs tasks of one environment. Returns their episodes, lost where the task is at fault, and warnings.
 
     `thorough` begins every task but those that are only a seed.
     """

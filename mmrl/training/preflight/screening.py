@@ -50,7 +50,7 @@ class Screening:
 
 
 def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, rewarded: bool = True) -> Screening:
-    """Builds each task's real input, and a prompt is never cut.
+    """Builds each task's real input, with no prompt truncated, and sorts the tasks by what went wrong.
 
     Unless it is `thorough`, only some tasks have their images decoded or their episodes begun. Tasks that
     are only imitated are not `rewarded`.
@@ -130,7 +130,7 @@ def _examine_trajectories(found: Screening, runner: RolloutRunner) -> None:
 
 
 def screen(tasks: Sequence[Task], runner: RolloutRunner, config: DataConfig, rewarded: bool = True) -> Screening:
-    """`examine` for a run: it stops, or says what it leaves out."""
+    """Examines tasks for a run, and raises or logs which are left out."""
     found = examine(tasks, runner, thorough=False, rewarded=rewarded)
     if found.wrong and not config.skip_bad_rows:
         raise InputError(summarise(found.wrong))
