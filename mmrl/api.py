@@ -21,7 +21,7 @@ from mmrl.config.stages import own_parts
 from mmrl.data.loading import Splits, load_eval_tasks, load_split, load_splits
 from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import InputError
-from mmrl.modalities.video import closing_decoder
+from mmrl.modalities import closing_decoders
 from mmrl.models.requirements import require_device
 from mmrl.ranks import Ranks
 from mmrl.redaction import redacting_errors
@@ -68,7 +68,7 @@ def train(
         return _train(*read_call(recipe, overrides, rewards, tools), ranks)
 
 
-@closing_decoder()
+@closing_decoders()
 def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     folder = _folder(config)
     ranks.join(config.model.device, config.run.link_timeout)  # first, so that all hear of what one host lacks

@@ -8,16 +8,18 @@ from typing import Any
 
 from mmrl.columns import Row, fold
 from mmrl.config.schema import Config
-from mmrl.data.layouts import LAYOUTS, MEDIA_KEYS
+from mmrl.data.layouts import LAYOUTS
+from mmrl.data.media import media_columns
 from mmrl.data.readers import read_records
 from mmrl.data.record import Record
 from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem, RunError, summarise
 from mmrl.log import log
+from mmrl.modalities import row_modalities
 from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.rewards.probes import probe_sources
 from mmrl.rewards.scoring import Scorer, Scorers
-from mmrl.types import Episode, Image, Observation, Part, Task, Text, Video
+from mmrl.types import Episode, Observation, Part, Task, Text
 from mmrl.values import as_text, listed
 
 _FIELDS = ("id", "prompt", "response", "answer", "verifier")
@@ -83,8 +85,8 @@ def _as_shown(task: Task) -> Task:
     row = {fold(key): value for key, value in task.columns.items()}
     question = next((as_text(row[key]) for key in LAYOUTS["ms_swift"].prompts if row.get(key)), "")
     parts: list[Part] = [Text(question)]
-    for kind, medium in ((MEDIA_KEYS["image"], Image(Path())), (MEDIA_KEYS["video"], Video(Path()))):
-        parts += [medium] if any(listed(row.get(key)) for key in kind) else []
+    for kind, keys in media_columns(Row(row)).items():
+        parts += [row_modalities()[kind].part_types[0](Path())] if any(listed(row.get(key)) for key in keys) else []
     return replace(task, prompt=Observation(tuple(parts)), source=as_text(row.get("source")))
 
 

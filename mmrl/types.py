@@ -8,7 +8,7 @@ Parts compare by identity, so contexts can be matched without reading any pixels
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -42,8 +42,14 @@ class Text:
     text: str
 
 
+class Medium:
+    """A part of an observation that is not text. `mmrl.modalities.modality_of` gives its adapter."""
+
+    source: Any  # its file or content, if it has one
+
+
 @dataclass(frozen=True, eq=False)
-class Image:
+class Image(Medium):
     """A picture, decoded only when it is needed."""
 
     source: ImageSource
@@ -64,7 +70,7 @@ class Camera(Image):
 
 
 @dataclass(frozen=True, eq=False)
-class Video:
+class Video(Medium):
     """A file or a list of frames. Times count from its first frame, also where only a `span` of it is shown."""
 
     source: Path | Stored | tuple[Image, ...]
@@ -83,13 +89,24 @@ class Clip:
 
 
 @dataclass(frozen=True, eq=False)
-class RobotState:
+class RobotState(Medium):
     """Proprioception, in the simulator's own units."""
 
     values: Values
 
 
-Part: TypeAlias = Text | Image | Video | RobotState
+@dataclass(frozen=True, eq=False)
+class View:
+    """One picture that a medium is shown as: the image itself, a frame or a page."""
+
+    image: Image
+    time: float | None = None  # of a frame
+    page: int | None = None  # the number by which boxes and points name it
+    label: str = ""  # shown before it, and as its caption
+    size: tuple[int, int] | None = None  # in the pixels of the user's boxes, if those are not the picture's own
+
+
+Part: TypeAlias = Text | Medium
 
 
 @dataclass(frozen=True)
@@ -102,6 +119,10 @@ class Observation:
     @property
     def text(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def media(self) -> tuple[Medium, ...]:
+        return tuple(part for part in self.parts if not isinstance(part, Text))
 
     @property
     def images(self) -> tuple[Image, ...]:
@@ -170,6 +191,7 @@ class Media:
     grid: tuple[int, ...] = ()  # patches along time, height and width, for models that number them so
     times: tuple[float, ...] = ()  # of frames
     later: tuple[Image, ...] = ()  # the frames after `image`
+    view: View | None = field(default=None, compare=False)  # of a single picture
 
     @property
     def images(self) -> tuple[Image, ...]:
@@ -199,11 +221,6 @@ class Context:
         while found[-1].earlier:
             found.append(found[-1].earlier)
         return tuple(reversed(found))
-
-    @property
-    def first_image(self) -> Image | None:
-        """The one that boxes and points refer to."""
-        return next((media.image for media in self.media if not media.times), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -302,13 +319,25 @@ class Task:
         return (*self.history, self.prompt)
 
     @property
-    def images(self) -> tuple[Image, ...]:
+    def media(self) -> tuple[Medium, ...]:
         turns = (*self.turns, *(step.observation for step in self.recording))
-        return tuple(image for turn in turns for image in turn.images)
+        return tuple(part for turn in turns for part in turn.media)
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(part for part in self.media if isinstance(part, Image))
 
     @property
     def videos(self) -> tuple[Video, ...]:
         return tuple(video for turn in self.turns for video in turn.videos)
+
+    def with_media(self, change: Callable[[Medium], Medium]) -> Task:
+        """A copy in which each medium of the prompt and the turns before it is changed."""
+        *history, prompt = (
+            replace(turn, parts=tuple(part if isinstance(part, Text) else change(part) for part in turn.parts))
+            for turn in self.turns
+        )
+        return replace(self, prompt=prompt, history=tuple(history))
 
     def with_tools(self, tools: Iterable[Tool]) -> Task:
         """Offered those that it has the media for: a row without a video is not offered `frames`."""

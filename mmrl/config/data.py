@@ -17,7 +17,6 @@ from mmrl.config.section import Count, Positive, Rate, Section
 from mmrl.config.tasks import Rewards
 from mmrl.text_files import known_encoding
 
-RowField = Literal["id", "prompt", "images", "videos", "answer", "verifier", "source", "demonstration", "system"]
 OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
 SEEDS = {"train": "builtin:seeds/train", "eval": "builtin:seeds/test"}  # the rows of a source that has only an `env`
 
@@ -27,7 +26,7 @@ class Reading(Section):
 
     layout: Literal["auto", "mmrl", "trl", "easyr1", "verl", "vlm_r1", "ms_swift", "llama_factory"] = "auto"
     """Whose layout the rows have. `auto` tells from their keys."""
-    columns: dict[RowField, str] = {}
+    columns: dict[str, str] = {}
     """The column that holds each field, as in `{prompt: question, answer: label}`."""
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
     """The encoding of files of rows that have no byte-order mark, such as `cp1252`. By default, UTF-8."""

@@ -1,4 +1,4 @@
-"""Random flips and crops of a task's first image, which move its boxes and points too. Videos stay as they are."""
+"""Random flips and crops of a task's first image, which move its boxes and points too. Other media stay as they are."""
 
 import json
 import math
@@ -15,6 +15,7 @@ from PIL.Image import Transpose
 from mmrl.data.invariance import is_box, safe_changes
 from mmrl.data.labels import demonstrated_turns
 from mmrl.errors import InputError, InvalidAction, Problem
+from mmrl.modalities import stills
 from mmrl.modalities.image import load_image
 from mmrl.seeds import generator
 from mmrl.syntax.calls import read_call, with_boxes, write_tagged
@@ -48,7 +49,7 @@ def augmented(task: Task, changes: Sequence[str], seed: int) -> Task:
 
 def allowed_changes(task: Task, changes: Sequence[str]) -> list[str]:
     """Those that keep the label true. There are none where a shape's numbers are named, and so cannot swap places."""
-    if not (changes and task.images):
+    if not (changes and task.images) or stills(task.media)[0] is not task.images[0]:  # on which the boxes lie
         return []
     try:
         _shapes(task)

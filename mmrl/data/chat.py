@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmrl.columns import Row, fold
-from mmrl.data.finder import MediaFinder, held
-from mmrl.data.kinds import KINDS, Kind
+from mmrl.data.finder import MediaFinder
 from mmrl.data.media import is_url, media_kind
 from mmrl.data.slots import Message, Role
 from mmrl.errors import InputError, suggest
+from mmrl.modalities import row_modalities
 from mmrl.values import as_text, listed, structured, whole_text
 
 _ROLES: dict[str, Role] = {
@@ -19,8 +19,10 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "observation", "tool_response", "function"), "tool"),
 }
 _ROLE_KEYS = ("role", "from", "human")
-_BLOCK_TYPES = ("text", "image", "video", "audio")
-_INLINE_FILE = re.compile(r"<(img|video|audio)>([^<>]++)</\1>")
+_KINDS = tuple(row_modalities())
+_BLOCK_TYPES = ("text", *_KINDS, "audio")
+_INLINE_TAGS = {"img" if kind == "image" else kind: kind for kind in _KINDS}
+_INLINE_FILE = re.compile(rf"<({'|'.join(_INLINE_TAGS)}|audio)>([^<>]++)</\1>")
 
 
 def is_chat(value: Any) -> bool:
@@ -38,7 +40,7 @@ def read_chat(value: Any, finder: MediaFinder) -> tuple[list[Message], Any]:
         raise InputError("the chat has no user turn for the model to answer. End it with one, or with its reply.")
     if _is_blocks(reply):
         last = message("assistant", reply, finder)
-        if kind := next((kind for kind in KINDS if last.media[kind]), None):
+        if kind := next((kind for kind in _KINDS if last.media[kind]), None):
             raise InputError(f"the model would never see the {kind} in the last assistant turn. Move it.")
         reply = last.text
     return [message(role, content, finder) for role, content in turns], reply
@@ -72,39 +74,40 @@ def message(role: Role, content: Any, finder: MediaFinder) -> Message:
     result = Message(role, "")
     for block in content:
         # Qwen's examples leave the type out beside a medium's settings.
-        kind = _block_type(block) or Row(block).first(KINDS) or ""
+        kind = _block_type(block) or Row(block).first(_KINDS) or ""
         if kind == "text":
             result.text += whole_text(as_text(block.get("text") or block.get("value")))
-        elif kind in KINDS:
+        elif kind in _KINDS:
             result.text += _slots_of_block(result, kind, Row(block), finder)
         elif kind in _BLOCK_TYPES:
             raise unreadable(f"a block of {kind}")
         else:
-            raise InputError(f"a content block has the unknown type {kind!r:.40}. Give text, image or video blocks.")
+            known = ", ".join(("text", *_KINDS))
+            raise InputError(f"a content block has the unknown type {kind!r:.40}. Give one of: {known}.")
     return result
 
 
 def read_inline_files(turn: Message, finder: MediaFinder) -> None:
-    """ms-swift's older `<img>a.jpg</img>` and `<video>a.mp4</video>`. Around anything but a file they stay text."""
-    in_blocks = {kind for kind in KINDS if turn.media[kind]}
+    """ms-swift's older `<img>a.jpg</img>` and its like. Around anything but a file, such tags stay text."""
+    in_blocks = {kind for kind in _KINDS if turn.media[kind]}
 
     def take(tag: re.Match[str]) -> str:
         if not (is_url(tag[2]) or media_kind(tag[2])):
             return tag[0]
         if tag[1] == "audio":
             raise unreadable(f"the audio {tag[2]:.200}")
-        kind: Kind = "image" if tag[1] == "img" else "video"
+        kind = _INLINE_TAGS[tag[1]]
         return tag[0] if kind in in_blocks else turn.slots_for(kind, finder.find(kind, tag[2]))
 
     turn.text = _INLINE_FILE.sub(take, turn.text)
 
 
 def unreadable(what: str) -> InputError:
-    return InputError(f"{what} cannot be read, and the model would never hear it. Give text, images and videos.")
+    return InputError(f"{what} cannot be read, and the model would never hear it. Give what it can read or see.")
 
 
-def _slots_of_block(turn: Message, kind: Kind, block: Row, finder: MediaFinder) -> str:
-    if held(kind, block) is not None:
+def _slots_of_block(turn: Message, kind: str, block: Row, finder: MediaFinder) -> str:
+    if row_modalities()[kind].held(block) is not None:
         return turn.slots_for(kind, finder.find(kind, block.fields))
     if block.get("value") is not None:
         return turn.slots_for(kind, finder.find(kind, {**block.fields, kind: block.get("value")}))

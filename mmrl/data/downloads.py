@@ -1,4 +1,4 @@
-"""Images and videos behind URLs. Each is fetched when it is first needed, and kept on disk from then on."""
+"""Media behind URLs. Each is fetched when it is first needed, and kept on disk from then on."""
 
 import hashlib
 import re
@@ -9,15 +9,14 @@ from urllib.parse import unquote
 
 from platformdirs import user_cache_path
 
-from mmrl.data.kinds import Kind, is_gif, kind_of
 from mmrl.errors import InputError, RunError
 from mmrl.http_client import in_background, request
-from mmrl.modalities.image import image_size
+from mmrl.modalities import row_modalities
+from mmrl.modalities.files import kind_of
 from mmrl.redaction import is_credential, is_redacted, redact_urls
 
 DEADLINE = 30.0  # seconds for one image, from the name look-up to the last byte
 MAX_BYTES = 64 << 20
-_ALLOWANCE: dict[Kind, int] = {"image": 1, "video": 10}  # times both limits
 _LOGIN = re.compile(r"(?<=://)[^/?#]*@")
 # What S3, Google Cloud, CloudFront and Azure put beside a signature: who made it, for what, and until when.
 _TERMS = re.compile(
@@ -30,7 +29,7 @@ class Download:
     """A media file behind a URL, which `read_bytes` fetches or takes from the cache."""
 
     url: str
-    kind: Kind = "image"
+    kind: str = "image"  # the modality that it is expected to be
     _failure: list[str] = field(default_factory=list, compare=False, repr=False)  # so that it costs one deadline
 
     def __str__(self) -> str:
@@ -70,22 +69,18 @@ def _grants_access(parameter: str) -> bool:
     return is_credential(name) and not kind_of(unquote(value))  # `key=photos/1.png` names the file
 
 
-def _fetch(url: str, kind: Kind) -> bytes:
+def _fetch(url: str, kind: str) -> bytes:
     """The file's bytes. Raises `OSError` or `ValueError` with the cause, so that no error page is kept as a medium."""
-    seconds, max_bytes = DEADLINE * _ALLOWANCE[kind], MAX_BYTES * _ALLOWANCE[kind]
+    modality = row_modalities()[kind]
+    seconds, max_bytes = DEADLINE * modality.download_allowance, MAX_BYTES * modality.download_allowance
     try:
         reply = in_background(lambda: request(url, timeout=seconds, max_bytes=max_bytes)).result(seconds)
     except TimeoutError:
         raise TimeoutError(f"it took more than {seconds:g} seconds") from None
     if not 200 <= reply.status < 300:
         raise ValueError(f"HTTP status {reply.status}")
-    if kind == "image":
-        try:
-            image_size(reply.body)
-        except InputError:
-            raise ValueError("what came is not a usable image") from None
-    elif kind_of(reply.body) != "video" and not is_gif(reply.body):
-        raise ValueError("what came is not a video")
+    if not modality.accepts_download(reply.body, kind_of(reply.body)):
+        raise ValueError(f"what came is not {modality.noun}")
     return reply.body
 
 

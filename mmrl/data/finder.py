@@ -1,4 +1,4 @@
-"""Finds the images and videos that a row refers to. Nothing here decodes or downloads one."""
+"""Finds the media that a row refers to, and hands each to its modality. Nothing here decodes or downloads one."""
 
 import os
 import re
@@ -12,119 +12,85 @@ import PIL.Image
 
 from mmrl.columns import Row
 from mmrl.data.downloads import Download
-from mmrl.data.kinds import Kind, is_gif, kind_of, kind_of_file
-from mmrl.data.media import HOLDERS, SCHEME, is_embedded, stow
-from mmrl.data.readers.folders import listing
-from mmrl.data.video_settings import IGNORED_SAMPLING, has_ignored_sampling, timed
+from mmrl.data.media import SCHEME, is_embedded, stow
 from mmrl.errors import InputError
-from mmrl.modalities.formats import unreadable_format
-from mmrl.modalities.image import check_format
-from mmrl.types import Image, Video
+from mmrl.modalities import modality_of, row_modalities
+from mmrl.modalities.base import Modality
+from mmrl.modalities.files import AUDIO, file_name, kind_of, kind_of_file
+from mmrl.types import Image, Medium
 from mmrl.values import is_missing, listed, structured
-
-Medium = Image | Video
 
 MAX_FILES = 10_000  # in one cell
 
-_ONE_FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")  # so that loading opens few files
+_FILE_ONLY = {"bytes", "path", "url"}  # the keys with which `datasets` stores a file of any kind
 _SEPARATOR = re.compile(r"\||;(?!base64,)")
 _NEXT_URL = re.compile(r"[;|] ?(?=https?://)", re.I)
 _QUOTED = re.compile(r"\"([^\"]*+)\"|'([^']*+)'")
 
 
-@dataclass(frozen=True)
+@dataclass
 class MediaFinder:
+    """Turns the values of one row into parts. `kind` is always the name of the modality that a value is listed as."""
+
     folder: Path
     allow_urls: bool
     origin: str  # the row, after which its embedded media are named
     decimal_comma: bool = False
     warnings: set[str] = field(default_factory=set)
 
-    def find(self, kind: Kind, value: Any) -> list[Medium]:
-        """Those of one column or content block: none, one, a list, or a list written in a cell."""
-        return [*self.images(value)] if kind == "image" else [*self.videos(value)]
+    def find(self, kind: str, value: Any) -> list[Medium]:
+        """The media of a content block or a tag, which says whether they are stills or have times."""
+        declared, parts = row_modalities()[kind], self.find_mixed(kind, value, is_declared=True)
+        for part in parts:
+            if (modality := modality_of(part)).is_timed != declared.is_timed:
+                raise InputError(modality.misplaced(file_name(part), declared.noun))
+        return parts
 
-    def find_mixed(self, kind: Kind, value: Any) -> list[Medium]:
-        """Those of a column for `kind`, each as what it is. Only there can several images be a video's frames."""
-        items = list(self._items(kind, value))
-        stills = [_is_still(item) if kind == "video" else not self._is_clip(item) for item in items]
-        if kind == "video" and len(items) > 1 and all(stills):
-            return [self._from_frames(items)]
-        media: list[Medium] = []
-        for item, is_still in zip(items, stills, strict=True):
-            if isinstance(item, Download):
-                item = replace(item, kind="image" if is_still else "video")
-            media += self._images(item) if is_still else [self._video(item)]
-        return media
+    def find_mixed(self, kind: str, value: Any, is_declared: bool = False) -> list[Medium]:
+        """The media of a column, each as what it is: none, one, a list, or a list written in a cell."""
+        column = row_modalities()[kind]
+        parts: list[Medium] = []
+        for item in self._items(kind, value):
+            if isinstance(item, Mapping):
+                parts += self._of_entry(column, item)
+            elif isinstance(item, list):
+                parts.append(column.from_list(item, self))
+            else:
+                parts.append(self._of_file(column, item))
+        return column.combined(parts, is_declared)
 
-    def _is_clip(self, item: Any) -> bool:
-        if isinstance(item, Mapping):
-            entry = Row(item)
-            file = held("image", entry)
-            return held("video", entry) is not None if file is None else self._is_clip(file)
-        if isinstance(item, str | Path | Download):
-            return (kind_of(str(item)) if isinstance(item, Download) else kind_of_file(self.folder / item)) == "video"
-        return is_embedded(item) and not isinstance(item, PIL.Image.Image) and kind_of(item.read_bytes()) == "video"
+    def _of_entry(self, column: Modality[Medium], fields: Mapping[str, Any]) -> list[Medium]:
+        """A mapping holds a file, and perhaps settings for it."""
+        entry = Row(fields)
+        holder = next((own for own in (column, *row_modalities().values()) if own.held(entry) is not None), None)
+        if holder is None:
+            keys = ", ".join(column.holders)
+            raise InputError(f"the {column.name} has no value under any of {keys}. Give one of them.")
+        is_declared = not {key for key, value in fields.items() if not is_missing(value)} <= _FILE_ONLY
+        parts = self.find_mixed(holder.name, holder.held(entry), is_declared)
+        if len(parts) != 1:
+            raise InputError(f"one {holder.name}'s entry holds {len(parts)} {holder.name}s. Give each its own entry.")
+        return [modality_of(parts[0]).with_settings(parts[0], entry, self)]
 
-    def images(self, value: Any) -> list[Image]:
-        return [image for item in self._items("image", value) for image in self._images(item)]
+    def _of_file(self, column: Modality[Medium], source: Any) -> Medium:
+        if isinstance(source, PIL.Image.Image):
+            return Image(source)
+        if not (isinstance(source, Path) or is_embedded(source)):
+            raise InputError(f"{column.noun} must be a path, bytes, a data URI or a PIL image, not {source!r:.60}.")
+        file = (
+            source if isinstance(source, Path) else str(source) if isinstance(source, Download) else source.read_bytes()
+        )
+        if (kind := kind_of_file(file) if isinstance(file, Path) else kind_of(file)) == AUDIO:
+            raise InputError(f"{source!s:.200} is audio, which the model would never hear. Give {column.noun}.")
+        claims = (own for own in reversed(row_modalities().values()) if own.claims(file, kind, own is column))
+        modality = next(claims, column)
+        source = replace(source, kind=modality.name) if isinstance(source, Download) else source
+        return modality.from_file(source, self)
 
-    def videos(self, value: Any) -> list[Video]:
-        """A flat list of images is the frames of one."""
-        items = list(self._items("video", value))
-        stills = [_is_still(item) for item in items]
-        if items and all(stills):
-            return [self._from_frames(items)]
-        if any(stills):
-            raise InputError(
-                "its videos are listed among single frames. Put each video's frames in a list of their own."
-            )
-        return [self._video(item) for item in items]
-
-    def with_settings(self, video: Video, settings: Row) -> Video:
-        if has_ignored_sampling(video, settings):
-            self.warnings.add(IGNORED_SAMPLING)
-        return timed(video, settings, self.decimal_comma)
-
-    def _images(self, item: Any) -> list[Image]:
-        if isinstance(item, Mapping):
-            return self.images([held("image", Row(item), required=True)])
-        if isinstance(item, Path) and kind_of(item.name) == "video":
-            raise InputError(f"{item.name} is a video, where an image should be. List it under `videos`.")
-        if isinstance(item, Path) and kind_of(item.name) == "audio":
-            raise InputError(f"{item.name} is audio, which the model would never hear. Give an image.")
-        if isinstance(item, Path) and item.suffix.lower() not in _ONE_FRAME_SUFFIXES:
-            check_format(item)
-        if isinstance(item, Path) or is_embedded(item):
-            return [Image(item)]
-        raise InputError(f"an image must be a path, bytes, a data URI or a PIL image, not {item!r:.60}.")
-
-    def _video(self, item: Any) -> Video:
-        if isinstance(item, Mapping):
-            videos = self.videos(held("video", Row(item), required=True))
-            if len(videos) != 1:
-                raise InputError(f"one video's entry holds {len(videos)} videos. Give it one file, or its frames.")
-            return self.with_settings(videos[0], Row(item))
-        if isinstance(item, list):
-            return self._from_frames(item)
-        if isinstance(item, Path) and item.is_dir():
-            return Video(tuple(image for frame in _frames_in(item) for image in self._images(frame)))
-        if not (isinstance(item, Path) or is_embedded(item)):
-            raise InputError(f"a video must be a path, bytes, a data URI or a list of frames, not {item!r:.60}.")
-        if isinstance(item, Path | Download) and kind_of(str(item)) == "audio":
-            raise InputError(f"{item!s:.200} is audio, which the model would never hear. Give a video.")
-        return Video(item)
-
-    def _from_frames(self, items: list[Any]) -> Video:
-        frames = self.images([item.url if isinstance(item, Download) else item for item in items])
-        if not frames:
-            raise InputError("a video's list of frames is empty. Give at least one.")
-        return Video(tuple(frames))
-
-    def _items(self, kind: Kind, value: Any) -> Iterator[Any]:
+    def _items(self, kind: str, value: Any) -> Iterator[Any]:
         """Names become paths or downloads, and a cell becomes what it lists."""
         if len(items := listed(value)) > MAX_FILES:
-            raise InputError(f"a cell lists more than {MAX_FILES:,} files. For a video's frames, name their folder.")
+            raise InputError(f"a cell lists more than {MAX_FILES:,} files. For frames, name their folder.")
         for item in stow(items, self.origin):
             if is_missing(item):
                 continue
@@ -137,12 +103,14 @@ class MediaFinder:
             else:
                 yield self._download(kind, name.strip())
 
-    def _path(self, kind: Kind, name: str) -> Path | None:
+    def _path(self, kind: str, name: str) -> Path | None:
         if name[:7].lower() == "file://":
             name = unquote(name[7:].removeprefix("localhost"))
         for spelling in (name, os.path.expanduser(name.strip().replace("\\", "/"))):  # noqa: PTH111 - Path's raises
             try:
-                if (path := self.folder / spelling).is_file() or (kind == "video" and path.is_dir()):
+                if (path := self.folder / spelling).is_file() or (
+                    row_modalities()[kind].takes_folders and path.is_dir()
+                ):
                     return path
             except PermissionError:
                 raise InputError(f"{path} may not be read. Change its folder's permissions.") from None
@@ -150,7 +118,7 @@ class MediaFinder:
                 break
         return None
 
-    def _download(self, kind: Kind, name: str) -> Download:
+    def _download(self, kind: str, name: str) -> Download:
         """What is not a file must be a URL."""
         if name[:5].lower() == "data:":
             raise InputError(f"the data URI {name[:40]}... is not valid base64. Encode the {kind} again.")
@@ -163,49 +131,6 @@ class MediaFinder:
         if not self.allow_urls:
             raise InputError(f"{name:.200} is a URL. To download it, set data.allow_urls=true.")
         return Download(name, kind)
-
-
-def held(kind: Kind, entry: Row, required: bool = False) -> Any:
-    """The file or frames of a mapping. A number under `frames` only counts them."""
-    for key in HOLDERS[kind]:
-        if (value := entry.get(key)) is not None and not (key == "frames" and (isinstance(value, int) or value == [])):
-            return value
-    if required:
-        raise InputError(f"the {kind} has no value under any of {', '.join(HOLDERS[kind])}. Give one of them.")
-    return None
-
-
-def _is_still(item: Any) -> bool:
-    if isinstance(item, Mapping):  # as `datasets` stores an image. With any setting beside it, it is a whole video
-        filled = {key: value for key, value in item.items() if not is_missing(value)}
-        if "image" in filled or "image_url" in filled:
-            return held("video", Row(item)) is None
-        return filled.keys() <= {"bytes", "path", "url"} and _is_still(held("image", Row(item)))
-    if isinstance(item, PIL.Image.Image):
-        return True
-    if isinstance(item, str | Path | Download):
-        file: str | bytes = str(item)
-        if isinstance(item, Path) and kind_of(file) is None:
-            return kind_of_file(item) not in (None, "video", "audio")
-    elif is_embedded(item):
-        file = item.read_bytes()
-    else:
-        return False
-    return (kind_of(file) == "image" and not is_gif(file)) or unreadable_format(file) is not None
-
-
-def _frames_in(folder: Path) -> list[Path]:
-    try:
-        files, subfolders = listing(folder)
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    kinds = {file: kind_of_file(file) for file in files}
-    frames = [file for file, kind in kinds.items() if kind not in (None, "video", "audio")]
-    if frames and (others := [*subfolders, *(file for file, kind in kinds.items() if kind == "video")]):
-        raise InputError(f"the folder of frames {folder} also holds {others[0].name}. Move that, or list the frames.")
-    if not frames:
-        raise InputError(f"the folder {folder} holds no images. Name a video's file, or a folder of its frames.")
-    return frames
 
 
 def _cell_items(cell: str) -> list[Any]:

@@ -15,14 +15,14 @@ from mmrl.data.downloads import Download
 from mmrl.data.file_digests import cached_digest
 from mmrl.data.layouts import FILE_KEYS
 from mmrl.errors import InputError
-from mmrl.modalities.image import content_digest, once
-from mmrl.modalities.video import video_digest
+from mmrl.modalities import modality_of
+from mmrl.modalities.image import once
 from mmrl.redaction import map_texts, map_urls, redact_urls
-from mmrl.types import Image, Part, Stored, Task, Text, Video
+from mmrl.types import Image, Medium, Stored, Task, Text
 from mmrl.values import plain
 
 _UNREADABLE = "unreadable"
-_PIXEL_DIGESTS: WeakKeyDictionary[Image, str] = WeakKeyDictionary()  # of PIL images, for as long as their task lives
+_PIXEL_DIGESTS: WeakKeyDictionary[Medium, str] = WeakKeyDictionary()  # of PIL images, for as long as their task lives
 
 
 class FileName(str):
@@ -30,13 +30,13 @@ class FileName(str):
 
 
 def question_key(task: Task) -> Hashable:
-    """Equal for tasks that show the same images, frames and text."""
-    media = (*map(image_key, task.images), *map(_as_shown, task.videos))
+    """Equal for tasks that show the same media, with the same settings, and the same text."""
+    media = tuple(map(_as_shown, _images_first(task)))
     return media, tuple(turn.text for turn in task.turns), _setting(task)
 
 
 def fingerprint(tasks: Sequence[Task], signed: bool = False) -> str:
-    """A digest of what the tasks say, with only a sample of each video file. Released runs hold it, so it is fixed.
+    """A digest of what the tasks say, with each medium's own digest. Released runs hold it, so it is fixed.
 
     The credentials of URLs may change, and count only if `signed`, as they did in the first release.
     """
@@ -48,12 +48,16 @@ def fingerprint(tasks: Sequence[Task], signed: bool = False) -> str:
         ]
         source = None if isinstance(task.source, FileName) else task.source
         # A table writes an absent value as an empty cell, where JSON leaves the key out.
-        naming_files = (*FILE_KEYS, "steps") if task.recording else FILE_KEYS
+        naming_files = [
+            *FILE_KEYS,
+            *(key for own in map(modality_of, task.media) if own.suffixes for key in own.columns),
+        ]
+        naming_files += ["steps"] if task.recording else []
         columns = {fold(k): v for k, v in task.columns.items() if v is not None and fold(k) not in naming_files}
         labels = plain([task.answer, task.verifier, task.demonstration, task.spatial, columns], _type_name)
         labels += [task.reply_start] if task.reply_start else []
         labels += [(step.observation.text, repr(step.command)) for step in task.recording]
-        content = [task.id, turns, [image_key(image, signed) for image in task.images], source, said(labels)]
+        content = [task.id, turns, [media_key(image, signed) for image in task.images], source, said(labels)]
         digest.update(json.dumps(content, sort_keys=True).encode())
         if task.trajectory:
             digest.update(task.trajectory.moves.tobytes() + task.trajectory.states.tobytes())
@@ -67,12 +71,12 @@ def fingerprint_like(recorded: str | None, tasks: Sequence[Task]) -> str:
 
 def row_fingerprint(task: Task) -> str:
     """A digest of all that one task says and shows. It stays the same when its files move."""
-    whole = [fingerprint([task]), *map(_whole_video_key, task.videos)]
+    whole = [fingerprint([task]), *(_whole_key(part) for part in task.media if modality_of(part).has_sampled_digest)]
     return hashlib.sha256(" ".join(whole).encode()).hexdigest()[:16]
 
 
-def _whole_video_key(video: Video) -> str:
-    key, source = video_key(video), video.source
+def _whole_key(part: Medium) -> str:
+    key, source = media_key(part), part.source
     if isinstance(source, tuple | Download) or key.startswith(_UNREADABLE):
         return key
     return cached_digest(source) if isinstance(source, Path) else once(_stored_digest, source)
@@ -90,12 +94,17 @@ def _unsigned(url: str) -> str:
     return Download(redact_urls(url, only_credentials=True)).unsigned
 
 
-def _shown(part: Part, signed: bool) -> Hashable:
-    return _as_shown(part, signed) if isinstance(part, Video) else None
+def _shown(part: Medium, signed: bool) -> Hashable:
+    return None if isinstance(part, Image) else _as_shown(part, signed)  # images are listed apart
 
 
-def _as_shown(video: Video, signed: bool = False) -> Hashable:
-    return video_key(video, signed), video.span, video.times, video.frames
+def _as_shown(part: Medium, signed: bool = False) -> Hashable:
+    return media_key(part, signed), *modality_of(part).settings(part)
+
+
+def _images_first(task: Task) -> list[Medium]:
+    """The order from which recorded splits and units have their names."""
+    return sorted(task.media, key=lambda part: not isinstance(part, Image))
 
 
 def _type_name(value: Any) -> str:
@@ -104,7 +113,8 @@ def _type_name(value: Any) -> str:
 
 
 def content_keys(task: Task, signed: bool = False) -> list[str]:
-    media = [*(image_key(own, signed) for own in task.images), *(video_key(own, signed) for own in task.videos)]
+    """What a task has in common with those that must be on its side of a split: its media, or else its text."""
+    media = [media_key(part, signed) for part in _images_first(task)]
     text = "\n".join(turn.text for turn in task.turns if turn.role != "system")
     return media or [text + _setting(task)]
 
@@ -118,32 +128,20 @@ def _setting(task: Task) -> str:
     return json.dumps([task.seed, columns], sort_keys=True)
 
 
-def image_key(image: Image, signed: bool = False) -> str:
-    """Images count by content, so a copy under another name is the same image.
+def media_key(part: Medium, signed: bool = False) -> str:
+    """Media count by content, so a copy under another name is the same medium, whichever part of it is shown.
 
     A URL counts as written, but for its signature, since a split must not change with a server's health.
+    Lists that only share some frames differ, or a black frame would link them all.
     """
-    if isinstance(image.source, Download):
-        return image.source.url if signed else image.source.unsigned
+    source, digest = part.source, modality_of(part).digest
+    if isinstance(source, tuple):
+        return hashlib.sha256(" ".join(media_key(frame, signed) for frame in source).encode()).hexdigest()
+    if isinstance(source, Download):
+        return source.url if signed else source.unsigned
     try:
-        if not isinstance(image.source, PIL.Image.Image):
-            return content_digest(image.source)
-        return _PIXEL_DIGESTS.get(image) or _PIXEL_DIGESTS.setdefault(image, content_digest(image.source))
-    except InputError:  # reported, by row, where the image is needed
-        return _unreadable(image.source)
-
-
-def video_key(video: Video, signed: bool = False) -> str:
-    """As for an image, whatever the span. Lists that only share some frames differ, or a black frame would link all."""
-    if isinstance(video.source, tuple):  # `video_digest` would download the frames that are URLs
-        return hashlib.sha256(" ".join(image_key(frame, signed) for frame in video.source).encode()).hexdigest()
-    if isinstance(video.source, Download):
-        return video.source.url if signed else video.source.unsigned
-    try:
-        return video_digest(video)
-    except InputError:
-        return _unreadable(video.source)
-
-
-def _unreadable(source: object) -> str:
-    return f"{_UNREADABLE} {source.name if isinstance(source, Path) else ''}"
+        if not isinstance(source, PIL.Image.Image):
+            return digest(part)
+        return _PIXEL_DIGESTS.get(part) or _PIXEL_DIGESTS.setdefault(part, digest(part))
+    except InputError:  # reported, by row, where it is needed
+        return f"{_UNREADABLE} {source.name if isinstance(source, Path) else ''}"

@@ -51,7 +51,7 @@ def safe_changes(task: Task, changes: Sequence[str]) -> list[str]:
         return list(changes) if stated == "true" else []
     words = _ANSWER_FORMAT.sub("", " ".join(_texts(task)).lower().replace("_", " "))
     is_understood = _ENGLISH.search(task.prompt.text.lower()) and all(c.isascii() or not c.isalpha() for c in words)
-    is_alone = len(task.images) == 1 and not task.videos  # or the question may compare them
+    is_alone = len(task.images) == len(task.media) == 1  # or the question may compare them
     if not (is_understood and is_alone) or _DEPENDS_ON_DIRECTION.search(words) or _has_fixed_shapes(task):
         return []
     label = demonstrated_turns(task.demonstration)[-1] if task.answer is None else _as_text(task.answer)

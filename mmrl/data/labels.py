@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections.abc import Set
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from mmrl.columns import fold
-from mmrl.data.kinds import Kind
 from mmrl.data.layouts import KNOWN_KEYS
 from mmrl.data.media import without_media
 from mmrl.data.record import Record
 from mmrl.errors import InputError
+from mmrl.modalities import timed
 from mmrl.rewards.parsing import answer_span
 from mmrl.syntax.calls import looks_like_call
+from mmrl.types import Medium
 from mmrl.values import as_text, may_mark_thousands, number_list, plain, structured, whole_text, with_decimal_point
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.I | re.S)
@@ -62,7 +63,7 @@ def read_decimal(cell: Any, warnings: list[str]) -> Any:
     return number
 
 
-def kept_columns(record: Record, commas_are_decimal: bool, shown: Set[Kind]) -> dict[str, Any]:
+def kept_columns(record: Record, commas_are_decimal: bool, shown: Sequence[Medium]) -> dict[str, Any]:
     """The row for rewards. Keys that a layout knows are in lower case, as rewards ask for them."""
     columns: dict[str, Any] = {}
     for key, value in record.fields.items():
@@ -71,7 +72,7 @@ def kept_columns(record: Record, commas_are_decimal: bool, shown: Set[Kind]) -> 
             converted = record.decimal_comma and commas_are_decimal
             columns[name] = with_decimal_point(without_media(value)) if converted else without_media(value)
             if name == "evidence" and shown:
-                columns[name] = _evidence(value, record.decimal_comma, "video" in shown) or columns[name]
+                columns[name] = _evidence(value, record.decimal_comma, bool(timed(shown))) or columns[name]
     return columns
 
 

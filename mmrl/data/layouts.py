@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from mmrl.columns import Row
 from mmrl.data.chat import is_chat
-from mmrl.data.kinds import Kind
 from mmrl.data.slots import Markers
-from mmrl.data.video_settings import SPAN_COLUMNS
+from mmrl.modalities import row_modalities
 
-MEDIA_KEYS: dict[Kind, tuple[str, str]] = {"image": ("images", "image"), "video": ("videos", "video")}
-FILE_KEYS = (*MEDIA_KEYS["image"], *MEDIA_KEYS["video"])
+_ALWAYS_MEDIA = [modality for modality in row_modalities().values() if not modality.column_may_hold_text]
+FILE_KEYS = tuple(key for modality in _ALWAYS_MEDIA for key in modality.columns)
 SYSTEM_KEYS = ("system", "system_prompt")
 SOURCE_KEYS = ("source", "data_source")
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -59,7 +58,8 @@ LAYOUTS = {
 LAST_RESORTS = ("text", "content")
 KNOWN_KEYS = {
     *("id", "verifier", "demonstration", "reward_model", "extra_info", "ability", "accu_reward_method"),
-    *(*FILE_KEYS, *SPAN_COLUMNS, *SYSTEM_KEYS, *SOURCE_KEYS, "history", "objects", "evidence"),
+    *(*FILE_KEYS, *SYSTEM_KEYS, *SOURCE_KEYS, "history", "objects", "evidence"),
+    *(key for modality in _ALWAYS_MEDIA for key in modality.setting_columns),
     *(key for layout in LAYOUTS.values() for key in (*layout.prompts, *layout.labels, *layout.replies)),
 }
 

@@ -10,16 +10,15 @@ from urllib.parse import unquote_to_bytes
 
 import PIL.Image
 
-from mmrl.data.kinds import KINDS, Kind, kind_of, kind_of_file
+from mmrl.columns import Row
 from mmrl.data.spool import set_aside
+from mmrl.modalities import row_modalities
+from mmrl.modalities.base import Modality
+from mmrl.modalities.files import kind_of, kind_of_file
+from mmrl.types import Medium
+from mmrl.values import structured
 
 SCHEME = re.compile(r"([a-z][a-z0-9+]{1,15})://", re.I)
-# Of a mapping's keys, the first that has a value is the medium.
-HOLDERS: dict[Kind, tuple[str, ...]] = {
-    "image": ("bytes", "image", "image_url", "url", "base64", "path"),
-    "video": ("bytes", "frames", "video", "video_url", "url", "base64", "path", "video_path"),
-}
-_ANY_HOLDER = tuple(dict.fromkeys(key for keys in HOLDERS.values() for key in keys))
 _BASE64 = r"[A-Za-z0-9+/\-_%\r\n]++=*+"
 _DATA_URI = re.compile(rf"data:[\w/+.-]*+(?:;[\w-]++=[\w-]++)*+;base64, ?({_BASE64})", re.I)
 _BARE_BASE64 = re.compile(
@@ -61,12 +60,25 @@ def media_kind(value: Any, folder: Path | None = None) -> str | None:
         name = os.fspath(value)
         return kind_of(name) or (kind_of_file(folder / name) if folder and _ONE_NAME.fullmatch(name) else None)
     if isinstance(value, dict):
-        return media_kind([value.get(key) for key in _ANY_HOLDER], folder)
-    if isinstance(value, list):
+        return media_kind([value.get(key) for own in row_modalities().values() for key in own.holders], folder)
+    if isinstance(value, list | tuple):
         return next(filter(None, (media_kind(item, folder) for item in value)), None)
     if isinstance(value, PIL.Image.Image):
         return "image"
+    if isinstance(value, bytes):
+        return kind_of(value)
     return kind_of(value.read_bytes()) if is_embedded(value) else None
+
+
+def media_columns(row: Row, folder: Path | None = None) -> dict[str, list[str]]:
+    """By modality, those of its columns that the row has. One that may hold text counts only if it names files."""
+
+    def is_media(modality: Modality[Medium], key: str) -> bool:
+        if not (modality.column_may_hold_text and key in row):
+            return key in row
+        return (value := structured(row.get(key))) == [] or media_kind(value, folder) is not None
+
+    return {name: [key for key in own.columns if is_media(own, key)] for name, own in row_modalities().items()}
 
 
 def is_url(text: str) -> bool:
@@ -78,7 +90,7 @@ def is_embedded(value: Any) -> bool:
 
 
 def _noun(data: bytes) -> str:
-    return kind if (kind := kind_of(data)) in KINDS else "file"
+    return kind if (kind := kind_of(data)) and kind in row_modalities() else "file"
 
 
 def _decoded(text: str) -> bytes | None:

@@ -41,7 +41,7 @@ def read_recording(row: Row, finder: MediaFinder) -> tuple[RecordedStep, ...]:
 
 def _read_step(step: Row, finder: MediaFinder, pointer: list[Any]) -> Iterator[RecordedStep]:
     """Several actions on one screenshot become a step each."""
-    images = finder.images(step.get(step.first(_IMAGE_KEYS) or "image"))
+    images = finder.find("image", step.get(step.first(_IMAGE_KEYS) or "image"))
     if len(images) != 1 or not (actions := listed(step.get(step.first(_ACTION_KEYS) or "action"))):
         raise InputError("give one `image` and its `action`.")
     text = whole_text(as_text(step.get("text") or step.get("current_task"))).strip()

@@ -2,49 +2,47 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from mmrl.columns import Columns, Row, fold
-from mmrl.config.data import Reading, RowField
+from mmrl.config.data import Reading
 from mmrl.config.tasks import TaskSettings
 from mmrl.data import chat
 from mmrl.data.begun import take_begun_reply
-from mmrl.data.finder import MediaFinder, Medium
-from mmrl.data.kinds import KINDS, Kind
+from mmrl.data.finder import MediaFinder
 from mmrl.data.labels import kept_columns, read_answer, read_decimal
 from mmrl.data.layouts import (
     CHAT_KEYS,
-    FILE_KEYS,
     LAST_RESORTS,
     LAYOUTS,
-    MEDIA_KEYS,
     REWARD_METHODS,
     SOURCE_KEYS,
     SYSTEM_KEYS,
     Layout,
     detect,
 )
-from mmrl.data.media import media_kind
+from mmrl.data.media import media_columns, media_kind
 from mmrl.data.record import Record
 from mmrl.data.recordings import is_recorded, read_recording
 from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations, retag_markers
 from mmrl.data.swift_objects import fill_objects
 from mmrl.data.templates import load_template
-from mmrl.data.video_settings import span_columns
 from mmrl.errors import InputError, suggest
-from mmrl.modalities.formats import UNREADABLE
+from mmrl.modalities import modality_of, row_modalities, stills
+from mmrl.modalities.formats import BY_NAME
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.types import Image, Observation, Task, Video
+from mmrl.types import Image, Medium, Observation, Task
 from mmrl.values import as_text, listed, may_mark_thousands, structured, whole_text
 
 _UNREAD_MEDIA = ("audio", "audios")
-_FIELDS: dict[Kind, RowField] = {"image": "images", "video": "videos"}
+_KINDS = tuple(row_modalities())
+_FIELDS = ("id", "prompt", *(f"{kind}s" for kind in _KINDS), "answer", "verifier", "source", "demonstration", "system")
 _MOST_OPTIONS = 100  # that are looked for in the prompt
-_REMEDIES = {own.name: own.remedy for own in UNREADABLE}
-_NUMBERED_MEDIUM = re.compile(r"(?:image|img|video)[ _]?\d+")
-_Media = dict[Kind, list[Medium]]
+_NUMBERED_MEDIUM = re.compile(rf"(?:img|{'|'.join(_KINDS)})[ _]?\d+")
+_Media = dict[str, list[Medium]]
 _PAIR_VERIFIERS = ("point", "temporal_iou")  # to them, 10,20 is two numbers
 
 
@@ -53,7 +51,7 @@ class _Keys:
     """The columns that a row's fields come from."""
 
     prompt: str | None
-    media: Mapping[Kind, str | None]
+    media: Mapping[str, str | None]
     label: str | None
     reply: str | None
 
@@ -66,6 +64,8 @@ class TaskMaker:
         self._reading, self._columns, self._default_source = reading, columns, default_source
         self._mapped = {field: fold(column) for field, column in reading.columns.items()}
         for field, column in reading.columns.items():
+            if field not in _FIELDS:
+                raise InputError(f"data.columns has no field {field}. {suggest(field, _FIELDS)}")
             if not columns.has(column):
                 nearest = suggest(fold(column), columns.choices())
                 raise InputError(f"data.columns.{field} is `{column}`, and no row has that column. {nearest}")
@@ -78,10 +78,10 @@ class TaskMaker:
         """The task and its warnings. Its verifier is None if nothing names one."""
         row, reading = Row(record.fields), self._reading
         layout = detect(row, self._columns.names) if reading.layout == "auto" else LAYOUTS[reading.layout]
-        keys = self._keys(row, layout)
         finder = MediaFinder(
             reading.media_dir or record.folder, reading.allow_urls, record.origin, record.decimal_comma
         )
+        keys = self._keys(row, layout, finder)
         for key in _UNREAD_MEDIA:
             if listed(structured(row.get(key))):
                 raise chat.unreadable(f"`{key}`")
@@ -106,8 +106,8 @@ class TaskMaker:
         if reading.system_prompt and not any(turn.role == "system" for turn in turns):
             turns.insert(0, Message("system", whole_text(reading.system_prompt)))
         *history, prompt = observations(turns, media)
-        if is_question and not (prompt.images or prompt.videos or prompt.text.strip()):
-            raise InputError("the prompt is empty. Give text, an image or a video.")
+        if is_question and not (prompt.media or prompt.text.strip()):
+            raise InputError("the prompt is empty. Give text or media.")
 
         label = _value(row, keys.label)
         verifier = self._verifier(row) or (box_verifier if label is None else None)
@@ -132,23 +132,23 @@ class TaskMaker:
             settings=self._settings,
             recording=recording,
             seed=_seed(row.get("seed")) if self._live else 0,
-            columns=kept_columns(record, verifier not in _PAIR_VERIFIERS, {kind for kind in KINDS if media[kind]}),
+            columns=kept_columns(record, verifier not in _PAIR_VERIFIERS, [*chain(*media.values())]),
             origin=record.origin,
             row=record.row,
         )
         return task, warnings
 
-    def _key(self, row: Row, field: RowField, *usual: str) -> str | None:
+    def _key(self, row: Row, field: str, *usual: str) -> str | None:
         """The mapped column, or else a usual one that is not mapped to another field."""
         if field in self._mapped:
             return row.first([self._mapped[field]])
         return row.first(key for key in usual or [field] if key not in self._mapped.values())
 
-    def _text(self, row: Row, field: RowField, *usual: str) -> str | None:
+    def _text(self, row: Row, field: str, *usual: str) -> str | None:
         return whole_text(as_text(_value(row, self._key(row, field, *usual)))).strip() or None
 
-    def _keys(self, row: Row, layout: Layout) -> _Keys:
-        media = {kind: self._media_key(row, kind) for kind in KINDS}
+    def _keys(self, row: Row, layout: Layout, finder: MediaFinder) -> _Keys:
+        media = {kind: self._media_key(row, kind, keys) for kind, keys in media_columns(row, finder.folder).items()}
         prompt = self._key(row, "prompt", *layout.prompts)
         free = [key for key in layout.replies if key not in self._mapped.values()]
         if layout.alpaca and prompt not in CHAT_KEYS and self._columns.names.isdisjoint(layout.labels + layout.replies):
@@ -156,11 +156,14 @@ class TaskMaker:
         label = self._key(row, "answer", *layout.labels)
         return _Keys(prompt, media, label, row.first(free))
 
-    def _media_key(self, row: Row, kind: Kind) -> str | None:
-        filled = [key for key in MEDIA_KEYS[kind] if listed(row.get(key)) and key not in self._mapped.values()]
-        if len(filled) > 1 and _FIELDS[kind] not in self._mapped:
+    def _media_key(self, row: Row, kind: str, keys: list[str]) -> str | None:
+        """Of the row's `keys` for a modality, the one that is read."""
+        filled = [key for key in keys if listed(row.get(key)) and key not in self._mapped.values()]
+        if f"{kind}s" in self._mapped:
+            return self._key(row, f"{kind}s")
+        if len(filled) > 1:
             raise InputError(f"the row has both `{kind}s` and `{kind}`. Keep one, or set data.columns.{kind}s.")
-        return self._key(row, _FIELDS[kind], *filled, *MEDIA_KEYS[kind])
+        return self._key(row, f"{kind}s", *filled, *keys) if keys else None
 
     def _conversation(
         self, row: Row, layout: Layout, keys: _Keys, finder: MediaFinder
@@ -191,23 +194,25 @@ class TaskMaker:
 
     def _unseen_media(self, row: Row, keys: _Keys, has_media: bool, finder: MediaFinder) -> Iterator[str]:
         """Training would run without these and never say so. Beside other media, they may be masks or originals."""
-        file_keys = filter(None, (*map(self._mapped.get, _FIELDS.values()), *FILE_KEYS))
-        declared = has_media or any(structured(row.get(key)) == [] for key in file_keys)
+        declared = has_media or any(structured(row.get(key)) == [] for key in filter(None, keys.media.values()))
         used = {keys.prompt, *keys.media.values(), keys.label, keys.reply, "id", "demonstration"}
         used |= {"input", "history", *SOURCE_KEYS, *SYSTEM_KEYS, *self._mapped.values()}
         for key, value in row.fields.items():
             if (name := fold(key)) in used or (declared and not _NUMBERED_MEDIUM.fullmatch(name)):
                 continue
             if (kind := media_kind(value, finder.folder)) is None:
+                if name not in self._shown and name.removesuffix("s") in _KINDS and row.get(name) is not None:
+                    yield f"`{key}` names no file, so the model never sees it. To show it as text, use a template."
                 continue
-            if kind in _REMEDIES and not declared:
+            if kind in BY_NAME and not declared:
                 raise InputError(
-                    f"`{key}` holds {kind}, which cannot be read, so the model would never see it. {_REMEDIES[kind]} "
-                    f'Then set data.columns.images={key}. Or add "images": [] to a row that is only text.'
+                    f"`{key}` holds {kind}, which cannot be read, so the model would never see it. "
+                    f"{BY_NAME[kind].remedy} Then set data.columns.images={key}. "
+                    'Or add "images": [] to a row that is only text.'
                 )
             if declared:
                 yield f"the model never sees `{key}`. To show several files, list them in one column."
-            elif kind not in KINDS:
+            elif kind not in _KINDS:
                 raise chat.unreadable(f"the {kind} in `{key}`")
             else:
                 raise InputError(
@@ -217,7 +222,7 @@ class TaskMaker:
 
     def _doubts(self, row: Row, keys: _Keys, turns: list[Observation], media: _Media) -> Iterator[str]:
         """What is allowed, and is more often a mistake."""
-        for kind in KINDS:
+        for kind in _KINDS:
             if not media[kind] and any(looks_marked(turn, kind) for turn in turns):
                 yield f"<{kind}> is kept as text, since the row has no {kind}. If it should have one, give `{kind}s`."
         if self._template and keys.prompt and self._shown.isdisjoint(("prompt", keys.prompt)):
@@ -239,7 +244,7 @@ def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Tas
     """Settles the verifier, and whether the task is spatial where no setting says."""
     name = task.verifier or inferred
     if spatial is None:
-        spatial = name in VERIFIERS and VERIFIERS[name].spatial and bool(task.images)
+        spatial = name in VERIFIERS and VERIFIERS[name].spatial and bool(stills(task.media))
     return replace(task, verifier=None if task.answer is None else name, spatial=spatial)
 
 
@@ -249,24 +254,40 @@ def _value(row: Row, key: str | None) -> Any:
 
 def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, finder: MediaFinder) -> _Media:
     """Each kind's media, in the order of the slots that the turns are given for them."""
-    found: _Media = {kind: [] for kind in KINDS}
-    for kind in KINDS:
+    found: _Media = {kind: [] for kind in _KINDS}
+    for kind in _KINDS:
         column = finder.find_mixed(kind, _value(row, keys.media[kind]))
-        if layout.markers != "text":
+        has_blocks = any(
+            isinstance(slot, Row) for turn in turns for slot in turn.media[kind]
+        )  # empty ones take any kind
+        if layout.markers != "text" and not has_blocks:
             retag_markers(turns, kind, column)
         for medium in column:
-            found["video" if isinstance(medium, Video) else "image"].append(medium)
-    if keys.prompt == "conversations" and found["video"] and not found["image"]:
-        lend_image_markers(turns, len(found["video"]))
-    media = {kind: mark_slots(turns, kind, found[kind], layout.markers, finder) for kind in KINDS}
-    videos = [video for video in media["video"] if isinstance(video, Video)]
-    if videos and (span := span_columns(row)).fields:
-        if len(videos) > 1:
+            found[kind if has_blocks else modality_of(medium).name].append(medium)
+    if keys.prompt == "conversations" and len(shown := [kind for kind in _KINDS if found[kind]]) == 1:
+        lend_image_markers(turns, shown[0], len(found[shown[0]]))
+    media = {kind: mark_slots(turns, kind, found[kind], layout.markers, finder) for kind in _KINDS}
+    counts = Counter(map(modality_of, chain(*media.values())))
+
+    def with_row_settings(medium: Medium) -> Medium:
+        modality = modality_of(medium)
+        if not (settings := _setting_columns(row, modality.setting_columns)).fields:
+            return medium
+        if counts[modality] > 1:
             raise InputError(
-                f"`{max(span.fields)}` is for one video, and the row has {len(videos)}. Give each `start` and `end`."
+                f"`{max(settings.fields)}` is for one {modality.name}, and the row has {counts[modality]}. "
+                "Give each its own settings, in a mapping with its file."
             )
-        media["video"] = [finder.with_settings(videos[0], span)]
-    return media
+        return modality.with_settings(medium, settings, finder)
+
+    return {kind: list(map(with_row_settings, own)) for kind, own in media.items()}
+
+
+def _setting_columns(row: Row, names: Sequence[str]) -> Row:
+    """The row's values under these names. A spreadsheet's heading may have spaces or capitals for underscores."""
+    wanted = {name.replace("_", ""): name for name in names}
+    found = ((wanted.get(re.sub("[ _-]", "", fold(key))), key) for key in row.fields if names)
+    return Row({name: row.get(key) for name, key in found if name and row.get(key) is not None})
 
 
 def _refuse_ambiguous_number(label: Any, record: Record) -> None:

@@ -137,7 +137,7 @@ def _apart(division: Division, train: list[Task], test: Sequence[Task]) -> list[
         return train
     first = next(task for task in train if division.units[task] in tested)
     shared = (
-        f"{len(train) - len(apart):,} of {len(train):,} training rows share a picture, a video, a text prompt or a "
+        f"{len(train) - len(apart):,} of {len(train):,} training rows share media, a text prompt or a "
         f"group with a test row (the first is {first.name})"
     )
     if 2 * len(apart) >= len(train):

@@ -1,15 +1,16 @@
-"""The places of a row's images and videos among its messages."""
+"""The places of a row's media among its messages."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from mmrl.columns import Row
-from mmrl.data.finder import MediaFinder, Medium
-from mmrl.data.kinds import KINDS, Kind
+from mmrl.data.finder import MediaFinder
 from mmrl.errors import InputError
-from mmrl.types import Observation, Part, Text, Video
+from mmrl.modalities import modality_of, row_modalities
+from mmrl.types import Medium, Observation, Part, Text
 from mmrl.values import whole_text
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -17,22 +18,23 @@ Role = Literal["system", "user", "assistant", "tool"]
 Markers = Literal["counted", "if_matching", "text", "deleted"]
 
 # Each holds a place in a text. No row can spell them, since half a surrogate pair is refused.
-_SLOTS: dict[Kind, str] = {"image": "\udbff", "video": "\udbfe"}
+_SLOTS = {kind: chr(0xDBFF - place) for place, kind in enumerate(row_modalities())}
 _ANY_SLOT = re.compile(f"([{''.join(_SLOTS.values())}])")
-_MARKERS: dict[Kind, re.Pattern[str]] = {
-    "image": re.compile("<image>"),
-    "video": re.compile("<video>(?!(?:(?!</?video>).)*+</video>)", re.S),  # one that is closed is HTML
-}
+# A tag that is closed, as in HTML or around a quoted text, is no marker. <image> always is one.
+_MARKERS = {kind: re.compile(f"<{kind}>(?!(?:(?!</?{kind}>).)*+</{kind}>)", re.S) for kind in _SLOTS}
+_MARKERS["image"] = re.compile("<image>")
 
 
 @dataclass
 class Message:
+    """One turn of a row's chat, whose text has a slot in the place of each medium."""
+
     role: Role
     text: str
     # One entry a slot. A `Row` is an empty content block, which awaits a medium from the row's column.
-    media: dict[Kind, list[Medium | Row]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    media: dict[str, list[Medium | Row]] = field(default_factory=lambda: defaultdict(list))
 
-    def slots_for(self, kind: Kind, media: list[Medium] | list[Row]) -> str:
+    def slots_for(self, kind: str, media: list[Medium] | list[Row]) -> str:
         """Takes the media, and returns the text that must hold their places."""
         self.media[kind] += media
         return _SLOTS[kind] * len(media)
@@ -40,13 +42,13 @@ class Message:
 
 def with_slots(template: str) -> str:
     """A template's markers are places in every layout."""
-    for kind in KINDS:
+    for kind in _SLOTS:
         template = _MARKERS[kind].sub(_SLOTS[kind], template)
     return template
 
 
 def mark_slots(
-    turns: list[Message], kind: Kind, column: list[Medium], markers: Markers, finder: MediaFinder
+    turns: list[Message], kind: str, column: list[Medium], markers: Markers, finder: MediaFinder
 ) -> list[Medium]:
     """Turns the kind's markers into slots, as the layout has it. Returns all its media, in the slots' order."""
     if slots := [medium for turn in turns for medium in turn.media[kind]]:  # the row gives places, so markers are text
@@ -67,27 +69,27 @@ def mark_slots(
     return column
 
 
-def lend_image_markers(turns: list[Message], videos: int) -> None:
-    """LLaVA's rows mark a video with `<image>`."""
+def lend_image_markers(turns: list[Message], kind: str, count: int) -> None:
+    """LLaVA's rows mark any kind of medium with `<image>`."""
     marked = [turn for turn in turns if turn.role == "user"]
-    if _count(marked, "image") == videos and not _count(marked, "video"):
+    if _count(marked, "image") == count and not _count(marked, kind):
         for turn in marked:
-            turn.text = turn.text.replace("<image>", "<video>")
+            turn.text = turn.text.replace("<image>", f"<{kind}>")
 
 
-def retag_markers(turns: list[Message], kind: Kind, column: list[Medium]) -> None:
+def retag_markers(turns: list[Message], kind: str, column: list[Medium]) -> None:
     """Where a column for `kind` has a marker for each medium, makes each marker say what its medium is."""
     marked = [turn for turn in turns if turn.role != "system"]
     if _count(marked, kind) == len(column):
-        markers = ("<video>" if isinstance(medium, Video) else "<image>" for medium in column)
+        markers = (f"<{modality_of(medium).name}>" for medium in column)
         for turn in marked:
             turn.text = _MARKERS[kind].sub(lambda _: next(markers), turn.text)
 
 
-def observations(turns: list[Message], media: Mapping[Kind, list[Medium]]) -> list[Observation]:
-    """Media stand in their slots or, where their kind has none, before the first user text: images, then videos."""
+def observations(turns: list[Message], media: Mapping[str, list[Medium]]) -> list[Observation]:
+    """Media stand in their slots or, where their kind has none, before the first user text, kind by kind."""
     texts = [turn.text for turn in turns]
-    for kind in reversed(KINDS):
+    for kind in reversed(_SLOTS):
         slot, count = _SLOTS[kind], len(media[kind])
         texts = texts if count else [text.replace(slot, f"<{kind}>") for text in texts]
         if not (slots := sum(text.count(slot) for text in texts)):
@@ -97,11 +99,11 @@ def observations(turns: list[Message], media: Mapping[Kind, list[Medium]]) -> li
             raise InputError(
                 f"the prompt has {slots} <{kind}> markers for {count} {kind}s. Give each {kind} one marker, or none."
             )
-    waiting = {_SLOTS[kind]: iter(media[kind]) for kind in KINDS}
+    waiting = {_SLOTS[kind]: iter(media[kind]) for kind in _SLOTS}
     return [Observation(tuple(_parts(text, waiting)), turn.role) for turn, text in zip(turns, texts, strict=True)]
 
 
-def looks_marked(turn: Observation, kind: Kind) -> bool:
+def looks_marked(turn: Observation, kind: str) -> bool:
     """A placeholder opens or closes a line, where a word in a sentence seldom does."""
     marker = f"<{kind}>"
     if turn.role != "user" or marker not in turn.text or f"</{kind}>" in turn.text:
@@ -110,7 +112,7 @@ def looks_marked(turn: Observation, kind: Kind) -> bool:
 
 
 def _in_block(medium: Medium, block: Row, finder: MediaFinder) -> Medium:
-    return finder.with_settings(medium, block) if isinstance(medium, Video) else medium
+    return modality_of(medium).with_settings(medium, block, finder)
 
 
 def _parts(text: str, waiting: Mapping[str, Iterator[Medium]]) -> Iterator[Part]:
@@ -118,5 +120,5 @@ def _parts(text: str, waiting: Mapping[str, Iterator[Medium]]) -> Iterator[Part]
         yield next(waiting[piece]) if piece in waiting else Text(whole_text(piece))
 
 
-def _count(turns: list[Message], kind: Kind) -> int:
+def _count(turns: list[Message], kind: str) -> int:
     return sum(len(_MARKERS[kind].findall(turn.text)) for turn in turns)

@@ -26,7 +26,7 @@ def hold_out(tasks: Sequence[Task], units: Units, share: float, source_of: Sourc
     sizes = Counter(units[task] for task in tasks)
     if len(sizes) < 2:
         raise InputError(
-            "Nothing can be held out: the rows all share an image, a video, a prompt or a group. Give data.eval, "
+            "Nothing can be held out: the rows all share media, a prompt or a group. Give data.eval, "
             "or set eval.limit=0. If their pictures only look alike, set data.near_copies=false."
         )
     # A unit that holds most of the rows would leave little to train on.

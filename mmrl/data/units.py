@@ -4,15 +4,18 @@ A unit stays on one side of every split, and counts once in an interval.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from mmrl.data.copies import find_copies
 from mmrl.data.downloads import Download
-from mmrl.data.fingerprints import content_keys, image_key
+from mmrl.data.fingerprints import content_keys, media_key
+from mmrl.errors import InputError
+from mmrl.modalities import modality_of
 from mmrl.modalities.image import Described
-from mmrl.types import Task
+from mmrl.types import ImageSource, Medium, Task
 
 
 def find_units(tasks: Sequence[Task], near_copies: bool) -> dict[Task, str]:
@@ -22,18 +25,34 @@ def find_units(tasks: Sequence[Task], near_copies: bool) -> dict[Task, str]:
     for first, *others in keys.values():
         for key in others:
             links.merge(first, key)
-    # A recording's screens resemble every other's, a URL would have to be fetched, and a scene is drawn on demand.
-    images = (image for task in tasks if near_copies and not task.recording for image in task.images)
-    pictures = {
-        image_key(image): image.source for image in images if not isinstance(image.source, Download | Described)
-    }
-    for pair in find_copies(pictures):
+    # A recording's screens resemble every other's.
+    for pair in _near_copies([part for task in tasks if near_copies and not task.recording for part in task.media]):
         links.merge(*pair)
     names: dict[str, str] = {}
     return {
         task: names.setdefault(links[own[0]], hashlib.sha256(own[0].encode()).hexdigest()[:16])
         for task, own in keys.items()
     }
+
+
+def _near_copies(media: Sequence[Medium]) -> Iterator[tuple[str, str]]:
+    """Pairs of keys of media whose pictures are all copies of each other's. One blank page in common links nothing."""
+    sources: dict[str, ImageSource] = {}
+    shown: list[tuple[str, list[str]]] = []
+    for part in media:
+        # A URL would have to be fetched, and a scene is drawn on demand. Damage is reported where the part is needed.
+        if not isinstance(part.source, Download | Described):
+            with suppress(InputError):
+                pictures = [(media_key(own), own.source) for own in modality_of(part).pictures(part)]
+                sources.update(pictures)
+                shown.append((media_key(part), [key for key, _ in pictures]))
+    copies = DisjointSet(sources)
+    for pair in find_copies(sources):
+        copies.merge(*pair)
+    first_with: dict[tuple[str, ...], str] = {}
+    for key, own in shown:
+        if own:
+            yield first_with.setdefault(tuple(copies[picture] for picture in own), key), key
 
 
 def overlapping(train: Sequence[Task], held_out: Sequence[Task], near_copies: bool = True) -> list[Task]:

@@ -37,6 +37,7 @@ UNREADABLE = (
     Format("a high-dynamic-range image", "exr|hdr", _CONVERT),
     Format("a NumPy array", "np[yz]", "If it is a picture, save it as PNG."),
 )
+BY_NAME = {own.name: own for own in UNREADABLE}
 _NAME = re.compile(rf"\.(?:{'|'.join(f'({own.suffixes})' for own in UNREADABLE)})(?:\?\S*+|['\"\] ]*+)$", re.I)
 
 

@@ -1,4 +1,4 @@
-"""One loader for files, stored bytes and PIL images, so a picture has the same pixels however it arrives.
+"""Images: their adapter, and one loader, so that a picture has the same pixels however it arrives.
 
 Sizes, and therefore labels, are those of the upright image.
 """
@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
@@ -23,8 +23,11 @@ from PIL.ExifTags import Base as ExifTag
 from PIL.Image import Transpose
 
 from mmrl.errors import InputError, RunError, explaining_access
-from mmrl.modalities.formats import SIGNATURE_BYTES, unreadable_format
-from mmrl.types import ImageSource, Stored
+from mmrl.modalities import row_modalities
+from mmrl.modalities.base import Budget, Finder, Modality
+from mmrl.modalities.files import kind_of, mime_kind
+from mmrl.modalities.formats import BY_NAME, SIGNATURE_BYTES, unreadable_format
+from mmrl.types import Image, ImageSource, Stored, View
 
 BACKGROUND = (255, 255, 255)
 MAX_PIXELS = 80_000_000  # under Pillow's own limit, so it never warns about an image that is accepted
@@ -45,6 +48,7 @@ _PNG_METADATA = re.compile(rb"eXIf|exif|adobe\.xmp")
 _ONE_PICTURE = ("MPO", "PSD")
 _NOT_A_PAGE = 0b101  # the bits of a TIFF's NewSubfileType for a smaller copy and for a mask
 _MOST_SUBFILES = 64
+_ONE_FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")  # so that loading rows opens few files
 _WARNING_FILTERS = threading.Lock()  # catch_warnings edits state that all threads share
 
 Fact = TypeVar("Fact")
@@ -64,6 +68,51 @@ class Described(Protocol):
 
     @property
     def digest(self) -> str: ...
+
+
+class ImageModality(Modality[Image]):
+    """A single picture, which is shown as it is. Boxes and points are in its own pixels."""
+
+    name, noun, part_types = "image", "an image", (Image,)
+    suffixes = "png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgpn]m|jpe|mpo|apng|jp2|j2k|tga|qoi|pcx|psd|ico"
+    holders = ("bytes", "image", "image_url", "url", "base64", "path")
+
+    def recognises(self, start: bytes) -> bool:
+        return mime_kind(start) == "image"
+
+    def claims(self, file: Path | str | bytes, kind: str | None, in_own_column: bool) -> bool:
+        """Also what nothing can read, since the loader says how to convert that."""
+        return kind == self.name or kind in BY_NAME
+
+    def accepts_download(self, content: bytes, kind: str | None) -> bool:
+        try:
+            image_size(content)
+        except InputError as error:
+            return isinstance(error, NeedsConversion)  # whose message says what to do
+        return True
+
+    def from_file(self, source: Any, finder: Finder) -> Image:
+        if isinstance(source, Path) and source.suffix.lower() not in _ONE_FRAME_SUFFIXES:
+            check_format(source)
+        return Image(source)
+
+    def frozen(self, part: Image) -> Image:
+        return Image(frozen_pixels(part.source))
+
+    def digest(self, part: Image) -> str:
+        return content_digest(part.source)
+
+    def pictures(self, part: Image) -> Sequence[Image]:
+        return [part]
+
+    def check(self, part: Image) -> None:
+        load_image(part.source)
+
+    def views(self, part: Image, budget: Budget) -> list[View]:
+        return [View(part)]
+
+    def blank(self, part: Image, views: Sequence[View]) -> Image:
+        return blank_image(part)
 
 
 def load_image(source: ImageSource) -> PIL.Image.Image:
@@ -115,6 +164,28 @@ def png_bytes(image: PIL.Image.Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return file.getvalue()
+
+
+def blank_image(like: Image) -> Image:
+    return Image(PIL.Image.new("RGB", image_size(like.source), BACKGROUND))
+
+
+def view_size(view: View) -> tuple[int, int]:
+    """The (width, height) that the user's boxes and points on a view count in."""
+    return view.size or image_size(view.image.source)
+
+
+def frozen_pixels(source: Any) -> bytes:
+    """An image file's bytes, from an array, a PIL image, a file's name or any `ImageSource`."""
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim not in (2, 3) or source.shape[2:] not in ((), (3,), (4,)):
+            raise InputError(f"an image must be uint8 [height, width, 3], not {source.dtype} {list(source.shape)}.")
+        source = PIL.Image.fromarray(source)
+    if isinstance(source, PIL.Image.Image):
+        return png_bytes(load_image(source))
+    source = Path(source) if isinstance(source, str) else source
+    load_image(source)  # so that a damaged one is its environment's fault, and does not stop the trainer
+    return source if isinstance(source, bytes) else bytes(source.read_bytes())
 
 
 def pad_to_ratio(image: PIL.Image.Image, max_ratio: float, max_side: int) -> PIL.Image.Image:
@@ -194,7 +265,11 @@ def _identified(source: ImageSource, file: BinaryIO) -> PIL.Image.Image:
         image = PIL.Image.open(file)
     except PIL.UnidentifiedImageError:
         file.seek(0)
-        if not (unreadable := unreadable_format(file.read(SIGNATURE_BYTES)) or unreadable_format(str(source))):
+        if (
+            other := row_modalities().get(kind_of(start := file.read(SIGNATURE_BYTES)) or "")
+        ) and other.name != "image":
+            raise NeedsConversion(other.misplaced(_name(source), "an image")) from None
+        if not (unreadable := unreadable_format(start) or unreadable_format(str(source))):
             raise
     else:
         # Pillow would run Ghostscript, and keep one page.

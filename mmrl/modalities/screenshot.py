@@ -1,4 +1,4 @@
-"""How screenshots are shown to the policy: with numbered marks, and only the latest few."""
+"""Screenshots: their adapter, and how they are shown to the policy, with numbered marks, and only the latest few."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,25 @@ from dataclasses import replace
 import PIL.ImageDraw
 import PIL.ImageFont
 
-from mmrl.modalities.image import load_image, png_bytes
+from mmrl.errors import InputError
+from mmrl.modalities.image import ImageModality, frozen_pixels, load_image, png_bytes
 from mmrl.types import Image, Observation, Screenshot, Text
 
 FORGOTTEN = Text("(image no longer shown)")
 _COLOURS = ("#d00000", "#0040d0", "#007020", "#9000b0", "#a05000")  # all dark enough for white digits
+
+
+class ScreenshotModality(ImageModality):
+    """An image of a screen, with the boxes of its controls. It comes from an environment or a recording."""
+
+    name, noun, part_types, suffixes = "screenshot", "a screenshot", (Screenshot,), ""
+
+    def frozen(self, part: Image) -> Screenshot:
+        assert isinstance(part, Screenshot)
+        marks = tuple((float(x1), float(y1), float(x2), float(y2)) for x1, y1, x2, y2 in part.marks)
+        if any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in marks):
+            raise InputError("a screenshot's marks must be boxes, (x1, y1, x2, y2).")
+        return Screenshot(frozen_pixels(part.source), marks)
 
 
 def with_marks(observation: Observation) -> Observation:

@@ -12,9 +12,10 @@ import torch
 
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
-from mmrl.modalities.image import image_digest, image_size
+from mmrl.modalities import modality_of, stills, timed
+from mmrl.modalities.base import Budget
+from mmrl.modalities.image import image_digest, view_size
 from mmrl.models.chat_template import MARK_CLOSE, MARK_OPEN, ChatTemplate, Message, message
-from mmrl.models.clips import Clips
 from mmrl.models.loading import load_on_meta
 from mmrl.models.prompt_check import checked_probes
 from mmrl.models.special_tags import paired_tags
@@ -23,10 +24,10 @@ from mmrl.models.vision import ImageEncoder
 from mmrl.syntax import thoughts
 from mmrl.syntax.calls import TAGS
 from mmrl.syntax.coordinates import Frame
-from mmrl.types import Action, Clip, Context, Image, Media, Observation, Task, Text, Tool, Video
+from mmrl.types import Action, Clip, Context, Media, Medium, Observation, Task, Text, Tool, Turn, View
 
 _ESCAPED = re.compile(f"{MARK_OPEN}([0-9a-f]+){MARK_CLOSE}")
-_VIDEO = f"{MARK_OPEN}video{MARK_CLOSE}"
+_CLIP = f"{MARK_OPEN}clip{MARK_CLOSE}"
 # Twice what ordinary text has, so that no text which could fit is refused. A tokenizer needs some 300 bytes for each.
 _CHARACTERS_A_TOKEN = 8
 _NO_LIMIT = 2**20  # tokens, for a model whose positions have none
@@ -49,7 +50,13 @@ class PromptRenderer:
         self._processor, self._tokenizer = family.processor, family.processor.tokenizer
         self.max_tokens: int = getattr(family.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         self.shape_syntax, self.sees_images = family.shape_syntax, family.sees_images
-        self.clips = Clips(vision, config.video)
+        self._budget = Budget(
+            config,
+            family.max_pixels,
+            vision.frame_pixels,
+            family.frames_at_once,
+            frame_tokens=lambda frame: vision.layout(frame, is_frame=True).tokens,
+        )
         self.template = ChatTemplate(self._processor, config.model.chat_template_kwargs, family.markup)
         self._markup = family.markup
         media, added = family.media_token_ids(), self._tokenizer.added_tokens_decoder
@@ -82,8 +89,8 @@ class PromptRenderer:
     ) -> Context:
         """The first context of a chat. `spatial` says that it asks for coordinates, so in the model's frame."""
         self._refuse_enormous(reply_start, *(turn.text for turn in turns))
-        images = [image for turn in turns for image in turn.images]
-        shown = [self._in_model_frame(turn, images[0], spatial) for turn in turns] if images else turns
+        frame = self.frame_of(turns)
+        shown = [self._in_model_frame(turn, frame, spatial) for turn in turns] if frame else turns
         messages = [self._message(turn) for turn in shown]
         if tools:
             text = self.tool_syntax.render(messages, tools, self.unit, self._escape)
@@ -91,7 +98,7 @@ class PromptRenderer:
             text = self.template.render(messages)
         begun = self.template.begun(text)
         if reply_start:
-            words = self.frame(images[0]).to_model(reply_start, tagged_only=not spatial) if images else reply_start
+            words = frame.to_model(reply_start, tagged_only=not spatial) if frame else reply_start
             text, begun = text.removesuffix(self._markup.to_native(begun)), _begun_with(begun, words)
             text += self.template.reply_lead[0] + self._markup.to_native(self._escape(begun))
         bos = self._tokenizer.bos_token
@@ -200,44 +207,63 @@ class PromptRenderer:
             )
 
     def to_pixels(self, context: Context, text: str) -> str:
-        """A response, with its boxes and points in pixels of the first image."""
-        return self.frame(image).to_pixels(text) if (image := context.first_image) else text
+        """A response, with its boxes and points in the user's pixels."""
+        return frame.to_pixels(text) if (frame := self.frame_of(context.turns)) else text
 
     def to_model(self, context: Context, text: str, spatial: bool) -> str:
         """A demonstration, with its boxes and points in the model's frame."""
-        return self.frame(image).to_model(text, tagged_only=not spatial) if (image := context.first_image) else text
+        return frame.to_model(text, tagged_only=not spatial) if (frame := self.frame_of(context.turns)) else text
 
     @property
     def unit(self) -> str:
         """What the model's coordinates count, in words."""
         return f"on a scale of 0 to {scale}" if isinstance(scale := self._family.coordinates, int) else "in pixels"
 
-    def frame(self, image: Image) -> Frame:
-        return self._family.frame(image_size(image.source), self._vision.layout(image).grid)
+    def views(self, part: Medium) -> Sequence[View]:
+        """The pictures that this model is shown of a medium."""
+        return modality_of(part).views(part, self._budget)
 
-    def _in_model_frame(self, turn: Observation, image: Image, spatial: bool) -> Observation:
+    def surfaces(self, turns: Sequence[Turn]) -> dict[int | None, View]:
+        """The views that boxes and points lie on, by page. Those that name no page lie on the first still."""
+        media = (part for turn in turns if isinstance(turn, Observation) for part in turn.media)
+        found: dict[int | None, View] = {}
+        for view in (view for part in stills(media) for view in self.views(part)):
+            found.setdefault(None, view)
+            found.setdefault(view.page, view)
+        return found
+
+    def frame(self, view: View) -> Frame:
+        """The model's coordinates on one view."""
+        return self._family.frame(view_size(view), self._vision.layout(view.image).grid)
+
+    def frame_of(self, turns: Sequence[Turn]) -> Frame | None:
+        """The model's coordinates on all the `surfaces` of a chat, if it has any."""
+        frames = {page: self.frame(view) for page, view in self.surfaces(turns).items()}
+        return replace(frames.pop(None), pages=frames) if frames else None
+
+    def _in_model_frame(self, turn: Observation, frame: Frame, spatial: bool) -> Observation:
         """A prompt's numbers may mean anything, so only those tagged as a box or a point are converted."""
 
         def convert(text: str) -> str:
             if spatial and isinstance(self._family.coordinates, int):
                 text = _IN_PIXELS.sub(self.unit, text)
-            return self.frame(image).to_model(text, tagged_only=not (spatial and turn.role == "assistant"))
+            return frame.to_model(text, tagged_only=not (spatial and turn.role == "assistant"))
 
         return replace(turn, parts=tuple(Text(convert(p.text)) if isinstance(p, Text) else p for p in turn.parts))
 
     def _message(self, observation: Observation) -> Message:
-        if observation.role == "assistant" and not (observation.images or observation.videos):
+        if observation.role == "assistant" and not observation.media:
             return self.template.reply(self._escape(observation.text))
         content, is_result = [], observation.role == "tool"
         for part in observation.parts:
             if isinstance(part, Text):
                 content.append({"type": "text", "text": self._escape(part.text, is_result)})
-            elif isinstance(part, Image):
-                content.append({"type": "image"})
-            elif isinstance(part, Video):  # few templates know videos, so the family spells them
-                content.append({"type": "text", "text": _VIDEO})
+            elif modality_of(part).is_timed:  # few templates know clips, so the family spells them
+                content.append({"type": "text", "text": _CLIP})
             else:
-                raise InputError(f"The model cannot be shown a {type(part).__name__}. Give text, images and videos.")
+                for view in self.views(part):
+                    content += [{"type": "text", "text": f"{view.label}: "}] if view.label else []
+                    content.append({"type": "image"})
         return self.tool_syntax.result(content) if is_result else {"role": observation.role, "content": content}
 
     def _escape(self, text: str, is_result: bool = False) -> str:
@@ -247,29 +273,34 @@ class PromptRenderer:
     def _encode(
         self, text: str, turns: Sequence[Observation], add_special_tokens: bool
     ) -> tuple[tuple[int, ...], tuple[Media, ...]]:
-        """The tokens of a rendered chat, and the places of the turns' images and videos among them."""
-        images, videos = [i for turn in turns for i in turn.images], [v for turn in turns for v in turn.videos]
+        """The tokens of a rendered chat, and the places of the turns' media among them."""
+        media = [part for turn in turns for part in turn.media]
+        images, clips = [view for part in stills(media) for view in self.views(part)], timed(media)
         image_token = self._processor.image_token
-        if (text.count(image_token), text.count(_VIDEO)) != (len(images), len(videos)):
-            shown, given = text.count(image_token) + text.count(_VIDEO), len(images) + len(videos)
-            raise InputError(f"The model's chat template shows {shown} of a turn's {given} images and videos.")
-        pieces = re.split(f"({re.escape(image_token)}|{_VIDEO})", text)
-        visuals = [self.clips.of(videos.pop(0)) if mark == _VIDEO else images.pop(0) for mark in pieces[1::2]]
+        if (text.count(image_token), text.count(_CLIP)) != (len(images), len(clips)):
+            shown, given = text.count(image_token) + text.count(_CLIP), len(images) + len(clips)
+            raise InputError(f"The model's chat template shows {shown} of a turn's {given} images and clips.")
+        pieces = re.split(f"({re.escape(image_token)}|{_CLIP})", text)
+        visuals = [self._clip(clips.pop(0)) if mark == _CLIP else images.pop(0) for mark in pieces[1::2]]
         pieces[1::2] = map(self._placeholder, visuals)
         tokens = self._tokenize(self._family.finish_prompt("".join(pieces)), add_special_tokens)
         wanted = {self._family.image_token_id, self._family.frame_token_id}
         slots = (index for index, token in enumerate(tokens) if token in wanted)
-        return tuple(tokens), tuple(media for visual in visuals for media in self._place(visual, slots))
+        return tuple(tokens), tuple(placed for visual in visuals for placed in self._place(visual, slots))
 
-    def _placeholder(self, visual: Image | Clip) -> str:
-        if isinstance(visual, Image):
-            return self._vision.layout(visual).placeholder
+    def _clip(self, part: Medium) -> Clip:
+        frames, times = zip(*((view.image, view.time) for view in self.views(part)), strict=True)
+        return Clip(frames, times, modality_of(part).span(part))
+
+    def _placeholder(self, visual: View | Clip) -> str:
+        if isinstance(visual, View):
+            return self._vision.layout(visual.image).placeholder
         return self._family.video_prompt(visual, self._vision.layout(visual.frames[0], is_frame=True).placeholder)
 
-    def _place(self, visual: Image | Clip, slots: Iterator[int]) -> Iterator[Media]:
-        if isinstance(visual, Image):
-            layout = self._vision.layout(visual)
-            yield Media(visual, image_digest(visual.source), tuple(islice(slots, layout.tokens)), layout.grid)
+    def _place(self, visual: View | Clip, slots: Iterator[int]) -> Iterator[Media]:
+        if isinstance(visual, View):
+            layout, key = self._vision.layout(visual.image), image_digest(visual.image.source)
+            yield Media(visual.image, key, tuple(islice(slots, layout.tokens)), layout.grid, view=visual)
             return
         layout, at_once = self._vision.layout(visual.frames[0], is_frame=True), self._family.frames_at_once
         for first in range(0, len(visual.frames), at_once):

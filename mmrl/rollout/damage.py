@@ -1,12 +1,12 @@
-"""Keeps one damaged image or video from ending a run, and many from going unnoticed."""
+"""Keeps one damaged media file from ending a run, and many from going unnoticed."""
 
 import math
 from weakref import WeakSet
 
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.modalities.image import load_image
-from mmrl.models.clips import Clips
+from mmrl.modalities.image import image_size, load_image
+from mmrl.models.renderer import PromptRenderer
 from mmrl.types import Context, Task
 
 
@@ -19,24 +19,26 @@ class DamagedImages:
         self._sound: WeakSet[Task] = WeakSet()  # weak, since an augmented task holds its pixels
         self._faults: dict[Task, str] = {}
 
-    def find(self, task: Task, clips: Clips) -> str | None:
+    def find(self, task: Task, renderer: PromptRenderer) -> str | None:
         """What is wrong with the task's media. They are decoded when it is first met, before they join a batch."""
         if task not in self._sound and task not in self._faults:
-            if fault := damage(task, clips):
-                self._faults[task] = fault
-                log.warning(f"{fault} The row is skipped.")
+            try:
+                check_media(task, renderer)
+            except InputError as error:
+                self._faults[task] = f"{task.name}: {error}"
+                log.warning(f"{self._faults[task]} The row is skipped.")
             else:
                 self._sound.add(task)
         if len(self._faults) > self._most:
             raise InputError(
-                f"{len(self._faults)} rows have a damaged image or video, which is more than data.max_damaged allows. "
+                f"{len(self._faults)} rows have damaged media, which is more than data.max_damaged allows. "
                 "`mmrl check` lists them all. Raise data.max_damaged to go on without them."
             )
         return self._faults.get(task)
 
 
 def damaged_frames(context: Context) -> str | None:
-    """Of a video that the latest observation brought. An environment's images have been decoded already."""
+    """What is wrong with the frames of the latest observation. An environment's images are decoded already."""
     try:
         for media in context.media[len(context.earlier.media) if context.earlier else 0 :]:
             for frame in media.images if media.times else ():
@@ -46,10 +48,8 @@ def damaged_frames(context: Context) -> str | None:
     return None
 
 
-def damage(task: Task, clips: Clips) -> str | None:
-    try:
-        for image in (*task.images, *(frame for video in task.videos for frame in clips.of(video).frames)):
-            load_image(image.source)
-    except InputError as error:
-        return f"{task.name}: {error}"
-    return None
+def check_media(task: Task, renderer: PromptRenderer, decode: bool = True) -> None:
+    """Raises `InputError` if a view of the task's media cannot be read. Without `decode`, only headers are."""
+    for part in task.media if renderer.sees_images else ():
+        for view in renderer.views(part):
+            (load_image if decode else image_size)(view.image.source)

@@ -170,7 +170,7 @@ class RolloutRunner:
         return min(task.settings.max_prompt_tokens, self.renderer.max_tokens - task.settings.max_new_tokens)
 
     def damage(self, task: Task) -> str | None:
-        return self._damaged.find(task, self.renderer.clips)
+        return self._damaged.find(task, self.renderer)
 
     def warn_once(self, message: str, task: Task) -> None:
         if message not in self._warned:

@@ -15,7 +15,7 @@ from mmrl.syntax import thoughts
 from mmrl.syntax.calls import read_call, with_boxes
 from mmrl.syntax.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
 from mmrl.syntax.coordinates import Frame
-from mmrl.types import Action, Command, Context, Given, Image, Observation, Part, Step, Task, Text
+from mmrl.types import Action, Command, Context, Given, Image, Observation, Part, Step, Task, Text, View
 
 JUNK = "I do not know."  # as an untrained model would write
 
@@ -100,7 +100,7 @@ class Transcript:
         if (shot := latest_screenshot(self.observations)) is None:
             return None
         marks = shot.marks if self.interface.config.marks else ()
-        return Screen(image_size(shot.source), self.interface.renderer.frame(shot), marks)
+        return Screen(image_size(shot.source), self.interface.renderer.frame(View(shot)), marks)
 
     @property
     def image(self) -> Image | None:
@@ -110,7 +110,8 @@ class Transcript:
 
     @property
     def _frame(self) -> Frame:
-        return self.interface.renderer.frame(image) if (image := self.image) else Frame()
+        renderer = self.interface.renderer
+        return renderer.frame(View(self.image)) if self.image else renderer.frame_of(self.context.turns) or Frame()
 
     def read(self, action: Action) -> Action:
         """On a screen, or if it calls a tool, the action with its `command` or with its `error`."""

@@ -2,19 +2,22 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import PIL.Image
 
 from mmrl.errors import InputError
+from mmrl.modalities import modality_of
 from mmrl.modalities.image import load_image
 from mmrl.redaction import redact
-from mmrl.types import Camera, Context, Episode, Image, Observation
+from mmrl.syntax.coordinates import find_shapes
+from mmrl.types import Context, Episode, Observation, View
+from mmrl.values import as_text
 
 Item = TypeVar("Item")
-Sight = dict[str, Any]  # `text` and `frames`, each with the number of a `picture` and perhaps a `time`
+Sight = dict[str, Any]  # `text` and `frames`, each with the number of a `picture` and perhaps a `time` or a `page`
 
 MOST_EPISODES, MOST_STEPS, MOST_FRAMES = 32, 8, 8  # of a group, an episode and an observation
 MOST_TEXT = 2_000
@@ -22,13 +25,15 @@ TINY = 96  # a picture with no longer side is kept exactly, and drawn with sharp
 
 
 class Album:
+    """Collects the previews of one file of a run, each picture once, up to a limit on their number and bytes."""
+
     def __init__(
         self, side: int = 512, steps: int = MOST_STEPS, most_pictures: int = 320, most_bytes: int = 1_500_000
     ) -> None:
-        """Pictures are shrunk to `side`, and the frames of videos and cameras to half of that."""
+        """Pictures are shrunk to `side`, times their modality's `preview_scale`, and frames to half of it."""
         self.pictures: list[dict[str, Any]] = []
         self._side, self._steps, self._most, self._bytes_left = side, steps, most_pictures, most_bytes
-        self._numbers: dict[tuple[str, int], int] = {}
+        self._numbers: dict[Hashable, int] = {}
 
     @property
     def is_full(self) -> bool:
@@ -39,34 +44,42 @@ class Album:
         contexts = contexts_of(episode)
         sights: list[Sight | None] = [None] * len(contexts)
         for turn in spread(range(len(contexts)), self._steps):
-            sights[turn] = sight = self._sight(contexts[turn])
+            sights[turn] = sight = self._sight(contexts[turn], _pages_named(episode))
             if turn < len(episode.task.recording):
                 sight["target"] = episode.task.recording[turn].command.target
         return sights
 
-    def _sight(self, context: Context) -> Sight:
-        new = context.media[len(context.earlier.media) if context.earlier else 0 :]
+    def _sight(self, context: Context, pages: Set[int]) -> Sight:
+        """Of more views than are kept, those of the `pages` are preferred."""
         shown = [
-            (image, f"{media.key}/{place}", media.times[place] if media.times else None)
-            for media in new
+            (media.view or View(image, media.times[place] if media.times else None), f"{media.key}/{place}")
+            for media in context.media[len(context.earlier.media) if context.earlier else 0 :]
             for place, image in enumerate(media.images)
         ]
+        named = [place for place, (view, _) in enumerate(shown) if view.page in pages][:MOST_FRAMES]
+        others = spread((place for place in range(len(shown)) if place not in named), MOST_FRAMES - len(named))
         frames = [
-            {"picture": number, "time": time}
-            for image, key, time in spread(shown, MOST_FRAMES)
-            if (number := self._keep(image, key, is_frame=time is not None or isinstance(image, Camera))) is not None
+            {"picture": number, "time": view.time} | ({"page": view.page, "label": view.label} if view.label else {})
+            for view, key in (shown[place] for place in sorted(named + others))
+            if (number := self._keep(view, key)) is not None
         ]
         texts = [turn.text for turn in context.turns[-1:] if isinstance(turn, Observation)]
         return {"text": redact("".join(texts))[:MOST_TEXT], "frames": frames}
 
-    def _keep(self, image: Image, key: str, is_frame: bool) -> int | None:
-        side = self._side // 2 if is_frame else self._side
-        if (key, side) not in self._numbers and not self.is_full:
+    def _keep(self, view: View, digest: str) -> int | None:
+        side = int(self._side * (modality_of(view.image).preview_scale if view.time is None else 0.5))
+        if (key := (digest, side, view.size)) not in self._numbers and not self.is_full:
             with suppress(InputError):  # a file that has gone since it was shown is no reason to stop a run
-                self.pictures.append(_small_copy(load_image(image.source), side))
+                self.pictures.append(_small_copy(load_image(view.image.source), side, view.size))
                 self._bytes_left -= len(self.pictures[-1]["webp"])
-                self._numbers[key, side] = len(self.pictures) - 1
-        return self._numbers.get((key, side))
+                self._numbers[key] = len(self.pictures) - 1
+        return self._numbers.get(key)
+
+
+def _pages_named(episode: Episode) -> set[int]:
+    """The pages on which the label or the response has a box or a point."""
+    texts = (as_text(episode.task.answer), episode.response) if episode.task.spatial else ()
+    return {shape.page for text in texts for shape in find_shapes(text) if shape.page is not None}
 
 
 def album_of(groups: Mapping[int, Sequence[Episode]]) -> dict[str, Any]:
@@ -95,9 +108,9 @@ def latest_view(context: Context) -> PIL.Image.Image | None:
     return joined
 
 
-def _small_copy(image: PIL.Image.Image, side: int) -> dict[str, Any]:
-    """`size` stays the original's, which is what boxes and points refer to."""
-    size, file = image.size, io.BytesIO()
+def _small_copy(image: PIL.Image.Image, side: int, size: tuple[int, int] | None) -> dict[str, Any]:
+    """`size` is in the user's pixels, which boxes and points refer to. By default, it is the original's."""
+    size, file = size or image.size, io.BytesIO()
     image.thumbnail((side, side))
     image.save(file, "WEBP", lossless=max(size) <= TINY, quality=80, method=0)
     return {"size": size, "webp": base64.b64encode(file.getvalue()).decode()}

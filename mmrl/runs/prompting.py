@@ -3,16 +3,19 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mmrl.columns import Row
 from mmrl.config.data import SourceConfig
 from mmrl.config.prompt_files import JINJA_SUFFIXES
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.config.tasks import TaskSettings
 from mmrl.data.loading import load_source
+from mmrl.data.media import media_columns
 from mmrl.errors import InputError
 from mmrl.grouping import grouped
 from mmrl.log import log
@@ -74,7 +77,8 @@ class Prompting:
         """
         if missing := sorted(set(self.columns).difference(map(str.lower, row))):
             raise InputError(f"The run's prompt template shows {missing[0]}. Pass it, as {missing[0]}=...")
-        used = {"prompt", "images", "videos", "system", *re.findall(r"\w+", (self.template or "").lower())}
+        media = chain(*media_columns(Row(row), Path()).values())
+        used = {"prompt", *media, "system", *re.findall(r"\w+", (self.template or "").lower())}
         if unused := [key for key in row if key.lower() not in used]:
             method = "reset" if live else "answer"
             raise InputError(f"{unused[0]} is no argument of `{method}`, and the run's template does not show it.")

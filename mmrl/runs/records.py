@@ -1,14 +1,13 @@
 """Tasks and episodes as the JSON that a run folder keeps."""
 
-import math
 from collections.abc import Mapping
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from mmrl.types import Action, Command, Episode, Given, Group, Script, Step, Task, Video
+from mmrl.modalities import modality_of
+from mmrl.types import Action, Command, Episode, Given, Group, Image, Script, Step, Task
 
 
 def identify(task: Task) -> dict[str, Any]:
@@ -21,8 +20,7 @@ def describe_task(task: Task) -> dict[str, Any]:
         **identify(task),
         "row": task.name,
         "prompt": task.prompt.text,
-        "images": [str(image.source) if isinstance(image.source, Path) else None for image in task.images],
-        **({"videos": list(map(_describe_video, task.videos))} if task.videos else {}),
+        **_describe_media(task),
         "answer": task.answer,
         "verifier": task.verifier,
     }
@@ -44,9 +42,13 @@ def describe_episode(episode: Episode) -> dict[str, Any]:
     }
 
 
-def _describe_video(video: Video) -> dict[str, Any]:
-    span = video.span and [time if math.isfinite(time) else None for time in video.span]
-    return {"file": str(video.source) if isinstance(video.source, Path) else None, "span": span}
+def _describe_media(task: Task) -> dict[str, list[Any]]:
+    """By column. Screenshots and cameras count as images."""
+    media: dict[str, list[Any]] = {"images": []}
+    for part in task.media:
+        column = "images" if isinstance(part, Image) else modality_of(part).columns[0]
+        media.setdefault(column, []).append(modality_of(part).describe(part))
+    return media
 
 
 def _results(episode: Episode) -> list[str]:

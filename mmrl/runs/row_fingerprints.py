@@ -10,8 +10,7 @@ from mmrl.data.file_digests import cached_digest
 from mmrl.data.fingerprints import row_fingerprint
 from mmrl.data.loading import Given, Splits, load_split
 from mmrl.errors import InputError
-from mmrl.modalities.image import load_image
-from mmrl.modalities.video import video_span
+from mmrl.modalities import modality_of
 from mmrl.robots.datasets import open_trajectories, trajectory_files
 from mmrl.types import Task
 
@@ -89,10 +88,8 @@ class Rows:
 
 def _is_damaged(task: Task) -> bool:
     try:
-        for image in task.images:
-            load_image(image.source)
-        for video in task.videos:
-            video_span(video)
+        for part in task.media:
+            modality_of(part).check(part)
     except InputError:
         return True
     return False

@@ -17,6 +17,7 @@ from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, MendableError
 from mmrl.log import duration, log
+from mmrl.modalities import timed
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
@@ -100,7 +101,7 @@ class Evaluator:
         if all(episode.score is None for episode in kept):
             main = self.runner.scorers[kept[0].task].main
             raise MendableError(f"The reward {main} scored none of the {len(episodes)} evaluation tasks.", "rewards")
-        has_videos = any(episode.task.videos for episode in kept)
+        has_frames = any(timed(episode.task.media) for episode in kept)
         return {
             **(estimate(predictions) or {}),
             "by_source": {name: own for name, rows in by_source(predictions).items() if (own := estimate(rows))},
@@ -108,7 +109,7 @@ class Evaluator:
             "unparsable": fmean(episode.unparsable for episode in kept),
             "cut_off": fmean(episode.cut_off for episode in kept),
             **episode_metrics(kept),
-            **({"frames": fmean(len(episode.frame_times) for episode in kept)} if has_videos else {}),
+            **({"frames": fmean(len(episode.frame_times) for episode in kept)} if has_frames else {}),
         }
 
     def _add_exchanged(
@@ -122,7 +123,7 @@ class Evaluator:
         scored = zip(others, counted_scores(self.runner.scorers, others), strict=True)
         blind = {other.task.id: (score, other.response) for other, score in scored if score is not None}
         for row, episode in zip(predictions, episodes, strict=True):
-            if row["score"] is not None and (saw_media(episode) or episode.task.images or episode.task.videos):
+            if row["score"] is not None and (saw_media(episode) or episode.task.media):
                 score, response = blind.get(row["id"], (row["score"], episode.response))
                 row |= {"exchanged_score": score, "exchanged_response": response}
 

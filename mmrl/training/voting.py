@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mmrl.errors import InputError
+from mmrl.modalities import modality_of
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.parsing import answer_span
 from mmrl.rollout.runner import RolloutRunner
-from mmrl.types import Episode, Group, Observation, Task, Video
+from mmrl.types import Episode, Group, Task
 
 
 def by_agreement(
@@ -46,15 +47,8 @@ def _agree(first: Episode, second: Episode, runner: RolloutRunner) -> bool:
 
 
 def _denser(task: Task, runner: RolloutRunner) -> Task | None:
-    """With twice the frames, or None if the videos, their budget and the context have room for no more."""
-
-    def doubled(turn: Observation) -> Observation:
-        parts = (
-            replace(p, frames=2 * len(renderer.clips.of(p).frames)) if isinstance(p, Video) else p for p in turn.parts
-        )
-        return replace(turn, parts=tuple(parts))
-
+    """With twice the frames, or None if its media, their budget and the context have room for no more."""
     renderer = runner.renderer
-    denser = replace(task, prompt=doubled(task.prompt), history=tuple(map(doubled, task.history)))
+    denser = task.with_media(lambda part: modality_of(part).denser(part, renderer.views(part)))
     before, after = renderer.task_context(task), renderer.task_context(denser)
     return denser if len(after.media) > len(before.media) and len(after.tokens) <= runner.max_context(task) else None

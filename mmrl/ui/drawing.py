@@ -21,18 +21,25 @@ MOST_MARKS, MOST_PARTS = 40, 12
 
 @dataclass(frozen=True)
 class Mark:
+    """A shape on a picture, or a span on a timeline."""
+
     kind: Literal["box", "point", "drag", "span"]
     role: Role
     values: tuple[float, ...]  # in pixels, or in seconds
     text: str = ""
+    page: int | None = None
 
 
 @dataclass
 class Figure:
+    """One view that the policy saw, with what is drawn on it. Its size is in the user's pixels."""
+
     key: str
     width: int
     height: int
     time: float | None = None
+    page: int | None = None
+    label: str = ""
     marks: list[Mark] = field(default_factory=list)
 
     @property
@@ -42,6 +49,8 @@ class Figure:
 
 @dataclass
 class Timeline:
+    """The spans of a label, a response and any calls, along the times of the frames."""
+
     times: list[float]  # of the frames that were shown
     spans: list[Mark]
 
@@ -82,6 +91,8 @@ class Moment:
 
 @dataclass
 class Drawn:
+    """A recorded episode that is ready for the templates."""
+
     record: Record
     moments: list[Moment]
     timeline: Timeline | None
@@ -96,13 +107,13 @@ class Drawn:
 
     @property
     def parts(self) -> list[tuple[str, float]]:
-        """Each reward before its weight, and what the environment paid along the way."""
-        paid = sum(step["reward"] for step in self.record.get("steps", ()))
-        return [*self.record["scores"].items(), *([("steps", paid)] if paid else [])][:MOST_PARTS]
+        """Each reward before its weight, and the environment's rewards along the way."""
+        total = sum(step["reward"] for step in self.record.get("steps", ()))
+        return [*self.record["scores"].items(), *([("steps", total)] if total else [])][:MOST_PARTS]
 
 
 class Canvas:
-    """A page holds each picture once, however often it is drawn."""
+    """Draws the episodes of one HTML page, which holds each picture once however often it is drawn."""
 
     def __init__(self, steps: int = MOST_STEPS) -> None:
         self.pictures: dict[str, tuple[Figure, str]] = {}  # with its WebP file in base64, by key
@@ -117,7 +128,7 @@ class Canvas:
         moments: list[Moment] = []
         for turn in spread(range(max(len(steps), len(sights))), self._steps):
             sight = (sights[turn] if turn < len(sights) else None) or {"text": results.get(turn, ""), "frames": []}
-            figures = [self._figure(pictures[own["picture"]], own["time"]) for own in sight["frames"][:MOST_FRAMES]]
+            figures = [self._figure(pictures[own["picture"]], own) for own in sight["frames"][:MOST_FRAMES]]
             if not figures and "results" not in episode and _follows_invalid(moments, turn):
                 figures = [replace(own, marks=[]) for own in moments[-1].figures]  # the screen is as it was
             step = steps[turn] if turn < len(steps) else None
@@ -125,17 +136,20 @@ class Canvas:
             if figures and step and "results" not in episode:
                 figures[-1].marks += _on_screen(step["command"], sight.get("target"))
         marks = [*_of_label(task), *_of_calls(episode), *_of_response(task, episode)]
-        if stills := [figure for moment in moments[:1] for figure in moment.figures if figure.time is None]:
-            stills[0].marks += [mark for mark in marks if mark.kind != "span"]
+        stills = [figure for moment in moments[:1] for figure in moment.figures if figure.time is None]
+        has_pages = any(figure.page for figure in stills)
+        for mark in (mark for mark in marks if mark.kind != "span"):
+            for figure in [own for own in stills if not has_pages or mark.page in (None, own.page)][:1]:
+                figure.marks.append(mark)
         spans = [mark for mark in marks if mark.kind == "span"]
         times = spread(map(float, episode.get("frame_times", ())), 64)
         return Drawn(episode, moments, Timeline(times, spans) if spans else None)
 
-    def _figure(self, picture: Record, time: float | None) -> Figure:
+    def _figure(self, picture: Record, shown: Record) -> Figure:
         width, height = (max(1, int(side)) for side in picture["size"])
         key = "p" + hashlib.sha256(f"{width} {height} {picture['webp']}".encode()).hexdigest()[:12]
         self.pictures.setdefault(key, (Figure(key, width, height), picture["webp"]))
-        return Figure(key, width, height, time)
+        return Figure(key, width, height, shown["time"], shown.get("page"), shown.get("label", ""))
 
 
 def prompt_of(task: Record, sights: Sequence[Sight | None]) -> str:
@@ -152,20 +166,21 @@ def _of_label(task: Record) -> list[Mark]:
         if task["verifier"] == "temporal_iou":
             return [Mark("span", "label", interval_label(task["answer"]))]
         if verifier := VERIFIERS.get(task["verifier"] or ""):
-            return [Mark("box", "label", item.box) for item in verifier.shapes(task["answer"])[:MOST_MARKS]]
+            items = verifier.shapes(task["answer"])[:MOST_MARKS]
+            return [Mark("box", "label", item.box, page=item.page) for item in items]
     return []
 
 
 def _of_response(task: Record, episode: Record) -> list[Mark]:
-    """Only a spatial task's response is in pixels. With no label to go by, any span in a video's is drawn."""
+    """Only a spatial task's response is in pixels. With no label to go by, any span in one about frames is drawn."""
     if "written" in episode:
         shapes = find_shapes(answer_span(episode["response"], verbatim=True) or "")[:MOST_MARKS]
         is_named = task["verifier"] not in ("iou", "point")
         return [
-            Mark("box" if shape.is_box else "point", "said", shape.values, (shape.label or "") if is_named else "")
-            for shape in shapes
+            Mark("box" if own.is_box else "point", "said", own.values, (own.label or "") if is_named else "", own.page)
+            for own in shapes
         ]
-    is_timed = task["verifier"] == "temporal_iou" or (task["answer"] is None and "videos" in task)
+    is_timed = task["verifier"] == "temporal_iou" or (task["answer"] is None and "frame_times" in episode)
     span = read_interval(answer_span(episode["response"]) or "") if is_timed else None
     return [Mark("span", "said", span)] if span else []
 

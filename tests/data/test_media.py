@@ -199,7 +199,7 @@ def test_a_login_goes_to_its_own_host_and_into_no_log(server, caplog):
     ("path", "limits", "cause"),
     [
         ("/gone", {}, "404"),
-        ("/page", {}, "not a usable image"),
+        ("/page", {}, "not an image"),
         ("/cut", {}, "closed connection without sending complete"),
         ("/ftp", {}, "unsupported protocol 'ftp"),
         ("/a.png", {"MAX_BYTES": 10}, "larger than 10 bytes"),

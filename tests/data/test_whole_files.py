@@ -108,7 +108,7 @@ def test_each_file_in_a_class_folder_is_a_row_or_an_error():
     assert ([(task.id, task.answer) for task in loaded.tasks], loaded.rows) == ([("1", "cat"), ("2", "dog")], 4)
     heic, unknown = (problem.message for problem in loaded.problems if problem.level == "error")
     assert heic.startswith("set/cat/1.heic: it is a HEIC photo")
-    assert unknown.startswith("set/cat/3.xyz: it is not an image or a video")
+    assert unknown.startswith("set/cat/3.xyz: it is not an image")
 
 
 def test_class_folders_of_only_an_unreadable_format_name_it():

@@ -17,7 +17,8 @@ import pytest
 from mmrl.data.spool import set_aside
 from mmrl.errors import InputError
 from mmrl.modalities.image import content_digest, image_digest, image_size, load_image
-from mmrl.modalities.video import configure_decoding, decoding, sample_video, video_digest, video_size, video_span
+from mmrl.modalities.video import decoding, sample_video, video_digest, video_span
+from mmrl.modalities.video.decoding import configure_decoding
 from mmrl.modalities.video.probing import read_index
 from mmrl.types import Image, Video
 from mmrl.workers import Worker
@@ -129,13 +130,12 @@ def test_a_list_keeps_its_frames_and_its_last_lasts_as_long_as_the_gap_before():
     assert (clip.frames, clip.times, clip.span) == (frames, (0, 1, 2), (0, 3))
     assert video_span(Video(frames, times=(0, 2, 2.5))) == (0, 3)
     assert video_span(Video(frames[:1])) == (0, 1)
-    assert video_size(Video(frames)) == (64, 48)
 
 
 @pytest.mark.parametrize(("length", "times"), [(0, ()), (2, (0,)), (2, (1, 1)), (2, (-1, 0)), (2, (0, math.nan))])
 def test_a_list_needs_frames_and_increasing_times(length, times):
     with pytest.raises(InputError, match=r"Add a frame|Give"):
-        video_size(Video(listed(length), times=times))
+        video_span(Video(listed(length), times=times))
 
 
 @pytest.mark.parametrize("length", [1, 4, 10])
@@ -203,14 +203,14 @@ def test_frames_are_turned_as_a_player_turns_them(tmp_path, backend, rotation, m
     stored[:16, :16] = 255
     upright = np.rot90(stored, rotation // 90)[:, :: -1 if mirrored else 1]
     path = write_video(tmp_path / "turned.mp4", [stored] * 2, rotation=rotation, mirrored=mirrored)
-    assert video_size(Video(path)) == upright.shape[1::-1]
+    assert decoding.probe(path).size == upright.shape[1::-1]
     assert np.abs(pixels(sample(path, count=1).frames[0]) - upright).mean() < 2
 
 
 @pytest.mark.parametrize(("rotation", "size"), [(0, (128, 48)), (90, (48, 128))])
 def test_pixels_are_made_square_before_they_are_turned(tmp_path, backend, rotation, size):
     path = write_video(tmp_path / "wide.mp4", 2, pixel_aspect=Fraction(2), rotation=rotation)
-    assert video_size(Video(path)) == load_image(sample(path, count=1).frames[0].source).size == size
+    assert decoding.probe(path).size == load_image(sample(path, count=1).frames[0].source).size == size
 
 
 @pytest.mark.parametrize(("max_pixels", "size"), [(10**6, (64, 48)), (768, (32, 24)), (767, (31, 23)), (1, (1, 1))])
@@ -270,7 +270,7 @@ def test_real_clips_are_upright_and_on_time(name, size, length, end, quarters):
     assert len(times) == length
     assert sample(path, count=1000).times == pytest.approx([time - times[0] for time in times])
     assert video_span(Video(path)) == pytest.approx((0, end), abs=0.01)
-    assert video_size(Video(path)) == size
+    assert decoding.probe(path).size == size
     last = load_image(sample(path, count=2, max_pixels=50_000).frames[-1].source)
     assert np.ravel(last.convert("L").resize((2, 2), PIL.Image.Resampling.BOX)) == pytest.approx(quarters, abs=3)
 

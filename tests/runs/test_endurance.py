@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from mmrl.modalities import closing_decoders
 from mmrl.modalities.video import decoding
 from mmrl.training.progress import Progress
 from tests.support.videos import write_video
@@ -38,7 +39,7 @@ def test_a_run_on_videos_leaks_nothing(benchmark, tmp_path):
 @pytest.mark.long
 def test_the_decoder_is_replaced_before_its_heap_grows(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_MOST_CALLS", 2)
-    with decoding.closing_decoder():
+    with closing_decoders():
         for length in (3, 4, 5):
             decoding.probe(write_video(tmp_path / f"{length}.mp4", length, size=(34, 18)))
             assert 1 <= decoding._worker.calls <= 2

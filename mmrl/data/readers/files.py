@@ -14,6 +14,7 @@ from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json
 from mmrl.data.readers.splits import Split
 from mmrl.data.readers.tables import read_table
 from mmrl.errors import InputError, Problem
+from mmrl.modalities import row_modalities
 from mmrl.text_files import read_lines
 
 ROW_SUFFIXES = (".parquet", *LINES_SUFFIXES, ".json", ".csv", ".tsv")
@@ -83,7 +84,7 @@ def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
 
 
 def _with_media(entry: Entry) -> Entry:
-    """Renames `file_name` or `file_names`, in a Hugging Face media folder's metadata, to `images` or `videos`."""
+    """Renames `file_name` or `file_names`, in a Hugging Face media folder's metadata, to its modality's column."""
     if not isinstance(entry.value, Mapping):
         return entry
     keys = {fold(key): key for key in entry.value}
@@ -93,7 +94,8 @@ def _with_media(entry: Entry) -> Entry:
     files = entry.value[named]
     # Unlike Path's, this `isdir` does not raise for an impossible name.
     of_frames = isinstance(files, str) and files.strip() and os.path.isdir(entry.folder / files)  # noqa: PTH112
-    column = "videos" if of_frames or media_kind(files) == "video" else "images"
+    kind = next(name for name, own in row_modalities().items() if own.takes_folders) if of_frames else media_kind(files)
+    column = f"{kind}s" if kind in row_modalities() else "images"
     if column in keys:
         return entry
     return entry._replace(value={column if key == named else key: value for key, value in entry.value.items()})

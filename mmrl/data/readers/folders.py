@@ -1,19 +1,19 @@
-"""Folders: saved data sets, shards, and images or clips that have metadata or are sorted into classes."""
+"""Folders: saved data sets, shards, and media that have metadata or are sorted into classes."""
 
-import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import mode
 
-from mmrl.data.kinds import KINDS, kind_of_file
 from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.files import ROW_SUFFIXES, SPREADSHEET_SUFFIXES, read_file
 from mmrl.data.readers.splits import Split, is_split_name, split_kind
 from mmrl.errors import InputError, Problem
-from mmrl.modalities.formats import UNREADABLE
+from mmrl.modalities import row_modalities
+from mmrl.modalities.files import any_medium, kind_of_file, listing
+from mmrl.modalities.formats import BY_NAME
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json")
 _PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _SHARD_SUFFIXES = (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES, *_PACKED_SUFFIXES)  # the first that a folder has is read
 _NOTE_SUFFIXES = (*ROW_SUFFIXES, ".txt", ".md", ".xml", ".yaml", ".yml", ".xmp", ".aae", ".srt", ".vtt", ".log")
@@ -64,7 +64,8 @@ def _metadata(folder: Path, files: list[Path], splits: list[str], split: Split, 
 
 
 def _first_folder(entry: Entry) -> str:
-    files = entry.value.get("images") or entry.value.get("videos") if isinstance(entry.value, dict) else None
+    fields = entry.value if isinstance(entry.value, dict) else {}
+    files = next(filter(None, (fields.get(f"{kind}s") for kind in row_modalities())), None)
     file = files[0] if isinstance(files, list) and files else files
     return str(file).replace("\\", "/").removeprefix("./").partition("/")[0]
 
@@ -108,11 +109,13 @@ def _holds_rows(file: Path) -> bool:
 
 
 def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Entries:
-    """A row for each file in class folders. Of images and videos, the rarer kind and unknown files are errors."""
+    """A row for each file in class folders. Of stills and timed media, the rarer and unknown files are errors."""
     below = [file for subfolder in subfolders for file in _walk(subfolder)]
     kinds = {file: kind_of_file(file) for file in below if file.suffix.lower() not in _NOTE_SUFFIXES}
-    counts = Counter(kinds.values())
-    kind = "video" if counts["video"] > 0 and counts["video"] >= counts["image"] else "image"
+    is_timed = {file: row_modalities()[kind].is_timed for file, kind in kinds.items() if kind in row_modalities()}
+    reads_timed = 0 < sum(is_timed.values()) >= len(is_timed) / 2
+    read = {file for file in is_timed if is_timed[file] == reads_timed}
+    kind = mode([kinds[file] or "" for file in is_timed if file in read] or ["image"])
     names = {file: file.relative_to(folder).as_posix() for file in (*loose, *below)}
     if len({names[file].partition("/")[0] for file in kinds if kinds[file]}) < 2:
         raise InputError(_no_rows(folder, below))
@@ -122,20 +125,20 @@ def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Entries
     if unread := [names[file] for file in (*filter(kind_of_file, loose), *notes)]:
         yield Problem(f"{folder.name}: only {kind}s in its class folders are read, not {_some(unread)}.", "warning")
     # The errors come last, so that skipping them changes no row's number.
-    for file in sorted(kinds, key=lambda file: kinds[file] != kind):
+    for file in sorted(kinds, key=lambda file: file not in read):
         origin = f"{folder.name}/{names[file]}"
-        if kinds[file] == kind:
-            yield Entry({f"{kind}s": [names[file]], "answer": names[file].partition("/")[0]}, origin, folder)
+        if file in read:
+            yield Entry({f"{kinds[file]}s": [names[file]], "answer": names[file].partition("/")[0]}, origin, folder)
         else:
             yield Problem(f"{origin}: {_misfit(kinds[file], kind)}")
 
 
 def _misfit(found: str | None, wanted: str) -> str:
-    if unreadable := next((own for own in UNREADABLE if own.name == found), None):
-        return unreadable.refusal("it")
-    if found in KINDS:
+    if found in BY_NAME:
+        return BY_NAME[found].refusal("it")
+    if found in row_modalities():
         return f"the other files are {wanted}s. Give the {found}s class folders of their own, as a second source."
-    return "it is not an image or a video in a known format. Convert it, or move it out of the class folders."
+    return f"it is not {any_medium()} in a known format. Convert it, or move it out of the class folders."
 
 
 def _no_rows(folder: Path, below: list[Path]) -> str:
@@ -143,17 +146,8 @@ def _no_rows(folder: Path, below: list[Path]) -> str:
         return f"{folder} has no rows of its own. Name a file or folder inside it, such as {deeper[0].parent}."
     return (
         f"{folder} has no rows. Add a metadata.jsonl or metadata.csv with a `file_name` column, "
-        "or sort its images or videos into one folder a class."
+        "or sort its files into one folder a class."
     )
-
-
-def listing(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Files and subfolders, without hidden ones. Numbers sort by value, so that shard 10 follows shard 9."""
-    with os.scandir(folder) as items:
-        found = [item for item in items if not item.name.startswith(".") and item.name.lower() not in _CLUTTER]
-    found.sort(key=lambda item: (re.sub(r"\d+", lambda number: number[0].zfill(20), item.name), item.name))
-    files = [folder / item.name for item in found if not item.is_dir()]
-    return files, [folder / item.name for item in found if item.is_dir()]
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -19,16 +19,16 @@ from mmrl.envs.observations import as_observation
 from mmrl.envs.tools.definition import argument_model
 from mmrl.errors import InputError, InvalidAction, MendableError
 from mmrl.log import log
+from mmrl.modalities import modality_of, timed
 from mmrl.modalities.image import load_image
-from mmrl.modalities.video import video_span
-from mmrl.types import Command, Image, Observation, Task, Text, Video
+from mmrl.types import Command, Image, Medium, Observation, Task, Text
 from mmrl.user_code import import_function
 from mmrl.workers import Worker, WorkerError, WorkerLost
 
 MAX_CHARACTERS = 8000  # of each text in a result
 _LOADING_SECONDS = 120.0
 _HOPELESS = 16  # failures of a tool that has never worked
-_PICTURES = (PIL.Image.Image, Image, Video)
+_PICTURES = (PIL.Image.Image, Medium)
 
 
 class Toolbox:
@@ -69,12 +69,12 @@ class Toolbox:
         finally:
             self._idle.put(worker)
         self._working.add(call.name)
-        try:
-            for video in result.videos:
-                video_span(video)
-        except InputError as error:  # its message names the file, and a name can give the answer away
-            log.debug(error)
-            raise InvalidAction("The video has no frames there.") from None
+        for part in timed(result.media):
+            try:
+                modality_of(part).check(part)
+            except InputError as error:  # its message names the file, and a name can give the answer away
+                log.debug(error)
+                raise InvalidAction(f"The {modality_of(part).name} has no frames there.") from None
         return result
 
     def interrupt(self) -> None:

@@ -5,27 +5,17 @@ Nothing here decodes more than a file's first frame. The others wait until their
 
 import hashlib
 
-from mmrl.modalities.image import content_digest, image_size
-from mmrl.modalities.video.decoding import closing_decoder, configure_decoding, probe
+from mmrl.modalities.image import content_digest
+from mmrl.modalities.video.decoding import probe
 from mmrl.modalities.video.files import file_digest
 from mmrl.modalities.video.frames import lazy_frames
 from mmrl.modalities.video.timeline import Timeline
 from mmrl.types import Clip, Span, Video
 
-__all__ = ["closing_decoder", "configure_decoding", "sample_video", "video_digest", "video_size", "video_span"]
-
 
 def video_span(video: Video) -> Span:
     """The span that is shown, clamped to the video. The whole of it runs from 0 to the end of the last frame."""
     return _timeline(video).clamp(video.span)
-
-
-def video_size(video: Video) -> tuple[int, int]:
-    """The (width, height) at full resolution, upright and in square pixels."""
-    if not isinstance(video.source, tuple):
-        return probe(video.source).size
-    _timeline(video)  # refuses an empty list
-    return image_size(video.source[0].source)
 
 
 def sample_video(video: Video, *, count: int | None, fps: float | None, most: int, max_pixels: int) -> Clip:

@@ -1,8 +1,7 @@
 """Asks the decoder's process, and remembers its answers. A native decoder can spin for ever, holding the GIL."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -35,13 +34,8 @@ def configure_decoding(cache_bytes: int, deadline: float) -> None:
     _deadline = deadline
 
 
-@contextmanager
-def closing_decoder() -> Iterator[None]:
-    """Leaves no process behind in a notebook or a sweep. The next video starts a new one."""
-    try:
-        yield
-    finally:
-        _worker.close()
+def close_decoder() -> None:
+    _worker.close()
 
 
 def probe(file: VideoFile) -> Index:

@@ -200,7 +200,7 @@ class _Source:
             return Ambiguous.between("click", "math" if label.is_text else "order")
         if listed := _asked_list(question):
             return listed
-        if label.is_text and not question.has_video and (self._is_rare(LabelKind.PAIR) or min(first, second) < 0):
+        if label.is_text and not question.has_times and (self._is_rare(LabelKind.PAIR) or min(first, second) < 0):
             return "math" if label.text.startswith("(") else self._formula
         meanings = (
             ["math", "set"] if label.text.startswith("(") else ["text" if label.is_text else "any", "order", "set"]
@@ -226,7 +226,7 @@ class _Source:
             return boxed
         if not _has_area(label):
             return self._numbers(label)
-        points_out = question.has_image and question.says(Cue.ONE) and self._are_all_boxes  # "Which cup is full?"
+        points_out = question.has_stills and question.says(Cue.ONE) and self._are_all_boxes  # "Which cup is full?"
         return "iou" if points_out or not question.text else Ambiguous.between("box", "click", "order", "set")
 
     @cached_property
@@ -310,12 +310,12 @@ def _document(label: _Label) -> str:
     """The verifier for a JSON label. `json` needs a place or time to be exact, and takes a list in any order."""
     question, value = label.question, decoded(label.answer)
     found = list(measurements_in(value))
-    if len(found) == 1 and _is_span(value) and (question.has_video or _asks_for_seconds(question)):
+    if len(found) == 1 and _is_span(value) and (question.has_times or _asks_for_seconds(question)):
         return "temporal_iou"
     for numbers, is_named in found:
         if len(numbers) == 4 and (is_named or question.says(*_PLACES, Cue.LOCATE)):
             return Ambiguous.between("fields", "box", "boxes")
-        if len(numbers) == 2 and (question.has_video or _asks_for_seconds(question)):
+        if len(numbers) == 2 and (question.has_times or _asks_for_seconds(question)):
             return Ambiguous.between("fields", "span")
         if len(numbers) == 2 and question.says(Cue.CLICK, Cue.POINT):
             return Ambiguous.between("fields", "click")
@@ -338,9 +338,9 @@ def _asked_list(question: Question) -> str | None:
 
 def _asks_for_seconds(question: Question) -> bool:
     in_seconds = question.says(Cue.SECONDS)
-    if question.has_video:
+    if question.has_times:
         return in_seconds or (question.says(Cue.WHEN) and not question.says(Cue.OTHER_CLOCK))
-    return in_seconds and question.says(Cue.WHEN) and not question.has_image
+    return in_seconds and question.says(Cue.WHEN) and not question.has_stills
 
 
 def _names_something(question: Question) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 from functools import cached_property
 
+from mmrl.modalities import stills, timed
 from mmrl.types import Observation
 
 _READ = 2000  # characters at each end of a turn, where its instructions are
@@ -82,8 +83,8 @@ class Question:
 
     def __init__(self, turns: Sequence[Observation] = ()) -> None:
         self._turns = [turn for turn in turns if turn.role != "assistant"]
-        self.has_image = any(turn.images for turn in turns)
-        self.has_video = any(turn.videos for turn in turns)
+        self.has_stills = any(stills(turn.media) for turn in turns)
+        self.has_times = any(timed(turn.media) for turn in turns)
 
     @cached_property
     def text(self) -> str:

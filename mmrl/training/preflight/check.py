@@ -11,6 +11,7 @@ from mmrl.data.sides import divide
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
 from mmrl.grouping import grouped
+from mmrl.modalities import stills
 from mmrl.planning.fitting import Fit, fit_without_launcher
 from mmrl.rewards.probes import probe_sources
 from mmrl.robots.embodiment import Embodiment
@@ -128,7 +129,7 @@ def _untagged_boxes(tasks: Sequence[Task]) -> list[Problem]:
     """Warns of a box outside <box> tags, once, since a template puts the same example in every row."""
     for task in tasks:
         text = task.prompt.text
-        if task.images and "<box>" not in text and any(shape.is_box for shape in find_shapes(text)):
+        if stills(task.media) and "<box>" not in text and any(shape.is_box for shape in find_shapes(text)):
             message = "the prompt seems to hold a box. To have it converted for the model, write <box>[...]</box>."
             return [task.problem(message, "warning")]
     return []

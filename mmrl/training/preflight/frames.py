@@ -7,13 +7,12 @@ from statistics import fmean
 
 from mmrl.errors import InputError, Problem
 from mmrl.log import log
-from mmrl.modalities.image import image_size
+from mmrl.modalities.image import view_size
 from mmrl.modalities.screenshot import latest_screenshot
-from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import Frame, write_values
-from mmrl.types import Command, Episode, Image, Observation, Task
+from mmrl.types import Command, Episode, Observation, Task, View
 
 _MOST_OUT_OF_REACH = 0.02  # of the boxes: a few specks among the labels are no reason to leave a model's own frame
 _FINER_SCALES = (1000, 10_000, 100_000)
@@ -24,7 +23,7 @@ class _Target:
     """A box in pixels that a response must overlap, or click in."""
 
     task: Task
-    image: Image
+    view: View
     box: tuple[float, ...]
     is_click: bool
 
@@ -39,12 +38,12 @@ class _Target:
 
 def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: RolloutRunner) -> list[Problem]:
     """Raises `InputError` if the frame is too coarse. The `demonstrated` episodes show an expert's targets."""
-    targets = [target for task in tasks for target in _labelled(task, runner.scorers[task])]
+    targets = [target for task in tasks for target in _labelled(task, runner)]
     # With marks, a control is named by its number.
     targets += [target for target in (*_recorded(tasks), *_clicked(demonstrated)) if not target.task.settings.env.marks]
     if not targets:
         return []
-    frames = {target: runner.renderer.frame(target.image) for target in targets}
+    frames = {target: runner.renderer.frame(target.view) for target in targets}
     best = f"at best {fmean(target.best_score(frame) for target, frame in frames.items()):.2f} a box"
     unit, missed = runner.renderer.unit, [target for target, frame in frames.items() if not target.is_in_reach(frame)]
     if not missed:
@@ -62,15 +61,16 @@ def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: 
 
 
 def _all_in_reach(targets: Sequence[_Target], scale: int) -> bool:
-    sizes = ((target, *image_size(target.image.source)) for target in targets)
+    sizes = ((target, *view_size(target.view)) for target in targets)
     return all(target.is_in_reach(Frame(scale / width, scale / height)) for target, width, height in sizes)
 
 
-def _labelled(task: Task, scorer: Scorer) -> list[_Target]:
-    if not task.has_env and task.spatial and task.images and (verifier := scorer.verifier(task)):
+def _labelled(task: Task, runner: RolloutRunner) -> list[_Target]:
+    if not task.has_env and task.spatial and (verifier := runner.scorers[task].verifier(task)):
         with suppress(ValueError):  # a label that only the user's own reward reads
             is_click = verifier is VERIFIERS["point"]
-            return [_Target(task, task.images[0], item.box, is_click) for item in verifier.shapes(task.answer)]
+            views, items = runner.renderer.surfaces(task.turns), verifier.shapes(task.answer)
+            return [_Target(task, views[item.page], item.box, is_click) for item in items if item.page in views]
     return []
 
 
@@ -89,4 +89,4 @@ def _clicked(episodes: Sequence[Episode]) -> Iterator[_Target]:
 
 def _on_screen(task: Task, seen: Sequence[Observation], command: Command | None) -> Iterator[_Target]:
     if command and command.target and (screenshot := latest_screenshot(seen)):
-        yield _Target(task, screenshot, tuple(command.target), is_click=True)
+        yield _Target(task, View(screenshot), tuple(command.target), is_click=True)

@@ -7,10 +7,11 @@ from mmrl.config.data import DataConfig
 from mmrl.errors import InputError, Problem, summarise
 from mmrl.grouping import grouped
 from mmrl.log import log
-from mmrl.modalities.image import image_size, load_image
+from mmrl.modalities import modality_of
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.renderer import TooLong
 from mmrl.rewards.probes import label_problems
+from mmrl.rollout.damage import check_media
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.seeds import sample
 from mmrl.training.preflight.episodes import try_episodes
@@ -60,10 +61,7 @@ def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, reward
     found = Screening(wrong=list(bad_labels.values()))
     for task in tasks:
         try:
-            sizes = [load_image(i.source).size if task in decoded else image_size(i.source) for i in task.images]
-            for clip in map(runner.renderer.clips.of, task.videos if runner.renderer.sees_images else ()):
-                for frame in clip.frames if task in decoded else ():
-                    load_image(frame.source)
+            check_media(task, runner.renderer, decode=task in decoded)
         except InputError as error:
             found.damaged.append(task.problem(error))
             continue
@@ -78,7 +76,7 @@ def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, reward
             found.tasks.append(task)
             continue
         try:
-            check_labels(task, runner.scorers[task] if rewarded else None, sizes)
+            check_labels(task, runner.scorers[task] if rewarded else None, runner.renderer.surfaces(task.turns))
             context = runner.renderer.task_context(task)
         except TooLong as error:
             found.too_long.append(task.problem(error))
@@ -92,9 +90,9 @@ def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, reward
         else:
             key, is_set = task.settings.key, limit == task.settings.max_prompt_tokens
             remedy = f"Raise {key('max_prompt_tokens')}" if is_set else f"Lower {key('max_new_tokens')}"
-            lower = "video.max_tokens" if task.videos else "data.max_pixels"
+            others = dict.fromkeys(modality_of(part).fewer_tokens for part in task.media)
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
-            found.too_long.append(task.problem(f"{size} {remedy}, or lower {lower}."))
+            found.too_long.append(task.problem(f"{size} {', or '.join([remedy, *others])}."))
     for own in grouped((task for task in found.tasks if task.has_env), lambda task: task.settings.kind).values():
         _examine_episodes(found, own, runner, thorough, rewarded)
     _examine_trajectories(found, runner)

@@ -3,11 +3,9 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import PIL.Image
 import torch
 
 from mmrl.algorithms.objective import Objective
@@ -19,10 +17,10 @@ from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import Problem
 from mmrl.log import log
-from mmrl.modalities.image import BACKGROUND, image_size
-from mmrl.models.clips import Clips
+from mmrl.modalities import modality_of
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.path_choice import choose_path
+from mmrl.models.renderer import PromptRenderer
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
@@ -35,7 +33,7 @@ from mmrl.training.backends import check_backend, open_backend
 from mmrl.training.learner import Learner
 from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening
-from mmrl.types import Episode, Group, Image, Observation, Part, Task, Video
+from mmrl.types import Episode, Group, Task
 
 LEAST_TASKS = 8
 
@@ -61,8 +59,8 @@ def try_rollouts(
     started = time.perf_counter()
     groups = runner.run(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=None))
     seconds = time.perf_counter() - started
-    can_blank = any(task.images or task.videos for task in tasks) and not any(task.has_env for task in tasks)
-    blanked = [_blanked(task, policy.renderer.clips) for task in tasks if can_blank]
+    can_blank = any(task.media for task in tasks) and not any(task.has_env for task in tasks)
+    blanked = [_blanked(task, policy.renderer) for task in tasks if can_blank]
     blind = runner.run(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
@@ -115,20 +113,8 @@ def _advice(result: dict[str, Any], config: Config, episodes: Sequence[Episode])
         )
 
 
-def _blanked(task: Task, clips: Clips) -> Task:
-    def empty(size: tuple[int, int]) -> Image:
-        return Image(PIL.Image.new("RGB", size, BACKGROUND))
-
-    def blank_part(part: Part) -> Part:
-        if isinstance(part, Video):
-            times = tuple(dict.fromkeys((clip := clips.of(part)).times))
-            return Video((empty(image_size(clip.frames[0].source)),) * len(times), times=times, frames=len(times))
-        return empty(image_size(part.source)) if isinstance(part, Image) else part
-
-    def blank(turn: Observation) -> Observation:
-        return replace(turn, parts=tuple(map(blank_part, turn.parts)))
-
-    return replace(task, prompt=blank(task.prompt), history=tuple(map(blank, task.history)))
+def _blanked(task: Task, renderer: PromptRenderer) -> Task:
+    return task.with_media(lambda part: modality_of(part).blank(part, renderer.views(part)))
 
 
 def _episodes(groups: Sequence[Group]) -> list[Episode]:

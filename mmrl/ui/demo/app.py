@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from mmrl.errors import InputError, RunError
+from mmrl.modalities.files import any_medium
 from mmrl.types import Task
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import OpenedRun
@@ -57,7 +58,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
 
 
 def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
-    what = "A screenshot" if run.prompting.actions else "Images or a video"
+    what = "A screenshot" if run.prompting.actions else any_medium().capitalize()
     is_free = shows_the_prompt(run.prompting)
     usual = _usual_prompt(run) if is_free else run.prompting.template
     is_mixed = not run.prompting.spatial and any(task.spatial for task in run.examples)

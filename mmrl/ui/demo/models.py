@@ -10,7 +10,7 @@ from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment.resolving import resolve_embodiment
-from mmrl.rollout.damage import damage
+from mmrl.rollout.damage import check_media
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.rollout.transcript import open_interface
@@ -81,8 +81,7 @@ class BeforeAndAfter:
         return Episode(task, [Step(transcript.context, action, invalid=action.command is None)])
 
     def _play(self, task: Task) -> Episode:
-        if fault := damage(task, self._policy.renderer.clips):
-            raise InputError(fault.removeprefix(f"{task.name}: "))
+        check_media(task, self._policy.renderer)
         if not task.has_env:
             self._refuse_long(task, len(self._policy.renderer.task_context(task).tokens))
         return self._runner.sample([task], 1, None)[0].episodes[0]

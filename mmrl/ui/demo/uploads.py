@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mmrl.data.kinds import kind_of
 from mmrl.errors import InputError
+from mmrl.modalities import row_modalities
+from mmrl.modalities.files import any_medium, first_bytes, kind_of
 from mmrl.modalities.image import load_image
 from mmrl.runs.prompting import Prompting
 from mmrl.types import Screenshot, Task
@@ -39,22 +40,21 @@ def uploaded_task(
         raise InputError(f"The text has more than {MOST_CHARACTERS:,} characters. Shorten it.")
     if len(files) > MOST_FILES:
         raise InputError(f"There are {len(files)} files, and the demo takes {MOST_FILES}. Remove some.")
-    images, videos = ([file for file in files if _kind(file) == kind] for kind in ("image", "video"))
+    media: dict[str, list[str]] = {"images": []}
+    for file in files:
+        media.setdefault(f"{_kind(file)}s", []).append(str(file))
     row = {**columns, "prompt": prompt}
     if run.prompting.actions:
-        if len(images) != 1 or videos:
+        if not len(media["images"]) == len(files) == 1:
             raise InputError("This model acts on screens. Upload one screenshot.")
-        load_image(images[0])
+        load_image(files[0])
         task = run.prompting.task(row, run.settings, live=True)
-        return replace(task, prompt=replace(task.prompt, parts=(Screenshot(images[0]), *task.prompt.parts)))
-    media = {"images": list(map(str, images))} | ({"videos": list(map(str, videos))} if videos else {})
+        return replace(task, prompt=replace(task.prompt, parts=(Screenshot(files[0]), *task.prompt.parts)))
     return run.toolsets.offer(replace(run.prompting, spatial=spatial).task(row | media, run.settings))
 
 
 def _kind(file: Path) -> str:
     """By its first bytes, since a name may say anything."""
-    with file.open("rb") as stream:
-        kind = kind_of(stream.read(1024))
-    if kind not in ("image", "video"):
-        raise InputError(f"{file.name} is not an image or a video. Upload a PNG, a JPEG or an MP4, say.")
+    if (kind := kind_of(first_bytes(file)) or "") not in row_modalities():
+        raise InputError(f"{file.name} is not {any_medium()} in a known format. Convert it.")
     return kind

@@ -6,12 +6,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from mmrl.columns import Row, fold
+from mmrl.columns import Row
 from mmrl.errors import InputError
 from mmrl.types import Span, Video
 from mmrl.values import as_text, listed, may_mark_thousands, number_list, with_decimal_point
 
-SPAN_COLUMNS = ("video_start", "video_end")
 IGNORED_SAMPLING = (
     "a video's own sampling settings, such as `fps` and `max_pixels`, are ignored. "
     "Set video.frames, video.fps and video.max_pixels in the recipe."
@@ -32,13 +31,6 @@ def timed(video: Video, settings: Row, decimal_comma: bool) -> Video:
             raise InputError(f"`nframes` is {count!r:.40}. Give a whole number from 1 up.")
         video = replace(video, frames=int(frames))
     return replace(video, times=_times(video, settings, decimal_comma))
-
-
-def span_columns(row: Row) -> Row:
-    """A spreadsheet's heading may be `Video start` or `videoStart`."""
-    names = {name.replace("_", ""): name for name in SPAN_COLUMNS}
-    found = ((names.get(re.sub("[ _-]", "", fold(key))), row.get(key)) for key in row.fields if "video" in fold(key))
-    return Row({name: value for name, value in found if name and value is not None})
 
 
 def has_ignored_sampling(video: Video, settings: Row) -> bool:

@@ -1,0 +1,74 @@
+"""Tells which modality a file belongs to, by its name or by its first bytes, and lists the files of a folder."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import filetype
+
+from mmrl.modalities import row_modalities
+from mmrl.modalities.formats import SIGNATURE_BYTES, unreadable_format
+from mmrl.types import Medium
+
+AUDIO = "audio"  # recognised only so that it can be refused
+_AUDIO_SUFFIXES = "wav|mp3|flac|ogg|m4a|aac|opus|wma|aiff?"
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json")
+
+
+def kind_of(file: str | bytes) -> str | None:
+    """The name of a modality or of an unreadable format, or `audio`, from a file's name, its URL or its content."""
+    if unreadable := unreadable_format(file):
+        return unreadable.name
+    if isinstance(file, str):
+        return found.lastgroup if (found := _file_name().search(file[-300:])) else None
+    known = (name for name, modality in row_modalities().items() if modality.recognises(file[:SIGNATURE_BYTES]))
+    return next(known, AUDIO if mime_kind(file) == AUDIO else None)
+
+
+def kind_of_file(path: Path) -> str | None:
+    """The `kind_of` a file on disk: by its name, or by its first bytes where the name says nothing."""
+    return kind_of(path.name) or kind_of(first_bytes(path))
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough of a file to tell its format, or nothing if it cannot be read."""
+    try:
+        if not path.is_file():  # opening a pipe would wait for ever
+            return b""
+        with path.open("rb") as file:
+            return file.read(SIGNATURE_BYTES)
+    except OSError:
+        return b""
+
+
+def mime_kind(start: bytes) -> str:
+    """The first half of a file's MIME type. Text has none, though it may well begin with BM or GIF."""
+    return str(filetype.guess_mime(start) or "").partition("/")[0] if b"\0" in start[:SIGNATURE_BYTES] else ""
+
+
+def any_medium() -> str:
+    """The modalities that a file can have, as words for a message."""
+    *others, last = (modality.noun for modality in row_modalities().values())
+    return f"{', '.join(others)} or {last}"
+
+
+def file_name(part: Medium) -> str:
+    """What a message calls a part's file."""
+    return part.source.name if isinstance(part.source, Path) else f"{part.source!s:.200}"
+
+
+def listing(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Files and subfolders, without hidden ones. Numbers sort by value, so that shard 10 follows shard 9."""
+    with os.scandir(folder) as items:
+        found = [item for item in items if not item.name.startswith(".") and item.name.lower() not in _CLUTTER]
+    found.sort(key=lambda item: (re.sub(r"\d+", lambda number: number[0].zfill(20), item.name), item.name))
+    files = [folder / item.name for item in found if not item.is_dir()]
+    return files, [folder / item.name for item in found if item.is_dir()]
+
+
+@cache
+def _file_name() -> re.Pattern[str]:
+    suffixes = {name: modality.suffixes for name, modality in row_modalities().items()} | {AUDIO: _AUDIO_SUFFIXES}
+    groups = "|".join(f"(?P<{kind}>{ends})" for kind, ends in suffixes.items())
+    return re.compile(rf"\.(?:{groups})(?:\?\S*+|['\"\] ]*+)$", re.I)
