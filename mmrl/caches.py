@@ -1,14 +1,35 @@
-"""A least-recently-used cache with a limit in bytes, which threads can share."""
+"""Caches: a least-recently-used one in memory, and files in the user's cache folder."""
 
+import hashlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache, cached
+from platformdirs import user_cache_path
 
 Value = TypeVar("Value")
+
+
+def cache_file(kind: str, key: str) -> Path:
+    return user_cache_path("mmrl") / kind / hashlib.sha256(key.encode()).hexdigest()
+
+
+def read_note(kind: str, key: str) -> str:
+    with suppress(OSError):
+        return cache_file(kind, key).read_text("utf-8")
+    return ""
+
+
+def write_note(kind: str, key: str, text: str = "") -> None:
+    """Keeps a small text between runs. It must be one that mmrl can do without, since the home may be read-only."""
+    with suppress(OSError):
+        cache_file(kind, key).parent.mkdir(parents=True, exist_ok=True)
+        cache_file(kind, key).write_text(text, "utf-8")
 
 
 class BoundedCache(Generic[Value]):

@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -83,12 +84,30 @@ def paused() -> Iterator[None]:
             call.is_paused = False
 
 
+def in_background(call: Callable[[], Result]) -> Future[Result]:
+    """Runs `call` on a thread, so that its caller can stop waiting for what no timeout covers, such as a name look-up.
+
+    An executor would queue calls behind a few threads, and make Ctrl-C wait for them all.
+    """
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 class _Call:
     """One call under a deadline, from `open` to `close`."""
 
     def __init__(self, deadline: Deadline) -> None:
         self._deadline, self.thread = deadline, threading.current_thread()
-        self._on_main = self.thread is threading.main_thread() and hasattr(signal, "setitimer")  # Windows has none
+        self._on_main = self.thread is threading.main_thread()
         self._started = time.monotonic()
         self._due = self._started + deadline.seconds
         self._reminder = self._started + min(deadline.seconds, REMINDER_SECONDS) + 2 * _RETRY_SECONDS

@@ -3,10 +3,8 @@
 import logging
 import math
 import ssl
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
@@ -80,24 +78,6 @@ def request(
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise ConnectionError(str(error).rstrip(".")) from None
     raise ConnectionError("too many redirects")
-
-
-def in_background(send: Callable[[], Reply]) -> Future[Reply]:
-    """Runs `send` on a thread, so that its caller's deadline also covers name look-ups and dripping headers.
-
-    An executor would queue requests behind a few threads, and make Ctrl-C wait for them all.
-    """
-    future: Future[Reply] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(send())
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 @cache

@@ -1,12 +1,14 @@
-"""The commands. Each imports what it needs when it runs, so that `mmrl --help` is quick."""
+"""The commands. Each imports what it needs when it runs, so that `mmrl --help` is quick.
+
+Each sends what a user's reward or a library prints to standard error, so that standard output holds only results.
+"""
 
 import json
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
@@ -39,14 +41,6 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
     return parse_overrides(overrides or [])
 
 
-@contextmanager
-def _quiet_output() -> Iterator[TextIO]:
-    """Sends what a user's reward or a library prints to standard error, and yields the real standard output."""
-    results = sys.stdout
-    with redirect_stdout(sys.stderr):
-        yield results
-
-
 @app.command()
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
     """Train a recipe. If its run.dir holds a run, resume it."""
@@ -54,7 +48,7 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
     from mmrl.ranks import Ranks
 
     try:
-        with _quiet_output():
+        with redirect_stdout(sys.stderr):
             run = api.train(recipe, _parsed(overrides))
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
@@ -72,7 +66,7 @@ def check(
     """Find what is wrong with a recipe's rows and rewards, without loading any weights."""
     from mmrl import api
 
-    with _quiet_output():
+    with redirect_stdout(sys.stderr):
         report = api.check(recipe, _parsed(overrides), rollouts=rollouts)
     print(json.dumps(report) if as_json else printable(check_report(report)))
     if any(problem["level"] == "error" for problem in report["problems"]):
@@ -90,7 +84,7 @@ def plan(
     """Say whether a recipe fits a GPU, and what would fit a smaller one. It needs no weights, data or GPU."""
     from mmrl import api
 
-    with _quiet_output():
+    with redirect_stdout(sys.stderr):
         report = api.plan(recipe, _parsed(overrides), gpu_memory=gpu_memory, gpus=gpus)
 
     from mmrl.planning.report import as_text
@@ -107,7 +101,8 @@ def score(
     from mmrl.config.recipes import config_from
     from mmrl.responses import score_file
 
-    with _quiet_output() as results:
+    results = sys.stdout
+    with redirect_stdout(sys.stderr):
         for row in score_file(file, config_from(_parsed(overrides))):
             print(json.dumps(row), file=results)
 
@@ -122,7 +117,7 @@ def evaluate(
     """Score a run, or a recipe's untrained model, and save each prediction."""
     from mmrl import api
 
-    with _quiet_output():
+    with redirect_stdout(sys.stderr):
         result = api.evaluate(target, _parsed(overrides), checkpoint)
     print(json.dumps(result) if as_json else printable(evaluation_report(result)))
 
@@ -154,7 +149,7 @@ def export(
 
     from mmrl.runs.export import export
 
-    with _quiet_output():
+    with redirect_stdout(sys.stderr):
         serve = export(folder, out, step, adapter, _parsed(overrides), dtype)
     print(printable(f"Exported step {step} to {out}." + (f" To serve it:\n  {serve}" if serve else "")))
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from platformdirs import user_cache_path
-
+from mmrl.caches import cache_file
+from mmrl.deadlines import in_background
 from mmrl.errors import InputError, RunError
-from mmrl.http_client import in_background, request
+from mmrl.http_client import request
 from mmrl.modalities import row_modalities
 from mmrl.modalities.files import kind_of
 from mmrl.redaction import is_credential, is_redacted, redact_urls
@@ -51,7 +51,7 @@ class Download:
     def read_bytes(self) -> bytes:
         if is_redacted(self.url):
             raise InputError(f"{self.url} was stored without its secret. Give the whole URL in its row.")
-        path = user_cache_path("mmrl") / "downloads" / hashlib.sha256(self.url.encode()).hexdigest()
+        path = cache_file("downloads", self.url)
         if not path.is_file() and not self._failure:
             try:
                 data = _fetch(self.url, self.kind)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mmrl.grouping import grouped
 from mmrl.rewards.verifiers import infer_verifier
 from mmrl.types import Task
 
@@ -11,12 +12,9 @@ def inferred_verifiers(tasks: Sequence[Task]) -> dict[Task, str]:
 
     One that stays open is an `Ambiguous`, which is refused only by a reward that would score with it.
     """
-    by_source: dict[str, list[Task]] = {}
-    for task in tasks:
-        if task.verifier is None and task.answer is not None:
-            by_source.setdefault(task.source, []).append(task)
+    open_tasks = [task for task in tasks if task.verifier is None and task.answer is not None]
     inferred: dict[Task, str] = {}
-    for group in by_source.values():
+    for group in grouped(open_tasks, lambda task: task.source).values():
         names = infer_verifier([task.answer for task in group], [task.turns for task in group])
         inferred.update(zip(group, names, strict=True))
     return inferred

@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from mmrl.config.tasks import EnvConfig
+from mmrl.deadlines import in_background
 from mmrl.envs.machine import EnvWorker, PlaceLost
 from mmrl.envs.ray_actor import PROTOCOL, RayEnvActor
 from mmrl.errors import InputError, RunError
@@ -210,20 +211,9 @@ def _connect(address: str, patience: float) -> None:
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
         _knock(address)
-    connected: Future[None] = Future()
-
-    def init() -> None:
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except Exception as error:
-            connected.set_exception(error)
-        else:
-            connected.set_result(None)
-
-    # On the main thread, Ray would take over SIGTERM, and could not be given a deadline.
-    threading.Thread(target=init, name="mmrl-ray", daemon=True).start()
     try:
-        connected.result(patience)
+        # On the main thread, Ray would take over SIGTERM, and could not be given a deadline.
+        in_background(lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR)).result(patience)
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or f"no answer in {patience:g} s"
         raise InputError(f"env.ray: cannot join a Ray cluster at {address} ({cause:.300}). {_START}") from None

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
+from mmrl.grouping import grouped
 from mmrl.runs.changes import Prediction, paired
 from mmrl.runs.statistics import estimate, mean_gain
 from mmrl.types import Ending
@@ -22,10 +24,7 @@ def assess(before: Rows, after: Rows, constants: Rows) -> dict[str, Any]:
 
 
 def by_source(rows: Rows) -> dict[str, list[Prediction]]:
-    found: dict[str, list[Prediction]] = {}
-    for row in rows:
-        found.setdefault(row["source"], []).append(row)
-    return dict(sorted(found.items()))
+    return dict(sorted(grouped(rows, itemgetter("source")).items()))
 
 
 def constant_baseline(constants: Rows) -> dict[str, Any] | None:

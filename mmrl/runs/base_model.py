@@ -4,15 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from platformdirs import user_cache_path
 from safetensors import safe_open
 
+from mmrl.caches import read_note, write_note
 from mmrl.data.file_digests import cached_digest, sha256_of
 from mmrl.errors import InputError, parse_object
 from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
@@ -60,9 +59,7 @@ def describe_base(name: str) -> dict[str, Any]:
     """For an adapter's manifest. A folder's path stays on this machine, in the user's cache."""
     fingerprint = model_fingerprint(name)
     if Path(name).is_dir():
-        with suppress(OSError):  # with a read-only home, the user is only asked where it is
-            _last_place(fingerprint).parent.mkdir(parents=True, exist_ok=True)
-            _last_place(fingerprint).write_text(name, "utf-8")
+        write_note("bases", json.dumps(fingerprint, sort_keys=True), name)
     return {"base": Path(name).name if Path(name).is_dir() else name, "base_fingerprint": fingerprint}
 
 
@@ -76,8 +73,8 @@ def find_base(adapter: Path, manifest: Mapping[str, Any]) -> str:
         require_folder(base, remedy)
         return base
     places = [adapter.absolute().parent / base]
-    if fingerprint and _last_place(fingerprint).is_file():
-        places.insert(0, Path(_last_place(fingerprint).read_text("utf-8")))
+    if exported_from := read_note("bases", json.dumps(fingerprint, sort_keys=True)):
+        places.insert(0, Path(exported_from))
     if found := next((place for place in places if (place / "config.json").is_file()), None):
         return str(found)
     raise InputError(f"{adapter} adapts the model {base}, and the folder {places[0]} does not exist. {remedy}")
@@ -93,10 +90,6 @@ def refuse_other_base(adapter: Path | None, name: str, remedy: str) -> None:
             f"{name} is not the base model {manifest['base']} that {adapter} was trained on: its "
             f"{', '.join(changed)} changed. {remedy}"
         )
-
-
-def _last_place(fingerprint: Fingerprint) -> Path:
-    return user_cache_path("mmrl") / "bases" / _json_digest(fingerprint)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -130,8 +123,5 @@ def _settings_digest(path: Path) -> str:
     if path.suffix != ".json":
         return sha256_of(path)
     settings = parse_object(path.read_bytes(), path)
-    return _json_digest({key: value for key, value in settings.items() if key not in _ABOUT_SAVING})
-
-
-def _json_digest(value: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    kept = {key: value for key, value in settings.items() if key not in _ABOUT_SAVING}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()

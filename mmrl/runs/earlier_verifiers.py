@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from mmrl.data.fingerprints import fingerprint
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.runs import files, identity
-from mmrl.runs.folder import PREDICTIONS, RunFolder
+from mmrl.runs import identity
+from mmrl.runs.folder import RunFolder
 from mmrl.runs.identity import Change, Terms
 from mmrl.types import Task
 
@@ -17,13 +17,9 @@ def as_verifier_change(folder: RunFolder, tasks: Sequence[Task], change: Change)
     That release inferred from the labels alone, and no `data.verifier` restores what it gave a mixed source.
     """
     steps = folder.evaluations()
-    if (
-        change.key != identity.EVAL_DATA
-        or not steps
-        or not (path := folder.eval_dir(max(steps)) / PREDICTIONS).exists()
-    ):
+    if change.key != identity.EVAL_DATA or not (predictions := folder.predictions(max(steps, default=0))):
         return change
-    recorded = {row["id"]: row.get("verifier") for row in files.read_json_lines(path)}
+    recorded = {row["id"]: row.get("verifier") for row in predictions}
     earlier = [replace(task, verifier=recorded.get(task.id)) for task in tasks]
     # `spatial` followed the verifier, unless it was set.
     following = [replace(task, spatial=_is_spatial(task)) for task in earlier]

@@ -149,9 +149,8 @@ def _delete(path: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder, or sync what is open for reading
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

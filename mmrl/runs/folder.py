@@ -190,7 +190,7 @@ class RunFolder:
 
     def _record_pictures(self, step: int, groups: Sequence[Group]) -> None:
         """Of a few groups, in evenly spaced steps. When those are too many, every other one is dropped."""
-        if not (played := [line for line, group in enumerate(groups) if group.scored]):
+        if not (scored := [line for line, group in enumerate(groups) if group.scored]):
             return
         kept = self.picture_files()
         first = min(kept, default=step)
@@ -199,7 +199,7 @@ class RunFolder:
             if (earlier - first) % stride:
                 files.remove(path)
         if (step - first) % stride == 0:
-            lines = sorted(played, key=lambda line: not groups[line].useful)[:_PICTURED_GROUPS]
+            lines = sorted(scored, key=lambda line: not groups[line].useful)[:_PICTURED_GROUPS]
             album = album_of({line: groups[line].episodes for line in lines})
             files.write_text(self._at("pictures", step).with_suffix(".json"), json.dumps(album))
 

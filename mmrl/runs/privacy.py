@@ -31,9 +31,8 @@ def shareable(key: str, value: Any) -> Any:
 def remove_local_paths(export: Path) -> None:
     """Rewrite an export's JSON settings, in which libraries note where they loaded a model or a vocabulary from."""
     for file in export.rglob("*.json"):
-        if (
-            file.name.endswith(("config.json", "robot.json")) and file.name != "adapter_config.json"
-        ):  # PEFT opens its base
+        # PEFT opens the base that its own settings name.
+        if file.name.endswith(("config.json", "robot.json")) and file.name != "adapter_config.json":
             saved = files.read_json(file)
             if (kept := map_texts(_exported, saved)) != saved:
                 files.write_text(file, json.dumps(kept, indent=2) + "\n")

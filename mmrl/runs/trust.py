@@ -4,13 +4,9 @@ A run's settings name the code of its model, rewards, tools and environment, and
 taken only if this user has trained with it, or names it again on the command line.
 """
 
-import hashlib
 from collections.abc import Container, Iterable
-from contextlib import suppress
-from pathlib import Path
 
-from platformdirs import user_cache_path
-
+from mmrl.caches import cache_file, write_note
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
@@ -43,16 +39,9 @@ def refuse_untrusted_model(model: ModelConfig, named: Container[str]) -> None:
 
 def trust(risk: str) -> None:
     """It is recorded as a run stores it, without the secrets of URLs, which a digest would let one guess."""
-    record = _record(redact_urls(risk))
-    with suppress(OSError):  # with a read-only home, the user is only asked to name it again
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.touch()
+    write_note("trusted", redact_urls(risk))
 
 
 def is_trusted(risk: str) -> bool:
-    """Runs of the first release hold their secrets, and were recorded with them."""
-    return _record(redact_urls(risk)).exists() or _record(risk).exists()
-
-
-def _record(risk: str) -> Path:
-    return user_cache_path("mmrl") / "trusted" / hashlib.sha256(risk.encode()).hexdigest()
+    """Whether this user has trained with it. The first release recorded it with its secrets."""
+    return any(cache_file("trusted", form).exists() for form in (redact_urls(risk), risk))

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from mmrl.errors import InputError, explaining
 from mmrl.runs import files
 from mmrl.runs.changes import Change, paired
-from mmrl.runs.folder import PREDICTIONS, RunFolder
+from mmrl.runs.folder import RunFolder
 from mmrl.runs.summary import summarise
 from mmrl.runs.verdict import verdict
 
@@ -26,22 +25,27 @@ class Results:
             self.metrics, self.evaluations = self.folder.metrics(), self.folder.evaluations()
             self.finished = self.folder.summary_file.exists()
             self.stage_ends = list({row["stage"]: row["step"] for row in self.metrics}.values())
-            self.summary = files.read_json(self.folder.summary_file) if self.finished else self._so_far()
+            self._latest = max(self.evaluations, default=0)
+            if self.finished:
+                self.summary = files.read_json(self.folder.summary_file)
+            else:
+                self.summary = summarise(self.folder, self._latest, finished=False)
             # The step that the verdict is about. A summary without `last` is about the latest evaluation.
-            self.judged_step = (
-                self.summary["best_step"] if self.summary.get("last") else max(self.evaluations, default=0)
-            )
+            self.judged_step = self.summary["best_step"] if self.summary.get("last") else self._latest
             self.verdict = verdict(self.summary, self.finished)
 
     @cached_property
     def changes(self) -> list[Change]:
         """From before training to the `shown_step`."""
-        return self._between(0, self.shown_step)
+        with self.optional("The predictions"):
+            if self.shown_step:
+                return paired(self.folder.predictions(0), self.folder.predictions(self.shown_step))
+        return []
 
     @property
     def shown_step(self) -> int:
         """The step whose examples are shown: the judged one, unless that is the untrained model."""
-        return self.judged_step or max(self.evaluations, default=0)
+        return self.judged_step or self._latest
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
@@ -51,15 +55,6 @@ class Results:
                 yield
         except InputError as error:
             self.gaps.append(f"{what} could not be read. {error}")
-
-    def _between(self, *steps: int) -> list[Change]:
-        with self.optional("The predictions"):
-            if len(set(steps)) == 2:
-                return paired(*(files.read_json_lines(self.folder.eval_dir(step) / PREDICTIONS) for step in steps))
-        return []
-
-    def _so_far(self) -> dict[str, Any]:
-        return summarise(self.folder, max(self.evaluations, default=0), finished=False)
 
 
 def reading(path: object) -> AbstractContextManager[None]:

@@ -51,8 +51,8 @@ def groups(run: Results, canvas: Canvas, most: int, steps: int) -> dict[int, lis
     """By step. They are those that have pictures, if any have."""
     found: dict[int, list[Sample]] = {}
     rollouts, pictured = run.folder.rollout_files(), run.folder.picture_files()
-    played = [row["step"] for row in run.metrics if row["reward"] is not None and row["step"] in rollouts]
-    for step in spread([step for step in played if step in pictured] or played, steps):
+    rewarded = [row["step"] for row in run.metrics if row["reward"] is not None and row["step"] in rollouts]
+    for step in spread([step for step in rewarded if step in pictured] or rewarded, steps):
         with run.optional(f"The rollouts of step {step}"):
             records, album = files.read_json_lines(rollouts[step]), _album(run, pictured.get(step))
             lines = [int(line) for line in album["seen"]] or _useful_first(records)

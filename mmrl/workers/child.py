@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 from mmrl.redaction import redacting
-from mmrl.workers.channel import receive, send
 from mmrl.workers.guard import kill_tree
 
 
@@ -33,8 +32,17 @@ def serve(descriptor: int) -> None:
                 reply = pickle.dumps((result, None))
             except Exception as error:
                 reply = pickle.dumps((None, (type(error).__name__, str(error), traceback.format_exc())))
-            send(channel, reply)
+            channel.sendall(pickle.dumps(reply))
     kill_tree(os.getpid())  # the parent has gone; merely exiting would hide the descendants from the guard
+
+
+def receive(channel: socket.socket) -> bytes:
+    """The next message. It is pickled twice, so that a value which cannot be loaded leaves the stream in step."""
+    try:
+        with channel.makefile("rb") as stream:
+            return bytes(pickle.load(stream))
+    except (EOFError, pickle.UnpicklingError):
+        raise ConnectionResetError("the other end has closed") from None
 
 
 def _build(build: Callable[..., Callable[..., Any]], args: tuple[Any, ...], memory: int | None) -> Callable[..., Any]:

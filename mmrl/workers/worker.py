@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any, Self
 
 from mmrl.errors import RunError
 from mmrl.workers import guard
-from mmrl.workers.channel import receive, send
+from mmrl.workers.child import receive
 
 # Forking is unsafe beside threads and CUDA, and multiprocessing's spawn would run the user's script again.
 _BOOT = """import sys
@@ -109,18 +108,18 @@ class Worker:
         if child:
             child.kill()
 
-    def _exchange(self, child: "_Child", request: bytes, seconds: float, when: str) -> bytearray:
-        until = time.monotonic() + seconds
+    def _exchange(self, child: "_Child", request: bytes, seconds: float, when: str) -> bytes:
+        child.channel.settimeout(seconds)
         try:
-            send(child.channel, request, until)
-            return receive(child.channel, until)
+            child.channel.sendall(pickle.dumps(request))
+            return receive(child.channel)
         except TimeoutError:
             cause = f"passed its deadline of {seconds:g} s"
         except ConnectionError:
             cause = child.cause_of_death()
         raise WorkerLost(f"The worker {self.name} {cause} {when}.")
 
-    def _unpack(self, reply: bytearray) -> Any:
+    def _unpack(self, reply: bytes) -> Any:
         result, failure = pickle.loads(reply)
         if failure:
             raise WorkerError(self.name, *failure)
@@ -157,7 +156,7 @@ class _Child:
 
     def disown(self) -> None:
         self.kill.detach()
-        self.channel.close()
+        os.close(self.channel.detach())  # `close` would wait for a reader whose thread the fork did not keep
         if self._guard.stdin:
             self._guard.stdin.close()
 

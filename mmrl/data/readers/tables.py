@@ -15,7 +15,7 @@ from mmrl.values import may_mark_thousands
 
 HEADER_LINES = 100  # the header is looked for in this many lines
 MAX_COLUMNS = 4096
-_SAMPLE_SIZE = 1_000_000
+_SAMPLE_SIZE = 200_000  # characters, of each of them
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _USUAL_NAMES = PROMPT_KEYS | {
     *("id", "image", "images", "video", "videos", "file_name", "answer", "label", "solution", "verifier")
@@ -65,11 +65,7 @@ def read_table(path: Path, encoding: str | None) -> Entries:
 
 
 def _find_header(path: Path, encoding: str | None) -> _Header | None:
-    lines, size = [], 0
-    for line in islice(read_lines(path, encoding, MAX_ROW_SIZE), HEADER_LINES):
-        lines.append(line[:_SAMPLE_SIZE])
-        if (size := size + len(line)) > _SAMPLE_SIZE:
-            break
+    lines = list(islice(read_lines(path, encoding, _SAMPLE_SIZE), HEADER_LINES))
     delimiters = ["," if path.suffix.lower() == ".csv" else "\t", *_DELIMITERS]  # the first wins a tie
     if lines and (declared := _DECLARED.fullmatch(lines[0].rstrip("\n"))):
         delimiters, lines[0] = [declared[1]], "\n"

@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 
 import tenacity
 
+from mmrl.deadlines import in_background
 from mmrl.errors import RunError
-from mmrl.http_client import Reply, ReplyTooLarge, in_background, request
+from mmrl.http_client import Reply, ReplyTooLarge, request
 from mmrl.rewards.parsing import answer_span
 from mmrl.rewards.verifiers.labels import accepted_texts
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from queue import Empty, Full, Queue
+from queue import SimpleQueue
 from typing import Any
 
 from mmrl.config.schema import Config
@@ -63,20 +63,19 @@ class Tracking:
 class _Feed:
     def __init__(self, name: str, *arguments: Any) -> None:
         self._name, self._worker = name, Worker(name, LOGGERS[name], *arguments, start_deadline=DEADLINE)
-        self._queue: Queue[Sequence[Entry]] = Queue(_BACKLOG)
-        self._closing = self._failed = False
+        self._queue: SimpleQueue[Sequence[Entry] | None] = SimpleQueue()  # None closes it
+        self._failed = False
         self._thread = threading.Thread(target=self._run, name=f"mmrl-{name}", daemon=True)
         self._thread.start()
 
     def put(self, entries: Sequence[Entry]) -> None:
-        try:
-            if not self._failed:
-                self._queue.put_nowait(entries)
-        except Full:
+        if self._queue.qsize() >= _BACKLOG:
             self._give_up(f"It is {_BACKLOG} steps behind.")
+        if not self._failed:
+            self._queue.put(entries)
 
     def close(self) -> None:
-        self._closing = True
+        self._queue.put(None)
         self._thread.join(DEADLINE)
         if self._thread.is_alive():
             self._give_up(f"It did not finish in {DEADLINE:g} s.")
@@ -84,11 +83,7 @@ class _Feed:
 
     def _run(self) -> None:
         try:
-            while not (self._failed or (self._closing and self._queue.empty())):
-                try:
-                    entries = self._queue.get(timeout=0.2)
-                except Empty:
-                    continue
+            while (entries := self._queue.get()) is not None and not self._failed:
                 self._worker.call("write", entries, deadline=DEADLINE)
             if self._worker.pid and not self._failed:
                 self._worker.call("close", deadline=DEADLINE)

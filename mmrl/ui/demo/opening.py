@@ -58,7 +58,7 @@ def open_run(path: Path, overrides: Mapping[str, Any], checkpoint: str) -> Opene
     except InputError as error:
         notes.append(f"There are no held-out examples. {error}")
     if config.robot.head and not examples:
-        raise InputError(f"A robot's demo plays held-out tasks in its simulator. {notes[-1]}")
+        raise InputError(f"A robot's demo runs held-out tasks in its simulator. {notes[-1]}")
     for note in notes:
         log.warning(note)
     return OpenedRun(folder, step, config, Prompting(**folder.manifest()["prompting"]), toolsets, examples, notes)
