@@ -12,6 +12,8 @@ def fold(key: Any) -> str:
 
 
 class Row:
+    """One row's values, looked up by name in any letter case."""
+
     def __init__(self, fields: Mapping[Any, Any]) -> None:
         self.fields = fields
         self._spellings: dict[str, list[Any]] = {}
@@ -57,7 +59,7 @@ class Columns:
         return any(Row(fields).get(name) is not None for fields in self._rows)
 
     def choices(self) -> set[str]:
-        """Names to suggest, which include the first row's nested ones."""
+        """Column names to suggest, with the first row's nested ones."""
         holders = {fold(key): structured(value) for key, value in self._rows[0].items()}
         inner = {f"{key}.{fold(name)}" for key, value in holders.items() if isinstance(value, dict) for name in value}
         return self.names | inner

@@ -54,7 +54,7 @@ def redact_values(value: Any) -> Any:
 
 
 def is_redacted(text: str) -> bool:
-    """Whether a URL in it has lost a secret, and so no longer works."""
+    """Whether a URL in the text has lost a secret, and so no longer works."""
     return MASK in text and any(
         f":/{MASK}" in word.replace("://", ":/") or any(found["value"] == MASK for found in _secret_parameters(word))
         for word in _urls(text)

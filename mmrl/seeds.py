@@ -19,5 +19,5 @@ def generator(*key: int | str) -> np.random.Generator:
 
 
 def sample(items: Sequence[Item], count: int, *key: int | str) -> list[Item]:
-    """At most `count` of the items, in their order. At random, since files are often sorted by source or label."""
+    """A random choice of at most `count` items, in their original order."""
     return [items[index] for index in sorted(generator(*key).permutation(len(items))[:count])]

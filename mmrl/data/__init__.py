@@ -1,1 +1,1 @@
-"""Files to tasks."""
+"""Reads a source's files, turns their rows into tasks, and splits them."""

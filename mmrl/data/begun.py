@@ -1,4 +1,4 @@
-"""Tells a reply that a row only begins, for the model to continue, from one that it gives in full."""
+"""Tells a prefilled reply, which the model continues, from one that a row gives in full."""
 
 import re
 from typing import Any

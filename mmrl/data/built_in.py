@@ -1,4 +1,4 @@
-"""The data sets that need no file. They are records, so that settings such as a system prompt apply to them too."""
+"""The built-in data sets. They yield records, so that settings such as a system prompt apply to them too."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _NAMES = [f"{BUILTIN}{name}/{split}" for name in ("digits", "seeds", *_SCENES) f
 
 
 def is_only_a_start(task: Task) -> bool:
-    """Whether its row holds no more than the built-in seeds and trials do."""
+    """Whether the task's row holds only an id, a seed or a trial number."""
     return task.columns.keys() <= {"id", "seed", "trial"}
 
 

@@ -46,7 +46,7 @@ class _Sketch(NamedTuple):
 
 
 def find_copies(pictures: Mapping[str, ImageSource]) -> Iterator[tuple[str, str]]:
-    """Pairs of keys, enough to connect each set of copies. A picture that cannot be read is in none."""
+    """Yields pairs of keys, enough to connect each set of copies. Unreadable pictures are left out."""
     with ThreadPoolExecutor() as threads:
         sketches = {key: own for key, own in zip(pictures, threads.map(_sketch, pictures.values()), strict=True) if own}
     first_with: dict[bytes, str] = {}

@@ -1,4 +1,4 @@
-"""Demonstrations from a file of their own."""
+"""Reads `data.demonstrations`, a file of demonstrations apart from the training rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,7 +73,7 @@ def _trajectories(config: Config) -> list[Task]:
 
 
 def _by_id(path: str, encoding: str | None) -> dict[str, str] | None:
-    """None for a file of whole rows, which is read no further than its first."""
+    """The demonstrations by id, or None for a file of whole rows."""
     found: dict[str, str] = {}
     problems = []
     for item in read_records(path, encoding=encoding):

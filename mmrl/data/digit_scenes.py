@@ -22,7 +22,7 @@ _CORNERS = [(x, y) for y in (160, 490, 820) for x in (160, 490, 820)]
 
 
 def clip_rows(split: str) -> Iterator[dict[str, Any]]:
-    """Three different digits, one a second. The question is which comes first, or last."""
+    """Rows with a video of three digits, one a second, that ask which comes first or last."""
     pictures, labels = _digits(split, most=_CLIP_DIGITS)
     for number in range(_COUNTS[split]):
         random = generator("digit clip", split, number)
@@ -37,7 +37,7 @@ def clip_rows(split: str) -> Iterator[dict[str, Any]]:
 
 
 def page_rows(split: str) -> Iterator[dict[str, Any]]:
-    """Nine tiny digits on a large page. A ring that shows at any size marks the one that is asked for."""
+    """Rows with nine tiny digits on a large page, that ask for the one in a ring."""
     pictures, labels = _digits(split)
     for number in range(_COUNTS[split]):
         random = generator("digit page", split, number)
@@ -58,7 +58,7 @@ def _digits(split: str, most: int | None = None) -> tuple[list[Any], NDArray[np.
 
 @dataclass(frozen=True)
 class _Page:
-    """Drawn when it is needed."""
+    """A page of digits, which is drawn when it is read."""
 
     digits: tuple[bytes, ...]
     marked: int

@@ -18,7 +18,7 @@ def sha256_of(path: Path) -> str:
 
 
 def cached_digest(path: Path, digest: Callable[[Path], str] = sha256_of) -> str:
-    """`digest(path)`, 64 hex digits. Every write to a file moves its ctime, which no program can set back."""
+    """`digest(path)`, 64 hex digits, cached until the file's ctime moves, which no program can set back."""
     status = path.stat()
     if status.st_size < _WORTH_KEEPING or time.time() - status.st_ctime < _CLOCK_TICK:
         return digest(path)

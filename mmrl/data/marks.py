@@ -1,4 +1,4 @@
-"""What a row says of its own place in a split: its `split` column, and its value of `data.group_by`."""
+"""Reads the columns that decide a row's place in a split: `split`, and the one that `data.group_by` names."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ UNCLEAR = "unclear"  # the split of a row that names none of the usual ones, bes
 
 
 def with_marks(tasks: list[Task], source: SourceConfig, title: str) -> list[Task]:
-    """The tasks with their `split` and `group`. A split that the path names, as in `@test`, was the user's choice."""
+    """The tasks with their `split` and `group`. A path that names a split, as in `@test`, overrules the column."""
     splits = {} if name_and_split(source.path)[1] else _splits(tasks)
     groups = _groups(tasks, source.group_by, title) if source.group_by and tasks else {}
     return (
@@ -33,7 +33,7 @@ def refuse_unclear(tasks: Sequence[Task]) -> None:
 
 
 def _splits(tasks: Sequence[Task]) -> dict[Task, str | None]:
-    """Nothing where no value is for evaluation, since the column may then mean something else."""
+    """Each task's split. Empty if no value names an evaluation split, as the column may mean something else."""
     values = {task: fold(as_text(Row(task.columns).get("split"))) for task in tasks}
     kinds = {value: split_kind(value) for value in set(values.values())}
     if not set(kinds.values()) - {None, "train"}:

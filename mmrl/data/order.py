@@ -8,7 +8,7 @@ from mmrl.types import Task
 
 
 class Epochs:
-    """An endless series of shuffled passes over some tasks."""
+    """Draws tasks in an endless series of shuffled epochs."""
 
     def __init__(self, tasks: Sequence[Task], *seed: int | str) -> None:
         self.drawn = 0

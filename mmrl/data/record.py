@@ -1,4 +1,4 @@
-"""What a reader yields: one row as it was written, before any layout is applied."""
+"""What a reader yields."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """One row as it was written, before any layout is applied."""
+
     fields: Mapping[str, Any]  # embedded media may have been set aside, and stand here as `Stored`
     row: int  # counted from 1, among the rows of its source; blank lines and headers do not count
     origin: str  # for messages: "rows.jsonl line 14"

@@ -1,4 +1,4 @@
-"""One source of rows to its tasks, with all that is wrong with them."""
+"""Loads one source's tasks, and collects the problems of its rows."""
 
 import re
 from collections import Counter
@@ -40,6 +40,8 @@ _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+(?=@|$)")
 
 @dataclass(frozen=True)
 class Loaded:
+    """The tasks that were read, and the problems of the rows that made none."""
+
     tasks: list[Task]
     problems: list[Problem]
     rows: int  # with those that made no task
@@ -54,7 +56,7 @@ def load_source(
     with_folder: bool = False,
     settings: TaskSettings | None = None,
 ) -> Loaded:
-    """A bad row becomes a `Problem`. Only a source that cannot be read, or a wrong setting, raises `InputError`.
+    """Reads a source. A bad row becomes a `Problem`. An unreadable source or a wrong setting raises `InputError`.
 
     `rows` stand in for the source's path. `with_folder` tells it from another file of the same name.
     Each task carries the `settings`.
@@ -113,7 +115,7 @@ def default_name(source: SourceConfig, with_folder: bool = False) -> str:
 
 
 def with_unique_ids(tasks: list[Task], uses: Counter[str]) -> list[Task]:
-    """The second task with the id 7 becomes `7#2`. `uses` counts the ids that are taken, and is updated."""
+    """Numbers repeated ids, so that the second 7 becomes `7#2`. `uses` counts the ids so far, and is updated."""
     unique = []
     for task in tasks:
         name = given = public_name(task.id)  # ids are stored, and must still tell tasks apart there
@@ -150,7 +152,7 @@ def _read(source: SourceConfig, rows: Rows | None, split: Purpose) -> tuple[list
 
 
 def _tasks(maker: TaskMaker, records: list[Record], problems: list[Problem]) -> list[Task]:
-    """Adds to `problems`. A warning that many rows earn is given once, at the first of them."""
+    """Makes the tasks, and adds to `problems`. A warning that many rows share is given once."""
     tasks = []
     warned: dict[str, list[Task]] = {}
     for record in records:

@@ -50,7 +50,7 @@ class _Spooled:
 
 
 def set_aside(data: bytes, name: str) -> Stored:
-    """A handle that reads `data` back. `name` is what messages call it."""
+    """Writes `data` to the spool, and returns a handle that reads it back. `name` is what messages call it."""
     try:
         with _APPENDING:
             if (process := os.getpid()) not in _files:

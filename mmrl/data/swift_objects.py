@@ -1,4 +1,4 @@
-"""ms-swift's `<ref-object>` and `<bbox>` placeholders, to mmrl's markup and labels in pixels of the first image."""
+"""Converts ms-swift's `<ref-object>` and `<bbox>` placeholders to markup and labels in pixels of the first image."""
 
 import re
 from collections.abc import Mapping

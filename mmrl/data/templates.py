@@ -30,7 +30,7 @@ class Template:
     fill: Callable[[dict[str, Any], int], str]  # from the value of each name. It may stop once past so many characters
 
     def render(self, prompt: str, prompt_key: str | None, row: Row) -> str:
-        """`prompt` has its media's slots, so it also stands for the column that it came from."""
+        """Fills the template from a row. `prompt` holds the media's slots, and also stands for its own column."""
         keys = ("prompt", prompt_key)
         values = {name: prompt if name in keys else without_media(row.get(name)) for name in self.names}
         limit = MAX_PROMPT_FILE + sum(len(as_text(value)) for value in values.values())

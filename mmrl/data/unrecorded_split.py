@@ -1,4 +1,4 @@
-"""The hold-out of a run whose folder records no split. It must never change, or such a run would train on its tests."""
+"""The first release's hold-out, for runs that record no split. Any change would make them train on their tests."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence

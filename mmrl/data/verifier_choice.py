@@ -1,4 +1,4 @@
-"""Gives a verifier to each task that names none."""
+"""Infers a verifier for each task that names none."""
 
 from collections.abc import Sequence
 

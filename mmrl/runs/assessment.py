@@ -1,4 +1,4 @@
-"""The comparisons that a verdict rests on, among the untrained model, the trained one and the constants."""
+"""Compares the trained model with the untrained one and the input-blind baselines, for the verdict."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ def by_source(rows: Rows) -> dict[str, list[Prediction]]:
 
 
 def constant_baseline(constants: Rows) -> dict[str, Any] | None:
-    """The constants' score. `response` is the commonest of them, and `responses` their number."""
+    """The score of the constant responses. `response` is the commonest, and `responses` their number."""
     if not (result := estimate(constants)):
         return None
     responses = Counter(row["response"] for row in constants)

@@ -1,4 +1,4 @@
-"""The model that a run or an adapter starts from: its whole fingerprint, and where it lies on this machine."""
+"""Fingerprints and locates the base model that a run or an adapter starts from."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ _ABOUT_SAVING = ("transformers_version", "_name_or_path", "name_or_path", "is_lo
 
 
 def model_fingerprint(name: str) -> dict[str, str]:
-    """Of a folder, or of a Hub model that has been loaded. It stays the same if the weights are sharded anew."""
+    """Digests a model's folder, or a cached Hub model. Sharding the weights anew changes nothing."""
     folder = Path(name) if Path(name).is_dir() else Path(str(try_to_load_from_cache(name, "config.json"))).parent
     patterns = _SETTINGS if (folder / "tokenizer.json").is_file() else _SETTINGS + _VOCABULARIES
     settings = {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
@@ -41,7 +41,7 @@ def model_fingerprint(name: str) -> dict[str, str]:
 
 
 def changed_parts(recorded: Fingerprint | None, name: str) -> list[str]:
-    """What the first release wrote has no such fingerprint, and is not compared."""
+    """The parts of the model that differ from `recorded`. The first release recorded none."""
     if recorded is None:
         return []
     found = model_fingerprint(name)
@@ -49,14 +49,14 @@ def changed_parts(recorded: Fingerprint | None, name: str) -> list[str]:
 
 
 def require_folder(name: str, remedy: str = "Say where it is now with model.name=FOLDER.") -> None:
-    """A path that is missing would be taken for a malformed Hub id."""
+    """Refuses a missing model folder, which transformers would take for a malformed Hub id."""
     is_path = Path(name).is_absolute() or name.startswith((".", "~")) or name.count("/") > 1
     if is_path and not Path(name).is_dir():
         raise InputError(f"The model's folder {name} does not exist. {remedy}")
 
 
 def describe_base(name: str) -> dict[str, Any]:
-    """For an adapter's manifest. A folder's path stays on this machine, in the user's cache."""
+    """The base model's entries in an adapter's manifest. A folder's path stays in the user's cache."""
     fingerprint = model_fingerprint(name)
     if Path(name).is_dir():
         write_note("bases", json.dumps(fingerprint, sort_keys=True), name)
@@ -64,7 +64,7 @@ def describe_base(name: str) -> dict[str, Any]:
 
 
 def find_base(adapter: Path, manifest: Mapping[str, Any]) -> str:
-    """A Hub id, or a folder: where `base` says from the adapter, where it was at export, or beside the adapter."""
+    """Locates an adapter's base: a Hub id, or a folder inside it, beside it, or where it was at export."""
     base, fingerprint = str(manifest["base"]), manifest.get("base_fingerprint")
     remedy = "Say where it is with load_agent(..., base=FOLDER)."
     if (adapter / base).is_dir():
@@ -81,7 +81,7 @@ def find_base(adapter: Path, manifest: Mapping[str, Any]) -> str:
 
 
 def refuse_other_base(adapter: Path | None, name: str, remedy: str) -> None:
-    """If mmrl exported the adapter, `name` must be the model that it was trained on."""
+    """Raises `InputError` if mmrl exported the adapter, and it was not trained on the model `name`."""
     if adapter is None or not (adapter / EXPORT_MANIFEST).is_file():
         return
     manifest = read_manifest(adapter / EXPORT_MANIFEST)
@@ -93,7 +93,6 @@ def refuse_other_base(adapter: Path | None, name: str, remedy: str) -> None:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers reads, in its order of preference."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]

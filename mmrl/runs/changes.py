@@ -1,4 +1,4 @@
-"""Which held-out tasks training fixed, and which it broke."""
+"""Pairs the predictions of two evaluations, to show which tasks training fixed and which it broke."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ EXAMPLES = 8  # of each kind are pictured and shown
 
 
 class Change(NamedTuple):
+    """One task's predictions before and after training, with their lines in their files."""
+
     before_line: int
     after_line: int
     before: Prediction
@@ -21,7 +23,7 @@ class Change(NamedTuple):
 
 
 def paired(before: Sequence[Prediction], after: Sequence[Prediction]) -> list[Change]:
-    """The tasks that both evaluations scored."""
+    """Pairs the predictions of the tasks that both evaluations scored."""
     lines = {row["id"]: line for line, row in enumerate(before) if row["score"] is not None}
     return [
         Change(lines[row["id"]], line, before[lines[row["id"]]], row)
@@ -31,7 +33,7 @@ def paired(before: Sequence[Prediction], after: Sequence[Prediction]) -> list[Ch
 
 
 def by_kind(changes: Sequence[Change]) -> dict[str, list[Change]]:
-    """The largest changes come first."""
+    """The fixed, broken and unsolved tasks, each with the largest changes first."""
     ranked = sorted(changes, key=lambda change: -abs(change.gain))
     return {
         "fixed": [change for change in ranked if change.gain > 0],

@@ -1,4 +1,4 @@
-"""Tells a whole checkpoint from a damaged one. safetensors would load a weight with a flipped bit and say nothing."""
+"""Checksums of a checkpoint's files, since safetensors would load a weight with a flipped bit and say nothing."""
 
 import zlib
 from pathlib import Path
@@ -14,7 +14,7 @@ def write_checksums(checkpoint: Path) -> None:
 
 
 def added_files(checkpoint: Path) -> list[Path]:
-    """Those that were not saved with it. Without a readable list of them, that may be any."""
+    """The files that were not saved with the checkpoint. If its manifest is unreadable, all of them."""
     try:
         saved = {CHECKPOINT_MANIFEST, *read_manifest(checkpoint / CHECKPOINT_MANIFEST).get("crc32", ())}
     except InputError:
@@ -27,7 +27,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def find_damage(checkpoint: Path) -> str | None:
-    """What is wrong with it, if anything. Files that were added to it do no harm."""
+    """Describes the damage to a checkpoint, if any. Added files do no harm."""
     with explaining_access(str(checkpoint)):  # what is forbidden is not damaged
         if not (checkpoint / CHECKPOINT_MANIFEST).exists():
             return f"{CHECKPOINT_MANIFEST} is missing"

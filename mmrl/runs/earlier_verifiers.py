@@ -12,7 +12,7 @@ from mmrl.types import Task
 
 
 def as_verifier_change(folder: RunFolder, tasks: Sequence[Task], change: Change) -> Change:
-    """A change of the evaluation tasks in nothing but their verifiers, as one that may be accepted. Else `change`.
+    """Makes `change` acceptable if the evaluation tasks differ in nothing but their verifiers.
 
     That release inferred from the labels alone, and no `data.verifier` restores what it gave a mixed source.
     """

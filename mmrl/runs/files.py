@@ -75,12 +75,12 @@ def filling(folder: Path, last: str) -> Iterator[Path]:
 
 
 def is_empty(folder: Path) -> bool:
-    """Whether it holds nothing but what a file system, or a write that was killed, leaves there."""
+    """Whether the folder holds only what a file system, or a write that was killed, leaves there."""
     return folder.is_dir() and all(p.name == "lost+found" or p.name.endswith(PARTIAL) for p in folder.iterdir())
 
 
 def remove(path: Path) -> None:
-    """Renames first, so that a half-deleted folder never passes for a whole one."""
+    """Deletes a file or folder. It is renamed first, so that a half-deleted one never passes for whole."""
     if path.exists():
         with _writing(path):
             _delete(_partial(path))
@@ -88,7 +88,7 @@ def remove(path: Path) -> None:
 
 
 def set_aside(path: Path) -> Path:
-    """Frees a damaged folder's name, and keeps whatever can still be rescued from it."""
+    """Renames a damaged folder, which frees its name and keeps what can be rescued."""
     names = (path.with_name(f"{path.name}.damaged{f'-{number}' if number > 1 else ''}") for number in count(1))
     with _writing(path):
         return path.rename(next(name for name in names if not name.exists()))
@@ -131,7 +131,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """Empty if there is no file. What follows the last line end was torn off by a crash."""
+    """The file's rows, or none if it is missing. A last line that a crash cut short is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
     with explaining(f"{path} is damaged", ValueError, remedy="Delete the broken line."):
         return [json.loads(line) for line in lines]

@@ -1,4 +1,4 @@
-"""The run folder: where each thing lies, and how it is brought back to its last checkpoint."""
+"""The run folder: where each file lies, and how a run is rewound to its last checkpoint."""
 
 import json
 import re
@@ -40,6 +40,8 @@ _SET_ASIDE, _LOCK = "set_aside", ".lock"
 
 
 class RunFolder:
+    """Reads and writes one run's settings, metrics, rollouts, evaluations and checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
@@ -64,7 +66,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One trainer at a time. The system releases the lock when its holder dies, however it dies."""
+        """Keeps other trainers out. The system releases the lock when its holder dies, however it dies."""
         if self.manifest_file.exists():
             self.manifest()  # a later format may keep its steps elsewhere, and would be taken for a run with none
         elif self.path.exists() and not self._is_unused():
@@ -112,11 +114,11 @@ class RunFolder:
 
     @property
     def is_of_first_release(self) -> bool:
-        """Whether no later release has trained in it."""
+        """Whether only the first release has trained in this folder."""
         return not self._trained_config_file.exists()
 
     def trained_config(self) -> Config:
-        """From a copy, since its user may edit `config.yaml` to resume with. The first release kept none."""
+        """The recipe as last trained, from a copy, since the user may edit `config.yaml` to resume."""
         return self.config() if self.is_of_first_release else load_config(self._trained_config_file)
 
     def embodiment(self) -> Embodiment | None:
@@ -147,14 +149,14 @@ class RunFolder:
         return files.read_json(self.split_file) if self.manifest().get("records_split") else UNRECORDED
 
     def write_split(self, record: SplitRecord) -> None:
-        """Rows that are skipped now keep the side that they had."""
+        """Records the split. Rows that are skipped now keep the side that they had."""
         known = files.read_json(self.split_file) if self.has_trained() and self.split_file.exists() else {}
         files.write_text(
             self.split_file, json.dumps({key: {**known.get(key, {}), **own} for key, own in record.items()})
         )
 
     def save_first_views(self, contexts: Mapping[str, Sequence[Context]]) -> None:
-        """The first of each kind, so that one can see which way up the policy is shown its world."""
+        """Saves the first observation of each kind, to show which way up the policy sees its world."""
         for name, own in contexts.items():
             if own and (image := latest_view(own[0])):
                 image.save(self.path / f"{name}.png")
@@ -189,7 +191,7 @@ class RunFolder:
         files.append_line(self.metrics_file, metrics)
 
     def _record_pictures(self, step: int, groups: Sequence[Group]) -> None:
-        """Of a few groups, in evenly spaced steps. When those are too many, every other one is dropped."""
+        """Saves a few groups' pictures at evenly spaced steps, and thins the earlier ones out."""
         if not (scored := [line for line, group in enumerate(groups) if group.scored]):
             return
         kept = self.picture_files()
@@ -233,12 +235,12 @@ class RunFolder:
         self._remove(path, [p for p in files_in(path) if not _IN_EVALUATION.fullmatch(p.relative_to(path).as_posix())])
 
     def supersede_evaluations(self) -> None:
-        """Sets them all aside, since later ones would not compare with them."""
+        """Sets all evaluations aside, since later ones would not compare with them."""
         if made := [path for kind in _EVALUATIONS for path in self._by_step(kind).values()]:
             log.info(f"The evaluations so far no longer compare, and are now in {self._set_aside(made)}.")
 
     def superseded_steps(self) -> list[int]:
-        """Those whose weights are still at hand, and whose evaluation was set aside and has yet to be made again."""
+        """The steps whose evaluation was set aside and can be made again."""
         earlier = {path.name for path in self.path.glob(f"{_SET_ASIDE}/*/evals/*") if (path / RESULT).is_file()}
         steps = (step for step in (0, *self.checkpoint_steps()) if self.eval_dir(step).name in earlier)
         return [step for step in steps if not (self.eval_dir(step).exists() or (step and self._damage(step)))]
@@ -249,7 +251,7 @@ class RunFolder:
         files.remove(path)
 
     def _set_aside(self, paths: Iterable[Path]) -> Path:
-        """Moves them to the same places under a new folder, which it returns."""
+        """Moves the paths to the same places under a new folder, which it returns."""
         aside = next(path for number in count(1) if not (path := self.path / _SET_ASIDE / str(number)).exists())
         for path in paths:
             files.move(path, aside / path.relative_to(self.path))
@@ -264,7 +266,7 @@ class RunFolder:
         return {step: files.read_json(path / RESULT) for step, path in self._by_step("evals").items()}
 
     def predictions(self, step: int) -> list[dict[str, Any]]:
-        """On the test tasks. There are none if the step was not evaluated."""
+        """A step's predictions on the test tasks, or none if it was not evaluated."""
         return files.read_json_lines(self.eval_dir(step) / PREDICTIONS)
 
     def validation_dir(self, step: int) -> Path:
@@ -282,7 +284,7 @@ class RunFolder:
         return list(self._by_step("checkpoints"))
 
     def best_step(self) -> int | None:
-        """The best on the validation tasks of the start and the checkpoints; the latest, among equals.
+        """The step with the best validation score, among step 0 and the checkpoints. The latest wins a tie.
 
         None where no checkpoint was validated. Test scores never take part.
         """
@@ -291,7 +293,7 @@ class RunFolder:
         return max(scores, key=lambda step: (scores[step], step)) if any(scores) else None
 
     def last_step(self) -> int:
-        """That of the newest checkpoint that is whole, or 0 if there is no checkpoint."""
+        """The step of the newest undamaged checkpoint, or 0 if there is no checkpoint."""
         damaged: list[str] = []
         for step in reversed(self.checkpoint_steps()):
             if (damage := self._damage(step)) is None:
@@ -307,7 +309,7 @@ class RunFolder:
         return 0
 
     def find_step(self, checkpoint: str | int) -> int:
-        """`best`, `last` or a step, if it is whole. Without validation, `best` is the last. Step 0 needs no files."""
+        """The step that `best`, `last` or a number names, if it is undamaged. Without validation, `best` is `last`."""
         steps, number = self.checkpoint_steps(), int(checkpoint) if str(checkpoint).isdecimal() else None
         if number == 0:
             return 0
@@ -328,7 +330,7 @@ class RunFolder:
         return damage and f"{self.checkpoint_dir(step)} is damaged: {damage}."
 
     def prune(self, keep: int) -> None:
-        """Without validation the highest test score is kept in reach, though it is never given by default."""
+        """Removes all checkpoints but the last `keep` and the best: on validation tasks, or else on the tests."""
         if (best := self.best_step()) is None:
             scores = {step: own["score"] for step, own in self.evaluations().items() if step}
             best = max(scores, key=lambda step: (scores[step], step), default=None)
@@ -340,7 +342,6 @@ class RunFolder:
         return self.path / kind / f"step_{step:06}"
 
     def _by_step(self, kind: str) -> dict[int, Path]:
-        """Only what is named exactly as mmrl names it."""
         suffix = _SUFFIXES.get(kind, "")
         paths = (self.path / kind).glob(f"step_*{suffix}")
         found = ((_STEP.fullmatch(path.name.removesuffix(suffix)), path) for path in paths)

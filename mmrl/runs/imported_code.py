@@ -30,7 +30,7 @@ def imported_by_name(name: str) -> dict[str, str]:
 
 
 def imported_by_function(function: Callable[..., Any]) -> dict[str, str]:
-    """Of the modules that a function from Python uses. Its own is usually the script that also sets `train.steps`."""
+    """A digest of each module that a function uses, except its own, which may also set `train.steps`."""
     if not inspect.isfunction(function):
         return {}
     captured = inspect.getclosurevars(function)
@@ -64,7 +64,7 @@ def _find(name: str, search: Sequence[str]) -> Path | None:
 
 
 def _imports(file: Path, package: str) -> Iterator[str]:
-    """Also those inside functions, and those by `import_module("name")`. Some of the names are of no module."""
+    """The names that a file imports anywhere, even by `import_module("name")`. Some are not modules."""
     with suppress(OSError, SyntaxError, ValueError):  # whatever runs the file reports that
         for node in ast.walk(ast.parse(file.read_bytes())):
             match node:

@@ -1,4 +1,4 @@
-"""Which weights of a run are handed over."""
+"""Chooses the checkpoint that `export`, `demo` and `load_agent` use."""
 
 from statistics import fmean
 
@@ -11,7 +11,7 @@ from mmrl.runs.statistics import is_collapse, mean_gain
 
 
 def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
-    """`folder.find_step`, which refuses a `best` that has collapsed. `last` and a number are taken at their word."""
+    """The step that `checkpoint` names. A `best` that has collapsed is refused, but `last` or a number is not."""
     step = folder.find_step(checkpoint)
     if checkpoint != "best":
         return step

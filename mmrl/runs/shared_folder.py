@@ -15,7 +15,7 @@ _POLL = 0.2  # seconds
 
 
 def require_shared(folder: Path, patience: float, ranks: Ranks) -> None:
-    """The first rank writes a file, which a network file system has `patience` seconds to show to the others."""
+    """Raises `InputError` unless all ranks see, within `patience` seconds, a file that the first writes."""
     if ranks.count == 1:
         return
     writer, name = ranks.first(lambda: (socket.gethostname(), _leave_mark(folder)))

@@ -1,4 +1,4 @@
-"""What a stage remembers, as JSON. Steps in it are written out whole, with each of their images as a file."""
+"""Saves and reads a stage's state as JSON. Steps in it are written whole, with each image as a file."""
 
 import json
 from collections.abc import Mapping

@@ -16,7 +16,7 @@ from mmrl.runs.verdict import source_verdict, verdict
 def summarise(
     folder: RunFolder, step: int, constants: Sequence[Prediction] = (), finished: bool = True
 ) -> dict[str, Any]:
-    """It is about the weights after `step`. `constants` are the input-blind baseline's predictions."""
+    """The summary of the weights after `step`. `constants` are the input-blind baseline's predictions."""
     history, results, validations = folder.metrics(), folder.evaluations(), folder.validations()
     useful = [metrics["useful_groups"] for metrics in history if metrics["useful_groups"] is not None]
     ends = list({metrics["stage"]: metrics["step"] for metrics in history}.values())

@@ -16,7 +16,7 @@ MODEL_CODE = ("model.family", "model.trust_remote_code")
 
 
 def own_code(names: Iterable[str]) -> list[str]:
-    """Those that would be imported."""
+    """The names that would import a user's code."""
     return [name for name in names if ":" in name and not name.startswith(FROM_PYTHON)]
 
 
@@ -27,7 +27,7 @@ def model_risks(model: ModelConfig) -> dict[str, str]:
 
 
 def refuse_untrusted_model(model: ModelConfig, named: Container[str]) -> None:
-    """For a run's own settings. `named` are the keys that the user gave again."""
+    """Refuses a run's model code, unless it is trusted or its key is among those `named` again."""
     for key, risk in model_risks(model).items():
         if key not in named and not is_trusted(risk):
             word, argument = (model.family, repr(model.family)) if key == "model.family" else ("true", "True")
@@ -38,7 +38,7 @@ def refuse_untrusted_model(model: ModelConfig, named: Container[str]) -> None:
 
 
 def trust(risk: str) -> None:
-    """It is recorded as a run stores it, without the secrets of URLs, which a digest would let one guess."""
+    """Records that this user has trained with a risk, without its URLs' secrets, which a digest would let one guess."""
     write_note("trusted", redact_urls(risk))
 
 

@@ -14,6 +14,8 @@ _LARGE_GAIN = 0.25
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a run learned: a headline, its reason, and the tone to show them in."""
+
     tone: Literal["good", "unclear", "bad"]
     headline: str
     reason: str
@@ -23,7 +25,7 @@ class Verdict:
 
 
 def verdict(summary: Result, finished: bool = True) -> Verdict:
-    """`summary` is as in `summary.json`. Until a run has finished, it has no baseline."""
+    """The verdict on a run's `summary.json`. Until the run has finished, it has no baseline."""
     if summary["steps"] and not summary["trained_tokens"]:
         return Verdict("bad", "It learned nothing", "In no group did the rollouts' rewards differ. Check the reward.")
     if (last := summary.get("last")) and not summary["best_step"]:
@@ -38,7 +40,7 @@ def verdict(summary: Result, finished: bool = True) -> Verdict:
 
 
 def source_verdict(figures: Result, finished: bool = True) -> Verdict:
-    """`figures` are those of one source, or of all together."""
+    """The verdict on the figures of one source, or of all together."""
     if not (gain := figures["gain"]):
         if not finished:
             reason = "The model has not been evaluated since training began."
@@ -138,13 +140,13 @@ def describe_baseline(baseline: Result) -> str:
 
 
 def describe_tasks(result: Result) -> str:
-    """How many a score is over, in how many units if those are fewer, and how many of them were lost."""
+    """Says how many tasks a score is over, in how many units, and how many were lost."""
     units = f" in {result['units']:,} units" if result.get("units", result["count"]) < result["count"] else ""
     return f"{result['count']:,} tasks{units}" + (f", {result['lost']:,} lost to faults" if result.get("lost") else "")
 
 
 def describe_choice(summary: Result) -> str | None:
-    """Which weights the verdict is about, where they are not simply the last."""
+    """Says which checkpoint the verdict is about, unless it is the last."""
     if not (summary.get("last") and summary["best_step"] and (validation := summary["validation"])):
         return None
     last = summary["last"]

@@ -12,7 +12,7 @@ FRAMES_A_SECOND = 4  # a frame is one step
 
 
 def save_video(episode: Episode, path: Path) -> bool:
-    """Whether it had anything to show."""
+    """Writes an episode's observations as an MP4. Returns whether it had any images."""
     if frames := list(filter(None, map(latest_view, contexts_of(episode)))):
         path.parent.mkdir(parents=True, exist_ok=True)
         _encode(frames, path)
@@ -20,7 +20,7 @@ def save_video(episode: Episode, path: Path) -> bool:
 
 
 def _encode(frames: Sequence[PIL.Image.Image], path: Path) -> None:
-    """As H.264 with even sides, which browsers play."""
+    """Encodes as H.264 with even sides, which browsers play."""
     import av  # which is slow to import, and which most commands never need
 
     width, height = (max(sides) + max(sides) % 2 for sides in zip(*(frame.size for frame in frames), strict=True))

@@ -33,12 +33,12 @@ _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 def looks_like_call(text: str) -> bool:
-    """Of any tool, for text that is read before a task is offered its own."""
+    """Whether the text seems to call any tool, for use before a task's tools are known."""
     return bool(_ANY_CALL.search(text))
 
 
 def read_call(text: str, tools: Sequence[Tool]) -> Command | None:
-    """None for an answer. A call that cannot be made raises `InvalidAction`, which says how to mend it."""
+    """Parses a tool call, or gives None for an answer. A bad call raises `InvalidAction`, with the remedy."""
     whole, text, by_name = text, outside_thought(text), {tool.name: tool for tool in tools}
     plain = list(re.finditer(rf"{_BEFORE_NAME}((?:{'|'.join(map(re.escape, by_name))})\()", text, re.M))
     if not (calls := text.count(TAGS[0]) or len(plain)):
@@ -64,7 +64,7 @@ def write_tagged(call: Command) -> str:
 
 
 def write_plain(call: Command, tool: Tool) -> str:
-    """The first parameter goes without its name."""
+    """Writes a call as `name(value, key=value)`, with the first parameter unnamed."""
     first = next(iter(tool.parameters["properties"]), None)
     named = sorted(call.arguments.items(), key=lambda item: item[0] != first)
     written = (f"{name}=" * (name != first) + json.dumps(value, ensure_ascii=False) for name, value in named)
@@ -142,7 +142,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 def _checked(name: Any, arguments: Any, tools: Mapping[str, Tool]) -> Command:
-    """The arguments' other types are checked beside the tool itself."""
+    """Checks the tool's name and its boxes. Other types are checked beside the tool itself."""
     if not isinstance(name, str) or name not in tools:
         raise InvalidAction(f"There is no tool {name!r:.40}. {suggest(f'{name!s:.40}', tools)}")
     if not isinstance(arguments, dict):

@@ -62,7 +62,7 @@ _NUMBER = re.compile(r"-?(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?", re.A)
 
 @dataclass(frozen=True)
 class Screen:
-    """What a command's points refer to."""
+    """The screenshot that a command's points refer to, with the model's frame and the numbered marks."""
 
     size: tuple[int, int]
     frame: Frame = field(default_factory=Frame)  # the text's coordinates; by default, pixels
@@ -155,7 +155,7 @@ def _value(argument: str, kind: str, value: Any, screen: Screen) -> Any:
 
 
 def encodable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which no encoder accepts."""
+    """Replaces halves of surrogate pairs, which JSON can spell and no encoder accepts."""
     return text.encode(errors="replace").decode()
 
 
@@ -190,7 +190,7 @@ def _keys(text: str) -> str:
 
 
 def write_command(command: Command, actions: Actions, syntax: Syntax, screen: Screen | None = None) -> str:
-    """Without a `screen`, points stay in pixels."""
+    """Writes a command in the model's syntax. Without a `screen`, points stay in pixels."""
     fields = {}
     for argument, value in command.arguments.items():
         if actions.get(command.name, {}).get(argument, "").startswith("point"):
@@ -205,7 +205,7 @@ def write_command(command: Command, actions: Actions, syntax: Syntax, screen: Sc
 
 
 def _mark_at(point: Sequence[float], command: Command, screen: Screen | None) -> int | None:
-    """The smallest that holds the point. A mark means its middle, which would not do for a drag or miss a target."""
+    """The smallest mark that holds the point. It means its middle, which suits no drag and may miss a target."""
     found = []
     for number, box in enumerate(screen.marks if screen and command.name != "drag" else (), start=1):
         x1, y1, x2, y2 = box
@@ -242,7 +242,7 @@ def _spell(name: str, fields: Mapping[str, Any], syntax: Syntax) -> str:
 
 
 def describe_actions(actions: Actions, syntax: Syntax, unit: str, marks: bool) -> str:
-    """For the prompt. `unit` says what coordinates count."""
+    """Lists the actions for the prompt. `unit` says what coordinates count."""
     examples: dict[str, Any] = {"point": 1 if marks else ["x", "y"], "text": "...", "keys": "ctrl+a", "number": 1}
     lines = ["Reply with one action:"]
     for name, arguments in actions.items():

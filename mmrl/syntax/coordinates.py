@@ -285,7 +285,7 @@ class Frame:
         return all(math.ceil(low) <= high for low, high in self._in_steps(box))
 
     def _in_steps(self, box: Sequence[float]) -> list[tuple[float, float]]:
-        """Its span along each axis, in the smallest steps that the model writes."""
+        """The box's span along each axis, in the smallest steps that the model writes."""
         scales = (scale * 10**self.decimals for scale in (self.scale_x, self.scale_y))
         return [(round(box[axis] * scale, 6), round(box[axis + 2] * scale, 6)) for axis, scale in enumerate(scales)]
 
@@ -293,7 +293,7 @@ class Frame:
         return [round(value / scale, 2) for value, scale in zip(box, (self.scale_x, self.scale_y) * 2, strict=True)]
 
     def box_to_model(self, box: Sequence[float]) -> list[float]:
-        """Rounded outwards, so that it still holds all that it held."""
+        """A box in this frame, rounded outwards so that it still holds all that it held."""
         steps, roundings = 10**self.decimals, (math.floor, math.floor, math.ceil, math.ceil)
         scaled = (round(v * scale * steps, 6) for v, scale in zip(box, (self.scale_x, self.scale_y) * 2, strict=True))
         return [whole(v) / steps if self.decimals else whole(v) for v, whole in zip(scaled, roundings, strict=True)]
@@ -324,7 +324,7 @@ def _rescale(text: str, factors: Callable[[Shape], Sequence[float]], decimals: i
 
 
 def _whole_spans(span: tuple[float, float]) -> list[tuple[int, int]]:
-    """Those of some length whose ends are the span's, rounded either way."""
+    """The non-empty spans that rounding each end up or down gives."""
     ends = product(*({math.floor(end), math.ceil(end)} for end in span))
     return [(low, high) for low, high in ends if low < high]
 

@@ -1,4 +1,4 @@
-"""What of a response is thought, and what is said outside it. Only the latter can answer or act."""
+"""Separates a response's thoughts from the rest, which alone can answer or act."""
 
 import re
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def split_thought(text: str) -> tuple[str | None, str]:
 
 
 def mode_of(begun: str) -> Mode:
-    """How the start of a reply, which the prompt holds, leaves its thought."""
+    """Whether a prefilled reply leaves its thought open or closed, or has none."""
     return "open" if ends_in_thought(begun) else "closed" if TAG.search(begun) else "none"
 
 
@@ -66,7 +66,7 @@ def whole_response(begun: str, continuation: str) -> str:
 
 
 def restored(begun: str) -> str:
-    """What of a begun reply belongs to the response: all from its first tag or bracket, but no empty thought."""
+    """The part of a prefill that belongs to the response: from its first tag or bracket, but no empty thought."""
     thought, said = split_thought(begun)
     begun = said if mode_of(begun) == "closed" and not (thought or "").strip() else begun
     return begun[markup.start() :] if (markup := _MARKUP.search(begun)) else ""
@@ -99,7 +99,7 @@ def _gap(begun: str) -> str:
 
 
 def _tags(text: str, tags: re.Pattern[str]) -> Iterator[re.Match[str]]:
-    """Those that open or close a thought. One in a quoted value, as in type(content='</think>'), is only text."""
+    """The tags that open or close a thought. One in a quoted value, as in type(content='</think>'), is only text."""
     place, opened = 0, None
     while tag := tags.search(text, place):
         if opened is None and text[place : tag.start()].strip():

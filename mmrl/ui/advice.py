@@ -11,6 +11,8 @@ _OFTEN = 0.2
 
 
 class Advice(NamedTuple):
+    """A warning with its remedy, and where in the run it arose."""
+
     where: str
     message: str
 

@@ -15,6 +15,8 @@ MOST_POINTS = 200
 
 @dataclass(frozen=True)
 class Line:
+    """One series of a chart, as points of step and value."""
+
     name: str
     points: Sequence[Point]
     faint: Sequence[Point] = ()  # the values before smoothing
@@ -25,13 +27,15 @@ class Line:
 
 @dataclass(frozen=True)
 class Axis:
+    """The range and ticks of a chart's axis."""
+
     ticks: list[float]
     low: float
     high: float
 
     @classmethod
     def around(cls, values: Iterable[float], whole: bool = False) -> "Axis":
-        """Its ticks are round numbers. Unless they are `whole` steps, it runs from one tick to another."""
+        """An axis with round ticks that spans the values. Unless they are `whole` steps, it ends at ticks."""
         low, high = min(listed := list(values)), max(listed)
         high = high if high - low > 1e-12 * max(abs(low), 1e-9) else low + (abs(low) or 1)
         power = 10 ** math.floor(math.log10((high - low) / 5))
@@ -49,6 +53,8 @@ class Axis:
 
 @dataclass
 class Chart:
+    """A line chart, which maps steps and values to SVG coordinates."""
+
     title: str
     note: str
     lines: Sequence[Line]

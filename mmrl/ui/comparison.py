@@ -1,4 +1,4 @@
-"""A report on several runs. Those that differ only in their seeds are one setup, with a spread."""
+"""The report that compares several runs."""
 
 import json
 from collections import defaultdict
@@ -22,12 +22,14 @@ _INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.save_videos")
 
 @dataclass(frozen=True)
 class Setup:
+    """The runs that differ only in their seeds."""
+
     name: str
     settings: dict[str, Any]
     runs: list[Results]
 
     def scores(self, key: str = "eval_after") -> list[float]:
-        """One a seed, of finished runs. A seed that was run twice is no second sample."""
+        """One score for each seed that finished. A seed that was run twice is no second sample."""
         by_seed = {run.config.run.seed: run.summary[key] for run in self.runs if run.finished and run.summary[key]}
         return [result["score"] for result in by_seed.values()]
 

@@ -35,7 +35,7 @@ SHARES = ("useful_groups", "invalid_actions", "cut_off", "unparsable")
 
 
 def curves(run: Results) -> list[Chart]:
-    """The most telling come first."""
+    """The run's charts, with the most telling first."""
     return [*_held_out(run), *_of_metrics(run, MAIN), *_of_families(run), *_of_metrics(run, _MORE)]
 
 

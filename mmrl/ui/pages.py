@@ -21,7 +21,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def clip(value: Any, most: int = MOST_TEXT) -> str:
-    """Any value as text that can be read. Of a long one the end stays too, since answers come last."""
+    """Any value as printable text. A long one loses its middle, since answers come last."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     text = shareable_text(text)  # before a cut can make one unrecognisable
     if len(text) > most:

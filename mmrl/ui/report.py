@@ -26,6 +26,8 @@ _DETAIL = ((EXAMPLES, 3, 12), (EXAMPLES, 1, 12), (EXAMPLES, 1, 4), (2, 1, 1), (1
 
 
 class Bar(NamedTuple):
+    """One score with its interval, in the report's headline chart."""
+
     role: str
     name: str
     note: str

@@ -1,4 +1,4 @@
-"""What a run folder says about itself, whether or not the run has finished. Nothing outside it is read."""
+"""Reads a run folder for the report."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +16,8 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 
 class Results:
+    """A run's settings, metrics, evaluations and verdict, whether or not it has finished."""
+
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder.existing(path)
         self.name = self.folder.path.resolve().name
@@ -36,7 +38,7 @@ class Results:
 
     @cached_property
     def changes(self) -> list[Change]:
-        """From before training to the `shown_step`."""
+        """The predictions before training, paired with those at `shown_step`."""
         with self.optional("The predictions"):
             if self.shown_step:
                 return paired(self.folder.predictions(0), self.folder.predictions(self.shown_step))
@@ -49,7 +51,7 @@ class Results:
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
-        """For a part that the report can do without."""
+        """Notes a part that cannot be read in `gaps`, and lets the report go on without it."""
         try:
             with reading(self.folder.path):
                 yield

@@ -15,6 +15,8 @@ from mmrl.ui.results import Results
 
 @dataclass(frozen=True)
 class Sample:
+    """A task and some of its episodes, ready to draw."""
+
     task: Record
     prompt: str
     episodes: list[Drawn]  # before and after training, or a group's from the best down
@@ -29,7 +31,7 @@ class Sample:
 
 
 def examples(run: Results, canvas: Canvas, most: int) -> dict[str, tuple[int, list[Sample]]]:
-    """By kind of change: how many tasks there are, and some of them."""
+    """For each kind of change, the number of tasks and up to `most` of them."""
     found = {}
     with run.optional("The examples"):
         first, last = (_album(run, run.folder.eval_dir(step) / PICTURES) for step in (0, run.shown_step))
@@ -48,7 +50,7 @@ def examples(run: Results, canvas: Canvas, most: int) -> dict[str, tuple[int, li
 
 
 def groups(run: Results, canvas: Canvas, most: int, steps: int) -> dict[int, list[Sample]]:
-    """By step. They are those that have pictures, if any have."""
+    """Up to `most` groups of each of some steps, preferring those that have pictures."""
     found: dict[int, list[Sample]] = {}
     rollouts, pictured = run.folder.rollout_files(), run.folder.picture_files()
     rewarded = [row["step"] for row in run.metrics if row["reward"] is not None and row["step"] in rollouts]

@@ -27,7 +27,7 @@ def read_records(
     purpose: Purpose = "train",
     encoding: str | None = None,
 ) -> Iterator[Record | Problem]:
-    """Each row in order, or the error that it has, and warnings between them.
+    """Yields each row in order, or its error, and warnings between them.
 
     `source` is a file, a folder or a Hub name, any of which `@split` may follow, or rows in memory. Where it has
     several splits and names none, `purpose` chooses. A source that cannot be read at all, or has no rows,

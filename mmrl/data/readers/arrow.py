@@ -84,7 +84,7 @@ def _rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, A
 
 
 def _excess(batch: pyarrow.RecordBatch) -> str | None:
-    """The message for a row limit that this batch exceeds as a whole, if any. It is checked before decoding."""
+    """The message for a row limit that the whole batch exceeds, if any."""
     if batch.nbytes > MAX_ROW_SIZE:
         return TOO_LARGE
     return TOO_MANY_VALUES if sum(map(_count_values, batch.columns)) > MAX_ROW_VALUES else None

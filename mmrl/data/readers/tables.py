@@ -95,7 +95,6 @@ def _header_with(delimiter: str, lines: list[str]) -> _Header | None:
 
 
 def _trimmed(row: list[str]) -> list[str]:
-    """A row's cells without padding or empty ones at the end. A Markdown fence around a pasted table gives none."""
     cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()

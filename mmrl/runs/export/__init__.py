@@ -1,4 +1,4 @@
-"""An export is a merged model or an adapter, with the settings that it was trained under."""
+"""Exports a run as a merged model or an adapter, with the settings that it was trained under."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,7 +45,7 @@ def export(
     overrides: Mapping[str, Any] | None = None,
     dtype: str | None = None,
 ) -> str | None:
-    """Returns the command that serves it, if vLLM can. `overrides` say where the starting model lies now."""
+    """Writes the export, and returns the vLLM command that serves it, if any. `overrides` locate the base model."""
     _check(overrides or {}, out, adapter, dtype)
     # In float32, so that the update is whole when its rounding is measured.
     config = folder.config({**(overrides or {}), "model.dtype": "float32", "model.device": "cpu"})
@@ -119,7 +119,7 @@ def _warn_of_rounding(config: Config, run: Mapping[str, Any], dtype: str) -> Non
 
 
 def _server(policy: Policy, config: Config, run: Mapping[str, Any], dtype: str, is_unmerged: bool) -> Server | None:
-    """It runs in the dtype that the run had on its GPU, which fitted there and is what was evaluated."""
+    """The server's settings. Its dtype is the one that the run had on its GPU, which fitted and was evaluated."""
     on_gpu, adapter = run["device"] == "cuda", None
     served = run["dtype"] if on_gpu and not (is_unmerged and run["dtype"] == "float32") else dtype
     if is_unmerged or (served != dtype and _loses_update(policy, served)):

@@ -20,7 +20,7 @@ _FRAMES = {"pixels": "pixels of the upright image", "resized": "pixels of the im
 def model_card(
     folder: RunFolder, config: Config, manifest: Mapping[str, Any], server: Server | None, has_base: bool
 ) -> str:
-    """An adapter `has_base` if the model that it adapts lies in its folder."""
+    """The export's README. An adapter `has_base` if the model that it adapts lies in its folder."""
     name, is_adapter = config.model.name, "base" in manifest
     on_hub = not Path(name).is_absolute()
     pipeline = "image-text-to-text" if manifest["max_pixels"] else "text-generation"

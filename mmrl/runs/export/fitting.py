@@ -34,7 +34,7 @@ class ServerSize:
 def server_bytes(
     model_config: Any, weights: int, dtype: torch.dtype, max_tokens: int, requests: int, gpus: int = 1
 ) -> int:
-    """The least with which vLLM starts: so many `weights`, one sequence of `max_tokens`, and each request's state."""
+    """The least memory in which vLLM starts: the `weights`, one sequence of `max_tokens`, and requests' state."""
     cache = CacheSize.of(model_config, dtype)
     held = weights * dtype.itemsize + cache.sequence_bytes(max_tokens, BATCHED_TOKENS) + requests * cache.state_bytes
     return held // gpus + working_bytes(model_config, dtype, requests) + _tower_bytes(model_config, dtype)
@@ -43,7 +43,7 @@ def server_bytes(
 def fit_server(
     model_config: Any, weights: int, dtype: torch.dtype, max_tokens: int, card: int, most_gpus: int
 ) -> ServerSize:
-    """The fewest cards of `card` bytes, and on those the most requests. Failing that, weights go to the host."""
+    """Fits a server on the fewest cards of `card` bytes, with the most requests. Failing that, it offloads."""
     heads, room = model_config.get_text_config().num_attention_heads, int(_USABLE_SHARE * card)
     for gpus in (count for count in _GPUS if count <= most_gpus and heads % count == 0):
         for requests in _REQUESTS:

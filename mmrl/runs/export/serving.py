@@ -66,7 +66,7 @@ class Server:
 
 
 def can_serve_unmerged(policy: Policy, model: ModelConfig, dtype: str) -> bool:
-    """vLLM applies plain LoRA layers of the language model alone, so any others must bear merging into `dtype`."""
+    """Whether vLLM can serve the LoRA layers. Those outside the language model must survive merging."""
     if model.language != "lora" or model.lora_variant == "dora" or model.lora_rank > LORA_RANKS[-1]:
         return False
     others = set(vision_lora_layers(policy.family).values())
@@ -74,7 +74,7 @@ def can_serve_unmerged(policy: Policy, model: ModelConfig, dtype: str) -> bool:
 
 
 def serving_template(policy: Policy, prompting: Prompting) -> str | None:
-    """The model's own, after lines that rewrite the messages. A template's columns are `chat_template_kwargs`."""
+    """The model's chat template, after lines that apply the run's prompts. Columns are template kwargs."""
     if (task := _with_marks(prompting)) is None:
         log.warning("The run's prompt template does more than fill text in, so only `load_agent` can apply it.")
         return None

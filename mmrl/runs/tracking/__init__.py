@@ -32,8 +32,9 @@ def check_loggers(config: Config) -> None:
 
 
 class Tracking:
+    """Sends metrics and samples to the loggers. Make it after the folder is rewound: a new one gets the history."""
+
     def __init__(self, folder: RunFolder, config: Config, names: Sequence[str]) -> None:
-        """After the folder is rewound. A logger that is new to the run is first given its history."""
         history, settings = folder.metrics(), {key: shareable(key, value) for key, value in config.flat().items()}
         self._feeds = []
         for name in dict.fromkeys(names):

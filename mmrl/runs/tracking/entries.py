@@ -1,4 +1,4 @@
-"""What a logger is given, as plain values."""
+"""The plain values that are sent to a logger's process."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _SIDE, _CHARACTERS = 384, 2000
 
 
 class Rollouts(NamedTuple):
+    """A group's prompt, image and responses, as a logger shows them."""
+
     prompt: str
     answer: str
     png: bytes | None
@@ -23,6 +25,8 @@ class Rollouts(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
+    """The metrics, samples and videos that are logged at one step."""
+
     step: int
     numbers: Mapping[str, float]
     samples: Sequence[Rollouts] = ()

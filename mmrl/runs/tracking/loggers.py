@@ -22,7 +22,7 @@ class _Logger:
 
 
 class Wandb(_Logger):
-    """Its own variables, such as WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE, hold as usual."""
+    """Logs to Weights & Biases. WANDB_PROJECT, WANDB_MODE and its other variables hold as usual."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], steps_done: int) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -63,6 +63,8 @@ class Wandb(_Logger):
 
 
 class TensorBoard(_Logger):
+    """Writes TensorBoard's event files."""
+
     def __init__(self, folder: Path, settings: Mapping[str, Any], steps_done: int) -> None:
         from tensorboard.compat.proto import event_pb2, summary_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter

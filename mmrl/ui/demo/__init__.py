@@ -16,7 +16,7 @@ from mmrl.ui.demo.opening import open_run
 
 @contextmanager
 def running_demo(run: Path, overrides: Mapping[str, Any], checkpoint: str = "last") -> Iterator[str]:
-    """Yields its address. All that can be checked is, before torch is imported."""
+    """Serves the demo and yields its address. It checks all that it can before torch is imported."""
     if find_spec("gradio") is None:
         raise InputError("The demo needs Gradio. Run `pip install gradio`.")
     access = Access.from_environment()

@@ -26,6 +26,8 @@ MOST_EXAMPLES = 500
 
 @dataclass(frozen=True)
 class OpenedRun:
+    """A run's checkpoint, settings and held-out tasks, as the demo uses them."""
+
     folder: RunFolder
     step: int
     config: Config
@@ -36,7 +38,7 @@ class OpenedRun:
 
     @property
     def settings(self) -> TaskSettings:
-        """Those with which an upload is asked: the first source's."""
+        """The first source's settings, which uploads use."""
         return self.config.source_settings()[0]
 
 

@@ -91,7 +91,7 @@ def private_gradio() -> Iterator[None]:
 
 @contextmanager
 def serving(app: gr.Blocks, access: Access) -> Iterator[str]:
-    """Each switch is given, so that no variable of Gradio's can turn it on."""
+    """Launches the app and yields its address. Each switch is given, so that no variable can turn it on."""
     guards = [Middleware(_Gate, access), Middleware(_NoFiles)]
     try:
         _, address, _ = app.launch(

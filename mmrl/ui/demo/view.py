@@ -13,7 +13,7 @@ MOST_STEPS = 150
 
 
 def side_by_side(episodes: Sequence[Episode], is_upload: bool) -> str:
-    """It holds every step, so that the browser plays them with no further request."""
+    """The episodes as HTML. It holds every step, so the browser replays them with no further request."""
     album, canvas = Album(1024, MOST_STEPS, most_pictures=2000, most_bytes=40_000_000), Canvas(MOST_STEPS)
     task = describe_task(episodes[0].task) | ({"row": "", "answer": None, "verifier": None} if is_upload else {})
     sights = [album.sights(episode) for episode in episodes]
