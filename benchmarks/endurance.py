@@ -135,7 +135,7 @@ def _endure_alone(modality: str, steps: int, device: str) -> Endurance:
     with tempfile.TemporaryDirectory() as folder:
         (temporary := Path(folder, "tmp")).mkdir()  # so that other programs' files are not counted
         os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
-        log.handlers[0].setLevel(logging.ERROR)  # a random model earns many warnings
+        log.handlers[0].setLevel(logging.ERROR)  # a random model causes many warnings
         return endure(*prepare(modality, Path(folder), device), steps, warm_up=max(steps // 10, 1))
 
 

@@ -1,6 +1,6 @@
 """Checks and measures mmrl on one GPU, with random models and no network. docs/gpu-check.md explains the results.
 
-    python benchmarks/gpu.py [PART ...] [--wheels FOLDER] [--out FOLDER] [--rehearse]
+    python benchmarks/gpu.py [PART ...] [--wheels FOLDER] [--out FOLDER] [--dry-run]
 
 This file needs only the standard library, since it may have to install the rest.
 """
@@ -64,7 +64,7 @@ def environment(bench: Bench, site: Path | None) -> dict[str, str]:
         if not ((folder / "__pycache__").exists() or os.access(folder, os.W_OK)):
             variables["PYTHONPYCACHEPREFIX"] = str(bench.work / "bytecode")
     first = variables.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # TRL would spread itself over several
-    return variables | {"CUDA_VISIBLE_DEVICES": "" if bench.rehearsing else first}
+    return variables | {"CUDA_VISIBLE_DEVICES": "" if bench.is_dry_run else first}
 
 
 def run_process(part: str, bench: Bench, variables: dict[str, str], deadline: float) -> int:
@@ -108,7 +108,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, help="keeps the packages and models for next time (default: temporary)")
     parser.add_argument("--only", default="", metavar="TEXT", help="runs the checks whose names contain it")
     parser.add_argument("--minutes", type=float, help=f"a part's time limit, which its checks' follow ({MINUTES})")
-    parser.add_argument("--rehearse", action="store_true", help="runs the same code on the CPU, at tiny sizes")
+    parser.add_argument("--dry-run", action="store_true", help="runs the same code on the CPU, at tiny sizes")
     options = parser.parse_intermixed_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}. Choose from {', '.join(PARTS)}")
@@ -125,13 +125,13 @@ def main() -> None:
         out, work = options.out.resolve(), (options.work or Path(temporary)).resolve()
         for folder in (out, work):
             folder.mkdir(parents=True, exist_ok=True)
-        minutes = options.minutes or (5 * MINUTES if options.rehearse else MINUTES)
-        bench = Bench(out, work, options.rehearse, minutes, options.only)
+        minutes = options.minutes or (5 * MINUTES if options.dry_run else MINUTES)
+        bench = Bench(out, work, options.dry_run, minutes, options.only)
         if site := options.wheels and work / "site":
             install(options.wheels, site)
         variables = environment(bench, site)
 
-        run_part("machine", Bench(out, work, options.rehearse, minutes), variables, started)
+        run_part("machine", Bench(out, work, options.dry_run, minutes), variables, started)
         if bench.results.of("machine")[0]["status"] != "passed":
             sys.exit("gpu: no part can run (see above).")
         for part in parts:

@@ -38,7 +38,7 @@ def prepare(modality: str, folder: Path, device: str = "cpu") -> tuple[str, Sett
         "rollout.prompts_per_step": 1,
         "rollout.group_size": 4,
         "rollout.max_new_tokens": 2,
-        "train.learning_rate": 1e-6,  # or the policy would settle on one response, and no group would be useful
+        "train.learning_rate": 1e-6,  # or the policy would collapse to one response, and no group would be useful
         "train.schedule": "constant",
         "eval.limit": 4,
         "run.dir": str(folder / "run"),

@@ -5,7 +5,7 @@ model:
 data:
   train: null
 env:
-  max_steps: 1000 # a recording is played to its end
+  max_steps: 1000 # a recording is followed to its end
   history: 0
   syntax: ui_tars
   describe_actions: false # the cold start teaches them

@@ -8,7 +8,7 @@ data:
   max_pixels: 1048576 # 1,024 image tokens
   cache_mb: 8192
 env:
-  max_steps: 1000 # a recording is played to its end
+  max_steps: 1000 # a recording is followed to its end
   history: 1
 rewards:
   - {name: step_accuracy, weight: 0} # the score to report; the steps' own rewards are what is trained on

@@ -10,7 +10,7 @@ import mmrl
 
 @mmrl.reward
 def short_and_right(response: str, answer: object, most_characters: int = 40) -> dict[str, float]:
-    """The whole response must be the label: a substring test would pay for listing every possible answer."""
+    """The whole response must be the label: a substring test would reward listing every possible answer."""
     right = words(response) == words(str(answer))
     return {"right": float(right), "short": 0.1 * (right and len(response) <= most_characters)}
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What the launch scripts share: installs mmrl if need be, and trains a recipe or its GPU twin on some rows.
+# What the launch scripts share: installs mmrl if need be, and trains a recipe or its GPU variant on some rows.
 # Usage: scripts/launch.sh RECIPE [--gpu] ROWS [key=value ...]
 set -euo pipefail
 

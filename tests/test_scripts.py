@@ -225,7 +225,7 @@ def test_image_qa_path_survives_yaml(ready: Machine, name: str) -> None:
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_task_launches_its_recipe_or_the_gpu_twin_from_anywhere(ready: Machine, task: str) -> None:
+def test_each_task_launches_its_recipe_or_the_gpu_variant_from_anywhere(ready: Machine, task: str) -> None:
     (ready.cwd / "rows").touch()
     overrides = ["run.dir=my run", "stages=[{}, {steps: 2}]", "data.template=$HOME * `pwd`"]
     for flags, recipe in (([], task), (["--gpu"], f"{task}_gpu")):

@@ -28,20 +28,20 @@ class Bench:
 
     out: Path
     work: Path
-    rehearsing: bool
+    is_dry_run: bool
     minutes: float
     only: str = ""
 
     @property
     def device(self) -> str:
-        return "cpu" if self.rehearsing else "cuda"
+        return "cpu" if self.is_dry_run else "cuda"
 
     @cached_property
     def results(self) -> Results:
         return Results(self.out)
 
-    def size(self, real: int, rehearsed: int) -> int:
-        return rehearsed if self.rehearsing else real
+    def size(self, real: int, small: int) -> int:
+        return small if self.is_dry_run else real
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

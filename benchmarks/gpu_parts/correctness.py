@@ -58,7 +58,7 @@ def learning(trial: Trial) -> None:
     settings = colour_task(trial) | {
         "rewards": ["match"],
         "rollout": {"prompts_per_step": 8, "group_size": 64, "max_new_tokens": 1, "batch_size": 512},
-        "algorithm.entropy": 0.05,  # or a random model settles on one colour before it has seen the other
+        "algorithm.entropy": 0.05,  # or a random model collapses to one colour before it has seen the other
         "train.steps": 32,
         "eval.limit": 20,
     }

@@ -32,10 +32,10 @@ def device(trial: Trial) -> None:
     bench, figures = trial.bench, trial.figures
     figures |= {"python": platform.python_version(), "cpus": os.cpu_count()}
     figures["free_disk_gb"] = round(shutil.disk_usage(bench.work).free / GB)
-    if bench.rehearsing:
-        figures["device"] = "the CPU (a rehearsal, whose times and memory mean nothing)"
+    if bench.is_dry_run:
+        figures["device"] = "the CPU (a dry run, whose times and memory mean nothing)"
         return
-    require(torch.cuda.is_available(), f"torch {torch.__version__} sees no GPU. Add --rehearse to run on the CPU.")
+    require(torch.cuda.is_available(), f"torch {torch.__version__} sees no GPU. Add --dry-run to run on the CPU.")
     card = torch.cuda.get_device_properties(0)
     figures |= {"device": card.name, "memory_gb": card.total_memory / GB, "cuda": torch.version.cuda}
     require(

@@ -12,7 +12,7 @@ import versus_trl
 
 import mmrl
 from gpu_parts.checks import GB, Bench, Check, Trial, require
-from gpu_parts.models import REHEARSED_CARD, random_qwen, run_settings, train
+from gpu_parts.models import DRY_RUN_CARD, random_qwen, run_settings, train
 from mmrl.planning.planner import CONTEXT_BYTES, CUDA
 from mmrl.planning.report import as_text
 from mmrl.rollout.sampler import LocalSampler
@@ -96,13 +96,13 @@ def refusals() -> int:
 
 
 def compare(setup: Setup, trial: Trial) -> None:
-    bench, figures, on_gpu = trial.bench, trial.figures, not trial.bench.rehearsing
+    bench, figures, on_gpu = trial.bench, trial.figures, not trial.bench.is_dry_run
     side, tokens = bench.size(setup.image_size, 64), bench.size(setup.tokens, 4)
     settings = run_settings(trial, random_qwen(bench, setup.layers)) | setup.settings | (FEW if not on_gpu else {})
     settings |= {"rollout.min_new_tokens": tokens, "rollout.max_new_tokens": tokens, "train.steps": STEPS}
     settings |= {"data.max_pixels": side**2, "data.max_prompt_tokens": 4096, "rewards": ["noise"]}
     settings["data.train"] = str(versus_trl.write_rows(trial.folder, 8 * STEPS, side))
-    whole = torch.cuda.get_device_properties(0).total_memory if on_gpu else REHEARSED_CARD
+    whole = torch.cuda.get_device_properties(0).total_memory if on_gpu else DRY_RUN_CARD
     card = min(whole, setup.card_gb * GB) if setup.card_gb else whole
 
     peaks, refused = Peaks(on_gpu), refusals()

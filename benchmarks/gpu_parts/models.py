@@ -21,14 +21,14 @@ ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]
 VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2560}
 VISION |= {"patch_size": 16, "num_position_embeddings": 2304, "deepstack_visual_indexes": [5, 11, 17]}
 MOST_SAMPLER_GAP = 0.2  # nats a token. A random model's logits have a spread of about 1, as has a wrong pass's gap
-REHEARSED_CARD = 80 * GB
+DRY_RUN_CARD = 80 * GB
 _NARROW_TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _NARROW_VISION = {"hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 
 
 def random_qwen(bench: Bench, layers: int | None = None) -> str:
     """The folder of the model, which is built on the device once. `layers` cuts both the decoder and the tower."""
-    layers = 2 if bench.rehearsing else layers
+    layers = 2 if bench.is_dry_run else layers
     folder = bench.work / f"qwen3-vl-{bench.device}-{layers or 'whole'}"
     if not folder.exists():
         shutil.rmtree(draft := bench.work / "draft", ignore_errors=True)
@@ -43,7 +43,7 @@ def _save(folder: Path, bench: Bench, layers: int | None) -> None:
     if layers:
         text["num_hidden_layers"] = layers
         vision |= {"depth": layers, "deepstack_visual_indexes": list(range(layers))[:3]}
-    if bench.rehearsing:
+    if bench.is_dry_run:
         text, vision = text | _NARROW_TEXT | {"vocab_size": 1024}, vision | _NARROW_VISION
     tokenizer = make_tokenizer(spec.tokens, filler=text["vocab_size"] - len(make_tokenizer(spec.tokens)))
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -65,10 +65,10 @@ def run_settings(trial: Trial, model: str) -> dict[str, Any]:
 
 
 def train(trial: Trial, recipe: str, settings: dict[str, Any], card: int | None = None) -> mmrl.Run:
-    """The run plans for a `card` of so many bytes, if one is given. A rehearsal makes one up, or it would not plan."""
-    if card is None and not trial.bench.rehearsing:
+    """The run plans for a `card` of so many bytes, if one is given. A dry run makes one up, or it would not plan."""
+    if card is None and not trial.bench.is_dry_run:
         return mmrl.train(recipe, settings)
-    size = card or REHEARSED_CARD
+    size = card or DRY_RUN_CARD
     with patch.object(Card, "find", return_value=Card(size, size)):
         return mmrl.train(recipe, settings)
 

@@ -44,7 +44,7 @@ def write_profile(image_size: int, long_answer: int, trial: Trial) -> None:
     }
     with (bench.out / "profile.txt").open("w", buffering=1) as file:
         for name, work in phases.items():
-            trial.figures[name], table = _profile(work, on_gpu=not bench.rehearsing)
+            trial.figures[name], table = _profile(work, on_gpu=not bench.is_dry_run)
             print(f"{name}: {trial.figures[name]}\n{table}", file=file)
 
 

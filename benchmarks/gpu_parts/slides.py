@@ -1,4 +1,4 @@
-"""An environment of several turns that any policy can play. Its workers import this, so it imports no torch."""
+"""An environment of several turns that any policy can act in. Its workers import this, so it imports no torch."""
 
 import random
 

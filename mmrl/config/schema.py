@@ -36,9 +36,9 @@ class ModelConfig(Section):
     language: Tuning = "lora"
     """How the language model is trained."""
     connector: Tuning = "frozen"
-    """How the layers between the vision tower and the language model are trained."""
+    """How the projector, which lies between the vision tower and the language model, is trained."""
     tower: Tuning = "frozen"
-    """How the vision tower is trained. Only a frozen tower's output is cached."""
+    """How the vision encoder is trained. Only a frozen tower's output is cached."""
     expert: Tuning = "full"
     """How the action expert of a π0 or π0.5 is trained."""
     tower_layers: Positive | None = None

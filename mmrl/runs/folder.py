@@ -156,7 +156,7 @@ class RunFolder:
         )
 
     def save_first_views(self, contexts: Mapping[str, Sequence[Context]]) -> None:
-        """Saves the first observation of each kind, to show which way up the policy sees its world."""
+        """Saves the first observation of each kind, to show which way up the policy sees it."""
         for name, own in contexts.items():
             if own and (image := latest_view(own[0])):
                 image.save(self.path / f"{name}.png")

@@ -132,7 +132,7 @@ def last_stage_part(summary: Result) -> str | None:
 
 
 def describe_baseline(baseline: Result) -> str:
-    verb, what = ("playing", str) if baseline.get("is_script") else ("answering", repr)
+    verb, what = ("doing", str) if baseline.get("is_script") else ("answering", repr)
     if (count := baseline.get("responses", 1)) > 1:
         return f"{count} constants, each for a source or a prompt"
     shown = what(baseline["response"])

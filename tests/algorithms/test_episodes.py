@@ -10,7 +10,7 @@ from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
 from mmrl.rewards.scoring import Scorer
 from mmrl.types import Action, Context, Ending, Episode, Group, Observation, Step
-from tests.support.playing import live
+from tests.support.rollouts import live
 
 close = partial(pytest.approx, abs=1e-4)
 TASK = live()

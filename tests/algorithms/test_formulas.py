@@ -13,7 +13,7 @@ from mmrl.algorithms.objective import Objective
 from mmrl.config.recipes import config_from
 from mmrl.errors import RunError
 from mmrl.types import Action, Context, Episode, Group, Observation, Step, Task
-from tests.support.playing import live
+from tests.support.rollouts import live
 
 close = partial(pytest.approx, abs=1e-4)
 TASK = Task("1", Observation(()))

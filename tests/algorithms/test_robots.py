@@ -12,7 +12,7 @@ from mmrl.robots.policy.flow import bounded_deviation, sde_step
 from mmrl.robots.policy.heads import bin_of, centre_of
 from mmrl.robots.policy.layers import normal_log_density
 from mmrl.types import Action, Context, Ending, Episode, Group, Observation, Step
-from tests.support.playing import live
+from tests.support.rollouts import live
 
 TASK = live()
 

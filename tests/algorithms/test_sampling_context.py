@@ -6,7 +6,7 @@ import pytest
 from mmrl.algorithms.sampling import SamplingContext
 from mmrl.config.recipes import config_from
 from mmrl.data.order import Mixture
-from tests.support.playing import live
+from tests.support.rollouts import live
 
 
 class Echo:

@@ -12,7 +12,7 @@ import mmrl
 from mmrl.config.recipes import load_config, shipped_recipes
 from mmrl.config.stages import plan_stages, refuse_idle_settings
 from tests.support import DEVICE
-from tests.support.playing import ROOT
+from tests.support.rollouts import ROOT
 from tests.support.rows import picture, write_rows
 from tests.support.runs import metrics
 from tests.support.shared import shared_data

@@ -14,7 +14,7 @@ from mmrl.envs.tools.definition import load_tools
 from mmrl.syntax.calls import read_call
 from mmrl.values import structured
 from tests.support.loading import picture, task_of
-from tests.support.playing import LIVE
+from tests.support.rollouts import LIVE
 
 IMAGE = picture(size=(100, 50))
 TURNS = ['<tool_call>{"name": "zoom", "arguments": {"box": [10, 20, 30, 40]}}</tool_call>', "Café"]

@@ -168,7 +168,7 @@ def test_a_doubtful_row_loads_with_a_warning(row, message):
     assert message in problem_of(row, "warning")
 
 
-def test_options_that_are_shown_earn_no_warning():
+def test_options_that_are_shown_cause_no_warning():
     assert task_of({"prompt": "cat or dog?", "options": "cat|dog"})
     assert task_of({"prompt": "Which?", "options": ['"cat"', "dog"]}, prompt_template="{prompt} {options}")
 

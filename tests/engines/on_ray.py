@@ -17,8 +17,8 @@ from mmrl.config.tasks import EnvConfig
 from mmrl.envs.pool import EnvFault, WorkerPool
 from mmrl.errors import InputError
 from mmrl.types import Action, Ending
-from tests.support.playing import env_named, live, play, playing
 from tests.support.ray_nodes import ADDRESS, Node, until
+from tests.support.rollouts import env_named, live, roll_out, runner_for
 from tests.support.runs import metrics
 
 SCRIPTED = env_named("Scripted")
@@ -52,7 +52,7 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
-def is_seat(process):
+def is_env_actor(process):
     with suppress(psutil.NoSuchProcess):
         return "".join(process.cmdline()).startswith("ray::RayEnvActor")
 
@@ -140,12 +140,12 @@ def test_a_worker_is_replaced_as_a_local_one_is(nodes, tmp_path, capsys):
 
 def test_idle_workers_that_are_lost_cost_no_episode(nodes, tiny):
     """They are as many as a reset has tries."""
-    with playing(tiny(), SCRIPTED, ray=ADDRESS, workers=3) as runner:
-        actors = [own for node in nodes for own in node.processes() if is_seat(own)]
+    with runner_for(tiny(), SCRIPTED, ray=ADDRESS, workers=3) as runner:
+        actors = [own for node in nodes for own in node.processes() if is_env_actor(own)]
         assert len(actors) == 3
         for actor in actors:
             actor.kill()
-        (group,) = play(runner, [live(ending="success")], size=2)
+        (group,) = roll_out(runner, [live(ending="success")], size=2)
     assert [episode.ending for episode in group] == [Ending.SUCCESS] * 2
 
 
@@ -220,4 +220,4 @@ def test_a_run_survives_the_loss_of_the_second_node(nodes, settings, tmp_path, c
     out, err = capfd.readouterr()
     assert err.count("lost its Ray node") == 2
     assert "raylet" not in out + err
-    until(lambda: not any(map(is_seat, nodes[0].processes())))
+    until(lambda: not any(map(is_env_actor, nodes[0].processes())))

@@ -138,7 +138,7 @@ class Cluster:
 
     def trainers(self):
         """Launchers, ranks, Ray's actors, environment workers and their guards."""
-        marks = (" mmrl train ", "ray::Seat", "workers/guard.py", "mmrl.workers")
+        marks = (" mmrl train ", "ray::RayEnvActor", "workers/guard.py", "mmrl.workers")
         found = {own: line for host in self.hosts for own, line in host.processes().items()}
         return {own: line for own, line in found.items() if any(mark in line for mark in marks)}
 

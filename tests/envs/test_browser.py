@@ -19,7 +19,7 @@ from mmrl.modalities.image import image_size
 from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, read_command
 from mmrl.types import Action, Command, Ending
 from mmrl.user_code import import_function
-from tests.support.playing import ROOT, live, play, playing
+from tests.support.rollouts import ROOT, live, roll_out, runner_for
 from tests.support.rows import read_rows
 from tests.support.runs import metrics
 
@@ -198,8 +198,8 @@ def test_killing_chromium_in_mid_episode_loses_that_episode_alone(tiny, capsys):
                     process.kill()
         return '{"action": "click", "point": [1, 1]}' if one.turn < 2 else '{"action": "finish"}'
 
-    with playing(tiny(), "miniwob", workers=1) as runner:
-        (killed,), (after,) = play(runner, [live("a"), live("b")], say=say)
+    with runner_for(tiny(), "miniwob", workers=1) as runner:
+        (killed,), (after,) = roll_out(runner, [live("a"), live("b")], say=say)
     assert (killed.ending, len(killed.steps), after.ending, len(after.steps)) == ("lost", 1, "failure", 3)
     assert "The worker env-1 raised" in capsys.readouterr().err
 
@@ -233,11 +233,11 @@ def test_the_example_app_trains_on_leased_instances_with_its_saved_login(setting
 
 
 def test_a_command_is_moved_from_the_models_frame_to_the_page(tiny):
-    with playing(tiny(), "miniwob", workers=1, marks=True) as runner:
+    with runner_for(tiny(), "miniwob", workers=1, marks=True) as runner:
         (shown,) = runner.follow([live(settings=runner.settings)], [None])
         x, y = shown.steps[0].action.command["point"]
         assert shown.steps[0].action.text == '{"action": "click", "mark": 1}'
         for text in ("click(mark=1)", f"click(start_box='({x / 0.16:.0f},{y / 0.21:.0f})')"):
-            ((episode,),) = play(runner, [live()], say=lambda _, text=text: text)
+            ((episode,),) = roll_out(runner, [live()], say=lambda _, text=text: text)
             assert episode.ending == Ending.SUCCESS
             assert episode.steps[0].action.command == Command("click", {"point": pytest.approx((x, y), abs=0.2)})

@@ -3,7 +3,7 @@ import pytest
 from mmrl.envs.gym import Gym
 from mmrl.errors import InputError, InvalidAction
 from mmrl.types import Action
-from tests.support.playing import live, play, playing
+from tests.support.rollouts import live, roll_out, runner_for
 
 LAKE = {"is_slippery": False, "action_names": ["left", "down", "right", "up"]}
 
@@ -13,8 +13,8 @@ LAKE = {"is_slippery": False, "action_names": ["left", "down", "right", "up"]}
     [("down down right right down right", "success", 1), ("right down", "failure", 0), ("up " * 7, "cut_off", 0)],
 )
 def test_an_id_is_enough_and_its_endings_stay_apart(tiny, moves, ending, reward):
-    with playing(tiny(), "FrozenLake-v1", workers=1, options=LAKE | {"max_episode_steps": 7}) as runner:
-        ((episode,),) = play(runner, [live()], say=lambda one: f"I go {moves.split()[one.turn].title()}.")
+    with runner_for(tiny(), "FrozenLake-v1", workers=1, options=LAKE | {"max_episode_steps": 7}) as runner:
+        ((episode,),) = roll_out(runner, [live()], say=lambda one: f"I go {moves.split()[one.turn].title()}.")
     assert (episode.ending, len(episode.steps), episode.steps[-1].reward) == (ending, len(moves.split()), reward)
     assert "left, down, right, up" in runner.renderer.decode(episode.steps[0].context.tokens)
 

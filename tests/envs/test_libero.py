@@ -73,12 +73,12 @@ def test_protocol(env, host):
 
 
 def test_an_episode_repeats_exactly_after_others(host):
-    def play(own):
+    def roll_out(own):
         return host.reset(own, False).state, host.step(chunk(0.5, 0, -1, 0, 0, 0, 1), False).state
 
-    first = [play(task(seed=1, trial=0)), play(task(seed=2**62, task=8))]
-    play(task(task=7))
-    assert [play(task(seed=2, trial="0")), play(task(seed=2**62, task=8))] == first
+    first = [roll_out(task(seed=1, trial=0)), roll_out(task(seed=2**62, task=8))]
+    roll_out(task(task=7))
+    assert [roll_out(task(seed=2, trial="0")), roll_out(task(seed=2**62, task=8))] == first
     assert len({first[0][0], first[1][0], host.reset(task(seed=0, task=8), False).state}) == 3
 
 

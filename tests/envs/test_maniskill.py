@@ -109,7 +109,7 @@ def test_a_chunk_is_rendered_once_and_the_host_keeps_the_time(push, monkeypatch)
     assert len(captures) == 2
 
 
-def test_only_dense_pays(push, pick):
+def test_only_dense_rewards_progress(push, pick):
     for host in (push, pick):
         host.reset(task(), False)
     assert push.step(chunk(0, 0, 0, 1), False).reward == 0

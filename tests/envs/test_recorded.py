@@ -1,4 +1,4 @@
-"""Recorded episodes: reading them, and playing them semi-online."""
+"""Recorded episodes: reading them, and rolling them out semi-online."""
 
 import json
 
@@ -8,7 +8,7 @@ import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.data.loading import load_split
 from mmrl.rewards.shaping import step_accuracy
-from tests.support.playing import play, playing
+from tests.support.rollouts import roll_out, runner_for
 from tests.support.rows import picture, read_rows, write_rows
 from tests.support.runs import metrics
 from tests.support.shared import shared_data
@@ -49,8 +49,8 @@ def load(path):
     ],
 )
 def test_each_step_is_scored_and_a_wrong_one_is_patched(tiny, rows, wrong, rewards, ending):
-    with playing(tiny(), None, describe_actions=False) as runner:
-        ((episode,),) = play(runner, load(rows()).tasks, say=lambda one: wrong.get(one.turn, RIGHT[one.turn]))
+    with runner_for(tiny(), None, describe_actions=False) as runner:
+        ((episode,),) = roll_out(runner, load(rows()).tasks, say=lambda one: wrong.get(one.turn, RIGHT[one.turn]))
     assert ([step.reward for step in episode.steps], episode.ending) == (rewards, ending)
     assert [step.corrected for step in episode.steps] == [reward < 1 for reward in rewards]
     assert step_accuracy(episode) == rewards.count(1) / 4

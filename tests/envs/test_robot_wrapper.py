@@ -6,8 +6,8 @@ from mmrl.robots.envs.reach import Reach
 from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from mmrl.robots.observations import state_of
 from mmrl.types import Action, Ending
-from tests.support.playing import live
 from tests.support.robots import Crashing
+from tests.support.rollouts import live
 
 CREEP = Action(controls=np.full((4, 2), 0.01, np.float32)), False
 

@@ -13,12 +13,12 @@ from mmrl.rewards.scoring import Scorer
 from mmrl.training.preflight import demonstrations
 from mmrl.training.preflight.success import check_selectors
 from mmrl.types import Action
-from tests.support.playing import live, play, playing
+from tests.support.rollouts import live, roll_out, runner_for
 from tests.support.runs import metrics
 
 
 class Door(gymnasium.Env):
-    """Pays `reward` for its third step, which ends it with `info`."""
+    """Gives `reward` for its third step, which ends it with `info`."""
 
     action_space = observation_space = gymnasium.spaces.Discrete(2)
 
@@ -53,8 +53,8 @@ def test_only_the_info_decides(options, reports, ending):
 
 @pytest.mark.parametrize(("threshold", "solved"), [(None, False), (475, False), (5, True)])
 def test_a_fall_is_solved_only_by_a_return_that_the_user_names(tiny, threshold, solved):
-    with playing(tiny(), "CartPole-v1", workers=0) as runner:
-        ((fall,),) = play(runner, [live()], say=lambda one: "0")
+    with runner_for(tiny(), "CartPole-v1", workers=0) as runner:
+        ((fall,),) = roll_out(runner, [live()], say=lambda one: "0")
     Scorer(
         config_from({"env": "CartPole-v1", "rewards": [{"name": "return", "success": threshold}]}).task_settings()
     ).apply([fall])

@@ -3,7 +3,7 @@ import pytest
 import mmrl
 from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import InputError
-from tests.support.playing import live
+from tests.support.rollouts import live
 
 
 class Maze(mmrl.Env):

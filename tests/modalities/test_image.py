@@ -320,11 +320,11 @@ def test_real_files_load_alike_on_every_route(routes, folder):
             assert load_image(source) == image, path
 
 
-def test_real_photographs_agree_with_their_upright_twins():
+def test_real_photographs_agree_with_their_upright_copies():
     folder, formats = shared_data("media_exif_orientation"), shared_data("media_formats")
-    twins = {path: folder / f"{path.stem[:-1]}1.jpg" for path in folder.glob("*.jpg")}
-    twins |= dict.fromkeys(formats.glob("hopper*"), formats / "hopper.bmp")
-    for path, upright in twins.items():
+    uprights = {path: folder / f"{path.stem[:-1]}1.jpg" for path in folder.glob("*.jpg")}
+    uprights |= dict.fromkeys(formats.glob("hopper*"), formats / "hopper.bmp")
+    for path, upright in uprights.items():
         with PIL.Image.open(upright) as reference:
             greys = [np.asarray(image.convert("L"), int) for image in (load_image(path), reference)]
         assert np.abs(greys[0] - greys[1]).mean() < 8, path

@@ -8,8 +8,8 @@ import pytest
 from mmrl.models.packing import PrefixTree, TokenSequence
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.types import Action, Context, Group, Image, Media, Observation, Task, Text, Video
-from tests.support.playing import scripted
 from tests.support.policies import configure, gradient, make_policy, relative_error, steps_of
+from tests.support.rollouts import scripted
 from tests.support.rows import picture
 
 SETTINGS = {"data.max_pixels": 128**2, "model.connector": "full", "tools": ["zoom", "frames", "calculator"]}

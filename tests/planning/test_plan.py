@@ -117,9 +117,9 @@ def test_the_command_needs_only_a_config_and_its_suggestions_fit_when_pasted(cli
     assert report["phases"]["update"]["parts"]["CUDA"] > 0  # whatever device the recipe names
     assert report["peak_gb"] == max(phase["total_gb"] for phase in report["phases"].values())
     assert list(report["phases"]) == ["loading", "sampling", "update", "saving"]
-    offered = {own["gpu_memory_gb"]: own["overrides"] for own in report["suggestions"]}
-    assert offered[48] == ["model.language=lora"]  # what did not help is taken back
-    assert 40 not in offered  # as the same would do there
+    suggested = {own["gpu_memory_gb"]: own["overrides"] for own in report["suggestions"]}
+    assert suggested[48] == ["model.language=lora"]  # what did not help is taken back
+    assert 40 not in suggested  # as the same would do there
 
     result = cli(*words, "--gpu-memory", "60")
     assert (result.status, "It does not fit" in result.out) == (0, True)

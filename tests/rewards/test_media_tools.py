@@ -5,8 +5,8 @@ from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.scoring import Scorers
 from mmrl.rewards.tool_use import evidence
 from mmrl.types import Action, Command, Context, Episode, Image, Observation, Step, Task, Text, Tool, Video
-from tests.support.playing import scripted
 from tests.support.policies import configure
+from tests.support.rollouts import scripted
 from tests.support.rows import picture
 
 VIDEO = Video(tuple(Image(picture("blue", seed=seed)) for seed in range(10)))
@@ -24,7 +24,7 @@ def scored(model, rewards, *scripts, ask=None, **columns):
     return episodes
 
 
-def test_a_call_is_paid_only_with_a_right_answer_and_always_costs(tiny):
+def test_a_call_is_rewarded_only_with_a_right_answer_and_always_costs(tiny):
     call, rewards = "zoom([0, 0, 9, 9])", ["verifier", "tool_success", {"name": "tool_cost", "weight": 0.1}]
     episodes = scored(tiny(), rewards, [call, call, "7"], [call, "8"], ["7"], ["zoom(", "7"])
     assert [episode.scores["tool_success"] for episode in episodes] == [1, 0, 0, 0]
@@ -78,6 +78,6 @@ def test_self_verification_gives_timesearch_rs_worked_example(tiny):
         ({"rewards": ["tool_success"], "tools": ["zoom"]}, "whether an answer is right"),
     ],
 )
-def test_rewards_that_could_never_be_paid_are_refused(settings, reason):
+def test_rewards_that_could_never_be_given_are_refused(settings, reason):
     with pytest.raises(InputError, match=reason):
         Scorers([configure("unused", settings).task_settings()])

@@ -320,7 +320,7 @@ def test_a_reward_that_is_called_by_position(cli):
 
 
 @pytest.mark.parametrize(("rows", "name"), [("colours", "answer_line"), ("tagged_truth", "both_tagged")])
-def test_verls_rewards_pay_the_right_answer_before_training(rows, name):
+def test_verls_rewards_accept_the_right_answer_before_training(rows, name):
     written = [json.loads(line) for line in shared(f"cases/{rows}.jsonl").read_bytes().splitlines()]
     tasks = load_source(
         SourceConfig(path="rows"), [row | {"images": [PIL.Image.new("RGB", (8, 8))]} for row in written]

@@ -85,7 +85,7 @@ def test_nearer_meanings_score_higher():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("progress", [None, 0.0])
-def test_listing_classes_earns_no_more_than_guessing(progress):
+def test_listing_classes_scores_no_more_than_guessing(progress):
     lists = ["cat, dog", "cat/dog", "cat cat", "cat dog bird fish", "a cat, a dog, a bird and a fish"]
     for score, guesses in zip(scores(lists, "cat", progress=progress), [2, 2, 2, 4, 4], strict=True):
         assert score < 1 / guesses
@@ -101,7 +101,7 @@ def test_only_training_depends_on_the_batch():
 
 
 @pytest.mark.slow
-def test_torchs_default_device_and_random_state_play_no_part():
+def test_torchs_default_device_and_random_state_do_not_matter():
     import torch
 
     expected, state = scores(["automobile"], "car"), torch.get_rng_state()
@@ -118,5 +118,5 @@ def test_any_text_scores_within_range(responses, progress):
     assert all(score is None or 0 <= score <= 1 for score in scores(responses, "a red car", progress=progress))
 
 
-def test_an_opposite_earns_nothing():
+def test_an_opposite_scores_nothing():
     assert semantic(["the right lung", "a benign mass"], ["the left lung", "a malignant mass"]) == [0, 0]

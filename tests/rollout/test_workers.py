@@ -10,7 +10,7 @@ import pytest
 
 from mmrl.errors import InputError, RunError
 from mmrl.types import Ending
-from tests.support.playing import env_named, live, play, playing
+from tests.support.rollouts import env_named, live, roll_out, runner_for
 from tests.support.rows import write_rows
 from tests.support.runs import command
 
@@ -38,27 +38,27 @@ def test_a_faulty_worker_is_named_and_replaced_and_nothing_is_scored_as_a_failur
     tiny, tmp_path, capsys, fault, said, place
 ):
     tasks = [live(do=f"{fault} in {place}", once=str(tmp_path / "once"), ending="success"), live("b", ending="success")]
-    with playing(tiny(), SCRIPTED, workers=2, timeout=1.5) as runner:
-        endings = Counter(episode.ending for group in play(runner, tasks, size=3) for episode in group)
+    with runner_for(tiny(), SCRIPTED, workers=2, timeout=1.5) as runner:
+        endings = Counter(episode.ending for group in roll_out(runner, tasks, size=3) for episode in group)
     assert endings == ({Ending.SUCCESS: 6} if place == "reset" else {Ending.SUCCESS: 5, Ending.LOST: 1})
     assert f"The worker env-1 {said}" in capsys.readouterr().err
 
 
 def test_a_task_that_never_starts_loses_only_its_own_group(tiny):
-    with playing(tiny(), SCRIPTED, workers=2) as runner:
-        bad, good = play(runner, [live(do="raise in reset"), live("b", ending="failure")], size=16)
+    with runner_for(tiny(), SCRIPTED, workers=2) as runner:
+        bad, good = roll_out(runner, [live(do="raise in reset"), live("b", ending="failure")], size=16)
     assert {episode.ending for episode in bad} == {Ending.LOST}
     assert {episode.ending for episode in good} == {Ending.FAILURE}
 
 
 def test_an_environment_that_always_fails_stops_the_run(tiny):
-    with playing(tiny(), SCRIPTED, workers=1) as runner, pytest.raises(RunError, match=r"keeps failing.*KeyError"):
-        play(runner, [live(n, do="raise in step") for n in range(16)])
+    with runner_for(tiny(), SCRIPTED, workers=1) as runner, pytest.raises(RunError, match=r"keeps failing.*KeyError"):
+        roll_out(runner, [live(n, do="raise in step") for n in range(16)])
 
 
 def test_a_worker_that_grows_is_replaced_between_episodes(tiny, log, capsys):
-    with playing(tiny(), SCRIPTED, workers=1, max_growth_mb=45, options={"log": str(log)}) as runner:
-        (episodes,) = play(runner, [live(do="leak in reset", ending="success")], size=14)
+    with runner_for(tiny(), SCRIPTED, workers=1, max_growth_mb=45, options={"log": str(log)}) as runner:
+        (episodes,) = roll_out(runner, [live(do="leak in reset", ending="success")], size=14)
     assert {episode.ending for episode in episodes} == {Ending.SUCCESS}
     assert list(Counter(pid for pid, *_, event in events(log) if event == "reset").values()) == [6, 6, 2]
     assert "env-1 has grown by" in capsys.readouterr().err
@@ -68,8 +68,8 @@ def test_a_slow_environment_holds_up_no_other_and_no_work_is_lost_or_doubled(tin
     """The first episode's step does not return until all the others have ended."""
     tasks = [live("slow", do="await in step", others=9, ending="success")]
     tasks += [live(n, length=1 + n % 4, ending="success") for n in range(9)]
-    with playing(tiny(), SCRIPTED, workers=3, options={"log": str(log)}) as runner:
-        groups = play(runner, tasks, say=lambda one: f"{one.episode.task.id}.{one.turn}")
+    with runner_for(tiny(), SCRIPTED, workers=3, options={"log": str(log)}) as runner:
+        groups = roll_out(runner, tasks, say=lambda one: f"{one.episode.task.id}.{one.turn}")
     taken = [step.action.text for (episode,) in groups for step in episode.steps]
     assert [len(episode.steps) for (episode,) in groups] == [2, *(1 + n % 4 for n in range(9))]
     assert sorted(taken) == sorted(event[5:] for *_, event in events(log) if event.startswith("step"))
@@ -77,8 +77,8 @@ def test_a_slow_environment_holds_up_no_other_and_no_work_is_lost_or_doubled(tin
 
 
 def test_a_groups_members_start_alike_and_share_one_context_however_few_the_workers(tiny, capsys):
-    with playing(tiny(), SCRIPTED, workers=2) as runner:
-        groups = play(runner, [live(n, seed, ending="success") for n, seed in enumerate((1, 2, 1))], size=5)
+    with runner_for(tiny(), SCRIPTED, workers=2) as runner:
+        groups = roll_out(runner, [live(n, seed, ending="success") for n, seed in enumerate((1, 2, 1))], size=5)
     firsts = [{episode.steps[0].context for episode in group} for group in groups]
     assert list(map(len, firsts)) == [1, 1, 1]
     a, b, again = (first.pop().tokens for first in firsts)
@@ -88,8 +88,8 @@ def test_a_groups_members_start_alike_and_share_one_context_however_few_the_work
 
 
 def test_a_member_that_starts_otherwise_acts_on_what_it_saw_itself(tiny, capsys):
-    with playing(tiny(), SCRIPTED, workers=1) as runner:
-        (group,) = play(runner, [live(do="count", ending="success")], 3, lambda one: one.seen.observation.text)
+    with runner_for(tiny(), SCRIPTED, workers=1) as runner:
+        (group,) = roll_out(runner, [live(do="count", ending="success")], 3, lambda one: one.seen.observation.text)
     assert [episode.steps[0].action.text for episode in group] == ["Start 1.", "Start 2.", "Start 3."]
     assert all(e.steps[0].action.text in runner.renderer.decode(e.steps[0].context.tokens) for e in group)
     assert capsys.readouterr().err.count("start in different states") == 1
@@ -98,8 +98,8 @@ def test_a_member_that_starts_otherwise_acts_on_what_it_saw_itself(tiny, capsys)
 def test_success_failure_and_time_limits_stay_apart_and_each_episode_has_one_reset(tiny, log):
     tasks = [live(name, ending=name) for name in ("success", "failure", "cut_off")]
     tasks += [live("limit"), live("just in time", ending="success", length=3)]
-    with playing(tiny(), SCRIPTED, workers=1, max_steps=3, options={"log": str(log)}) as runner:
-        episodes = [group[0] for group in play(runner, tasks)]
+    with runner_for(tiny(), SCRIPTED, workers=1, max_steps=3, options={"log": str(log)}) as runner:
+        episodes = [group[0] for group in roll_out(runner, tasks)]
     assert [(e.ending, len(e.steps), e.last_observation and e.last_observation.text) for e in episodes] == [
         ("success", 2, None),
         ("failure", 2, None),
@@ -112,32 +112,32 @@ def test_success_failure_and_time_limits_stay_apart_and_each_episode_has_one_res
 
 
 def test_a_refused_action_is_explained_and_changes_no_state(tiny):
-    with playing(tiny(), SCRIPTED, workers=0) as runner:
-        ((episode,),) = play(runner, [live(ending="success")], say=lambda one: ["refuse", "go"][one.turn])
+    with runner_for(tiny(), SCRIPTED, workers=0) as runner:
+        ((episode,),) = roll_out(runner, [live(ending="success")], say=lambda one: ["refuse", "go"][one.turn])
     first, second = episode.steps
     assert (first.invalid, second.invalid, first.state) == (True, False, second.state)
     assert "Invalid action. Not that." in runner.renderer.decode(second.context.tokens)
 
 
 def test_an_episode_is_cut_off_when_its_context_is_full(tiny, capsys):
-    with playing(tiny(), SCRIPTED, workers=0, max_steps=100, recipe={"data.max_prompt_tokens": 120}) as runner:
-        ((episode,),) = play(runner, [live()])
+    with runner_for(tiny(), SCRIPTED, workers=0, max_steps=100, recipe={"data.max_prompt_tokens": 120}) as runner:
+        ((episode,),) = roll_out(runner, [live()])
     assert episode.timed_out
     assert 90 < len(episode.steps[-1].context.tokens) <= 120
     assert "data.max_prompt_tokens" in capsys.readouterr().err
 
 
 def test_a_ranks_workers_see_only_its_gpu_and_are_named_without_a_login(tiny):
-    with playing(tiny(), SCRIPTED, gpu="5", instances=["http://me:secret@localhost:1/app?key=secret"]) as runner:
+    with runner_for(tiny(), SCRIPTED, gpu="5", instances=["http://me:secret@localhost:1/app?key=secret"]) as runner:
         tasks = [live("lost", do="raise in step"), live(do="gpu", ending="success")]
-        (lost,), (sound,) = play(runner, tasks, say=lambda one: one.seen.observation.text)
+        (lost,), (sound,) = roll_out(runner, tasks, say=lambda one: one.seen.observation.text)
     assert sound.steps[0].action.text == "On GPU 5."
     assert "env-1 (http://localhost:1/app) raised" in lost.fault
 
 
 def test_an_instance_has_one_episode_at_a_time_and_one_that_is_down_costs_none(tiny, log):
-    with playing(tiny(), SCRIPTED, instances=["down", "a", "b"], options={"log": str(log)}) as runner:
-        groups = play(runner, [live(n, ending="success") for n in range(4)], size=4)
+    with runner_for(tiny(), SCRIPTED, instances=["down", "a", "b"], options={"log": str(log)}) as runner:
+        groups = roll_out(runner, [live(n, ending="success") for n in range(4)], size=4)
     assert {episode.ending for group in groups for episode in group} == {Ending.SUCCESS}
     for instance in "ab":
         own = [event for _, where, _, event in events(log) if where == instance]
@@ -157,8 +157,8 @@ def test_an_instance_has_one_episode_at_a_time_and_one_that_is_down_costs_none(t
     ],
 )
 def test_what_step_returns_is_checked(tiny, outcome, message):
-    with playing(tiny(), env_named("Returns"), workers=1, options={"outcome": outcome}) as runner:
-        ((episode,),) = play(runner, [live()])
+    with runner_for(tiny(), env_named("Returns"), workers=1, options={"outcome": outcome}) as runner:
+        ((episode,),) = roll_out(runner, [live()])
     assert message in episode.fault
 
 
@@ -176,7 +176,7 @@ def test_what_step_returns_is_checked(tiny, outcome, message):
     ],
 )
 def test_a_wrong_environment_is_refused_by_name(tiny, env, options, message):
-    with pytest.raises(InputError, match=message), playing(tiny(), env, options=options):
+    with pytest.raises(InputError, match=message), runner_for(tiny(), env, options=options):
         pass
 
 
@@ -189,8 +189,8 @@ def test_the_children_of_a_worker_that_crashed_are_killed(tiny):
         return "go"
 
     orphans = []
-    with playing(tiny(), SCRIPTED, workers=1) as runner:
-        ((episode,),) = play(runner, [live(do="spawn in reset")], say=crash)
+    with runner_for(tiny(), SCRIPTED, workers=1) as runner:
+        ((episode,),) = roll_out(runner, [live(do="spawn in reset")], say=crash)
     assert (episode.ending, len(orphans)) == (Ending.LOST, 1)
     assert_all_end(orphans)
 
@@ -214,8 +214,8 @@ def test_an_interrupt_waits_for_no_hung_worker_and_leaves_no_process(tiny):
         return "go"
 
     before = set(psutil.Process().children(recursive=True))
-    with pytest.raises(KeyboardInterrupt), playing(tiny(), SCRIPTED, workers=2, timeout=600) as runner:
-        play(runner, [live(do="hang in reset"), live("b")], say=interrupt)
+    with pytest.raises(KeyboardInterrupt), runner_for(tiny(), SCRIPTED, workers=2, timeout=600) as runner:
+        roll_out(runner, [live(do="hang in reset"), live("b")], say=interrupt)
     assert set(psutil.Process().children(recursive=True)) <= before
 
 

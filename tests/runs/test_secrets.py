@@ -39,7 +39,7 @@ class App(mmrl.Env):
             raise OSError(f"{self.url} refused the password {password}, says {__file__}")
         return mmrl.Transition(ending="success")
 
-def paid(response, url):
+def judged(response, url):
     assert "s3cr3t" in url
     return len(response) % 3 / 2
 """
@@ -66,7 +66,7 @@ def planted(settings, tmp_path):
         "env.name": f"{own}/code.py:App",
         "env.options": {"url": f"http://me:{SECRET}@shop.test/"},
         "env.instances": [f"http://shop.test/?user={SECRET}"],
-        "rewards": [{"name": f"{own}/code.py:paid", "options": {"url": f"http://judge.test/v1?key={SECRET}"}}],
+        "rewards": [{"name": f"{own}/code.py:judged", "options": {"url": f"http://judge.test/v1?key={SECRET}"}}],
         "eval.limit": 4,
         "train.steps": 1,
     }

@@ -9,7 +9,7 @@ import pytest
 import mmrl
 from mmrl.runs import tracking
 from tests.support.offline import run_offline
-from tests.support.playing import env_named
+from tests.support.rollouts import env_named
 from tests.support.runs import command, metrics
 
 MARKUP = "<script>alert(1)</script> **bold**"

@@ -21,7 +21,7 @@ def corners(side=32):
 
 
 class Slider(mmrl.RobotEnv):
-    """It must slide to 6. Its moves have a lopsided range, and each pays 1."""
+    """It must slide to 6. Its moves have a lopsided range, and each is rewarded with 1."""
 
     low, high, gripper_open, time_limit = (0.0, -1.0), (4.0, 1.0), -1.0, 5
     packages = ("numpy",)

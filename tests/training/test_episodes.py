@@ -11,7 +11,7 @@ from mmrl.errors import Interrupted
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.user_code import import_function
-from tests.support.playing import ROOT, env_named, live
+from tests.support.rollouts import ROOT, env_named, live
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
 
@@ -208,7 +208,7 @@ def test_check_finds_a_start_that_depends_on_a_counter(lock):
 
 
 @pytest.mark.parametrize("env", [LAMPS, f"{ROOT}/envs/guess_number.py:GuessNumber"])
-def test_check_plays_the_examples(lock, cli, env):
+def test_check_runs_the_examples(lock, cli, env):
     overrides = {"env": env, "env.workers": 1, "data.train": None, "rollout.max_new_tokens": 60, "algorithm": "sft"}
     result = cli("check", "image_qa", lock | overrides)
     assert "It ended in success" in result.out

@@ -63,7 +63,7 @@ def test_a_skipped_group_still_counts_in_the_denominator(tiny):
     assert relative_error(2 * gradient(policy, [useful, flat])[0], gradient(policy, [useful])[0]) < 1e-5
 
 
-def test_a_lost_episode_is_as_if_never_played(tiny):
+def test_a_lost_episode_is_as_if_never_run(tiny):
     policy = make_policy(tiny())
     (group,) = make_groups(policy, [ask("One")])
     group.episodes[3].ending = Ending.LOST

@@ -61,7 +61,7 @@ def test_it_raises_the_reward_and_resumes_exactly(train, method):
     run = train(overrides | {"checkpoint.every": 7})
     rewards = [step["solved"] for step in metrics(run) if step["solved"] is not None]
     assert fmean(rewards[-2:]) > 0.7
-    assert rewards[0] <= 0.5 or method == "sasr"  # which plays only after its warm-up
+    assert rewards[0] <= 0.5 or method == "sasr"  # which samples only after its warm-up
 
     expected = outcome(run)
     (run / "checkpoints/step_000011").rename(run / "checkpoints/.step_000011.partial")

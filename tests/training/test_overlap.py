@@ -17,8 +17,8 @@ from mmrl.errors import Interrupted
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.stream import RolloutStream
 from mmrl.training.learner import Learner
-from tests.support.playing import env_named
 from tests.support.policies import gradient, make_groups, make_policy, relative_error, steps_of
+from tests.support.rollouts import env_named
 from tests.support.rows import read_rows
 from tests.support.runs import metrics
 
@@ -103,7 +103,7 @@ def test_a_slow_episode_carries_over_and_is_waited_for_at_the_bound(settings, wa
     assert any(version == 2 and {0, 2} <= own for (_, version), own in versions.items())
 
 
-def test_a_stopped_run_plays_its_unfinished_tasks_again(settings):
+def test_a_stopped_run_rolls_out_its_unfinished_tasks_again(settings):
     stops = [0.5]
 
     def stop_once(progress, response):

@@ -19,8 +19,8 @@ from mmrl.envs.loading import make_env
 from mmrl.errors import InputError
 from mmrl.robots.envs.wrapper import RobotEnvWrapper
 from mmrl.runs.folder import RunFolder
-from tests.support.playing import ROOT, live
 from tests.support.robots import CORNERS, HEADS, corners, robot_named
+from tests.support.rollouts import ROOT, live
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
 from tests.support.shared import shared_data
@@ -81,7 +81,7 @@ def test_each_head_learns_to_reach_by_cloning(reach, head):
     ids=["ppo", "residual", "bins", "flow_sde", "flow_noise"],
 )
 def test_each_head_learns_to_reach_by_rl_alone(reach, settings):
-    """An episode is paid the distance that it gains, of 0.7, and 1 for arriving. Standing still earns nothing."""
+    """An episode is rewarded by the distance that it gains, of 0.7, and 1 for arriving. Standing still scores 0."""
     own = {"stages": [{}], "robot.chunk": 8, "robot.width": 64, "train.steps": 30, "rollout.prompts_per_step": 8}
     rewards = [step["reward"] for step in metrics(train(reach | own | {"train.learning_rate": 5e-3} | settings).dir)]
     assert fmean(rewards[:2]) < 0.1 < 0.4 < fmean(rewards[-5:])
@@ -109,14 +109,14 @@ def test_a_chunk_stops_where_its_episode_ends_and_only_what_was_done_is_trained_
 
 
 @pytest.mark.slow
-def test_a_batched_simulator_and_workers_play_the_same_episodes(reach, tmp_path):
-    def played(name, settings):
+def test_a_batched_simulator_and_workers_give_the_same_episodes(reach, tmp_path):
+    def rolled_out(name, settings):
         own = {"stages": [{}], "train.steps": 1, "rollout.prompts_per_step": 3, "run.dir": tmp_path / name}
         return groups_of(train(reach | own | settings).dir, 1)
 
-    expected = played("alone", {})
-    assert played("batch", {"env.workers": None, "env.batch": 5, "env.deterministic": True}) == expected
-    assert played("workers", {"env.workers": 2}) == expected
+    expected = rolled_out("alone", {})
+    assert rolled_out("batch", {"env.workers": None, "env.batch": 5, "env.deterministic": True}) == expected
+    assert rolled_out("workers", {"env.workers": 2}) == expected
 
 
 @pytest.mark.slow

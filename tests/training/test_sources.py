@@ -10,7 +10,7 @@ from mmrl.config.recipes import config_from
 from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError
 from mmrl.rollout.sampler import LocalSampler
-from tests.support.playing import env_named, live, play, playing
+from tests.support.rollouts import env_named, live, roll_out, runner_for
 from tests.support.rows import read_rows, write_rows
 from tests.support.runs import metrics, outcome
 
@@ -154,9 +154,9 @@ def test_a_stage_that_could_not_act_is_refused(stage, reason):
 def test_tools_work_in_an_environment_and_use_none_of_its_steps(tiny):
     script = ["calculator('6 * 7')", "go", "calculator('1 +')", "calculator('1')"]
     recipe = {"tools": ["calculator"], "tools.max_calls": 2}
-    with playing(tiny(), env_named("Scripted"), recipe=recipe, workers=0, max_steps=2) as runner:
-        ((solved,),) = play(runner, [live(ending="success")], say=lambda one: [*script[:3], "go"][one.turn])
-        ((greedy,),) = play(runner, [live(ending="success")], say=lambda one: script[one.turn])
+    with runner_for(tiny(), env_named("Scripted"), recipe=recipe, workers=0, max_steps=2) as runner:
+        ((solved,),) = roll_out(runner, [live(ending="success")], say=lambda one: [*script[:3], "go"][one.turn])
+        ((greedy,),) = roll_out(runner, [live(ending="success")], say=lambda one: script[one.turn])
     assert [step.context.turns[-1].text for step in solved.steps[1:3]] == ["42", "Step 1."]
     assert ([step.invalid for step in solved.steps], solved.ending) == ([False, False, True, False], "success")
     assert (greedy.steps[-1].invalid, greedy.ending) == (True, "cut_off")

@@ -164,7 +164,7 @@ def test_rows_own_preferences_need_no_sampling(settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("style", ["answer", "boxed"])
-def test_a_label_is_written_so_that_it_earns_every_reward(tiny, family, style):
+def test_a_label_is_written_so_that_it_gets_every_reward(tiny, family, style):
     config = config_from({"rewards": ["verifier", {"name": "format", "options": {"style": style}}]})
     renderer, scorer = outline(tiny(family)), Scorers([settings := config.task_settings()])
     task = Task(

@@ -14,8 +14,8 @@ from mmrl.runs.prompting import Prompting
 from mmrl.syntax.commands import SCREEN_ACTIONS
 from mmrl.types import Observation
 from tests.support import about_thoughts
-from tests.support.playing import live, play, playing, renderer_of
 from tests.support.policies import ask
+from tests.support.rollouts import live, renderer_of, roll_out, runner_for
 from tests.support.rows import picture, write_rows
 from tests.support.runs import as_words
 from tests.support.thinking import scripted
@@ -67,7 +67,7 @@ def first_episode(overrides):
     return first_group(mmrl.train("image_qa", overrides).dir)["episodes"][0]
 
 
-def test_a_thought_that_the_template_opened_and_the_limit_cut_off_is_not_paid(recipe):
+def test_a_thought_that_the_template_opened_and_the_limit_cut_off_is_not_rewarded(recipe):
     episode = first_episode(recipe("wavers", more={"rollout.max_new_tokens": 4}))
     assert episode["response"] == "<think>\nPerhaps the answer is red\n\nBut wait, it may"
     assert (episode["reward"], episode["unparsable"]) == (0, True)
@@ -81,7 +81,7 @@ def test_a_thought_that_the_template_opened_and_the_limit_cut_off_is_not_paid(re
         ("special", {}, "<think>Not blue.</think><answer>red</answer>"),
     ],
 )
-def test_a_closed_thought_and_its_answer_earn_both_rewards(recipe, name, more, response):
+def test_a_closed_thought_and_its_answer_get_both_rewards(recipe, name, more, response):
     episode = first_episode(recipe(name, more=FORMAT | more))
     assert episode["scores"] == {"verifier": 1, "format": 1}
     assert response in (None, episode["response"])
@@ -183,8 +183,8 @@ def test_an_export_is_asked_as_training_did(recipe, cli, tmp_path, name, row, mo
 
 def test_an_environment_is_given_what_is_said_and_no_unclosed_thought_or_enormous_text(model):
     script = ["<think>Left?</think>right", "<think>Perhaps left", "flood"]
-    with playing(model("thinks"), f"{OWN}:Echo", max_steps=5, workers=0) as runner:
-        (episode,), (flooded,) = play(runner, [live(), live("b", length=10**6)], say=lambda own: script[own.turn])
+    with runner_for(model("thinks"), f"{OWN}:Echo", max_steps=5, workers=0) as runner:
+        (episode,), (flooded,) = roll_out(runner, [live(), live("b", length=10**6)], say=lambda own: script[own.turn])
     assert [step.invalid for step in episode.steps] == [False, True, False]
     assert episode.steps[1].context.turns[-1].text == "Left?|right"
     assert "never closed" in episode.steps[2].context.turns[-1].text

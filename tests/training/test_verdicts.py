@@ -112,7 +112,7 @@ def test_content_forgives_form_and_length(response, score):
 
 
 def by_step(scores):
-    """A reward that pays each version of the policy what `scores` says: on validation tasks, and on test tasks."""
+    """A reward that gives each version of the policy what `scores` says: on validation tasks, and on test tasks."""
 
     def reward(episode):
         return float(scores[episode.steps[0].action.version][episode.task.split == "test"])

@@ -5,7 +5,7 @@ import PIL.ImageDraw
 
 import mmrl
 from tests.support import DEVICE
-from tests.support.playing import ROOT
+from tests.support.rollouts import ROOT
 from tests.support.rows import write_rows
 from tests.support.videos import write_video
 

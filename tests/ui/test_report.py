@@ -53,7 +53,7 @@ def test_a_paired_interval_stays_within_what_scores_can_change(tmp_path):
 
 
 def test_a_script_is_not_called_an_answer():
-    assert describe_baseline({"response": "the same 8 moves", "is_script": True}) == "always playing the same 8 moves"
+    assert describe_baseline({"response": "the same 8 moves", "is_script": True}) == "always doing the same 8 moves"
 
 
 def test_it_counts_what_was_fixed_and_broken_and_shows_advantages(tmp_path):

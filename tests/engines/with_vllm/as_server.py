@@ -26,9 +26,9 @@ from tests.engines.with_vllm.comparing import (
     contexts_of,
     follows_an_update,
     gap,
-    play,
     policy_of,
     report,
+    roll_out,
 )
 from tests.engines.with_vllm.servers import serving
 from tests.support import LONG
@@ -95,7 +95,7 @@ def test_every_call_may_be_repeated_when_its_answer_is_lost(connect, pauses, mon
     monkeypatch.setattr(client.Client, "_post", losing_every_other)
     policy, sampler = connect(ALL_FULL)
     sampler.refresh()
-    assert gap(policy, play(sampler, contexts_of(policy)[:1])) < TOLERANCE
+    assert gap(policy, roll_out(sampler, contexts_of(policy)[:1])) < TOLERANCE
     assert pauses == [1] * 5  # the claim, the layers, the commit, the probe and the responses
 
 
@@ -104,7 +104,7 @@ def test_a_run_never_samples_from_anothers_weights(connect):
     sampler.refresh()
     connect()[1].refresh()
     with pytest.raises(RunError, match="another run has taken it"):
-        play(sampler, contexts_of(policy)[:1])
+        roll_out(sampler, contexts_of(policy)[:1])
 
 
 def test_a_wrong_model_and_a_damaged_call_are_refused_and_disturb_no_run(connect, server, tiny):
@@ -117,7 +117,7 @@ def test_a_wrong_model_and_a_damaged_call_are_refused_and_disturb_no_run(connect
         with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
             connection.request("POST", PATH, b"{", {"Content-Type": content_type})
             assert connection.getresponse().status == status
-    assert gap(policy, play(sampler, contexts_of(policy)[:1])) < TOLERANCE
+    assert gap(policy, roll_out(sampler, contexts_of(policy)[:1])) < TOLERANCE
 
 
 @pytest.fixture(scope="module")

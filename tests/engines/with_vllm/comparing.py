@@ -53,7 +53,7 @@ def contexts_of(policy):
     return [*contexts, episode]
 
 
-def play(sampler, contexts, count=2):
+def roll_out(sampler, contexts, count=2):
     requests = [Request(context, 10 * place + n) for place, context in enumerate(contexts) for n in range(count)]
     return [Step(own.context, action) for own, action in zip(requests, sampler.sample(requests), strict=True)]
 
@@ -84,13 +84,13 @@ def follows_an_update(policy, sampler, label, only="", scale=0.05):
     """Before and after. Had the engine missed the update, it would be outside the tolerance a hundredfold."""
     contexts = contexts_of(policy)
     sampler.refresh()
-    earlier = play(sampler, contexts)
+    earlier = roll_out(sampler, contexts)
     before = gap(policy, earlier)
     sampler.sleep()
     update(policy, only, scale)
     missed = gap(policy, earlier)
     sampler.refresh()
-    later = play(sampler, contexts)
+    later = roll_out(sampler, contexts)
     after = gap(policy, later)
     report(label, before, after, missed)
     assert max(before, after) < TOLERANCE < missed / 100

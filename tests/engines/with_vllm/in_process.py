@@ -23,8 +23,8 @@ from tests.engines.with_vllm.comparing import (
     contexts_of,
     follows_an_update,
     gap,
-    play,
     policy_of,
+    roll_out,
     update,
 )
 from tests.support.policies import REAL_MODEL, ask, configure, gradient, perturb, relative_error
@@ -87,7 +87,7 @@ def test_a_sync_that_did_not_arrive_is_caught_and_nothing_is_sampled(ready, monk
     with pytest.raises(RunError, match="weights of step 1, vLLM's log-probs differ"):
         sampler.refresh()
     with pytest.raises(RunError, match="does not hold the policy's weights"):
-        play(sampler, contexts_of(policy))
+        roll_out(sampler, contexts_of(policy))
 
 
 def test_a_prompt_that_is_processed_twice_is_caught(ready, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_prompt_that_is_processed_twice_is_caught(ready, monkeypatch):
     monkeypatch.setattr(engine._llm, "add_request", with_second_ending)
     context = contexts_of(policy)[0]
     with pytest.raises(RunError, match=f"{len(context.tokens) + 1} tokens where the trainer's has"):
-        play(sampler, [context])
+        roll_out(sampler, [context])
 
 
 def test_truncated_importance_sampling_weighs_the_gap_that_remains(engines):
@@ -108,7 +108,7 @@ def test_truncated_importance_sampling_weighs_the_gap_that_remains(engines):
     policy, sampler = engines.sampler("smolvlm", {})
     sampler.refresh()
     task = Task("0", ask("What?", picture()))
-    steps = play(sampler, [policy.renderer.start(task.prompt)], count=8)
+    steps = roll_out(sampler, [policy.renderer.start(task.prompt)], count=8)
     group = Group(task, [Episode(task, [step], reward=number % 2) for number, step in enumerate(steps)])
     perturb(policy, 0.1)
 
@@ -131,7 +131,7 @@ def test_a_group_shares_its_prompt_and_its_image(engines, monkeypatch):
     policy, sampler = engines.sampler("smolvlm", {})
     sampler.refresh()
     seen, context = calls_of(engines.engine, monkeypatch), policy.renderer.start(ask("What?", picture(size=(99, 99))))
-    steps = play(sampler, [context], count=4)
+    steps = roll_out(sampler, [context], count=4)
     ((message, (answer,)),) = seen
     assert len(message.prompts) == 1
     assert answer.prompt == list(context.tokens)
@@ -164,7 +164,7 @@ def test_bans_stops_and_top_p_are_the_trainers_even_when_the_model_is_sure(engin
         leads[head.banned], leads[head.is_stop] = 4.0, 3.0
     policy.sample_with(policy.rollout.model_copy(update={"top_p": 0.5}))
     sampler.refresh()
-    steps = play(sampler, contexts_of(policy)[1:2], count=16)
+    steps = roll_out(sampler, contexts_of(policy)[1:2], count=16)
     assert gap(policy, steps) < TOLERANCE
     assert {(len(step.action.tokens), step.action.cut_off) for step in steps} == {(least + 1, False)}
     assert all(step.action.log_probs[-1] > -1e-6 for step in steps)
@@ -180,7 +180,7 @@ def test_new_settings_are_taken_up_and_an_idle_refresh_costs_nothing(ready, monk
     policy.sample_with(policy.rollout.model_copy(update={"temperature": 1.6, "top_p": 1e-6, "max_new_tokens": 3}))
     sampler.refresh()
     assert [type(message) for message, _ in seen] == [Commit, Generate]
-    first, second = play(sampler, contexts)
+    first, second = roll_out(sampler, contexts)
     assert (first.action.tokens, first.action.version, len(first.action.tokens)) == (second.action.tokens, 5, 3)
     assert gap(policy, [first]) < TOLERANCE < -sum(first.action.log_probs)
 
@@ -193,7 +193,7 @@ def test_each_action_carries_the_version_that_sampled_it_while_weights_change(en
 
     def keep_sampling():
         while not done.wait(0.001):
-            steps.extend(play(sampler, [context], count=1))
+            steps.extend(roll_out(sampler, [context], count=1))
             arrived.release()
 
     (thread := threading.Thread(target=keep_sampling)).start()
@@ -216,7 +216,7 @@ def test_a_prompt_without_room_and_weights_that_are_not_finite_are_named(ready):
     policy, sampler, _ = ready
     context = contexts_of(policy)[1]
     with pytest.raises(RunError, match="raise max_model_len"):
-        play(sampler, [replace(context, tokens=context.tokens * 200)])
+        roll_out(sampler, [replace(context, tokens=context.tokens * 200)])
     update(policy, scale=torch.nan)
     with pytest.raises(RunError, match="not finite"):
         sampler.refresh()
@@ -231,7 +231,7 @@ def test_an_engine_that_breaks_says_so_to_every_caller(ready, engines, monkeypat
     monkeypatch.setattr(engine._llm, "step", out_of_memory)
     for _ in range(2):
         with pytest.raises(RunError, match=r"(?s)OutOfMemoryError.*vllm\.memory"):
-            play(sampler, contexts_of(policy)[:1])
+            roll_out(sampler, contexts_of(policy)[:1])
     engines.close()
 
 
@@ -243,7 +243,7 @@ def test_the_comparison_tells_a_videos_times_apart_and_a_full_cache_changes_noth
     early, late = contexts_of(policy)[3:5]
     with closing(open_sampler(policy, config, Ranks())) as sampler:
         sampler.refresh()
-        steps = play(sampler, [early], count=4)
+        steps = roll_out(sampler, [early], count=4)
     assert early.tokens == late.tokens
     assert gap(policy, steps) < TOLERANCE < gap(policy, [Step(late, step.action) for step in steps]) / 10
 

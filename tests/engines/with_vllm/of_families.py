@@ -19,8 +19,8 @@ from tests.engines.with_vllm.comparing import (
     contexts_of,
     follows_an_update,
     gap,
-    play,
     policy_of,
+    roll_out,
     update,
 )
 from tests.support import LONG
@@ -69,10 +69,10 @@ def test_each_kind_of_linear_layer_can_be_the_only_target(engines, family):
     for end in sorted(ends):
         policy, sampler = engines.sampler(family, {"model.lora_targets": [end]})
         sampler.refresh()
-        earlier = play(sampler, contexts := contexts_of(policy)[:1])
+        earlier = roll_out(sampler, contexts := contexts_of(policy)[:1])
         update(policy, scale=0.1)
         sampler.refresh()
-        assert gap(policy, play(sampler, contexts)) < 1e-4 < gap(policy, earlier) / 10, end
+        assert gap(policy, roll_out(sampler, contexts)) < 1e-4 < gap(policy, earlier) / 10, end
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", *["gemma4", "qwen3_vl", "mistral"] * LONG])
@@ -86,7 +86,7 @@ def test_an_engine_has_the_planned_weights_and_runs_on_the_least_cache(engines, 
     config = config.model_copy(update={"vllm": config.vllm.model_copy(update={"options": options})})
     with closing(open_sampler(policy, config, Ranks())) as sampler:
         sampler.refresh()
-        assert gap(policy, play(sampler, contexts_of(policy)[:2])) < TOLERANCE
+        assert gap(policy, roll_out(sampler, contexts_of(policy)[:2])) < TOLERANCE
         (held,) = sampler._engine._llm.apply_model(lambda own: sum(w.nbytes for w in own.parameters() if not w.is_meta))
     assert size.weights == pytest.approx(held, abs=32 << 10)  # vLLM pads the vocabulary to a multiple of 64
 
@@ -120,7 +120,7 @@ def test_half_precision_passes_its_own_check(engines, dtype, most):
     with closing(open_sampler(policy, config, Ranks())) as sampler:
         update(policy)
         sampler.refresh()
-        largest = gap(policy, play(sampler, contexts_of(policy)))
+        largest = gap(policy, roll_out(sampler, contexts_of(policy)))
     print(f"\nGap, {dtype}: {largest:.1e}")
     assert TOLERANCE < largest < most
 
@@ -134,7 +134,7 @@ def test_truncated_importance_sampling_weighs_tokens_that_met_other_experts(engi
     for weight in routers.values():
         weight.data += 0.03 * torch.randn(weight.shape, generator=random)
     task = Task("0", ask("What?", picture()))
-    steps = play(sampler, [policy.renderer.start(task.prompt)], count=8)
+    steps = roll_out(sampler, [policy.renderer.start(task.prompt)], count=8)
     group = Group(task, [Episode(task, [step], reward=number % 2) for number, step in enumerate(steps)])
 
     log_probs, lengths = policy.log_probs(steps), torch.tensor([len(step.action.tokens) for step in steps])

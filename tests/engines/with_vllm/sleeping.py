@@ -19,10 +19,10 @@ from mmrl.rollout.vllm.launch import engine_arguments
 from mmrl.rollout.vllm.memory import Placement
 from mmrl.training.learner import Learner
 from tests.engines.test_vllm import put_card
-from tests.engines.with_vllm.comparing import TOLERANCE, VLLM, contexts_of, gap, play, update
+from tests.engines.with_vllm.comparing import TOLERANCE, VLLM, contexts_of, gap, roll_out, update
 from tests.support import LONG
-from tests.support.playing import env_named
 from tests.support.policies import configure
+from tests.support.rollouts import env_named
 from tests.support.runs import metrics, outcome
 
 FULL = {"model.language": "full"}
@@ -59,7 +59,7 @@ def seen(monkeypatch):
 
 
 def is_in_step(policy, sampler):
-    return gap(policy, play(sampler, contexts_of(policy)[:1])) < TOLERANCE
+    return gap(policy, roll_out(sampler, contexts_of(policy)[:1])) < TOLERANCE
 
 
 def test_under_lora_frozen_layers_are_sent_once_and_kept_on_the_host(engines, seen):
@@ -69,7 +69,7 @@ def test_under_lora_frozen_layers_are_sent_once_and_kept_on_the_host(engines, se
     for _ in range(2):
         sampler.sleep()
     with pytest.raises(RunError, match="it is asleep"):
-        play(sampler, contexts_of(policy))
+        roll_out(sampler, contexts_of(policy))
     update(policy)
     for _ in range(2):
         sampler.refresh()

@@ -34,7 +34,7 @@ def test_the_score_is_f1_over_fields(changes, score):
     assert json_fields(json.dumps(RECEIPT | changes), RECEIPT) == pytest.approx(score)
 
 
-def test_nulls_earn_nothing_by_themselves():
+def test_nulls_score_nothing_by_themselves():
     assert json_fields("{}", RECEIPT) == json_fields('{"tip": null}', RECEIPT) == 0
     assert json_fields("{}", {"tip": None}) == json_fields('{"A": 1}', {"a": 1, "tip": float("nan")}) == 1
 
@@ -67,7 +67,7 @@ def test_different_values_do_not(said, label):
     assert agree(said, label) == 0
 
 
-def test_options_settle_what_is_ambiguous():
+def test_options_decide_what_is_ambiguous():
     assert [agree("03/04/2024", "2024-04-03", day_first=first) for first in (True, False)] == [1, 0]
     assert [agree("03/04/2024", "2024-03-04", day_first=first) for first in (True, False)] == [0, 1]
     assert [agree("Rp 10.000", 10000, decimal_comma=comma) for comma in (True, False)] == [1, 0]

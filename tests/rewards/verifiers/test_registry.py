@@ -46,7 +46,7 @@ def test_every_rule_verifier_is_covered_here():
 
 
 @pytest.mark.parametrize("name", LABELS)
-def test_only_one_right_answer_outside_thinking_is_paid(name):
+def test_only_one_right_answer_outside_thinking_is_rewarded(name):
     verifier, label = VERIFIERS[name], LABELS[name][0]
     right, wrong = map(verifier.write, LABELS[name])
     for form in ("{}", "<think>{1}</think>\n<answer>{0}</answer>", "{1}?\n\n**Answer:** {0}", r"So \boxed{{{}}}."):
@@ -81,7 +81,7 @@ def test_an_unusable_label_is_refused_even_without_a_response(name, answer):
 
 
 @pytest.mark.parametrize("folder", ["bccd", "chartqa", "coco_sample", "gmdcsa24", "raccoon", "screenagent", "vqa_rad"])
-def test_real_labels_earn_full_marks_when_written(folder):
+def test_real_labels_get_full_marks_when_written(folder):
     files = [shared_data(folder) / name for name in ("train.jsonl", "test.jsonl")]
     rows = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
     assert rows
@@ -106,7 +106,7 @@ scalars = texts | st.booleans() | st.integers() | st.floats() | st.none()
 
 @seeded
 @given(scalars | st.lists(st.floats(0, 1e4), min_size=2, max_size=4).map(sorted) | st.lists(scalars, max_size=3))
-def test_a_label_is_refused_or_earns_full_marks(label):
+def test_a_label_is_refused_or_gets_full_marks(label):
     assert infer_verifier([label])[0] in VERIFIERS
     for name in LABELS:
         try:

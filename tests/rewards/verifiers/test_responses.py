@@ -1,4 +1,4 @@
-"""One committed answer is paid in any ordinary wording, and a hedge, a list of guesses or a negation is not."""
+"""One committed answer is rewarded in any ordinary wording, and a hedge, a list of guesses or a negation is not."""
 
 import json
 from itertools import product
@@ -72,12 +72,12 @@ def test_responses_as_models_word_them(section):
 
 @pytest.mark.parametrize(("name", "label", "right", "wrong"), KINDS)
 def test_one_grammar_serves_every_kind_of_answer(name, label, right, wrong):
-    def paid(forms, right, wrong):
+    def accepted(forms, right, wrong):
         return [form for form in forms if score(name, form.format(right=right, wrong=wrong), label)]
 
-    assert paid(COMMITTED, right, wrong) == COMMITTED
-    assert paid(COMMITTED, wrong, right) == []
-    assert paid(UNCOMMITTED, right, wrong) == []
+    assert accepted(COMMITTED, right, wrong) == COMMITTED
+    assert accepted(COMMITTED, wrong, right) == []
+    assert accepted(UNCOMMITTED, right, wrong) == []
 
 
 CLAUSES = [
@@ -89,7 +89,7 @@ JOINTS = [". ", ", ", "\n", "\n\n", " or ", " and ", " but ", "? ", " because ",
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.lists(st.tuples(st.sampled_from(CLAUSES), st.sampled_from(JOINTS)), min_size=2, max_size=4))
-def test_no_response_is_paid_for_two_answers(parts):
+def test_no_response_is_rewarded_for_two_answers(parts):
     text = "".join(clause + joint for clause, joint in parts)
     for name, one, other in [
         ("match", "cat", "dog"),

@@ -183,7 +183,7 @@ def test_point(response, score):
         (str([[n, n * n] for n in range(21)]), -1, 1),
     ],
 )
-def test_several_guesses_earn_infigui_totals_in_training(response, total, plain):
+def test_several_guesses_get_infigui_totals_in_training(response, total, plain):
     assert point(response, BOX, several=True, progress=0) == pytest.approx(total, abs=1e-4)
     assert point(response, BOX, several=True) == plain
 

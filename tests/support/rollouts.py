@@ -1,4 +1,4 @@
-"""Episodes with no model in them."""
+"""Rollouts in which a script stands in for the model."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,8 +28,8 @@ def renderer_of(model):
 
 
 @contextmanager
-def playing(model, env, gpu=None, recipe=None, **settings):
-    """A runner with no model. `play` gives tasks its `settings`."""
+def runner_for(model, env, gpu=None, recipe=None, **settings):
+    """A runner with no model. `roll_out` gives tasks its `settings`."""
     config = config_from({"env": env, **{f"env.{key}": value for key, value in settings.items()}, **(recipe or {})})
     with EnvPools(gpu=gpu) as envs:
         runner = RolloutRunner(renderer_of(model), envs, Scorers([]))
@@ -44,7 +44,7 @@ def live(name="a", seed=0, prompt="", settings=LIVE, **columns):
     )
 
 
-def play(runner, tasks, size=1, say=lambda rollout: "go"):
+def roll_out(runner, tasks, size=1, say=lambda rollout: "go"):
     """Each task's episodes, of a policy that writes what `say` returns in the model's own frame."""
     tasks = [replace(task, settings=runner.settings).with_tools(load_tools(runner.settings.tools)) for task in tasks]
     groups = [[runner.new_rollout(task) for _ in range(size)] for task in tasks]
