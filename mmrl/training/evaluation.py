@@ -24,7 +24,7 @@ from mmrl.models.policy import Policy
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
-from mmrl.robots.embodiment.resolving import resolve_embodiment
+from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.exchange import Exchange, saw_media
 from mmrl.rollout.runner import RolloutRunner

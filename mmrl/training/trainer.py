@@ -23,7 +23,7 @@ from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
-from mmrl.robots.embodiment.resolving import resolve_embodiment
+from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.samplers import check_sampler, open_sampler

@@ -15,7 +15,7 @@ from mmrl.modalities import stills
 from mmrl.planning.fitting import Fit, fit_without_launcher
 from mmrl.rewards.probes import probe_sources
 from mmrl.robots.embodiment import Embodiment
-from mmrl.robots.embodiment.resolving import resolve_embodiment
+from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.assessment import constant_baseline
 from mmrl.runs.policies import outline_renderer

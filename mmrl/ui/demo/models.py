@@ -9,7 +9,7 @@ from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.rewards.scoring import Scorers
-from mmrl.robots.embodiment.resolving import resolve_embodiment
+from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.damage import check_media
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler, Request

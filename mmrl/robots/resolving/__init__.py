@@ -15,7 +15,12 @@ from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment, Scale
-from mmrl.robots.embodiment.checks import (
+from mmrl.robots.envs.recording import load_recorded, record_expert, save_recorded
+from mmrl.robots.envs.reference import Probe, probe, probe_again
+from mmrl.robots.envs.wrapper import RobotSpec
+from mmrl.robots.observations import cameras_of, state_of
+from mmrl.robots.policy.exports import read_robot, robot_folder
+from mmrl.robots.resolving.checks import (
     Demos,
     check_export,
     check_fit,
@@ -25,12 +30,7 @@ from mmrl.robots.embodiment.checks import (
     warn_of_demonstrations,
     warn_of_robot,
 )
-from mmrl.robots.embodiment.scales import with_scales
-from mmrl.robots.envs.recording import load_recorded, record_expert, save_recorded
-from mmrl.robots.envs.reference import Probe, probe, probe_again
-from mmrl.robots.envs.wrapper import RobotSpec
-from mmrl.robots.observations import cameras_of, state_of
-from mmrl.robots.policy.exports import read_robot, robot_folder
+from mmrl.robots.resolving.scales import with_scales
 from mmrl.seeds import sample
 from mmrl.types import Observation, Task, Text
 
