@@ -83,7 +83,7 @@ class Agent:
         row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
         limit = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
         settings = TaskSettings.model_validate(dict(self._settings) | limit)
-        rollout = self._runner.new_rollout(self._toolsets.offer(prompting.task(row, settings)))
+        rollout = self._runner.new_rollout(self._toolsets.attach(prompting.task(row, settings)))
         self._runner.scheduler.run([[rollout]], self._runner.act, quiet=True)
         episode = rollout.episode
         if episode.fault:
@@ -93,7 +93,7 @@ class Agent:
     def reset(self, prompt: str = "", **columns: Any) -> None:
         """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
         task = self._prompting.task({**columns, "prompt": prompt}, self._settings, live=True)
-        self._task, self._latest = self._toolsets.offer(task), None
+        self._task, self._latest = self._toolsets.attach(task), None
 
     def act(self, observation: Any) -> Action:
         """The greedy action after an observation, which is anything that an `Env` may return.

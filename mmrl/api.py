@@ -190,7 +190,7 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
         splits = load_splits(config) if config.data.eval is None else Splits([], load_eval_tasks(config))
     tested = [task.settings for task in splits.eval]
     scorers, toolsets = Scorers(tested), Toolsets(tested)
-    splits = Splits(splits.train, list(map(toolsets.offer, splits.eval)))
+    splits = Splits(splits.train, list(map(toolsets.attach, splits.eval)))
     toolsets.refuse_unused(splits.eval)
     check_rewards(scorers, splits.eval, [], config.data.skip_bad_rows)
 

@@ -1,7 +1,7 @@
-"""Workers on a Ray cluster. Each sits in an actor, and one whose actor is lost takes the next that finds room.
+"""Environment workers on a Ray cluster. Each runs in an actor, and takes another if that one is lost.
 
 An actor is asked for again as soon as it is lost. It waits in Ray's queue for as long as no node has room, while the
-other workers play.
+other workers go on.
 """
 
 import logging
@@ -45,6 +45,8 @@ _ACTOR_VARIABLES = {"RAY_kill_child_processes_on_worker_exit": "0"}
 
 
 class Cluster:
+    """A `Site` on a Ray cluster: it starts an actor for each worker, and replaces those that are lost."""
+
     def __init__(self, config: EnvConfig) -> None:
         self._config, self._env = config, str(config.name)
         self._lock = threading.Lock()
@@ -84,7 +86,7 @@ class Cluster:
         return None
 
     def wait_for_actor(self, give_up: Callable[[], bool]) -> Any:
-        """Briefly while other workers can play, and else for as long as a worker may take to start."""
+        """Waits briefly while other workers can go on, and else for as long as a worker may take to start."""
         until = time.monotonic() + self._config.start_timeout
         while (actor := self.take()) is None:
             if give_up() or (self._taken and time.monotonic() > self._last_loss + _PATIENCE):
@@ -106,7 +108,7 @@ class Cluster:
         self._asked[actor.open.remote(self._env, self._config.start_timeout).future()] = actor
 
     def _fill(self) -> None:
-        """Other jobs may hold resources, so once one actor is ready, each further one is given little time."""
+        """Starts the actors. Other jobs may hold resources, so once one is ready, the others get little time."""
         needs, wanted = _needs(self._config.ray_options), self._config.processes
         if not (room := min(wanted, _room_for(needs, wanted))):
             raise InputError(
@@ -152,7 +154,7 @@ class Cluster:
 
 
 class _RayWorker:
-    """Stands for the worker in a `RayEnvActor`."""
+    """The `EnvWorker` that forwards its calls to a `RayEnvActor`."""
 
     def __init__(self, cluster: Cluster, name: str, options: Mapping[str, Any], start_deadline: float) -> None:
         self.name, self.calls = name, 0
@@ -192,7 +194,7 @@ class _RayWorker:
         self.calls, self._interrupted = 0, False
 
     def _get(self, reply: Any, seconds: float = 0.0) -> Any:
-        """The actor keeps to the worker's deadlines itself, so one that is later still is out of reach."""
+        """Waits for a reply. The actor keeps the worker's deadlines itself, so a later one is out of reach."""
         future, until = reply.future(), time.monotonic() + seconds + _PATIENCE
         while wait([future], _POLL).not_done and time.monotonic() < until:
             if self._interrupted:
@@ -210,7 +212,7 @@ def _connect(address: str, patience: float) -> None:
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
-        _knock(address)
+        _check_address(address)
     try:
         # On the main thread, Ray would take over SIGTERM, and could not be given a deadline.
         in_background(lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR)).result(patience)
@@ -221,7 +223,7 @@ def _connect(address: str, patience: float) -> None:
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """Ray prints news of lost nodes to standard output, where the results go, and has no switch for that."""
+    """Silences Ray's news of lost nodes, which it prints among the results and has no switch for."""
     names = vars(ray._private.worker)
     original, names["print_to_stdstream"] = names.get("print_to_stdstream"), lambda data, **_: log.debug(data)
     try:
@@ -230,8 +232,8 @@ def _without_notices() -> Iterator[None]:
         names["print_to_stdstream"] = original
 
 
-def _knock(address: str) -> None:
-    """Ray itself keeps trying an address where nothing listens, and takes `local` as an order to start a cluster."""
+def _check_address(address: str) -> None:
+    """Tests the address. Ray would retry a dead one, and take `local` as an order to start a cluster."""
     if not (parts := re.fullmatch(r"\[?([^/\[\]]+)\]?:(\d{1,5})", address)):
         raise InputError(f"env.ray: {address} is no cluster's address. Give its head's HOST:PORT, or `auto`.")
     try:

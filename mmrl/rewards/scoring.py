@@ -172,7 +172,7 @@ class Scorers:
 
 
 def _is_response(task: Task, verifier: Verifier) -> bool:
-    """Whether the label is text that would earn full marks. A click's label is its target, though that would."""
+    """Whether the label is text that would get full marks. A click's label is its target, though that would."""
     if not (isinstance(task.answer, str) and verifier.is_rule) or verifier is VERIFIERS["point"]:
         return False
     return bool(verifier.score(task.answer, task.answer) == 1)

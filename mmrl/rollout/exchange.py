@@ -31,8 +31,8 @@ class Exchange:
         shown = []
         for media in own.media:
             is_frame = bool(media.times)
-            offered = [other for other in seen if bool(other.times) == is_frame] or seen
-            shown.append(_in_place_of(media, offered[places[is_frame] % len(offered)]))
+            candidates = [other for other in seen if bool(other.times) == is_frame] or seen
+            shown.append(_in_place_of(media, candidates[places[is_frame] % len(candidates)]))
             places[is_frame] += 1
         return replace(own, media=tuple(shown), earlier=None)
 

@@ -35,7 +35,7 @@ class TaskSetup:
         return self.with_tools(with_stages(splits, self._config, self._given.rows))
 
     def with_tools(self, splits: Splits) -> Splits:
-        splits = splits.mapped(self.toolsets.offer)
+        splits = splits.mapped(self.toolsets.attach)
         self.toolsets.refuse_unused(splits.in_any_stage)
         return splits
 

@@ -61,7 +61,7 @@ class Toolsets:
         """The name and a digest of the code of each tool that is not built in."""
         return [(tool.name, digest) for tools in self._loaded.values() for tool, digest in tools.items() if digest]
 
-    def offer(self, task: Task) -> Task:
+    def attach(self, task: Task) -> Task:
         """The task with those of its source's tools that it has the media for."""
         return task.with_tools(self._loaded[repr(task.settings.tools)]) if task.settings.tools.use else task
 

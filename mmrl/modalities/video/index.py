@@ -9,6 +9,8 @@ from PIL.Image import Transpose
 
 @dataclass(eq=False)
 class Index:
+    """Where a video file's frames and keyframes lie, and how to decode them upright."""
+
     stream: int  # among the container's
     stamps: NDArray[np.int64]  # each frame's presentation time in the stream's own ticks, in increasing order
     keys: NDArray[np.int64]  # the stamps at which decoding can start

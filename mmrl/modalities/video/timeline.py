@@ -16,6 +16,8 @@ _ROUNDING = 1e-6  # seconds. 3 * 0.1 and 3 / 10 are the same moment
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
+    """The times of a video's frames, in seconds."""
+
     name: str
     times: NDArray[np.float64]  # when each frame appears, in increasing order
     end: float  # when the last one goes

@@ -22,7 +22,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     def compare(make_task: Callable[[], Task], files: list[Path] | None = None) -> str:
         is_upload = files is not None
         try:
-            return side_by_side(models.play(make_task(), is_upload), is_upload)
+            return side_by_side(models.run_both(make_task(), is_upload), is_upload)
         except (InputError, RunError) as error:
             return message(_for_the_page(str(error), files or []))
 

@@ -1,4 +1,4 @@
-"""One model that plays each task twice: with the weights that training began with, and with a checkpoint's."""
+"""One model that runs each task twice: with the weights that training began with, and with a checkpoint's."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,6 +23,8 @@ _CALIBRATED = "standardiser."  # a robot's, which are set before the first step 
 
 
 class BeforeAndAfter:
+    """Holds one policy, and swaps its trained weights to answer as before and as after training."""
+
     def __init__(self, run: OpenedRun) -> None:
         self._run = run
         self._policy = open_policy(run.folder, run.config, 0)
@@ -39,14 +41,14 @@ class BeforeAndAfter:
             self.close()
             raise
 
-    def play(self, task: Task, is_upload: bool = False) -> tuple[Episode, Episode]:
+    def run_both(self, task: Task, is_upload: bool = False) -> tuple[Episode, Episode]:
         """Greedily, as evaluation does. An upload has no label, and so no score."""
-        play = self._try_upload if is_upload else self._play_example
+        run = self._try_upload if is_upload else self._run_example
 
         def both() -> tuple[Episode, Episode]:
             with self._policy.with_weights(self._untrained):
-                before = play(task)
-            return before, play(task)
+                before = run(task)
+            return before, run(task)
 
         return self._thread.submit(both).result()
 
@@ -60,8 +62,8 @@ class BeforeAndAfter:
         scorers = Scorers(task.settings for task in self._run.examples)
         return RolloutRunner(self._policy.renderer, self._envs, scorers, LocalSampler(self._policy))
 
-    def _play_example(self, task: Task) -> Episode:
-        episode = self._play(task)
+    def _run_example(self, task: Task) -> Episode:
+        episode = self._run_once(task)
         with suppress(InputError):  # a stand-in for the run's reward may not read its labels
             self._runner.scorers[task].check(task)
             self._runner.scorers.apply([episode])
@@ -69,7 +71,7 @@ class BeforeAndAfter:
 
     def _try_upload(self, task: Task) -> Episode:
         if not self._run.prompting.actions:
-            return self._play(task)
+            return self._run_once(task)
         screen, *words = task.prompt.parts  # there is no environment behind it, so one action is all
         asked = replace(task, prompt=replace(task.prompt, parts=tuple(words)))
         interface = open_interface(self._policy.renderer, task.settings.env, self._run.prompting.actions)
@@ -80,7 +82,7 @@ class BeforeAndAfter:
         )
         return Episode(task, [Step(transcript.context, action, invalid=action.command is None)])
 
-    def _play(self, task: Task) -> Episode:
+    def _run_once(self, task: Task) -> Episode:
         check_media(task, self._policy.renderer)
         if not task.has_env:
             self._refuse_long(task, len(self._policy.renderer.task_context(task).tokens))

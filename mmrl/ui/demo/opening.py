@@ -56,7 +56,7 @@ def open_run(path: Path, overrides: Mapping[str, Any], checkpoint: str) -> Opene
         default = "success" if config.source_settings()[0].env.name else OWN_VERIFIER
         notes.append(f"Scores are by `{default}`. To use the run's own rewards, name them again in 'rewards=[...]'.")
     try:
-        examples = list(map(toolsets.offer, _examples(folder, config, overrides)[:MOST_EXAMPLES]))
+        examples = list(map(toolsets.attach, _examples(folder, config, overrides)[:MOST_EXAMPLES]))
     except InputError as error:
         notes.append(f"There are no held-out examples. {error}")
     if config.robot.head and not examples:

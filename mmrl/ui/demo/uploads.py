@@ -50,7 +50,7 @@ def uploaded_task(
         load_image(files[0])
         task = run.prompting.task(row, run.settings, live=True)
         return replace(task, prompt=replace(task.prompt, parts=(Screenshot(files[0]), *task.prompt.parts)))
-    return run.toolsets.offer(replace(run.prompting, spatial=spatial).task(row | media, run.settings))
+    return run.toolsets.attach(replace(run.prompting, spatial=spatial).task(row | media, run.settings))
 
 
 def _kind(file: Path) -> str:
