@@ -24,8 +24,10 @@ class Row:
         """Whether the row has such a key at its top level, even with no value."""
         return fold(name) in self._spellings
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str | None) -> Any:
         """The value, or None if it is absent or blank."""
+        if name is None:
+            return None
         keys = self._spellings.get(fold(name))
         if keys is None:
             return self._nested(name) if "." in name else None

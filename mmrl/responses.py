@@ -11,7 +11,7 @@ from mmrl.config.schema import Config
 from mmrl.data.layouts import LAYOUTS
 from mmrl.data.media import media_columns
 from mmrl.data.readers import read_records
-from mmrl.data.record import Record
+from mmrl.data.readers.records import Record
 from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem, RunError, summarise
 from mmrl.log import log

@@ -1,4 +1,4 @@
-"""The vocabulary of mmrl. Everything is an episode; a question about an image is an episode of one step.
+"""The core types. Everything is an episode: a question about an image is an episode of one step.
 
     tasks -> rollout -> groups -> rewards -> advantages -> loss -> update
 
@@ -39,6 +39,8 @@ Orientation: TypeAlias = Literal["upright", "mirrored", "upside_down", "half_tur
 
 @dataclass(frozen=True)
 class Text:
+    """A piece of text in an observation."""
+
     text: str
 
 
@@ -111,7 +113,7 @@ Part: TypeAlias = Text | Medium
 
 @dataclass(frozen=True)
 class Observation:
-    """What the world says to the policy in one turn. The role `assistant` is for replies written in the data."""
+    """One turn of input to the policy. The role `assistant` is for replies written in the data."""
 
     parts: tuple[Part, ...]
     role: Literal["system", "user", "assistant", "tool"] = "user"
@@ -211,12 +213,12 @@ class Context:
 
     @property
     def key(self) -> Hashable:
-        """Equal for contexts that look the same to the model."""
+        """A key that is equal for contexts that look the same to the model."""
         return self.tokens, tuple((media.key, media.times) for media in self.media), self.proprioception
 
     @property
     def lineage(self) -> tuple[Context, ...]:
-        """Those that it extends, from the first, and then itself."""
+        """The contexts that it extends, from the first, and then itself."""
         found = [self]
         while found[-1].earlier:
             found.append(found[-1].earlier)
@@ -238,12 +240,14 @@ class Tool:
         return [name for name, schema in self.parameters["properties"].items() if schema.get("format") == kind]
 
     def arguments_for(self, evidence: Sequence[float]) -> list[str]:
-        """Those that could look at a box or a span."""
+        """The arguments that could take this box or span."""
         return self.arguments_of("box" if len(evidence) == 4 else "span")
 
 
 @dataclass(frozen=True)
 class RecordedStep:
+    """A screenshot of a recorded episode, and the command that was given on it."""
+
     observation: Observation
     command: Command
 
@@ -340,7 +344,7 @@ class Task:
         return replace(self, prompt=prompt, history=tuple(history))
 
     def with_tools(self, tools: Iterable[Tool]) -> Task:
-        """Offered those that it has the media for: a row without a video is not offered `frames`."""
+        """The task with the tools that it has the media for: a row without a video is not offered `frames`."""
         has = {"task": True, "image": bool(self.images) or self.has_env, "video": bool(self.videos)}
         able = [t for t in tools if all(map(has.get, t.supplied)) and (has["image"] or not t.arguments_of("box"))]
         return replace(self, tools=tuple(able)) if able else self
@@ -351,6 +355,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Step:
+    """One action, with the context that it was sampled in and the environment's reward for it."""
+
     context: Context
     action: Action
     reward: float = 0.0
@@ -373,11 +379,13 @@ class Step:
 
     @property
     def log_probs(self) -> tuple[float, ...]:
-        """The sampler's, of those."""
+        """The sampler's log-probs of the tokens or values that are trained on."""
         return self.action.log_probs[: self.length]
 
 
 class Ending(StrEnum):
+    """How an episode ended."""
+
     SUCCESS = "success"
     FAILURE = "failure"
     CUT_OFF = "cut_off"  # a limit on tokens or steps ended it
@@ -386,6 +394,8 @@ class Ending(StrEnum):
 
 @dataclass
 class Episode:
+    """One rollout of a task: its steps, how it ended, and its scores and reward."""
+
     task: Task
     steps: list[Step] = field(default_factory=list)
     ending: Ending = Ending.FAILURE
@@ -408,7 +418,7 @@ class Episode:
 
     @property
     def tokens(self) -> int:
-        """How many the policy wrote. Each value of a chunk counts as one."""
+        """The number of tokens that the policy wrote. Each value of a chunk counts as one."""
         return sum(step.length for step in self.steps)
 
     @property
@@ -428,7 +438,7 @@ class Episode:
 
     @property
     def frame_times(self) -> list[float]:
-        """Of the frames that the policy had seen when it last acted, in the order shown."""
+        """The times of the frames that the policy had seen when it last acted, in the order shown."""
         return [time for step in self.steps[-1:] for media in step.context.media for time in dict.fromkeys(media.times)]
 
     @property

@@ -48,7 +48,7 @@ def augmented(task: Task, changes: Sequence[str], seed: int) -> Task:
 
 
 def allowed_changes(task: Task, changes: Sequence[str]) -> list[str]:
-    """Those that keep the label true. There are none where a shape's numbers are named, and so cannot swap places."""
+    """The changes that keep the label true. None do where a shape's numbers are named, and cannot swap."""
     if not (changes and task.images) or stills(task.media)[0] is not task.images[0]:  # on which the boxes lie
         return []
     try:

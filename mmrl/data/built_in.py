@@ -7,7 +7,7 @@ from pathlib import Path
 from mmrl.config.recipes import BUILTIN
 from mmrl.data.digit_scenes import clip_rows, page_rows
 from mmrl.data.digits import SPLITS, digit_tasks
-from mmrl.data.record import Record
+from mmrl.data.readers.records import Record
 from mmrl.errors import InputError, suggest
 from mmrl.types import Task
 
@@ -26,21 +26,21 @@ def built_in_records(name: str) -> Iterator[Record]:
     if trials := _TRIALS.fullmatch(name):
         for trial in range(int(trials[1])):
             fields = {"id": f"trial-{trial}", "trial": trial, "seed": SEEDS["test"].start + trial}
-            yield Record(fields, trial + 1, f"trial {trial}", Path())
+            yield Record(fields, f"trial {trial}", Path(), row=trial + 1)
         return
     if name not in _NAMES:
         raise InputError(f"There is no data set {name}. {suggest(name, [*_NAMES, f'{BUILTIN}trials/500'])}")
     kind, split = name.removeprefix(BUILTIN).split("/")
     if kind == "seeds":
         for row, seed in enumerate(SEEDS[split], start=1):
-            yield Record({"id": f"seed-{seed}", "seed": seed}, row, f"seed {seed}", Path())
+            yield Record({"id": f"seed-{seed}", "seed": seed}, f"seed {seed}", Path(), row=row)
         return
     if kind in _SCENES:
         for row, scene in enumerate(_SCENES[kind](split), start=1):
             known = {"id": f"{kind}-{split}-{row}", "verifier": "number", "source": kind}
-            yield Record(scene | known, row, known["id"], Path())
+            yield Record(scene | known, known["id"], Path(), row=row)
         return
     for row, task in enumerate(digit_tasks(split), start=1):
         fields = {key: getattr(task, key) for key in ("id", "answer", "verifier", "source")}
         fields |= {"prompt": task.prompt.text, "images": [image.source for image in task.images]}
-        yield Record(fields, row, task.id, Path())
+        yield Record(fields, task.id, Path(), row=row)

@@ -1,4 +1,4 @@
-"""A row's messages, in any trainer's spelling."""
+"""Reads a row's chat messages, in any trainer's spelling."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _INLINE_FILE = re.compile(rf"<({'|'.join(_INLINE_TAGS)}|audio)>([^<>]++)</\1>")
 
 
 def is_chat(value: Any) -> bool:
-    """A prompt's text may be JSON for other reasons, so there the first message must have a known role."""
+    """Whether the value is a list of messages. In text, which may be other JSON, the first needs a known role."""
     first = next(iter(listed(structured(value))), None)
     roles = [item for key, item in first.items() if fold(key) in _ROLE_KEYS] if isinstance(first, Mapping) else []
     return any(not isinstance(value, str) or fold(role) in _ROLES for role in roles)
@@ -47,7 +47,7 @@ def read_chat(value: Any, finder: MediaFinder) -> tuple[list[Message], Any]:
 
 
 def reply_text(item: Any, finder: MediaFinder) -> str:
-    """The text of a message that is an assistant's turn and nothing else, and otherwise none."""
+    """The text of a message that is only an assistant's text turn. Empty for any other."""
     (role, content), *others = _turns(item)
     if others or role != "assistant" or not (isinstance(content, str) or _is_blocks(content)):
         return ""
@@ -65,7 +65,7 @@ def read_history(value: Any, finder: MediaFinder) -> list[Message]:
 
 
 def message(role: Role, content: Any, finder: MediaFinder) -> Message:
-    """From text, or from a list of content blocks."""
+    """Makes a message from text, or from a list of content blocks."""
     if not _is_blocks(content):
         is_value = role in ("assistant", "tool") and not media_kind(content)  # such as a box, or a tool's result
         if not (isinstance(content, str | int | float | None) or is_value):
@@ -88,7 +88,7 @@ def message(role: Role, content: Any, finder: MediaFinder) -> Message:
 
 
 def read_inline_files(turn: Message, finder: MediaFinder) -> None:
-    """ms-swift's older `<img>a.jpg</img>` and its like. Around anything but a file, such tags stay text."""
+    """Reads ms-swift's older `<img>a.jpg</img>` tags. Around anything but a file, they stay text."""
     in_blocks = {kind for kind in _KINDS if turn.media[kind]}
 
     def take(tag: re.Match[str]) -> str:
@@ -124,11 +124,11 @@ def _turns(item: Any) -> list[tuple[Role, Any]]:
         raise InputError(f"a message has the unknown role {role!r:.40}. {suggest(role[:40], _ROLES)}")
     if not any(name in row for name in ("content", "value", "text")):
         raise InputError(f"a message of the {role} has no `content`. Its keys are: {', '.join(map(str, item))}.")
-    return [(_ROLES[role], row.get(row.first(("content", "value", "text")) or "content"))]
+    return [(_ROLES[role], row.get(row.first(("content", "value", "text"))))]
 
 
 def _is_blocks(content: Any) -> bool:
-    """Other lists, such as a box or detections, can be a reply's value."""
+    """Whether it is a list of content blocks. Other lists, such as detections, can be a reply's value."""
     if not isinstance(content, list) or not all(isinstance(block, Mapping) for block in content):
         return False
     return any(_block_type(block) in _BLOCK_TYPES for block in content)

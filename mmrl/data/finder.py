@@ -60,7 +60,6 @@ class MediaFinder:
         return column.combined(parts, is_declared)
 
     def _of_entry(self, column: Modality[Medium], fields: Mapping[str, Any]) -> list[Medium]:
-        """A mapping holds a file, and perhaps settings for it."""
         entry = Row(fields)
         holder = next((own for own in (column, *row_modalities().values()) if own.held(entry) is not None), None)
         if holder is None:
@@ -119,7 +118,6 @@ class MediaFinder:
         return None
 
     def _download(self, kind: str, name: str) -> Download:
-        """What is not a file must be a URL."""
         if name[:5].lower() == "data:":
             raise InputError(f"the data URI {name[:40]}... is not valid base64. Encode the {kind} again.")
         scheme = found[1].lower() if (found := SCHEME.match(name)) else "file"

@@ -26,11 +26,11 @@ _PIXEL_DIGESTS: WeakKeyDictionary[Medium, str] = WeakKeyDictionary()  # of PIL i
 
 
 class FileName(str):
-    """A source that is only called after its file. The fingerprint ignores the name, so the file may be renamed."""
+    """A source's name that comes from its file. The fingerprint ignores it, so the file may be renamed."""
 
 
 def question_key(task: Task) -> Hashable:
-    """Equal for tasks that show the same media, with the same settings, and the same text."""
+    """A key that is equal for tasks with the same text, media and media settings."""
     media = tuple(map(_as_shown, _images_first(task)))
     return media, tuple(turn.text for turn in task.turns), _setting(task)
 
@@ -129,7 +129,7 @@ def _setting(task: Task) -> str:
 
 
 def media_key(part: Medium, signed: bool = False) -> str:
-    """Media count by content, so a copy under another name is the same medium, whichever part of it is shown.
+    """A medium's key by content, so a copy under another name is the same medium, whichever part is shown.
 
     A URL counts as written, but for its signature, since a split must not change with a server's health.
     Lists that only share some frames differ, or a black frame would link them all.

@@ -1,6 +1,5 @@
 """Decides whether a task's label still holds once its image is flipped or cropped. In doubt, it does not."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from PIL.ImageColor import colormap
 from mmrl.data.labels import demonstrated_turns
 from mmrl.syntax.coordinates import find_shapes, rewrite_tagged
 from mmrl.types import Task
+from mmrl.values import as_text
 
 # Matched against whole words.
 _POSITION = r"""
@@ -46,7 +46,7 @@ _ANSWER_FORMAT = re.compile(r"\b(?:answer|reply|respond) with\b|\b(?:top|upper).
 
 
 def safe_changes(task: Task, changes: Sequence[str]) -> list[str]:
-    """Those of the changes under which the task's label is known to hold. A row's `augment` column overrules this."""
+    """The changes under which the task's label is known to hold. A row's `augment` column overrules this."""
     if (stated := str(task.columns.get("augment")).strip().lower()) in ("true", "false"):
         return list(changes) if stated == "true" else []
     words = _ANSWER_FORMAT.sub("", " ".join(_texts(task)).lower().replace("_", " "))
@@ -54,7 +54,7 @@ def safe_changes(task: Task, changes: Sequence[str]) -> list[str]:
     is_alone = len(task.images) == len(task.media) == 1  # or the question may compare them
     if not (is_understood and is_alone) or _DEPENDS_ON_DIRECTION.search(words) or _has_fixed_shapes(task):
         return []
-    label = demonstrated_turns(task.demonstration)[-1] if task.answer is None else _as_text(task.answer)
+    label = demonstrated_turns(task.demonstration)[-1] if task.answer is None else as_text(task.answer).strip()
     is_shapes = task.spatial and (label == "[]" or bool(find_shapes(label)))
     if is_shapes and not _DEPENDS_ON_SURROUNDINGS.search(words):
         return list(changes)
@@ -69,11 +69,7 @@ def is_box(value: Any) -> bool:
 def _texts(task: Task) -> Iterator[str]:
     yield from (turn.text for turn in task.turns)
     written = (task.answer, task.demonstration, task.columns.get("chosen"), task.columns.get("rejected"))
-    yield from (_as_text(value) for value in written if value is not None)
-
-
-def _as_text(value: Any) -> str:
-    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    yield from (as_text(value).strip() for value in written if value is not None)
 
 
 def _has_fixed_shapes(task: Task) -> bool:

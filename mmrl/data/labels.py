@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from mmrl.columns import fold
 from mmrl.data.layouts import KNOWN_KEYS
 from mmrl.data.media import without_media
-from mmrl.data.record import Record
+from mmrl.data.readers.records import Record
 from mmrl.errors import InputError
 from mmrl.modalities import timed
 from mmrl.rewards.parsing import answer_span
@@ -39,7 +39,7 @@ def read_answer(label: Any, label_key: str | None, reply: Any) -> tuple[Any, str
 
 
 def demonstrated_turns(demonstration: str | None) -> list[str]:
-    """A question's demonstration is one response, or a list of calls and then the answer."""
+    """A question's demonstration as turns: one response, or its tool calls and then the answer."""
     listed = structured(demonstration)
     if not (isinstance(listed, list) and len(listed) > 1 and looks_like_call(str(listed[0]))):
         return [demonstration or ""]

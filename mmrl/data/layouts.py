@@ -1,4 +1,4 @@
-"""Where mmrl and six other trainers keep a row's prompt and label, and how to tell whose a row is."""
+"""The row layouts of mmrl and six other trainers, and how to tell them apart."""
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ REWARD_METHODS = {
 
 @dataclass(frozen=True)
 class Layout:
-    """In each tuple of keys, the first that has a value is taken."""
+    """The keys under which one trainer keeps a row's fields. Of each tuple, the first with a value is taken."""
 
     owner: str
     prompts: tuple[str, ...]
@@ -72,7 +72,7 @@ _LIKE_TRL = replace(LAYOUTS["trl"], markers="if_matching")
 
 
 def detect(row: Row, columns: Set[str]) -> Layout:
-    """`columns` are those of the whole source, so that a row which lacks its answer is read as the others are."""
+    """The row's layout. `columns` are the whole source's, so a row without an answer is read as the others are."""
     if (prompt := row.get("prompt")) is not None:
         if "reward_model" in row:
             return LAYOUTS["verl"]

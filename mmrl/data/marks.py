@@ -17,9 +17,9 @@ def with_marks(tasks: list[Task], source: SourceConfig, title: str) -> list[Task
     """The tasks with their `split` and `group`. A path that names a split, as in `@test`, overrules the column."""
     splits = {} if name_and_split(source.path)[1] else _splits(tasks)
     groups = _groups(tasks, source.group_by, title) if source.group_by and tasks else {}
-    return (
-        [replace(task, split=splits.get(task), group=groups.get(task)) for task in tasks] if splits or groups else tasks
-    )
+    if not (splits or groups):
+        return tasks
+    return [replace(task, split=splits.get(task), group=groups.get(task)) for task in tasks]
 
 
 def refuse_unclear(tasks: Sequence[Task]) -> None:

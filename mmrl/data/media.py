@@ -1,4 +1,4 @@
-"""Media among a row's values: how to tell them, and how to move embedded ones out of memory."""
+"""Recognises media among a row's values, and moves embedded ones out of memory."""
 
 import binascii
 import os

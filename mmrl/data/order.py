@@ -31,7 +31,7 @@ class Mixture:
         self._pools = [Epochs(tasks, *seed, "order", number) for number, (_, tasks) in enumerate(pools)]
 
     def draw(self, count: int) -> list[Task]:
-        return [self._most_owed().draw() for _ in range(count)]
+        return [self._furthest_behind().draw() for _ in range(count)]
 
     def state(self) -> list[int]:
         return [pool.drawn for pool in self._pools]
@@ -40,5 +40,5 @@ class Mixture:
         for pool, drawn in zip(self._pools, state, strict=True):
             pool.drawn = drawn
 
-    def _most_owed(self) -> Epochs:
+    def _furthest_behind(self) -> Epochs:
         return min(zip(self._pools, self._weights, strict=True), key=lambda pair: (pair[0].drawn + 0.5) / pair[1])[0]

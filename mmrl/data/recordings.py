@@ -18,7 +18,7 @@ _IMAGE_KEYS, _ACTION_KEYS = ("image", "screenshot"), ("action", "actions")
 
 
 def is_recorded(row: Row) -> bool:
-    """Other data sets keep the steps of a worked solution under the same key."""
+    """Whether the row's `steps` are an episode's. Other data sets keep a worked solution under that key."""
     steps = structured(row.get("steps"))
     first = Row(steps[0] if isinstance(steps, list) and steps and isinstance(steps[0], Mapping) else {})
     return any(key in first for key in (*_IMAGE_KEYS, *_ACTION_KEYS))
@@ -40,9 +40,9 @@ def read_recording(row: Row, finder: MediaFinder) -> tuple[RecordedStep, ...]:
 
 
 def _read_step(step: Row, finder: MediaFinder, pointer: list[Any]) -> Iterator[RecordedStep]:
-    """Several actions on one screenshot become a step each."""
-    images = finder.find("image", step.get(step.first(_IMAGE_KEYS) or "image"))
-    if len(images) != 1 or not (actions := listed(step.get(step.first(_ACTION_KEYS) or "action"))):
+    """Yields a step for each action on the screenshot."""
+    images = finder.find("image", step.get(step.first(_IMAGE_KEYS)))
+    if len(images) != 1 or not (actions := listed(step.get(step.first(_ACTION_KEYS)))):
         raise InputError("give one `image` and its `action`.")
     text = whole_text(as_text(step.get("text") or step.get("current_task"))).strip()
     observation = Observation((Screenshot(images[0].source), *([Text(text)] if text else [])))

@@ -1,4 +1,4 @@
-"""One source's records to tasks, under that source's settings."""
+"""Turns one source's records into tasks."""
 
 import re
 from collections import Counter
@@ -25,7 +25,7 @@ from mmrl.data.layouts import (
     detect,
 )
 from mmrl.data.media import media_columns, media_kind
-from mmrl.data.record import Record
+from mmrl.data.readers.records import Record
 from mmrl.data.recordings import is_recorded, read_recording
 from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations, retag_markers
 from mmrl.data.swift_objects import fill_objects
@@ -57,7 +57,7 @@ class _Keys:
 
 
 class TaskMaker:
-    """Raises `InputError` at once for a setting that does not fit the source's columns."""
+    """Makes a task of each record of one source. A setting that does not fit its columns is refused at once."""
 
     def __init__(self, reading: Reading, columns: Columns, default_source: str, settings: TaskSettings) -> None:
         self._settings, self._live = settings, settings.env.name is not None  # an environment may supply the prompts
@@ -109,7 +109,7 @@ class TaskMaker:
         if is_question and not (prompt.media or prompt.text.strip()):
             raise InputError("the prompt is empty. Give text or media.")
 
-        label = _value(row, keys.label)
+        label = row.get(keys.label)
         verifier = self._verifier(row) or (box_verifier if label is None else None)
         warnings = [*self._unseen_media(row, keys, any(media.values()), finder)] if is_question else []
         warnings += [*finder.warnings, *self._doubts(row, keys, [*history, prompt], media)]
@@ -145,7 +145,7 @@ class TaskMaker:
         return row.first(key for key in usual or [field] if key not in self._mapped.values())
 
     def _text(self, row: Row, field: str, *usual: str) -> str | None:
-        return whole_text(as_text(_value(row, self._key(row, field, *usual)))).strip() or None
+        return whole_text(as_text(row.get(self._key(row, field, *usual)))).strip() or None
 
     def _keys(self, row: Row, layout: Layout, finder: MediaFinder) -> _Keys:
         media = {kind: self._media_key(row, kind, keys) for kind, keys in media_columns(row, finder.folder).items()}
@@ -157,7 +157,6 @@ class TaskMaker:
         return _Keys(prompt, media, label, row.first(free))
 
     def _media_key(self, row: Row, kind: str, keys: list[str]) -> str | None:
-        """Of the row's `keys` for a modality, the one that is read."""
         filled = [key for key in keys if listed(row.get(key)) and key not in self._mapped.values()]
         if f"{kind}s" in self._mapped:
             return self._key(row, f"{kind}s")
@@ -169,10 +168,10 @@ class TaskMaker:
         self, row: Row, layout: Layout, keys: _Keys, finder: MediaFinder
     ) -> tuple[list[Message], str, Any]:
         """The turns up to the prompt, any start of a reply for the model to continue, and the row's own reply."""
-        prompt, reply, begun = _value(row, keys.prompt), _value(row, keys.reply), ""
+        prompt, reply, begun = row.get(keys.prompt), row.get(keys.reply), ""
         if keys.prompt in CHAT_KEYS or chat.is_chat(prompt):
             if not (self._live or is_recorded(row)):
-                answer = _value(row, keys.label or keys.reply)
+                answer = row.get(keys.label or keys.reply)
                 prompt, begun = take_begun_reply(prompt, answer, keys.prompt not in CHAT_KEYS, finder)
             turns, last = chat.read_chat(prompt + reply if _both_chats(prompt, reply) else prompt, finder)
             reply = reply if last is None else last
@@ -193,7 +192,7 @@ class TaskMaker:
         return fold(self._text(row, "verifier") or method or self._reading.verifier or "") or None
 
     def _unseen_media(self, row: Row, keys: _Keys, has_media: bool, finder: MediaFinder) -> Iterator[str]:
-        """Training would run without these and never say so. Beside other media, they may be masks or originals."""
+        """Reports media in columns that the model would never see. Beside others, they may be masks."""
         declared = has_media or any(structured(row.get(key)) == [] for key in filter(None, keys.media.values()))
         used = {keys.prompt, *keys.media.values(), keys.label, keys.reply, "id", "demonstration"}
         used |= {"input", "history", *SOURCE_KEYS, *SYSTEM_KEYS, *self._mapped.values()}
@@ -221,14 +220,14 @@ class TaskMaker:
                 )
 
     def _doubts(self, row: Row, keys: _Keys, turns: list[Observation], media: _Media) -> Iterator[str]:
-        """What is allowed, and is more often a mistake."""
+        """Warnings about what is allowed, but is usually a mistake."""
         for kind in _KINDS:
             if not media[kind] and any(looks_marked(turn, kind) for turn in turns):
                 yield f"<{kind}> is kept as text, since the row has no {kind}. If it should have one, give `{kind}s`."
         if self._template and keys.prompt and self._shown.isdisjoint(("prompt", keys.prompt)):
             yield "the template leaves the row's prompt out. Add {prompt} to it, or {{ content }} to a Jinja file."
         if self._live and "seed" in self._columns.names and row.get("seed") is None:
-            yield "it has no `seed`, so it is played with the seed 0."
+            yield "it has no `seed`, so it is run with the seed 0."
         if keys.label in self._shown:
             yield f"the template shows `{keys.label}`, so the model is given the answer."
         lettered = [key for key in "abcd" if key in row] if "a" in row and "b" in row else []
@@ -241,25 +240,20 @@ class TaskMaker:
 
 
 def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Task:
-    """Settles the verifier, and whether the task is spatial where no setting says."""
+    """The task with its final verifier, which also decides `spatial` unless that is set."""
     name = task.verifier or inferred
     if spatial is None:
         spatial = name in VERIFIERS and VERIFIERS[name].spatial and bool(stills(task.media))
     return replace(task, verifier=None if task.answer is None else name, spatial=spatial)
 
 
-def _value(row: Row, key: str | None) -> Any:
-    return None if key is None else row.get(key)
-
-
 def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, finder: MediaFinder) -> _Media:
     """Each kind's media, in the order of the slots that the turns are given for them."""
     found: _Media = {kind: [] for kind in _KINDS}
     for kind in _KINDS:
-        column = finder.find_mixed(kind, _value(row, keys.media[kind]))
-        has_blocks = any(
-            isinstance(slot, Row) for turn in turns for slot in turn.media[kind]
-        )  # empty ones take any kind
+        column = finder.find_mixed(kind, row.get(keys.media[kind]))
+        # An empty content block takes a medium of any kind.
+        has_blocks = any(isinstance(slot, Row) for turn in turns for slot in turn.media[kind])
         if layout.markers != "text" and not has_blocks:
             retag_markers(turns, kind, column)
         for medium in column:
@@ -291,7 +285,7 @@ def _setting_columns(row: Row, names: Sequence[str]) -> Row:
 
 
 def _refuse_ambiguous_number(label: Any, record: Record) -> None:
-    """In a table with decimal commas, unless its other numbers settle that this comma is one."""
+    """Refuses `1,234` in a table with decimal commas, unless its other numbers show what it means."""
     if may_mark_thousands(label) and (record.mark_is_guessed or "." in label):
         whole, part = re.split("[.,]", label.strip())
         raise InputError(

@@ -1,4 +1,4 @@
-"""Decides each task's side: by its `split` column or its file, and otherwise by lot. A run records the result."""
+"""Assigns each task to training, validation or test: by its `split` column or its file, or else at random."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,7 +46,7 @@ class Division:
 def divide(
     config: Config, rows: Mapping[str, Sequence[Task]], source_of: SourceOf, record: SplitRecord | None = None
 ) -> Division:
-    """`rows` are the tasks of `data.train` and `data.eval`. Those in a run's `record` stay where they were."""
+    """Splits `rows`, the tasks of `data.train` and `data.eval`. Those in a run's `record` stay where they were."""
     tasks = [*rows["train"], *rows["eval"]]
     known = {
         task: found for key, own in rows.items() for task in own if (found := (record or {}).get(key, {}).get(task.id))
@@ -122,7 +122,7 @@ def _marked(tasks: Sequence[Task], *splits: str | None) -> list[Task]:
 
 
 def _for_testing(tasks: Sequence[Task]) -> list[Task]:
-    """Those marked as test rows, or else as validation rows, with those that have no mark."""
+    """The test rows, or else the validation rows, with those that have no `split`."""
     for split in ("test", "validation"):
         if _marked(tasks, split):
             return _marked(tasks, split, None)

@@ -1,4 +1,4 @@
-"""The places of a row's media among its messages."""
+"""Places a row's media among its messages."""
 
 import re
 from collections import defaultdict
@@ -41,7 +41,7 @@ class Message:
 
 
 def with_slots(template: str) -> str:
-    """A template's markers are places in every layout."""
+    """Turns a template's markers into slots, whatever the layout."""
     for kind in _SLOTS:
         template = _MARKERS[kind].sub(_SLOTS[kind], template)
     return template
@@ -70,7 +70,7 @@ def mark_slots(
 
 
 def lend_image_markers(turns: list[Message], kind: str, count: int) -> None:
-    """LLaVA's rows mark any kind of medium with `<image>`."""
+    """Makes `<image>` markers mark another kind of medium, as LLaVA's rows use them."""
     marked = [turn for turn in turns if turn.role == "user"]
     if _count(marked, "image") == count and not _count(marked, kind):
         for turn in marked:
@@ -87,7 +87,7 @@ def retag_markers(turns: list[Message], kind: str, column: list[Medium]) -> None
 
 
 def observations(turns: list[Message], media: Mapping[str, list[Medium]]) -> list[Observation]:
-    """Media stand in their slots or, where their kind has none, before the first user text, kind by kind."""
+    """The turns with media in their slots or, where their kind has none, before the first user text."""
     texts = [turn.text for turn in turns]
     for kind in reversed(_SLOTS):
         slot, count = _SLOTS[kind], len(media[kind])
@@ -104,7 +104,7 @@ def observations(turns: list[Message], media: Mapping[str, list[Medium]]) -> lis
 
 
 def looks_marked(turn: Observation, kind: str) -> bool:
-    """A placeholder opens or closes a line, where a word in a sentence seldom does."""
+    """Whether a marker opens or closes a line, as a placeholder does and a word in a sentence seldom does."""
     marker = f"<{kind}>"
     if turn.role != "user" or marker not in turn.text or f"</{kind}>" in turn.text:
         return False

@@ -18,8 +18,8 @@ from mmrl.data.layouts import LAYOUTS
 from mmrl.data.marks import with_marks
 from mmrl.data.media import stow
 from mmrl.data.readers import read_records
+from mmrl.data.readers.records import Record
 from mmrl.data.readers.splits import Purpose
-from mmrl.data.record import Record
 from mmrl.data.rows import TaskMaker, with_verifier
 from mmrl.data.verifier_choice import inferred_verifiers
 from mmrl.errors import InputError, Problem
@@ -82,8 +82,8 @@ def load_source(
     if source.name:
         tasks = [replace(task, source=source.name) for task in tasks]
     inferred = inferred_verifiers(tasks)
-    settled = Counter(verifier for verifier in inferred.values() if not isinstance(verifier, Ambiguous))
-    notes = [f"{title}: {note}" for note in _notes(maker, source, tasks, settled)]
+    unambiguous = Counter(verifier for verifier in inferred.values() if not isinstance(verifier, Ambiguous))
+    notes = [f"{title}: {note}" for note in _notes(maker, source, tasks, unambiguous)]
     for index, task in enumerate(tasks):
         tasks[index] = with_verifier(task, inferred.pop(task, None), source.spatial)
     return Loaded(with_unique_ids(tasks, Counter()), sorted(problems, key=lambda p: p.row or 0), count, notes)
@@ -184,10 +184,8 @@ def _notes(maker: TaskMaker, source: SourceConfig, tasks: list[Task], inferred: 
         yield "took the answers from " + " and ".join(f"`{key}`" for key, _ in maker.label_keys.most_common())
     if tasks and all(task.answer is None and not task.has_env for task in tasks):
         yield "found no answers. If a column holds them, set data.columns.answer"
-    if (
-        len(splits := {str(task.columns["split"]) for task in tasks if task.columns.get("split") and not task.split})
-        > 1
-    ):
+    splits = {str(task.columns["split"]) for task in tasks if task.columns.get("split") and not task.split}
+    if len(splits) > 1:
         yield f"read the rows of all {len(splits)} values of `split`. To choose one, end the path in @{min(splits)}"
     if inferred:
         (name, count), *others = inferred.most_common()

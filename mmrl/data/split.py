@@ -1,4 +1,4 @@
-"""Draws test and validation tasks by lot, in whole units.
+"""Draws test and validation tasks at random, in whole units.
 
 A unit's side is drawn from its own name, so it depends neither on the seed nor on what other rows there are.
 """
@@ -32,10 +32,8 @@ def hold_out(tasks: Sequence[Task], units: Units, share: float, source_of: Sourc
     # A unit that holds most of the rows would leave little to train on.
     draws = {unit: 1.0 if 2 * size > len(tasks) else _draw("test", unit) for unit, size in sizes.items()}
     held = {unit for unit, draw in draws.items() if draw < share}
-    sources: dict[Hashable, set[str]] = {}
-    for task in tasks:
-        sources.setdefault(source_of(task), set()).add(units[task])
-    for own in (*sources.values(), set(sizes)):
+    by_source = [{units[task] for task in own} for own in grouped(tasks, source_of).values()]
+    for own in (*by_source, set(sizes)):
         if len(own) > 1 and held.isdisjoint(own):
             held.add(min(own, key=draws.__getitem__))
         elif len(own) > 1 and own <= held:
@@ -62,12 +60,11 @@ def can_choose_on(tasks: Sequence[Task], units: Units) -> bool:
 
 
 def at_most(limit: int, tasks: Sequence[Task], source_of: SourceOf = _OWN_SOURCE) -> list[Task]:
-    """A fixed random choice, since files are often sorted by label. One task of each source comes first."""
+    """A fixed random choice of `limit` tasks, with one of each source first. Files are often sorted by label."""
     order: list[int] = generator("eval.limit").permutation(len(tasks)).tolist()
     firsts = set({source_of(tasks[index]): index for index in reversed(order)}.values())
-    chosen = sorted(_in_turn(order, lambda index: tasks[index].settings.kind), key=lambda index: index not in firsts)[
-        :limit
-    ]
+    mixed = _in_turn(order, lambda index: tasks[index].settings.kind)
+    chosen = sorted(mixed, key=lambda index: index not in firsts)[:limit]
     return [tasks[index] for index in sorted(chosen)]
 
 

@@ -4,7 +4,7 @@ A unit stays on one side of every split, and counts once in an interval.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -21,10 +21,7 @@ from mmrl.types import ImageSource, Medium, Task
 def find_units(tasks: Sequence[Task], near_copies: bool) -> dict[Task, str]:
     """The name of each task's unit. It comes from the unit's first task, so rows that are added leave it as it is."""
     keys = {task: [*([f"group {task.group}"] if task.group else []), *content_keys(task)] for task in tasks}
-    links = DisjointSet(key for own in keys.values() for key in own)
-    for first, *others in keys.values():
-        for key in others:
-            links.merge(first, key)
+    links = linked(keys.values())
     # A recording's screens resemble every other's.
     for pair in _near_copies([part for task in tasks if near_copies and not task.recording for part in task.media]):
         links.merge(*pair)
@@ -33,6 +30,15 @@ def find_units(tasks: Sequence[Task], near_copies: bool) -> dict[Task, str]:
         task: names.setdefault(links[own[0]], hashlib.sha256(own[0].encode()).hexdigest()[:16])
         for task, own in keys.items()
     }
+
+
+def linked(groups: Collection[Sequence[str]]) -> DisjointSet:
+    """The connected sets of keys, where those of one group are connected."""
+    links = DisjointSet(key for keys in groups for key in keys)
+    for first, *others in groups:
+        for key in others:
+            links.merge(first, key)
+    return links
 
 
 def _near_copies(media: Sequence[Medium]) -> Iterator[tuple[str, str]]:

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from mmrl.data.fingerprints import content_keys
+from mmrl.data.units import linked
 from mmrl.errors import InputError
+from mmrl.grouping import grouped
 from mmrl.seeds import derive_seed
 from mmrl.types import Task
 
@@ -56,12 +56,7 @@ def hold_out(
 
 def _clusters(tasks: Sequence[Task]) -> list[list[Task]]:
     """Sets of tasks that are linked by shared content, in a fixed random order."""
-    contents = [content_keys(task, signed=True) for task in tasks]
-    links = DisjointSet(key for keys in contents for key in keys)
-    for first, *others in contents:
-        for key in others:
-            links.merge(first, key)
-    clusters: dict[str, list[Task]] = {}
-    for task, keys in zip(tasks, contents, strict=True):
-        clusters.setdefault(links[keys[0]], []).append(task)
+    contents = {task: content_keys(task, signed=True) for task in tasks}
+    links = linked(contents.values())
+    clusters = grouped(tasks, lambda task: links[contents[task][0]])
     return [clusters[root] for root in sorted(clusters, key=lambda root: derive_seed(min(links.subset(root))))]

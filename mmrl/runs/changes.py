@@ -9,7 +9,7 @@ Prediction = Mapping[str, Any]
 EXAMPLES = 8  # of each kind are pictured and shown
 
 
-class Change(NamedTuple):
+class PredictionPair(NamedTuple):
     """One task's predictions before and after training, with their lines in their files."""
 
     before_line: int
@@ -22,17 +22,17 @@ class Change(NamedTuple):
         return float(self.after["score"] - self.before["score"])
 
 
-def paired(before: Sequence[Prediction], after: Sequence[Prediction]) -> list[Change]:
+def paired(before: Sequence[Prediction], after: Sequence[Prediction]) -> list[PredictionPair]:
     """Pairs the predictions of the tasks that both evaluations scored."""
     lines = {row["id"]: line for line, row in enumerate(before) if row["score"] is not None}
     return [
-        Change(lines[row["id"]], line, before[lines[row["id"]]], row)
+        PredictionPair(lines[row["id"]], line, before[lines[row["id"]]], row)
         for line, row in enumerate(after)
         if row["id"] in lines and row["score"] is not None
     ]
 
 
-def by_kind(changes: Sequence[Change]) -> dict[str, list[Change]]:
+def by_kind(changes: Sequence[PredictionPair]) -> dict[str, list[PredictionPair]]:
     """The fixed, broken and unsolved tasks, each with the largest changes first."""
     ranked = sorted(changes, key=lambda change: -abs(change.gain))
     return {

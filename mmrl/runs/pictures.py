@@ -30,7 +30,7 @@ class Album:
     def __init__(
         self, side: int = 512, steps: int = MOST_STEPS, most_pictures: int = 320, most_bytes: int = 1_500_000
     ) -> None:
-        """Pictures are shrunk to `side`, times their modality's `preview_scale`, and frames to half of it."""
+        """Shrinks pictures to `side` times their modality's `preview_scale`, and frames to half of it."""
         self.pictures: list[dict[str, Any]] = []
         self._side, self._steps, self._most, self._bytes_left = side, steps, most_pictures, most_bytes
         self._numbers: dict[Hashable, int] = {}
@@ -50,7 +50,7 @@ class Album:
         return sights
 
     def _sight(self, context: Context, pages: Set[int]) -> Sight:
-        """Of more views than are kept, those of the `pages` are preferred."""
+        """The context's new text and views. Where there are too many views, those of the `pages` are preferred."""
         shown = [
             (media.view or View(image, media.times[place] if media.times else None), f"{media.key}/{place}")
             for media in context.media[len(context.earlier.media) if context.earlier else 0 :]
@@ -83,7 +83,7 @@ def _pages_named(episode: Episode) -> set[int]:
 
 
 def album_of(groups: Mapping[int, Sequence[Episode]]) -> dict[str, Any]:
-    """`seen` has the sights of each episode, by its group's line in the records. The first groups go first."""
+    """The pictures of some groups. `seen` has each episode's sights, by its group's line in the records."""
     album, seen = Album(), {}
     for line, episodes in groups.items():
         if not album.is_full:
@@ -92,7 +92,7 @@ def album_of(groups: Mapping[int, Sequence[Episode]]) -> dict[str, Any]:
 
 
 def contexts_of(episode: Episode) -> list[Context]:
-    """Before each step, and after the last."""
+    """The episode's contexts before each step, and after the last."""
     return [*(step.context for step in episode.steps), *filter(None, [episode.last_context])]
 
 
@@ -117,7 +117,7 @@ def _small_copy(image: PIL.Image.Image, side: int, size: tuple[int, int] | None)
 
 
 def spread(items: Iterable[Item], most: int) -> list[Item]:
-    """At most so many, evenly spaced from the first to the last."""
+    """At most `most` items, evenly spaced from the first to the last."""
     listed = list(items)
     if len(listed) <= most:
         return listed

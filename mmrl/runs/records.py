@@ -11,7 +11,7 @@ from mmrl.types import Action, Command, Episode, Given, Group, Image, Script, St
 
 
 def identify(task: Task) -> dict[str, Any]:
-    """What pairs a task's predictions, and groups them in intervals."""
+    """The fields that pair a task's predictions, and group them in intervals."""
     return {"id": task.id, "source": task.source, "unit": task.unit}
 
 
@@ -90,7 +90,7 @@ def describe_group(group: Group, advantages: Mapping[Action, float]) -> dict[str
 
 
 def _with_advantages(episode: Episode, advantages: Mapping[Action, float]) -> dict[str, Any]:
-    """An episode's is the mean of its steps'. It is null where nothing was trained on."""
+    """The episode's record with the mean of its steps' advantages, or null if nothing was trained on."""
     record, own = describe_episode(episode), [advantages.get(step.action) for step in episode.steps]
     known = [value for value in own if value is not None]
     if len(set(known)) > 1:

@@ -23,7 +23,7 @@ from mmrl.log import log
 from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.runs import files, identity
 from mmrl.runs.folder import RunFolder
-from mmrl.runs.row_fingerprints import Rows
+from mmrl.runs.row_fingerprints import RowFingerprints
 from mmrl.runs.trust import MODEL_CODE, is_trusted, model_risks, own_code, refuse_untrusted_model
 
 _FREE_IN_EVALUATION = (
@@ -151,7 +151,7 @@ def _other_rows(folder: RunFolder, config: Config, splits: Splits) -> list[str]:
     if not folder.row_fingerprints_file.exists():
         recorded = folder.manifest()["fingerprints"].get(identity.TRAIN_DATA)
         return identity.changed_content(folder, {identity.TRAIN_DATA: fingerprint_like(recorded, splits.train)})
-    found = Rows(config, splits, {}).compare(files.read_json(folder.row_fingerprints_file))[0]
+    found = RowFingerprints(config, splits, {}).compare(files.read_json(folder.row_fingerprints_file))[0]
     differing = (
         own for own in found if own.kind in ("changed", "removed") or (own.kind == "added" and own.side == "train")
     )

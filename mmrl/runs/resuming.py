@@ -21,7 +21,7 @@ from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import write_manifest
 from mmrl.runs.identity import Change, Terms
 from mmrl.runs.imported_code import imported_by_function, imported_by_name
-from mmrl.runs.row_fingerprints import RowChange, RowRecord, Rows
+from mmrl.runs.row_fingerprints import RowChange, RowFingerprints, RowRecord
 from mmrl.user_code import file_digest
 
 _MENDABLE = "mendable"  # in the manifest of a run that an error stopped: the keys under which its cause lies
@@ -45,7 +45,7 @@ class Inputs:
         return any(change.alters_scores for change in self.changes) or bool(folder.superseded_steps())
 
     def record_changes(self, folder: RunFolder, step: int) -> None:
-        """Comes before the run's settings are written, so that a crash between the two cannot hide a change."""
+        """Logs the changes. Call it before the settings are written, so that a crash cannot hide one."""
         if any(change.alters_scores for change in self.changes):
             folder.supersede_evaluations()
         for change in self.changes:
@@ -61,7 +61,7 @@ class Inputs:
 def prepare(
     folder: RunFolder, config: Config, splits: Splits, given: Given, digests: Iterable[tuple[str, str]]
 ) -> Inputs:
-    """`digests` are those of the rewards, tools and parts, by name. Raises `InputError` if this is another run."""
+    """Fingerprints a run's inputs, with `digests` of its code by name. Raises `InputError` if it cannot resume."""
     sides = {
         identity.TRAIN_DATA: splits.train,
         identity.EVAL_DATA: splits.eval,
@@ -73,7 +73,7 @@ def prepare(
     named += [(identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values()]
     by_name = grouped([*named, *_imported(config, given)], itemgetter(0))  # two folders may each have a `helper.py`
     code = {name: " ".join(sorted({digest for _, digest in own})) for name, own in by_name.items()}
-    rows = Rows(config, splits, given.rows)
+    rows = RowFingerprints(config, splits, given.rows)
     inputs = Inputs(whole | code, RowRecord(digests=rows.digests, skipped={}))
     if not folder.has_trained():
         return inputs

@@ -20,6 +20,8 @@ _RECORDINGS = "recordings"  # by file: a demonstration's frames would all have t
 
 
 class RowRecord(TypedDict):
+    """The contents of a run's `row_fingerprints.json`."""
+
     digests: Digests  # a skipped row keeps its own, so that it may come back as it was
     skipped: Mapping[str, Sequence[str]]  # the ids of those that became unusable after the run began
 
@@ -37,8 +39,8 @@ class RowChange:
         return f"{first}{f' and {len(others):,} more were' if others else ' was'} {self.kind}"
 
 
-class Rows:
-    """The rows that a command has read, by the side that they are on."""
+class RowFingerprints:
+    """Fingerprints the rows that a command has read, by their side, and compares them with a run's."""
 
     def __init__(self, config: Config, splits: Splits, given: Given) -> None:
         self._config, self._given = config, given
@@ -51,7 +53,7 @@ class Rows:
         return {**rows, _RECORDINGS: dict(_recordings(self._config))}
 
     def compare(self, recorded: RowRecord) -> tuple[list[RowChange], RowRecord]:
-        """How they differ from a run's, and its next record. A `skipped` row is in its file, and cannot be used."""
+        """How the rows differ from a run's, and its next record. A `skipped` row is in its file, but unusable."""
         missing = {
             side: [key for key in recorded["digests"][side] if key not in own] for side, own in self._tasks.items()
         }

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from statistics import NormalDist, fmean
 from typing import Any
 
-from mmrl.runs.changes import Change, Prediction
+from mmrl.runs.changes import Prediction, PredictionPair
 
 Units = Sequence[Hashable] | None  # one for each value. Without them, each value is a unit of its own
 
@@ -55,7 +55,7 @@ def student_interval(values: Sequence[float], units: Units = None) -> tuple[floa
     return mean - spread, mean + spread
 
 
-def mean_gain(changes: Sequence[Change]) -> dict[str, Any] | None:
+def mean_gain(changes: Sequence[PredictionPair]) -> dict[str, Any] | None:
     """The mean gain with its paired 95% interval, which holds 0 unless enough units changed for a sign test to tell."""
     if len(changes) < 2:
         return None

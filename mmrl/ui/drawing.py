@@ -21,7 +21,7 @@ MOST_MARKS, MOST_PARTS = 40, 12
 
 @dataclass(frozen=True)
 class Mark:
-    """A shape on a picture, or a span on a timeline."""
+    """A box, point, drag or time span to draw: a label's, a response's or a tool call's."""
 
     kind: Literal["box", "point", "drag", "span"]
     role: Role
@@ -32,7 +32,7 @@ class Mark:
 
 @dataclass
 class Figure:
-    """One view that the policy saw, with what is drawn on it. Its size is in the user's pixels."""
+    """A picture on the page, with the marks on it."""
 
     key: str
     width: int
@@ -49,7 +49,7 @@ class Figure:
 
 @dataclass
 class Timeline:
-    """The spans of a label, a response and any calls, along the times of the frames."""
+    """A video's time axis, with its frames and spans."""
 
     times: list[float]  # of the frames that were shown
     spans: list[Mark]
@@ -91,7 +91,7 @@ class Moment:
 
 @dataclass
 class Drawn:
-    """A recorded episode that is ready for the templates."""
+    """An episode that is ready for the templates."""
 
     record: Record
     moments: list[Moment]
@@ -113,14 +113,14 @@ class Drawn:
 
 
 class Canvas:
-    """Draws the episodes of one HTML page, which holds each picture once however often it is drawn."""
+    """Draws episodes for one page, which holds each picture once however often it appears."""
 
     def __init__(self, steps: int = MOST_STEPS) -> None:
         self.pictures: dict[str, tuple[Figure, str]] = {}  # with its WebP file in base64, by key
         self._steps = steps
 
     def draw(self, task: Record, episode: Record, sights: Sequence[Sight | None], pictures: Sequence[Record]) -> Drawn:
-        """The first two are as in a run's records, and the others as in an `Album`. Those may be empty."""
+        """Draws a run's records of a task and an episode, with an `Album`'s sights and pictures if there are any."""
         steps = episode.get("steps", [None])
         if "results" in episode and steps and episode["response"]:  # in pixels, as the calls before it are
             steps = [*steps[:-1], {**steps[-1], "written": episode["response"]}]
@@ -153,7 +153,7 @@ class Canvas:
 
 
 def prompt_of(task: Record, sights: Sequence[Sight | None]) -> str:
-    """An environment may state the task itself."""
+    """The task's prompt, or else the first observation's text, in which an environment may state it."""
     return str(task["prompt"] or (sights[0]["text"] if sights and sights[0] else "")).strip()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmrl.errors import InputError, explaining
 from mmrl.runs import files
-from mmrl.runs.changes import Change, paired
+from mmrl.runs.changes import PredictionPair, paired
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.summary import summarise
 from mmrl.runs.verdict import verdict
@@ -37,7 +37,7 @@ class Results:
             self.verdict = verdict(self.summary, self.finished)
 
     @cached_property
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[PredictionPair]:
         """The predictions before training, paired with those at `shown_step`."""
         with self.optional("The predictions"):
             if self.shown_step:

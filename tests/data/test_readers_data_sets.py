@@ -15,8 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from mmrl.data.readers import read_records
-from mmrl.data.readers.entries import MAX_ROW_SIZE
-from mmrl.data.record import Record
+from mmrl.data.readers.records import MAX_ROW_SIZE, Record
 from mmrl.errors import InputError, Problem
 from tests.support.shared import shared_data
 

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.data.readers import entries, json_files, read_records, tables
-from mmrl.data.readers.entries import MAX_DEPTH, MAX_ROW_SIZE
-from mmrl.data.record import Record
+from mmrl.data.readers import read_records, records
+from mmrl.data.readers.records import MAX_DEPTH, MAX_ROW_SIZE, Record
 from mmrl.errors import InputError, Problem
 
 ROWS = [
@@ -139,22 +138,22 @@ def test_an_array_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatch)
 
 
 def test_a_file_of_mostly_broken_rows_is_not_read_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(entries, "MAX_BROKEN_ROWS", 10)
+    monkeypatch.setattr(records, "MAX_BROKEN_ROWS", 10)
     with pytest.raises(InputError, match=r"over 10 unreadable rows, such as rows.jsonl line 11: not valid JSON"):
         read(tmp_path, "rows.jsonl", "x\n" * 100)
 
 
 def test_lists_are_counted_before_they_are_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_ROW_VALUES", 1000)
+    monkeypatch.setattr(records, "MAX_ROW_VALUES", 1000)
     problem, row = fields(read(tmp_path, "rows.jsonl", json.dumps({"prompt": [[]] * 50_000}) + f"\n{FIRST}"))
     assert (problem.startswith("rows.jsonl line 1: the row has over"), row) == (True, ROWS[0])
 
 
 def test_nan_is_null_with_one_warning(tmp_path):
-    warning, *records = read(tmp_path, "rows.jsonl", '{"a": NaN, "a2": 1, "a2": 1}\n{"a": [-Infinity, 1.5]}')
+    warning, *rows = read(tmp_path, "rows.jsonl", '{"a": NaN, "a2": 1, "a2": 1}\n{"a": [-Infinity, 1.5]}')
     assert (warning.level, warning.row) == ("warning", 1)
     assert "`a` holds NaN" in warning.message
-    assert fields(records) == [{"a": None, "a2": 1}, {"a": [None, 1.5]}]
+    assert fields(rows) == [{"a": None, "a2": 1}, {"a": [None, 1.5]}]
 
 
 @pytest.mark.parametrize(
@@ -222,9 +221,9 @@ def test_the_numbers_tell_the_decimal_mark(tmp_path, text, decimal_comma, warned
 
 
 def test_a_guessed_header_comes_with_a_warning(tmp_path):
-    warning, *records = read(tmp_path, "rows.csv", "My export,,\n,q,a\n0,x,image\n1,y\n")
+    warning, *rows = read(tmp_path, "rows.csv", "My export,,\n,q,a\n0,x,image\n1,y\n")
     assert (warning.level, warning.message[:16]) == ("warning", "rows.csv line 2:")
-    assert fields(records) == [{"column 1": "0", "q": "x", "a": "image"}, {"column 1": "1", "q": "y", "a": None}]
+    assert fields(rows) == [{"column 1": "0", "q": "x", "a": "image"}, {"column 1": "1", "q": "y", "a": None}]
 
 
 def test_a_row_that_reads_like_a_header_does_not_hide_the_rows_above_it(tmp_path):
@@ -247,7 +246,7 @@ def test_bad_table_rows_are_named_and_reading_goes_on(tmp_path):
 
 
 def test_an_open_quote_that_passes_the_limit_stops_the_reading(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ROW_SIZE", 100)
+    monkeypatch.setattr(records, "MAX_ROW_SIZE", 100)
     with pytest.raises(InputError, match="line 2: a quoted cell runs past the limit"):
         read(tmp_path, "rows.csv", 'prompt,answer\n"' + "a,b\n" * 30)
 

@@ -20,7 +20,7 @@ from mmrl.data.loading import load_splits
 from mmrl.errors import InputError, RunError
 from mmrl.runs.base_model import changed_parts, model_fingerprint
 from mmrl.runs.imported_code import imported_by_name
-from mmrl.runs.row_fingerprints import Rows
+from mmrl.runs.row_fingerprints import RowFingerprints
 from mmrl.training.optimizer import Optimizer
 from mmrl.types import Observation, Task, Video
 from tests.support.rows import colour_rows, picture, read_rows, write_rows
@@ -176,10 +176,10 @@ def test_a_mended_environment_goes_on(settings, tmp_path):
 
 def test_a_changed_frame_of_a_robots_demonstration_is_noticed(tmp_path):
     config = config_from({"data.train": str(write_robomimic(tmp_path / "demos.hdf5", make_demos())), "eval.limit": 0})
-    before = Rows(config, load_splits(config), {}).digests
+    before = RowFingerprints(config, load_splits(config), {}).digests
     with h5py.File(tmp_path / "demos.hdf5", "r+") as file:
         file["data/demo_0/obs/agentview_image"][1, 0, 0, 0] ^= 1
-    changes, _ = Rows(config, load_splits(config), {}).compare({"digests": before, "skipped": {}})
+    changes, _ = RowFingerprints(config, load_splits(config), {}).compare({"digests": before, "skipped": {}})
     assert list(map(str, changes)) == ["the file of source 1 was changed"]
 
 

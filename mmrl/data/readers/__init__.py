@@ -3,18 +3,15 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmrl.data.readers.entries import Entries, Entry, to_records
 from mmrl.data.readers.files import ROW_SUFFIXES, SPREADSHEET_SUFFIXES, TABLE_SUFFIXES, read_file
 from mmrl.data.readers.folders import read_folder
+from mmrl.data.readers.records import Record, Records, checked
 from mmrl.data.readers.splits import Purpose, Split, name_and_split
-from mmrl.data.record import Record
-from mmrl.errors import InputError, Problem
-
-__all__ = ["read_records"]
+from mmrl.errors import InputError
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[^/@]+)?")
 _FILE_SUFFIXES = (*ROW_SUFFIXES, *TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, ".gz")
@@ -26,7 +23,7 @@ def read_records(
     *,
     purpose: Purpose = "train",
     encoding: str | None = None,
-) -> Iterator[Record | Problem]:
+) -> Records:
     """Yields each row in order, or its error, and warnings between them.
 
     `source` is a file, a folder or a Hub name, any of which `@split` may follow, or rows in memory. Where it has
@@ -34,11 +31,11 @@ def read_records(
     raises `InputError` during the iteration.
     """
     if isinstance(source, str | os.PathLike):
-        return to_records(_named(os.fspath(source), purpose, encoding), os.fspath(source))
-    return to_records(_in_memory(source, Split(None, purpose)), "The data passed from Python")
+        return checked(_named(os.fspath(source), purpose, encoding), os.fspath(source))
+    return checked(_in_memory(source, Split(None, purpose)), "The data passed from Python")
 
 
-def _named(source: str, purpose: Purpose, encoding: str | None) -> Entries:
+def _named(source: str, purpose: Purpose, encoding: str | None) -> Records:
     name, wanted = name_and_split(source)
     path, split = Path(name).absolute(), Split(wanted, purpose)
     try:
@@ -58,7 +55,7 @@ def _named(source: str, purpose: Purpose, encoding: str | None) -> Entries:
         raise InputError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
 
 
-def _in_memory(source: Any, split: Split) -> Entries:
+def _in_memory(source: Any, split: Split) -> Records:
     library = sys.modules.get("datasets")  # if it was never imported, this is not one of its objects
     if library and isinstance(source, tuple(getattr(library, name) for name in _DATA_SET_CLASSES)):
         from mmrl.data.readers.data_sets import read_data_set
@@ -68,4 +65,4 @@ def _in_memory(source: Any, split: Split) -> Entries:
         remedy = 'Pass a list of dicts, one a row (from pandas: frame.to_dict("records")).'
         raise InputError(f"Rows cannot be read from a {type(source).__name__}. {remedy}")
     folder = Path.cwd()
-    return (Entry(row, f"row {number}", folder) for number, row in enumerate(source, start=1))
+    return (Record(row, f"row {number}", folder) for number, row in enumerate(source, start=1))

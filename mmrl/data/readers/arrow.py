@@ -9,16 +9,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from mmrl.data.readers.entries import (
-    MAX_ROW_SIZE,
-    MAX_ROW_VALUES,
-    MAX_ROWS,
-    TOO_LARGE,
-    TOO_MANY_ROWS,
-    TOO_MANY_VALUES,
-    Entries,
-    Entry,
-)
+from mmrl.data.readers.records import MAX_ROWS, TOO_MANY_ROWS, Record, Records, excess
 from mmrl.errors import AGAIN, InputError, Problem, explaining
 
 BATCH_ROWS = 64
@@ -33,7 +24,7 @@ def open_parquet(path: Path) -> pyarrow.parquet.ParquetFile:
     return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
 
 
-def read_parquet(path: Path) -> Entries:
+def read_parquet(path: Path) -> Records:
     damage = (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError)
     with explaining(f"{path} cannot be read as Parquet", *damage, remedy=AGAIN), open_parquet(path) as file:
         schema = file.schema_arrow
@@ -44,7 +35,7 @@ def read_parquet(path: Path) -> Entries:
         yield from with_features(_rows(file, path), features, path.name, path.parent)
 
 
-def with_features(rows: Iterable[Any], features: Mapping[str, Any], name: str, folder: Path) -> Entries:
+def with_features(rows: Iterable[Any], features: Mapping[str, Any], name: str, folder: Path) -> Records:
     """Rows as `datasets` stores them, with class numbers turned to names and JSON parsed. Media stay encoded."""
     coded = [key for key, feature in features.items() if any(f"'{kind}'" in str(feature) for kind in _CODED)]
     for number, row in enumerate(rows, start=1):
@@ -54,7 +45,7 @@ def with_features(rows: Iterable[Any], features: Mapping[str, Any], name: str, f
         except (ValueError, RecursionError) as error:
             yield Problem(f"{origin}: a cell does not fit its column's type ({error}). Correct or remove the row.")
         else:
-            yield Entry(row, origin, folder)
+            yield Record(row, origin, folder)
 
 
 def _rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, Any]]:
@@ -69,25 +60,22 @@ def _rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, A
     first, decoded = 1, 0
     for index, group in enumerate(groups):
         row_size = _stated_size(group) // max(group.num_rows, 1) + 1
-        if row_size > MAX_ROW_SIZE:
-            raise InputError(f"{path.name}, near row {first}: {TOO_LARGE}")
+        if message := excess(row_size):
+            raise InputError(f"{path.name}, near row {first}: {message}")
         # Every row may repeat one value of a dictionary, which may be as large as the whole group.
         batch_size = min(BATCH_ROWS, _BATCH_BYTES // row_size + 1, _SMALL_BYTES // (group.total_byte_size + 1) + 1)
         for batch in file.iter_batches(batch_size, row_groups=[index], use_threads=False):
             if (decoded := decoded + batch.nbytes) > most:
                 raise InputError(swollen)
             for number in range(len(batch)) if _excess(batch) else ():
-                if excess := _excess(batch.slice(number, 1)):
-                    raise InputError(f"{path.name} row {first + number}: {excess}")
+                if message := _excess(batch.slice(number, 1)):
+                    raise InputError(f"{path.name} row {first + number}: {message}")
             yield from batch.to_pylist(maps_as_pydicts="strict")
             first += len(batch)
 
 
 def _excess(batch: pyarrow.RecordBatch) -> str | None:
-    """The message for a row limit that the whole batch exceeds, if any."""
-    if batch.nbytes > MAX_ROW_SIZE:
-        return TOO_LARGE
-    return TOO_MANY_VALUES if sum(map(_count_values, batch.columns)) > MAX_ROW_VALUES else None
+    return excess(batch.nbytes, sum(map(_count_values, batch.columns)))
 
 
 def _count_values(array: pyarrow.Array) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 import datasets
 
 from mmrl.data.readers.arrow import BATCH_ROWS, with_features
-from mmrl.data.readers.entries import Entries, Entry
+from mmrl.data.readers.records import Record, Records
 from mmrl.data.readers.splits import Split
 from mmrl.errors import explaining
 
 
-def read_hub(name: str, split: Split) -> Entries:
+def read_hub(name: str, split: Split) -> Records:
     """The rows of `org/name` or `org/name:config` on the Hugging Face Hub."""
     repository, _, config = name.partition(":")
     remedy = "Check its name, your connection and your access to it. For a local folder, write ./ before the path."
@@ -22,13 +22,13 @@ def read_hub(name: str, split: Split) -> Entries:
     return read_data_set(data, split, name, Path.cwd())
 
 
-def read_saved(folder: Path, split: Split) -> Entries:
+def read_saved(folder: Path, split: Split) -> Records:
     with explaining(f"{folder} cannot be read as a saved data set", Exception, remedy="Repeat its save_to_disk."):
         data = datasets.load_from_disk(str(folder), keep_in_memory=False)
     return read_data_set(data, split, folder.name, folder)
 
 
-def read_data_set(data: Any, split: Split, name: str, folder: Path) -> Entries:
+def read_data_set(data: Any, split: Split, name: str, folder: Path) -> Records:
     if isinstance(data, Mapping):
         chosen = yield from split.choose([str(key) for key in data], name)
         data, name = data[chosen], f"{name}@{chosen}"
@@ -37,7 +37,7 @@ def read_data_set(data: Any, split: Split, name: str, folder: Path) -> Entries:
     if isinstance(data, datasets.IterableDataset):
         rows = data.decode(False) if data.features else data
     elif data.format["type"] == "custom":  # the user's transform makes the rows
-        yield from (Entry(row, f"{name} row {number}", folder) for number, row in enumerate(data, start=1))
+        yield from (Record(row, f"{name} row {number}", folder) for number, row in enumerate(data, start=1))
         return
     else:
         rows = (row for batch in data.with_format("arrow").iter(BATCH_ROWS) for row in batch.to_pylist())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import filetype
 
 from mmrl.columns import fold
 from mmrl.data.media import media_kind
-from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.json_files import LINES_SUFFIXES, read_json
+from mmrl.data.readers.records import Record, Records
 from mmrl.data.readers.splits import Split
 from mmrl.data.readers.tables import read_table
 from mmrl.errors import InputError, Problem
@@ -23,32 +24,32 @@ SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx is a ZIP file, and .xls an OLE file
 
 
-def read_file(path: Path, split: Split, encoding: str | None) -> Entries:
+def read_file(path: Path, split: Split, encoding: str | None) -> Records:
     read = _by_column if split.name and _has_split_column(path, encoding) else _by_format
-    entries = read(path, split, encoding)
+    records = read(path, split, encoding)
     if path.stem.lower() != "metadata":
-        return entries
-    return (_with_media(entry) if isinstance(entry, Entry) else entry for entry in entries)
+        return records
+    return (_with_media(record) if isinstance(record, Record) else record for record in records)
 
 
 def _has_split_column(path: Path, encoding: str | None) -> bool:
     """Whether the first row has a `split`. A .json file is divided by its lists instead."""
-    entries = () if path.suffix.lower() == ".json" else _by_format(path, Split(), encoding)
-    return bool(next((_split_of(entry) for entry in entries if isinstance(entry, Entry)), None))
+    records = () if path.suffix.lower() == ".json" else _by_format(path, Split(), encoding)
+    return bool(next((_split_of(record) for record in records if isinstance(record, Record)), None))
 
 
-def _by_column(path: Path, split: Split, encoding: str | None) -> Entries:
-    entries = list(_by_format(path, Split(), encoding))
-    chosen = yield from split.choose({_split_of(e) for e in entries if isinstance(e, Entry)} - {""}, path.name)
-    for entry in entries:
-        if not isinstance(entry, Entry) or _split_of(entry) == chosen:
-            yield entry
-        elif not _split_of(entry):
-            yield Problem(f"{entry.origin}: it has no `split`, so it is left out.", "warning")
+def _by_column(path: Path, split: Split, encoding: str | None) -> Records:
+    records = list(_by_format(path, Split(), encoding))
+    chosen = yield from split.choose({_split_of(e) for e in records if isinstance(e, Record)} - {""}, path.name)
+    for record in records:
+        if not isinstance(record, Record) or _split_of(record) == chosen:
+            yield record
+        elif not _split_of(record):
+            yield Problem(f"{record.origin}: it has no `split`, so it is left out.", "warning")
 
 
-def _split_of(entry: Entry) -> str:
-    fields = entry.value.items() if isinstance(entry.value, Mapping) else ()
+def _split_of(record: Record) -> str:
+    fields = record.fields.items() if isinstance(record.fields, Mapping) else ()
     return next((fold(value or "") for key, value in fields if fold(key) == "split"), "")
 
 
@@ -61,7 +62,7 @@ def first_bytes(path: Path) -> bytes:
     return start
 
 
-def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
+def _by_format(path: Path, split: Split, encoding: str | None) -> Records:
     suffix = path.suffix.lower()
     start = first_bytes(path)
     if suffix in SPREADSHEET_SUFFIXES or (suffix in TABLE_SUFFIXES and start.startswith(_SPREADSHEETS)):
@@ -83,19 +84,19 @@ def _by_format(path: Path, split: Split, encoding: str | None) -> Entries:
     return read_table(path, encoding)
 
 
-def _with_media(entry: Entry) -> Entry:
+def _with_media(record: Record) -> Record:
     """Renames `file_name` or `file_names`, in a Hugging Face media folder's metadata, to its modality's column."""
-    if not isinstance(entry.value, Mapping):
-        return entry
-    keys = {fold(key): key for key in entry.value}
+    if not isinstance(record.fields, Mapping):
+        return record
+    keys = {fold(key): key for key in record.fields}
     named = keys.get("file_name") or keys.get("file_names")
     if named is None:
-        return entry
-    files = entry.value[named]
+        return record
+    files = record.fields[named]
     # Unlike Path's, this `isdir` does not raise for an impossible name.
-    of_frames = isinstance(files, str) and files.strip() and os.path.isdir(entry.folder / files)  # noqa: PTH112
+    of_frames = isinstance(files, str) and files.strip() and os.path.isdir(record.folder / files)  # noqa: PTH112
     kind = next(name for name, own in row_modalities().items() if own.takes_folders) if of_frames else media_kind(files)
     column = f"{kind}s" if kind in row_modalities() else "images"
     if column in keys:
-        return entry
-    return entry._replace(value={column if key == named else key: value for key, value in entry.value.items()})
+        return record
+    return replace(record, fields={column if key == named else key: value for key, value in record.fields.items()})

@@ -1,15 +1,15 @@
 """Folders: saved data sets, shards, and media that have metadata or are sorted into classes."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mode
 
-from mmrl.data.readers.entries import Entries, Entry
 from mmrl.data.readers.files import ROW_SUFFIXES, SPREADSHEET_SUFFIXES, read_file
+from mmrl.data.readers.records import Record, Records
 from mmrl.data.readers.splits import Split, is_split_name, split_kind
 from mmrl.errors import InputError, Problem
+from mmrl.grouping import grouped
 from mmrl.modalities import row_modalities
 from mmrl.modalities.files import any_medium, kind_of_file, listing
 from mmrl.modalities.formats import BY_NAME
@@ -20,7 +20,7 @@ _NOTE_SUFFIXES = (*ROW_SUFFIXES, ".txt", ".md", ".xml", ".yaml", ".yml", ".xmp",
 _SHARD_NUMBER = re.compile(r"[-_.]?\d+(-of-\d+.*)?$")
 
 
-def read_folder(folder: Path, split: Split, encoding: str | None) -> Entries:
+def read_folder(folder: Path, split: Split, encoding: str | None) -> Records:
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         from mmrl.data.readers.data_sets import read_saved
 
@@ -37,9 +37,8 @@ def read_folder(folder: Path, split: Split, encoding: str | None) -> Entries:
             yield Problem(f"{folder.name}: only {metadata[0].name} is read, not {_some(unread)}.", "warning")
         yield from _metadata(folder, metadata, list(splits) if only_splits else [], split, encoding)
     elif row_files:
-        yield from _shards(
-            folder, [file for file in files if _holds_rows(file) and file not in metadata], split, encoding
-        )
+        shards = [file for file in files if _holds_rows(file) and file not in metadata]
+        yield from _shards(folder, shards, split, encoding)
     elif only_splits or any(map(_has_structure, splits.values())):
         chosen = yield from split.choose([subfolder.name for subfolder in subfolders], folder.name)
         yield from read_folder(folder / chosen, split.within(chosen), encoding)
@@ -50,7 +49,7 @@ def read_folder(folder: Path, split: Split, encoding: str | None) -> Entries:
         yield from _classes(folder, files, subfolders)
 
 
-def _metadata(folder: Path, files: list[Path], splits: list[str], split: Split, encoding: str | None) -> Entries:
+def _metadata(folder: Path, files: list[Path], splits: list[str], split: Split, encoding: str | None) -> Records:
     if len(files) > 1:
         raise InputError(f"{folder} has both {files[0].name} and {files[1].name}. Name the one to read.")
     if not splits:
@@ -58,22 +57,20 @@ def _metadata(folder: Path, files: list[Path], splits: list[str], split: Split, 
         yield from read_file(files[0], Split(), encoding)
         return
     others = set(splits) - {(yield from split.choose(splits, folder.name))}
-    for entry in read_file(files[0], Split(), encoding):
-        if not isinstance(entry, Entry) or _first_folder(entry) not in others:
-            yield entry
+    for record in read_file(files[0], Split(), encoding):
+        if not isinstance(record, Record) or _first_folder(record) not in others:
+            yield record
 
 
-def _first_folder(entry: Entry) -> str:
-    fields = entry.value if isinstance(entry.value, dict) else {}
+def _first_folder(record: Record) -> str:
+    fields = record.fields if isinstance(record.fields, dict) else {}
     files = next(filter(None, (fields.get(f"{kind}s") for kind in row_modalities())), None)
     file = files[0] if isinstance(files, list) and files else files
     return str(file).replace("\\", "/").removeprefix("./").partition("/")[0]
 
 
-def _shards(folder: Path, files: list[Path], split: Split, encoding: str | None) -> Entries:
-    groups = defaultdict(list)
-    for file in files:
-        groups[_series(file)].append(file)
+def _shards(folder: Path, files: list[Path], split: Split, encoding: str | None) -> Records:
+    groups = grouped(files, _series)
     if any(map(split_kind, groups)) or split.name in groups:
         chosen = yield from split.choose(groups, folder.name)
         files, split = groups[chosen], split.within(chosen)
@@ -98,7 +95,6 @@ def _stem(file: Path) -> str:
 
 
 def _series(file: Path) -> str:
-    """The name that a shard shares with the others."""
     return _SHARD_NUMBER.sub("", _stem(file)) or _stem(file)
 
 
@@ -108,7 +104,7 @@ def _holds_rows(file: Path) -> bool:
     return name.suffix.lower() in (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES)
 
 
-def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Entries:
+def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Records:
     """A row for each file in class folders. Of stills and timed media, the rarer and unknown files are errors."""
     below = [file for subfolder in subfolders for file in _walk(subfolder)]
     kinds = {file: kind_of_file(file) for file in below if file.suffix.lower() not in _NOTE_SUFFIXES}
@@ -128,7 +124,7 @@ def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Entries
     for file in sorted(kinds, key=lambda file: file not in read):
         origin = f"{folder.name}/{names[file]}"
         if file in read:
-            yield Entry({f"{kinds[file]}s": [names[file]], "answer": names[file].partition("/")[0]}, origin, folder)
+            yield Record({f"{kinds[file]}s": [names[file]], "answer": names[file].partition("/")[0]}, origin, folder)
         else:
             yield Problem(f"{origin}: {_misfit(kinds[file], kind)}")
 

@@ -10,16 +10,7 @@ from typing import Any
 import psutil
 
 from mmrl.columns import fold
-from mmrl.data.readers.entries import (
-    MAX_ROW_SIZE,
-    MAX_ROW_VALUES,
-    PROMPT_KEYS,
-    TOO_DEEP,
-    TOO_LARGE,
-    TOO_MANY_VALUES,
-    Entries,
-    Entry,
-)
+from mmrl.data.readers.records import MAX_ROW_SIZE, PROMPT_KEYS, TOO_DEEP, Record, Records, excess
 from mmrl.data.readers.splits import Split, split_kind
 from mmrl.errors import InputError, Problem
 from mmrl.text_files import read_lines
@@ -31,7 +22,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joining files leaves their byte
 _OPENS_DOCUMENT = re.compile(r"\s*(?:\{\s*\Z|\[\s*(?:\{|\Z))")
 
 
-def read_json(path: Path, split: Split, encoding: str | None) -> Entries:
+def read_json(path: Path, split: Split, encoding: str | None) -> Records:
     """The rows of objects one after another, of arrays, or of an object that wraps arrays."""
     if _is_json_lines(path, encoding):
         split.check_unsplit(path.name, path.stem)
@@ -47,9 +38,9 @@ def read_json(path: Path, split: Split, encoding: str | None) -> Entries:
         split.check_unsplit(path.name, path.stem)
     for line, value in values:
         if isinstance(value, list):
-            yield from (Entry(row, f"{path.name} row {number}", path.parent) for number, row in enumerate(value, 1))
+            yield from (Record(row, f"{path.name} row {number}", path.parent) for number, row in enumerate(value, 1))
         else:
-            yield Entry(value, f"{path.name} line {line}", path.parent)
+            yield Record(value, f"{path.name} line {line}", path.parent)
 
 
 def _is_json_lines(path: Path, encoding: str | None) -> bool:
@@ -63,7 +54,7 @@ def _is_json_lines(path: Path, encoding: str | None) -> bool:
         return False
 
 
-def _lines(path: Path, encoding: str | None) -> Entries:
+def _lines(path: Path, encoding: str | None) -> Records:
     folder = path.parent
     for number, line in enumerate(read_lines(path, encoding, MAX_ROW_SIZE), start=1):
         try:
@@ -71,13 +62,13 @@ def _lines(path: Path, encoding: str | None) -> Entries:
         except InputError as error:
             yield Problem(f"{path.name} {error}")
         else:
-            yield from (Entry(row, f"{path.name} line {number}", folder) for row in rows)
+            yield from (Record(row, f"{path.name} line {number}", folder) for row in rows)
 
 
 def _line_values(line: str, number: int) -> list[Any]:
     # A list or an object takes dozens of times its text in memory, so they are counted before they are parsed.
-    if len(line) > MAX_ROW_SIZE or line.count("[") + line.count("{") > MAX_ROW_VALUES:
-        raise InputError(f"line {number}: {TOO_LARGE if len(line) > MAX_ROW_SIZE else TOO_MANY_VALUES}")
+    if message := excess(len(line), line.count("[") + line.count("{")):
+        raise InputError(f"line {number}: {message}")
     return [value for _, value in _values(line.rstrip("\n"), number)]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from mmrl.data.readers.entries import MAX_ROW_SIZE, PROMPT_KEYS, TOO_LARGE, Entries, Entry
+from mmrl.data.readers.records import MAX_ROW_SIZE, PROMPT_KEYS, Record, Records, excess
 from mmrl.errors import InputError, Problem
 from mmrl.text_files import read_lines
 from mmrl.values import may_mark_thousands
@@ -37,7 +37,7 @@ class _Header:
     fitting: int  # how many of the first rows have as many cells
 
 
-def read_table(path: Path, encoding: str | None) -> Entries:
+def read_table(path: Path, encoding: str | None) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     header = _find_header(path, encoding)
     if header is None:
@@ -61,7 +61,7 @@ def read_table(path: Path, encoding: str | None) -> Entries:
         else:
             named = enumerate(zip(header.names, cells + [""] * (width - len(cells)), strict=True), start=1)
             fields = {key or f"column {number}": cell or None for number, (key, cell) in named if key or cell}
-            yield Entry(fields, origin, folder, decimal_comma, guessed)
+            yield Record(fields, origin, folder, decimal_comma, guessed)
 
 
 def _find_header(path: Path, encoding: str | None) -> _Header | None:
@@ -143,10 +143,10 @@ def _rows(path: Path, encoding: str | None, header: _Header) -> Iterator[tuple[i
             return
         except csv.Error:
             cells = _with_stray_quotes(taken, header, line)
-        if sum(map(len, taken)) > MAX_ROW_SIZE:
+        if too_large := excess(sum(map(len, taken))):
             if len(taken) > 1:  # nothing says where the next row begins
                 raise InputError(f"{path.name} line {line}: a quoted cell runs past the limit on a row. Close it.")
-            yield line, TOO_LARGE
+            yield line, too_large
         elif cells and [cells[0].lstrip("\ufeff"), *cells[1:]] != header.names:  # joined files repeat it
             yield line, cells
 

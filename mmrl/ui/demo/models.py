@@ -42,7 +42,7 @@ class BeforeAndAfter:
             raise
 
     def run_both(self, task: Task, is_upload: bool = False) -> tuple[Episode, Episode]:
-        """Greedily, as evaluation does. An upload has no label, and so no score."""
+        """A greedy episode before training and one after. An upload has no label, and so no score."""
         run = self._try_upload if is_upload else self._run_example
 
         def both() -> tuple[Episode, Episode]:

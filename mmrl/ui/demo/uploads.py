@@ -1,4 +1,4 @@
-"""A user's own question as a task."""
+"""Turns an upload and its prompt into a task."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ MOST_BYTES, MOST_FILES, MOST_CHARACTERS = 200_000_000, 8, 20_000
 
 
 def shows_the_prompt(prompting: Prompting) -> bool:
-    """A template may be the whole question, as it is for a folder of images."""
+    """Whether the template shows the user's prompt. For a folder of images it may be the whole question."""
     if not (template := prompting.template):
         return True
     if not prompting.is_jinja:
@@ -29,7 +29,7 @@ def shows_the_prompt(prompting: Prompting) -> bool:
 def uploaded_task(
     run: OpenedRun, prompt: str, files: Sequence[Path], columns: Mapping[str, str], spatial: bool
 ) -> Task:
-    """It is asked as the run's rows were. On a screen, it is for the first action of an episode."""
+    """A task that is asked as the run's rows were. On a screen, it is for an episode's first action."""
     if not shows_the_prompt(run.prompting):
         prompt = ""
         if not (files or columns):
@@ -54,7 +54,7 @@ def uploaded_task(
 
 
 def _kind(file: Path) -> str:
-    """By its first bytes, since a name may say anything."""
+    """The file's modality by its first bytes, since its name may say anything."""
     if (kind := kind_of(first_bytes(file)) or "") not in row_modalities():
         raise InputError(f"{file.name} is not {any_medium()} in a known format. Convert it.")
     return kind

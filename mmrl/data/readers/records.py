@@ -2,12 +2,12 @@
 
 import datetime
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from mmrl.data.record import Record
 from mmrl.data.spool import set_aside
 from mmrl.errors import InputError, Problem
 
@@ -17,9 +17,7 @@ MAX_DEPTH = 32
 MAX_ROWS = 10_000_000  # of one source
 MAX_BROKEN_ROWS = 100_000
 
-TOO_LARGE = f"the row is over {MAX_ROW_SIZE // 10**6} MB. Keep its media in files and give their paths."
 TOO_MANY_ROWS = f"has more than {MAX_ROWS:,} rows, and all would be held in memory. Take a sample of them."
-TOO_MANY_VALUES = f"the row has over {MAX_ROW_VALUES:,} values. Keep masks and arrays in files."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, or holds itself. Flatten it."
 # These only tell a row from a wrapper around rows, and a header from a title.
 PROMPT_KEYS = frozenset(
@@ -27,45 +25,56 @@ PROMPT_KEYS = frozenset(
 )
 
 
-class Entry(NamedTuple):
-    """A row that has been parsed, but neither checked nor counted."""
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row as it was written, before any layout is applied."""
 
-    value: Any
-    origin: str
-    folder: Path
-    decimal_comma: bool = False
-    mark_is_guessed: bool = False
+    fields: Any  # any parsed value, until `checked` makes it a dict whose bytes are `Stored`
+    origin: str  # for messages: "rows.jsonl line 14"
+    folder: Path  # where its relative paths start, unless the recipe says otherwise
+    decimal_comma: bool = False  # its table writes 1,5 for one and a half
+    mark_is_guessed: bool = False  # no number in its table shows which mark is the decimal one
+    row: int = 0  # counted from 1 by `checked`. Blank lines and headers do not count
 
 
 # An error stands for a row that could not be parsed. A warning stands for no row.
-Entries: TypeAlias = Iterator[Entry | Problem]
+Records: TypeAlias = Iterator[Record | Problem]
 
 
-def to_records(entries: Iterable[Entry | Problem], source: str) -> Iterator[Record | Problem]:
+def excess(size: int, values: int = 0) -> str | None:
+    """The message for a row of this size and so many values, if it passes a limit."""
+    if size > MAX_ROW_SIZE:
+        return f"the row is over {MAX_ROW_SIZE // 10**6} MB. Keep its media in files and give their paths."
+    if values > MAX_ROW_VALUES:
+        return f"the row has over {MAX_ROW_VALUES:,} values. Keep masks and arrays in files."
+    return None
+
+
+def checked(records: Records, source: str) -> Records:
     """Numbers a reader's rows and checks each against the limits."""
     row, broken, warned = 0, 0, False
-    for entry in entries:
-        if isinstance(entry, Problem) and entry.level == "warning":
-            yield entry
+    for record in records:
+        if isinstance(record, Problem) and record.level == "warning":
+            yield record
             continue
         if (row := row + 1) > MAX_ROWS:
             raise InputError(f"{source} {TOO_MANY_ROWS}")
-        if isinstance(entry, Problem):
+        if isinstance(record, Problem):
             if (broken := broken + 1) > MAX_BROKEN_ROWS:
-                raise InputError(f"{source} has over {MAX_BROKEN_ROWS:,} unreadable rows, such as {entry.message}")
-            yield Problem(entry.message, row=row)
+                raise InputError(f"{source} has over {MAX_BROKEN_ROWS:,} unreadable rows, such as {record.message}")
+            yield Problem(record.message, row=row)
             continue
-        copier = _Copier(entry.origin)
+        copier = _Copier(record.origin)
         try:
-            fields = copier.fields(entry.value)
+            fields = copier.fields(record.fields)
         except InputError as error:
-            yield Problem(f"{entry.origin}: {error}", row=row)
+            yield Problem(f"{record.origin}: {error}", row=row)
             continue
         if copier.not_finite is not None and not warned:
             warned = True
             message = f"`{copier.not_finite:.60}` holds NaN or Infinity. Those are read as null, in every row."
-            yield Problem(f"{entry.origin}: {message}", "warning", row)
-        yield Record(fields, row, entry.origin, entry.folder, entry.decimal_comma, entry.mark_is_guessed)
+            yield Problem(f"{record.origin}: {message}", "warning", row)
+        yield replace(record, fields=fields, row=row)
     if not row:
         raise InputError(f"{source} has no rows.")
 
@@ -116,7 +125,5 @@ class _Copier:
     def _count(self, size: int = 0, values: int = 0) -> None:
         self._size += size
         self._values += values
-        if self._size > MAX_ROW_SIZE:
-            raise InputError(TOO_LARGE)
-        if self._values > MAX_ROW_VALUES:
-            raise InputError(TOO_MANY_VALUES)
+        if message := excess(self._size, self._values):
+            raise InputError(message)
