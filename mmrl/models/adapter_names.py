@@ -25,7 +25,7 @@ def present_names(model: Any, file: Path) -> dict[str, str]:
         name: name if _LORA_WEIGHT.sub("", name) in known else rename_source_key(name, renamings, [])[0]
         for name in saved
     }
-    if unknown := [layer for layer in lora_layers(names.values()) if layer not in known]:
+    if unknown := [layer for layer in adapted_layers(names.values()) if layer not in known]:
         raise InputError(
             f"model.adapter: {len(unknown)} layers of {file.parent} do not match this model, such as {unknown[0]}. "
             "Set model.name to the model that the adapter was trained on."
@@ -33,6 +33,6 @@ def present_names(model: Any, file: Path) -> dict[str, str]:
     return names
 
 
-def lora_layers(weights: Iterable[str]) -> list[str]:
+def adapted_layers(weights: Iterable[str]) -> list[str]:
     """The names of the layers that these LoRA weights adapt."""
     return sorted({_LORA_WEIGHT.sub("", name) for name in weights if _LORA_WEIGHT.search(name)})

@@ -112,7 +112,7 @@ class LanguagePolicy(Policy):
         return self.log_probs(steps) if together else torch.cat([self.log_probs([step]) for step in steps])
 
     def save(self, folder: Path) -> None:
-        # The base model's sampling defaults played no part in training, so they are left behind.
+        # The base model's sampling defaults were not used in training, so they are left behind.
         self.model.generation_config = GenerationConfig(
             eos_token_id=sorted(self.family.stop_token_ids()),
             pad_token_id=self.family.processor.tokenizer.pad_token_id,

@@ -14,6 +14,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 _FEW_ROWS = range(5, 49)
+# Calls a function, and calls it again in the backward pass in place of saving its intermediate tensors.
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 def empty_product(rows: Tensor, width: int) -> Tensor:
@@ -66,18 +68,18 @@ class _GatedMlp(nn.Module):
         gate, up, down = self.gate_proj(states), self.up_proj(states), self.down_proj
         if not gate.requires_grad:
             return down(self.act_fn(gate) * up)
-        unsaved = partial(checkpoint, self._project, use_reentrant=False, preserve_rng_state=False)
         if isinstance(down, _LoraLinear):
-            return down.joined(*unsaved(down.products, gate, up)).view(states.shape)
-        return unsaved(down, gate, up)
+            return down.joined(*recomputed(self._project, down.products, gate, up)).view(states.shape)
+        return recomputed(self._project, down, gate, up)
 
     def _project(self: Any, project: Callable[[Tensor], Any], gate: Tensor, up: Tensor) -> Any:
         return project(self.act_fn(gate) * up)
 
 
 @cache
-def _as_gated(original: type[nn.Module]) -> type[nn.Module]:
-    return type(original.__name__, (_GatedMlp, original), {})
+def with_mixin(mixin: type, original: type) -> type[nn.Module]:
+    """A subclass of `original` with the methods of `mixin`. It keeps the name, by which the libraries find layers."""
+    return type(original.__name__, (mixin, original), {})
 
 
 def lean_linear_layers(model: Any) -> None:
@@ -92,4 +94,4 @@ def lean_mlps(language: nn.Module) -> None:
     """Gives a Llama-like decoder MLPs that save less for the backward pass."""
     for layer in language.get_submodule("layers").children():
         mlp: Any = layer.get_submodule("mlp")
-        mlp.__class__ = _as_gated(mlp.__class__)
+        mlp.__class__ = with_mixin(_GatedMlp, mlp.__class__)

@@ -5,7 +5,7 @@ state that its prompt left, and autograd sums their gradients into it.
 """
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from mmrl.models.lean_layers import with_mixin
 from mmrl.models.shared_attention import AttentionLayout, State
 
 _DELTA_NETS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
@@ -26,12 +27,7 @@ def accept_layouts(language: nn.Module) -> None:
     """Lets each delta net take a `layout`, by swapping its class. Without one it runs transformers' own pass."""
     for module in delta_nets(language):
         if not isinstance(module, _DeltaNet):
-            module.__class__ = _with_layouts(cast(type, type(module)))
-
-
-@cache
-def _with_layouts(original: type) -> type[nn.Module]:
-    return type(original.__name__, (_DeltaNet, original), {})
+            module.__class__ = with_mixin(_DeltaNet, cast(type, type(module)))
 
 
 class _DeltaNet(nn.Module):

@@ -16,7 +16,7 @@ from torch import nn
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
 from mmrl.log import log
-from mmrl.models.adapter_names import lora_layers, present_names
+from mmrl.models.adapter_names import adapted_layers, present_names
 from mmrl.models.architecture import Architecture, make_family, open_architecture
 from mmrl.models.deferred import DeferredLayers, matrix_names, placeholder
 from mmrl.models.families import Family
@@ -163,7 +163,7 @@ def _merge_adapter(model: Any, folder: Path, deferred: DeferredLayers) -> Any:
             warnings.simplefilter("ignore")  # PEFT only warns of what is made an error below
             settings = peft.PeftConfig.from_pretrained(folder)
             if renamed:  # then its list or pattern of layers speaks of the old names too
-                settings.target_modules = lora_layers(names.values()) or settings.target_modules
+                settings.target_modules = adapted_layers(names.values()) or settings.target_modules
             adapted = peft.PeftModel(model, settings)
             report = adapted.load_adapter(folder, "default", torch_device="cpu", key_mapping=renamed)
     except (ValueError, RuntimeError, SafetensorError) as error:

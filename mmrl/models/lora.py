@@ -98,7 +98,6 @@ def _start_magnitudes(model: nn.Module) -> None:
 
 
 def lora_layers(model: nn.Module) -> dict[str, peft.tuners.lora.LoraLayer]:
-    """The LoRA layers within `model`, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, peft.tuners.lora.LoraLayer)}
 
 

@@ -159,10 +159,6 @@ class Policy(ABC):
         for weight in self.trained.values():
             weight.grad = None
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights, each full and not copied. If they are sharded, all ranks must iterate over all."""
-        return iter(self.gathered().items())
-
     def gathered(self, snapshot: Mapping[str, Tensor] | None = None) -> LazyTensors:
         """The trained weights, or a snapshot's, each gathered as it is looked up. All ranks must do so together."""
         parts = dict.fromkeys(self.trained) if snapshot is None else snapshot
@@ -223,7 +219,6 @@ class Policy(ABC):
             self._lora, self.trained, self.shapes = None, {}, {}
 
     def merge_vision_lora(self) -> None:
-        """Merges the LoRA layers of the tower and the connector alone."""
         merge_vision_lora(self._lora, self.family)
 
     def _checkpoint_activations(self) -> None:

@@ -10,24 +10,22 @@ Queries are [rows, heads, tokens, head size]. Keys and values are alike, and may
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from mmrl.models.attention_patterns import AttentionPattern
+from mmrl.models.lean_layers import recomputed
 from mmrl.models.packing import PrefixTree, Segment
 
 SHARED_ATTENTION = "mmrl_shared_context"
 _WIDEST_FLASH_HEAD = 256
 
 State = tuple[Tensor, ...]  # what a recurrent layer remembers of each sequence, [rows, ...] each
-_unsaved = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Recurrence(Protocol):
@@ -159,7 +157,7 @@ class PackedLayout:
             prefix = self._prefix(prefixes[parent[0]], blocks[parent[0]][1:], *parent)
             prefixes.append([states[:, :, -pattern.window :] for states in prefix] if pattern.window else prefix)
             # The prefix's keys and values are copied for each branch. Make them again; do not save them.
-            outputs.append(_unsaved(branches.attend, *block, prefixes[-1], mask, scale))
+            outputs.append(recomputed(branches.attend, *block, prefixes[-1], mask, scale))
         return torch.cat(outputs, dim=2)
 
     def _prefix(self, before: Sequence[Tensor], states: Sequence[Tensor], block: int, segment: int) -> Sequence[Tensor]:
@@ -179,9 +177,9 @@ class PackedLayout:
         for block, parent, branches in zip(blocks, self._parents, self._branches, strict=True):
             # A recurrence's intermediate tensors are many times its inputs' size, and cheap to make again.
             if parent is None or branches is None:
-                output, state = _unsaved(recurrence, None, None, *block)
+                output, state = recomputed(recurrence, None, None, *block)
             else:
-                output, state = _unsaved(branches.recur, recurrence, state_after(states, *parent), *block)
+                output, state = recomputed(branches.recur, recurrence, state_after(states, *parent), *block)
             outputs.append(output)
             states.append(state)
         return torch.cat(outputs, dim=1), states

@@ -109,7 +109,7 @@ class _Lanes:
             for layer, states in self._prompts.items()
         }
         self._place = owners.new_full((1,), -1)  # of the newest token in its answer
-        self._seating: tuple[Tensor, Tensor] | None = None
+        self._grid: tuple[Tensor, Tensor] | None = None
 
     def rearrange(self, rows: Tensor, room: int) -> None:
         heads = torch.arange(self._heads, device=rows.device)[:, None]
@@ -118,13 +118,13 @@ class _Lanes:
             self._answers[layer] = functional.pad(states.index_select(1, lanes), (0, 0, 0, room - states.shape[2]))
         owners = self._owners = self._owners[rows]
 
-        # To meet their prompt in one product, the lanes take seats in a grid [key heads, prompts, largest group].
+        # To meet their prompt in one product, the lanes take slots in a grid [key heads, prompts, largest group].
         members = torch.arange(len(rows), device=rows.device) - torch.searchsorted(owners, owners)
         largest = int(members.max()) + 1
-        seats = ((heads * self._prompt_count + owners) * largest + members).flatten()
-        seated = rows.new_zeros(self._heads * self._prompt_count * largest)  # lane 0 fills the empty ones
-        seated[seats] = torch.arange(len(lanes), device=rows.device)
-        self._seating = (seated, seats) if len(seated) > len(seats) else None
+        slots = ((heads * self._prompt_count + owners) * largest + members).flatten()
+        in_grid = rows.new_zeros(self._heads * self._prompt_count * largest)  # lane 0 fills the empty ones
+        in_grid[slots] = torch.arange(len(lanes), device=rows.device)
+        self._grid = (in_grid, slots) if len(in_grid) > len(slots) else None
 
         places = torch.arange(self._longest + room, device=rows.device)
         lengths = self._lengths[owners].repeat(self._heads)[:, None, None]
@@ -152,10 +152,10 @@ class _Lanes:
 
     def _times_prompt(self, lanes: Tensor, prompts: Tensor) -> Tensor:
         """Each lane [queries, a] times its own head's and prompt's matrix [a, b]."""
-        seated = lanes.index_select(0, self._seating[0]) if self._seating else lanes
-        products = seated.reshape(prompts.shape[0], -1, prompts.shape[1]).bmm(prompts)
+        in_grid = lanes.index_select(0, self._grid[0]) if self._grid else lanes
+        products = in_grid.reshape(prompts.shape[0], -1, prompts.shape[1]).bmm(prompts)
         products = products.view(-1, lanes.shape[1], prompts.shape[2])
-        return products.index_select(0, self._seating[1]) if self._seating else products
+        return products.index_select(0, self._grid[1]) if self._grid else products
 
 
 class SharedDecoder:

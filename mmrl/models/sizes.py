@@ -1,7 +1,6 @@
 """The bytes of a model's KV cache and of mmrl's vLLM engine, worked out from a transformers config alone."""
 
 import math
-from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -192,16 +191,12 @@ def _engine_weights(config: Config, model_config: Any) -> int:
         trusted = config.model.trust_remote_code
         whole = auto_class_of(model_config).from_config(deepcopy(model_config), trust_remote_code=trusted)
     language = whole if builds_tower(model_config) else whole.get_decoder()
-    count = _count({*language.parameters(), *whole.get_output_embeddings().parameters()})
+    count = sum(weight.numel() for weight in {*language.parameters(), *whole.get_output_embeddings().parameters()})
     if config.model.language == "lora":
         linear = (layer for layer in whole.get_decoder().modules() if isinstance(layer, torch.nn.Linear))
         rank = next((rank for rank in LORA_RANKS if rank >= config.model.lora_rank), config.model.lora_rank)
         count += rank * sum(layer.in_features + layer.out_features for layer in linear)
     return count
-
-
-def _count(weights: Iterable[torch.Tensor]) -> int:
-    return sum(weight.numel() for weight in weights)
 
 
 def _pass_values(model_config: Any, tokens: int) -> int:

@@ -6,20 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import TensorSpec
 from torch import Tensor
 
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 _ENTRY_BYTES = 160  # enough for a dtype, two offsets and the shape of any tensor that fits a disk
 
 
@@ -56,7 +45,9 @@ def write_tensors(path: Path, names: Iterable[str], tensors: Iterator[Tensor]) -
         for name in header:
             tensor = next(tensors).detach().cpu().contiguous()
             end = start + file.write(tensor.flatten().view(torch.uint8).numpy().data)
-            header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            spec = TensorSpec(dtype=dtype, shape=tensor.shape, data_ptr=0, data_len=0)  # for the format's own names
+            header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (start, end)}
             start = end
             del tensor
         text = json.dumps(header, separators=(",", ":")).encode()

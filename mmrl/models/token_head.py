@@ -1,14 +1,13 @@
 """The action head for language: the one definition of the token distribution, for sampling and training alike."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from mmrl.config.schema import RolloutConfig
 from mmrl.models.families import Family
+from mmrl.models.lean_layers import recomputed
 
 LOGITS_AT_ONCE = 2**22  # 16 MB in float32
 LOGITS_ON_A_GPU = 2**26  # where launching so many small chunks would take longer than computing them
@@ -69,8 +68,7 @@ class TokenHead:
         if hidden.requires_grad and self._is_linear and not (entropies or self._output_layer.weight.requires_grad):
             log_probs, slopes = map(torch.cat, zip(*(self._with_slopes(*chunk) for chunk in chunks), strict=True))
             return log_probs + ((hidden - hidden.detach()).float() * slopes).sum(-1), None
-        scored = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
-        found = torch.cat([scored(*chunk, entropies) for chunk in chunks])
+        found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
         return found[:, 0], found[:, 1] if entropies else None
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Turns images into features. Frozen layers run once an image, and trained ones once a pass."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import PIL.Image
@@ -136,12 +137,10 @@ class ImageEncoder:
         def read(module: nn.Module, arguments: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
             seen[module] = (*arguments, *named.values())[0]
 
-        hooks = [connector.register_forward_pre_hook(read, with_kwargs=True) for connector in connectors]
-        try:
+        with ExitStack() as hooks:
+            for connector in connectors:
+                hooks.enter_context(connector.register_forward_pre_hook(read, with_kwargs=True))
             self.family.backbone.get_image_features(**self.family.tower_arguments(tensors, self.device))
-        finally:
-            for hook in hooks:
-                hook.remove()
         self.images_encoded += 1
         return [seen[connector] for connector in connectors]
 

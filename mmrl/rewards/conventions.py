@@ -131,7 +131,7 @@ class PositionalConvention(Convention):
 
     @property
     def _pair(self) -> list[str]:
-        return [name for name in _required_names(self._function) if name not in self._options]
+        return [p.name for p in _required_parameters(self._function) if p.name not in self._options]
 
     @property
     def batched(self) -> bool:
@@ -187,7 +187,7 @@ def choose_convention(
     name: str, function: Callable[..., Any], options: Mapping[str, Any], built_in: bool
 ) -> Convention:
     parameters = inspect.signature(function).parameters
-    required = [p for p in parameters.values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    required = _required_parameters(function)
     kind = Convention
     if parameters.keys() & {"completions", "completion_ids"}:
         kind = TrlConvention
@@ -204,9 +204,9 @@ def choose_convention(
     return kind(name, function, options, built_in)
 
 
-def _required_names(function: Callable[..., Any]) -> list[str]:
+def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    return [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
 
 
 def _is_pair(names: Sequence[str]) -> bool:
@@ -220,7 +220,7 @@ def _is_pair(names: Sequence[str]) -> bool:
 
 
 def _is_easyr1(function: Callable[..., Any], parameter: str) -> bool:
-    if parameter in ("response", "responses", "episode", "episodes", "task", "tasks"):
+    if parameter in (*_OWN_NAMES, "task", "tasks"):
         return False
     return parameter.startswith("reward_input") or hasattr(_module(function), "REWARD_TYPE")
 

@@ -96,7 +96,7 @@ def _sentence_labels(scorer: Scorer, tasks: Sequence[Task]) -> list[Problem]:
     long = [task for task in matched if isinstance(task.answer, str) and len(task.answer.split()) > _MOST_WORDS]
     if 2 * len(long) <= len(matched):
         return []
-    advice = "`match` pays only for these very words. For sentences, set data.verifier to semantic or judge."
+    advice = "`match` accepts only these very words. For sentences, set data.verifier to semantic or judge."
     return [long[0].problem(f"the label is {long[0].answer!r:.60}, and {advice}", "warning")]
 
 

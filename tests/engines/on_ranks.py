@@ -103,11 +103,13 @@ def train(recipe, overrides):
     def watched_step(optimizer, factor, *rest):
         """SGD's step shows the gradient as every backend has summed it."""
         policy = optimizer._backend.policy
-        before = {name: weight.clone() for name, weight in policy.weights()}
+        before = {name: weight.clone() for name, weight in policy.gathered().items()}
         norm = step(optimizer, factor * extra.get("factor", 1), *rest)
         if factor:
             number = len(seen) // 2
-            seen[f"change {number}"] = torch.cat([(w - before[name]).flatten() for name, w in policy.weights()])
+            seen[f"change {number}"] = torch.cat(
+                [(w - before[name]).flatten() for name, w in policy.gathered().items()]
+            )
             seen[f"norm {number}"] = torch.tensor(norm)
         return norm
 

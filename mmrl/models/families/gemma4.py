@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
 from mmrl.modalities.image import pad_to_ratio
-from mmrl.models.families.base import Family, ProcessedImage
+from mmrl.models.families.base import ProcessedImage
 from mmrl.models.families.gemma4_markup import Gemma4Markup
+from mmrl.models.families.patch_grid import AnyShape
 from mmrl.models.families.smolvlm import clock
 from mmrl.syntax.coordinates import Frame
 from mmrl.types import Clip, Media
@@ -19,10 +20,11 @@ from mmrl.types import Clip, Media
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # the only ones that its processor takes
 
 
-class Gemma4(Family):
+class Gemma4(AnyShape):
     """Gemma 4, dense or with experts. Its audio tower, if it has one, is left as it is."""
 
     connector_path = "embed_vision"
+    merge_setting = "pooling_kernel_size"
     marker_names = ("boi_token", "eoi_token", "audio_token", "boa_token", "eoa_token")
     end_of_turn = ("<turn|>", "<|tool_response>")
     shape_syntax = "gemma4"
@@ -51,11 +53,6 @@ class Gemma4(Family):
     # Images
 
     @property
-    def _token_side(self) -> int:
-        images = self.processor.image_processor
-        return int(images.patch_size * images.pooling_kernel_size)
-
-    @property
     def max_ratio(self) -> int:
         """One row of tokens must fit the smallest budget, or the processor would squeeze the image."""
         return _TOKEN_BUDGETS[0]
@@ -75,9 +72,7 @@ class Gemma4(Family):
     def _tokens(self, max_pixels: int) -> int:
         return max(tokens for tokens in _TOKEN_BUDGETS if tokens * self._token_side**2 <= max_pixels)
 
-    def layout_key(self, size: tuple[int, int]) -> Hashable:
-        if max(size) > self.max_ratio * min(size):
-            return "padded", size
+    def _resized_to(self, size: tuple[int, int]) -> Hashable:
         images = self.processor.image_processor
         patches = images.max_soft_tokens * images.pooling_kernel_size**2
         resized = get_aspect_ratio_preserving_size(*size[::-1], images.patch_size, patches, images.pooling_kernel_size)
@@ -86,18 +81,10 @@ class Gemma4(Family):
     def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         output = self._process(pad_to_ratio(image, self.max_ratio, max_side=4096), **options)
         columns, rows = (output["image_position_ids"][0].amax(0) + 1).tolist()
-        return ProcessedImage(
-            tensors={name: output[name] for name in ("pixel_values", "image_position_ids")},
-            placeholder=self.processor.replace_image_token(output, image_idx=0),
-            pixels=rows * columns * self.processor.image_processor.patch_size**2,
-            grid=(1, rows, columns),
-        )
+        return self._processed(output, "image_position_ids", (1, rows, columns))
 
     def patches(self, tower_output: Tensor, media: Media) -> Tensor:
         return tower_output
-
-    def on_grid(self, states: Tensor, media: Media) -> Tensor:
-        return torch.unflatten(states, 0, (media.grid[1] // self.processor.image_processor.pooling_kernel_size, -1))
 
     # Videos
 
@@ -126,7 +113,3 @@ class Gemma4(Family):
 
     def frame(self, size: tuple[int, int], grid: tuple[int, ...]) -> Frame:
         return replace(super().frame(size, grid), y_first=True)
-
-    def resized(self, grid: tuple[int, ...]) -> tuple[int, int]:
-        patch = self.processor.image_processor.patch_size
-        return grid[2] * patch, grid[1] * patch

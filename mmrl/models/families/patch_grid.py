@@ -1,5 +1,6 @@
-"""What the Qwen and GLM models share: an image of any shape is a grid of patches, and a video's frames go in pairs."""
+"""Base classes of the families that see an image of any shape as a grid of patches: Gemma 4, Qwen and GLM."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -15,18 +16,46 @@ from mmrl.models.families.base import Family, ProcessedImage
 from mmrl.types import Media
 
 
-class PatchGrid(Family):
+class AnyShape(Family):
     """A family whose processor keeps an image's shape, and whose connector makes a token of each square of patches."""
+
+    merge_setting: ClassVar[str] = "merge_size"  # the image processor's attribute for the side of that square
+
+    @property
+    def _token_side(self) -> int:
+        images = self.processor.image_processor
+        return int(images.patch_size * getattr(images, self.merge_setting))
+
+    def layout_key(self, size: tuple[int, int]) -> Hashable:
+        return ("padded", size) if max(size) > self.max_ratio * min(size) else self._resized_to(size)
+
+    def _resized_to(self, size: tuple[int, int]) -> Hashable:
+        raise NotImplementedError
+
+    def _processed(self, output: Any, positions: str, grid: tuple[int, ...]) -> ProcessedImage:
+        """The processor's `output`, in which the tensor named `positions` says where the patches lie."""
+        return ProcessedImage(
+            tensors={name: output[name] for name in ("pixel_values", positions)},
+            placeholder=self.processor.replace_image_token(output, image_idx=0),
+            pixels=math.prod(self.resized(grid)),
+            grid=grid,
+        )
+
+    def on_grid(self, states: Tensor, media: Media) -> Tensor:
+        return torch.unflatten(states, 0, (self.resized(media.grid)[1] // self._token_side, -1))
+
+    def resized(self, grid: tuple[int, ...]) -> tuple[int, int]:
+        patch = self.processor.image_processor.patch_size
+        return grid[2] * patch, grid[1] * patch
+
+
+class PatchGrid(AnyShape):
+    """What Qwen and GLM share: limits in pixels, a connector inside the tower, and a video's frames in pairs."""
 
     tower_path = "visual"
     connector_path = "visual.merger"
     frames_at_once = 2
     counted_frames: ClassVar[int] = 1  # how often the processor's limits count each pixel of an image
-
-    @property
-    def _token_side(self) -> int:
-        images = self.processor.image_processor
-        return int(images.patch_size * images.merge_size)
 
     @property
     def max_ratio(self) -> int:
@@ -46,22 +75,9 @@ class PatchGrid(Family):
         least = min(self.processor.image_processor.size["shortest_edge"], most // 4)
         return {"shortest_edge": least, "longest_edge": most}
 
-    def layout_key(self, size: tuple[int, int]) -> Hashable:
-        return ("padded", size) if max(size) > self.max_ratio * min(size) else self._resized_to(size)
-
-    def _resized_to(self, size: tuple[int, int]) -> Hashable:
-        """The size to which the processor resizes an image of this size."""
-        raise NotImplementedError
-
     def prepare(self, image: PIL.Image.Image, **options: Any) -> ProcessedImage:
         output = self._process(pad_to_ratio(image, self.max_ratio, self.max_ratio * self._token_side), **options)
-        grid = tuple(output["image_grid_thw"][0].tolist())
-        return ProcessedImage(
-            tensors={name: output[name] for name in ("pixel_values", "image_grid_thw")},
-            placeholder=self.processor.replace_image_token(output, image_idx=0),
-            pixels=grid[1] * grid[2] * self.processor.image_processor.patch_size**2,
-            grid=grid,
-        )
+        return self._processed(output, "image_grid_thw", tuple(output["image_grid_thw"][0].tolist()))
 
     def tower_arguments(self, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
         """Keeps the images' lengths on the host: each layer reads them three times, and would wait for a GPU."""
@@ -73,13 +89,6 @@ class PatchGrid(Family):
     def patches(self, tower_output: Tensor, media: Media) -> Tensor:
         """The mean of the patches that make each token, [tokens, width]."""
         return torch.unflatten(tower_output, 0, (len(media.slots), -1)).mean(1)
-
-    def on_grid(self, states: Tensor, media: Media) -> Tensor:
-        return torch.unflatten(states, 0, (media.grid[1] // self.processor.image_processor.merge_size, -1))
-
-    def resized(self, grid: tuple[int, ...]) -> tuple[int, int]:
-        patch = self.processor.image_processor.patch_size
-        return grid[2] * patch, grid[1] * patch
 
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """Processes a pair of frames. To the tower an image is two equal frames, and no pair mixes with another."""

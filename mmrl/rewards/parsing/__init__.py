@@ -5,7 +5,7 @@ Responses come from a policy in training and can be anything, so everything here
 
 from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rewards.parsing.documents import read_document, read_field, read_json
-from mmrl.rewards.parsing.formats import STYLES, TAG, well_formed
+from mmrl.rewards.parsing.formats import STYLES, well_formed
 from mmrl.rewards.parsing.items import read_items, split_items
 from mmrl.rewards.parsing.letters import parse_letter, parse_option, read_option
 from mmrl.rewards.parsing.numerals import parse_numeral, read_number
@@ -16,7 +16,6 @@ from mmrl.rewards.parsing.yes_no import read_yes_no
 
 __all__ = [
     "STYLES",
-    "TAG",
     "answer_span",
     "normalise",
     "parse_letter",

@@ -30,7 +30,7 @@ _CUT_OFF = re.compile(r"(?:\b(?:the|an|of|and|to|is|are|with|has|in|at|then|we|b
 
 
 class Weight(IntEnum):
-    """How plainly a clause offers a value as the answer."""
+    """How plainly a clause states a value as the answer."""
 
     PASSING = 0  # in 2019
     PLAIN = 1  # it has 7
@@ -137,7 +137,7 @@ class _Weigher(Generic[Value]):
                     continue  # "Answer:" was a heading, and the answer may yet follow
                 claim = _Claim(values if all(one.values for one in inner) else [], Weight.MARKED, clause, position)
             else:
-                claim = _Claim(*self._offered(clause), clause, position)
+                claim = _Claim(*self._strongest(clause), clause, position)
             stands_out = self._reader.exclusive or (len(self._bold) == 1 and self._is_stressed(claim.values))
             stands_out |= clause.text.startswith("which is ") and (not previous or previous.position < position - 1)
             if stands_out and not slots and _locates(clause, clauses[max(0, position - 1) : position + 2]):
@@ -175,7 +175,7 @@ class _Weigher(Generic[Value]):
         operands = _OPERAND.findall(clause.text.rpartition("=")[0])
         return any(self._among(value, answer.values) for operand in operands for value, _ in self._mentions(operand))
 
-    def _offered(self, clause: Clause) -> tuple[list[Value], Weight]:
+    def _strongest(self, clause: Clause) -> tuple[list[Value], Weight]:
         """The values of the highest weight in a clause. Bold type breaks a tie."""
         mentions = self._mentions(clause.text)
         weight = max((weight for _, weight in mentions), default=Weight.PASSING)

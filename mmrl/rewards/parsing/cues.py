@@ -94,7 +94,7 @@ DOUBTS = _any(
 )
 # Before "but", this says no more than "probably".
 NEARLY_SURE = re.compile(r"(?:completely|entirely|totally|absolutely|fully|100%) (?:sure|certain)$")
-# These offer a second answer, whether or not they name it.
+# These suggest a second answer, whether or not they name it.
 RIVALS = _any(
     r"^(?:or|alternatively|otherwise)\b|^(?:或|还是|也可能|也有可能|または|또는)",
     r"\b(?:might|may|could|can|would) (?:\w+ )?(?:also|equally|just as \w+|as well|easily|instead) (?:be|have been"

@@ -10,7 +10,7 @@ STYLES = ("think_answer", "answer", "boxed", "think_boxed")
 
 _THINK, _ANSWER = "</?think>", "</?answer>"
 _THINK_TAG = re.compile(f"({_THINK})", re.I)
-TAG = re.compile(f"({_THINK}|{_ANSWER})", re.I)
+_TAG = re.compile(f"({_THINK}|{_ANSWER})", re.I)
 
 
 def well_formed(response: str, style: str, *, think_opened: bool = False) -> bool:
@@ -28,7 +28,7 @@ def well_formed(response: str, style: str, *, think_opened: bool = False) -> boo
     if think_opened and not _THINK_TAG.match(response.lstrip()[: len("<think>")]):
         response = f"<think>{response}"
     if style.startswith("think_"):
-        before, *pieces = TAG.split(response)
+        before, *pieces = _TAG.split(response)
         if before.strip() or [tag.lower() for tag in pieces[:4:2]] != ["<think>", "</think>"]:
             return False
         rest = "".join(pieces[3:])
@@ -39,7 +39,7 @@ def well_formed(response: str, style: str, *, think_opened: bool = False) -> boo
     if style.endswith("boxed"):
         contents = [rest[start:end] for at, start, end, _ in boxed(rest) if rest.startswith("\\boxed", at)]
         return rest.count("\\boxed") == len(contents) == 1 and bool(contents[0].strip())
-    before, *pieces = TAG.split(rest)
+    before, *pieces = _TAG.split(rest)
     if [tag.lower() for tag in pieces[::2]] != ["<answer>", "</answer>"]:
         return False
     return bool(pieces[1].strip()) and not pieces[3].strip() and (style == "answer" or not before.strip())

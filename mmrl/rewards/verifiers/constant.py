@@ -116,12 +116,12 @@ def _greedy_cover(labels: list[list[Item]], candidates: list[Item]) -> list[Item
     """Candidates in the order of what each adds, given that a true box is matched only once."""
     import numpy as np
 
-    offered = np.array([item.box for item in candidates])
+    corners = np.array([item.box for item in candidates])
     names = np.array([f"{item.page} {class_name(item.label)!r}" for item in candidates])
     gains = []  # for each image: [candidate, true box]
     for label in labels:
         wanted = np.array([f"{item.page} {class_name(item.label)!r}" for item in label])
-        gains.append(_ious(offered, np.array([item.box for item in label])) * (names[:, None] == wanted) / len(label))
+        gains.append(_ious(corners, np.array([item.box for item in label])) * (names[:, None] == wanted) / len(label))
     chosen = []
     for _ in range(_SIZES[-1]):
         best = int(np.sum([gain.max(1) for gain in gains], 0).argmax())

@@ -94,7 +94,6 @@ class Question:
         return "\n".join(t if len(t) <= 2 * _READ else f"{t[:_READ]}\n{t[-_READ:]}" for t in texts).strip()
 
     def says(self, *cues: Cue) -> bool:
-        """Whether it has any of the cues."""
         return any(_PATTERNS[cue].search(self.text) for cue in cues)
 
     def mentions(self, words: str) -> bool:

@@ -31,7 +31,7 @@ class BeforeAndAfter:
         self._policy.share_context(run.folder.manifest()["shared_context"])
         self._untrained = self._policy.snapshot()
         self._policy.load_weights(read_tensors(run.folder.checkpoint_dir(run.step), WEIGHTS))
-        self._untrained |= {name: own for name, own in self._policy.weights() if name.startswith(_CALIBRATED)}
+        self._untrained |= {name: own for name, own in self._policy.gathered().items() if name.startswith(_CALIBRATED)}
         self._envs = EnvPools(_with_one_worker)
         # Requests take turns on one thread, since they share the weights, and a browser or a renderer is tied to one.
         self._thread = ThreadPoolExecutor(1, "mmrl-demo")

@@ -70,7 +70,7 @@ def update(policy, only="", scale=0.05):
     random = torch.Generator().manual_seed(policy.revision)
     changed = {
         name: weight + (only in name) * scale * torch.randn(weight.shape, generator=random)
-        for name, weight in policy.weights()
+        for name, weight in policy.gathered().items()
     }
     policy.load_weights(changed)
     policy.version += 1
