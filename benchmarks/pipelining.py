@@ -32,7 +32,7 @@ def throughput(settings: dict, deterministic: bool, policy_seconds: float) -> fl
 
     def act(ready: list[Rollout]) -> list:
         time.sleep(policy_seconds)
-        return [rollout.written(rollout.seen.hint or "on") for rollout in ready]
+        return [rollout.written(rollout.seen.expert_action or "on") for rollout in ready]
 
     def run(seeds: range, limit: int) -> int:
         tasks = [Task(str(seed), Observation(()), settings=config.task_settings(), seed=seed) for seed in seeds]

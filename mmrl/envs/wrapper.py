@@ -39,7 +39,7 @@ class StepResult:
     ending: Ending | None = None
     invalid: bool = False
     correction: Command | None = None
-    hint: Command | str | None = None  # the expert's next action, if it was asked for
+    expert_action: Command | str | None = None  # the next one, if `reset` asked for them
     move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
 
 
@@ -48,7 +48,7 @@ class EnvWrapper:
 
     def __init__(self, env: Env, to_observation: Callable[[Any], Observation] = as_observation) -> None:
         self._env, self._to_observation = env, to_observation
-        self._in_episode = self._hinting = False
+        self._in_episode = self._with_expert = False
         self._state = ""
 
     def __call__(self, method: str, *arguments: Any) -> Any:
@@ -70,16 +70,16 @@ class EnvWrapper:
     def reports_success(self) -> bool:
         return self._env.reports_success()
 
-    def reset(self, task: Task, hinting: bool) -> StepResult:
+    def reset(self, task: Task, with_expert: bool) -> StepResult:
         """Starts an episode. A task that is already solved ends at once."""
         self._end()
-        self._in_episode, self._hinting = True, hinting
+        self._in_episode, self._with_expert = True, with_expert
         observation = self._to_observation(self._env.reset(task))
         self._state = observation_digest(observation)
         if self._env.solved_at_reset():
             self._end()
             return StepResult(None, ending=Ending.SUCCESS)
-        return StepResult(observation, self._state, hint=self._hint())
+        return StepResult(observation, self._state, expert_action=self._expert_action())
 
     def step(self, action: Action, last: bool) -> StepResult:
         """Carries out an action. An episode that would go on after its `last` step is cut off."""
@@ -94,7 +94,7 @@ class EnvWrapper:
             self._state = result.state
         if result.ending:
             self._end()
-        return replace(result, state=self._state, invalid=invalid, hint=self._hint())
+        return replace(result, state=self._state, invalid=invalid, expert_action=self._expert_action())
 
     def _result(self, outcome: Transition, last: bool) -> StepResult:
         ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
@@ -113,11 +113,11 @@ class EnvWrapper:
         finally:
             self._env.close()
 
-    def _hint(self) -> Command | str | None:
-        hint = self._env.expert() if self._hinting and self._in_episode else None
-        if not isinstance(hint, Command | str | None):
-            raise InputError(f"expert returned {hint!r:.60}. Return text or an mmrl.Command.")
-        return hint
+    def _expert_action(self) -> Command | str | None:
+        action = self._env.expert() if self._with_expert and self._in_episode else None
+        if not isinstance(action, Command | str | None):
+            raise InputError(f"expert returned {action!r:.60}. Return text or an mmrl.Command.")
+        return action
 
     def _end(self) -> None:
         if self._in_episode:

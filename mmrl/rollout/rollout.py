@@ -92,7 +92,8 @@ class Rollout:
                 self.warn(cause, self.task)
                 return self._finish(result.ending or Ending.CUT_OFF, result)
             if result.ending is None:  # a tool's result leaves the environment's expert where it was
-                return self._observe(replace(result, hint=self.seen.hint) if action.is_call else result, transcript)
+                result = replace(result, expert_action=self.seen.expert_action) if action.is_call else result
+                return self._observe(result, transcript)
             if len(transcript.context.tokens) <= self.max_context:
                 episode.last_context = transcript.context
         assert result.ending is not None

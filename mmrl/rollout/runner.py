@@ -179,7 +179,7 @@ class RolloutRunner:
 
 
 def _scripted(rollout: Rollout) -> Action | str:
-    if (given := rollout.script[rollout.turn] if rollout.script else rollout.seen.hint) is None:
+    if (given := rollout.script[rollout.turn] if rollout.script else rollout.seen.expert_action) is None:
         return f"the environment's expert has no action for step {rollout.turn + 1}."
     return rollout.written(given)
 

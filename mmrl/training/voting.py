@@ -47,7 +47,7 @@ def _agree(first: Episode, second: Episode, runner: RolloutRunner) -> bool:
 
 
 def _denser(task: Task, runner: RolloutRunner) -> Task | None:
-    """With twice the frames, or None if its media, their budget and the context have room for no more."""
+    """The task with twice the frames, or None if its media, their budget or the context allow no more."""
     renderer = runner.renderer
     denser = task.with_media(lambda part: modality_of(part).denser(part, renderer.views(part)))
     before, after = renderer.task_context(task), renderer.task_context(denser)

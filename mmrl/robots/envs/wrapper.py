@@ -26,7 +26,7 @@ class RobotSpec(EnvSpec):
     low: tuple[float, ...]
     high: tuple[float, ...]
     gripper_open: float | None
-    can_record: bool  # it has an expert, which records whole episodes and gives no hint for one step
+    can_record: bool  # it has an expert, which records whole episodes and gives no single action
     warnings: tuple[str, ...]
 
 
@@ -50,10 +50,10 @@ class RobotEnvWrapper(EnvWrapper):
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
         return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, tuple(env.warnings))
 
-    def reset(self, task: Task, hinting: bool) -> StepResult:
+    def reset(self, task: Task, with_expert: bool) -> StepResult:
         self._end()
         self._in_episode = True
-        if isinstance(reply := self.reset_slots({0: (task, hinting)})[0], InputError):
+        if isinstance(reply := self.reset_slots({0: (task, with_expert)})[0], InputError):
             raise reply
         return reply
 

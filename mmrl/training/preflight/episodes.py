@@ -62,4 +62,5 @@ def try_episodes(
 
 
 def _any_action(rollout: Rollout) -> Action | str:
-    return rollout.transcript.arbitrary() if rollout.seen.hint is None else rollout.written(rollout.seen.hint)
+    action = rollout.seen.expert_action
+    return rollout.transcript.arbitrary() if action is None else rollout.written(action)

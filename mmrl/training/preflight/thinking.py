@@ -63,7 +63,7 @@ def _check_thinking(
     closed = [task for task in train if modes[task] == "closed" and not _has_thought(begun[task])]
     if closed and (reward := _rewarding_thought(settings, scorer, closed)):
         raise InputError(
-            f"{closed[0].name}: the reward {reward} pays for a thought, and the prompt closes the thought before the "
+            f"{closed[0].name}: the reward {reward} asks for a thought, and the prompt closes the thought before the "
             f"model writes. {_either(_switch(renderer, closed[0], on=True), _without_thought(reward))}"
         )
     unreasoned = []
@@ -87,7 +87,7 @@ def _check_thinking(
         )
         raise InputError(
             f"{unreasoned[0].name}: it has no reasoning to imitate, so SFT would teach the model to skip the thought "
-            f"that the reward {reward} pays for. That holds for {len(unreasoned)} rows. {remedies}"
+            f"that the reward {reward} asks for. That holds for {len(unreasoned)} rows. {remedies}"
         )
     limit, thinking = settings.max_new_tokens, [task for task in train if modes[task] == "open"]
     if not thinking or limit >= ENOUGH_TO_THINK:
@@ -121,7 +121,7 @@ def _has_thought(text: str) -> bool:
 
 
 def _rewarding_thought(settings: TaskSettings, scorer: Scorer, tasks: Sequence[Task]) -> str | None:
-    """The name of such a reward: `format` in a think style, or the user's own if it shows that on these tasks."""
+    """The reward that favours a thought: `format` in a think style, or a user's that does so on these tasks."""
     if any(
         r.name == "format" and r.options.get("style", "think_answer").startswith("think_") for r in settings.rewards
     ):
@@ -132,7 +132,7 @@ def _rewarding_thought(settings: TaskSettings, scorer: Scorer, tasks: Sequence[T
 
 
 def _scores_more_with_thought(scorer: Scorer, name: str, task: Task) -> bool:
-    """Also than with the same words outside any tag, since a reward may only like length."""
+    """Whether a thought scores above none, and above the same words untagged: a reward may just like length."""
 
     def best(leads: Sequence[str]) -> float:
         texts = [lead + form.format(scorer.right_answer(task)) for lead in leads for form in _ANSWERS]
