@@ -116,7 +116,6 @@ class Agent:
         return transcript.for_env(action)
 
     def _past_tool_calls(self, transcript: Transcript) -> tuple[Transcript, Action]:
-        """Samples, and answers the policy's tool calls, until it gives an action for the environment."""
         while True:
             request = Request(transcript.context, max_new_tokens=self._settings.max_new_tokens)
             if not (action := transcript.read(self._runner.sampler.sample([request])[0])).is_call:
@@ -172,7 +171,7 @@ def load_agent(
 
 
 def _with_code(config: Config, manifest: Mapping[str, Any], code: Mapping[str, Any]) -> Config:
-    """An export says that it needs code, and never where that is."""
+    """Adds the model code that the user named. An export says that it needs code, but never where that is."""
     if (family := manifest.get("family")) and "model.family" not in code:
         raise InputError(f"This model was trained with a family of your own. Pass family='file.py:{family}'.")
     if manifest.get("remote_code") and "model.trust_remote_code" not in code:

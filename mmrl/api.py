@@ -211,7 +211,7 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
 
 
 def _refuse_later_format(recipe: str | os.PathLike[str]) -> None:
-    """If the recipe is a run's own, before its keys are refused as unknown."""
+    """Refuses the recipe of a run in a later format, before its keys are refused as unknown."""
     path = Path(recipe).expanduser()
     if path == (folder := RunFolder(path.parent)).config_file and folder.manifest_file.is_file():
         folder.manifest()

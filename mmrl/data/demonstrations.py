@@ -73,7 +73,6 @@ def _trajectories(config: Config) -> list[Task]:
 
 
 def _by_id(path: str, encoding: str | None) -> dict[str, str] | None:
-    """The demonstrations by id, or None for a file of whole rows."""
     found: dict[str, str] = {}
     problems = []
     for item in read_records(path, encoding=encoding):

@@ -87,7 +87,6 @@ class MediaFinder:
         return modality.from_file(source, self)
 
     def _items(self, kind: str, value: Any) -> Iterator[Any]:
-        """Names become paths or downloads, and a cell becomes what it lists."""
         if len(items := listed(value)) > MAX_FILES:
             raise InputError(f"a cell lists more than {MAX_FILES:,} files. For frames, name their folder.")
         for item in stow(items, self.origin):

@@ -94,7 +94,6 @@ def _noun(data: bytes) -> str:
 
 
 def _decoded(text: str) -> bytes | None:
-    """The bytes of a data URI, or of bare base64 that holds a medium."""
     text = text.strip()
     if not (found := _DATA_URI.fullmatch(text) or _BARE_BASE64.fullmatch(text)):
         return None

@@ -40,7 +40,6 @@ def read_recording(row: Row, finder: MediaFinder) -> tuple[RecordedStep, ...]:
 
 
 def _read_step(step: Row, finder: MediaFinder, pointer: list[Any]) -> Iterator[RecordedStep]:
-    """Yields a step for each action on the screenshot."""
     images = finder.find("image", step.get(step.first(_IMAGE_KEYS)))
     if len(images) != 1 or not (actions := listed(step.get(step.first(_ACTION_KEYS)))):
         raise InputError("give one `image` and its `action`.")

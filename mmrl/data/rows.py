@@ -11,7 +11,6 @@ from mmrl.columns import Columns, Row, fold
 from mmrl.config.data import Reading
 from mmrl.config.tasks import TaskSettings
 from mmrl.data import chat
-from mmrl.data.begun import take_begun_reply
 from mmrl.data.finder import MediaFinder
 from mmrl.data.labels import kept_columns, read_answer, read_decimal
 from mmrl.data.layouts import (
@@ -112,7 +111,7 @@ class TaskMaker:
         label = row.get(keys.label)
         verifier = self._verifier(row) or (box_verifier if label is None else None)
         warnings = [*self._unseen_media(row, keys, any(media.values()), finder)] if is_question else []
-        warnings += [*finder.warnings, *self._doubts(row, keys, [*history, prompt], media)]
+        warnings += [*finder.warnings, *self._likely_mistakes(row, keys, [*history, prompt], media)]
         if record.decimal_comma and verifier not in _PAIR_VERIFIERS:
             _refuse_ambiguous_number(reply if label is None else label, record)
             label, reply = (read_decimal(value, warnings) for value in (label, reply))
@@ -172,7 +171,7 @@ class TaskMaker:
         if keys.prompt in CHAT_KEYS or chat.is_chat(prompt):
             if not (self._live or is_recorded(row)):
                 answer = row.get(keys.label or keys.reply)
-                prompt, begun = take_begun_reply(prompt, answer, keys.prompt not in CHAT_KEYS, finder)
+                prompt, begun = chat.take_begun_reply(prompt, answer, keys.prompt not in CHAT_KEYS, finder)
             turns, last = chat.read_chat(prompt + reply if _both_chats(prompt, reply) else prompt, finder)
             reply = reply if last is None else last
         else:
@@ -219,8 +218,7 @@ class TaskMaker:
                     f'Set data.columns.{kind}s={key}, or add "{kind}s": [] to a row that is only text.'
                 )
 
-    def _doubts(self, row: Row, keys: _Keys, turns: list[Observation], media: _Media) -> Iterator[str]:
-        """Warnings about what is allowed, but is usually a mistake."""
+    def _likely_mistakes(self, row: Row, keys: _Keys, turns: list[Observation], media: _Media) -> Iterator[str]:
         for kind in _KINDS:
             if not media[kind] and any(looks_marked(turn, kind) for turn in turns):
                 yield f"<{kind}> is kept as text, since the row has no {kind}. If it should have one, give `{kind}s`."
@@ -248,7 +246,6 @@ def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Tas
 
 
 def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, finder: MediaFinder) -> _Media:
-    """Each kind's media, in the order of the slots that the turns are given for them."""
     found: _Media = {kind: [] for kind in _KINDS}
     for kind in _KINDS:
         column = finder.find_mixed(kind, row.get(keys.media[kind]))

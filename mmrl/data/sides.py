@@ -122,7 +122,6 @@ def _marked(tasks: Sequence[Task], *splits: str | None) -> list[Task]:
 
 
 def _for_testing(tasks: Sequence[Task]) -> list[Task]:
-    """The test rows, or else the validation rows, with those that have no `split`."""
     for split in ("test", "validation"):
         if _marked(tasks, split):
             return _marked(tasks, split, None)

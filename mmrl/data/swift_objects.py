@@ -54,7 +54,6 @@ def _boxes(objects: Mapping[str, Any], images: list[Image]) -> list[list[float]]
 
 
 def _label(subject: str | None, refs: list[str], boxes: list[list[float]], reply: str) -> tuple[Any, str | None]:
-    """One box if one thing was asked for, or else a list of detections."""
     if not boxes:
         return None, None
     if len(boxes) == 1 and (subject is not None or not refs):

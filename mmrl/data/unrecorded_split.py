@@ -55,7 +55,6 @@ def hold_out(
 
 
 def _clusters(tasks: Sequence[Task]) -> list[list[Task]]:
-    """Sets of tasks that are linked by shared content, in a fixed random order."""
     contents = {task: content_keys(task, signed=True) for task in tasks}
     links = linked(contents.values())
     clusters = grouped(tasks, lambda task: links[contents[task][0]])

@@ -71,7 +71,7 @@ class RunFolder:
             self.manifest()  # a later format may keep its steps elsewhere, and would be taken for a run with none
         elif self.path.exists() and not self._is_unused():
             raise InputError(f"run.dir: {self.path} holds other files and is not a run. Choose a new folder.")
-        if self.demonstrations_file.exists() and not self.has_trained() and not _is_recorded(self.demonstrations_file):
+        if self.demonstrations_file.exists() and not self.has_trained() and not _is_ours(self.demonstrations_file):
             raise InputError(
                 f"run.dir: mmrl did not write {self.demonstrations_file}. Move it, or choose a new folder."
             )
@@ -251,7 +251,6 @@ class RunFolder:
         files.remove(path)
 
     def _set_aside(self, paths: Iterable[Path]) -> Path:
-        """Moves the paths to the same places under a new folder, which it returns."""
         aside = next(path for number in count(1) if not (path := self.path / _SET_ASIDE / str(number)).exists())
         for path in paths:
             files.move(path, aside / path.relative_to(self.path))
@@ -348,8 +347,8 @@ class RunFolder:
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-def _is_recorded(file: Path) -> bool:
-    """Whether it is the file in which a run keeps its expert's episodes."""
+def _is_ours(file: Path) -> bool:
+    """Whether mmrl wrote this file of demonstrations."""
     try:
         with safe_open(file, "numpy") as saved:
             return list(saved.metadata() or ()) == ["index"]

@@ -77,7 +77,6 @@ class Album:
 
 
 def _pages_named(episode: Episode) -> set[int]:
-    """The pages on which the label or the response has a box or a point."""
     texts = (as_text(episode.task.answer), episode.response) if episode.task.spatial else ()
     return {shape.page for text in texts for shape in find_shapes(text) if shape.page is not None}
 

@@ -37,13 +37,12 @@ def describe_episode(episode: Episode) -> dict[str, Any]:
         "unparsable": episode.unparsable,
         "fault": episode.fault,
         **({} if episode.task.is_single_step else {"steps": list(map(_describe_step, episode.steps))}),
-        **({"results": _results(episode)} if episode.task.tools else {}),
+        **({"results": _tool_results(episode)} if episode.task.tools else {}),
         **({"frame_times": episode.frame_times} if episode.frame_times else {}),
     }
 
 
 def _describe_media(task: Task) -> dict[str, list[Any]]:
-    """By column. Screenshots and cameras count as images."""
     media: dict[str, list[Any]] = {"images": []}
     for part in task.media:
         column = "images" if isinstance(part, Image) else modality_of(part).columns[0]
@@ -51,8 +50,7 @@ def _describe_media(task: Task) -> dict[str, list[Any]]:
     return media
 
 
-def _results(episode: Episode) -> list[str]:
-    """The text that each call brought."""
+def _tool_results(episode: Episode) -> list[str]:
     turns = [step.context.turns[-1] for step in episode.steps[1:] if step.context.turns]
     return [turn.text for turn in turns]
 

@@ -62,7 +62,7 @@ def source_verdict(figures: Result, finished: bool = True) -> Verdict:
         return Verdict("unclear", "It improved, perhaps by guessing", reason)
     blind = _describe_blind(figures)
     if not _is_clear(margin):
-        reason = f"{change}, but is not clearly above {blind}.{_of_form(figures)}"
+        reason = f"{change}, but is not clearly above {blind}.{_format_remark(figures)}"
         return Verdict("unclear", "It may only have learned to guess", reason)
     if seen := figures["trained_on"]:
         reason = f"{change}, but {seen} of the test tasks share their media, prompt or group with training rows."
@@ -71,8 +71,8 @@ def source_verdict(figures: Result, finished: bool = True) -> Verdict:
         reason = f"{change}, but only by counting as unsolved the tasks that faults cost the untrained model."
         return Verdict("unclear", "No clear change", f"{reason} See `fault` in its predictions.jsonl.")
     if _is_only_form(figures):
-        return Verdict("unclear", "It gained only in format or length", f"{change}.{_of_form(figures)}")
-    return Verdict("good", "It learned", f"{change}, and is clearly above {blind}.{_of_form(figures)}")
+        return Verdict("unclear", "It gained only in format or length", f"{change}.{_format_remark(figures)}")
+    return Verdict("good", "It learned", f"{change}, and is clearly above {blind}.{_format_remark(figures)}")
 
 
 def _of_untrained(last: Result, before: float) -> Verdict:
@@ -100,8 +100,7 @@ def _is_only_form(figures: Result) -> bool:
     return bool(content and not _is_clear(content) and content["score"] < figures["gain"]["score"] / 2)
 
 
-def _of_form(figures: Result) -> str:
-    """A sentence on what format and length have to do with the gain, if anything."""
+def _format_remark(figures: Result) -> str:
     if _is_only_form(figures):
         gain = describe_gain(figures["gain_in_content"])
         return f" The gain is one of format or length: right answers in any form changed by {gain}."

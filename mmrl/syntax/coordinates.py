@@ -190,7 +190,6 @@ def _role(name: str) -> str:
 
 
 def _corners(at: dict[str, float]) -> tuple[float, ...]:
-    """The point or box that numbers with these roles make, and nothing if they make neither."""
     if at.keys() == {"x1", "y1", "x size", "y size"}:
         at |= {"x2": at["x1"] + at.pop("x size"), "y2": at["y1"] + at.pop("y size")}
     is_shape = at.keys() in ({"x1", "y1"}, {"x2", "y2"}, {"x1", "y1", "x2", "y2"})
@@ -264,7 +263,6 @@ class Frame:
         return frame.scale_x, frame.scale_y
 
     def _reordered(self, text: str) -> str:
-        """From the model's order to the user's, or back."""
 
         def swapped(pair: re.Match[str]) -> str:
             return pair[3] + pair[2] + pair[1] if pair[1] else pair[0]
@@ -324,7 +322,6 @@ def _rescale(text: str, factors: Callable[[Shape], Sequence[float]], decimals: i
 
 
 def _whole_spans(span: tuple[float, float]) -> list[tuple[int, int]]:
-    """The non-empty spans that rounding each end up or down gives."""
     ends = product(*({math.floor(end), math.ceil(end)} for end in span))
     return [(low, high) for low, high in ends if low < high]
 

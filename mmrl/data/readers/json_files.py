@@ -83,7 +83,6 @@ def _document(path: Path, encoding: str | None) -> list[tuple[int, Any]]:
 
 
 def _values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
-    """Each JSON value in the text, with the line on which it begins."""
     line, start, end = first_line, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()

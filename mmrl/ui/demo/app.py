@@ -1,20 +1,24 @@
 """The demo's page. All that it shows of rows, uploads and responses goes through our templates, as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import gradio as gr
 
 from mmrl.errors import InputError, RunError
 from mmrl.modalities.files import any_medium
-from mmrl.types import Task
+from mmrl.runs.pictures import Album
+from mmrl.runs.records import describe_episode, describe_task
+from mmrl.types import Episode, Task
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import OpenedRun
 from mmrl.ui.demo.uploads import MOST_BYTES, shows_the_prompt, uploaded_task
-from mmrl.ui.demo.view import message, side_by_side
+from mmrl.ui.drawing import Canvas, prompt_of
 from mmrl.ui.pages import clip, render
 
+MOST_STEPS = 150
 _PRIVATE: dict[str, Any] = {"api_visibility": "private"}
 
 
@@ -22,9 +26,9 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     def compare(make_task: Callable[[], Task], files: list[Path] | None = None) -> str:
         is_upload = files is not None
         try:
-            return side_by_side(models.run_both(make_task(), is_upload), is_upload)
+            return _side_by_side(models.run_both(make_task(), is_upload), is_upload)
         except (InputError, RunError) as error:
-            return message(_for_the_page(str(error), files or []))
+            return _message(_for_the_page(str(error), files or []))
 
     def example(number: int | None) -> str:
         return compare(lambda: run.examples[number or 0])
@@ -41,7 +45,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     name, app = run.folder.path.resolve().name, gr.Blocks(title="mmrl demo", analytics_enabled=False)
     with app:
         gr.HTML(render("demo_heading.html", run=run, name=name), apply_default_css=False)
-        result = gr.HTML(message("Press Compare.", "quiet"), elem_id="result", apply_default_css=False, render=False)
+        result = gr.HTML(_message("Press Compare.", "quiet"), elem_id="result", apply_default_css=False, render=False)
         if run.examples:
             with gr.Tab("Held-out example"), gr.Row(equal_height=True):
                 choices = [(_title(task), number) for number, task in enumerate(run.examples)]
@@ -55,6 +59,30 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
             button.click(upload, fields, result, **_PRIVATE)
         result.render()  # type: ignore[no-untyped-call]
     return app
+
+
+def _side_by_side(episodes: Sequence[Episode], is_upload: bool) -> str:
+    """The episodes as HTML. It holds every step, so the browser replays them with no further request."""
+    album, canvas = Album(1024, MOST_STEPS, most_pictures=2000, most_bytes=40_000_000), Canvas(MOST_STEPS)
+    task = describe_task(episodes[0].task) | ({"row": "", "answer": None, "verifier": None} if is_upload else {})
+    sights = [album.sights(episode) for episode in episodes]
+    drawn = [
+        canvas.draw(task, {**describe_episode(episode), "score": episode.score}, own, album.pictures)
+        for episode, own in zip(episodes, sights, strict=True)
+    ]
+    return render(
+        "demo.html",
+        task=task,
+        prompt=prompt_of(task, sights[0]),
+        episodes=drawn,
+        length=max(len(own.moments) for own in drawn) if episodes[0].task.has_env and not is_upload else 1,
+        serial=uuid4().hex,
+        canvas=canvas,
+    )
+
+
+def _message(text: str, tone: str = "bad") -> str:
+    return render("demo_message.html", text=text, tone=tone)
 
 
 def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
@@ -75,7 +103,6 @@ def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
 
 
 def _usual_prompt(run: OpenedRun) -> str:
-    """The first example's, as it was before any template."""
     if not run.examples:
         return ""
     written = run.examples[0].columns.get("prompt") if run.prompting.template else run.examples[0].prompt.text
