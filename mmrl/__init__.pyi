@@ -7,6 +7,8 @@ from .envs.base import Env as Env, Transition as Transition
 from .envs.tools.definition import Box as Box, Span as Span, tool as tool
 from .envs.web import WebApp as WebApp
 from .errors import InputError as InputError, InvalidAction as InvalidAction, RunError as RunError
+from .modalities import register_modality as register_modality
+from .modalities.base import Modality as Modality
 from .models.families.generic import GenericFamily as GenericFamily
 from .models.families.text import TextFamily as TextFamily
 from .rewards.functions import reward as reward
@@ -17,10 +19,12 @@ from .types import (
     Command as Command,
     Episode as Episode,
     Image as Image,
+    Medium as Medium,
     RobotState as RobotState,
     Screenshot as Screenshot,
     Task as Task,
     Video as Video,
+    View as View,
 )
 
 __version__: str

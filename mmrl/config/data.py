@@ -122,6 +122,8 @@ class DataConfig(Reading):
     """The most pixels of one image that the model sees. By default 512 x 512, or what its family needs."""
     max_prompt_tokens: Positive = 4096
     """Longer rows, counting their image tokens, are dropped and named before training."""
+    modalities: list[str] = []
+    """Your own kinds of input, each a `mmrl.Modality` named `file.py:Class`."""
     cache_mb: Count = 1024
     """Host memory for prepared images and frozen vision features."""
 

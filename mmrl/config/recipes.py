@@ -147,7 +147,7 @@ def _unknown_key(key: str) -> str:
 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:
-    if key in ("rewards", "tools.use") and value is not None:
+    if key in ("rewards", "tools.use", "data.modalities") and value is not None:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
     if key == "stages" and isinstance(value, list | tuple):
         return [_anchor_stage(stage, base) for stage in value]

@@ -22,10 +22,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "observation", "tool_response", "function"), "tool"),
 }
 _ROLE_KEYS = ("role", "from", "human")
-_KINDS = tuple(row_modalities())
-_BLOCK_TYPES = ("text", *_KINDS, "audio")
-_INLINE_TAGS = {"img" if kind == "image" else kind: kind for kind in _KINDS}
-_INLINE_FILE = re.compile(rf"<({'|'.join(_INLINE_TAGS)}|audio)>([^<>]++)</\1>")
+_INLINE_FILE = re.compile(r"<(\w++)>([^<>]++)</\1>")
 
 
 def is_chat(value: Any) -> bool:
@@ -43,7 +40,7 @@ def read_chat(value: Any, finder: MediaFinder) -> tuple[list[Message], Any]:
         raise InputError("the chat has no user turn for the model to answer. End it with one, or with its reply.")
     if _is_blocks(reply):
         last = message("assistant", reply, finder)
-        if kind := next((kind for kind in _KINDS if last.media[kind]), None):
+        if kind := next((kind for kind in row_modalities() if last.media[kind]), None):
             raise InputError(f"the model would never see the {kind} in the last assistant turn. Move it.")
         reply = last.text
     return [message(role, content, finder) for role, content in turns], reply
@@ -96,29 +93,29 @@ def message(role: Role, content: Any, finder: MediaFinder) -> Message:
     result = Message(role, "")
     for block in content:
         # Qwen's examples leave the type out beside a medium's settings.
-        kind = _block_type(block) or Row(block).first(_KINDS) or ""
+        kind = _block_type(block) or Row(block).first(row_modalities()) or ""
         if kind == "text":
             result.text += whole_text(as_text(block.get("text") or block.get("value")))
-        elif kind in _KINDS:
+        elif kind in row_modalities():
             result.text += _slots_of_block(result, kind, Row(block), finder)
-        elif kind in _BLOCK_TYPES:
+        elif kind == "audio":
             raise unreadable(f"a block of {kind}")
         else:
-            known = ", ".join(("text", *_KINDS))
+            known = ", ".join(("text", *row_modalities()))
             raise InputError(f"a content block has the unknown type {kind!r:.40}. Give one of: {known}.")
     return result
 
 
 def read_inline_files(turn: Message, finder: MediaFinder) -> None:
     """Reads ms-swift's older `<img>a.jpg</img>` tags. Around anything but a file, they stay text."""
-    in_blocks = {kind for kind in _KINDS if turn.media[kind]}
+    in_blocks = {kind for kind in row_modalities() if turn.media[kind]}
 
     def take(tag: re.Match[str]) -> str:
-        if not (is_url(tag[2]) or media_kind(tag[2])):
+        kind = {"img": "image", "image": ""}.get(tag[1], tag[1])  # <image> is a marker
+        if kind not in ("audio", *row_modalities()) or not (is_url(tag[2]) or media_kind(tag[2])):
             return tag[0]
-        if tag[1] == "audio":
+        if kind == "audio":
             raise unreadable(f"the audio {tag[2]:.200}")
-        kind = _INLINE_TAGS[tag[1]]
         return tag[0] if kind in in_blocks else turn.slots_for(kind, finder.find(kind, tag[2]))
 
     turn.text = _INLINE_FILE.sub(take, turn.text)
@@ -153,7 +150,7 @@ def _is_blocks(content: Any) -> bool:
     """Whether it is a list of content blocks. Other lists, such as detections, can be a reply's value."""
     if not isinstance(content, list) or not all(isinstance(block, Mapping) for block in content):
         return False
-    return any(_block_type(block) in _BLOCK_TYPES for block in content)
+    return any(_block_type(block) in ("text", "audio", *row_modalities()) for block in content)
 
 
 def _block_type(block: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ from mmrl.data.sources import Loaded, Rows, default_name, load_source, with_uniq
 from mmrl.errors import InputError, summarise
 from mmrl.grouping import grouped
 from mmrl.log import log
+from mmrl.modalities import register_modality
 from mmrl.types import Task
 
 __all__ = ["Given", "Loaded", "Splits", "load_eval_tasks", "load_source", "load_split", "load_splits"]
@@ -152,6 +153,8 @@ def _load_parts(config: Config, split: Purpose, given: Given) -> _Parts:
     sources = config.data.sources(split)
     if not sources and split == "train":
         raise InputError("data.train is not set. Name your rows: data.train=rows.jsonl.")
+    for modality in config.data.modalities:
+        register_modality(modality)
     names = Counter(map(default_name, sources))
     ids: Counter[str] = Counter()
     parts = []

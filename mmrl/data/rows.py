@@ -37,10 +37,8 @@ from mmrl.types import Image, Medium, Observation, Task
 from mmrl.values import as_text, listed, may_mark_thousands, structured, whole_text
 
 _UNREAD_MEDIA = ("audio", "audios")
-_KINDS = tuple(row_modalities())
-_FIELDS = ("id", "prompt", *(f"{kind}s" for kind in _KINDS), "answer", "verifier", "source", "demonstration", "system")
+_FIELDS = ("id", "prompt", "answer", "verifier", "source", "demonstration", "system")  # and each modality's column
 _MOST_OPTIONS = 100  # that are looked for in the prompt
-_NUMBERED_MEDIUM = re.compile(rf"(?:img|{'|'.join(_KINDS)})[ _]?\d+")
 _Media = dict[str, list[Medium]]
 _PAIR_VERIFIERS = ("point", "temporal_iou")  # to them, 10,20 is two numbers
 
@@ -62,9 +60,10 @@ class TaskMaker:
         self._settings, self._live = settings, settings.env.name is not None  # an environment may supply the prompts
         self._reading, self._columns, self._default_source = reading, columns, default_source
         self._mapped = {field: fold(column) for field, column in reading.columns.items()}
+        fields = (*_FIELDS, *(f"{kind}s" for kind in row_modalities()))
         for field, column in reading.columns.items():
-            if field not in _FIELDS:
-                raise InputError(f"data.columns has no field {field}. {suggest(field, _FIELDS)}")
+            if field not in fields:
+                raise InputError(f"data.columns has no field {field}. {suggest(field, fields)}")
             if not columns.has(column):
                 nearest = suggest(fold(column), columns.choices())
                 raise InputError(f"data.columns.{field} is `{column}`, and no row has that column. {nearest}")
@@ -195,11 +194,12 @@ class TaskMaker:
         declared = has_media or any(structured(row.get(key)) == [] for key in filter(None, keys.media.values()))
         used = {keys.prompt, *keys.media.values(), keys.label, keys.reply, "id", "demonstration"}
         used |= {"input", "history", *SOURCE_KEYS, *SYSTEM_KEYS, *self._mapped.values()}
+        numbered = rf"(?:img|{'|'.join(row_modalities())})[ _]?\d+"
         for key, value in row.fields.items():
-            if (name := fold(key)) in used or (declared and not _NUMBERED_MEDIUM.fullmatch(name)):
+            if (name := fold(key)) in used or (declared and not re.fullmatch(numbered, name)):
                 continue
             if (kind := media_kind(value, finder.folder)) is None:
-                if name not in self._shown and name.removesuffix("s") in _KINDS and row.get(name) is not None:
+                if name not in self._shown and name.removesuffix("s") in row_modalities() and row.get(name) is not None:
                     yield f"`{key}` names no file, so the model never sees it. To show it as text, use a template."
                 continue
             if kind in BY_NAME and not declared:
@@ -210,7 +210,7 @@ class TaskMaker:
                 )
             if declared:
                 yield f"the model never sees `{key}`. To show several files, list them in one column."
-            elif kind not in _KINDS:
+            elif kind not in row_modalities():
                 raise chat.unreadable(f"the {kind} in `{key}`")
             else:
                 raise InputError(
@@ -219,7 +219,7 @@ class TaskMaker:
                 )
 
     def _likely_mistakes(self, row: Row, keys: _Keys, turns: list[Observation], media: _Media) -> Iterator[str]:
-        for kind in _KINDS:
+        for kind in row_modalities():
             if not media[kind] and any(looks_marked(turn, kind) for turn in turns):
                 yield f"<{kind}> is kept as text, since the row has no {kind}. If it should have one, give `{kind}s`."
         if self._template and keys.prompt and self._shown.isdisjoint(("prompt", keys.prompt)):
@@ -246,8 +246,8 @@ def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Tas
 
 
 def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, finder: MediaFinder) -> _Media:
-    found: _Media = {kind: [] for kind in _KINDS}
-    for kind in _KINDS:
+    found: _Media = {kind: [] for kind in row_modalities()}
+    for kind in row_modalities():
         column = finder.find_mixed(kind, row.get(keys.media[kind]))
         # An empty content block takes a medium of any kind.
         has_blocks = any(isinstance(slot, Row) for turn in turns for slot in turn.media[kind])
@@ -255,9 +255,9 @@ def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, f
             retag_markers(turns, kind, column)
         for medium in column:
             found[kind if has_blocks else modality_of(medium).name].append(medium)
-    if keys.prompt == "conversations" and len(shown := [kind for kind in _KINDS if found[kind]]) == 1:
+    if keys.prompt == "conversations" and len(shown := [kind for kind in row_modalities() if found[kind]]) == 1:
         lend_image_markers(turns, shown[0], len(found[shown[0]]))
-    media = {kind: mark_slots(turns, kind, found[kind], layout.markers, finder) for kind in _KINDS}
+    media = {kind: mark_slots(turns, kind, found[kind], layout.markers, finder) for kind in row_modalities()}
     counts = Counter(map(modality_of, chain(*media.values())))
 
     def with_row_settings(medium: Medium) -> Medium:

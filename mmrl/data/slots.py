@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal
 
 from mmrl.columns import Row
@@ -16,13 +17,6 @@ from mmrl.values import whole_text
 Role = Literal["system", "user", "assistant", "tool"]
 # What a marker in a row's text does: it must place the media, does so if the counts match, is text, or is deleted.
 Markers = Literal["counted", "if_matching", "text", "deleted"]
-
-# Each holds a place in a text. No row can spell them, since half a surrogate pair is refused.
-_SLOTS = {kind: chr(0xDBFF - place) for place, kind in enumerate(row_modalities())}
-_ANY_SLOT = re.compile(f"([{''.join(_SLOTS.values())}])")
-# A tag that is closed, as in HTML or around a quoted text, is no marker. <image> always is one.
-_MARKERS = {kind: re.compile(f"<{kind}>(?!(?:(?!</?{kind}>).)*+</{kind}>)", re.S) for kind in _SLOTS}
-_MARKERS["image"] = re.compile("<image>")
 
 
 @dataclass
@@ -37,13 +31,13 @@ class Message:
     def slots_for(self, kind: str, media: list[Medium] | list[Row]) -> str:
         """Takes the media, and returns the text that must hold their places."""
         self.media[kind] += media
-        return _SLOTS[kind] * len(media)
+        return _slot(kind) * len(media)
 
 
 def with_slots(template: str) -> str:
     """Turns a template's markers into slots, whatever the layout."""
-    for kind in _SLOTS:
-        template = _MARKERS[kind].sub(_SLOTS[kind], template)
+    for kind in row_modalities():
+        template = _marker(kind).sub(_slot(kind), template)
     return template
 
 
@@ -65,7 +59,7 @@ def mark_slots(
         marked = turns
     if column and markers != "text" and (markers != "if_matching" or _count(marked, kind) == len(column)):
         for turn in marked:
-            turn.text = _MARKERS[kind].sub("" if markers == "deleted" else _SLOTS[kind], turn.text)
+            turn.text = _marker(kind).sub("" if markers == "deleted" else _slot(kind), turn.text)
     return column
 
 
@@ -83,14 +77,14 @@ def retag_markers(turns: list[Message], kind: str, column: list[Medium]) -> None
     if _count(marked, kind) == len(column):
         markers = (f"<{modality_of(medium).name}>" for medium in column)
         for turn in marked:
-            turn.text = _MARKERS[kind].sub(lambda _: next(markers), turn.text)
+            turn.text = _marker(kind).sub(lambda _: next(markers), turn.text)
 
 
 def observations(turns: list[Message], media: Mapping[str, list[Medium]]) -> list[Observation]:
     """The turns with media in their slots or, where their kind has none, before the first user text."""
     texts = [turn.text for turn in turns]
-    for kind in reversed(_SLOTS):
-        slot, count = _SLOTS[kind], len(media[kind])
+    for kind in reversed(row_modalities()):
+        slot, count = _slot(kind), len(media[kind])
         texts = texts if count else [text.replace(slot, f"<{kind}>") for text in texts]
         if not (slots := sum(text.count(slot) for text in texts)):
             first = next((index for index, turn in enumerate(turns) if turn.role == "user"), -1)
@@ -99,7 +93,7 @@ def observations(turns: list[Message], media: Mapping[str, list[Medium]]) -> lis
             raise InputError(
                 f"the prompt has {slots} <{kind}> markers for {count} {kind}s. Give each {kind} one marker, or none."
             )
-    waiting = {_SLOTS[kind]: iter(media[kind]) for kind in _SLOTS}
+    waiting = {_slot(kind): iter(media[kind]) for kind in row_modalities()}
     return [Observation(tuple(_parts(text, waiting)), turn.role) for turn, text in zip(turns, texts, strict=True)]
 
 
@@ -116,9 +110,20 @@ def _in_block(medium: Medium, block: Row, finder: MediaFinder) -> Medium:
 
 
 def _parts(text: str, waiting: Mapping[str, Iterator[Medium]]) -> Iterator[Part]:
-    for piece in filter(None, _ANY_SLOT.split(text)):
+    for piece in filter(None, re.split(f"([{''.join(waiting)}])", text)):
         yield next(waiting[piece]) if piece in waiting else Text(whole_text(piece))
 
 
+def _slot(kind: str) -> str:
+    """The character that holds a medium's place in a text. No row has it, since half a surrogate pair is refused."""
+    return chr(0xDBFF - list(row_modalities()).index(kind))
+
+
+@cache
+def _marker(kind: str) -> re.Pattern[str]:
+    """A tag that is closed, as in HTML or around a quoted text, is no marker. <image> always is one."""
+    return re.compile("<image>" if kind == "image" else f"<{kind}>(?!(?:(?!</?{kind}>).)*+</{kind}>)", re.S)
+
+
 def _count(turns: list[Message], kind: str) -> int:
-    return sum(len(_MARKERS[kind].findall(turn.text)) for turn in turns)
+    return sum(len(_marker(kind).findall(turn.text)) for turn in turns)

@@ -1,24 +1,21 @@
 """The kinds of input that a model can be shown. Each has one adapter, a `Modality`, which is listed here.
 
-The rest of mmrl loops over these adapters, or asks for that of a part.
+The rest of mmrl loops over these adapters, or asks for that of a part. `register_modality` adds a user's own.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mmrl.errors import InputError
+from mmrl.modalities.base import Modality
 from mmrl.registry import Registry
 from mmrl.types import Medium
 
-if TYPE_CHECKING:
-    from mmrl.modalities.base import Modality
-
 # Where two claim a file, the later one has it. Media without a marker are shown in this order.
 MODALITIES: Registry[type[Modality[Any]]] = Registry(
-    "modality",
+    "data.modalities",
     {
         "image": "mmrl.modalities.image:ImageModality",
         "video": "mmrl.modalities.video.adapter:VideoModality",
@@ -26,6 +23,7 @@ MODALITIES: Registry[type[Modality[Any]]] = Registry(
         "robot": "mmrl.robots.modality:RobotModality",
     },
 )
+_registered: set[object] = set()  # a file is run once, so that the parts already made keep their adapter
 
 
 @cache
@@ -38,6 +36,21 @@ def modalities() -> dict[str, Modality[Medium]]:
 def row_modalities() -> dict[str, Modality[Medium]]:
     """The adapters of media that rows name as files. The others' parts come from environments."""
     return {name: modality for name, modality in modalities().items() if modality.suffixes}
+
+
+def register_modality(modality: str | type[Modality[Any]]) -> None:
+    """Adds a `Modality` subclass, or one named `file.py:Class`, for as long as this process lives."""
+    if modality in _registered:
+        return
+    adapter = MODALITIES.load(modality) if isinstance(modality, str) else modality
+    is_adapter = isinstance(adapter, type) and issubclass(adapter, Modality)
+    if not (is_adapter and all(hasattr(adapter, own) for own in ("name", "noun", "part_types"))):
+        raise InputError(f"{modality} must be a subclass of mmrl.Modality, with a name, a noun and part_types.")
+    if not (adapter.name.isidentifier() and adapter.name.islower()) or adapter.name in MODALITIES:
+        raise InputError(f"{modality} cannot have the name {adapter.name!r}. Give it a new word in lower case.")
+    modalities()[adapter.name] = adapter()
+    row_modalities.cache_clear()
+    _registered.add(modality)
 
 
 def find_modality(value: object) -> Modality[Medium] | None:

@@ -1,5 +1,6 @@
 """`Modality`, the protocol between one kind of input and the rest of mmrl."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,7 +106,7 @@ class Modality(Generic[P]):
 
     def digest(self, part: P) -> str:
         """A hash of the content, whatever its name and settings. Rows that share it stay on one side of a split."""
-        raise NotImplementedError
+        return hashlib.sha256(part.source.read_bytes()).hexdigest()
 
     def settings(self, part: P) -> tuple[Hashable, ...]:
         """What else decides what is shown, as JSON values. Runs record a hash of it, so its form is fixed."""

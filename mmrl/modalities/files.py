@@ -8,7 +8,7 @@ from pathlib import Path
 import filetype
 
 from mmrl.modalities import row_modalities
-from mmrl.modalities.formats import SIGNATURE_BYTES, unreadable_format
+from mmrl.modalities.formats import NAME_END, SIGNATURE_BYTES, unreadable_format
 from mmrl.types import Medium
 
 AUDIO = "audio"  # recognised only so that it can be refused
@@ -18,12 +18,12 @@ _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "dataset_info.json", "datase
 
 def kind_of(file: str | bytes) -> str | None:
     """The name of a modality or of an unreadable format, or `audio`, from a file's name, its URL or its content."""
+    for name, own in reversed(row_modalities().items()):
+        if has_suffix(file, own.suffixes) if isinstance(file, str) else own.recognises(file[:SIGNATURE_BYTES]):
+            return name
     if unreadable := unreadable_format(file):
         return unreadable.name
-    if isinstance(file, str):
-        return found.lastgroup if (found := _file_name().search(file[-300:])) else None
-    known = (name for name, modality in row_modalities().items() if modality.recognises(file[:SIGNATURE_BYTES]))
-    return next(known, AUDIO if mime_kind(file) == AUDIO else None)
+    return AUDIO if (has_suffix(file, _AUDIO_SUFFIXES) if isinstance(file, str) else mime_kind(file) == AUDIO) else None
 
 
 def kind_of_file(path: Path) -> str | None:
@@ -67,8 +67,11 @@ def listing(folder: Path) -> tuple[list[Path], list[Path]]:
     return files, [folder / item.name for item in found if item.is_dir()]
 
 
+def has_suffix(name: str, suffixes: str) -> bool:
+    """Whether a file's name, a URL or a list written in a cell ends in one of these, a regular expression."""
+    return bool(_ending(suffixes).search(name[-300:]))
+
+
 @cache
-def _file_name() -> re.Pattern[str]:
-    suffixes = {name: modality.suffixes for name, modality in row_modalities().items()} | {AUDIO: _AUDIO_SUFFIXES}
-    groups = "|".join(f"(?P<{kind}>{ends})" for kind, ends in suffixes.items())
-    return re.compile(rf"\.(?:{groups})(?:\?\S*+|['\"\] ]*+)$", re.I)
+def _ending(suffixes: str) -> re.Pattern[str]:
+    return re.compile(rf"\.(?:{suffixes}){NAME_END}", re.I)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import filetype
 
 SIGNATURE_BYTES = 512  # of a file's start, enough to tell its format
+NAME_END = r"""(?:\?\S*+|['"\] ]*+)$"""  # after a suffix: a URL's query, or the end of a list in a cell
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ UNREADABLE = (
     Format("a NumPy array", "np[yz]", "If it is a picture, save it as PNG."),
 )
 BY_NAME = {own.name: own for own in UNREADABLE}
-_NAME = re.compile(rf"\.(?:{'|'.join(f'({own.suffixes})' for own in UNREADABLE)})(?:\?\S*+|['\"\] ]*+)$", re.I)
+_NAME = re.compile(rf"\.(?:{'|'.join(f'({own.suffixes})' for own in UNREADABLE)}){NAME_END}", re.I)
 
 
 def unreadable_format(file: str | bytes) -> Format | None:

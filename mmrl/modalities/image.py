@@ -78,7 +78,7 @@ class ImageModality(Modality[Image]):
     holders = ("bytes", "image", "image_url", "url", "base64", "path")
 
     def recognises(self, start: bytes) -> bool:
-        return mime_kind(start) == "image"
+        return mime_kind(start) == "image" and not unreadable_format(start)
 
     def claims(self, file: Path | str | bytes, kind: str | None, in_own_column: bool) -> bool:
         """Also what nothing can read, since the loader says how to convert that."""
@@ -265,9 +265,8 @@ def _identified(source: ImageSource, file: BinaryIO) -> PIL.Image.Image:
         image = PIL.Image.open(file)
     except PIL.UnidentifiedImageError:
         file.seek(0)
-        if (
-            other := row_modalities().get(kind_of(start := file.read(SIGNATURE_BYTES)) or "")
-        ) and other.name != "image":
+        other = row_modalities().get(kind_of(start := file.read(SIGNATURE_BYTES)) or "")
+        if other and other.name != "image":
             raise NeedsConversion(other.misplaced(_name(source), "an image")) from None
         if not (unreadable := unreadable_format(start) or unreadable_format(str(source))):
             raise
@@ -288,9 +287,9 @@ def _check_one_picture(source: ImageSource, image: PIL.Image.Image) -> None:
                 f"{_name(source)} has several frames, and only the first would be seen. "
                 f"{remedy} under `videos`, or save one frame as PNG."
             )
-    elif not _is_page(image):
+    elif not is_page(image):
         raise NeedsConversion(f"{_name(source)} begins with a preview, as a camera's raw file does. Convert it to PNG.")
-    elif _has_frames(image) and _has_second_page(image):
+    elif _has_frames(image) and has_second_page(image):
         raise NeedsConversion(
             f"{_name(source)} has several pages, and only the first would be seen. "
             "Save each page as a file of its own, and list them under `images`."
@@ -304,15 +303,16 @@ def _has_frames(image: PIL.Image.Image) -> bool:
         return False
 
 
-def _is_page(tiff: Any) -> bool:
+def is_page(tiff: Any) -> bool:
+    """Whether a TIFF's present frame is a page, and not a preview or a mask."""
     return not tiff.tag_v2.get(ExifTag.NewSubfileType, 0) & _NOT_A_PAGE
 
 
-def _has_second_page(tiff: PIL.Image.Image) -> bool:
+def has_second_page(tiff: PIL.Image.Image) -> bool:
     try:
         for number in range(1, _MOST_SUBFILES):
             tiff.seek(number)
-            if _is_page(tiff):
+            if is_page(tiff):
                 break
         return True
     except EOFError:

@@ -224,12 +224,12 @@ class PromptRenderer:
         return modality_of(part).views(part, self._budget)
 
     def surfaces(self, turns: Sequence[Turn]) -> dict[int | None, View]:
-        """The views that boxes and points lie on, by page. Those that name no page lie on the first still."""
+        """The views that boxes and points lie on, by page: the first still, and the pages of the first paged part."""
         media = (part for turn in turns if isinstance(turn, Observation) for part in turn.media)
         found: dict[int | None, View] = {}
-        for view in (view for part in stills(media) for view in self.views(part)):
-            found.setdefault(None, view)
-            found.setdefault(view.page, view)
+        for views in map(self.views, stills(media)):
+            if len(found) < 2:
+                found = {view.page: view for view in views} | {None: found.get(None, views[0])}
         return found
 
     def frame(self, view: View) -> Frame:

@@ -69,10 +69,11 @@ _CODE_PLACE = re.compile(r'(?<=")/[^"]*/(?=[^/"]+\.py:)|(?<=[\w>])#\d+(?=")')
 
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
 DEMONSTRATIONS, PART, ENV, TOOL = "demonstrations", "part:", "environment", "tool:"
-FAMILY, STAGED = "family", "staged_data"
+FAMILY, MODALITY, STAGED = "family", "modality", "staged_data"
 IMPORT = "import:"  # followed by the recipe key that names the importing code, a colon, and the module
 _CODE_KEYS = {REWARD: "rewards", TOOL: "tools.use", ENV: "env.name", PART: "algorithm", FAMILY: "model.family"}
 MEANINGS = {
+    MODALITY: "the code of a modality (data.modalities)",
     DEMONSTRATIONS: "the demonstrations (data.demonstrations)",
     MODEL: "the starting weights (model.name, model.adapter)",
     TRAIN_DATA: "the training rows, their template or their images (data.train)",

@@ -49,6 +49,7 @@ def risks(config: Config) -> list[str]:
     """The code that the settings would run, and the hosts that they would contact."""
     settings = [config.task_settings(), *all_settings(config)]
     named = [risk for own in settings for risk in (*own_code(own.tools.use), *_reward_risks(own), *_env_risks(own))]
+    named += config.data.modalities
     return [*model_risks(config.model).values(), *dict.fromkeys(named), *_download_risks(config)]
 
 
@@ -60,6 +61,8 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
         if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
     refuse_untrusted_model(config.model, overrides)
+    for name in () if "data.modalities" in overrides else filterfalse(is_trusted, config.data.modalities):
+        raise InputError(f"This run would import {name}, {_UNKNOWN}. If you trust it, add 'data.modalities=[{name}]'.")
     for settings, key in _not_named_again(folder.config(), overrides, "env"):
         for risk in filterfalse(is_trusted, _env_risks(settings)):
             raise InputError(
@@ -163,7 +166,7 @@ def beside_training(folder: RunFolder, splits: Splits, near_copies: bool) -> Spl
     if splits.train:
         return splits
     try:
-        trained = folder.config({"data.demonstrations": "auto"})
+        trained = folder.config({"data.demonstrations": "auto", "data.modalities": []})
         splits = replace(splits, train=load_splits(trained, record=folder.split()).train)
     except InputError:  # they may be gone, or have come from Python
         return splits

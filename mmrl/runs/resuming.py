@@ -70,6 +70,7 @@ def prepare(
     whole = {name: fingerprint(tasks) for name, tasks in sides.items()}
     named = [*digests, *((identity.ENV, file_digest(name)) for name in _code_names(config)["env.name"])]
     named += [(identity.FAMILY, file_digest(config.model.family))] if config.model.family else []
+    named += [(identity.MODALITY, file_digest(name)) for name in config.data.modalities]
     named += [(identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values()]
     by_name = grouped([*named, *_imported(config, given)], itemgetter(0))  # two folders may each have a `helper.py`
     code = {name: " ".join(sorted({digest for _, digest in own})) for name, own in by_name.items()}
@@ -120,6 +121,7 @@ def _code_names(config: Config) -> dict[str, list[str]]:
         "tools.use": [name for own in settings for name in own.tools.use],
         "env.name": [own.env.name or "" for own in settings],
         "model.family": [config.model.family or ""],
+        "data.modalities": config.data.modalities,
         "algorithm": own_parts(config),
     }
 

@@ -14,7 +14,7 @@ from mmrl.columns import Row
 from mmrl.config.video import USUAL_FPS
 from mmrl.errors import InputError
 from mmrl.modalities.base import Budget, Finder, Modality
-from mmrl.modalities.files import file_name, kind_of_file, listing, mime_kind
+from mmrl.modalities.files import file_name, has_suffix, kind_of_file, listing, mime_kind
 from mmrl.modalities.image import ImageModality, blank_image, frozen_pixels, image_size, load_image, png_bytes
 from mmrl.modalities.video import decoding, sample_video, video_digest, video_span
 from mmrl.modalities.video.settings import IGNORED_SAMPLING, has_ignored_sampling, timed
@@ -23,7 +23,6 @@ from mmrl.types import Image, Medium, Span, Video, View
 
 # Containers that FFmpeg reads and `filetype` misses: MP4's rarer brands, QuickTime without one, Ogg Theora and MPEG-TS.
 _OTHER_VIDEO = re.compile(rb"....(?:ftyp(?!M4A )|moov|mdat|wide|free)|OggS.{24}\x80theora|G.{187}G.{187}G", re.S)
-_GIF_NAME = re.compile(r"\.gif(?:\?\S*+)?$", re.I)
 
 
 class VideoModality(Modality[Video]):
@@ -37,11 +36,12 @@ class VideoModality(Modality[Video]):
     fewer_tokens = "lower video.max_tokens"
 
     def recognises(self, start: bytes) -> bool:
-        return mime_kind(start) == "video" or (b"\0" in start and bool(_OTHER_VIDEO.match(start)))
+        is_other = b"\0" in start and bool(_OTHER_VIDEO.match(start)) and mime_kind(start) != "image"
+        return mime_kind(start) == "video" or is_other
 
     def claims(self, file: Path | str | bytes, kind: str | None, in_own_column: bool) -> bool:
         """A GIF serves as an image or as a video, so its column decides."""
-        is_gif = file.startswith(b"GIF8") if isinstance(file, bytes) else bool(_GIF_NAME.search(str(file)[-300:]))
+        is_gif = file.startswith(b"GIF8") if isinstance(file, bytes) else has_suffix(str(file), "gif")
         return kind == self.name or (is_gif and in_own_column)
 
     def held(self, entry: Row) -> Any:
