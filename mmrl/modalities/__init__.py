@@ -19,6 +19,7 @@ MODALITIES: Registry[type[Modality[Any]]] = Registry(
     {
         "image": "mmrl.modalities.image:ImageModality",
         "video": "mmrl.modalities.video.adapter:VideoModality",
+        "document": "mmrl.modalities.document:DocumentModality",
         "screenshot": "mmrl.modalities.screenshot:ScreenshotModality",
         "robot": "mmrl.robots.modality:RobotModality",
     },
