@@ -21,6 +21,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import load_split
 from tests.support import DEVICE
+from tests.support.documents import pdf, scan
 from tests.support.rows import colour_rows, picture, read_rows, write_rows
 from tests.support.videos import write_video
 
@@ -128,6 +129,9 @@ def furnish(page, reader):
     if page.stem == "tools":
         clips = [write_video(Path(f"{frames}.mp4"), frames) for frames in range(4, 9)]
         write_rows(Path("clips.jsonl"), [{"prompt": "When?", "videos": [clip.name], "answer": 1} for clip in clips])
+    if page.stem == "documents":
+        Path("invoice.pdf").write_bytes(pdf(*["/MediaBox [0 0 612 792]"] * 3))
+        Path("scan.tif").write_bytes(scan([None, (10, 50, 50, 70)]))
     if page.stem == "gui":
         row = {"prompt": "Go.", "steps": [{"image": "screen.png", "action": {"action": "click", "point": [20, 20]}}]}
         recorded = {"data.train": write_rows(Path("recorded.jsonl"), [row]), "data.eval": "recorded.jsonl"}

@@ -21,14 +21,13 @@ class Format:
         return f"{file} is {self.name}, which cannot be read. {self.remedy}"
 
 
-_PAGES = "Save each page as a PNG file (`pdftoppm -png` does so for a PDF), and list them under `images`."
+_PAGES = "Convert it to PDF."
 _SLICES = "Save the slices that the model should see as PNG files."
 _CONVERT = "Convert it to PNG or JPEG."
 UNREADABLE = (
     Format("a HEIC photo", "hei[cf]s?|hif", "Convert it to JPEG (`heif-convert`)."),
-    Format("a PDF document", "pdf", _PAGES),
     Format("a PostScript document", "e?ps", _PAGES),
-    Format("a document", "docx?|pptx?|xlsx?|od[tps]|rtf|djvu?|o?xps|epub", _PAGES),
+    Format("an office document or e-book", "docx?|pptx?|xlsx?|od[tps]|rtf|djvu?|o?xps|epub", _PAGES),
     Format("a DICOM file", "dcm|dicom", "Convert it to PNG (`dcm2pnm +on`), in the window to be seen."),
     Format("a medical volume", r"nii(?:\.gz)?|nrrd|mh[ad]|mgz", _SLICES),
     Format("a microscope's file", "svs|ndpi|mrxs|czi|nd2|lif", _SLICES),

@@ -291,8 +291,7 @@ def _check_one_picture(source: ImageSource, image: PIL.Image.Image) -> None:
         raise NeedsConversion(f"{_name(source)} begins with a preview, as a camera's raw file does. Convert it to PNG.")
     elif _has_frames(image) and has_second_page(image):
         raise NeedsConversion(
-            f"{_name(source)} has several pages, and only the first would be seen. "
-            "Save each page as a file of its own, and list them under `images`."
+            f"{_name(source)} has several pages, and only the first would be seen. List it under `documents`."
         )
 
 

@@ -18,10 +18,10 @@ from mmrl.types import Image, Text
 from tests.support.loading import load, picture, problem_of, task_of
 
 PNG, MP4 = picture(), b"\0\0\0\x18ftypmp42" + bytes(40)
-HEIC, PDF, DICOM = b"\0\0\0\x18ftypheic" + bytes(40), b"%PDF-1.7\n", bytes(128) + b"DICM\2\0\0\0UL"
+HEIC, DICOM = b"\0\0\0\x18ftypheic" + bytes(40), bytes(128) + b"DICM\2\0\0\0UL"
 UNREADABLE = [
     ("a.HEIC", HEIC, "a HEIC photo.*Convert it to JPEG"),
-    ("a.pdf", PDF, "a PDF document.*pdftoppm"),
+    ("a.docx", b"PK", "an office document.*Convert it to PDF"),
     ("a.dcm", DICOM, "a DICOM file.*dcm2pnm"),
     ("IM0001", DICOM, "a DICOM file.*dcm2pnm"),
     ("a.nii.gz", b"\x1f\x8b", "a medical volume.*slices"),
@@ -75,7 +75,7 @@ def test_an_unreadable_format_is_named_in_any_column(column, name, data, cause):
         raise_problem({"prompt": "Q", column: name})
 
 
-@pytest.mark.parametrize(("data", "cause"), [(HEIC, "HEIC"), (PDF, "PDF"), (DICOM, "DICOM")])
+@pytest.mark.parametrize(("data", "cause"), [(HEIC, "HEIC"), (DICOM, "DICOM")])
 def test_an_unreadable_format_is_known_by_its_content(data, cause):
     assert cause in problem_of({"prompt": "Q", "scan": data})
     with refused(cause):
@@ -93,11 +93,9 @@ def test_only_an_empty_list_marks_a_row_as_text():
         assert laid_out(task_of({"prompt": "Q", "images": empty, "paper": "a.pdf"})) == "Q"
 
 
-def test_pages_and_frames_stop_the_loading_and_the_remedy_works():
+def test_frames_stop_the_loading_and_the_remedy_works():
     first, second = (PIL.Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
-    for name in ("a.tif", "a.gif"):
-        first.save(name, save_all=True, append_images=[second])
-    assert "a.tif has several pages" in problem_of({"prompt": "Q", "image": "a.tif"})
+    first.save("a.gif", save_all=True, append_images=[second])
     assert "List it under `videos`" in problem_of({"prompt": "Q", "image": "a.gif"})
     assert laid_out(task_of({"prompt": "Q", "videos": "a.gif"})) == "@Q"
 
@@ -112,8 +110,8 @@ def test_each_file_in_a_class_folder_is_a_row_or_an_error():
 
 
 def test_class_folders_of_only_an_unreadable_format_name_it():
-    write({"set/cat/1.pdf": PDF, "set/dog/2.pdf": PDF})
-    assert ["a PDF document" in problem.message for problem in source("set").problems] == [True, True]
+    write({"set/cat/1.dcm": DICOM, "set/dog/2.dcm": DICOM})
+    assert ["a DICOM file" in problem.message for problem in source("set").problems] == [True, True]
 
 
 @pytest.mark.parametrize(

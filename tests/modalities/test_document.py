@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+from mmrl.ui.demo.view import side_by_side
 
 import mmrl
 from mmrl.data.units import find_units
@@ -23,7 +24,6 @@ from mmrl.types import Image
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import open_run
 from mmrl.ui.demo.uploads import uploaded_task
-from mmrl.ui.demo.view import side_by_side
 from tests.support.documents import pdf, scan
 from tests.support.loading import load, problem_of, task_of, write_rows
 from tests.support.policies import make_policy
