@@ -3,6 +3,8 @@
 # isort: skip_file
 from .agent import Agent as Agent, load_agent as load_agent
 from .api import Run as Run, check as check, export as export, plan as plan, train as train
+from .algorithms.batch import TokenBatch as TokenBatch
+from .config.needs import needs as needs
 from .envs.base import Env as Env, Transition as Transition
 from .envs.tools.definition import Box as Box, Span as Span, tool as tool
 from .envs.web import WebApp as WebApp

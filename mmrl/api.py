@@ -17,7 +17,7 @@ from mmrl.config.python_call import Given, Rewards, Tools, read_call
 from mmrl.config.recipes import derive, load_config
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
-from mmrl.config.stages import own_parts
+from mmrl.config.stages import own_parts, with_own_parts
 from mmrl.data.loading import Splits, load_eval_tasks, load_split, load_splits
 from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import InputError
@@ -36,7 +36,7 @@ from mmrl.runs.selection import step_to_use
 from mmrl.runs.shared_folder import require_shared
 from mmrl.runs.trust import trust
 from mmrl.training.task_setup import TaskSetup, check_rewards
-from mmrl.user_code import import_function
+from mmrl.user_code import file_digest, import_function
 
 _LARGEST_CARD_GB = 4096  # more is a size in MB or in bytes
 
@@ -74,7 +74,8 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     ranks.join(config.model.device, config.run.link_timeout)  # first, so that all hear of what one host lacks
     require_device(config.model.device)
     require_shared(folder.path, config.run.link_timeout, ranks)
-    parts = {name: import_function(name, "algorithm")[1] for name in own_parts(config)}
+    config = with_own_parts(config)
+    parts = {name: file_digest(name) or import_function(name, "algorithm")[1] for name in own_parts(config)}
     setup = TaskSetup(config, given)
     splits = setup.load(folder.split())
     code = [
@@ -108,8 +109,7 @@ def check(
     config, given = read_call(recipe, overrides, rewards, tools)
     if rollouts:
         require_device(config.model.device)
-    for name in own_parts(config):
-        import_function(name, "algorithm")
+    config = with_own_parts(config)
     setup = TaskSetup(config, given)
     splits = {"train": load_split(config, "train", given.rows)}
     if config.data.eval is not None:
@@ -156,7 +156,7 @@ def plan(
         raise InputError(f"The GPU's memory is given as {gpu_memory!r}. Give the GB of one card, such as 24.")
     if isinstance(gpus, bool) or not isinstance(gpus, Integral) or gpus < 1:
         raise InputError(f"The number of GPUs is given as {gpus!r}. Give a whole number from 1 up.")
-    config, _ = read_call(recipe, overrides, None)
+    config = with_own_parts(read_call(recipe, overrides, None)[0])
 
     from mmrl.planning.planner import Planner
     from mmrl.planning.report import for_card

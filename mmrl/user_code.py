@@ -5,7 +5,6 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -40,22 +39,6 @@ def import_function(name: str, key: str, timeout: float = IMPORT_SECONDS) -> tup
         raise InputError(f"{key}: {place} has no {kind} {attribute}. {suggest(attribute, functions)}")
     file = getattr(module, "__file__", None)
     return getattr(module, attribute), hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
-
-
-def import_part(name: str, key: str, timeout: float) -> Callable[..., Any]:
-    """The user's own part of an algorithm, each of whose calls may take `timeout` seconds."""
-    function = import_function(name, key)[0]
-    deadline = Deadline(f"the function of {key}", timeout, "Mend it, or raise algorithm.timeout.", "algorithm")
-
-    def finished(*arguments: Any) -> Any:
-        result = function(*arguments)
-        return list(result) if inspect.isgenerator(result) else result  # which does its work as it is read
-
-    @wraps(function)
-    def bounded(*arguments: Any) -> Any:
-        return deadline.call(finished, *arguments)
-
-    return bounded
 
 
 def file_digest(name: str) -> str:

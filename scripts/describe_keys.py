@@ -1,14 +1,18 @@
 """Writes docs/configuration.md from the recipe's own classes: python scripts/describe_keys.py"""
 
+import ast
+import inspect
 import json
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from mmrl.config.algorithm import PARTS, PRESETS, AlgorithmConfig
+from mmrl.config.algorithm import ADD_ONS, KINDS, PRESETS, AlgorithmConfig, Part, built_in_parts, option_defaults
 from mmrl.config.data import Reading, SourceConfig
+from mmrl.config.needs import NEEDS
 from mmrl.config.schema import Config, StageConfig
 from mmrl.config.section import Section
 from mmrl.config.tasks import RewardConfig
@@ -20,7 +24,7 @@ OPENING = """\
 Every key of a recipe. [Training](training.md#recipes) says how to write recipes and overrides. The defaults are
 those of a key that the recipe leaves out, and for `algorithm` those of `grpo`: a [preset](#presets) changes some.
 
-`python scripts/describe_keys.py` writes this page from `mmrl/config`. Edit the keys' docstrings there."""
+`python scripts/describe_keys.py` writes this page from the docstrings in `mmrl/config` and `mmrl/algorithms`."""
 NAMES = {str: "text", int: "whole number", float: "number", bool: "`true`, `false`", Path: "path", NoneType: "`null`"}
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 ENTRIES = {
@@ -38,7 +42,7 @@ def takes(kind: Any, limits: list[Any]) -> str:
         return ", ".join(takes(own, [] if own is NoneType else limits) for own in arguments)
     if origin is Literal:
         return ", ".join(f"`{value}`" for value in arguments)
-    if origin is list:
+    if origin in (list, tuple):
         return f"a list ({takes(arguments[0], [])})"
     if origin is dict or issubclass(kind, Section):
         return "a mapping"
@@ -57,10 +61,42 @@ def table(section: type[Section], prefix: str, defaults: dict[str, Any], skipped
             continue
         assert field.description, f"{prefix}{name} has no docstring"
         values = takes(field.annotation, field.metadata)
-        if section is AlgorithmConfig and name in PARTS:
-            values = ", ".join(f"`{part}`" for part in PARTS[name])
+        if section is AlgorithmConfig and name in KINDS:
+            values = ", ".join(f"`{part}`" for part in KINDS[name])
         default = "" if field.is_required() else written(defaults.get(prefix + name, field.default))
         yield f"| `{prefix}{name}` | {default} | {values} | {' '.join(field.description.split())} |"
+
+
+def option_meanings(part: type) -> dict[str, str]:
+    """The docstring under each field of a part's class, and of its bases."""
+    bodies = [ast.parse(inspect.getsource(own)).body[0].body for own in reversed(part.__mro__[:-1])]
+    return {
+        field.target.id: " ".join(below.value.value.split())
+        for body in bodies
+        for field, below in pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def part_tables() -> Iterator[str]:
+    parts = list({str(part): part for part in built_in_parts()}.values())
+    yield "\n### Parts\n\nAn option's name stands for the add-on that setting it switches on.\n"
+    yield "| Part | Is | Needs |\n| --- | --- | --- |"
+    for part in parts:
+        summary = inspect.getdoc(getattr(part.body, "func", part.body)).splitlines()[0]
+        needs = "; ".join(words for need, words in NEEDS.items() if need in part.needs - {"rollouts"})
+        yield f"| {title(part)} | {summary} | {needs} |"
+    yield "\n### Options\n\n| Key | Default | Takes | Meaning | Of |\n| --- | --- | --- | --- | --- |"
+    for name, default in option_defaults().items():
+        first, *_ = readers = [part for part in parts if name in part.declared]
+        values, meaning = takes(first.declared[name].kind, []), option_meanings(type(first.body))[name]
+        yield f"| `algorithm.{name}` | {written(default)} | {values} | {meaning} | {', '.join(map(title, readers))} |"
+
+
+def title(part: Part) -> str:
+    if part.key in KINDS:
+        return f"`{part.key}: {part.name}`"
+    return f"`{part.key}`" if part.key in ADD_ONS else "The SFT loss"
 
 
 def page() -> str:
@@ -69,6 +105,7 @@ def page() -> str:
     lines += ["\n## At the top\n", *table(Config, "", {"rewards": ["verifier"], "stages": [{}]}, sections)]
     for name, section in sections.items():
         lines += [f"\n## {name}\n", *table(section, f"{name}.", config.flat())]
+        lines += part_tables() if section is AlgorithmConfig else []
     reading = ", ".join(f"`{name}`" for name in Reading.model_fields)
     for title, (words, entry) in ENTRIES.items():
         rows = table(entry, "", {}, [*Reading.model_fields, "settings"])

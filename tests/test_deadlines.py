@@ -15,6 +15,7 @@ import pytest
 
 import mmrl
 from mmrl import deadlines
+from mmrl.algorithms.batch import TokenBatch
 from mmrl.config.python_call import read_call
 from mmrl.config.tasks import EnvConfig
 from mmrl.deadlines import Deadline, DeadlinePassed, paused
@@ -23,7 +24,8 @@ from mmrl.errors import InputError, RunError
 from mmrl.rewards import functions
 from mmrl.rewards.scoring import Scorer
 from mmrl.types import Episode, Observation, Task, Text
-from mmrl.user_code import import_function, import_part
+from mmrl.user_code import import_function
+from tests.support.algorithms import prepared
 
 SHORT = Deadline("the job", 0.05, "Mend it.")
 TASK = Task("1", Observation((Text("What is it?"),)), "cat")
@@ -192,7 +194,7 @@ def test_an_import(tmp_path):
 
 def test_a_part_of_an_algorithm():
     with pytest.raises(RunError, match=r"algorithm\.loss passed its deadline.*algorithm\.timeout"):
-        import_part(f"{__file__}:spin", "algorithm.loss", 0.05)()
+        prepared([], loss=f"{__file__}:spin", timeout=0.05).terms[0].token_loss(TokenBatch(*[None] * 4))
 
 
 def test_an_environment_in_the_trainers_process(tmp_path):

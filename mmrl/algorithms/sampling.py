@@ -1,4 +1,4 @@
-"""A source gives each step its groups. It may sample once, several times or never."""
+"""What the parts of an algorithm are given to draw tasks, roll them out and score them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from mmrl.algorithms.batch import Batch, Sample, UpdateStats
-from mmrl.algorithms.curricula import horizon
+from mmrl.algorithms.batch import Sample
 from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
@@ -20,14 +19,14 @@ from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.runner import PerTask, RolloutRunner, held_by
 from mmrl.rollout.stream import RolloutStream
 from mmrl.seeds import derive_seed, generator
-from mmrl.types import Group, Step, Task
+from mmrl.types import Action, Group, Step, Task
 
 
 class Learner(Protocol):
     """The members of the stage's learner that parts use."""
 
     policy: Policy
-    reference: dict[str, Tensor]
+    reference: dict[str, torch.Tensor]
 
     def score(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
     def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
@@ -35,9 +34,9 @@ class Learner(Protocol):
 
 @dataclass
 class SamplingContext:
-    """What a stage's sources work with.
+    """A stage's tasks, rollout runner and learner, as its parts use them.
 
-    A user's `sampling` function is given this. Of it, `tasks`, `step`, `draw`, `play` and `rng` are public.
+    A part is given this as `context`. Of it, `tasks`, `step`, `draw`, `play` and `rng` are public.
     """
 
     config: Config
@@ -52,17 +51,12 @@ class SamplingContext:
     step: int = 0  # of the run
     stage_step: int = 0  # of the stage
     played: list[Group] = field(default_factory=list)  # in this step, whether or not they are trained on
+    max_steps: int = 0  # a limit on episodes' steps below their own, or 0 for none
     _calls: int = 0
     _resumed: list[Task] = field(default_factory=list)  # those that a stop left unfinished
 
     def begin(self, step: int, stage_step: int) -> None:
         self.step, self.stage_step, self.played, self._calls = step, stage_step, [], 0
-
-    @property
-    def max_steps(self) -> int:
-        """The limit on an episode's steps that the stage has reached, or 0 for each task's own."""
-        algorithm = self.config.algorithm
-        return horizon(self.stage_step, algorithm.horizons or [0], algorithm.horizon_steps)
 
     def draw(self, count: int | None = None) -> list[Task]:
         """The next tasks, by default a step's worth."""
@@ -88,7 +82,7 @@ class SamplingContext:
         return list(groups)
 
     @paused()
-    def play_next(self) -> list[Group]:
+    def next_groups(self) -> list[Group]:
         """A step's worth of the next tasks. With `rollout.staleness`, of those that are first to finish."""
         rollout, stream = self.config.rollout, self._stream
         if stream is None:
@@ -135,6 +129,21 @@ class SamplingContext:
         steps = self.runner.ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
         return replace(group, demonstration=steps, sft_weight=weight)
 
+    @cached_property
+    def shows_every_task(self) -> bool:
+        return list(self.shown) == list(self.tasks)
+
+    def log_probs(self, groups: Sequence[Group], as_reference: bool = False) -> dict[Action, list[float]]:
+        """The log-probs of each action's tokens, by the policy as it is now or by the reference."""
+        samples = [Sample(group.task, step) for group in groups for episode in group.scored for step in episode.steps]
+        scores = self.learner.score_as_reference(samples) if as_reference else self.learner.score(samples)
+        return {sample.step.action: found.log_probs.tolist() for sample, found in scores.items()}
+
+    def values(self, samples: Sequence[Sample]) -> list[float]:
+        """The critic's value of each sample's context."""
+        scores = self.learner.score(samples).values()
+        return torch.stack([found.values[0] for found in scores if found.values is not None]).tolist()
+
     def rng(self) -> np.random.Generator:
         """A new generator, which is the same on every rank and after resuming."""
         return generator(self._seed())
@@ -152,37 +161,3 @@ class SamplingContext:
 def _for_each(tasks: Sequence[Task], counts: PerTask) -> list[int]:
     """They may be NumPy's, as those that `rng` draws are."""
     return [int(count) for count in np.broadcast_to(counts, len(tasks))]
-
-
-class Source:
-    """Plays each of the step's tasks once as a group."""
-
-    def __init__(self, supplies: SamplingContext) -> None:
-        self.supplies, self.settings, self.rollout = supplies, supplies.config.algorithm, supplies.config.rollout
-        # All that it keeps between steps, as JSON values and Steps. Checkpoints hold it.
-        self.memory: dict[str, Any] = {}
-
-    def remembered(self) -> dict[str, Any]:
-        """A copy that later steps leave alone. It is shallow, so replace the memory's values and do not edit them."""
-        return dict(self.memory)
-
-    def next_groups(self) -> list[Group]:
-        return self.supplies.play_next()
-
-    def revise(self, batch: Batch) -> Batch:
-        """The last word on what is trained on, once advantages are known."""
-        return batch
-
-    def observe(self, batch: Batch, stats: UpdateStats) -> None:
-        """Called after the update."""
-
-
-class Wrapper(Source):
-    """Changes what another source gives. Each source of a stage is told of every batch."""
-
-    def __init__(self, inner: Source) -> None:
-        super().__init__(inner.supplies)
-        self.inner = inner
-
-    def next_groups(self) -> list[Group]:
-        return self.inner.next_groups()

@@ -1,12 +1,23 @@
-"""The `algorithm` section. A method is a preset: a few choices of parts, any of which a recipe can replace."""
+"""The `algorithm` section: which parts make up the method, and their options as plain data.
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+A method is a preset: a few choices of parts, any of which a recipe can replace. The parts, with their options and
+needs, are in `mmrl.algorithms`, whose modules import torch only once they compute.
+"""
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pkgutil import resolve_name
+from typing import Annotated, Any, Literal
 
-from mmrl.config.section import Amount, Count, Number, Positive, Rate, Section, Share
-from mmrl.errors import suggest
+from pydantic import ConfigDict, Field, ValidationInfo, ValidatorFunctionWrapHandler, model_validator
+from pydantic_core import to_jsonable_python
+
+from mmrl.config.needs import NEEDS
+from mmrl.config.section import Number, Rate, Section
+from mmrl.errors import InputError, suggest
+from mmrl.options import Option, build, options_of, validated
+from mmrl.registry import Registry
 
 _OFFLINE = {"loss": "none", "advantage": "none"}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -37,43 +48,165 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rise": {**_OFFLINE, "sampling": "rise"},
 }
 
-_PAIRS = ("preferences", "format_preferences")
-_NOT_FOR_RL = ("demonstrations", "rise", *_PAIRS)
-PARTS = {
-    "advantage": (
-        *("grpo", "centred", "rloo", "reinforce_pp", "lite_ppo", "ngrpo", "bnpo"),
-        *("spo", "baseline", "gae", "gigpo", "ui_s1", "none"),
+
+def _registry(key: str, **places: str | None) -> Registry[Any]:
+    names = {name: f"mmrl.algorithms.{place}" if place else "builtins:None" for name, place in places.items()}
+    return Registry(key, names)
+
+
+KINDS = {
+    "sampling": _registry(
+        "algorithm.sampling",
+        fresh="resampling:fresh",
+        dynamic="resampling:Dynamic",
+        ada="resampling:Ada",
+        knapsack="knapsack:Knapsack",
+        dump="curricula:Dump",
+        dart="curricula:Dart",
+        spo="spo:SingleStream",
+        demonstrations="sft:Demonstrations",
+        rise="preferences:Rise",
+        preferences="preferences:Preferences",
+        format_preferences="preferences:FormatPreferences",
     ),
-    "loss": ("clipped", "gspo", "cispo", "bapo", "clip_cov", "none"),
-    "aggregation": ("response_mean", "token_mean", "episode_mean", "response_sum", "constant"),
-    "sampling": ("fresh", "dynamic", "ada", "knapsack", "dump", "spo", "dart", *_NOT_FOR_RL),
-    "sft": ("none", "constant", "decay", "ahpo", "sasr", "ghpo"),
+    "sft": _registry(
+        "algorithm.sft",
+        none=None,
+        constant="sft:Constant",
+        decay="sft:Decay",
+        ahpo="sft:ahpo",
+        sasr="sft:Sasr",
+        ghpo="sft:Ghpo",
+    ),
+    "advantage": _registry(
+        "algorithm.advantage",
+        none=None,
+        **{name: f"advantages:{name}" for name in ("grpo", "centred", "rloo", "reinforce_pp", "lite_ppo", "ngrpo")},
+        bnpo="advantages:bnpo",
+        baseline="advantages:baseline",
+        spo="spo:advantage",
+        gae="ppo:Gae",
+        gigpo="step_advantages:Gigpo",
+        ui_s1="step_advantages:UiS1",
+    ),
+    "loss": _registry(
+        "algorithm.loss",
+        none=None,
+        clipped="losses:Clipped",
+        gspo="losses:Gspo",
+        cispo="losses:Cispo",
+        bapo="losses:Bapo",
+        clip_cov="spear:ClipCov",
+    ),
+    "aggregation": _registry(
+        "algorithm.aggregation",
+        **{name: f"aggregations:{name}" for name in ("response_mean", "token_mean", "response_sum", "constant")},
+        episode_mean="aggregations:EpisodeMean",
+    ),
 }
-_FOR_RL = (
-    *("aggregation", "sft", "kl", "entropy", "entropy_tokens", "entropy_steps", "care", "replay"),
-    *("horizons", "successes", "self_imitation", "exploration", "ratio", "success_range"),
+# Each is switched on by setting the option of its name. They act in this order, after the parts above.
+ADD_ONS = _registry(
+    "algorithm",
+    ratio="losses:CoarserRatio",
+    success_range="aggregations:SuccessFilter",
+    horizons="curricula:Horizons",
+    exploration="spear:Exploration",
+    entropy_tokens="entropy:HighEntropy",
+    entropy_steps="entropy:HighEntropy",
+    kl="kl:Kl",
+    entropy="entropy:EntropyBonus",
+    care="care:Care",
+    successes="replay:Arpo",
+    self_imitation="spear:SelfImitation",
+    replay="replay:Replay",
 )
-# Setting one of these keys does nothing, and is refused, unless the part on the right reads it.
-_READERS = {
-    "clip": ("loss", "clipped", "gspo", "clip_cov"),
-    "clip_high": ("loss", "clipped", "gspo", "clip_cov"),
-    "dual_clip": ("loss", "clipped", "bapo"),
-    "ratio_cap": ("loss", "cispo"),
-    "gamma": ("advantage", "gae", "gigpo", "ui_s1"),
-    **dict.fromkeys(("gae_lambda", "value_clip", "critic_warmup", "bootstrap"), ("advantage", "gae")),
-    "rounds": ("sampling", "dynamic", "ada"),
-    "sft_steps": ("sft", "decay", "sasr"),
-    **dict.fromkeys(("dpo", "bco", "preference_beta"), ("sampling", *_PAIRS)),
-}
-_CLIPPING_KEYS = ("clip", "clip_high", "dual_clip", "value_clip")
-_RATIO_LOSSES = ("gspo", "cispo", "bapo")  # where every ratio is 1, each is the plain policy gradient
+_IMITATION = "mmrl.algorithms.sft:Imitation"  # the SFT loss, which comes with any part that may give demonstrations
+SUPPLIED = ("context", "config", "memory", "log", "rewards", "episodes", "groups")  # to parameters of these names
+
+OwnParts = Mapping[str, Callable[..., Any]]
+"""The user's functions and classes, once imported, by the names that the recipe gives them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A chosen part of an algorithm, built from its options. The user's own has no `body` until it is imported."""
+
+    key: str  # its kind, or the option that switches it on
+    name: str
+    body: Any
+    declared: Mapping[str, Option]
+    options: Mapping[str, Any]  # as a recipe holds them
+    needs: frozenset[str] = frozenset()
+    provides: frozenset[str] = frozenset()
+    prevents: frozenset[str] = frozenset()  # for the other parts
+
+    @property
+    def is_own(self) -> bool:
+        return ":" in self.name
+
+    def __str__(self) -> str:
+        return f"the {self.key} {self.name}" if self.key in KINDS else self.name
+
+
+def _part(key: str, name: str, code: Callable[..., Any], written: Mapping[str, Any]) -> Part:
+    declared = _options_of(code, key) if ":" in name else _built_in_options_of(code, key)
+    values = validated(declared, written, "algorithm")
+    body = build(code, values)
+    marked = body if isinstance(code, type) else code
+    needs, provides, prevents = (set(getattr(marked, word, ())) for word in ("needs", "provides", "prevents"))
+    for word in (needs | provides | prevents) - NEEDS.keys():
+        raise InputError(f"algorithm.{key}: {name} declares {word}, which no part can. {suggest(word, NEEDS)}")
+    if key in KINDS and not (callable(body) or (key == "sft" and hasattr(body, "next_groups"))):
+        raise InputError(f"algorithm.{key}: the class {name} has no method __call__. Add one.")
+    if key == "sft" and callable(body):  # it weighs the demonstration of each group that was rolled out
+        needs |= {"demonstrations", "matched_demonstrations", "text"}
+    if key == "sampling" and ":" in name:  # it may do anything with `context.play`, but start rollouts early
+        needs, provides = needs | {"synchronous"}, provides | {"baseline"}
+    elif key != "imitation" and "rollouts" not in prevents:
+        needs.add("rollouts")
+    return Part(key, name, body, declared, to_jsonable_python(values), *map(frozenset, (needs, provides, prevents)))
+
+
+def _add_on(key: str, written: Mapping[str, Any]) -> Part:
+    return _part(key, f"algorithm.{key}", ADD_ONS.load(key), written)
+
+
+def _imitation(written: Mapping[str, Any]) -> Part:
+    return _part("imitation", "the loss on demonstrations (algorithm.sft)", resolve_name(_IMITATION), written)
+
+
+def _options_of(code: Callable[..., Any], key: str) -> dict[str, Option]:
+    return options_of(code, 2 if key == "sampling" else 1, SUPPLIED)
+
+
+_built_in_options_of = cache(_options_of)
+
+
+@cache
+def built_in_parts() -> list[Part]:
+    """Every built-in part and add-on, with its default options."""
+    parts = [_part(kind, name, code, {}) for kind in KINDS for name in KINDS[kind] if (code := KINDS[kind].load(name))]
+    return [*parts, _imitation({}), *(_add_on(key, {}) for key in ADD_ONS)]
+
+
+@cache
+def option_defaults() -> dict[str, Any]:
+    """The default of every built-in option."""
+    return {name: value for part in built_in_parts() for name, value in part.options.items()}
 
 
 class AlgorithmConfig(Section):
+    """The choice of parts. Its other keys are their options, each of which goes to the chosen parts that declare it.
+
+    Validating it imports none of the user's code, so that any run can be opened. `stages.with_own_parts` does that.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
     name: str = "grpo"
     """The preset, which gives the other keys their defaults."""
     advantage: str = "grpo"
-    """How rewards become advantages. This and the next four may be `file.py:function`."""
+    """How rewards become advantages. This and the next four may be `file.py:name`."""
     loss: str = "clipped"
     """The policy loss of each token."""
     aggregation: str = "response_mean"
@@ -83,187 +216,132 @@ class AlgorithmConfig(Section):
     sft: str = "none"
     """When RL leans on demonstrations."""
     timeout: Rate = 60.0
-    """Seconds that a call of your own function for one of these may take, apart from the rollouts that it asks for."""
-
-    clip: Annotated[float, Field(gt=0, le=1), Number] = 0.2
-    """The probability ratio is clipped below at 1 - this."""
-    clip_high: Rate | None = None
-    """And above at 1 + this, which is `clip` by default."""
-    dual_clip: Annotated[float, Field(gt=1), Number] | None = None
-    """The largest ratio that a negative advantage is multiplied by."""
-    ratio: Literal["token", "action", "chunk"] = "token"
-    """What has one ratio: a token or value, a robot's move, or its whole chunk. For text, both are the response."""
-    success_range: Annotated[list[Annotated[float, Field(ge=0, le=1), Number]], Field(min_length=2, max_length=2)] = [
-        0,
-        1,
-    ]
-    """A group is masked unless the share of it that is solved lies in this range."""
-    ratio_cap: Annotated[float, Field(ge=1), Number] = 5.0
-    """CISPO's cap on the ratio itself."""
+    """Seconds that a call of your own part may take, apart from the rollouts that it asks for."""
+    own_needs: list[str] = []
+    """What your own parts declare that they need. mmrl writes it, so that a run opens without their code."""
     correction: Literal["auto", "none", "truncated", "decoupled"] = "auto"
     """For the gap between sampler and trainer. `auto` is `decoupled` with staleness, and else `truncated` with vLLM."""
     correction_cap: Annotated[float, Field(ge=1), Number] | None = None
     """The largest weight that it gives a token. By default 2 for `truncated`, and 5 for `decoupled`."""
-    kl: Amount = 0.0
-    """The weight of the KL divergence from the policy that the stage started with. 0 needs no reference pass."""
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
-    """`k1` is taken from the reward, and the others are losses."""
-    entropy: Amount = 0.0
-    """The weight of the entropy bonus."""
-    entropy_tokens: Share = 1.0
-    """Train on only this share of the tokens: those of highest entropy."""
-    entropy_steps: Share = 1.0
-    """Train on only this share of the responses: those of highest mean entropy."""
-    care: Amount = 0.0
-    """GRPO-CARE's bonus for an answer that follows from its reasoning. The paper's is 0.5."""
-    replay: Count = 0
-    """Keep samples for this many steps, to take the place of later ones that have no advantage."""
-    rounds: Positive = 4
-    """The most times that a step samples."""
 
-    horizons: list[Positive] = []
-    """ScalingInter's rising limits on an episode's steps, each held for `horizon_steps` training steps."""
-    horizon_steps: Positive = 100
-    """How long each of `horizons` holds."""
-    successes: Count = 0
-    """ARPO: keep this many successes of each task, to put one in a group that has none."""
-    self_imitation: Count = 0
-    """SPEAR: gather this many samples that did better than their group, and train on them once more."""
-    exploration: Amount = 0.0
-    """SPEAR's bonus for each valid action of an episode, up to 1 in all."""
-    ramp_steps: Positive = 100
-    """The steps over which `self_imitation` comes in. `exploration` fades over twice as many."""
-
-    gamma: Share = 0.99
-    """The discount from one step of an episode to the next."""
-    gae_lambda: Share = 0.95
-    """GAE's trade of bias for variance."""
-    bootstrap: bool = True
-    """An episode that a time limit cut off is credited with the value of its last state, and else with nothing."""
-    value_clip: Rate = 0.2
-    """How far a value may move in one step before its loss is clipped."""
-    critic_warmup: Count = 0
-    """Steps in which only the value head is trained."""
-
-    sft_weight: Amount = 1.0
-    """The weight of the loss on demonstrations."""
-    sft_steps: Positive = 20
-    """The steps over which `decay` reaches zero, or that `sasr` warms up for."""
-    dpo: Amount = 0.0
-    """The weight of the DPO loss."""
-    bco: Amount = 0.0
-    """The weight of the BCO loss."""
-    preference_beta: Rate = 0.1
-    """The scale of log-ratios in both. What TRL's GRPO calls `beta` is `kl`."""
-
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _start_from_the_preset(cls, written: Any) -> Any:
+    def _with_options(cls, written: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        """Starts from the preset, fills in the chosen parts' defaults, and refuses an option that none declares."""
         if not isinstance(written, dict):
-            return written
+            return check(written)
         if (name := str(written.get("name", "grpo"))) not in PRESETS:
-            raise ValueError(f"there is no preset {name}. {suggest(name, PRESETS).removesuffix('.')}")
-        return PRESETS[name] | written
+            raise InputError(f"algorithm: there is no preset {name}. {suggest(name, PRESETS)}")
+        section = check(PRESETS[name] | written)
+        parts = list(section.load(info.context or {}).values())
+        if all(part.body is not None for part in parts):
+            section._refuse_misread_options(parts)
+        values = {key: getattr(section, key) for key in cls.model_fields}
+        values["own_needs"] = sorted({need for part in parts if part.is_own for need in part.needs})
+        values |= {
+            key: part.options[key] for part in parts for key in part.options if key in {*part.declared, *written}
+        }
+        # What switches a preset's add-on off must stay, or the preset would switch it on again.
+        changed = {key: written[key] for key, value in PRESETS[name].items() if written.get(key, value) != value}
+        return check(values | {key: value for key, value in changed.items() if key not in values})
 
-    @field_validator(*PARTS)
-    @classmethod
-    def _is_a_part(cls, name: str, field: ValidationInfo) -> str:
-        if ":" not in name and name not in (known := PARTS[str(field.field_name)]):
-            raise ValueError(f"there is no such part. {suggest(name, known)} Your own is written file.py:function")
-        return name
+    def _refuse_misread_options(self, parts: list[Part]) -> None:
+        """A key that only restates a default is let pass, so that a recipe can change a part and keep the rest."""
+        for part, name in ((own, name) for own in parts if own.is_own for name in own.declared):
+            defaults = [other.declared[name].written_default for other in parts if name in other.declared]
+            if name in (*type(self).model_fields, *ADD_ONS) or defaults.count(defaults[0]) < len(defaults):
+                raise InputError(f"{part} has the option {name}, and algorithm.{name} means something else. Rename it.")
+        read = [*ADD_ONS, *(name for part in parts for name in part.options)]
+        for key, value in (self.model_extra or {}).items():
+            if key not in read and key not in option_defaults():
+                raise InputError(f"Unknown key algorithm.{key}. {suggest(key, {*read, *type(self).model_fields})}")
+            if key not in read and value not in (option_defaults()[key], (option_defaults() | PRESETS[self.name])[key]):
+                readers = " or ".join(str(part) for part in built_in_parts() if key in part.options)
+                raise InputError(f"algorithm.{key} does nothing with the chosen parts. It is for {readers}.")
 
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        for reason in (*self._conflicts(), *self._unread_keys()):
-            raise ValueError(reason)
-        return self
+    def load(self, own: OwnParts) -> dict[str, Part]:
+        """The chosen parts by their keys, in the order in which they act."""
+        written, parts, unknown = self.model_extra or {}, {}, {}
+        if self.sft != "none" or not self.is_rl or ":" in self.sampling:
+            parts["imitation"] = _imitation(written)
+        for kind, registry in KINDS.items():
+            name = getattr(self, kind)
+            is_unused = kind == "aggregation" and not self.is_rl and name == type(self).model_fields[kind].default
+            if ":" in name and name not in own:
+                unknown[kind] = name
+            elif not is_unused and (code := own.get(name) or registry.load(name)):
+                parts[kind] = _part(kind, name, code, written)
+        for part in (_add_on(key, written) for key in ADD_ONS if key in written):
+            if part.options[part.key] != part.declared[part.key].written_default:
+                parts[part.key] = part
+        # Until the user's part is imported, it may read any other option, and provide anything.
+        rest = {key: value for key, value in written.items() if not any(key in p.options for p in parts.values())}
+        marks = frozenset(self.own_needs), frozenset({"baseline"})
+        return parts | {kind: Part(kind, name, None, {}, rest, *marks) for kind, name in unknown.items()}
+
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        """The chosen parts, with none of the user's code imported."""
+        return self.load({})
 
     @property
     def is_rl(self) -> bool:
         return self.loss != "none"
 
     @property
-    def needs_demonstrations(self) -> bool:
-        return self.sft != "none" or self.sampling == "demonstrations"
+    def samples(self) -> bool:
+        """Whether it samples from the policy at all."""
+        return "sampling" not in self.parts["sampling"].prevents
 
-    @property
-    def needs_reference(self) -> bool:
-        return bool(self.kl or self.care) or self.sampling in (*_PAIRS, "rise")
+    def needs(self, need: str) -> bool:
+        assert need in NEEDS
+        return any(need in part.needs for part in self.parts.values())
+
+    def provides(self, need: str) -> bool:
+        assert need in NEEDS
+        return any(need in part.provides for part in self.parts.values())
+
+    def option(self, name: str) -> Any:
+        """A built-in option's value, which is its default where no chosen part declares it."""
+        return (self.model_extra or {}).get(name, option_defaults()[name])
+
+    def inherited(self, changes: Mapping[str, Any], own: OwnParts) -> dict[str, Any]:
+        """The keys that a stage keeps when it makes these changes, all by dotted key.
+
+        With another preset it keeps none. Of a part that it replaces, it keeps what was set for a built-in one.
+        """
+        if "algorithm.name" in changes:
+            return {}
+        parts, dropped = list(self.load(own).values()), set()
+        replaced = [p for p in parts if p.key in KINDS and changes.get(f"algorithm.{p.key}", p.name) != p.name]
+        for part in replaced:
+            unset = {key for key, option in part.declared.items() if part.options[key] == option.written_default}
+            dropped |= {*part.options, "own_needs"} if part.is_own else unset - PRESETS[self.name].keys()
+        dropped -= {key for part in parts if part not in replaced for key in part.options}
+        return {f"algorithm.{key}": value for key, value in self.model_dump().items() if key not in dropped}
 
     @property
     def off_policy_settings(self) -> list[str]:
-        """The chosen loss and keys that act only once the policy has moved from the one that sampled."""
-        settings = [f"the loss {self.loss}"] if self.loss in _RATIO_LOSSES else []
-        for key in _CLIPPING_KEYS:
-            part, *readers = _READERS[key]
-            if getattr(self, key) != type(self).model_fields[key].default and getattr(self, part) in readers:
-                settings.append(f"algorithm.{key}")
-        return settings
+        """The chosen parts and options that act only once the policy has moved from the one that sampled."""
+        settings = [str(part) for part in self.parts.values() if "off_policy" in part.needs]
+        clipping = (key for part in self.parts.values() for key in _clipping(part))
+        return settings + [f"algorithm.{key}" for key in clipping if self.option(key) != option_defaults()[key]]
 
     @property
     def needs_several_updates(self) -> bool:
         """Whether the method is defined by how it clips. A key that a recipe adds to another method is not."""
-        preset_clips = not PRESETS[self.name].keys().isdisjoint(_CLIPPING_KEYS) and bool(self.off_policy_settings)
-        return preset_clips or self.loss in _RATIO_LOSSES or self.advantage == "gae"
+        preset_clips = any(key in PRESETS[self.name] for part in built_in_parts() for key in _clipping(part))
+        return self.needs("several_updates") or (preset_clips and bool(self.off_policy_settings))
 
-    @property
-    def replays(self) -> bool:
-        """Whether it trains on samples of earlier steps."""
-        return bool(self.replay or self.successes or self.self_imitation)
 
-    def _conflicts(self) -> Iterator[str]:
-        if self.is_rl == (self.sampling in _NOT_FOR_RL) and ":" not in self.sampling:
-            gives = "no rollouts for" if self.is_rl else "rollouts that nothing trains on with"
-            yield f"sampling {self.sampling} gives {gives} the loss {self.loss}"
-        if self.is_rl == (self.advantage == "none"):
-            yield "a policy loss needs an advantage, and an advantage a policy loss"
-        for key in _FOR_RL:
-            if not self.is_rl and getattr(self, key) != type(self).model_fields[key].default:
-                yield f"{key} acts on rollouts, and {self.name} trains on none. Unset it, or set it in a stage of RL"
-        if self.advantage in ("spo", "baseline") and self.sampling not in ("spo", "ada") and ":" not in self.sampling:
-            yield f"the advantage {self.advantage} needs the baseline that sampling spo or ada keeps for each task"
-        if self.sampling == "spo" and self.compares_within_groups:
-            yield f"sampling spo plays each task once, which leaves the advantage {self.advantage} nothing to compare"
-        if self.advantage == "ngrpo" and self.sampling == "dynamic":
-            yield "ngrpo exists to learn from groups that are all wrong, and dynamic sampling drops them"
-        if self.sft in ("ahpo", "ghpo") and self.sampling in ("dynamic", "spo"):
-            yield f"{self.sft} acts on groups that all fail, and sampling {self.sampling} gives none"
-        if self.sft == "ghpo" and (self.replay or self.sampling == "ada"):
-            yield "ghpo changes a task's prompt, to which replayed samples and ada's baseline do not belong"
-        if self.sampling in ("ada", "spo") and (self.care or self.kl_estimator == "k1"):
-            yield f"care and k1 change rewards after sampling {self.sampling} has fixed their baseline"
-        if self.sft_weight != 1 and self.is_rl and self.sft == "none" and ":" not in self.sampling:
-            yield "sft_weight does nothing while sft is none"
-        if self.loss == "gspo" and self.aggregation != "response_mean":
-            yield "gspo has one ratio a response, so its aggregation must be response_mean"
-        if self.ratio != "token" and self.loss in ("gspo", "bapo", "clip_cov"):
-            yield f"the loss {self.loss} treats ratios in its own way, so ratio must be token"
-        if self.success_range[0] > self.success_range[1]:
-            yield "success_range runs from the least share to the greatest"
-        if self.care and self.kl:
-            yield "care moves the reference model, so kl would no longer measure distance from the start"
-        if self.replay and (self.advantage == "gae" or self.sampling == "dynamic"):
-            yield "replay fills the places of samples with no advantage, and gae or dynamic sampling leaves none"
-        if self.successes and (self.sampling in ("dynamic", "spo") or self.sft == "ghpo"):
-            yield "successes are put in groups that all fail, and dynamic, spo and ghpo leave no such group as it is"
-        if self.exploration and self.sampling in ("ada", "spo"):
-            yield f"exploration changes rewards after sampling {self.sampling} has fixed their baseline"
-        if self.horizon_steps != 100 and not self.horizons:
-            yield "horizon_steps does nothing without horizons"
-        if self.ramp_steps != 100 and not (self.self_imitation or self.exploration):
-            yield "ramp_steps does nothing without self_imitation or exploration"
-        if self.kl_estimator != "k3" and not self.kl:
-            yield "kl_estimator does nothing while kl is 0"
-        if not (self.is_rl or self.sft_weight or self.dpo or self.bco):
-            yield "every loss has the weight 0"
+def _clipping(part: Part) -> tuple[str, ...]:
+    """Its options that bound a ratio."""
+    return () if part.is_own else getattr(part.body, "clipping", ())
 
-    @property
-    def compares_within_groups(self) -> bool:
-        return self.advantage in ("grpo", "centred", "rloo", "lite_ppo", "ngrpo", "bnpo", "gigpo", "ui_s1")
 
-    def _unread_keys(self) -> Iterator[str]:
-        for key, (part, *readers) in _READERS.items():
-            default = PRESETS[self.name].get(key, type(self).model_fields[key].default)
-            chosen = getattr(self, part)
-            if getattr(self, key) != default and chosen not in readers:
-                yield f"{key} does nothing with {part} {chosen}. It is for {' or '.join(readers)}"
+def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, less those of this section that only restate their preset or a built-in default."""
+    fields = {key: field.default for key, field in AlgorithmConfig.model_fields.items() if key != "name"}
+    defaults = fields | option_defaults() | PRESETS.get(str(values.get("algorithm.name")), {})
+    restated = [(f"algorithm.{key}", value) for key, value in defaults.items()]
+    return {key: value for key, value in values.items() if (key, value) not in restated}

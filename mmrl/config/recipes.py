@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from mmrl.config.algorithm import KINDS, OwnParts, option_defaults, without_defaults
 from mmrl.config.data import SourceConfig
 from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, with_prompt_files
 from mmrl.config.schema import STAGE_KEYS, Config
@@ -21,7 +22,8 @@ from mmrl.text_files import read_text
 BUILTIN = "builtin:"
 FROM_PYTHON = "<python>:"  # in a run's settings, stands for rows or a function passed to `mmrl.train`
 _DATA_SET_NAME = re.compile(r"([\w-][\w.-]*)/(?!.*\.(?i:jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)(@|$))[\w.:@-]+")
-_KEYS = tuple(Config().flat())
+DEFAULTS = Config().flat() | {f"algorithm.{name}": value for name, value in option_defaults().items()}
+_KEYS = tuple(DEFAULTS)
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _SHORT_FOR = {key.split(".")[0]: key for key in _KEYS if key.endswith((".name", ".use"))}
 _SOURCE_KEYS = ("data.train", "data.eval")
@@ -60,10 +62,12 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     given = with_prompt_files(_layer(overrides or {}, Path.cwd(), ""), Path.cwd())
     if not (path.name in RUN_RECIPES and path.with_name("run.json").exists()):  # a run's own holds the very text
         values = with_prompt_files(values, path.resolve().parent)
+    elif "algorithm.own_needs" not in values:  # the first release listed every option, and gave users' parts none
+        values = without_defaults(values)
     if any(given.get(key) is not None for key in _LENGTH_KEYS):
         values = {key: value for key, value in values.items() if key not in _LENGTH_KEYS}
     if given.get("algorithm.name") not in (None, values.get("algorithm.name")):
-        values = _without_preset(values)
+        values = without_defaults(values)  # a run's own recipe spells its preset out, which would hide the new one
     config = build_config(overridden(values, given))
     if config.run.dir is None:
         folder = Path.cwd() / "runs" / f"{path.stem}-seed{config.run.seed}"
@@ -80,12 +84,6 @@ def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
         if isinstance(values.get(key), Mapping) and isinstance(given.get(key), Mapping):
             given[key] = {**values[key], **given[key]}
     return values | given
-
-
-def _without_preset(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops the keys that only spell out a run's preset, since they would hide one that an override names."""
-    preset = build_config({"algorithm.name": values.get("algorithm.name", "grpo")}).flat()
-    return {key: value for key, value in values.items() if not key.startswith("algorithm.") or value != preset[key]}
 
 
 def config_from(overrides: Mapping[str, Any]) -> Config:
@@ -129,7 +127,7 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
             values[mapping] = {**(values.get(mapping) or {}), entry: values.pop(key)}
         elif key in RETIRED_KEYS:
             del values[key]
-        elif key not in _KEYS:
+        elif key not in _KEYS and mapping != "algorithm":  # where the user's own parts may declare others
             raise InputError(f"{where}{_unknown_key(key)}")
     return {key: _anchor(key, value, base) for key, value in values.items()}
 
@@ -215,14 +213,17 @@ def _absolute(path: str | os.PathLike[str], base: Path) -> str:
     return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 - Path's raises for an unknown user
 
 
-def build_config(values: Mapping[str, Any]) -> Config:
+def build_config(values: Mapping[str, Any], parts: OwnParts | None = None) -> Config:
     """Validate values given by dotted key. Keys that are left out take their defaults."""
+    if not any(":" in str(values.get(f"algorithm.{kind}")) for kind in KINDS):
+        for key in (key for key in values if key.startswith("algorithm.") and key not in _KEYS):
+            raise InputError(_unknown_key(key))
     nested: dict[str, Any] = {}
     for key, value in values.items():
         section, _, leaf = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[leaf] = value
     try:
-        config = Config.model_validate(nested)
+        config = Config.model_validate(nested, context=parts)
     except ValidationError as error:
         # A list of sources with one mistake in it also fails to be a single path, which is beside the point.
         problems = [p for p in error.errors() if not (p["loc"][-1:] == ("str",) and isinstance(p["input"], list))]
@@ -243,6 +244,8 @@ def derive(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def _explain(problem: ErrorDetails) -> str:
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+        return str(cause)
     place = [str(part) for part in problem["loc"] if isinstance(part, int) or re.fullmatch(r"[\w ]+", part)]
     key = ".".join(place[: None if any(part.isdecimal() for part in place) else 2])
     if problem["type"] == "extra_forbidden":

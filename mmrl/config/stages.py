@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mmrl.config.algorithm import PARTS
+from mmrl.config.algorithm import KINDS, OwnParts
+from mmrl.config.algorithm_conflicts import algorithm_conflicts, idle_settings, unmet
 from mmrl.config.data import OWNED, merged
 from mmrl.config.prompt_files import JINJA_SUFFIXES
-from mmrl.config.recipes import build_config, overridden
+from mmrl.config.recipes import build_config, derive, overridden
 from mmrl.config.schema import Config
 from mmrl.config.tasks import RECIPE_KEYS, TaskSettings
 from mmrl.errors import InputError, suggest
+from mmrl.user_code import import_function
 
 _RATES = ("learning_rate", *(f"{part}_learning_rate" for part in ("connector", "tower", "head", "value")))
 _OPTIMISER = (*_RATES, "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "minibatches", "update_epochs")
@@ -31,15 +33,15 @@ class Plan:
     config: Config
 
 
-def plan_stages(config: Config) -> list[Plan]:
+def plan_stages(config: Config, parts: OwnParts | None = None) -> list[Plan]:
     """Boundaries are counted in steps from the start, so that extending a run moves none."""
     plans, first_step = [], 1
     for number, stage in enumerate(config.stages, start=1):
         try:
             if (stage.steps is None) != (number == len(config.stages)):
                 raise InputError("give `steps` for each stage but the last, which runs until train.steps.")
-            own = _with_sources(_changed(config, stage.settings), stage.sources)
-            for reason in _conflicts(own, config):
+            own = _with_sources(_changed(config, stage.settings, parts or {}), stage.sources)
+            for reason in (*algorithm_conflicts(own, parts or {}), *_conflicts(own, config)):
                 raise InputError(reason)
         except InputError as error:
             raise InputError(f"Stage {number}: {error}" if len(config.stages) > 1 else str(error)) from None
@@ -49,9 +51,20 @@ def plan_stages(config: Config) -> list[Plan]:
 
 
 def own_parts(config: Config) -> list[str]:
-    """The parts that any stage names as `file.py:function`."""
-    names = (getattr(plan.config.algorithm, part) for plan in plan_stages(config) for part in PARTS)
+    """The parts that any stage names as `file.py:name`."""
+    names = (getattr(plan.config.algorithm, part) for plan in plan_stages(config) for part in KINDS)
     return sorted({name for name in names if ":" in name})
+
+
+def with_own_parts(config: Config) -> Config:
+    """Imports the user's parts, checks the recipe against them, and writes their options and needs into it."""
+    if not (parts := {name: import_function(name, "algorithm")[0] for name in own_parts(config)}):
+        return config
+    config, stages = build_config(config.flat(), parts), []
+    for stage, plain, declared in zip(config.stages, plan_stages(config), plan_stages(config, parts), strict=True):
+        known = plain.config.flat().items()
+        stages.append(stage.model_dump() | dict(item for item in declared.config.flat().items() if item not in known))
+    return derive(config, {"stages": stages})
 
 
 def refuse_idle_settings(config: Config) -> None:
@@ -60,37 +73,27 @@ def refuse_idle_settings(config: Config) -> None:
     `plan_stages` lets these pass, since a run that was trained with one must still open and resume.
     """
     for plan in plan_stages(config):
-        for reason in _idle_settings(plan.config):
+        for reason in idle_settings(plan.config):
             raise InputError(f"Stage {plan.number}: {reason}" if len(config.stages) > 1 else reason)
     is_weighted = any(source.weight for source in config.data.sources("train"))
-    if is_weighted and all(plan.config.algorithm.sampling in ("spo", "dump") for plan in plan_stages(config)):
-        raise InputError("Sampling spo and dump choose tasks by their results. Remove each `weight` from data.train.")
-
-
-def _idle_settings(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    if (idle := algorithm.off_policy_settings) and config.updates == (1, 1) and not algorithm.replays:
-        key = "train.minibatches" if config.rollout.prompts_per_step > 1 else "train.update_epochs"
-        yield (
-            f"{' and '.join(idle)} would do nothing with one update a step, where every ratio is 1. "
-            f"Set {key}=2, or train without that."
+    algorithms = [plan.config.algorithm for plan in plan_stages(config)]
+    if is_weighted and all(algorithm.needs("unweighted") for algorithm in algorithms):
+        raise InputError(
+            next(unmet(algorithms[0].parts.values(), {"unweighted": "data.train has weights. Remove them."}))
         )
-    if algorithm.correction_cap and config.correction[0] == "none":
-        yield "algorithm.correction_cap would do nothing, as no correction is made. Set algorithm.correction=truncated."
 
 
 def needs_critic(config: Config) -> bool:
-    return any(_changed(config, stage.settings).algorithm.advantage == "gae" for stage in config.stages)
+    return any(_changed(config, stage.settings, {}).algorithm.needs("critic") for stage in config.stages)
 
 
-def _changed(config: Config, settings: Mapping[str, Any]) -> Config:
+def _changed(config: Config, settings: Mapping[str, Any], parts: OwnParts) -> Config:
     for key in settings:
         if not key.startswith(CHANGEABLE):
             raise InputError(f"{key} cannot change between stages. These can: {', '.join(CHANGEABLE)}.")
-    values = config.flat()
-    if "algorithm.name" in settings:  # the parts chosen for the recipe's own preset may not suit this one
-        values = {key: value for key, value in values.items() if not key.startswith("algorithm.")}
-    changed = build_config(overridden(values, settings)) if settings else config
+    values = {key: value for key, value in config.flat().items() if not key.startswith("algorithm.")}
+    values |= config.algorithm.inherited(settings, parts)
+    changed = build_config(overridden(values, settings), parts) if settings else config
     if changed.task_settings() != config.task_settings() and changed.source_settings() == config.source_settings():
         raise InputError("every source has its own value of what it changes. Change theirs, under `sources`.")
     return changed
@@ -115,33 +118,12 @@ def all_settings(config: Config) -> list[TaskSettings]:
 
 def _conflicts(config: Config, run: Config) -> Iterator[str]:
     algorithm, rollout = config.algorithm, config.rollout
-    compares = algorithm.compares_within_groups or algorithm.sampling in ("dynamic", "ada", "knapsack", "preferences")
-    if rollout.group_size == 1 and compares:
-        yield f"rollout.group_size is 1, and {algorithm.name} compares a task's rollouts. Raise it, or use spo."
-    if algorithm.advantage in ("reinforce_pp", "spo", "gae") and rollout.group_size * rollout.prompts_per_step == 1:
-        yield f"The advantage {algorithm.advantage} compares a step's rollouts. Raise rollout.prompts_per_step."
-    if algorithm.advantage == "gae" and config.env.max_steps == 1:
-        yield "With env.max_steps at 1, every miss is a time-out, from which gae learns nothing. Raise it, or use grpo."
-    longest = max(config.source_settings(), key=lambda settings: settings.max_steps)
-    if max(algorithm.horizons, default=0) > longest.max_steps:
-        limit = "tools.max_calls and the answer" if longest.tools.use else "env.max_steps"
-        yield f"algorithm.horizons goes past {limit} ({longest.max_steps}), which evaluation uses. Raise that."
-    if algorithm.sampling == "format_preferences" and any(
-        all(reward.name != "format" for reward in own.rewards) for own in config.source_settings()
-    ):
-        yield "specs teaches the form that the reward `format` asks for. Add that to `rewards`."
-    if rollout.group_size == 1 and algorithm.success_range != [0, 1]:
-        yield "algorithm.success_range looks at a group's rollouts, and rollout.group_size is 1. Raise it."
-    if rollout.staleness and algorithm.is_rl:
-        if algorithm.sampling not in ("fresh", "dynamic", "ada"):
-            yield f"rollout.staleness starts tasks early, and sampling {algorithm.sampling} chooses them step by step."
-        if config.eval.every and (rollout.temperature, rollout.top_p) != (run.rollout.temperature, run.rollout.top_p):
-            yield (
-                "with rollout.staleness, evaluations share the sampler with episodes that go on. Set "
-                "rollout.temperature and rollout.top_p for the whole run and not for a stage, or set eval.every=0."
-            )
-        if algorithm.sft == "sasr":
-            yield "sasr's steps of SFT would let waiting episodes grow older than rollout.staleness. Unset one of them."
+    samples_otherwise = (rollout.temperature, rollout.top_p) != (run.rollout.temperature, run.rollout.top_p)
+    if rollout.staleness and algorithm.is_rl and config.eval.every and samples_otherwise:
+        yield (
+            "with rollout.staleness, evaluations share the sampler with episodes that go on. Set "
+            "rollout.temperature and rollout.top_p for the whole run and not for a stage, or set eval.every=0."
+        )
     if algorithm.correction_cap and algorithm.correction == "none":
         yield "algorithm.correction_cap does nothing while no correction is made. Set algorithm.correction."
     if config.robot.head:
@@ -160,22 +142,12 @@ def acting_conflicts(config: Config) -> list[str]:
             "{prompt}" in own or own.endswith(JINJA_SUFFIXES) for own in templates
         ),
     }
-    return _only_for_text(for_text) if config.robot.head else []
-
-
-def _only_for_text(is_set: Mapping[str, object]) -> list[str]:
-    return [f"{key} is for a policy that writes text. Unset it." for key in is_set if is_set[key]]
+    are_set = [key for key in for_text if for_text[key] and config.robot.head]
+    return [f"{key} is for a policy that writes text. Unset it." for key in are_set]
 
 
 def _robot_conflicts(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
-    for_text = {
-        "algorithm.care": algorithm.care,
-        "algorithm rise": algorithm.sampling == "rise",
-        f"algorithm.sft={algorithm.sft}": algorithm.sft not in ("none", "constant", "decay", "sasr"),
-    }
-    yield from acting_conflicts(config) + _only_for_text(for_text)
-    if algorithm.entropy and config.robot.head == "flow_sde" and not config.robot.residual:
-        yield "algorithm.entropy does nothing with flow_sde, whose noise is fixed. Set robot.noise."
+    yield from acting_conflicts(config)
     if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
         yield "robot.residual keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."

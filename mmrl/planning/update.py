@@ -100,8 +100,7 @@ def _logit_chunks(work: Workload, largest: Pass) -> tuple[int, int]:
         return 0, 0
     most = max(1, (LOGITS_ON_A_GPU if work.on_gpu else LOGITS_AT_ONCE) // shape.vocabulary)
     chunks = math.ceil(tokens / most)
-    wants_entropies = algorithm.entropy or min(algorithm.entropy_tokens, algorithm.entropy_steps) < 1
-    copies = 5 if wants_entropies else 3 if shape.language.is_full else 2
+    copies = 5 if algorithm.needs("entropy") else 3 if shape.language.is_full else 2
     return chunks, math.ceil(tokens / chunks) * shape.vocabulary * FLOAT * copies
 
 

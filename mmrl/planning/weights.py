@@ -30,7 +30,7 @@ def resident(work: Workload) -> Parts:
         "frozen weights": frozen,
         "trained weights": FLOAT * own,
         "optimiser": moments if backend == "ddp" else moments // ranks,
-        "reference": FLOAT * own * config.algorithm.needs_reference,
+        "reference": FLOAT * own * config.algorithm.needs("reference"),
         "sampler's copy": copy_bytes(work) * bool(config.rollout.staleness),
     }
 

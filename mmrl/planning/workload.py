@@ -13,7 +13,6 @@ from mmrl.types import Context
 
 _USUAL_CAMERAS = 2
 _INSTRUCTION_TOKENS = 200  # of a robot's prompt. π0.5 writes the robot's state out, in up to so many
-_FOR_EPISODES = ("gigpo", "ui_s1")  # only the rows tell that they are recorded episodes, but these methods imply it
 _TURN_TOKENS = 100  # of an observation's text and the template around it
 
 
@@ -31,7 +30,8 @@ class Lengths:
         """The longest that the recipe allows, for a plan with no data to measure."""
         limits = Limits.of(all_settings(config))
         robot, image, limit = config.robot, shape.images.tokens, limits.max_prompt_tokens
-        has_turns = limits.has_turns or robot.head or config.algorithm.name in _FOR_EPISODES
+        # Only the rows tell that they are recorded episodes, but an advantage for each step implies it.
+        has_turns = limits.has_turns or robot.head or config.algorithm.provides("step_advantages")
         turns = limits.max_steps if has_turns else 1
         if robot.head:
             images = image * (_USUAL_CAMERAS if robot.cameras is None else len(robot.cameras))
@@ -116,7 +116,7 @@ class Workload:
     @property
     def members(self) -> int:
         """The episodes in a group. A demonstration is alone in its own."""
-        return 1 if self.config.algorithm.sampling == "demonstrations" else self.config.rollout.group_size
+        return self.config.rollout.group_size if self.config.algorithm.samples else 1
 
     @property
     def requests(self) -> int:
@@ -141,7 +141,7 @@ class Workload:
 
     def largest_pass(self, budget: int) -> Pass:
         """The fullest pass within the budget. A longer sample goes alone, and a preference's two sides together."""
-        is_pair = self.config.algorithm.sampling.endswith("preferences")
+        is_pair = self.config.algorithm.provides("pairs")
         least = self.sequence + is_pair * (self.response if self.shape.is_shared else self.sequence)
         samples = math.ceil(self.groups / self.config.updates[0]) * self.members * self.lengths.turns
         together = self.sharers if self.shape.is_shared else 1

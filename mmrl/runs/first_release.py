@@ -1,8 +1,9 @@
-"""Defaults that have changed since the first release, whose runs must go on as they began."""
+"""Defaults and layouts that have changed since the first release, whose runs must go on as they began."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
@@ -30,6 +31,15 @@ def with_first_defaults(config: Config, trained: Config, is_first_release: bool)
     if config.model.dtype == "auto":  # its GPU recipes named a dtype, where today's leave it to the card
         values["model.dtype"] = trained.model.dtype
     return derive(config, values)
+
+
+def named_memories(listed: list[dict[str, Any]], config: Config) -> dict[str, dict[str, Any]]:
+    """Its checkpoints list the memory of these parts, where they were chosen, in this order and without names."""
+    order = ("sampling", "sft", "exploration", "kl", "care", "successes", "self_imitation", "replay")
+    keys = [key for key in order if key in config.algorithm.parts]
+    if "kl" in keys and config.algorithm.option("kl_estimator") != "k1":
+        keys.remove("kl")
+    return dict(zip(keys, listed, strict=True))
 
 
 def _is_internvl(name: str) -> bool:

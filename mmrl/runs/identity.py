@@ -9,10 +9,10 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.recipes import FROM_PYTHON
+from mmrl.config.recipes import DEFAULTS, FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.config.secrets import without_secrets
-from mmrl.config.stages import all_settings
+from mmrl.config.stages import all_settings, own_parts, with_own_parts
 from mmrl.errors import InputError
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.privacy import shareable
@@ -43,7 +43,7 @@ _NOT_COMPARED = (
     *MODEL_LOCATION,
     *("data.train", "data.eval", "data.media_dir", "data.prompt_template"),
     *("data.encoding", "data.verifier", "data.allow_urls", "train.steps", "train.epochs", "run.dir"),
-    "run.accept_changes",
+    *("run.accept_changes", "algorithm.own_needs"),
 )
 _REWARD_LIMITS = "the time limits and retries of rewards"
 # Limits on an episode.
@@ -85,7 +85,10 @@ MEANINGS = {
 def changed_settings(folder: RunFolder, config: Config) -> list[Change]:
     """The settings that differ from the run's. A key that its release lacked has its default on both sides."""
     trained = folder.trained_config()
-    changes = _changes(_compared(trained), _compared(config))
+    if folder.is_of_first_release and own_parts(trained) == own_parts(config):  # it did not record their options
+        trained = with_own_parts(trained)
+    unset = dict.fromkeys(filter(_is_own_option, trained.flat() | config.flat()), "unset")
+    changes = _changes(unset | _compared(trained), unset | _compared(config))
     told = {change.key for change in changes}
     for split in ("train", "eval"):
         for was, source in zip(trained.data.sources(split), config.data.sources(split), strict=False):
@@ -102,7 +105,7 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any], owner: str = "")
         Change(
             key,
             f"{key}{owner} was {before[key]} and is now {now[key]}",
-            Terms.FREE if _is_among(key, _FREE) else Terms.ASKED if key in _ASKED else Terms.NEVER,
+            _terms(key),
             alters_scores=key in _LENGTHS + _SCORING,
             shared=f"{key}{owner} was {shareable(key, before[key])} and is now {shareable(key, now[key])}",
         )
@@ -112,12 +115,24 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any], owner: str = "")
     ]
 
 
+def _terms(key: str) -> Terms:
+    if _is_among(key, _FREE):
+        return Terms.FREE
+    return Terms.ASKED if key in _ASKED or _is_own_option(key) else Terms.NEVER
+
+
+def _is_own_option(key: str) -> bool:
+    return key.startswith("algorithm.") and key not in DEFAULTS
+
+
 def _is_among(key: str, keys: tuple[str, ...]) -> bool:
     return key in keys or f"{key.partition('.')[0]}." in keys
 
 
 def _compared(config: Config) -> dict[str, Any]:
-    values = _comparable(config.flat())
+    values = _comparable(DEFAULTS | config.flat())
+    for stage in values["stages"]:
+        stage.pop("algorithm.own_needs", None)
     values |= {key: Path(values[key]).name for key in ("data.demonstrations", "robot.statistics")}
     weights = [source.weight for source in config.data.sources("train")]
     return {**values, "the weighting of data.train": weights if any(weights) else None}

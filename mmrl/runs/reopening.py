@@ -58,7 +58,7 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     overrides = {**_on_this_machine(folder.config()), **overrides}
     trained, config = without_secrets(folder.config().flat()), folder.config(overrides)
     for key, value in without_secrets(config.flat()).items():
-        if value != trained[key] and not key.startswith(_FREE_IN_EVALUATION):
+        if value != trained.get(key) and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
     refuse_untrusted_model(config.model, overrides)
     for name in () if "data.modalities" in overrides else filterfalse(is_trusted, config.data.modalities):

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from mmrl.algorithms.batch import Batch, LossTerm, Sample, UpdateStats
-from mmrl.algorithms.losses import TokenBatch
+from mmrl.algorithms.batch import Batch, LossTerm, Sample, TokenBatch, UpdateStats
 from mmrl.config.schema import Config
 from mmrl.errors import MendableError
 from mmrl.models.device import float16_overflow
@@ -41,7 +40,7 @@ class Learner:
         """For one stage of so many steps. The policy as it is now becomes the reference."""
         self.policy, self.backend = policy, backend or Backend(policy, Ranks())
         self.optimizer = Optimizer(self.backend, config.train)
-        self.reference = policy.snapshot() if config.algorithm.needs_reference else {}
+        self.reference = policy.snapshot() if config.algorithm.needs("reference") else {}
         self.loss_scale = LossScale() if policy.dtype == torch.float16 else None
         self._config, self._seed, self._steps = config.train, config.run.seed, steps
         self._staleness, self._correction = config.rollout.staleness, config.correction
@@ -49,12 +48,12 @@ class Learner:
 
     def update(self, batch: Batch, step: int = 1) -> UpdateStats:
         """`step` counts from the start of the stage."""
-        complaint = "The ranks hold different batches. Draw random numbers from `supplies.rng()`."
+        complaint = "The ranks hold different batches. Draw random numbers from `context.rng()`."
         self.backend.ranks.agree(_outline(batch), complaint)
         config, factor = self._config, rate_factor(self._config, step, self._steps)
         stats, before = UpdateStats(config.learning_rate * factor), self._look_ahead(batch)
-        stats.staleness = [self._age(sample) for sample in batch.samples if sample.kind == "rollout"]
-        parts = [VALUE_HEAD] if all("values" in term.needs for term in batch.terms) else None
+        stats.staleness = [self._age(sample) for sample in batch.rollouts]
+        parts = [VALUE_HEAD] if all("critic" in term.needs for term in batch.terms) else None
         for epoch in range(self._epochs):
             seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
             for samples in minibatches(batch.groups, self._minibatches, seed):
@@ -115,8 +114,7 @@ class Learner:
         """A single update is on-policy: its own log-probs are the old ones, with no pass for them."""
         selecting = any(term.selection for term in batch.terms)
         several = self._minibatches * self._epochs > 1
-        rollouts = [sample for sample in batch.samples if sample.kind == "rollout"]
-        old = rollouts if selecting else _moved(batch.terms, rollouts) if several else []
+        old = batch.rollouts if selecting else _moved(batch.terms, batch.rollouts) if several else []
         anchored = _moved([term for term in batch.terms if "reference" in term.needs], batch.samples)
         return _Before(self.score(old, selecting), self.score_as_reference(anchored) if anchored else {})
 
@@ -125,14 +123,15 @@ class Learner:
         self.backend.zero_grad()
         weights = {term: _token_weights(term, samples, before) for term in terms}
         stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
-        wants_entropies = any("entropies" in term.needs for term in terms)
+        wants_entropies = any("entropy" in term.needs for term in terms)
         for micro, found in self._passes(_moved(terms, samples), samples[0], wants_entropies):
             losses = {}
             for term, arguments in terms.items():
                 if own := _moved([term], micro):
-                    inputs = self._inputs(own, found.take(_places(micro, own)), before)
-                    by_token = torch.cat([weights[term][sample] for sample in own]).to(inputs.log_probs)
-                    losses[term] = (term.token_loss(inputs, **arguments) * by_token).sum()
+                    tokens = self._tokens(own, found.take(_places(micro, own)), before)
+                    by_token = torch.cat([weights[term][sample] for sample in own]).to(tokens.log_probs)
+                    tokens = replace(tokens, mask=by_token != 0, logged=stats.logged)
+                    losses[term] = (term.token_loss(tokens, **arguments) * by_token).sum()
             total = sum((term.weight * loss for term, loss in losses.items()), found.log_probs.new_zeros(()))
             self.backend.backward(scale * total, found)
 
@@ -172,27 +171,21 @@ class Learner:
     def _calibrate(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> Mapping[str, float]:
         if term.calibration is None or not (own := _moved([term], samples)):
             return {}
-        return term.calibration(self._inputs(own, TokenScores.join(list(self.score(own).values())), before))
+        return term.calibration(self._tokens(own, TokenScores.join(list(self.score(own).values())), before))
 
-    def _inputs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> TokenBatch:
-        def by_token(values: Iterator[float]) -> Tensor:
-            return found.log_probs.new_tensor(list(values)).repeat_interleave(lengths, output_size=len(found.log_probs))
-
-        lengths = torch.tensor([sample.length for sample in samples], device=self.policy.device)
+    def _tokens(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> TokenBatch:
+        advantages = [value for s in samples for value in s.token_advantages or [s.advantage] * s.length]
         anchored = all(sample in before.reference for sample in samples)
-        has_critic = found.values is not None
+        reference = torch.cat([before.reference[sample].log_probs for sample in samples]) if anchored else None
         return TokenBatch(
             log_probs=found.log_probs,
             old_log_probs=self._old_log_probs(samples, found, before),
             sampler_log_probs=_as_sampled(samples, found.log_probs),
-            advantages=by_token(sample.advantage for sample in samples),
-            lengths=lengths,
+            advantages=found.log_probs.new_tensor(advantages),
+            lengths=torch.tensor([sample.length for sample in samples], device=self.policy.device),
+            samples=samples,
             moves=torch.tensor([sample.step.parts[0] for sample in samples], device=self.policy.device),
-            reference_log_probs=torch.cat([before.reference[s].log_probs for s in samples]) if anchored else None,
-            entropies=found.entropies,
-            values=found.values,
-            old_values=by_token(sample.value for sample in samples) if has_critic else None,
-            returns=by_token(sample.target for sample in samples) if has_critic else None,
+            needed={"reference": reference, "entropy": found.entropies, "critic": found.values},
         )
 
     def _old_log_probs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> Tensor:
@@ -215,7 +208,9 @@ class Learner:
 
 def _outline(batch: Batch) -> int:
     """The same in any process, as it hashes only numbers."""
-    return hash(tuple((s.step.action.tokens, s.length, s.advantage, s.weight) for s in batch.samples))
+    return hash(
+        tuple((s.step.action.tokens, s.length, s.advantage, s.token_advantages, s.weight) for s in batch.samples)
+    )
 
 
 def _as_sampled(samples: Sequence[Sample], like: Tensor) -> Tensor:

@@ -22,7 +22,10 @@ _SHOWN = {
 
 
 def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
-    """Over every group that was played. A mean over nothing is null, as in a step of SFT."""
+    """A step's line of `metrics.jsonl`, over every group that was rolled out.
+
+    A mean over nothing is null, as in a step of SFT.
+    """
     episodes = [episode for group in groups for episode in group.scored]
     steps = [step for episode in episodes for step in episode.steps]
     metrics = {
@@ -39,6 +42,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "lost_episodes": sum(len(group.episodes) for group in groups) - len(episodes),
         "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs),
         **{name: total / max(len(stats.grad_norms), 1) for name, total in stats.losses.items()},
+        **{name: _mean(values) for name, values in stats.logged.items()},
         "grad_norm": _mean(stats.grad_norms),
         "skipped_updates": stats.skipped_updates,
         **({"loss_scale": stats.loss_scale, "overflows": stats.overflows} if stats.loss_scale else {}),

@@ -1,16 +1,14 @@
-"""The stages of a run. Each pairs sources of groups with an objective, and has an optimiser of its own."""
+"""The stages of a run. Each has an algorithm and an optimiser of its own."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
-from mmrl.algorithms.batch import Batch, Sample, UpdateStats
-from mmrl.algorithms.objective import Objective
+from mmrl.algorithms.algorithm import Algorithm
+from mmrl.algorithms.batch import Batch, UpdateStats
 from mmrl.algorithms.sampling import SamplingContext
-from mmrl.algorithms.strategies import build_sources
+from mmrl.config.algorithm_conflicts import unmet
 from mmrl.config.schema import Config
 from mmrl.config.stages import Plan, plan_stages
 from mmrl.data.loading import Splits
@@ -21,44 +19,41 @@ from mmrl.models.policy import Policy
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.checkpoints import Checkpoint
+from mmrl.runs.first_release import named_memories
 from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
 from mmrl.training.loss_scaling import LossScale
+from mmrl.training.metrics import step_metrics
 from mmrl.types import Group, Task
 
 
 class Stage:
-    def __init__(self, plan: Plan, supplies: SamplingContext) -> None:
-        self.plan, self._supplies, self._learner = plan, supplies, supplies.learner
-        self._sources = build_sources(supplies)
-        self._objective = Objective(plan.config, self._values)
+    def __init__(self, plan: Plan, context: SamplingContext) -> None:
+        self.plan, self._context, self._learner = plan, context, context.learner
+        self._algorithm = Algorithm(plan.config, context)
 
     @property
     def played(self) -> list[Group]:
-        return self._supplies.played
+        return self._context.played
 
     def next_groups(self, step: int) -> list[Group]:
-        self._supplies.begin(step, step - self.plan.first_step + 1)
+        self._context.begin(step, step - self.plan.first_step + 1)
         self._learner.policy.sample_with(self.plan.config.rollout)
-        return self._sources[-1].next_groups()
+        return self._algorithm.next_groups()
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
-        self._supplies.runner.sampler.sleep()  # a critic's passes come before the update
-        batch = self._objective.prepare(groups, self._supplies.stage_step)
-        for source in self._sources:
-            batch = source.revise(batch)
-        return batch
+        self._context.runner.sampler.sleep()  # a critic's passes come before the update
+        return self._algorithm.prepare(groups)
 
     def update(self, batch: Batch) -> UpdateStats:
-        return self._learner.update(batch, self._supplies.stage_step)
+        return self._learner.update(batch, self._context.stage_step)
 
     def observe(self, batch: Batch, stats: UpdateStats) -> None:
-        for source in self._sources:
-            source.observe(batch, stats)
+        self._algorithm.observe(batch, stats, step_metrics(self.played, stats))
 
     def state(self) -> dict[str, Any]:
         """What it remembers. Later steps leave this alone."""
-        state = {**self._supplies.state(), "sources": [source.remembered() for source in self._sources]}
+        state = {**self._context.state(), "memory": self._algorithm.state()}
         return state | ({"loss_scale": asdict(scale)} if (scale := self._learner.loss_scale) else {})
 
     def checkpoint(self, state: Mapping[str, Any]) -> Checkpoint:
@@ -74,13 +69,8 @@ class Stage:
         learner.backend.load_state(checkpoint.optimizer)
         if learner.loss_scale and "loss_scale" in state:  # the run may have had another dtype
             learner.loss_scale = LossScale(**state["loss_scale"])
-        self._supplies.load(state)
-        for source, memory in zip(self._sources, state["sources"], strict=True):
-            source.memory = memory
-
-    def _values(self, samples: Sequence[Sample]) -> list[float]:
-        values = [found.values[0] for found in self._learner.score(samples).values() if found.values is not None]
-        return torch.stack(values).tolist()
+        self._context.load(state)
+        self._algorithm.memory |= state.get("memory") or named_memories(state["sources"], self.plan.config)
 
 
 class Schedule:
@@ -99,14 +89,14 @@ class Schedule:
             self._policy.sample_with(plan.config.rollout)
             log.info(place + _describe(plan.config, self._policy))
             self._runner.sampler.sleep()  # the stage's reference is made while the last one's is still held
-            self._stage = Stage(plan, self._supplies(plan))
+            self._stage = Stage(plan, self._context(plan))
         return self._stage
 
-    def _supplies(self, plan: Plan) -> SamplingContext:
+    def _context(self, plan: Plan) -> SamplingContext:
         splits = self._splits.in_stage(plan.number)
         tasks, shown = stage_tasks(plan, splits, self._demonstrator)
         pools = {"tasks": _weighted(splits, tasks), "shown": _weighted(splits, shown)}
-        if plan.config.algorithm.sampling == "dump":
+        if plan.config.algorithm.needs("sources"):
             names = {task.source for task in tasks}
             pools |= {
                 f"source {name}": [(1.0, [task for task in tasks if task.source == name])] for name in sorted(names)
@@ -121,7 +111,7 @@ class Schedule:
 
 def _describe(config: Config, policy: Policy) -> str:
     name, rollout = config.algorithm.name, config.rollout
-    if config.algorithm.sampling == "demonstrations":
+    if not config.algorithm.samples:
         return f"{name}: {rollout.prompts_per_step} demonstrations a step."
     updates = f" and {count} updates" if (count := math.prod(config.updates)) > 1 else ""
     size = f"{rollout.prompts_per_step} tasks x {rollout.group_size} rollouts{updates}"
@@ -134,24 +124,27 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
     tasks = [task for task in splits.train if _is_selected(task, plan.only)]
     if not tasks:
         raise InputError(f"{where}: no training task has {dict(plan.only)}. Correct `only`.")
-    if algorithm.sampling == "dump" and len({task.source for task in tasks}) < 2:
-        raise InputError(f"{where}: sampling dump chooses among sources, and the rows have one. Give them a `source`.")
-    if algorithm.sampling != "demonstrations" and any(task.trajectory for task in tasks):
+    if algorithm.samples and any(task.trajectory for task in tasks):
         raise InputError(
             f"{where}: data.train holds demonstrations, which cannot be played. Set algorithm=sft, or name them in "
             "data.demonstrations and set env."
         )
     in_env = any(task.has_env or task.trajectory for task in tasks)
     single = all(task.is_single_step for task in tasks)
-    if not single and (part := _only_for_questions(plan.config, in_env)):
-        these = "are played in an environment" if in_env else "have tools"
-        raise InputError(f"{where}: {part} is for questions of one step, and these tasks {these}.")
-    if algorithm.horizons and single:
-        raise InputError(f"{where}: algorithm.horizons limits an episode's steps, and a question has only one.")
-    if not algorithm.needs_demonstrations:
+    these = f"these tasks {'are in an environment' if in_env else 'have tools'}. Train without it."
+    if plan.config.data.augment and in_env and not single:
+        raise InputError(f"{where}: data.augment is for questions of one step, and {these}")
+    lacking = {
+        "single_step": not single and these,
+        "several_steps": single and "a question has only one. Train without it.",
+        "sources": len({task.source for task in tasks}) < 2 and "the rows have one. Give them a `source`.",
+    }
+    for reason in unmet(algorithm.parts.values(), lacking):
+        raise InputError(f"{where}: {reason}")
+    if not algorithm.needs("demonstrations"):
         return tasks, []
     shown = [task for task in tasks if demonstrator.has(task)]
-    if algorithm.sft in ("none", "constant", "decay", "sasr"):  # the others act on the tasks that are played
+    if not algorithm.needs("matched_demonstrations"):
         shown += [task for task in splits.imitated if _is_selected(task, plan.only)]
     if not shown:
         remedy = "give the environment an `expert`" if in_env else "set data.demonstrations to `labels`"
@@ -160,18 +153,6 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
             f"in data.demonstrations, or {remedy}. For RL alone, set 'stages=[{{}}]' algorithm.sft=none."
         )
     return tasks, shown
-
-
-def _only_for_questions(config: Config, in_env: bool) -> str | None:
-    """These rebuild a task's one prompt, or compare two single responses."""
-    algorithm = config.algorithm
-    parts = {
-        f"sampling {algorithm.sampling}": algorithm.sampling in ("spo", "preferences", "format_preferences"),
-        "ghpo": algorithm.sft == "ghpo",
-        "algorithm.replay (unlike successes and self_imitation)": algorithm.replay,
-        "data.augment": config.data.augment and in_env,
-    }
-    return next((name for name, used in parts.items() if used), None)
 
 
 def _is_selected(task: Task, only: Mapping[str, Any]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mmrl.config.schema import Config
+from mmrl.config.recipes import DEFAULTS
 from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError, explaining_access
 from mmrl.runs import files
@@ -64,8 +64,8 @@ def _fitting_page(run: Results) -> str:
 
 
 def _page(run: Results, examples: int, groups: int, steps: int) -> str:
-    canvas, bars, defaults = Canvas(), _bars(run), Config().flat()
-    changed = {key: value for key, value in run.config.flat().items() if value != defaults[key] and key != "run.dir"}
+    canvas, bars = Canvas(), _bars(run)
+    changed = {key: own for key, own in run.config.flat().items() if own != DEFAULTS.get(key) and key != "run.dir"}
     return render(
         "report.html",
         run=run,

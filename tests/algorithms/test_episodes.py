@@ -1,15 +1,19 @@
 """The formulas for episodes of many steps, against worked examples."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from mmrl.algorithms import advantages, curricula, guidance, losses
-from mmrl.algorithms.objective import Objective
+from mmrl.algorithms import curricula, spear
+from mmrl.algorithms.advantages import centred
+from mmrl.algorithms.batch import TokenBatch
+from mmrl.algorithms.step_advantages import Gigpo, UiS1, discounted
 from mmrl.config.recipes import config_from
 from mmrl.rewards.scoring import Scorer
 from mmrl.types import Action, Context, Ending, Episode, Group, Observation, Step
+from tests.support.algorithms import prepared
 from tests.support.rollouts import live
 
 close = partial(pytest.approx, abs=1e-4)
@@ -26,29 +30,24 @@ def episode_of(rewards, states="abcd", ending=Ending.FAILURE, corrected=(), inva
 
 def test_gigpo():
     group = Group(TASK, [episode_of([0, 1], "01"), episode_of([0, 0, 0], "021")])
-    (found,) = advantages.gigpo([group], compare=advantages.centred)
+    found = Gigpo(0.95)(group.scored, centred)
     assert found.tolist() == close([1.075, 1.1, -0.875, -0.4, -0.9])
 
 
 def test_gigpo_charges_an_invalid_action_to_its_own_step():
     group = Group(TASK, [episode_of([0, 0], "01"), episode_of([0, 0], "01", invalid=[1])])
-    assert advantages.gigpo([group], compare=advantages.centred)[0].tolist() == close([0.025, 0.075, 0.025, -0.125])
+    assert Gigpo(0.95)(group.scored, centred).tolist() == close([0.025, 0.075, 0.025, -0.125])
 
 
 def test_ui_s1():
-    assert advantages.discounted([1, 1, 0.55, 1], 0.5, [False, False, True, False]) == close([1.5, 1, 0.55, 1])
+    assert discounted([1, 1, 0.55, 1], 0.5, [False, False, True, False]) == close([1.5, 1, 0.55, 1])
     group = Group(TASK, [episode_of([1, 1]), episode_of([1, 0.55], corrected=[1])])
-    assert advantages.ui_s1([group], compare=advantages.centred)[0].tolist() == close(
-        [0.3625, 0.3375, -0.1375, -0.5625]
-    )
+    assert UiS1(0.5)(group.scored, centred).tolist() == close([0.3625, 0.3375, -0.1375, -0.5625])
 
 
 def test_the_recipes_gamma_is_used():
     group = Group(TASK, [episode_of([0, 1], "01"), episode_of([0, 0, 1], "021")])
-    first = [
-        Objective(config_from({"algorithm": {"name": "gigpo", "gamma": gamma}})).prepare([group]).samples[0].advantage
-        for gamma in (0.9, 1)
-    ]
+    first = [prepared([group], name="gigpo", gamma=gamma).samples[0].advantage for gamma in (0.9, 1)]
     assert first == close([0.7071, 0])
 
 
@@ -56,8 +55,7 @@ def test_a_time_limit_is_neither_a_success_nor_a_failure_to_the_critic():
     """Each ends at its second step. Only the one that was cut off is still worth what the critic expected."""
     won, lost, cut = (episode_of([0, reward]) for reward in (1, 0, 0))
     cut.ending, cut.last_observation = Ending.CUT_OFF, Observation(())
-    objective = Objective(config_from({"algorithm": {"name": "ppo", "gamma": 1}}), lambda samples: [0.5] * len(samples))
-    samples = objective.prepare([Group(TASK, [won, lost, cut])]).samples
+    samples = prepared([Group(TASK, [won, lost, cut])], lambda seen: [0.5] * len(seen), name="ppo", gamma=1).samples
     assert [sample.target for sample in samples[1::2]] == close([1, 0, 0.5])
 
 
@@ -82,17 +80,23 @@ def test_dart():
 
 
 def test_scaling_inter():
-    assert [curricula.horizon(step + 1, [10, 20, 30], 100) for step in (0, 99, 100, 500)] == [10, 10, 20, 30]
+    contexts = [SimpleNamespace(stage_step=step) for step in (1, 100, 101, 501)]
+    for context in contexts:
+        curricula.Horizons((10, 20, 30), 100).next_groups(list, context)
+    assert [context.max_steps for context in contexts] == [10, 10, 20, 30]
 
 
 def test_spear():
-    assert [guidance.ramp(step, 100) for step in (25, 500)] == close([0.1464, 1])
-    assert guidance.exploration_bonus(3, 0.1, step=50, steps=200) == close(0.2561)
+    assert [spear.ramp(step, 100) for step in (25, 500)] == close([0.1464, 1])
+    episode = episode_of([0] * 4, invalid=[1])
+    spear.Exploration(0.1, 100).next_groups(lambda: [Group(TASK, [episode])], SimpleNamespace(stage_step=50))
+    assert episode.reward == close(0.2561)
 
 
 def test_clip_cov_silences_at_most_two_tokens_in_a_hundred():
     log_probs = torch.tensor([-9.0, -8, -7, -99] + [-1] * 96)
     signs = torch.tensor([-1.0] * 4 + [0.1] * 96)
-    inputs = losses.TokenBatch(log_probs, log_probs, signs, torch.tensor([100]))
-    found = losses.clip_cov(inputs, 0.8, 1.2, **losses.covariance_bounds(inputs, 0.8, 1.2))
+    inputs = TokenBatch(log_probs, log_probs, signs, torch.tensor([100]))
+    (term,) = prepared([], name="spear").terms
+    found = term.token_loss(inputs, **term.calibration(inputs))
     assert (found == 0).nonzero().flatten().tolist() == [0, 1]

@@ -8,11 +8,16 @@ from itertools import product
 import pytest
 import torch
 
-from mmrl.algorithms import advantages, aggregations, curricula, guidance, losses
-from mmrl.algorithms.objective import Objective
+from mmrl.algorithms import aggregations, curricula, knapsack, losses, replay, resampling, sft, spo
+from mmrl.algorithms.batch import Sample, TokenBatch
+from mmrl.algorithms.care import Care
+from mmrl.algorithms.entropy import HighEntropy
+from mmrl.algorithms.kl import Kl
+from mmrl.algorithms.ppo import Gae
 from mmrl.config.recipes import config_from
 from mmrl.errors import RunError
 from mmrl.types import Action, Context, Episode, Group, Observation, Step, Task
+from tests.support.algorithms import prepared
 from tests.support.rollouts import live
 
 close = partial(pytest.approx, abs=1e-4)
@@ -34,13 +39,13 @@ def group_of(rewards, lengths=None, baseline=None):
 
 def found(name, *groups):
     groups = [group if isinstance(group, Group) else group_of(group) for group in groups]
-    return torch.cat(advantages.over_groups(advantages.ADVANTAGES[name])(groups)).tolist()
+    return [sample.advantage for sample in prepared(groups, advantage=name).samples]
 
 
-def inputs(ratios, signs, lengths=None, **others):
+def inputs(ratios, signs, lengths=None, samples=(), **needed):
     log_ratios = tensor(*ratios).log().requires_grad_()
     lengths = torch.tensor(lengths or [len(ratios)])
-    return losses.TokenBatch(log_ratios, torch.zeros(len(ratios)), tensor(*signs), lengths, **others)
+    return TokenBatch(log_ratios, torch.zeros(len(ratios)), tensor(*signs), lengths, samples, needed=needed)
 
 
 @pytest.mark.parametrize(
@@ -79,33 +84,32 @@ def test_equal_rewards_give_exactly_no_advantage(name, reward):
 
 
 def test_gae():
-    assert advantages.gae([0, 1], [0.5, 0.6], gamma=0.9, lam=0.95).tolist() == close([0.382, 0.4])
-    objective = Objective(config_from({"algorithm": {"name": "ppo", "gamma": 0.9}}), lambda _: [0.5, 0.6])
+    prepare = partial(prepared, values=lambda _: [0.5, 0.6], name="ppo", gamma=0.9)
     episode = Episode(TASK, [step_of(), step_of()], reward=1)
-    samples = objective.prepare([Group(TASK, [episode])]).samples
+    samples = prepare([Group(TASK, [episode])]).samples
     assert [sample.target for sample in samples] == close([0.882, 1])
     assert [sample.advantage for sample in samples] == close([-0.7071, 0.7071])
     episode.last_observation = Observation(())
-    assert objective.prepare([Group(TASK, [episode])]).samples[1].target == close(1)  # an answer that was cut off
+    assert prepare([Group(TASK, [episode])]).samples[1].target == close(1)  # an answer that was cut off
     episode.task = live()
-    assert objective.prepare([Group(TASK, [episode])]).samples[1].target == close(0.6)
+    assert prepare([Group(TASK, [episode])]).samples[1].target == close(0.6)
 
 
 def test_the_value_loss_is_clipped():
-    given = inputs([1, 1], [0, 0], values=tensor(0.9, 0.2), old_values=tensor(0.5, 0.5), returns=tensor(1, 1))
-    assert losses.value_error(given, clip=0.1).tolist() == close([0.16, 0.64])
+    given = inputs([1, 1], [0, 0], samples=[Sample(TASK, step_of(2), value=0.5, target=1)], critic=tensor(0.9, 0.2))
+    assert Gae(value_clip=0.1).value_loss(given).tolist() == close([0.16, 0.64])
 
 
 def test_clip_higher_and_dual_clip():
     given = inputs([1.5, 0.5, 0.5, 5], [1, 1, -1, -1])
-    assert losses.clipped(given, 0.8, 1.28, dual=3).tolist() == close([-1.28, -0.5, 0.8, 3])
-    assert losses.clipped(given, 0.8, 1.28)[3].item() == close(5)
+    assert losses.Clipped(clip_high=0.28, dual_clip=3)(given).tolist() == close([-1.28, -0.5, 0.8, 3])
+    assert losses.Clipped(clip_high=0.28)(given)[3].item() == close(5)
 
 
 def test_gspo():
     ratios = [math.exp(0.3), math.exp(-0.1)] * 2
     given = inputs(ratios, [1, 1, -1, -1], lengths=[2, 2])
-    values = losses.gspo(given, 1 - 3e-4, 1 + 4e-4)
+    values = prepared([], name="gspo").terms[0].token_loss(given)
     values.sum().backward()
     assert values.tolist() == close([-1.0004, -1.0004, 1.1052, 1.1052])
     assert given.log_probs.grad.tolist() == close([0, 0, 1.1052, 1.1052])
@@ -113,41 +117,44 @@ def test_gspo():
 
 def test_cispo():
     given = replace(inputs([0.5], [1]), old_log_probs=tensor(0.5 / 1.5).log())
-    value = losses.cispo(given, cap=1.2)
+    value = prepared([], name="cispo", ratio_cap=1.2).terms[0].token_loss(given)
     value.backward()
     assert (value.item(), given.log_probs.grad.item()) == close((0.8318, -1.2))
 
 
 def test_bapo():
     given = inputs([1.8, 0.5], [1, -2.1])
-    assert losses.bapo_bounds(given) == close({"low": 0.8, "high": 1.7})
-    assert losses.clipped(given, 0.8, 1.7, dual=3).mean().item() == close(-0.01)
-    assert losses.bapo_bounds(inputs([1.8], [1])) == close({"low": 0.6, "high": 1.2})
+    (term,) = prepared([], name="bapo").terms
+    assert term.calibration(given) == close({"low": 0.8, "high": 1.7})
+    assert term.token_loss(given, low=0.8, high=1.7).mean().item() == close(-0.01)
+    assert term.calibration(inputs([1.8], [1])) == close({"low": 0.6, "high": 1.2})
 
 
 def test_kl_estimators():
-    given = inputs([0.5], [0], reference_log_probs=tensor(0.25).log())
-    values = (given.reference_log_ratios, losses.kl_k2(given), losses.kl_k3(given))
-    assert [value.item() for value in values] == close([0.6931, 0.2402, 0.1931])
+    given = inputs([0.5], [0], reference=tensor(0.25).log())
+    assert [Kl(1, name).estimate(given).item() for name in ("k2", "k3")] == close([0.2402, 0.1931])
 
 
 def test_a_huge_log_ratio_gives_a_finite_loss_and_gradient():
     log_probs, zeros = torch.tensor([100.0, -100.0, 100.0, -100.0], requires_grad=True), torch.zeros(4)
-    given = losses.TokenBatch(log_probs, zeros, torch.tensor([1.0, 1, -1, -1]), torch.ones(4).long(), zeros)
-    terms = (losses.clipped(given, 0.8, 1.2), losses.gspo(given, 0.8, 1.2), losses.cispo(given, 5), losses.kl_k3(given))
-    total = sum(terms).sum()
+    given = TokenBatch(
+        log_probs, zeros, torch.tensor([1.0, 1, -1, -1]), torch.ones(4).long(), needed={"reference": zeros}
+    )
+    total = sum(loss(given) for loss in (losses.Clipped(), losses.Gspo(), losses.Cispo(), Kl().estimate)).sum()
     total.backward()
     assert total.isfinite()
     assert log_probs.grad.isfinite().all()
 
 
 def test_preferences():
-    given = inputs([math.exp(0.5)] * 2 + [math.exp(-1)], [0] * 3, [2, 1], reference_log_probs=torch.zeros(3))
-    dpo, bco = losses.dpo(given, 0.1)[0].item(), losses.bco(given, 0.1)[0].item()
-    assert (dpo, bco) == close((0.5981, 1.2888))
-    mpo = config_from({"algorithm": "mpo"}).algorithm
-    assert mpo.dpo * dpo + mpo.bco * bco + mpo.sft_weight * 0.5 == close(1.2363)
-    assert losses.dpo(replace(given, reference_log_probs=given.log_probs), 0.1)[0].item() == close(0.6931)
+    given = inputs([math.exp(0.5)] * 2 + [math.exp(-1)], [0] * 3, [2, 1], reference=torch.zeros(3))
+    terms = {term.name: term for term in prepared([], name="mpo").terms}
+    values = {name: term.token_loss(given)[0].item() for name, term in terms.items()} | {"sft_loss": 0.5}
+    assert (values["dpo_loss"], values["bco_loss"]) == close((0.5981, 1.2888))
+    assert sum(term.weight * values[name] for name, term in terms.items()) == close(1.2363)
+    assert terms["dpo_loss"].token_loss(replace(given, needed={"reference": given.log_probs}))[0].item() == close(
+        0.6931
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,33 +167,32 @@ def test_aggregations_ignore_a_response_that_is_all_masked(aggregation, expected
 
 
 def test_dr_grpos_aggregation():
-    first, second = aggregations.constant([1, 3], max_tokens=4)
+    first, second = aggregations.constant([1, 3], config_from({"rollout.max_new_tokens": 4}))
     assert first * 4 + second * 6 == close(1.25)
 
 
 def test_high_entropy_selection():
     entropies = list(tensor(0.1, 0.9, 0.5, 0.3, 0.7).split(1))
-    assert torch.cat(aggregations.high_entropy(entropies, steps=0.8)).tolist() == [False, True, True, True, True]
-    assert torch.cat(aggregations.high_entropy(entropies, tokens=0.2)).tolist() == [False, True, False, False, False]
+    assert torch.cat(HighEntropy(entropy_steps=0.8).masks(entropies)).tolist() == [False, True, True, True, True]
+    assert torch.cat(HighEntropy(entropy_tokens=0.2).masks(entropies)).tolist() == [False, True, False, False, False]
 
 
 def test_ahpo():
-    assert [0.2 + 1.5 * guidance.ahpo(group_of(r)) for r in ([0, 0, 0.1, 1], [1, 0.1, 1, 0])] == close([1.7, 0.2])
+    assert [0.2 + 1.5 * sft.ahpo(group_of(r)) for r in ([0, 0, 0.1, 1], [1, 0.1, 1, 0])] == close([1.7, 0.2])
 
 
-def test_sasr_decay_and_hints():
-    assert (guidance.sasr_probability(0.5, 2), guidance.sasr_probability(0, 0)) == (0.2, 0)
-    assert [guidance.decay(step, 4) for step in range(1, 7)] == [1, 0.75, 0.5, 0.25, 0, 0]
-    assert [len(guidance.hint("x" * 40, share)) for share in guidance.HINT_SHARES] == [10, 20, 30]
+def test_sasr_and_decay():
+    assert [sft.Sasr().chance(21, memory) for memory in ({"norm": 0.5, "warm_norm": 2}, {})] == [0.2, 0]
+    assert [sft.Decay(4).weight(step) for step in range(1, 7)] == [1, 0.75, 0.5, 0.25, 0, 0]
 
 
 def test_care():
-    assert guidance.care_bonuses([1, 1, 1, 0], [0.99, 0.8, 0.9, 0.99], 0.5) == [0.5, 0, 0.5, 0]
-    assert guidance.care_bonuses([0, 0], [0.9, 0.9], 0.5) == [0, 0]
+    assert Care(0.5).bonuses([1, 1, 1, 0], [0.99, 0.8, 0.9, 0.99]) == [0.5, 0, 0.5, 0]
+    assert Care(0.5).bonuses([0, 0], [0.9, 0.9]) == [0, 0]
 
 
 def test_spos_belief():
-    belief = curricula.Belief(8 * 2.5 / 9, 8 * 6.5 / 9)
+    belief = spo.Belief(8 * 2.5 / 9, 8 * 6.5 / 9)
     assert (belief.value, belief.weight, belief.after(1, drift=0.006).value) == close((0.2778, 0.4979, 0.3631))
 
 
@@ -196,29 +202,30 @@ def test_dump():
 
 
 def test_replay_and_reinforce_ada():
-    assert curricula.replay_probabilities([1.5, -0.5, 0, 1]) == close([0.5, 0.1667, 0, 0.3333])
-    assert curricula.evenly_split([False] * 9 + [True] + [False] * 5 + [True], 4) == [0, 1, 9, 15]
-    assert curricula.evenly_split([False] * 7 + [True], 4) == [0, 1, 2, 7]
+    kept = [{"advantage": advantage} for advantage in (1.5, -0.5, 0, 1)]
+    assert replay.replay_probabilities(kept) == close([0.5, 0.1667, 0, 0.3333])
+    assert resampling.evenly_split([False] * 9 + [True] + [False] * 5 + [True], 4) == [0, 1, 9, 15]
+    assert resampling.evenly_split([False] * 7 + [True], 4) == [0, 1, 2, 7]
 
 
 def test_knapsack():
-    assert curricula.rollout_value(0.25, 4) == close(0.0956)
-    assert curricula.knapsack_counts([0.1, 0.5, 0.9], each=4) == [5, 5, 2]
-    assert curricula.knapsack_counts([None, 0.0, 1.0, 0.5], each=8) == [8, 17, 2, 5]
+    assert knapsack.rollout_value(0.25, 4) == close(0.0956)
+    assert knapsack.knapsack_counts([0.1, 0.5, 0.9], each=4) == [5, 5, 2]
+    assert knapsack.knapsack_counts([None, 0.0, 1.0, 0.5], each=8) == [8, 17, 2, 5]
 
 
 @pytest.mark.parametrize("rates", [(0.05, 0.3, 0.6), (0.2, 0.25, 0.95), (0.5, 0.5, 0.1)])
 def test_the_knapsack_is_solved_exactly(rates):
     def value(counts):
-        return sum(map(curricula.rollout_value, rates, counts))
+        return sum(map(knapsack.rollout_value, rates, counts))
 
     best = max(value(counts) for counts in product(range(2, 21), repeat=3) if sum(counts) == 24)
-    assert value(curricula.knapsack_counts(rates, each=8)) == pytest.approx(best)
+    assert value(knapsack.knapsack_counts(rates, each=8)) == pytest.approx(best)
 
 
 @pytest.mark.parametrize("wrong", ["inputs.log_probs.mean()", "inputs.log_probs[:, None]", "None"])
 def test_a_users_loss_must_give_one_for_each_token(tmp_path, wrong):
     (code := tmp_path / "own.py").write_text(f"def loss(inputs): return {wrong}")
-    (term,) = Objective(config_from({"algorithm.loss": f"{code}:loss"})).prepare([]).terms
+    (term,) = prepared([], loss=f"{code}:loss").terms
     with pytest.raises(RunError, match=r"a loss for each token: a tensor \[2\]"):
         term.token_loss(inputs([1, 1], [1, -1]))

@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from mmrl.algorithms import losses
-from mmrl.algorithms.objective import Objective
-from mmrl.config.recipes import config_from
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.flow import bounded_deviation, sde_step
 from mmrl.robots.policy.heads import bin_of, centre_of
 from mmrl.robots.policy.layers import normal_log_density
 from mmrl.types import Action, Context, Ending, Episode, Group, Observation, Step
+from tests.support.algorithms import prepared
 from tests.support.rollouts import live
 
 TASK = live()
@@ -85,7 +84,8 @@ def test_ratios_at_each_level(level, expected):
     inputs = losses.TokenBatch(
         log_ratios, 0 * log_ratios, 0 * log_ratios, torch.tensor([4, 2]), moves=torch.tensor([2, 1])
     )
-    assert losses.with_ratio(lambda own: own.log_ratios.exp(), level)(inputs).tolist() == near([*expected, 1, 1])
+    ratios = (inputs if level == "token" else losses.CoarserRatio(level).summed(inputs)).log_ratios.exp()
+    assert ratios.tolist() == near([*expected, 1, 1])
 
 
 def test_only_moves_up_to_the_one_that_ends_the_episode_count():
@@ -94,7 +94,7 @@ def test_only_moves_up_to_the_one_that_ends_the_episode_count():
 
 def loss_of(aggregation, by_episode):
     episodes = [Episode(TASK, [step(len(own))], reward=index) for index, own in enumerate(by_episode)]
-    batch = Objective(config_from({"algorithm.aggregation": aggregation})).prepare([Group(TASK, episodes)])
+    batch = prepared([Group(TASK, episodes)], aggregation=aggregation)
     weights = batch.terms[0].aggregation([sample.length for sample in batch.samples])
     return sum(w * s.weight * sum(own) for w, s, own in zip(weights, batch.samples, by_episode, strict=True))
 
@@ -106,7 +106,7 @@ def test_length_normalisation_weighs_every_episode_alike():
 @pytest.mark.parametrize("wins", range(9))
 def test_the_success_filter_keeps_groups_with_one_to_seven_of_eight(wins):
     episodes = [Episode(TASK, [step()], reward=index, solved=index < wins) for index in range(8)]
-    batch = Objective(config_from({"algorithm": "rlinf_vla"})).prepare([Group(TASK, episodes)])
+    batch = prepared([Group(TASK, episodes)], name="rlinf_vla")
     assert len(batch.samples) == 8
     assert any(map(batch.terms[0].can_move, batch.samples)) == (1 <= wins <= 7)
 
@@ -125,8 +125,7 @@ def test_a_step_of_flow_noise():
 
 
 def test_rl_co_adds_a_share_of_the_cloning_loss():
-    config = config_from({"algorithm": "rl_co", "algorithm.sft_weight": 0.2})
-    weights = {term.name: term.weight for term in Objective(config).prepare([]).terms}
+    weights = {term.name: term.weight for term in prepared([], name="rl_co", sft_weight=0.2).terms}
     assert 0.5 * weights["policy_loss"] + 1.5 * weights["sft_loss"] == near(0.8)
 
 
@@ -137,6 +136,8 @@ def test_only_a_time_limit_is_credited_with_the_value_of_the_state_that_it_left(
     episode = Episode(TASK, [step(), step()], Ending(ending), reward=1)
     if ending == "cut_off":
         episode.last_observation, episode.last_context = Observation(()), Context((), (1,))
-    config = config_from({"algorithm": {"name": "ppo", "gamma": 0.5, "bootstrap": bootstrap}})
-    objective = Objective(config, lambda samples: [6.0 if s.step.context.tokens else 2.0 for s in samples])
-    assert objective.prepare([Group(TASK, [episode])]).samples[-1].target == target
+    keys = {"name": "ppo", "gamma": 0.5, "bootstrap": bootstrap}
+    batch = prepared(
+        [Group(TASK, [episode])], lambda seen: [6.0 if s.step.context.tokens else 2.0 for s in seen], **keys
+    )
+    assert batch.samples[-1].target == target

@@ -2,7 +2,7 @@
 
 import torch
 
-from mmrl.algorithms.objective import Objective
+from mmrl.algorithms.algorithm import Algorithm
 from mmrl.config.recipes import config_from
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler, Request
@@ -76,7 +76,7 @@ def learn(policy, groups, overrides=None, learner=None):
     """One real update. Returns its statistics."""
     config = configure("unused", overrides)
     learner = learner or Learner(policy, config, steps=10)
-    return learner.update(Objective(config).prepare(groups))
+    return learner.update(Algorithm(config).prepare(groups))
 
 
 def gradient(policy, groups, overrides=None, learner=None):

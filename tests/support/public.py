@@ -13,10 +13,9 @@ import mmrl
 from mmrl.algorithms.losses import TokenBatch
 from mmrl.algorithms.sampling import SamplingContext
 from mmrl.cli.commands import app
-from mmrl.config.algorithm import PARTS, PRESETS
+from mmrl.config.algorithm import KINDS, PRESETS
 from mmrl.config.data import SourceConfig
-from mmrl.config.recipes import RETIRED_KEYS, shipped_recipes
-from mmrl.config.schema import Config
+from mmrl.config.recipes import DEFAULTS, RETIRED_KEYS, shipped_recipes
 from mmrl.config.tasks import RewardConfig
 from mmrl.envs import loading
 from mmrl.envs.tools import definition
@@ -35,7 +34,8 @@ GIVEN = {
     Step: "action reward invalid",
     mmrl.Action: "text tokens command error controls",
     Group: "task scored solved",
-    TokenBatch: "log_probs old_log_probs log_ratios advantages lengths sum_by_sample to_tokens",
+    TokenBatch: "log_probs old_log_probs log_ratios advantages lengths sum_by_sample to_tokens "
+    "token_ids tasks mask entropies reference_log_probs",
     SamplingContext: "tasks step draw play rng",
 }
 
@@ -76,12 +76,12 @@ def commands():
 
 
 def recipe_words():
-    keys = Config().flat() | {f"rewards[].{key}": value for key, value in RewardConfig(name="NAME")}
+    keys = DEFAULTS | {f"rewards[].{key}": value for key, value in RewardConfig(name="NAME")}
     keys |= {f"source.{key}": value for key, value in SourceConfig(path="PATH")}
     yield from (f"key {key}" for key in (*keys, *RETIRED_KEYS))
     yield from (f"recipe {name}" for name in shipped_recipes())
     yield from (f"preset {name}" for name in PRESETS)
-    yield from (f"part {part} {name}" for part, names in PARTS.items() for name in names)
+    yield from (f"part {part} {name}" for part, names in KINDS.items() for name in names)
     rewards = WITHOUT_ANSWER | {name: verifier.score for name, verifier in VERIFIERS.items()}
     yield from (line for name, own in rewards.items() for line in call(f"reward {name}", own, only_keywords=True))
     yield f"reward {SelfVerification.name}"

@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import mmrl
-from mmrl.algorithms.objective import Objective
+from mmrl.algorithms.algorithm import Algorithm
 from mmrl.config.recipes import config_from
 from mmrl.models.path_choice import choose_path
 from mmrl.models.sizes import GIB
@@ -177,7 +177,7 @@ def compare(setup, model, ranks):
             groups = _play(setup, policy, sampler, ranks, prompts, config.rollout.group_size)
             sampler.sleep()
         with tracking(peaks, "update", before):
-            objective = Objective(config, lambda samples: [0.0] * len(samples))
+            objective = Algorithm(config, lambda samples: [0.0] * len(samples))
             learner.update(objective.prepare(groups))
     contexts = [step.context for group in groups for episode in group.episodes for step in episode.steps]
     return Planner(config, ranks.count, Lengths.of(contexts, setup.turns)).plan(1 << 40), peaks

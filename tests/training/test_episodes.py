@@ -182,7 +182,7 @@ def test_a_rows_own_actions_are_replayed_as_its_demonstration(lock, column):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"algorithm": "spo"}, "is for questions"),
+        ({"algorithm": "spo"}, "needs questions of one step"),
         ({"algorithm": "sft", "env": env_named("Scripted")}, "give the environment an `expert`"),
         ({"data.train": [{"seed": "x"}]}, "whole number"),
         ({"rewards": ["verifier"]}, r"rewards=\[success\]"),

@@ -15,7 +15,7 @@ from tests.support.policies import relative_error
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
 
-EXAMPLE = Path(__file__).parents[2] / "algorithms/median.py"
+EXAMPLE = Path(__file__).parents[2] / "rewards/median.py"
 OFFLINE = ("sft", "dpo", "mpo", "specs", "rise")
 METHODS = {name: {"name": name} for name in PRESETS if name not in OFFLINE} | {
     "knapsack": {"sampling": "knapsack"},
@@ -206,18 +206,21 @@ def test_each_part_can_be_the_users_own(train, tmp_path):
     [
         ({"algorithm": "dappo"}, "Did you mean dapo?"),
         ({"algorithm.advantage": "rlo"}, "Did you mean rloo?"),
-        ({"rollout.group_size": 1}, "compares a task's rollouts"),
-        ({"algorithm": {"name": "ngrpo", "sampling": "dynamic"}}, "dynamic sampling drops them"),
+        ({"rollout.group_size": 1}, "needs two or more rollouts of each task"),
+        (
+            {"algorithm": {"name": "ngrpo", "sampling": "dynamic"}},
+            "fail, which the sampling dynamic rules out",
+        ),
         ({"algorithm": {"name": "dapo", "sft": "ahpo"}}, "groups that all fail"),
         ({"algorithm": {"name": "gspo", "aggregation": "token_mean"}}, "one ratio a response"),
-        ({"algorithm": {"name": "cispo", "clip_high": 0.3}}, "clip_high does nothing with loss cispo"),
-        ({"algorithm": {"name": "sft", "kl": 0.1}}, "kl acts on rollouts"),
-        ({"algorithm.critic_warmup": 3}, "It is for gae"),
+        ({"algorithm": {"name": "cispo", "clip_high": 0.3}}, "clip_high does nothing with the chosen"),
+        ({"algorithm": {"name": "sft", "kl": 0.1}}, "algorithm.kl needs rollouts"),
+        ({"algorithm.critic_warmup": 3}, "It is for the advantage gae"),
         ({"algorithm.advantage": "spo"}, "needs the baseline"),
-        ({"algorithm.sampling": "spo"}, "nothing to compare"),
-        ({"algorithm.sampling": "demonstrations"}, "no rollouts"),
-        ({"algorithm": {"care": 0.5, "kl": 0.1}}, "care moves the reference"),
-        ({"algorithm": {"sft": "ghpo", "replay": 2}}, "ghpo changes a task's prompt"),
+        ({"algorithm.sampling": "spo"}, "of each task, which the sampling spo rules out"),
+        ({"algorithm.sampling": "demonstrations"}, "which the sampling demonstrations rules out"),
+        ({"algorithm": {"care": 0.5, "kl": 0.1}}, "as the stage started, which algorithm.care rules out"),
+        ({"algorithm": {"sft": "ghpo", "replay": 2}}, "which the sft ghpo rules out"),
         ({"algorithm": "specs"}, "Add that to `rewards`"),
         ({"algorithm": "sft", "data.demonstrations": "rows"}, "needs demonstrations"),
         ({"stages": [{}, {}]}, "Stage 1: give `steps`"),

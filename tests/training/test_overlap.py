@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -40,7 +39,7 @@ def token(current, old, sampler):
     ],
 )
 def test_worked_examples(how, cap, chances, expected):
-    loss = losses.corrected(partial(losses.clipped, low=0.8, high=1.2), how, cap)
+    loss = losses.corrected(losses.Clipped(), how, cap)
     assert loss(token(*chances)).item() == pytest.approx(expected)
 
 
@@ -150,8 +149,8 @@ def test_an_error_among_the_episodes_stops_the_run_with_its_steps_saved(settings
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"algorithm.sampling": "knapsack"}, "chooses them step by step"),
-        ({"algorithm.sft": "sasr"}, "grow older"),
+        ({"algorithm.sampling": "knapsack"}, "rollout.staleness starts them early"),
+        ({"algorithm.sft": "sasr"}, "rollout.staleness starts them early"),
         ({"env.deterministic": True}, "timing decides"),
         ({"env": "reach", "env.workers": 0}, "cannot share this process"),
         ({"eval.every": 2, "stages": [{"rollout.temperature": 1.5}]}, "evaluations share the sampler"),

@@ -90,7 +90,7 @@ def _probe_simulator(envs: EnvPools, splits: Splits, known: Embodiment | None) -
 
 
 def _with_expert(splits: Splits, config: Config, envs: EnvPools, recordings: Path | None) -> Splits:
-    needed = any(plan.config.algorithm.needs_demonstrations for plan in plan_stages(config))
+    needed = any(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
     if splits.imitated and not needed:
         log.warning("No stage imitates data.demonstrations. Add one of sft, or set algorithm.sft=constant.")
     if not needed or any(task.trajectory for task in [*splits.train, *splits.imitated]):

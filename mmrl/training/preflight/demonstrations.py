@@ -31,9 +31,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
     with _refusing(resuming, problems):
         refuse_idle_settings(config)
     with _refusing(resuming, problems):
-        check_success(
-            posed, runner.envs, any(plan.config.algorithm.success_range[0] > 0 for plan in plan_stages(config))
-        )
+        check_success(posed, runner.envs, any(plan.config.algorithm.needs("success") for plan in plan_stages(config)))
         check_selectors(posed)
     demonstrator = Demonstrator(runner, config.data.demonstrations, [*splits.train, *splits.imitated])
     with _refusing(resuming, problems):

@@ -103,11 +103,8 @@ def _imitated(config: Config, splits: Splits, demonstrator: Demonstrator) -> Ite
     """The tasks whose demonstration, or else label, some stage may train on."""
     for plan in plan_stages(config):
         algorithm, (played, shown) = plan.config.algorithm, stage_tasks(plan, splits, demonstrator)
-        if algorithm.sampling in ("rise", "preferences", "format_preferences"):
-            is_own = algorithm.sampling == "preferences"
-            yield from (task for task in played if demonstrator.has(task) and not (is_own and "chosen" in task.columns))
-        elif algorithm.sft != "ghpo":  # which only hints at them
-            yield from shown
+        own = [part.body.imitated(played) for part in algorithm.parts.values() if hasattr(part.body, "imitated")]
+        yield from filter(demonstrator.has, own[0]) if own else shown
 
 
 def _would_lose_thought(task: Task) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mmrl.algorithms.objective import Objective
+from mmrl.algorithms.algorithm import Algorithm
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
@@ -57,18 +57,18 @@ def try_rollouts(
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
     started = time.perf_counter()
-    groups = runner.run(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.horizons, default=None))
+    groups = runner.run(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.option("horizons"), default=None))
     seconds = time.perf_counter() - started
     can_blank = any(task.media for task in tasks) and not any(task.has_env for task in tasks)
     blanked = [_blanked(task, policy.renderer) for task in tasks if can_blank]
     blind = runner.run(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
-    Learner(policy, plain, steps, open_backend(policy, config, ranks)).update(Objective(plain).prepare(groups))
+    Learner(policy, plain, steps, open_backend(policy, config, ranks)).update(Algorithm(plain).prepare(groups))
     seconds = (seconds + time.perf_counter() - started) * rollout.prompts_per_step / len(tasks)
 
     plans = plan_stages(config)
-    imitating = sum(plan.steps or 0 for plan in plans if plan.config.algorithm.sampling == "demonstrations")
+    imitating = sum(plan.steps or 0 for plan in plans if not plan.config.algorithm.samples)
     episodes = _episodes(groups)
     result = {
         "tasks": len(tasks),
@@ -98,7 +98,7 @@ def _advice(result: dict[str, Any], config: Config, episodes: Sequence[Episode])
         )
     if result["unparsable"] > 0.5:
         yield f"{result['unparsable']:.0%} of responses hold no answer. Show its form in data.prompt_template."
-    guided = any(plan.config.algorithm.needs_demonstrations for plan in plan_stages(config))
+    guided = any(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
     if result["useful_groups"] < 0.25 and rollout.group_size > 1 and not guided:
         remedy = "The rows are too hard for RL alone: start from demonstrations, as the recipe hybrid does."
         if result["solved"] > 0.9:

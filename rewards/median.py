@@ -1,6 +1,6 @@
 """A new advantage: rewards against their group's median, which one wild reward cannot move.
 
-mmrl train image_qa data.train=rows.jsonl algorithm.advantage=algorithms/median.py:around_the_median
+mmrl train image_qa data.train=rows.jsonl algorithm.advantage=rewards/median.py:around_the_median
 """
 
 from torch import Tensor

@@ -1,0 +1,55 @@
+"""The KL penalty, which keeps the policy near the one that the stage started with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from mmrl.algorithms.batch import MAX_LOG_RATIO, LossTerm, Sampling, TokenBatch
+from mmrl.config.section import Amount
+from mmrl.types import Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mmrl.algorithms.sampling import SamplingContext
+
+MAX_KL = 10.0
+
+
+@dataclass(frozen=True)
+class Kl:
+    """Penalises the KL divergence from the reference, by one of three estimators (Schulman 2020)."""
+
+    kl: Amount = 0.0
+    """The weight of the KL divergence from the policy that the stage started with. 0 needs no reference pass."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """`k1` is taken from the reward, and the others are losses."""
+
+    needs = ("reference", "fixed_reference")
+
+    @property
+    def prevents(self) -> tuple[str, ...]:
+        return ("fixed_rewards",) if self.kl_estimator == "k1" else ()
+
+    def estimate(self, tokens: TokenBatch) -> Tensor:
+        log_ratios = tokens.log_probs - tokens.reference_log_probs
+        if self.kl_estimator == "k2":
+            return log_ratios**2 / 2
+        log_ratios = log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        return ((-log_ratios).expm1() + log_ratios).clamp(max=MAX_KL)
+
+    def terms(self, terms: list[LossTerm]) -> list[LossTerm]:
+        if self.kl_estimator == "k1":  # as a loss on fresh samples, its expected gradient would be zero
+            return terms
+        return [*terms, LossTerm("kl", self.estimate, terms[0].aggregation, self.kl, needs=("reference",))]
+
+    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+        groups = sample()
+        if self.kl_estimator == "k1":
+            # Not the sampler's log-probs: their rounding differs, and standardising would magnify that.
+            current, reference = context.log_probs(groups), context.log_probs(groups, as_reference=True)
+            for episode in (episode for group in groups for episode in group.scored):
+                divergence = sum(sum(current[step.action]) - sum(reference[step.action]) for step in episode.steps)
+                episode.pay("kl", -self.kl * divergence)
+        return groups

@@ -1,0 +1,54 @@
+"""The words in which a part of an algorithm declares what it needs, provides and prevents.
+
+The learner's passes, a step's updates and the refusal of parts that do not fit together all follow from them.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+NEEDS = {
+    # What the learner computes
+    "reference": "the log-probs of the policy that the stage started with",
+    "entropy": "each token's entropy",
+    "critic": "a value head",
+    "nonzero_advantage": "only the samples whose advantage is not 0",
+    "several_updates": "several updates a step",
+    "off_policy": "probability ratios other than 1",
+    # What the recipe and its tasks must allow
+    "rollouts": "rollouts that a policy loss trains on",
+    "sampling": "a sampler",
+    "group": "two or more rollouts of each task",
+    "batch": "two or more rollouts in each step",
+    "single_step": "questions of one step",
+    "several_steps": "episodes of several steps",
+    "success": "rewards that tell which episodes are solved",
+    "text": "a policy that writes text",
+    "synchronous": "each step's rollouts to start in that step",
+    "sources": "two or more data sources to choose among",
+    "unweighted": "to choose tasks by their results alone",
+    "demonstrations": "demonstrations",
+    "matched_demonstrations": "demonstrations of the very tasks that are rolled out",
+    # What another part may provide or prevent
+    "baseline": "the baseline that the sampling keeps for each task",
+    "pairs": "pairs of a chosen and a rejected response",
+    "old_samples": "samples of earlier steps",
+    "step_advantages": "an advantage for each step of an episode",
+    "failed_groups": "groups that all fail",
+    "idle_samples": "samples that have no advantage",
+    "token_ratios": "a loss that takes each token's ratio as it is given",
+    "fixed_prompts": "prompts that stay as their tasks have them",
+    "fixed_rewards": "rewards that stay as they were scored",
+    "fixed_reference": "a reference that stays as the stage started",
+}
+
+
+def needs(*names: str) -> Callable[[T], T]:
+    """Declares what a part of an algorithm needs, as in `@mmrl.needs("reference")`. A class may set `needs` itself."""
+
+    def declare(part: T) -> T:
+        part.needs = names  # type: ignore[attr-defined]
+        return part
+
+    return declare
