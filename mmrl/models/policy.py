@@ -137,6 +137,10 @@ class Policy(ABC):
     def calibrate(self, contexts: Sequence[Context]) -> None:  # noqa: B027 - most policies need none
         """Called before a run's first step, with examples of what the policy will see."""
 
+    def is_calibrated(self, name: str) -> bool:
+        """Whether `calibrate` sets the weight of this name, which training then leaves alone."""
+        return False
+
     def save(self, folder: Path) -> None:
         """Saves an export: the whole model once its LoRA layers are merged, and until then the adapter."""
         if self._lora is None:

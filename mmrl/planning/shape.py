@@ -132,9 +132,9 @@ class Shape:
         self.has_critic = needs_critic(settings)
 
         self.vocabulary: int = text.vocab_size
-        self.trained_table = self.vocabulary * self.language.width * self.language.is_full  # the embeddings' weights
+        self.trained_table: int = self.vocabulary * self.language.width * self.language.is_full  # embeddings' weights
         output = family.model.get_output_embeddings()
-        self.is_tied = output is not None and output.weight is family.model.get_input_embeddings().weight
+        self.is_tied: bool = output is not None and output.weight is family.model.get_input_embeddings().weight
 
         wish = settings.train.shared_context
         self.is_shared = not family.expert and (wish == "force" or (wish is True and not family.sharing_obstacle()))

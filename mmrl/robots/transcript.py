@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from typing import cast
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from mmrl.errors import InputError, InvalidAction
 from mmrl.robots.observations import state_of
 from mmrl.robots.policy.renderer import RobotRenderer
 from mmrl.rollout.transcript import Interface, Transcript
-from mmrl.types import Action, Camera, Context, Given, Observation, RobotState, Step, Task, Text
+from mmrl.types import Action, Camera, Context, Given, Observation, RobotState, Script, Step, Task, Text, Values
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class RobotInterface(Interface):
             raise InputError("the robot has no instruction. Give one as the task's prompt, or in the observation.")
         state = embodiment.state.normalise(embodiment.used_state(state_of(shown)))
         return self.renderer.observe(Observation((*shown.images, Text(instruction))), state.tolist())
+
+    def blind_script(self, examples: Sequence[Script]) -> tuple[Script, str]:
+        """The median move at each time, as one chunk, so that nothing is rendered on the way."""
+        by_time = zip_longest(*map(chain.from_iterable, cast("list[list[Values]]", examples)))
+        moves = [np.median([move for move in own if move is not None], axis=0) for own in by_time]
+        return [np.array(moves, np.float32)] if moves else [], f"the same {len(moves)} moves"
 
     def demonstration(self, task: Task, seed: int) -> tuple[Step, ...]:
         """One step for each chunk. The seed decides where the first begins, so that in time every frame is used."""

@@ -3,42 +3,21 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
 from statistics import median, median_high
 from typing import cast
 
-import numpy as np
-
 from mmrl.rewards.verifiers.constant import points
-from mmrl.syntax.commands import write_command
-from mmrl.types import Command, Episode, Given, Script, Values
+from mmrl.types import Command, Episode, Given, Script
 
 
 def script_of(episode: Episode) -> Script:
     return [step.action.command or step.action.text for step in episode.steps if not step.invalid]
 
 
-def describe_script(script: Script) -> str:
-    def described(action: Given) -> str:
-        if isinstance(action, np.ndarray):
-            return f"the same {len(action)} moves"
-        return action if isinstance(action, str) else write_command(action, {}, "json")
-
-    return " ".join(map(described, script))
-
-
-def blind_script(examples: Sequence[Script]) -> Script:
+def typical_script(examples: Sequence[Script]) -> list[Command | str]:
     """At each step, the examples' commonest kind of action, at the point that most of their targets share."""
-    if examples and any(isinstance(action, np.ndarray) for action in examples[0]):
-        return [_median_moves([np.concatenate(cast("list[Values]", script)) for script in examples])]
     length = median_high(map(len, examples)) if examples else 0
     return [_typical([script[turn] for script in examples if turn < len(script)]) for turn in range(length)]
-
-
-def _median_moves(examples: Sequence[Values]) -> Values:
-    """As one chunk, so that nothing is rendered on the way."""
-    by_time = zip_longest(*examples)
-    return np.array([np.median([move for move in own if move is not None], axis=0) for own in by_time], np.float32)
 
 
 def _typical(given: Sequence[Given]) -> Command | str:

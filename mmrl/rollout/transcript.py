@@ -11,11 +11,12 @@ from mmrl.modalities.image import image_size
 from mmrl.modalities.screenshot import latest_screenshot, windowed, with_marks
 from mmrl.models.renderer import PromptRenderer
 from mmrl.registry import Registry
+from mmrl.rollout.blind import typical_script
 from mmrl.syntax import thoughts
 from mmrl.syntax.calls import read_call, with_boxes
 from mmrl.syntax.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
 from mmrl.syntax.coordinates import Frame
-from mmrl.types import Action, Command, Context, Given, Image, Observation, Part, Step, Task, Text, View
+from mmrl.types import Action, Command, Context, Given, Image, Observation, Part, Script, Step, Task, Text, View
 
 JUNK = "I do not know."  # as an untrained model would write
 
@@ -48,6 +49,11 @@ class Interface:
         for action, observation in zip(taken, later, strict=True):
             context = self.renderer.extend(context, action, observation)
         return context
+
+    def blind_script(self, examples: Sequence[Script]) -> tuple[Script, str]:
+        """The constant actions of the input-blind baseline, modelled on these episodes', and their description."""
+        script = typical_script(examples)
+        return script, " ".join(own if isinstance(own, str) else write_command(own, {}, "json") for own in script)
 
     def demonstration(self, task: Task, seed: int) -> tuple[Step, ...]:
         """The steps of a task that is only shown."""

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from mmrl.grouping import grouped
 from mmrl.rewards.baseline import best_constants
-from mmrl.rollout.blind import blind_script, describe_script, script_of
+from mmrl.rollout.blind import script_of
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.changes import Prediction
 from mmrl.runs.records import identify, saved_script
@@ -35,11 +35,12 @@ def _scripted(runner: RolloutRunner, tasks: Sequence[Task], model: Sequence[Pred
     """Runs one constant script, modelled on the expert's actions or else on the model's best episodes."""
     known = [task for task in tasks if task.recording or runner.envs.spec(task.settings.env).has_expert]
     examples = [script_of(e) for e in runner.follow(known, [None] * len(known), quiet=True) if e.fault is None]
-    if not (script := blind_script(examples or _best_scripts(model))):
+    script, described = runner.interface(tasks[0]).blind_script(examples or _best_scripts(model))
+    if not script:
         return []
     episodes = runner.follow(tasks, [script] * len(tasks), quiet=True)
     runner.scorers.apply(episodes)
-    shown = {"response": describe_script(script), "is_script": True}
+    shown = {"response": described, "is_script": True}
     return [{**identify(episode.task), **shown, "score": episode.score} for episode in episodes]
 
 

@@ -170,6 +170,28 @@ def test_a_bad_row_costs_a_batched_simulators_other_episodes_nothing(reach):
     assert [problem["row"] for problem in report["problems"]] == [2]
 
 
+@pytest.mark.slow
+def test_sources_with_their_own_simulators_train_one_robot_and_resume(reach):
+    def source(name, time_limit):
+        env = {"name": "reach", "workers": 0, "options": {"size": 32, "dense": True, "time_limit": time_limit}}
+        return {"path": f"builtin:seeds/{name}", "name": name, "env": env}
+
+    sources = [source("train", 5), source("test", 7)]
+    own = reach | {"data.train": sources, "robot.expert_episodes": 8, "rollout.prompts_per_step": 6}
+    expected = outcome(run := train(own := own | {"checkpoint.every": 3}).dir)
+    longest = {}
+    for group in groups_of(run, 3) + groups_of(run, 4):
+        moves = (sum(len(step["moves"]) for step in episode["steps"]) for episode in group["episodes"])
+        longest[group["source"]] = max(*moves, longest.get(group["source"], 0))
+    assert longest == {"train": 5, "test": 7}
+    shutil.rmtree(run / "checkpoints/step_000004")
+    assert outcome(train(own).dir) == expected
+
+    sources[1]["env"] = {"name": robot_named("Slider"), "workers": 0}
+    with pytest.raises(InputError, match="A run trains one robot"):
+        train(own | {"run.dir": run.with_name("other")})
+
+
 def test_a_runs_recipe_starts_another_run_with_statistics_of_its_own(slider, tmp_path):
     first = train(slider | {"data.train": "builtin:seeds/train"}).dir / "config.yaml"
     second = mmrl.train(first, {"run.dir": tmp_path / "second", "robot.statistics": "bounds"}).dir / "config.yaml"

@@ -68,7 +68,8 @@ class _Decoder:
 
     def image_at(self, time: float) -> PIL.Image.Image:
         with self._lock:
-            return self._frame_at(time).to_image()
+            image: PIL.Image.Image = self._frame_at(time).to_image()
+        return image
 
     def _frame_at(self, time: float) -> av.VideoFrame:
         near = self._slack < time - self._time <= self._run + 3 * self._slack

@@ -165,6 +165,9 @@ class RobotPolicy(Policy):
             with self.autocast():
                 self.standardiser.fit(torch.cat([self._reader.read([context]).features for context in contexts]))
 
+    def is_calibrated(self, name: str) -> bool:
+        return name.startswith("standardiser.")
+
     def save(self, folder: Path) -> None:
         if self.family.expert:  # so that plain transformers normalises as training did
             for name, scale in (("state", self._embodiment.state), ("actions", self._embodiment.actions)):

@@ -132,8 +132,10 @@ def _modes(norm_map: Json) -> tuple[str, str]:
 
 
 def _pair(path: Path, table: Json, modes: Sequence[str | None], epsilon: float, openpi: bool = False) -> _Pair:
-    state, actions = (next((table[n] for n in names if n in table), {}) for names in (_STATE_NAMES, _ACTION_NAMES))
-    return _Feature(path, state, modes[0], epsilon, openpi), _Feature(path, actions, modes[1], epsilon, openpi)
+    def feature(names: Sequence[str], mode: str | None) -> _Feature:
+        return _Feature(path, next((table[name] for name in names if name in table), {}), mode, epsilon, openpi)
+
+    return feature(_STATE_NAMES, modes[0]), feature(_ACTION_NAMES, modes[1])
 
 
 def _tensors(path: Path) -> Json:

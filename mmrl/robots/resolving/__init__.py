@@ -45,9 +45,7 @@ def resolve_embodiment(
     A run that has trained passes the one that it has as `known`, which is then only checked against the simulator.
     The expert's demonstrations are saved in the file `recordings`, and read from it if it is there.
     """
-    settings = {task.settings.kind: task.settings for task in splits.in_any_stage}.values()
-    specs = [(own.env, envs.spec(own.env)) for own in settings if own.env.name]
-    robot, spec = config.robot, check_pairing(config, splits, specs)
+    robot, spec = config.robot, check_pairing(config.robot, splits, envs)
     if robot.head is None or not (splits.train or splits.eval):
         return known, splits
     is_new, known = known is None, known or _from_export(config)
@@ -55,8 +53,8 @@ def resolve_embodiment(
     if splits.train:
         splits = _with_expert(with_demonstrations(splits, config), config, envs, recordings)
     cameras = known.cameras if known else _cameras(robot, probed, [*splits.train, *splits.imitated])
-    train, imitated = ([_fitted(t, robot, cameras, probed) for t in own] for own in (splits.train, splits.imitated))
-    demos = {task: task.trajectory for task in [*train, *imitated] if task.trajectory}
+    splits = splits.mapped(lambda task: _fitted(task, robot, cameras, probed))
+    demos = {task: task.trajectory for task in [*splits.train, *splits.imitated] if task.trajectory}
     state_size, move_size = _sizes(known, spec, probed, demos)
     check_sizes(state_size, move_size, demos)
     embodiment = known or _new_embodiment(config, cameras, state_size, spec, probed, demos)
@@ -64,13 +62,11 @@ def resolve_embodiment(
     if is_new:  # a run that has begun keeps its scale
         check_scale(embodiment, demos)
     warn_of_robot(embodiment, spec)
-    if "language" not in robot.reads and len({task.prompt.text for task in [*demos, *splits.train]} - {""}) > 1:
+    if "language" not in robot.reads and len({task.prompt.text for task in [*splits.train, *demos]} - {""}) > 1:
         log.warning("The tasks have different instructions, and with robot.reads=[tower] the policy reads none.")
     if spec and probed and demos:
         warn_of_demonstrations(embodiment, spec, probed, demos)
-    renamed = dict(zip(splits.train, train, strict=True))
-    weights = [(weight, [renamed[task] for task in tasks]) for weight, tasks in splits.weights]
-    return embodiment, replace(splits, train=train, weights=weights, imitated=imitated)
+    return embodiment, splits
 
 
 def _from_export(config: Config) -> Embodiment | None:

@@ -1,15 +1,15 @@
 """Finds where a recipe, its robot, its demonstrations and its starting policy do not fit one another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
-from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
-from mmrl.envs.wrapper import EnvSpec
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
@@ -23,11 +23,13 @@ _FREE = ("recorded_cameras", "expert_episodes")  # keys that may differ from an 
 _FARTHEST = 30  # a press at one step in 900 is this many deviations from the mean
 
 
-def check_pairing(config: Config, splits: Splits, specs: Sequence[tuple[EnvConfig, EnvSpec]]) -> RobotSpec | None:
+def check_pairing(robot: RobotConfig, splits: Splits, envs: EnvPools) -> RobotSpec | None:
     """The robot of the run's environments, if any. Robots need an action head, and an action head needs one robot."""
     tasks = [*splits.train, *splits.eval, *splits.imitated]
+    settings = {task.settings.kind: task.settings for task in splits.in_any_stage}.values()
+    specs = [(own.env, envs.spec(own.env)) for own in settings if own.env.name]
     robots = [spec for _, spec in specs if isinstance(spec, RobotSpec)]
-    if config.robot.head is None:
+    if robot.head is None:
         if robots or any(task.trajectory for task in tasks):
             raise InputError("A robot's moves are not text. Set robot.head, to gaussian for example.")
         return None
@@ -37,7 +39,8 @@ def check_pairing(config: Config, splits: Splits, specs: Sequence[tuple[EnvConfi
         raise InputError(f"{task.name}: robot.head needs a robot. Set env, or give a robot's demonstrations.")
     if len({(spec.low, spec.high, spec.gripper_open) for spec in robots}) > 1:
         raise InputError("A run trains one robot, and its environments differ in their moves. Train them apart.")
-    return robots[0] if robots else None
+    warnings = dict.fromkeys(warning for spec in robots for warning in spec.warnings)
+    return replace(robots[0], warnings=tuple(warnings)) if robots else None
 
 
 def check_export(exported: RobotConfig, embodiment: Embodiment, config: Config) -> None:

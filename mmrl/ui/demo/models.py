@@ -19,8 +19,6 @@ from mmrl.runs.policies import open_policy
 from mmrl.types import Episode, Observation, Step, Task
 from mmrl.ui.demo.opening import OpenedRun
 
-_CALIBRATED = "standardiser."  # a robot's, which are set before the first step and never trained
-
 
 class BeforeAndAfter:
     """Holds one policy, and swaps its trained weights to answer as before and as after training."""
@@ -31,7 +29,8 @@ class BeforeAndAfter:
         self._policy.share_context(run.folder.manifest()["shared_context"])
         self._untrained = self._policy.snapshot()
         self._policy.load_weights(read_tensors(run.folder.checkpoint_dir(run.step), WEIGHTS))
-        self._untrained |= {name: own for name, own in self._policy.gathered().items() if name.startswith(_CALIBRATED)}
+        weights = self._policy.gathered()
+        self._untrained |= {name: weights[name] for name in weights if self._policy.is_calibrated(name)}
         self._envs = EnvPools(_with_one_worker)
         # Requests take turns on one thread, since they share the weights, and a browser or a renderer is tied to one.
         self._thread = ThreadPoolExecutor(1, "mmrl-demo")
