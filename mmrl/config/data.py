@@ -18,6 +18,7 @@ from mmrl.config.tasks import Rewards
 from mmrl.text_files import known_encoding
 
 OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
+POSING = {"system_prompt", "prompt_template", "verifier", "spatial"}  # which its test rows share with it too
 SEEDS = {"train": "builtin:seeds/train", "eval": "builtin:seeds/test"}  # the rows of a source that has only an `env`
 
 
@@ -155,16 +156,18 @@ class DataConfig(Reading):
     def _inherited(self, tested: SourceConfig) -> dict[str, Any]:
         """What a source of `data.eval` takes from the training source of its name, or from all if they agree."""
         trained = self.written("train")
-        namesakes = [source for source in trained if source.title == tested.title]
-        settings = [source.own_settings for source in namesakes or trained]
-        if settings and settings.count(settings[0]) == len(settings):
-            return settings[0]
-        if tested.own_settings or not settings or {} in settings:
-            return {}
-        raise ValueError(
-            f"the training sources differ in their settings, so it is unclear how to evaluate {tested.title}. In "
-            f"data.eval, give it the `name` of one ({', '.join(own.title for own in trained)}), or its own `rewards`"
-        )
+        alike = [source for source in trained if source.title == tested.title] or trained
+        owned, posing = ([source.model_dump(include=keys) for source in alike] for keys in (OWNED, POSING))
+        if _agreed(owned) is None and all(owned) and alike and not tested.own_settings:
+            raise ValueError(
+                f"the training sources differ in their settings, so it is unclear how to evaluate {tested.title}. "
+                f"In data.eval, give it the `name` of one ({', '.join(own.title for own in alike)}), or its `rewards`"
+            )
+        return (_agreed(owned) or {}) | (_agreed(posing) or {})
+
+
+def _agreed(settings: list[dict[str, Any]]) -> dict[str, Any] | None:
+    return settings[0] if settings and settings.count(settings[0]) == len(settings) else None
 
 
 def with_env_defaults(data: Mapping[str, Any], recipe_has_env: bool, recipe_has_rewards: bool) -> dict[str, Any]:

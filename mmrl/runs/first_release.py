@@ -5,13 +5,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mmrl.config.data import POSING
 from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 
 FIRST_MAX_PIXELS = 512 * 512
 
 
-def with_first_pixels(config: Config) -> Config:
+def as_first_read(config: Config) -> Config:
+    """A recipe as the first release read it, when test rows took no prompts from their training source."""
+    written = config.data.written("eval")
+    posed = [config.data.completed(source).model_dump(include=POSING) for source in written]
+    if posed != [source.model_dump(include=POSING) for source in config.data.sources("eval")]:
+        pinned = [source.model_dump() | own for source, own in zip(written, posed, strict=True)]
+        config = derive(config, {"data.eval": pinned})
+    return _with_first_pixels(config)
+
+
+def _with_first_pixels(config: Config) -> Config:
     """Gives an InternVL run with no `data.max_pixels` the one tile that it had. The default is now up to twelve."""
     if config.data.max_pixels is not None or not _is_internvl(config.model.name):
         return config
@@ -23,8 +34,10 @@ def with_first_defaults(config: Config, trained: Config, is_first_release: bool)
 
     Only keys whose default has changed do so. Any other difference is the user's, and is reported as one.
     """
-    if is_first_release or trained.data.max_pixels == FIRST_MAX_PIXELS:
-        config = with_first_pixels(config)
+    if is_first_release:
+        config = as_first_read(config)
+    elif trained.data.max_pixels == FIRST_MAX_PIXELS:
+        config = _with_first_pixels(config)
     # The first release wrote out a 1 for these where the recipe left them unset.
     unset = (key for key in ("minibatches", "update_epochs") if getattr(config.train, key) is None)
     values: dict[str, object] = {f"train.{key}": 1 for key in unset if getattr(trained.train, key) == 1}

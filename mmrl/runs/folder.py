@@ -22,7 +22,7 @@ from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
 from mmrl.runs import files
 from mmrl.runs.checksums import added_files, files_in, find_damage
-from mmrl.runs.first_release import with_first_pixels
+from mmrl.runs.first_release import as_first_read
 from mmrl.runs.formats import RUN_MANIFEST, read_manifest, write_manifest
 from mmrl.runs.pictures import album_of, latest_view
 from mmrl.runs.records import describe_group
@@ -110,7 +110,7 @@ class RunFolder:
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         config = load_config(self.config_file, overrides)
-        return with_first_pixels(config) if self.is_of_first_release else config
+        return as_first_read(config) if self.is_of_first_release else config
 
     @property
     def is_of_first_release(self) -> bool:

@@ -13,6 +13,7 @@ import mmrl
 from mmrl import api
 from mmrl.errors import InputError
 from mmrl.runs.checkpoints import Checkpoint
+from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import FORMAT_VERSION
 from tests.support.rows import picture, read_rows
 from tests.support.runs import metrics
@@ -150,3 +151,13 @@ def test_a_later_format_is_refused_and_left_alone(old, cli):
     for path in (run, old / "language_export"):
         with pytest.raises(InputError, match="Upgrade mmrl"):
             mmrl.load_agent(path)
+
+
+def test_test_rows_take_no_prompt_from_a_source_that_they_did_not_have(old):
+    file = old / "language/config.yaml"
+    recipe = yaml.safe_load(file.read_text())
+    source = {"path": recipe["data"]["train"], "prompt_template": "Only in training: {prompt}"}
+    recipe["data"] |= {"train": [source], "eval": source["path"]}
+    file.write_text(yaml.safe_dump(recipe))
+    (tested,) = RunFolder(file.parent).config().data.sources("eval")
+    assert tested.prompt_template == recipe["data"]["prompt_template"] != source["prompt_template"]

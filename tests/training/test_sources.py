@@ -11,7 +11,7 @@ from mmrl.config.stages import plan_stages
 from mmrl.errors import InputError
 from mmrl.rollout.sampler import LocalSampler
 from tests.support.rollouts import env_named, live, roll_out, runner_for
-from tests.support.rows import read_rows, write_rows
+from tests.support.rows import picture, read_rows, write_rows
 from tests.support.runs import metrics, outcome
 
 NOISE = {"name": "noise", "weight": 0.1}  # so that a random model's groups have a gradient
@@ -98,19 +98,17 @@ def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(
 
     assert "reach the source's max_new_tokens (2)" in capsys.readouterr().err
 
-    def asked():
-        texts = [(text_of(request), request.max_new_tokens) for request in requests]
-        requests.clear()
-        return {("Briefly" in text, "At length" in text, limit) for text, limit in texts}
-
-    assert asked() == {(True, False, 2), (False, True, 4)}
-    for path in (run.dir, mmrl.export(run.dir, tmp_path / "export")):
-        agent = mmrl.load_agent(path)
-        agent.answer("Colour?")
-        assert asked() == {(True, False, 2)}
-        agent.for_source("long").answer("Colour?")
-        assert "calculator" in text_of(requests[0])
-        assert asked() == {(False, True, 4)}
+    trained = {(own.context.tokens, own.max_new_tokens): text_of(own) for own in requests}
+    assert {(text, limit) for (_, limit), text in trained.items()} == {
+        ("Briefly: Colour?", 2),
+        ("At length. Colour?", 4),
+    }
+    mmrl.export(run.dir, tmp_path / "export")
+    for path in (run.dir, tmp_path / "export"):
+        (agent := mmrl.load_agent(path)).answer("Colour?", picture())
+        agent.for_source("long").answer("Colour?", picture())
+        asked = [trained[own.context.tokens, own.max_new_tokens] for own in requests[-2:]]
+        assert asked == ["Briefly: Colour?", "At length. Colour?"]
     with pytest.raises(InputError, match=r"no source lung\. Did you mean long"):
         agent.for_source("lung")
 
@@ -175,9 +173,11 @@ def test_a_question_beside_an_environment_does_not_become_its_task(settings, row
 
 def test_test_rows_are_posed_as_the_training_source_of_their_name():
     train = [{"path": "a/charts.jsonl", "rewards": "number"}, {"path": "boxes.jsonl", "tools": ["zoom"]}]
+    train[0]["prompt_template"] = "Count: {prompt}"
     config = config_from({"data.train": train, "data.eval": ["b/charts.csv", {"path": "c.csv", "name": "boxes"}]})
     posed = [config.task_settings(source) for source in config.data.sources("eval")]
     assert [(own.rewards[0].name, own.tools.use) for own in posed] == [("number", []), ("verifier", ["zoom"])]
+    assert [own.prompt_template for own in posed] == ["Count: {prompt}", None]
     with pytest.raises(InputError, match=r"unclear how to evaluate test.*charts, boxes"):
         config_from({"data.train": train, "data.eval": "test.csv"})
 
