@@ -344,7 +344,7 @@ class Task:
         return replace(self, prompt=prompt, history=tuple(history))
 
     def with_tools(self, tools: Iterable[Tool]) -> Task:
-        """The task with the tools that it has the media for: a row without a video is not offered `frames`."""
+        """The task with the tools that it has the media for: a row without a video gets no `frames`."""
         has = {"task": True, "image": bool(self.images) or self.has_env, "video": bool(self.videos)}
         able = [t for t in tools if all(map(has.get, t.supplied)) and (has["image"] or not t.arguments_of("box"))]
         return replace(self, tools=tuple(able)) if able else self
@@ -447,7 +447,8 @@ class Episode:
         *earlier, _ = (step.reward for step in self.steps)
         return [*earlier, self.reward - sum(earlier)]
 
-    def pay(self, name: str, amount: float) -> None:
+    def add_reward(self, name: str, amount: float) -> None:
+        """Adds a shaping term to the episode's reward, and logs it under `name`."""
         self.scores[name] = amount
         self.reward += amount
 

@@ -39,7 +39,7 @@ class Care:
             ]
             bonuses = self.bonuses([episode.score or 0.0 for episode in group.scored], confidences)
             for episode, bonus in zip(group.scored, bonuses, strict=True):
-                episode.pay("care", bonus)
+                episode.add_reward("care", bonus)
         return groups
 
     def bonuses(self, scores: Sequence[float], confidences: Sequence[float]) -> list[float]:

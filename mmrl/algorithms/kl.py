@@ -51,5 +51,5 @@ class Kl:
             current, reference = context.log_probs(groups), context.log_probs(groups, as_reference=True)
             for episode in (episode for group in groups for episode in group.scored):
                 divergence = sum(sum(current[step.action]) - sum(reference[step.action]) for step in episode.steps)
-                episode.pay("kl", -self.kl * divergence)
+                episode.add_reward("kl", -self.kl * divergence)
         return groups

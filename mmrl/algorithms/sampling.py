@@ -50,13 +50,13 @@ class SamplingContext:
     last_step: int  # of the stage, counted as the run's are
     step: int = 0  # of the run
     stage_step: int = 0  # of the stage
-    played: list[Group] = field(default_factory=list)  # in this step, whether or not they are trained on
+    rolled_out: list[Group] = field(default_factory=list)  # in this step, whether or not they are trained on
     max_steps: int = 0  # a limit on episodes' steps below their own, or 0 for none
     _calls: int = 0
     _resumed: list[Task] = field(default_factory=list)  # those that a stop left unfinished
 
     def begin(self, step: int, stage_step: int) -> None:
-        self.step, self.stage_step, self.played, self._calls = step, stage_step, [], 0
+        self.step, self.stage_step, self.rolled_out, self._calls = step, stage_step, [], 0
 
     def draw(self, count: int | None = None) -> list[Task]:
         """The next tasks, by default a step's worth."""
@@ -78,7 +78,7 @@ class SamplingContext:
         sizes = _for_each(tasks, self.config.rollout.group_size if group_size is None else group_size)
         limits = _for_each(tasks, self.max_steps if max_steps is None else max_steps)
         groups = self.runner.run(tasks, sizes, self._seed(), self.step / self.total_steps, limits)
-        self.played += groups
+        self.rolled_out += groups
         return list(groups)
 
     @paused()
@@ -94,7 +94,7 @@ class SamplingContext:
             tasks += self.draw(missing)
         stream.begin(tasks, rollout.group_size, self.max_steps, self._seed())
         groups = stream.take(rollout.prompts_per_step, self.step / self.total_steps)
-        self.played += groups
+        self.rolled_out += groups
         return groups
 
     def state(self) -> dict[str, Any]:
@@ -125,8 +125,8 @@ class SamplingContext:
             return () if self.runner.damage(task) else self.demonstrator.steps(task, context, seed)
 
         # What an environment or a tool shows may differ from one rank to the next.
-        is_played = task.has_env or bool(task.tools)
-        steps = self.runner.ranks.first(write, [*held_by([task]), *filter(None, [context])]) if is_played else write()
+        has_turns = task.has_env or bool(task.tools)
+        steps = self.runner.ranks.first(write, [*held_by([task]), *filter(None, [context])]) if has_turns else write()
         return replace(group, demonstration=steps, sft_weight=weight)
 
     @cached_property

@@ -38,7 +38,7 @@ class Exploration:
         groups, fading = sample(), 1 - ramp(context.stage_step, 2 * self.ramp_steps)
         for episode in (episode for group in groups for episode in group.scored):
             valid = sum(not step.invalid for step in episode.steps)
-            episode.pay("exploration", min(1, self.exploration * valid) * fading)
+            episode.add_reward("exploration", min(1, self.exploration * valid) * fading)
         return groups
 
 

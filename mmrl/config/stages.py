@@ -26,6 +26,8 @@ CHANGEABLE = (
 
 @dataclass(frozen=True)
 class Plan:
+    """One stage of a run: its steps, its filter on tasks, and the recipe that holds in it."""
+
     number: int  # counted from 1, as steps are
     first_step: int
     steps: int | None  # None: to the end of the run

@@ -23,13 +23,15 @@ _SUPPLIED = {"response", "responses", "answer", "answers", "prompt", "progress"}
 
 
 class Reward(Protocol):
+    """One entry of `rewards`, ready to score episodes."""
+
     name: str
 
     def check(self, task: Task) -> None:
         """Raise `InputError` if this task could never be scored."""
 
     def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
-        """`progress` is the share of the run's steps that is done, or None outside training."""
+        """Scores episodes. `progress` is the share of the run's steps that is done, or None outside training."""
 
 
 def build_reward(
@@ -118,7 +120,7 @@ class VerifierReward:
         outcomes: dict[int, Outcome] = {}
         for kind, own in places.items():
             outcomes.update(zip(own, self._functions[kind].score([episodes[p] for p in own], progress), strict=True))
-        # A verifier never abstains: its None means that it found no answer, which earns nothing.
+        # A verifier never abstains: its None means that it found no answer, which scores 0.
         return [Score(0.0, unparsable=True) if outcomes[p] == Score(None) else outcomes[p] for p in sorted(outcomes)]
 
 

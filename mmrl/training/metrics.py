@@ -59,13 +59,13 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     """Nothing for questions of one step."""
-    if not (played := [episode for episode in episodes if not episode.task.is_single_step]):
+    if not (multi_step := [episode for episode in episodes if not episode.task.is_single_step]):
         return {}
     return {
-        "episode_steps": fmean(len(episode.steps) for episode in played),
-        "invalid_actions": fmean(step.invalid for episode in played for step in episode.steps),
-        "timed_out": fmean(episode.timed_out for episode in played),
-        **({"tool_calls": fmean(len(e.calls) for e in played)} if any(e.task.tools for e in played) else {}),
+        "episode_steps": fmean(len(episode.steps) for episode in multi_step),
+        "invalid_actions": fmean(step.invalid for episode in multi_step for step in episode.steps),
+        "timed_out": fmean(episode.timed_out for episode in multi_step),
+        **({"tool_calls": fmean(len(e.calls) for e in multi_step)} if any(e.task.tools for e in multi_step) else {}),
     }
 
 

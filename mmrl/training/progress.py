@@ -86,17 +86,17 @@ class Progress:
         metrics = {
             "step": step,
             "stage": stage.plan.number,
-            **step_metrics(stage.played, stats),
+            **step_metrics(stage.rolled_out, stats),
             "demonstrations": sum(bool(group.demonstration) for group in groups),
             **device_memory(self._policy.device),
             "seconds": time.perf_counter() - self._started,
         }
         advantages = {sample.step.action: sample.advantage for sample in batch.samples if sample.kind == "rollout"}
         self._ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))
-        self._tracking.step(metrics, stage.played)
+        self._tracking.step(metrics, stage.rolled_out)
         self._recent = [*self._recent, metrics][-_RECENT:]
         log.info(progress_line(self._recent, self._total_steps))
-        for kind, warning in diagnose(self._recent, stage.played, self._config.rollout, self._total_steps).items():
+        for kind, warning in diagnose(self._recent, stage.rolled_out, self._config.rollout, self._total_steps).items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 log.warning(warning)

@@ -28,13 +28,15 @@ from mmrl.types import Group, Task
 
 
 class Stage:
+    """A running stage, whose methods are the steps of the training loop: sample, prepare, update and observe."""
+
     def __init__(self, plan: Plan, context: SamplingContext) -> None:
         self.plan, self._context, self._learner = plan, context, context.learner
         self._algorithm = Algorithm(plan.config, context)
 
     @property
-    def played(self) -> list[Group]:
-        return self._context.played
+    def rolled_out(self) -> list[Group]:
+        return self._context.rolled_out
 
     def next_groups(self, step: int) -> list[Group]:
         self._context.begin(step, step - self.plan.first_step + 1)
@@ -49,15 +51,15 @@ class Stage:
         return self._learner.update(batch, self._context.stage_step)
 
     def observe(self, batch: Batch, stats: UpdateStats) -> None:
-        self._algorithm.observe(batch, stats, step_metrics(self.played, stats))
+        self._algorithm.observe(batch, stats, step_metrics(self.rolled_out, stats))
 
     def state(self) -> dict[str, Any]:
-        """What it remembers. Later steps leave this alone."""
+        """A copy of what a checkpoint must hold beside tensors, which later steps leave alone."""
         state = {**self._context.state(), "memory": self._algorithm.state()}
         return state | ({"loss_scale": asdict(scale)} if (scale := self._learner.loss_scale) else {})
 
     def checkpoint(self, state: Mapping[str, Any]) -> Checkpoint:
-        """Its tensors are gathered as it is saved, so it must be saved before the next update."""
+        """A checkpoint whose tensors are gathered as it is saved, which must be before the next update."""
         learner, policy = self._learner, self._learner.policy
         return Checkpoint(policy.gathered(), learner.backend.state(), policy.gathered(learner.reference), state)
 
@@ -74,6 +76,8 @@ class Stage:
 
 
 class Schedule:
+    """Gives each step its `Stage`, and builds a stage's learner and task order as it begins."""
+
     def __init__(
         self, config: Config, splits: Splits, backend: Backend, runner: RolloutRunner, total_steps: int
     ) -> None:
@@ -119,14 +123,14 @@ def _describe(config: Config, policy: Policy) -> str:
 
 
 def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple[list[Task], list[Task]]:
-    """The tasks that a stage plays, and those whose demonstrations it may draw."""
+    """The tasks that a stage rolls out, and those whose demonstrations it may draw."""
     algorithm, where, splits = plan.config.algorithm, f"Stage {plan.number}", splits.in_stage(plan.number)
     tasks = [task for task in splits.train if _is_selected(task, plan.only)]
     if not tasks:
         raise InputError(f"{where}: no training task has {dict(plan.only)}. Correct `only`.")
     if algorithm.samples and any(task.trajectory for task in tasks):
         raise InputError(
-            f"{where}: data.train holds demonstrations, which cannot be played. Set algorithm=sft, or name them in "
+            f"{where}: data.train holds demonstrations, which cannot be rolled out. Set algorithm=sft, or name them in "
             "data.demonstrations and set env."
         )
     in_env = any(task.has_env or task.trajectory for task in tasks)

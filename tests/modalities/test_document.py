@@ -195,9 +195,9 @@ def test_documents_go_through_check_training_report_demo_and_export(cli, setting
 
     opened = open_run(run, {}, "last")
     with closing(BeforeAndAfter(opened)) as models:
-        example = side_by_side(models.play(opened.examples[0]), is_upload=False)
+        example = side_by_side(models.run_both(opened.examples[0]), is_upload=False)
         upload = uploaded_task(opened, "Find the stamp.", [Path("a.pdf"), Path("a.tif")], {}, spatial=True)
-        assert side_by_side(models.play(upload, is_upload=True), is_upload=True).count("Page 3</figcaption>") == 2
+        assert side_by_side(models.run_both(upload, is_upload=True), is_upload=True).count("Page 3</figcaption>") == 2
     marked = r'(?s)<figure[^>]*"marked".*?viewBox="0 0 300 200".*?Page (\d)</figcaption>'
     assert str(opened.examples[0].answer["page"]) in re.findall(marked, example)
     assert set(re.findall(marked, (run / "report.html").read_text())) == {"1", "2"}

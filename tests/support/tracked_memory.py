@@ -174,7 +174,7 @@ def compare(setup, model, ranks):
         learner = Learner(policy, config, steps=1, backend=open_backend(policy, config, ranks))
         with tracking(peaks, "sampling", before):
             sampler.refresh()
-            groups = _play(setup, policy, sampler, ranks, prompts, config.rollout.group_size)
+            groups = _roll_out(setup, policy, sampler, ranks, prompts, config.rollout.group_size)
             sampler.sleep()
         with tracking(peaks, "update", before):
             objective = Algorithm(config, lambda samples: [0.0] * len(samples))
@@ -192,21 +192,21 @@ def _first_context(policy, setup, number):
     )
 
 
-def _play(setup, policy, sampler, ranks, prompts, members):
+def _roll_out(setup, policy, sampler, ranks, prompts, members):
     """Each rank samples its share of the groups, and all are given every group."""
     contexts = [context for context in ranks.own(prompts) for _ in range(members)]
-    played = [[] for _ in contexts]
+    rollouts = [[] for _ in contexts]
     for turn in range(setup.turns):
         actions = sampler.sample([Request(context, seed) for seed, context in enumerate(contexts)])
-        for steps, context, action in zip(played, contexts, actions, strict=True):
+        for steps, context, action in zip(rollouts, contexts, actions, strict=True):
             steps.append(Step(context, action))
         if turn + 1 < setup.turns:
             replies = (setup.observation(10 * turn + 10 + row) for row in range(len(contexts)))
             contexts = list(map(policy.renderer.extend, contexts, actions, replies))
-    played = [steps for share in ranks.each(lambda: played, prompts) for steps in share]
+    rollouts = [steps for share in ranks.each(lambda: rollouts, prompts) for steps in share]
     groups = []
-    for first in range(0, len(played), members):
+    for first in range(0, len(rollouts), members):
         task = Task(str(first), setup.observation(0))
-        episodes = [Episode(task, steps, reward=float(n == 0)) for n, steps in enumerate(played[first:][:members])]
+        episodes = [Episode(task, steps, reward=float(n == 0)) for n, steps in enumerate(rollouts[first:][:members])]
         groups.append(Group(task, episodes))
     return groups

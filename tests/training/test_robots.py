@@ -313,7 +313,7 @@ def test_demonstrations_that_do_not_fit_the_robot_are_named(slider, cli, tmp_pat
 def test_a_real_data_set_is_cloned_with_no_simulator(reach):
     own = {key: value for key, value in reach.items() if key.startswith(("model.", "run.", "data.max"))}
     own |= {"data.train": str(shared_data("lerobot_gr1_picknplace")), "robot.chunk": 100, "train.steps": 2}
-    with pytest.raises(InputError, match="cannot be played"):
+    with pytest.raises(InputError, match="cannot be rolled out"):
         mmrl.train("robot_cloning", own | {"algorithm": "grpo"})
     assert mmrl.check("robot_cloning", own, rollouts=True)["usable"] == 5
     run = mmrl.train("robot_cloning", own).dir

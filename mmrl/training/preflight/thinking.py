@@ -102,8 +102,8 @@ def _check_thinking(
 def _imitated(config: Config, splits: Splits, demonstrator: Demonstrator) -> Iterator[Task]:
     """The tasks whose demonstration, or else label, some stage may train on."""
     for plan in plan_stages(config):
-        algorithm, (played, shown) = plan.config.algorithm, stage_tasks(plan, splits, demonstrator)
-        own = [part.body.imitated(played) for part in algorithm.parts.values() if hasattr(part.body, "imitated")]
+        algorithm, (tasks, shown) = plan.config.algorithm, stage_tasks(plan, splits, demonstrator)
+        own = [part.body.imitated(tasks) for part in algorithm.parts.values() if hasattr(part.body, "imitated")]
         yield from filter(demonstrator.has, own[0]) if own else shown
 
 
