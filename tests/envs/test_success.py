@@ -82,10 +82,13 @@ def test_so_is_masking_groups_by_it(cart):
 
 
 def test_a_web_task_with_only_an_answer_could_never_succeed():
-    tasks = [live("a", success="#done"), replace(live("b"), answer="42")]
+    def tasks(rewards):
+        settings = config_from({"env": "web", "rewards": rewards}).task_settings()
+        return [live("a", success="#done", settings=settings), replace(live("b", settings=settings), answer="42")]
+
     with pytest.raises(InputError, match=r"b has no `success` selector.*rewards=\[verifier\]"):
-        check_selectors(config_from({"env": "web"}), tasks)
-    check_selectors(config_from({"env": "web", "rewards": ["verifier"]}), tasks)
+        check_selectors(tasks("success"))
+    check_selectors(tasks("verifier"))
 
 
 def test_a_lake_has_its_goal_on_its_map(cart):
@@ -94,7 +97,7 @@ def test_a_lake_has_its_goal_on_its_map(cart):
 
 def test_a_run_that_began_with_it_resumes(cart, cli, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(demonstrations, "check_success", lambda config, envs: None)
+        earlier.setattr(demonstrations, "check_success", lambda *arguments: None)
         run = mmrl.train("image_qa", cart).dir
     assert len(metrics(mmrl.train("image_qa", cart | {"train.steps": 2}).dir)) == 2
     assert cli("report", run).status == cli("export", run, tmp_path / "out").status == 0

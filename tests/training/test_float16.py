@@ -71,8 +71,8 @@ def test_activations_beyond_float16_are_named_and_the_remedy_works(settings, mon
     """As in Gemma, a layer adds more to the stream than float16 holds, and the norms bring it back."""
     build = LanguagePolicy.__init__
 
-    def with_large_activations(policy, *arguments):
-        build(policy, *arguments)
+    def with_large_activations(policy, *arguments, **options):
+        build(policy, *arguments, **options)
         policy.layers[0].mlp.down_proj.base_layer.weight.data.normal_(0, 1).sign_().mul_(60_000)
         policy.layers[0].post_attention_layernorm.weight.data.mul_(30)
 

@@ -158,7 +158,7 @@ def test_labelled_evidence_is_demonstrated_as_a_call(settings, colours, tmp_path
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"tools": ["frames"]}, "no row is a question with the image or video that frames needs"),
+        ({"tools": ["frames"]}, "no row has the image or video that frames needs"),
         ({"tools": ["zoom"], "algorithm.replay": 2}, "these tasks have tools"),
     ],
 )
