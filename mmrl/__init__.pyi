@@ -11,6 +11,7 @@ from .envs.web import WebApp as WebApp
 from .errors import InputError as InputError, InvalidAction as InvalidAction, RunError as RunError
 from .modalities import register_modality as register_modality
 from .modalities.base import Modality as Modality
+from .modalities.document import Document as Document
 from .models.families.generic import GenericFamily as GenericFamily
 from .models.families.text import TextFamily as TextFamily
 from .rewards.functions import reward as reward

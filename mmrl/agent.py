@@ -71,8 +71,8 @@ class Agent:
 
         The run's system prompt and template apply, and `columns` fill the template. With `spatial`, boxes and
         points come back in pixels of the first image. That is the default if the run trained on them alone.
-        `videos` are given as in a row. The run's tools are called as the model asks, and if it is still calling at
-        `tools.max_calls`, the response is empty.
+        `videos` and `documents` are given as in a row. The run's tools are called as the model asks, and if it is
+        still calling at `tools.max_calls`, the response is empty.
         """
         if not isinstance(self._policy, LanguagePolicy):
             raise InputError("This agent drives a robot, and writes no text. Call reset, and then act.")

@@ -16,9 +16,9 @@ from mmrl.data.file_digests import cached_digest
 from mmrl.data.layouts import FILE_KEYS
 from mmrl.errors import InputError
 from mmrl.modalities import modality_of
-from mmrl.modalities.image import once
+from mmrl.modalities.image import content_digest
 from mmrl.redaction import map_texts, map_urls, redact_urls
-from mmrl.types import Image, Medium, Stored, Task, Text
+from mmrl.types import Image, Medium, Task, Text
 from mmrl.values import plain
 
 _UNREADABLE = "unreadable"
@@ -79,11 +79,7 @@ def _whole_key(part: Medium) -> str:
     key, source = media_key(part), part.source
     if isinstance(source, tuple | Download) or key.startswith(_UNREADABLE):
         return key
-    return cached_digest(source) if isinstance(source, Path) else once(_stored_digest, source)
-
-
-def _stored_digest(source: Stored) -> str:
-    return hashlib.sha256(source.read_bytes()).hexdigest()
+    return cached_digest(source) if isinstance(source, Path) else content_digest(source)
 
 
 def _said(value: Any, signed: bool) -> Any:

@@ -257,7 +257,8 @@ def _list_pages(file: Path | bytes) -> list[_Page]:
         if b"%%EOF" not in content.rstrip(b"\0 \t\r\n")[-1024:]:  # PDFium would draw what is missing as blank
             raise InputError("is cut short: it does not end as a PDF does. Copy or download it again.")
         with _open_pdf(file) as pdf:
-            pages = [_Page(index, *pdf.get_page_size(index), is_vector=True) for index in range(len(pdf))]
+            sizes = map(pdf.get_page_size, range(len(pdf)))
+            pages = [_Page(index, width, height, is_vector=True) for index, (width, height) in enumerate(sizes)]
     if not pages:
         raise InputError("has no pages. Replace it or remove its row.")
     return pages

@@ -215,11 +215,8 @@ def _digest(source: ImageSource) -> str:
     if isinstance(source, PIL.Image.Image):
         image = load_image(source)
         return hashlib.sha256(f"{image.size}".encode() + image.tobytes()).hexdigest()
-    digest = hashlib.sha256()
     with _explained(source), _file(source) as file:
-        while chunk := file.read(1 << 16):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @lru_cache(maxsize=1 << 19)
@@ -320,7 +317,7 @@ def has_second_page(tiff: PIL.Image.Image) -> bool:
         tiff.seek(0)
 
 
-def _file(source: Path | Stored | bytes) -> BinaryIO:
+def _file(source: Path | Stored | bytes) -> io.BufferedReader | io.BytesIO:
     if isinstance(source, Path):
         return source.open("rb")
     return io.BytesIO(source if isinstance(source, bytes) else source.read_bytes())

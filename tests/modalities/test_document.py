@@ -11,16 +11,17 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-from mmrl.ui.demo.view import side_by_side
 
 import mmrl
 from mmrl.data.units import find_units
+from mmrl.envs.observations import as_observation
 from mmrl.errors import InputError
 from mmrl.modalities import document, modality_of
 from mmrl.modalities.base import Budget
 from mmrl.modalities.document import Document
 from mmrl.modalities.image import load_image
 from mmrl.types import Image
+from mmrl.ui.demo.app import _side_by_side
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import open_run
 from mmrl.ui.demo.uploads import uploaded_task
@@ -77,6 +78,12 @@ def test_a_tiff_of_one_page_stays_an_image_and_a_passage_stays_text():
     task = task_of({"prompt": "Q", "document": "A passage."}, prompt_template="<document>{document}</document>{prompt}")
     assert (task.media, task.prompt.text) == ((), "<document>A passage.</document>Q")
     assert "Set data.columns.documents=paper" in problem_of({"prompt": "Q", "paper": "a.pdf"})
+
+
+def test_an_environments_document_is_copied_as_it_is_shown():
+    seen = as_observation(["Read it.", mmrl.Document("a.pdf", pages=(2,))])
+    Path("a.pdf").unlink()
+    assert [ink(view) for view in views(seen.media[0])] == [pytest.approx([10, 50, 50, 70], abs=2)]
 
 
 def turned_scan():
@@ -195,9 +202,9 @@ def test_documents_go_through_check_training_report_demo_and_export(cli, setting
 
     opened = open_run(run, {}, "last")
     with closing(BeforeAndAfter(opened)) as models:
-        example = side_by_side(models.run_both(opened.examples[0]), is_upload=False)
+        example = _side_by_side(models.run_both(opened.examples[0]), is_upload=False)
         upload = uploaded_task(opened, "Find the stamp.", [Path("a.pdf"), Path("a.tif")], {}, spatial=True)
-        assert side_by_side(models.run_both(upload, is_upload=True), is_upload=True).count("Page 3</figcaption>") == 2
+        assert _side_by_side(models.run_both(upload, is_upload=True), is_upload=True).count("Page 3</figcaption>") == 2
     marked = r'(?s)<figure[^>]*"marked".*?viewBox="0 0 300 200".*?Page (\d)</figcaption>'
     assert str(opened.examples[0].answer["page"]) in re.findall(marked, example)
     assert set(re.findall(marked, (run / "report.html").read_text())) == {"1", "2"}
