@@ -1,6 +1,6 @@
 """Checks that each stage has tasks, and that the demonstrations teach what the rewards ask for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mmrl.config.schema import Config
@@ -16,7 +16,7 @@ from mmrl.training.preflight.frames import check_frame
 from mmrl.training.preflight.success import check_selectors, check_success
 from mmrl.training.preflight.thinking import check_thinking
 from mmrl.training.schedule import stage_tasks
-from mmrl.types import Episode
+from mmrl.types import Episode, Task
 
 _TRIED, _RUN = 32, 8
 
@@ -27,16 +27,33 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
     A run that is `resuming` can no longer change its settings, so it is only warned of those that mislead.
     """
     problems: list[Problem] = []
-    posed = splits.in_any_stage
+    posed, plans = splits.in_any_stage, plan_stages(config)
     with _refusing(resuming, problems):
         refuse_idle_settings(config)
     with _refusing(resuming, problems):
-        check_success(posed, runner.envs, any(plan.config.algorithm.needs("success") for plan in plan_stages(config)))
+        check_success(posed, runner.envs, any(plan.config.algorithm.needs("success") for plan in plans))
         check_selectors(posed)
     demonstrator = Demonstrator(runner, config.data.demonstrations, [*splits.train, *splits.imitated])
     with _refusing(resuming, problems):
         problems += check_thinking(config, splits, runner.scorers, runner.renderer, demonstrator)
-    shown = dict.fromkeys(task for plan in plan_stages(config) for task in stage_tasks(plan, splits, demonstrator)[1])
+    shown = dict.fromkeys(task for plan in plans for task in stage_tasks(plan, splits, demonstrator)[1])
+    tried, warnings = _try_demonstrations(list(shown), splits, demonstrator, runner)
+    with _refusing(resuming, problems):
+        problems += check_frame(posed, tried, runner)
+    changes = dict.fromkeys(change for plan in plans for change in plan.config.data.augment)
+    problems += spared_rows([*splits.train, *splits.imitated], list(changes))
+    total = config.total_steps(len(splits.train))
+    for plan in plans:
+        if plan.first_step > total:
+            message = f"The run ends after step {total}, before stage {plan.number} begins. Raise train.steps."
+            problems.append(Problem(message, "warning"))
+    return problems + warnings
+
+
+def _try_demonstrations(
+    shown: Sequence[Task], splits: Splits, demonstrator: Demonstrator, runner: RolloutRunner
+) -> tuple[list[Episode], list[Problem]]:
+    """Writes or runs a few of each kind. Returns the episodes that were run, and warnings."""
     kinds = [sample(own, _TRIED, "demonstrations") for own in grouped(shown, lambda task: task.settings.kind).values()]
     questions = [task for tasks in kinds for task in tasks if task.is_single_step]
     tried = [
@@ -64,16 +81,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
         f"does not count as solved by the reward {reward}, so SFT and RL would pull apart.": wrong,
         f"is longer than {limit}, so a policy that learns it is cut off.": long,
     }
-    problems += faulty[:1]
-    with _refusing(resuming, problems):
-        problems += check_frame(posed, tried, runner)
-    changes = dict.fromkeys(change for plan in plan_stages(config) for change in plan.config.data.augment)
-    problems += spared_rows([*splits.train, *splits.imitated], list(changes))
-    total = config.total_steps(len(splits.train))
-    for plan in plan_stages(config):
-        if plan.first_step > total:
-            message = f"The run ends after step {total}, before stage {plan.number} begins. Raise train.steps."
-            problems.append(Problem(message, "warning"))
+    problems = faulty[:1]
     for finding, found in findings.items():
         if found:
             message = f"its demonstration {finding} That holds for {len(found)} of {len(steps)} tried."
