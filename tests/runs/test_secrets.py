@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import mmrl
-from mmrl.runs.trust import _record
+from mmrl.caches import cache_file
 from tests.runs.test_tracking import wandb_records
 from tests.support.offline import run_offline
 from tests.support.rows import picture, read_rows, write_rows
@@ -134,11 +134,11 @@ def test_a_run_that_the_first_release_stored_with_its_secrets_opens_and_resumes(
     (run / "config.yaml").write_text(
         (run / "config.yaml").read_text().replace("***@", f"me:{SECRET}@").replace("***", SECRET)
     )
-    shutil.rmtree(_record("").parent)
+    shutil.rmtree(cache_file("trusted", "").parent)
     stored, reward = yaml.safe_load((run / "config.yaml").read_text())["env"], planted["rewards"][0]
-    _record("").parent.mkdir()
+    cache_file("trusted", "").parent.mkdir()
     for risk in ([stored["name"], stored["options"], stored["instances"]], reward["options"], reward["name"]):
-        _record(risk if isinstance(risk, str) else json.dumps(risk, sort_keys=True)).touch()
+        cache_file("trusted", risk if isinstance(risk, str) else json.dumps(risk, sort_keys=True)).touch()
     assert cli("eval", run, "--checkpoint", "last").status == 0
     assert cli("train", run / "config.yaml", {"train.steps": 2}).status == 0
     assert not holding(SECRET, run)
