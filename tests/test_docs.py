@@ -1,12 +1,19 @@
 """The manual: its examples run, and the keys, files and headings that it names exist.
 
 A page's examples run in order, in a folder that has the files they name, on a tiny model and for one small step.
+To follow a release's manual with today's code, and count how far each example was taken:
+
+    MMRL_DOCS_OF=REVISION MMRL_LONG_TESTS=1 pytest tests/test_docs.py -k examples_run -s
 """
 
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +27,7 @@ from mmrl.config.recipes import load_config, parse_overrides
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import load_split
-from tests.support import DEVICE
+from tests.support import DEVICE, LONG
 from tests.support.documents import pdf, scan
 from tests.support.rows import colour_rows, picture, read_rows, write_rows
 from tests.support.videos import write_video
@@ -37,17 +44,49 @@ OTHER_PROGRAMS = {"source", "pip", "export", "ray", "vllm", "tensorboard", "wand
 LAUNCHERS = {"torchrun", "accelerate"}
 # These need a browser, a simulator or an engine, or never end. Other tests run them, and here their recipes are loaded.
 ELSEWHERE = re.compile(
-    r"gui_agent|robot_maniskill|robot_libero|envs/todo|vllm|env\.ray|loggers|coco_val|^(demo|serve|doctor)"
+    r"robot_maniskill|robot_libero|envs/todo|vllm|env\.ray|loggers|coco_val|^(demo|serve)"
+    + ("" if LONG else "|gui_agent|^doctor")
 )
 TINY = {"model.device": DEVICE, "model.dtype": "float32", "data.max_pixels": 4096, "train.steps": 1, "eval.limit": 1}
 TINY |= {"rollout.prompts_per_step": 2, "rollout.group_size": 2, "rollout.max_new_tokens": 4, "stages": [{}]}
 
 
-class Reader:
-    """Follows a page's examples."""
+def pages_with_examples():
+    """The text of each by its path: today's, or those of the revision in MMRL_DOCS_OF."""
 
-    def __init__(self, cli):
-        self.cli, self.names = cli, {"mmrl": mmrl}
+    def git(*words):
+        return subprocess.check_output(["git", *words], cwd=ROOT, text=True)
+
+    if revision := os.environ.get("MMRL_DOCS_OF"):
+        paths = git("ls-tree", "-r", "--name-only", revision).splitlines()
+        texts = {path: git("show", f"{revision}:{path}") for path in paths if path.endswith(".md")}
+    else:
+        texts = {str(page.relative_to(ROOT)): page.read_text() for page in PAGES}
+    return {path: text for path, text in texts.items() if FENCE.search(text)}
+
+
+EXAMPLES = pages_with_examples()
+
+
+@pytest.fixture(scope="module")
+def followed():
+    """The examples, by how far each was taken. `-s` shows them."""
+    yield (examples := defaultdict(list))
+    for how, own in examples.items():
+        print(f"\n{len(own)} {how}", *(own if how != "ran" else ()), sep="\n    ")
+
+
+class Reader:
+    """Follows a page's examples. Each language's method returns how far it took one."""
+
+    def __init__(self, cli, followed):
+        self.cli, self.followed, self.names = cli, followed, {"mmrl": mmrl}
+
+    def follow(self, language, text):
+        lines = text.replace("\\\n", " ").splitlines()
+        for example in filter(str.strip, lines) if language == "bash" else [text]:
+            how = getattr(self, language)(example)
+            self.followed[how].append(example.splitlines()[0])
 
     def json(self, text):
         Path("example.jsonl").write_text(text)
@@ -57,48 +96,60 @@ class Reader:
         read = load_split(load_config("image_qa", {"data.train": "example.jsonl"}), "train")
         assert read.tasks
         assert not read.problems
+        return "ran"
 
     def yaml(self, text):
         named = re.match(r"# (\S+\.yaml)\n", text)
         (path := Path(named[1] if named else "example.yaml")).write_text(text)
         assert plan_stages(load_config(path))
+        return "recipes were loaded"
 
     def python(self, text):
         code = compile(text, "example.py", "exec")
         Path("guess.py" if "class Guess" in text else "example.py").write_text(text)
-        if not text.startswith("# with the server running"):
-            exec(code, self.names)
+        if text.startswith("# with the server running"):
+            return "programs need a server, and were compiled"
+        exec(code, self.names)
+        return "ran"
 
-    def bash(self, text):
-        for line in text.replace("\\\n", " ").splitlines():
-            if words := shlex.split(line.removesuffix("&"), comments=True):
-                self.command(*words)
+    def bash(self, line):
+        words = shlex.split(line.removesuffix("&"), comments=True)
+        return self.command(*words) if words else "lines are comments"
 
     def command(self, program, *words):
         if "=" in program:
-            self.command(*words)
-        elif program == "mmrl":
-            self.mmrl(words, runs=not ELSEWHERE.search(" ".join(words)))
-        elif program in LAUNCHERS:
-            self.mmrl(words[words.index("mmrl") + 1 :], runs=False)
-        elif program == "sbatch":
-            self.mmrl(["train", *words[words.index("scripts/slurm.sbatch") + 1 :]], runs=False)
-        elif Path(program).name == "python":
-            assert (ROOT / words[0]).is_file()
-        elif program not in OTHER_PROGRAMS:
-            assert (ROOT / program).is_file()
-            if Path(program).stem not in ("setup", "test"):
-                recipe = Path(program).stem + "_gpu" * ("--gpu" in words)
-                self.mmrl(["train", recipe, *(word for word in words if "=" in word)], runs=False)
+            return self.command(*words)
+        if program == "mmrl":
+            return self.mmrl(words, runs=True)
+        if program in LAUNCHERS:
+            return self.mmrl(words[words.index("mmrl") + 1 :], runs=False)
+        if program == "sbatch":
+            return self.mmrl(["train", *words[words.index("scripts/slurm.sbatch") + 1 :]], runs=False)
+        if program in OTHER_PROGRAMS:
+            return "commands are other programs', and were skipped"
+        is_python = Path(program).name == "python"
+        assert (ROOT / (words[0] if is_python else program)).is_file()
+        if is_python or Path(program).stem in ("setup", "test"):
+            return "scripts install, test or serve, and were found"
+        return self.launch(Path(program).stem + "_gpu" * ("--gpu" in words), words)
+
+    def launch(self, recipe, words):
+        """Does what a task's script does once it has installed mmrl. tests/test_scripts.py runs the scripts."""
+        rows = [f"data.train={word}" for word in words if "=" not in word and word != "--gpu"]
+        given = dict(word.split("=", 1) for word in words if "=" in word)
+        overrides = {"run.dir": tempfile.mkdtemp(dir=".")} | given  # a page may launch one recipe twice
+        return self.mmrl(["train", recipe, *rows, *map("=".join, overrides.items())], runs=LONG)
 
     def mmrl(self, words, runs):
         name, *rest = (word for word in words if not word.startswith("["))
         given = typer.main.get_command(app).commands[name].make_context(name, list(rest)).params
         if "recipe" in given:
             assert plan_stages(load_config(given["recipe"], parse_overrides(given["overrides"] or ())))
-        if runs:
-            result = self.cli(name, *rest)
-            assert result.status == 0, result.out + result.err
+        if not runs or ELSEWHERE.search(" ".join(words)):
+            return "commands were parsed, and their recipes loaded"
+        result = self.cli(name, *rest)
+        assert result.status == 0, result.out + result.err
+        return "ran"
 
 
 class Robot:
@@ -106,14 +157,17 @@ class Robot:
         assert np.isfinite(controls).all()
 
 
-def furnish(page, reader):
+def furnish(page, text, reader):
     """What the page takes its reader to have."""
     shutil.copytree(ROOT / "envs", "envs", ignore=shutil.ignore_patterns("__pycache__"))
     colour_rows(Path(), 6)
     Path("charts").mkdir()
     for name in ("charts/1.png", "new.jpg", "screen.png"):
         picture().save(name)
-    text = page.read_text()
+    if page.stem == "images":
+        for name, answer in (("receipts", {"total": 3.5}), ("boxes", [1, 2, 30, 40])):
+            rows = [{"prompt": "Find it.", "images": [f"{index}.png"], "answer": answer} for index in range(6)]
+            write_rows(Path(f"{name}.jsonl"), rows)
     if page.stem == "tutorial":
         for number, kind in enumerate(["good", "scratched", "bent"] * 3):
             Path("parts", kind).mkdir(parents=True, exist_ok=True)
@@ -147,19 +201,20 @@ def furnish(page, reader):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if FENCE.search(p.read_text())], ids=lambda page: page.name)
-def test_examples_run(page, cli, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, followed, cli, tiny, tmp_path, monkeypatch):
     def made_tiny(recipe, overrides):
         written = load_config(recipe, overrides)
         model = {"model.name": tiny(), "model.tower_layers": written.model.tower_layers and 1}
-        return load_config(recipe, {**overrides, **TINY, **model})
+        browser = {"env.workers": 1, "env.max_steps": 2} if written.env.name == "miniwob" else {}
+        return load_config(recipe, {**overrides, **TINY, **model, **browser})
 
     monkeypatch.setattr(python_call, "load_config", made_tiny)
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    furnish(page, reader := Reader(cli))
-    for language, text in FENCE.findall(page.read_text()):
-        getattr(reader, language)(text)
+    furnish(Path(page), EXAMPLES[page], reader := Reader(cli, followed))
+    for language, text in FENCE.findall(EXAMPLES[page]):
+        reader.follow(language, text)
 
 
 def anchors(page):
