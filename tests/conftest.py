@@ -1,6 +1,9 @@
 import gc
 import os
+import runpy
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +15,9 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # Downloads stay in the user's cache, while all that mmrl itself caches goes to a folder of the tests'.
 os.environ.setdefault("HF_HOME", os.path.expanduser(f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"))  # noqa: PTH111
 
-
-# Each full collection walks the million objects of torch and transformers.
-gc.set_threshold(50_000)
+SITE = Path(__file__).parent / "support/site"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
+runpy.run_path(str(SITE / "sitecustomize.py"))
 
 
 def pytest_runtest_setup(item):
@@ -26,9 +29,15 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+def own_cache(caches, monkeypatch):
+    # pytest's `mktemp` lists all earlier folders to number a new one, which is slow after thousands of tests.
+    monkeypatch.setenv("XDG_CACHE_HOME", tempfile.mkdtemp(dir=caches))
 
 
 @pytest.fixture(scope="session")

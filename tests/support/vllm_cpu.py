@@ -21,7 +21,7 @@ FLAGS = [f"--{name}" if value is True else f"--{name}={json.dumps(value)}" for n
 KERNELS = {}
 _image_ranges = {}  # of the layer that is attending, by row
 # Walking so many modules takes a second each time, and a third of a short test's time in all.
-_NO_COLLECTING = "import gc\ngc.disable()\ngc.collect = lambda *_, **__: 0\n"
+_NO_COLLECTING = "import atexit, gc\natexit.register(gc.freeze)\ngc.disable()\ngc.collect = lambda *_, **__: 0\n"
 
 
 def variables(folder, collect_garbage=True):
@@ -32,7 +32,7 @@ def variables(folder, collect_garbage=True):
     if not collect_garbage:
         Path(folder, "sitecustomize.py").write_text(_NO_COLLECTING)
     return {
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder), str(ROOT)])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH"), str(ROOT)])),
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_CACHE_ROOT": str(folder),
