@@ -86,7 +86,7 @@ def _try_demonstrations(
         if found:
             message = f"its demonstration {finding} That holds for {len(found)} of {len(steps)} tried."
             problems.append(found[0].problem(message, "warning"))
-    return problems
+    return tried, problems
 
 
 @contextmanager
