@@ -12,7 +12,7 @@ from mmrl.data.media import without_media
 from mmrl.data.readers.records import Record
 from mmrl.errors import InputError
 from mmrl.modalities import timed
-from mmrl.rewards.parsing import answer_span
+from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.syntax.calls import looks_like_call
 from mmrl.types import Medium
 from mmrl.values import as_text, may_mark_thousands, number_list, plain, structured, whole_text, with_decimal_point

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mmrl.grouping import grouped
-from mmrl.rewards.verifiers import infer_verifier
+from mmrl.rewards.verifiers.inference import infer_verifier
 from mmrl.types import Task
 
 

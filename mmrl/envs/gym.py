@@ -11,7 +11,7 @@ from gymnasium.envs.toy_text import FrozenLakeEnv
 
 from mmrl.envs.base import Env, Transition
 from mmrl.errors import InputError, InvalidAction
-from mmrl.rewards.parsing import answer_span
+from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.types import Action, Ending, Task
 
 _NUMBER = re.compile(r"(?<![\w.])-?\d{1,18}(?:\.\d+)?(?!\d)", re.A)

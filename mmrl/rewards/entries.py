@@ -12,8 +12,8 @@ from mmrl.errors import InputError, suggest
 from mmrl.rewards.functions import Failure, Outcome, Overruns, RewardFunction, Score
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.tool_use import SelfVerification
-from mmrl.rewards.verifiers import VERIFIERS, Verifier, infer_verifier
-from mmrl.rewards.verifiers.inference import Ambiguous
+from mmrl.rewards.verifiers import VERIFIERS, Verifier
+from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Episode, Task
 from mmrl.user_code import IMPORT_SECONDS, LARGEST_REWARD, code_digest, import_function
 from mmrl.workers import Worker, WorkerError, WorkerLost

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 
-from mmrl.rewards.parsing import well_formed
+from mmrl.rewards.parsing.formats import well_formed
 from mmrl.rewards.tool_use import evidence, tool_cost, tool_success
 from mmrl.types import Ending, Episode
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from mmrl.data.labels import demonstrated_turns
 from mmrl.errors import InputError, suggest
-from mmrl.rewards.parsing import STYLES
+from mmrl.rewards.parsing.formats import STYLES
 from mmrl.rewards.tool_use import evidence_of
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import write_shapes

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mmrl.errors import InputError
 from mmrl.modalities import modality_of
 from mmrl.rewards.entries import VerifierReward
-from mmrl.rewards.parsing import answer_span
+from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.types import Episode, Group, Task
 

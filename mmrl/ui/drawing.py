@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mmrl.rewards.parsing import answer_span, read_interval
+from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.times import read_interval
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.runs.pictures import MOST_FRAMES, MOST_STEPS, TINY, Sight, spread

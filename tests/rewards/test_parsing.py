@@ -3,7 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from num2words import num2words
 
-from mmrl.rewards.parsing import STYLES, answer_span, parse_letter, parse_numeral, read_number, read_option, well_formed
+from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.formats import STYLES, well_formed
+from mmrl.rewards.parsing.letters import parse_letter, read_option
+from mmrl.rewards.parsing.numerals import parse_numeral, read_number
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmrl.errors import InputError
-from mmrl.rewards.parsing import answer_span
+from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.syntax.coordinates import SYNTAXES, Frame, find_shapes, write_shapes
 
 seeded = settings(derandomize=True, database=None, deadline=None)

@@ -24,11 +24,8 @@ from mmrl.rewards.verifiers import (
     temporal,
     text,
 )
-from mmrl.rewards.verifiers.inference import infer_verifier
 from mmrl.rewards.verifiers.labels import accepted_texts
 from mmrl.rewards.verifiers.spatial import Item
-
-__all__ = ["VERIFIERS", "Verifier", "infer_verifier"]
 
 
 def _unset(_: Any) -> list[Any]:

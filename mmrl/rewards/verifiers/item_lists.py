@@ -6,7 +6,7 @@ from itertools import combinations, product
 
 from rapidfuzz.distance import Levenshtein
 
-from mmrl.rewards.parsing import read_number
+from mmrl.rewards.parsing.numerals import read_number
 
 _COMPARED = 12  # items of one list
 _LISTS_COMPARED = 200

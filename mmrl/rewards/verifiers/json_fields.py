@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from mmrl.rewards.parsing import read_document, read_field, read_json
-from mmrl.rewards.parsing.documents import MAX_CHARACTERS
+from mmrl.rewards.parsing.documents import MAX_CHARACTERS, read_document, read_field, read_json
 from mmrl.rewards.verifiers.labels import check_flags, decoded, remember_last, unusable
 from mmrl.rewards.verifiers.spatial import best_matching
 

@@ -13,7 +13,7 @@ import tenacity
 from mmrl.deadlines import in_background
 from mmrl.errors import RunError
 from mmrl.http_client import Reply, ReplyTooLarge, request
-from mmrl.rewards.parsing import answer_span
+from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rewards.verifiers.labels import accepted_texts
 
 MAX_CHARACTERS = 8000  # of an answer span

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from numbers import Number
 from typing import Any
 
-from mmrl.rewards.parsing import parse_numeral
+from mmrl.rewards.parsing.numerals import parse_numeral
 from mmrl.rewards.verifiers.labels import decoded, numbers_in
 from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from mmrl.rewards.parsing import answer_span, read_items, split_items
+from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.items import read_items, split_items
 from mmrl.rewards.verifiers.labels import accepted_texts, unusable
 
 

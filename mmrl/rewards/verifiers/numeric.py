@@ -4,7 +4,8 @@ import math
 from numbers import Number, Real
 from typing import Any
 
-from mmrl.rewards.parsing import answer_span, parse_numeral, read_number
+from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.numerals import parse_numeral, read_number
 from mmrl.rewards.verifiers.labels import unusable
 from mmrl.rewards.verifiers.text import label_spans
 

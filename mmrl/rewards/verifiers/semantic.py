@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from mmrl.errors import InputError
-from mmrl.rewards.parsing import answer_span
+from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rewards.verifiers.labels import accepted_texts, unusable
 from mmrl.rewards.verifiers.text import match
 

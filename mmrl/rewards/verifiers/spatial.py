@@ -10,8 +10,8 @@ from functools import lru_cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from mmrl.rewards.parsing import answer_span, read_box, read_boxes, read_point
-from mmrl.rewards.parsing.shapes import Found, centre
+from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.shapes import Found, centre, read_box, read_boxes, read_point
 from mmrl.rewards.verifiers.labels import check_flags, decoded, numbers_in, remember_last, unusable
 from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS, find_shapes, on_page, write_values
 

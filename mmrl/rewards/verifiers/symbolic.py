@@ -14,10 +14,10 @@ from itertools import groupby
 from numbers import Number
 from typing import Any, NoReturn
 
-from mmrl.rewards.parsing import answer_span, read_number
-from mmrl.rewards.parsing.commitment import Reader, Weight, committed
+from mmrl.rewards.parsing.commitment import Reader, Weight, answer_span, committed
 from mmrl.rewards.parsing.cues import CJK, COPULA
 from mmrl.rewards.parsing.notation import CURRENCY_SIGN, NUMBER
+from mmrl.rewards.parsing.numerals import read_number
 from mmrl.rewards.verifiers.labels import unusable
 from mmrl.rewards.verifiers.text import match
 from mmrl.workers import Worker

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmrl.rewards.parsing import read_interval
+from mmrl.rewards.parsing.times import read_interval
 from mmrl.rewards.verifiers.labels import decoded, numbers_in, unusable
 from mmrl.syntax.coordinates import write_values
 

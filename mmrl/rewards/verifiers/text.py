@@ -6,7 +6,10 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from mmrl.rewards.parsing import answer_span, normalise, parse_option, read_option, read_phrase, read_yes_no
+from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.letters import parse_option, read_option
+from mmrl.rewards.parsing.phrases import normalise, read_phrase
+from mmrl.rewards.parsing.yes_no import read_yes_no
 from mmrl.rewards.verifiers.labels import accepted_texts, decoded, unusable
 
 _VERDICTS = {"yes": True, "true": True, "是": True, "no": False, "false": False, "否": False}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mmrl.config.data import SourceConfig
 from mmrl.data.loading import load_source
-from mmrl.rewards.verifiers import VERIFIERS, infer_verifier
-from mmrl.rewards.verifiers.inference import Ambiguous
+from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Image, Observation, Text, Video
 from tests.support.rows import write_rows
 from tests.support.shared import shared, shared_data

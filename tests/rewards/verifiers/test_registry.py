@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.rewards.parsing import STYLES, well_formed
-from mmrl.rewards.verifiers import VERIFIERS, infer_verifier
+from mmrl.rewards.parsing.formats import STYLES, well_formed
+from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.rewards.verifiers.inference import infer_verifier
 from mmrl.syntax.coordinates import SYNTAXES, write_shapes
 from tests.support.shared import shared_data
 
