@@ -69,10 +69,10 @@ def fit_card(
     except InputError as error:  # the model may train all the same
         return Fit(problem=Problem(f"{error} The run goes on without a memory plan.", "warning"))
     planner = measured.changed(config, measured.lengths.grown(config))
-    plan, last = planner.plan(card.free), planner.stages[-1]
+    plan = planner.plan(card.free)
     cached: dict[Phase, int] = {}
     if planner.samples_here:
-        cached["evaluation"] = replace(last, is_evaluation=True).cached_tokens(planner.evaluation_rows(plan))
+        cached["evaluation"] = planner.evaluation.cached_tokens(planner.evaluation_rows(plan))
         if plan.batches.rows < planner.wanted.rows:
             cached["rollout"] = max(work.cached_tokens(plan.batches.rows) for work in planner.stages)
     problem = None if plan.fits else _refusal(measured, card, resuming) or _warning(planner, plan, resuming)

@@ -16,7 +16,7 @@ from mmrl.models.sizes import GIB, EngineSize, engine_size
 from mmrl.planning.sampling import fullest, sampling_parts
 from mmrl.planning.shape import Shape, family_on_meta
 from mmrl.planning.update import update_parts
-from mmrl.planning.weights import Parts, copy_bytes, resident, saving_bytes, unsharded_bytes
+from mmrl.planning.weights import Parts, WeightMemory
 from mmrl.planning.workload import Batches, Lengths, Workload
 
 SPARE = 0.1  # of a card is left for the gaps between tensors, and for the plan's own error
@@ -44,12 +44,8 @@ class MemoryPlan:
         return sum(size for part, size in self.phases[phase].items() if part not in (CUDA, VLLM))
 
     @property
-    def fullest_phase(self) -> str:
-        return max(self.phases, key=self.total)
-
-    @property
     def peak(self) -> int:
-        return self.total(self.fullest_phase)
+        return max(map(self.total, self.phases))
 
     @property
     def fits(self) -> bool:
@@ -82,6 +78,8 @@ class Planner:
             self.shape = Shape(self._family, config, dtype)
         self.lengths = lengths or Lengths.allowed(config, self.shape)
         self.stages = [Workload(stage.config, self.shape, self.lengths, gpus) for stage in plan_stages(config)]
+        self.evaluation = Workload(self.stages[-1].config, self.shape, self.lengths, gpus, is_evaluation=True)
+        self.samples_here = config.rollout.sampler == "local"
         self._engines: dict[int, EngineSize] = {}
 
     def changed(self, config: Config, lengths: Lengths | None = None) -> Self:
@@ -95,14 +93,12 @@ class Planner:
             "loading": self._loading(card),
             "sampling": self._sampling(card, batches),
             "update": self._update(card, batches),
-            "saving": fullest([self._held(work, card) | {"exchange": saving_bytes(work)} for work in self.stages]),
+            "saving": fullest(
+                [self._held(work, card) | {"exchange": WeightMemory(work).saving()} for work in self.stages]
+            ),
         }
         used = {phase: {part: size for part, size in parts.items() if size} for phase, parts in phases.items()}
         return MemoryPlan(used, batches, self.lengths, card)
-
-    @property
-    def samples_here(self) -> bool:
-        return self.config.rollout.sampler == "local"
 
     @property
     def unsplit(self) -> Batches:
@@ -135,11 +131,10 @@ class Planner:
 
     def evaluation_rows(self, plan: MemoryPlan) -> int:
         """The most rows, each with a prompt of its own, that an evaluation can decode within the run's peak."""
-        work = replace(self.stages[-1], is_evaluation=True)
-        held = sum(self._held(work, plan.card, is_sampling=True).values())
+        held = sum(self._held(self.evaluation, plan.card, is_sampling=True).values())
 
         def total(rows: int) -> int:
-            return held + sum(sampling_parts(work, replace(plan.batches, rows=rows)).values())
+            return held + sum(sampling_parts(self.evaluation, replace(plan.batches, rows=rows)).values())
 
         return max(1, bisect_right(range(1, self.config.rollout.rows + 1), plan.peak, key=total))
 
@@ -154,14 +149,14 @@ class Planner:
         return parts | {VLLM: self._engines[card].awake if is_sampling else self._engines[card].asleep}
 
     def _trainer(self, work: Workload, is_sampling: bool) -> Parts:
-        parts = resident(work) | ({"sampler's copy": copy_bytes(work)} if is_sampling else {})
-        return parts | {CUDA: (CONTEXT_BYTES + _NCCL_BYTES * (self.gpus > 1)) * work.on_gpu}
+        context = (CONTEXT_BYTES + _NCCL_BYTES * (self.gpus > 1)) * work.on_gpu
+        return WeightMemory(work).resident(is_sampling) | {CUDA: context}
 
     def _loading(self, card: int) -> Parts:
         """The memory before the optimiser is made. vLLM has started by then."""
         work = self.stages[0]
         held = self._held(work, card, is_sampling=not self.samples_here)
-        return held | {"optimiser": 0, "reference": 0, "exchange": unsharded_bytes(work)}
+        return held | {"optimiser": 0, "reference": 0, "exchange": WeightMemory(work).unsharded()}
 
     def _sampling(self, card: int, batches: Batches) -> Parts:
         return fullest([self._held(work, card, True) | sampling_parts(work, batches) for work in self.stages])

@@ -5,14 +5,14 @@ import math
 from mmrl.models.token_head import LOGITS_AT_ONCE, LOGITS_ON_A_GPU
 from mmrl.planning.activations import FLOAT, Activations, feature_bytes, mask_bytes, tower_forward
 from mmrl.planning.sampling import fullest
-from mmrl.planning.weights import Parts, exchanged_bytes, gradient_bytes, loose_gradient_bytes, robot_features
+from mmrl.planning.weights import Parts, WeightMemory, robot_features
 from mmrl.planning.workload import Pass, Workload
 
 
 def update_parts(work: Workload, budget: int) -> Parts:
     """The update's peak memory. Activations peak as the backward pass begins, and gradients as it ends."""
-    shape, largest = work.shape, work.largest_pass(budget)
-    gradients = gradient_bytes(work)
+    shape, largest, weights = work.shape, work.largest_pass(budget), WeightMemory(work)
+    gradients = weights.gradients()
     earlier = 0 if largest.is_alone else gradients
     kept, backward, casts = _images(work, largest)
     for own in (_language(work, largest), _action_head(work, largest, budget)):
@@ -25,13 +25,13 @@ def update_parts(work: Workload, budget: int) -> Parts:
     waits = shape.is_tied or largest.is_alone or work.backend != "ddp"
     chunks, logits = _logit_chunks(work, largest)
     summed = earlier + whole * (chunks > 1)
-    exchange = {"exchange": exchanged_bytes(work)}
+    exchange = {"exchange": weights.exchanged()}
     held = exchange | {"cast weights": casts + _unpacked_bytes(work), "activations": kept}
     moments = [
         held | {"gradients": summed + rounded, "logits": logits},
         held | {"gradients": summed + rounded + whole},
         held | {"gradients": earlier + whole * waits, "activations": kept + backward},
-        exchange | {"gradients": gradients + max(loose_gradient_bytes(work), whole * (1 + waits))},
+        exchange | {"gradients": gradients + max(weights.loose_gradients(), whole * (1 + waits))},
     ]
     return fullest(moments)
 

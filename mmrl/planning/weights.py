@@ -12,81 +12,90 @@ _DDP_BUCKET, _ZERO_BUCKET = 2**25, 2**26  # values in one message
 _ROBOT_VALUES, _BINS = 8, 256  # of a usual move, and the choices for each
 
 
-def resident(work: Workload) -> Parts:
-    """The bytes that a rank always holds: the model, the optimiser's state and the KL reference."""
-    config, ranks, backend = work.config, work.ranks, work.backend
-    trained, layered = _trained(work), _layered(work)
-    own = trained // ranks if work.shards_weights else trained
-    frozen = _frozen_bytes(work, work.shape.weights)
-    if work.shards_weights:  # the frozen weights outside the language model's layers stay whole
-        frozen -= _frozen_bytes(work, layered) * (ranks - 1) // ranks
-    moments = 2 * FLOAT * trained
-    if config.train.optimizer == "adamw_8bit":  # the embeddings' moments stay float32
-        table = work.shape.trained_table
-        moments = int(2 * (_EIGHT_BITS * (trained - table) + FLOAT * table))
-    if backend.startswith("zero"):  # DeepSpeed steps a flat copy of its share
-        moments += FLOAT * trained
-    return {
-        "frozen weights": frozen,
-        "trained weights": FLOAT * own,
-        "optimiser": moments if backend == "ddp" else moments // ranks,
-        "reference": FLOAT * own * config.algorithm.needs("reference"),
-        "sampler's copy": copy_bytes(work) * bool(config.rollout.staleness),
-    }
+class WeightMemory:
+    """The bytes that weights, their gradients and their optimiser take on one rank."""
 
+    def __init__(self, work: Workload) -> None:
+        self._work, shape = work, work.shape
+        self._layers = [layer.weights for layer in shape.language.layers]
+        self._trained = _trained(work)
+        # Those that are gathered a layer at a time. A robot's policy gathers all of its own around a pass.
+        self._layered = Weights.total(self._layers if work.config.writes_text else ())
+        self._loose = self._trained - self._layered.trained
+        # The trained ones that a copy holds in the model's dtype, as `mmrl.models.precision` finds them.
+        self._narrow = shape.weights.cast - shape.expert.weights.cast - shape.trained_table * shape.is_tied
 
-def copy_bytes(work: Workload) -> int:
-    """The bytes of the copy that a sharded or asynchronous policy samples from. For vLLM, only its tower's."""
-    shape, layered = work.shape, _layered(work)
-    if not (work.shards_weights or work.config.rollout.staleness):
-        return 0
-    if work.config.rollout.sampler == "vllm":
-        return work.value_bytes * (shape.tower.weights.trained + shape.connector.weights.trained)
-    trained = work.value_bytes * _narrow(work) + FLOAT * (_trained(work) - _narrow(work))
-    return trained + _frozen_bytes(work, layered) * work.shards_weights
+    def resident(self, is_sampling: bool) -> Parts:
+        """What a rank holds outside a pass: the model, the optimiser's state, the KL reference and a sampler's copy."""
+        work, config, trained = self._work, self._work.config, self._trained
+        own = trained // work.ranks if work.shards_weights else trained
+        frozen = self._frozen(work.shape.weights)
+        if work.shards_weights:  # the frozen weights outside the language model's layers stay whole
+            frozen -= self._frozen(self._layered) * (work.ranks - 1) // work.ranks
+        moments = 2 * FLOAT * trained
+        if config.train.optimizer == "adamw_8bit":  # the embeddings' moments stay float32
+            table = work.shape.trained_table
+            moments = int(2 * (_EIGHT_BITS * (trained - table) + FLOAT * table))
+        if work.backend.startswith("zero"):  # DeepSpeed steps a flat copy of its share
+            moments += FLOAT * trained
+        has_copy = config.rollout.staleness or (work.shards_weights and is_sampling)
+        return {
+            "frozen weights": frozen,
+            "trained weights": FLOAT * own,
+            "optimiser": moments if work.backend == "ddp" else moments // work.ranks,
+            "reference": FLOAT * own * config.algorithm.needs("reference"),
+            "sampler's copy": self._copy() if has_copy else 0,
+        }
 
+    def gradients(self) -> int:
+        return FLOAT * self._trained // (1 if self._work.backend == "ddp" else self._work.ranks)
 
-def gradient_bytes(work: Workload) -> int:
-    return FLOAT * _trained(work) // (1 if work.backend == "ddp" else work.ranks)
+    def loose_gradients(self) -> int:
+        """The weights outside the language model's layers, whose gradients stay whole until a pass ends."""
+        backend = self._work.backend
+        return 0 if backend == "ddp" else self._gathered_loose() + FLOAT * self._loose * (backend == "fsdp2")
 
+    def exchanged(self) -> int:
+        """Gathered weights, and whole gradients on their way to other ranks, during a pass."""
+        work = self._work
+        if work.ranks == 1:
+            return 0
+        if work.backend == "ddp":
+            return FLOAT * min(self._trained, max(_DDP_BUCKET, work.shape.weights.largest))
+        buckets = 2 * FLOAT * min(self._trained, _ZERO_BUCKET)
+        if work.backend == "zero2":
+            return buckets
+        gathered = work.value_bytes if work.backend == "fsdp2" else FLOAT
+        frozen, own = (max((getattr(one, kind) for one in self._layers), default=0) for kind in ("frozen", "trained"))
+        # One layer runs while the next arrives, and the one before it sends its gradient.
+        layer = 2 * (work.value_bytes * frozen + gathered * own) + (gathered + FLOAT) * own
+        return layer + self._gathered_loose() + (buckets if work.backend == "zero3" else 0)
 
-def exchanged_bytes(work: Workload) -> int:
-    """The bytes of gathered weights, and of whole gradients on their way to other ranks, during a pass."""
-    trained, layers = _trained(work), [layer.weights for layer in work.shape.language.layers]
-    if work.ranks == 1:
-        return 0
-    if work.backend == "ddp":
-        return FLOAT * min(trained, max(_DDP_BUCKET, work.shape.weights.largest))
-    buckets = 2 * FLOAT * min(trained, _ZERO_BUCKET)
-    if work.backend == "zero2":
-        return buckets
-    gathered = work.value_bytes if work.backend == "fsdp2" else FLOAT
-    frozen, own = (max((getattr(layer, kind) for layer in layers), default=0) for kind in ("frozen", "trained"))
-    # One layer runs while the next arrives, and the one before it sends its gradient.
-    layer = 2 * (work.value_bytes * frozen + gathered * own) + (gathered + FLOAT) * own
-    return layer + _loose_bytes(work) + (buckets if work.backend == "zero3" else 0)
+    def unsharded(self) -> int:
+        """What is whole while the model is being sharded: one layer, and all outside the layers."""
+        layer = max((FLOAT * own.trained + self._frozen(own) for own in self._layers), default=0)
+        return layer + FLOAT * self._loose if self._work.shards_weights else 0
 
+    def saving(self) -> int:
+        """What saving adds: twice the largest sharded tensor, since each is gathered before it is written."""
+        largest = max((stack.weights.largest for stack in self._work.shape.stacks if stack.is_full), default=0)
+        return 0 if self._work.backend == "ddp" else 2 * FLOAT * largest
 
-def loose_gradient_bytes(work: Workload) -> int:
-    """The bytes of weights outside the language model's layers, whose gradients stay whole until a pass ends."""
-    if work.backend == "ddp":
-        return 0
-    return _loose_bytes(work) + FLOAT * (_trained(work) - _layered(work).trained) * (work.backend == "fsdp2")
+    def _copy(self) -> int:
+        """The copy that a sharded or asynchronous policy samples from. For vLLM, only its tower's."""
+        work, shape = self._work, self._work.shape
+        if work.config.rollout.sampler == "vllm":
+            return work.value_bytes * (shape.tower.weights.trained + shape.connector.weights.trained)
+        trained = work.value_bytes * self._narrow + FLOAT * (self._trained - self._narrow)
+        return trained + self._frozen(self._layered) * work.shards_weights
 
+    def _gathered_loose(self) -> int:
+        """The trained weights outside the language model's layers. FSDP2 rounds those of linear layers."""
+        rounded = (self._narrow - self._layered.cast) * (self._work.backend == "fsdp2")
+        return self._work.value_bytes * rounded + FLOAT * (self._loose - rounded)
 
-def unsharded_bytes(work: Workload) -> int:
-    """The bytes that are whole while the model is being sharded: one layer, and all outside the layers."""
-    if not work.shards_weights:
-        return 0
-    layers = (layer.weights for layer in work.shape.language.layers)
-    layer = max((FLOAT * own.trained + _frozen_bytes(work, own) for own in layers), default=0)
-    return layer + FLOAT * (_trained(work) - _layered(work).trained)
-
-
-def saving_bytes(work: Workload) -> int:
-    """The extra bytes of saving: twice the largest sharded tensor, since each is gathered before it is written."""
-    largest = max((stack.weights.largest for stack in work.shape.stacks if stack.is_full), default=0)
-    return 0 if work.backend == "ddp" else 2 * FLOAT * largest
+    def _frozen(self, weights: Weights) -> int:
+        return int(self._work.value_bytes * weights.frozen + _NF4 * weights.quantized)
 
 
 def robot_features(work: Workload) -> int:
@@ -107,25 +116,3 @@ def _trained(work: Workload) -> int:
     outputs = robot.chunk * _ROBOT_VALUES * (_BINS if robot.head == "bins" else 1)
     features = robot_features(work)
     return work.shape.weights.trained + robot.width * (trunks * (features + robot.width) + outputs) + 2 * features
-
-
-def _loose_bytes(work: Workload) -> int:
-    """The trained weights outside the language model's layers, gathered. FSDP2 rounds those of linear layers."""
-    layered = _layered(work)
-    rounded = (_narrow(work) - layered.cast) * (work.backend == "fsdp2")
-    return work.value_bytes * rounded + FLOAT * (_trained(work) - layered.trained - rounded)
-
-
-def _narrow(work: Workload) -> int:
-    """The number of trained weights that a copy holds in the model's dtype, as `mmrl.models.precision` finds them."""
-    shape = work.shape
-    return shape.weights.cast - shape.expert.weights.cast - shape.trained_table * shape.is_tied
-
-
-def _layered(work: Workload) -> Weights:
-    """The weights that are gathered a layer at a time. A robot's policy gathers all of its own around a pass."""
-    return Weights.total(layer.weights for layer in work.shape.language.layers if work.config.writes_text)
-
-
-def _frozen_bytes(work: Workload, weights: Weights) -> int:
-    return int(work.value_bytes * weights.frozen + _NF4 * weights.quantized)

@@ -74,65 +74,30 @@ class Pass:
     is_alone: bool  # it is the update's only one, so no gradient exists before its backward pass
 
 
-@dataclass(frozen=True)
 class Workload:
     """The work of one stage of a recipe on one of its ranks."""
 
-    config: Config
-    shape: Shape
-    lengths: Lengths
-    ranks: int
-    is_evaluation: bool = False  # then every row has a prompt of its own, and is decoded greedily
+    def __init__(self, config: Config, shape: Shape, lengths: Lengths, ranks: int, is_evaluation: bool = False) -> None:
+        """In an evaluation every row has a prompt of its own, and is decoded greedily."""
+        self.config, self.shape, self.lengths = config, shape, lengths
+        self.ranks, self.is_evaluation = ranks, is_evaluation
+        self.on_gpu = config.model.device != "cpu"
+        self.value_bytes: int = shape.dtype.itemsize  # of frozen weights, caches and matrix products
+        self.backend = config.train.backend if ranks > 1 else "ddp"
+        self.shards_weights = self.backend in ("fsdp2", "zero3")
 
-    @property
-    def on_gpu(self) -> bool:
-        return self.config.model.device != "cpu"
+        self.groups = math.ceil(config.rollout.prompts_per_step / ranks)
+        self.members = config.rollout.group_size if config.algorithm.samples else 1  # a demonstration is alone
+        # The rollouts that share one prompt. After an episode's first turn, each has its own.
+        self.sharers = self.members if lengths.turns == 1 and not is_evaluation else 1
+        # The most requests that can wait for the sampler. A live environment has one for each of its workers.
+        requests = max(1, config.eval.limit) if is_evaluation else self.groups * self.members
+        self.requests = min(requests, config.limits.live_episodes or requests)
 
-    @property
-    def value_bytes(self) -> int:
-        """The bytes of one value of frozen weights, caches and matrix products."""
-        return self.shape.dtype.itemsize
-
-    @property
-    def backend(self) -> str:
-        return self.config.train.backend if self.ranks > 1 else "ddp"
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.backend in ("fsdp2", "zero3")
-
-    @property
-    def response(self) -> int:
-        return self.config.limits.max_new_tokens if self.config.writes_text else 0
-
-    @property
-    def sequence(self) -> int:
-        return self.lengths.prompt + self.response
-
-    @property
-    def groups(self) -> int:
-        return math.ceil(self.config.rollout.prompts_per_step / self.ranks)
-
-    @property
-    def members(self) -> int:
-        """The episodes in a group. A demonstration is alone in its own."""
-        return self.config.rollout.group_size if self.config.algorithm.samples else 1
-
-    @property
-    def requests(self) -> int:
-        """The most requests that can wait for the sampler. A live environment has one for each of its workers."""
-        requests = max(1, self.config.eval.limit) if self.is_evaluation else self.groups * self.members
-        return min(requests, self.config.limits.live_episodes or requests)
-
-    @property
-    def sharers(self) -> int:
-        """The number of rollouts that share one prompt. After an episode's first turn, each has its own."""
-        return self.members if self.lengths.turns == 1 and not self.is_evaluation else 1
-
-    @property
-    def group_tokens(self) -> int:
-        """The training tokens of a prompt and its answers, which a smaller pass could only split by repeating it."""
-        return self.lengths.prompt + self.response * (self.sharers if self.shape.is_shared else 1)
+        self.response = config.limits.max_new_tokens if config.writes_text else 0
+        self.sequence = lengths.prompt + self.response
+        # The training tokens of a prompt and its answers, which a smaller pass could only split by repeating it.
+        self.group_tokens = lengths.prompt + self.response * (self.sharers if shape.is_shared else 1)
 
     def cached_tokens(self, rows: int) -> int:
         """The tokens that the sampler's budget counts for a batch of so many rows."""

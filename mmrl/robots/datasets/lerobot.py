@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ def _has_videos(meta: Meta, key: str) -> bool:
 class _Reader:
     def __init__(self, meta: Meta, cameras: list[str]) -> None:
         self._meta, self._cameras = meta, cameras
-        self._last: Steps | None = None
+        self._steps = lru_cache(1)(partial(Steps, columns=_COLUMNS))  # in v3, many episodes in a row share a file
 
     def episode(self, entry: Entry) -> RawEpisode:
         steps, rows = self._find(entry)
@@ -85,11 +85,6 @@ class _Reader:
             path = self._homes.get(index, path)
         steps = self._steps(path)
         return steps, steps.rows(index)
-
-    def _steps(self, path: Path) -> Steps:
-        if self._last is None or self._last.file.path != path:
-            self._last = Steps(path, _COLUMNS)
-        return self._last
 
     @cached_property
     def _homes(self) -> dict[int, Path]:
