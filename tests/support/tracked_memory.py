@@ -5,6 +5,7 @@ import random
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -177,8 +178,8 @@ def compare(setup, model, ranks):
             groups = _roll_out(setup, policy, sampler, ranks, prompts, config.rollout.group_size)
             sampler.sleep()
         with tracking(peaks, "update", before):
-            objective = Algorithm(config, lambda samples: [0.0] * len(samples))
-            learner.update(objective.prepare(groups))
+            algorithm = Algorithm(config, SimpleNamespace(values=lambda samples: [0.0] * len(samples)))
+            learner.update(algorithm.prepare(groups))
     contexts = [step.context for group in groups for episode in group.episodes for step in episode.steps]
     return Planner(config, ranks.count, Lengths.of(contexts, setup.turns)).plan(1 << 40), peaks
 
