@@ -11,9 +11,11 @@ from mmrl.config.algorithm import PRESETS
 from mmrl.errors import InputError, RunError
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.optimizer import Optimizer
+from mmrl.training.schedule import Stage
 from tests.support.policies import relative_error
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
+from tests.support.signatures import SIGNATURES, Trace
 
 EXAMPLE = Path(__file__).parents[2] / "rewards/median.py"
 OFFLINE = ("sft", "dpo", "mpo", "specs", "rise")
@@ -56,9 +58,13 @@ def groups_of(run, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
-def test_it_raises_the_reward_and_resumes_exactly(train, method):
+def test_it_does_what_it_is_named_for_and_raises_the_reward_and_resumes_exactly(train, monkeypatch, method):
+    batches, update = [], Stage.update
+    monkeypatch.setattr(Stage, "update", lambda stage, batch: batches.append(batch) or update(stage, batch))
     overrides = {"algorithm": METHODS[method], "train.minibatches": 2, "train.steps": 11, "train.learning_rate": 5e-3}
     run = train(overrides | {"checkpoint.every": 7})
+    shown = {name for name in SIGNATURES if method in (name, "grpo") and SIGNATURES[name](Trace(batches, metrics(run)))}
+    assert shown == {method}  # so plain GRPO's run would fail each other method's test
     rewards = [step["solved"] for step in metrics(run) if step["solved"] is not None]
     assert fmean(rewards[-2:]) > 0.7
     assert rewards[0] <= 0.5 or method == "sasr"  # which samples only after its warm-up
