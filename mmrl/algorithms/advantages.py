@@ -4,17 +4,12 @@ A function of `rewards` [G] sees one group at a time. A function of `groups` see
 tensor for each group. All are float64.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
+from mmrl.algorithms.annotations import Tensor
 from mmrl.config.needs import needs
 from mmrl.types import Group
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 EPSILON = 1e-6
 

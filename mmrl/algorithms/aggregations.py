@@ -3,20 +3,16 @@
 Weights are fixed before the batch is split or any sample is skipped, so neither changes the gradient.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
+from mmrl.algorithms.annotations import Config
 from mmrl.algorithms.batch import Batch, Sample, episodes_of
 from mmrl.config.section import Number
-
-if TYPE_CHECKING:
-    from mmrl.config.schema import Config
 
 Fraction = Annotated[float, Field(ge=0, le=1), Number]
 

@@ -1,20 +1,15 @@
 """GRPO-CARE, which rewards answers that follow from their reasoning."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
 
+from mmrl.algorithms.annotations import SamplingContext
 from mmrl.algorithms.batch import Sampling
 from mmrl.config.section import Amount
 from mmrl.types import Action, Group
-
-if TYPE_CHECKING:
-    from mmrl.algorithms.sampling import SamplingContext
 
 AVERAGE_EVERY, AVERAGE_RATE = 10, 0.005
 

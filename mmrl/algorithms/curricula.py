@@ -1,22 +1,16 @@
 """Curricula: parts that choose tasks, or limit their episodes, as training goes on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mmrl.algorithms.annotations import Config, SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sampling
 from mmrl.config.section import Positive
 from mmrl.types import Group
-
-if TYPE_CHECKING:
-    from mmrl.algorithms.sampling import SamplingContext
-    from mmrl.config.schema import Config
 
 
 class Dump:

@@ -1,18 +1,11 @@
 """Add-ons that act on the entropy of the policy's distribution at each token."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from mmrl.algorithms.annotations import Config, Tensor
 from mmrl.algorithms.batch import LossTerm
 from mmrl.config.section import Amount, Share
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.config.schema import Config
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,12 @@
 """The KL penalty, which keeps the policy near the one that the stage started with."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from mmrl.algorithms.annotations import SamplingContext, Tensor
 from mmrl.algorithms.batch import MAX_LOG_RATIO, LossTerm, Sampling, TokenBatch
 from mmrl.config.section import Amount
 from mmrl.types import Group
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.algorithms.sampling import SamplingContext
 
 MAX_KL = 10.0
 

@@ -1,17 +1,12 @@
 """Knapsack RL, which gives more rollouts to the tasks that have more to teach."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from mmrl.algorithms.annotations import SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sample
 from mmrl.types import Group
-
-if TYPE_CHECKING:
-    from mmrl.algorithms.sampling import SamplingContext
 
 FEWEST, MOST = 2, 128  # rollouts of one task
 LARGEST_ADVANTAGE = 5  # one success in a large group would otherwise outweigh the rest of the step

@@ -1,20 +1,14 @@
 """Policy losses: a `TokenBatch` to a loss for each of its tokens, [T]."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from mmrl.algorithms.annotations import Config, Tensor
 from mmrl.algorithms.batch import MAX_LOG_RATIO, LossTerm, TokenBatch
 from mmrl.config.section import Number, Rate, Share
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.config.schema import Config
 
 DualClip = Annotated[float, Field(gt=1), Number] | None
 

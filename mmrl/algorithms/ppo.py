@@ -1,22 +1,14 @@
 """PPO's critic, with one value for each step of an episode as in VL-DAC."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from mmrl.algorithms.advantages import as_tensor, standardised
 from mmrl.algorithms.aggregations import response_mean
+from mmrl.algorithms.annotations import Config, SamplingContext, Tensor
 from mmrl.algorithms.batch import Batch, LossTerm, Sample, TokenBatch
 from mmrl.config.section import Count, Rate, Share
 from mmrl.types import Context, Episode, Group, Step
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.algorithms.sampling import SamplingContext
-    from mmrl.config.schema import Config
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,13 @@
 """Stages without RL that learn from the rollouts of the policy that they started with, or from rows' own pairs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from mmrl.algorithms.aggregations import response_mean
+from mmrl.algorithms.annotations import Config, SamplingContext, Tensor
 from mmrl.algorithms.batch import LossTerm, TokenBatch
 from mmrl.config.section import Amount, Rate
 from mmrl.types import Episode, Group, Step, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.algorithms.sampling import SamplingContext
-    from mmrl.config.schema import Config
 
 
 class _FromStart:

@@ -1,18 +1,14 @@
 """Add-ons that train again on the samples or successes of earlier steps."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mmrl.algorithms.annotations import SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sample, Sampling
 from mmrl.config.section import Count
 from mmrl.types import Action, Ending, Episode, Group, Step
-
-if TYPE_CHECKING:
-    from mmrl.algorithms.sampling import SamplingContext
 
 
 @dataclass(frozen=True)

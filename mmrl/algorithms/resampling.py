@@ -1,17 +1,12 @@
 """Sampling strategies that roll out the next tasks: once, or until their groups have something to teach."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING
 
+from mmrl.algorithms.annotations import SamplingContext
 from mmrl.config.section import Positive
 from mmrl.types import Group
-
-if TYPE_CHECKING:
-    from mmrl.algorithms.sampling import SamplingContext
 
 
 def fresh(context: SamplingContext) -> list[Group]:

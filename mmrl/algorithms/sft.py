@@ -1,23 +1,17 @@
 """Learning from demonstrations: alone, or beside RL for as long as they are needed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from mmrl.algorithms.aggregations import response_mean
+from mmrl.algorithms.annotations import Config, SamplingContext
 from mmrl.algorithms.batch import LossTerm, Memory, Sampling, UpdateStats
 from mmrl.config.needs import needs
 from mmrl.config.section import Amount, Positive
 from mmrl.errors import MendableError
 from mmrl.types import Group, Observation, Task, Text
 from mmrl.user_code import finite
-
-if TYPE_CHECKING:
-    from mmrl.algorithms.sampling import SamplingContext
-    from mmrl.config.schema import Config
 
 HINT, HINT_SHARES = "\nA solution begins like this:\n", (0.25, 0.5, 0.75)
 

@@ -1,21 +1,14 @@
 """SPEAR, for long episodes that seldom succeed: a bonus for acting, self-imitation, and covariance clipping."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from statistics import fmean, median
-from typing import TYPE_CHECKING
 
+from mmrl.algorithms.annotations import SamplingContext, Tensor
 from mmrl.algorithms.batch import Batch, Memory, Sample, Sampling, TokenBatch, episodes_of
 from mmrl.algorithms.losses import ClipRange, surrogate
 from mmrl.config.section import Amount, Count, Positive
 from mmrl.types import Group
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.algorithms.sampling import SamplingContext
 
 
 def ramp(step: int, steps: int) -> float:

@@ -1,22 +1,15 @@
 """Single-stream Policy Optimization: one rollout of each task, against a running estimate of its success."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import TYPE_CHECKING
 
 from mmrl.algorithms.advantages import baseline, standardised
+from mmrl.algorithms.annotations import SamplingContext, Tensor
 from mmrl.algorithms.batch import Memory, Sample
 from mmrl.algorithms.replay import revived, stored
 from mmrl.config.needs import needs
 from mmrl.types import Group, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mmrl.algorithms.sampling import SamplingContext
 
 
 @needs("baseline", "batch")
@@ -41,7 +34,7 @@ class Belief:
         """How often to draw the task: most where the outcome is least sure."""
         return math.sqrt(self.value * (1 - self.value)) + 0.05
 
-    def after(self, reward: float, drift: float) -> Belief:
+    def after(self, reward: float, drift: float) -> "Belief":
         """`drift` is how far the policy has moved, in mean log-prob, since the last visit. Old counts fade with it."""
         retained = min(max(2 ** (-drift / 0.06), 0.875), 0.96)
         return Belief(retained * self.wins + reward, retained * self.losses + 1 - reward)

@@ -1,20 +1,15 @@
 """Advantages for each step of an episode, with no critic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import TYPE_CHECKING
 
 from mmrl.algorithms.advantages import as_tensor, grpo
+from mmrl.algorithms.annotations import Tensor
 from mmrl.config.section import Share
 from mmrl.types import Episode
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    Compare = Callable[[Tensor], Tensor]
+Compare = Callable[[Tensor], Tensor]
 
 INVALID_COST = 0.1
 
