@@ -12,6 +12,7 @@ from pydantic import Field
 
 from mmrl.algorithms.annotations import Config
 from mmrl.algorithms.batch import Batch, Sample, episodes_of
+from mmrl.config.needs import needs
 from mmrl.config.section import Number
 
 Fraction = Annotated[float, Field(ge=0, le=1), Number]
@@ -22,6 +23,7 @@ def token_mean(lengths: Sequence[int]) -> list[float]:
     return [1 / max(sum(lengths), 1)] * len(lengths)
 
 
+@needs(provides=("equal_responses",))
 def response_mean(lengths: Sequence[int]) -> list[float]:
     """Every response weighs the same (DeepSeekMath, Shao et al. 2024)."""
     return [weight / max(length, 1) for weight, length in zip(response_sum(lengths), lengths, strict=True)]

@@ -1,12 +1,12 @@
 """Policy losses: a `TokenBatch` to a loss for each of its tokens, [T]."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mmrl.algorithms.annotations import Config, Tensor
+from mmrl.algorithms.annotations import Tensor
 from mmrl.algorithms.batch import MAX_LOG_RATIO, LossTerm, TokenBatch
 from mmrl.config.section import Number, Rate, Share
 
@@ -43,17 +43,13 @@ class Clipped(ClipRange):
 class Gspo(ClipRange):
     """Clips one ratio for each response, the geometric mean of its tokens' (GSPO, Zheng et al. 2025)."""
 
-    needs = ("nonzero_advantage", "several_updates", "off_policy")
+    needs = ("nonzero_advantage", "several_updates", "off_policy", "equal_responses")
     prevents, clipping = ("token_ratios",), ("clip", "clip_high")
 
     def __call__(self, tokens: TokenBatch) -> Tensor:
         mean = tokens.to_tokens(tokens.sum_by_sample(tokens.log_ratios) / tokens.lengths).detach()
         ratios = (mean + tokens.log_probs - tokens.log_probs.detach()).clamp(max=10).exp()
         return surrogate(ratios, tokens.advantages, *self.bounds)
-
-    def conflicts(self, config: Config) -> Iterator[str]:
-        if config.algorithm.aggregation != "response_mean":
-            yield "gspo has one ratio a response, so its aggregation must be response_mean."
 
 
 @dataclass(frozen=True)

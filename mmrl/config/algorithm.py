@@ -274,9 +274,9 @@ class AlgorithmConfig(Section):
         for part in (_add_on(key, written) for key in ADD_ONS if key in written):
             if part.options[part.key] != part.declared[part.key].written_default:
                 parts[part.key] = part
-        # Until the user's part is imported, it may read any other option, and provide anything.
+        # Until the user's part is imported, it may read any other option, and provide what others need.
         rest = {key: value for key, value in written.items() if not any(key in p.options for p in parts.values())}
-        marks = frozenset(self.own_needs), frozenset({"baseline"})
+        marks = frozenset(self.own_needs), frozenset({"baseline", "equal_responses"})
         return parts | {kind: Part(kind, name, None, {}, rest, *marks) for kind, name in unknown.items()}
 
     @cached_property

@@ -33,6 +33,7 @@ NEEDS = {
     # What another part may provide or prevent
     "baseline": "the baseline that the sampling keeps for each task",
     "pairs": "pairs of a chosen and a rejected response",
+    "equal_responses": "every response to weigh the same",
     "old_samples": "samples of earlier steps",
     "step_advantages": "an advantage for each step of an episode",
     "failed_groups": "groups that all fail",
@@ -44,11 +45,11 @@ NEEDS = {
 }
 
 
-def needs(*names: str) -> Callable[[T], T]:
+def needs(*names: str, provides: tuple[str, ...] = ()) -> Callable[[T], T]:
     """Declares what a part of an algorithm needs, as in `@mmrl.needs("reference")`. A class may set `needs` itself."""
 
     def declare(part: T) -> T:
-        part.needs = names  # type: ignore[attr-defined]
+        part.needs, part.provides = names, provides  # type: ignore[attr-defined]
         return part
 
     return declare

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
+from mmrl.grouping import grouped
 from mmrl.rewards.functions import Failure, Outcome, Overruns, RewardFunction, Score
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.tool_use import SelfVerification
@@ -114,9 +115,7 @@ class VerifierReward:
             raise InputError(str(error)) from None
 
     def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
-        places: dict[str, list[int]] = {}
-        for place, episode in enumerate(episodes):
-            places.setdefault(self.kind(episode.task), []).append(place)
+        places = grouped(range(len(episodes)), lambda place: self.kind(episodes[place].task))
         outcomes: dict[int, Outcome] = {}
         for kind, own in places.items():
             outcomes.update(zip(own, self._functions[kind].score([episodes[p] for p in own], progress), strict=True))

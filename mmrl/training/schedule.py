@@ -30,8 +30,8 @@ from mmrl.types import Group, Task
 class Stage:
     """A running stage, whose methods are the steps of the training loop: sample, prepare, update and observe."""
 
-    def __init__(self, plan: Plan, context: SamplingContext) -> None:
-        self.plan, self._context, self._learner = plan, context, context.learner
+    def __init__(self, plan: Plan, context: SamplingContext, learner: Learner) -> None:
+        self.plan, self._context, self._learner = plan, context, learner
         self._algorithm = Algorithm(plan.config, context)
 
     @property
@@ -93,10 +93,10 @@ class Schedule:
             self._policy.sample_with(plan.config.rollout)
             log.info(place + _describe(plan.config, self._policy))
             self._runner.sampler.sleep()  # the stage's reference is made while the last one's is still held
-            self._stage = Stage(plan, self._context(plan))
+            self._stage = self._start(plan)
         return self._stage
 
-    def _context(self, plan: Plan) -> SamplingContext:
+    def _start(self, plan: Plan) -> Stage:
         splits = self._splits.in_stage(plan.number)
         tasks, shown = stage_tasks(plan, splits, self._demonstrator)
         pools = {"tasks": _weighted(splits, tasks), "shown": _weighted(splits, shown)}
@@ -110,7 +110,8 @@ class Schedule:
         steps = plan.steps or self._total_steps - plan.first_step + 1
         learner = Learner(self._policy, plan.config, steps, self._backend)
         ends = self._total_steps, min(self._total_steps, plan.first_step + steps - 1)
-        return SamplingContext(plan.config, tasks, shown, orders, self._runner, self._demonstrator, learner, *ends)
+        context = SamplingContext(plan.config, tasks, shown, orders, self._runner, self._demonstrator, learner, *ends)
+        return Stage(plan, context, learner)
 
 
 def _describe(config: Config, policy: Policy) -> str:

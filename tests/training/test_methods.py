@@ -218,7 +218,7 @@ def test_each_part_can_be_the_users_own(train, tmp_path):
             "fail, which the sampling dynamic rules out",
         ),
         ({"algorithm": {"name": "dapo", "sft": "ahpo"}}, "groups that all fail"),
-        ({"algorithm": {"name": "gspo", "aggregation": "token_mean"}}, "one ratio a response"),
+        ({"algorithm": {"name": "gspo", "aggregation": "token_mean"}}, "Choose the aggregation response_mean"),
         ({"algorithm": {"name": "cispo", "clip_high": 0.3}}, "clip_high does nothing with the chosen"),
         ({"algorithm": {"name": "sft", "kl": 0.1}}, "algorithm.kl needs rollouts"),
         ({"algorithm.critic_warmup": 3}, "It is for the advantage gae"),
