@@ -1,5 +1,6 @@
 """A user's own parts: their options, needs, state and metrics, through whole runs of a tiny model."""
 
+import math
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,11 @@ import pytest
 import yaml
 
 import mmrl
-from mmrl.config.recipes import config_from
+from mmrl.config.recipes import config_from, load_config
 from mmrl.config.stages import plan_stages, with_own_parts
 from mmrl.errors import InputError, RunError
-from mmrl.training.schedule import Stage
 from mmrl.types import Action, Context, Episode, Group, Observation, Step, Task
-from tests.support.algorithms import prepared
+from tests.support.algorithms import prepared, recorded_batches
 from tests.support.runs import as_words, metrics, outcome
 
 EXAMPLES = Path(__file__).parents[2] / "rewards"
@@ -46,6 +46,7 @@ def curious(tokens, log):
 def by_step(episodes): return [[10 * e.reward + n for n in range(len(e.steps))] for e in episodes]
 def by_token(episodes): return list(range(sum(e.tokens for e in episodes)))
 def undeclared(tokens): return tokens.reference_log_probs - tokens.log_probs
+def discounted(rewards, gamma=0.5): return rewards * gamma
 def required(rewards, *, scale: float): return rewards * scale
 def clashing(rewards, clip: float = 3.0): return rewards.clamp(max=clip)
 @mmrl.needs("referense")
@@ -64,8 +65,7 @@ def written(run):
 
 
 def test_the_examples_train_with_their_options_and_list_them(settings, monkeypatch):
-    batches, update = [], Stage.update
-    monkeypatch.setattr(Stage, "update", lambda stage, batch: batches.append(batch) or update(stage, batch))
+    batches = recorded_batches(monkeypatch)
     chosen = {"advantage": RISK_SEEKING, "loss": ANCHORED, "risk": 4, "anchor": 0.1}
     run = mmrl.train("image_qa", settings | {"algorithm": chosen}).dir
     assert written(run).items() >= (chosen | {"largest": 3}).items()
@@ -73,7 +73,7 @@ def test_the_examples_train_with_their_options_and_list_them(settings, monkeypat
 
     best, *_, worst = sorted(batches[0].groups[0], key=lambda sample: -sample.advantage)
     odds = (4 * best.advantage + 1) / (4 * worst.advantage + 1)
-    assert odds == pytest.approx(2.718282 ** (4 * (best.episode.reward - worst.episode.reward)), rel=1e-4)
+    assert odds == pytest.approx(math.exp(4 * (best.episode.reward - worst.episode.reward)), rel=1e-4)
     first, second = (step["loss/drift"] for step in metrics(run))
     assert first < 1e-5 < 1e-2 < second
 
@@ -137,6 +137,14 @@ def test_a_loss_that_reads_what_it_did_not_declare_is_told_how_to(settings, own)
 def test_what_a_part_declares_is_checked(own, part, keys, reason):
     with pytest.raises(InputError, match=reason):
         plan_stages(with_own_parts(config_from({"algorithm.advantage": own + part if part else RISK_SEEKING, **keys})))
+
+
+def test_a_part_in_a_run_of_the_first_release_keeps_its_own_defaults(own, tmp_path):
+    """That release listed every built-in option, `gamma` among them, and passed none to a user's part."""
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1/language", tmp_path / "old")
+    assert written(run)["gamma"] == 0.99
+    config = load_config(run / "config.yaml", {"algorithm.advantage": own + "discounted"})
+    assert with_own_parts(config).flat()["algorithm.gamma"] == 0.5
 
 
 def test_a_wrong_option_is_refused_before_torch_is_imported():

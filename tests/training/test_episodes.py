@@ -8,9 +8,11 @@ import pytest
 
 import mmrl
 from mmrl.errors import Interrupted
+from mmrl.grouping import grouped
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.user_code import import_function
+from tests.support.algorithms import recorded_batches
 from tests.support.rollouts import ROOT, env_named, live
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
@@ -40,12 +42,16 @@ def groups_of(run, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "gigpo", "ppo"])
-def test_a_tiny_model_learns_three_steps(lock, algorithm):
+def test_a_tiny_model_learns_three_steps(lock, monkeypatch, algorithm):
     """No constant answer opens the lock, and no fixed series of answers opens it more than half of the time."""
+    batches = recorded_batches(monkeypatch)
     overrides = {"algorithm": algorithm, "env.workers": 8, "env.history": 0, "train.steps": 28}
     overrides["train.learning_rate"] = 2.5e-3 if algorithm == "ppo" else 5e-3  # which makes two updates a step
     run = mmrl.train("image_qa", lock | overrides | {"data.eval": [{"seed": 2}, {"seed": 3}], "eval.limit": 2})
     rewards = [step["reward"] for step in metrics(run.dir)]
+    by_episode = grouped((sample for batch in batches for sample in batch.samples), lambda sample: id(sample.episode))
+    credits_steps = any(len({sample.advantage for sample in own}) > 1 for own in by_episode.values())
+    assert credits_steps == (algorithm != "grpo")
     assert fmean(rewards[:2]) < 0.25
     assert fmean(rewards[-5:]) > 0.65
     assert (run.summary["eval_after"]["score"], run.summary["baseline"]["score"]) == (1, 0.5)

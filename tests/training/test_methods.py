@@ -11,7 +11,7 @@ from mmrl.config.algorithm import PRESETS
 from mmrl.errors import InputError, RunError
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.optimizer import Optimizer
-from mmrl.training.schedule import Stage
+from tests.support.algorithms import recorded_batches
 from tests.support.policies import relative_error
 from tests.support.rows import read_rows
 from tests.support.runs import metrics, outcome
@@ -59,9 +59,10 @@ def groups_of(run, step):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_it_does_what_it_is_named_for_and_raises_the_reward_and_resumes_exactly(train, monkeypatch, method):
-    batches, update = [], Stage.update
-    monkeypatch.setattr(Stage, "update", lambda stage, batch: batches.append(batch) or update(stage, batch))
+    batches = recorded_batches(monkeypatch)
     overrides = {"algorithm": METHODS[method], "train.minibatches": 2, "train.steps": 11, "train.learning_rate": 5e-3}
+    if method == "ghpo":  # which acts only on a group that all fails
+        overrides |= {"rollout.group_size": 4, "rollout.prompts_per_step": 6}
     run = train(overrides | {"checkpoint.every": 7})
     shown = {name for name in SIGNATURES if method in (name, "grpo") and SIGNATURES[name](Trace(batches, metrics(run)))}
     assert shown == {method}  # so plain GRPO's run would fail each other method's test
