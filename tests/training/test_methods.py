@@ -62,7 +62,7 @@ def test_it_does_what_it_is_named_for_and_raises_the_reward_and_resumes_exactly(
     batches = recorded_batches(monkeypatch)
     overrides = {"algorithm": METHODS[method], "train.minibatches": 2, "train.steps": 11, "train.learning_rate": 5e-3}
     if method == "ghpo":  # which acts only on a group that all fails
-        overrides |= {"rollout.group_size": 4, "rollout.prompts_per_step": 6}
+        overrides |= {"rollout.group_size": 2, "rollout.prompts_per_step": 12}
     run = train(overrides | {"checkpoint.every": 7})
     shown = {name for name in SIGNATURES if method in (name, "grpo") and SIGNATURES[name](Trace(batches, metrics(run)))}
     assert shown == {method}  # so plain GRPO's run would fail each other method's test
