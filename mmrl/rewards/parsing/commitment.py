@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 from mmrl.rewards.parsing import cues
@@ -25,8 +25,14 @@ _OPERAND = re.compile(r"\d++(?:[.,]\d++)*+")
 _SCENE = re.compile(r"(?:from|between|at|in|during|with|lasting|located|which is) ")
 _ENDS_WITH = re.compile(r"\b(?:with|in|on|at|by|from|for|as|(?<!next )to)(?: an?| the)? \0[.!]?$")
 _BUT = re.compile(r"(?:but|however|yet)\b")
+_FLAT_DENIAL = re.compile(r"\W*+(?:but )?(?:(?:it|this|that)(?:'s not| is not| isn't)|not) (?:an? )?\S++\s*+$")
 _WORD = re.compile(r"[^\W\d]{2,}+|:")
 _CUT_OFF = re.compile(r"(?:\b(?:the|an|of|and|to|is|are|with|has|in|at|then|we|by)|[,+=])\s*+$")
+_ANAPHOR = re.compile(
+    r"\W*+(?:(?:but|and|however|no|so)\W++)?"
+    r"(?:(?:that|this|it|which)(?: (?:answer|option|one|statement))?(?:'s| is| was| would| can| seems)|incorrect|wrong"
+    r"|not |错误|不正确|[\u2717\u2718\u274c])"
+)
 
 
 class Weight(IntEnum):
@@ -80,9 +86,8 @@ def answer_span(response: str, *, verbatim: bool = False) -> str | None:
     Thinking is dropped. Markdown and LaTeX's fonts, such as \\text{}, are removed unless `verbatim` is set. Strings in
     JSON are never changed.
     """
-    spans, _ = _SpanWeigher(Reader(lambda _: (), same=_same_words, verbatim=verbatim), []).read(
-        visible_text(response, verbatim)[0], 0
-    )
+    text, _ = visible_text(response, verbatim)
+    spans, _ = _SpanWeigher(Reader(lambda _: (), same=_same_words, verbatim=verbatim), []).read(text, 0)
     return spans[0] if spans else None
 
 
@@ -107,14 +112,12 @@ class _Weigher(Generic[Value]):
 
     def __init__(self, reader: Reader[Value], bold: list[str]) -> None:
         self._reader = reader
-        self._seen: dict[str, Sequence[tuple[Value, Weight]]] = {}  # a policy that has collapsed repeats itself
-        self._bold = {phrase: [value for value, _ in self._mentions(reader.prepare(phrase))] for phrase in bold}
-        self._stressed = [value for values in self._bold.values() for value in values]
-
-    def _mentions(self, text: str) -> Sequence[tuple[Value, Weight]]:
-        if text not in self._seen:
-            self._seen[text] = self._reader.mentions(restored(text, self._reader.verbatim))
-        return self._seen[text]
+        # Cached, since a policy that has collapsed repeats itself.
+        self._mentions = cache(lambda text: reader.mentions(restored(text, reader.verbatim)))
+        self._stressed = [
+            value for phrase in dict.fromkeys(bold) for value, _ in self._mentions(reader.prepare(phrase))
+        ]
+        self._only_bold = bold[0] if len(set(bold)) == 1 else ""
 
     def read(self, text: str, depth: int) -> _Outcome[Value]:
         marked = take_answers(text) if depth < _MAX_DEPTH else Marked(text, [], False)
@@ -138,16 +141,14 @@ class _Weigher(Generic[Value]):
                 claim = _Claim(values if all(one.values for one in inner) else [], Weight.MARKED, clause, position)
             else:
                 claim = _Claim(*self._strongest(clause), clause, position)
-            stands_out = self._reader.exclusive or (len(self._bold) == 1 and self._is_stressed(claim.values))
+            stands_out = self._reader.exclusive or (bool(self._only_bold) and self._is_stressed(claim.values))
             stands_out |= clause.text.startswith("which is ") and (not previous or previous.position < position - 1)
             if stands_out and not slots and _locates(clause, clauses[max(0, position - 1) : position + 2]):
                 claim = claim._replace(clause=clause._replace(stance=Stance.ASSERTS))
                 claim = claim._replace(weight=Weight.PASSING) if self._reader.exclusive else claim
             if cues.CHECKS.search(plain(clause.text)) and clause.sentence > record.checked + 1:
-                record.checked, record.tested = (
-                    clause.sentence,
-                    self._pick(record.claims[-_MAX_TESTED:], record.planned),
-                )
+                record.checked = clause.sentence
+                record.tested = self._pick(record.claims[-_MAX_TESTED:], record.planned)
             if not slots and clause.sentence <= record.checked + 1 and self._starts_from(clause, record.tested):
                 last_plan = None
                 continue
@@ -180,8 +181,8 @@ class _Weigher(Generic[Value]):
         mentions = self._mentions(clause.text)
         weight = max((weight for _, weight in mentions), default=Weight.PASSING)
         values = [value for value, its_weight in mentions if its_weight == weight]
-        if len(self._bold) == 1 and not self._is_stressed(values):
-            before, bold, after = clause.text.rpartition(next(iter(self._bold)))
+        if self._only_bold and not self._is_stressed(values):
+            before, bold, after = clause.text.rpartition(self._only_bold)
             is_slot = weight is Weight.PASSING or (
                 weight is Weight.PLAIN and _ENDS_WITH.search(f"{before[-20:]}\0{after}")
             )
@@ -196,9 +197,7 @@ class _Weigher(Generic[Value]):
     def _note(self, record: _Record[Value], claim: _Claim[Value], previous: _Claim[Value] | None) -> None:
         stance, names = claim.clause.stance, bool(claim.values) or claim.weight is Weight.MARKED
         last = record.claims[-1] if record.claims else None
-        if stance is Stance.PLANS and self._reader.exclusive:  # "I need to click (10, 20)"
-            record.claims += [claim] * names
-        elif stance is Stance.PLANS:
+        if stance is Stance.PLANS and not self._reader.exclusive:  # "I need to click (10, 20)" is an answer
             record.planned = claim.position
         elif stance is Stance.DISJOINS and last and last.position == claim.position - 1:
             values = self._distinct(last.values + claim.values)
@@ -209,22 +208,16 @@ class _Weigher(Generic[Value]):
                 record.objections.append(claim._replace(values=values, weight=last.weight))
         elif stance is Stance.DISJOINS and not cues.FINITE_VERB.search(plain(claim.clause.text)):
             record.objections += [claim] * names
-        elif stance in (Stance.ASSERTS, Stance.CONCLUDES, Stance.DISJOINS):
+        elif stance in (Stance.ASSERTS, Stance.CONCLUDES, Stance.DISJOINS, Stance.PLANS):
             record.claims += [claim] * names
         elif stance is Stance.EXPLAINS:
             record.claims += [claim] * (claim.weight is Weight.MARKED or (names and self._reader.join is not None))
-        elif stance is Stance.REJECTS and (not names or _is_about_previous(claim.clause)):
+        elif stance is Stance.REJECTS and _is_about_previous(claim.clause):
             is_agreement = last and plain(last.clause.text).strip(".!") == "no"  # "No, that is wrong"
-            if (
-                last
-                and previous
-                and last.position == previous.position
-                and _is_about_previous(claim.clause)
-                and not is_agreement
-            ):
+            if last and previous and last.position == previous.position and not is_agreement:
                 record.claims.pop()
                 record.objections.append(claim._replace(values=last.values))
-        elif stance is not Stance.REPORTS:
+        elif stance is not Stance.REPORTS and (names or stance is not Stance.REJECTS):
             record.objections.append(claim)
 
     def _choose(self, record: _Record[Value], is_unfinished: bool) -> _Claim[Value] | None:
@@ -274,9 +267,8 @@ class _Weigher(Generic[Value]):
 
     def _agreed(self, claims: list[_Claim[Value]]) -> _Claim[Value] | None:
         values = self._distinct([value for claim in claims for value in claim.values])
-        return (
-            claims[-1]._replace(values=values) if len(values) == 1 and all(claim.values for claim in claims) else None
-        )
+        is_agreed = len(values) == 1 and all(claim.values for claim in claims)
+        return claims[-1]._replace(values=values) if is_agreed else None
 
     def _last(self, results: list[_Claim[Value]]) -> _Claim[Value] | None:
         """The last result, which builds on the one before, unless the two say the same thing of different values."""
@@ -300,7 +292,7 @@ class _Weigher(Generic[Value]):
         stance, words = objection.clause.stance, plain(objection.clause.text)
         is_later = objection.position >= chosen.position
         if stance in (Stance.DENIES, Stance.REJECTS):  # "B. Option B is not a mammal" may answer "Which is not?"
-            is_outright = stance is Stance.REJECTS or chosen.weight < Weight.RESULT or _is_flat_denial(words)
+            is_outright = stance is Stance.REJECTS or chosen.weight < Weight.RESULT or bool(_FLAT_DENIAL.match(words))
             names_it = objection.weight > Weight.PASSING and len(objection.values) == 1
             return is_later and is_outright and names_it and self._shares(objection, chosen)
         if not is_later and chosen.weight >= Weight.RESULT:  # doubts that were then resolved
@@ -347,13 +339,6 @@ class _SpanWeigher(_Weigher[str]):
         return _Outcome([span] if span else [], False)
 
 
-_ANAPHOR = re.compile(
-    r"\W*+(?:(?:but|and|however|no|so)\W++)?"
-    r"(?:(?:that|this|it|which)(?: (?:answer|option|one|statement))?(?:'s| is| was| would| can| seems)|incorrect|wrong"
-    r"|not |错误|不正确|[\u2717\u2718\u274c])"
-)
-
-
 def _locates(clause: Clause, neighbours: list[Clause]) -> bool:
     """Whether a detail says where or when an asserted thing is, as in "From 2 to 6 s, she waves"."""
     stances = {other.stance for other in neighbours if other.sentence == clause.sentence}
@@ -364,7 +349,3 @@ def _locates(clause: Clause, neighbours: list[Clause]) -> bool:
 def _is_about_previous(clause: Clause) -> bool:
     """Whether a clause judges the one before it, as in "B. That is wrong."."""
     return SLOT not in clause.text and bool(_ANAPHOR.match(plain(clause.text)))
-
-
-def _is_flat_denial(words: str) -> bool:
-    return bool(re.match(r"\W*+(?:but )?(?:(?:it|this|that)(?:'s not| is not| isn't)|not) (?:an? )?\S++\s*+$", words))

@@ -38,7 +38,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_conflicts, strict=False)
 
 def read_document(response: str) -> Any:
     """The one JSON object or list that a response commits to, or None."""
-    return committed(response, _READER)
+    return committed(response, Reader(_mentions, exclusive=True, has_parts=True, verbatim=True))
 
 
 def _mentions(clause: str) -> list[tuple[Any, Weight]]:
@@ -47,9 +47,6 @@ def _mentions(clause: str) -> list[tuple[Any, Weight]]:
     if _STARTS[0].search(clause):
         return [(document, Weight.PLAIN)]
     return [] if document is None else [(document, Weight.PASSING)]
-
-
-_READER = Reader(_mentions, exclusive=True, has_parts=True, verbatim=True)
 
 
 def read_json(span: str) -> Any:
@@ -138,14 +135,12 @@ def _date(text: str, day_first: bool | None) -> Hashable:
     if ":" in text and (clock := _CLOCK.search(text)):
         hour = int(clock[1]) % 12 + 12 * (clock[4] == "pm") if clock[4] else int(clock[1])
         text, seconds = text[: clock.start()], hour * 3600 + int(clock[2]) * 60 + int(clock[3] or 0)
-    try:
+    with suppress(ValueError, OverflowError):
         if parts := _IN_DIGITS.fullmatch(text):
             return _day_in_digits(parts[1], parts[3], parts[4], day_first), seconds
         if _MONTH.search(text) and _DAY_AND_YEAR.fullmatch(text):
             day = parser.parse(text, default=datetime.min, ignoretz=True).date()
             return (day, seconds) if day.year > 1 else None
-    except (ValueError, OverflowError):
-        pass
     return None
 
 

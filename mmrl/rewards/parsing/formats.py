@@ -8,9 +8,8 @@ from mmrl.syntax.thoughts import outside_thought
 
 STYLES = ("think_answer", "answer", "boxed", "think_boxed")
 
-_THINK, _ANSWER = "</?think>", "</?answer>"
-_THINK_TAG = re.compile(f"({_THINK})", re.I)
-_TAG = re.compile(f"({_THINK}|{_ANSWER})", re.I)
+_THINK_TAG = re.compile("</?think>", re.I)
+_TAG = re.compile("(</?think>|</?answer>)", re.I)
 
 
 def well_formed(response: str, style: str, *, think_opened: bool = False) -> bool:

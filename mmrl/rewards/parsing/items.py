@@ -25,15 +25,14 @@ _MAX_LINE = 60  # a longer line is a sentence, and no item
 
 def read_items(response: str) -> Items | None:
     """The items of the one list that a response commits to, normalised and in its order."""
-    return committed(response, _READER)
+    return committed(response, Reader(_mentions, _prepare))
 
 
 def split_items(text: str) -> Items:
     """The normalised items of text that is a list and nothing else."""
     text = normalize("NFKC", text).casefold().strip().removesuffix(".")
     pieces = _SEPARATOR.split(text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text)
-    items = [normalise(_FRAME.sub("", piece.strip()) or piece) for piece in pieces if re.search(r"\w", piece)]
-    return tuple(items)
+    return tuple(normalise(_FRAME.sub("", piece.strip()) or piece) for piece in pieces if re.search(r"\w", piece))
 
 
 def _prepare(prose: str) -> str:
@@ -59,12 +58,8 @@ def _prepare(prose: str) -> str:
 def _mentions(clause: str) -> list[tuple[Items, Weight]]:
     slot, weight = answer_slot(clause)
     items = split_items(re.sub(r" in (?:that|this) order$| in the (?:image|picture|photo)$", "", slot))
-    is_named = re.search(r"(?i)\b(?:order|sequence|correct|select|choose)\b", clause) and weight is not Weight.BARE
-    return (
-        [(items, Weight.RESULT if is_named else weight if len(items) > 1 or weight is Weight.BARE else Weight.PASSING)]
-        if items
-        else []
-    )
-
-
-_READER = Reader(_mentions, _prepare)
+    if weight is not Weight.BARE and re.search(r"(?i)\b(?:order|sequence|correct|select|choose)\b", clause):
+        weight = Weight.RESULT
+    elif weight is not Weight.BARE and len(items) == 1:
+        weight = Weight.PASSING
+    return [(items, weight)] if items else []

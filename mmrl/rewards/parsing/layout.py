@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 from mmrl.rewards.parsing.cues import CJK
@@ -155,6 +154,7 @@ def _after_markers(text: str) -> list[Extent]:
 
 
 def _unquoted(field: str) -> str:
-    with suppress(ValueError):
+    try:
         return str(json.loads(field)) if field.startswith('"') else field
-    return field
+    except ValueError:
+        return field

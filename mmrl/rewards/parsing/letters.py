@@ -83,7 +83,7 @@ def parse_option(text: str) -> str | None:
 
 def read_option(response: str) -> str | None:
     """The one option letter that a response commits to, as a capital."""
-    return committed(response, _READER)
+    return committed(response, Reader(_mentions, _prepare))
 
 
 def _prepare(prose: str) -> str:
@@ -103,12 +103,8 @@ def _without_options_words(heading: re.Match[str]) -> str:
         return f"{heading['lead']}({letter}), ({following})"  # the options are listed on one line
     lists_another = _ANOTHER_HEADING.search(words) and not re.search(r"(?:\w\w|\w,) [A-J]$", words)
     is_comment = _NOT_AN_OPTIONS_WORDS.match(said) or cues.RETRACTS.search(said) or cues.RECHECKS.search(said)
-    if (
-        lists_another
-        or is_comment
-        or cues.RIVALS.search(said)
-        or (cues.CONCLUDES.search(said) and _LETTER.search(words))
-    ):
+    names_another = cues.RIVALS.search(said) or (cues.CONCLUDES.search(said) and _LETTER.search(words))
+    if lists_another or is_comment or names_another:
         return heading[0]
     verdict = re.search(r"[^\w ] ?(?:(?:this |that |which )?is )?((?:in)?correct|wrong)\b|([\u2713\u2714\u2705])", said)
     return f"{heading['lead']}({letter})" + (f" is {verdict[1] or 'correct'}" if verdict else "")
@@ -149,6 +145,3 @@ def _mentions(clause: str) -> list[tuple[str, Weight]]:
     if len(mentions) > 1 and re.search(r"\b[A-J]\)?(?:,|,? and|/) ?\(?[A-J]\b", text):
         return [(letter, max(weight for _, weight in mentions)) for letter, _ in mentions]
     return mentions
-
-
-_READER = Reader(_mentions, _prepare)

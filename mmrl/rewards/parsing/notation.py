@@ -47,26 +47,23 @@ _SHORT_SCALES = {"k": "thousand", "m": "million", "b": "billion", "t": "trillion
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 # Applied in order, these turn LaTeX and typography into what `NUMBER` reads.
 _SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"[\u2212\u2013]", "-"),
-        (r"\u2019", "'"),
-        (r"\bno\.? ?(?=\d)(?<![^.] )", "#"),
-        (r"\{,\}|,\\!", ","),
-        (r"\\[,;:! ]|\\[()\[\]]|~|\\q?quad|\\(?:left|right)\b", " "),
-        (r"\\(?=[%$])", ""),
-        (r"\^ ?\{?\\circ\}?", "°"),
-        (r"\\approx|\u2248|\bequals\b", " = "),
-        (r"\\(?:times|cdot)|\u00d7", "*"),
-        (r"\\div|÷", "/"),
-        (r"(?<=\d)(?=\\[dt]?frac)", " "),
-        (r"\\[dt]?frac(?:\{([^{}]*+)\}|(\d))(?:\{([^{}]*+)\}|(\d))", r"\1\2/\3\4"),
-        (r"\u2044", "/"),
-        (r"(?<=\d) ?[*x] ?10 ?\^ ?[{(]?([-+]?\d++)[})]?", r"e\1"),
-        (r"(?<=[a-z])\^\{?-?\d\}?", ""),  # the power of a unit
-        (r"(?<=\d) (?:dollars?|euros?|pounds?),? (?:and )?(\d\d) (?:cents?|pence)", r".\1"),
-        (r"(?<=\d) (?:dollars?|euros?|pounds?),? (?:and )?(\d) (?:cents?|pence)", r".0\1"),
-    ]
+    (r"[\u2212\u2013]", "-"),
+    (r"\u2019", "'"),
+    (r"\bno\.? ?(?=\d)(?<![^.] )", "#"),
+    (r"\{,\}|,\\!", ","),
+    (r"\\[,;:! ]|\\[()\[\]]|~|\\q?quad|\\(?:left|right)\b", " "),
+    (r"\\(?=[%$])", ""),
+    (r"\^ ?\{?\\circ\}?", "°"),
+    (r"\\approx|\u2248|\bequals\b", " = "),
+    (r"\\(?:times|cdot)|\u00d7", "*"),
+    (r"\\div|÷", "/"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac(?:\{([^{}]*+)\}|(\d))(?:\{([^{}]*+)\}|(\d))", r"\1\2/\3\4"),
+    (r"\u2044", "/"),
+    (r"(?<=\d) ?[*x] ?10 ?\^ ?[{(]?([-+]?\d++)[})]?", r"e\1"),
+    (r"(?<=[a-z])\^\{?-?\d\}?", ""),  # the power of a unit
+    (r"(?<=\d) (?:dollars?|euros?|pounds?),? (?:and )?(\d\d) (?:cents?|pence)", r".\1"),
+    (r"(?<=\d) (?:dollars?|euros?|pounds?),? (?:and )?(\d) (?:cents?|pence)", r".0\1"),
 ]
 
 
@@ -76,7 +73,7 @@ def in_plain_notation(text: str) -> str:
     text = normalize("NFKC", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text))
     text = _SHORT_SCALE.sub(_with_long_scale, text).lower()
     for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     return " ".join(text.split())
 
 

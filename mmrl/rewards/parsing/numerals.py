@@ -106,7 +106,7 @@ def parse_numeral(text: str) -> float | None:
 
 def read_number(response: str) -> float | None:
     """The one number that a response commits to, in digits or in words. Units are ignored, and a bound is no number."""
-    value = committed(response, _READER)
+    value = committed(response, Reader(_mentions, _prepare, same=lambda a, b: a == b or (a != a and b != b)))
     return None if value is None or math.isnan(value) else value
 
 
@@ -152,14 +152,10 @@ def _mentions(clause: str) -> list[tuple[float, Weight]]:
             or (has_verb and before in ("", "and ") and not is_outcome and not _JUDGED.match(after))
         ):
             weight = Weight.PASSING
+        elif is_outcome:
+            weight = Weight.RESULT
         else:
-            weight = (
-                Weight.RESULT
-                if is_outcome
-                else Weight.PASSING
-                if is_scene and not _PREDICATE.search(before)
-                else Weight.PLAIN
-            )
+            weight = Weight.PASSING if is_scene and not _PREDICATE.search(before) else Weight.PLAIN
         mentions.append((math.nan if is_bound else value_of(number), weight))
     quantities = [mention for mention in mentions if mention[1] is not Weight.PASSING or mention[0] not in _YEARS]
     return _without_addends(quantities or mentions, text)
@@ -181,6 +177,3 @@ def _without_addends(mentions: list[tuple[float, Weight]], text: str) -> list[tu
             if math.isclose(2 * total[0], sum(values)):
                 return [(total[0], max(total[1], Weight.PLAIN))]
     return mentions
-
-
-_READER = Reader(_mentions, _prepare, same=lambda a, b: a == b or (a != a and b != b))

@@ -102,6 +102,7 @@ _SINGLES_OUT = re.compile(
     r"|(?:shown|depicted|pictured|visible|present|seen|affected|highlighted|displayed|used|abnormal|being \w++|what)\b"
     r"(?! as )"
 )
+_ROLE = re.compile(r"the (?!second|third|fourth|next|runner|last)\w++ (?:of|in|that|shown|with|on)\b")
 # The answer to "What does she do?" is the verb, alone or with its object.
 _ACTION = re.compile(
     rf"(?:s?he|it|they|the(?: [a-z]++){{1,2}}?) (?P<verb>{_INFLECTED})"
@@ -179,7 +180,7 @@ def normalise(text: str) -> str:
 
 def read_phrase(response: str) -> Phrase | None:
     """The readings of the one phrase that a response commits to."""
-    return committed(response, _READER)
+    return committed(response, Reader(_mentions, same=_same))
 
 
 def answer_slot(clause: str) -> tuple[str, Weight]:
@@ -215,9 +216,7 @@ def answer_slot(clause: str) -> tuple[str, Weight]:
             return subject, Weight.PASSING  # "A dog is lying on the sofa"
         if is_name and verb.endswith("ed ") and not re.search(_SCENE_VERB, verb) and rest.startswith("the "):
             return subject, Weight.PLAIN  # "Ann signed the form"
-        if is_name and re.match(
-            r"the (?!second|third|fourth|next|runner|last)\w++ (?:of|in|that|shown|with|on)\b", rest
-        ):
+        if is_name and _ROLE.match(rest):
             return subject, Weight.PLAIN
     if is_described:
         return rest, Weight.FOCAL
@@ -242,18 +241,15 @@ def _only_describes(subject: str, rest: str) -> bool:
     )
 
 
-def readings(slot: str, is_bare: bool) -> Phrase:
+def _readings(slot: str, is_bare: bool) -> Phrase:
     """The slot, and what is left of it without the words that only frame or describe its head."""
     found = {slot, slot if is_bare else _HAN_FRAME.sub("", slot)}
     verb = "[a-z]++" if re.match(_MODAL, slot) else _PARTICIPLE
     slot = re.sub(f"^{_MODAL}", "", slot)
-    if not is_bare and (action := re.match(rf"({verb})(?: (?:(?:out )?of |{_PREPOSITION} )?(.*))?$", slot)):
-        # Another verb after it would be a second guess.
-        rest = action[2] if action[2] and not re.match(r"\w++(?<=ing)|and |or ", action[2]) else None
-        found |= {action[1], rest} if rest else set()
-        if rest:
-            found |= {f"{action[1]} {_head(slot[len(action[1]) + 1 :])}", _head(slot[len(action[1]) + 1 :])}
-        slot = rest or slot
+    action = None if is_bare else re.match(rf"({verb})(?: (?:(?:out )?of |{_PREPOSITION} )?(.*))?$", slot)
+    if action and action[2] and not re.match(r"\w++(?<=ing)|and |or ", action[2]):  # a second verb is a second guess
+        head, slot = _head(slot[len(action[1]) + 1 :]), action[2]
+        found |= {action[1], slot, head, f"{action[1]} {head}"}
     slot = slot if is_bare else _without(_MANNER, slot)
     if place := re.match(rf"(?:in|on|at) |{_PREPOSITION} (?=the |an? )" if is_bare else f"{_PREPOSITION} ", slot):
         found.add(place[0] + _head(slot := slot[place.end() :]))
@@ -300,7 +296,7 @@ def _mentions(clause: str) -> list[tuple[Phrase, Weight]]:
     if not re.search(r"\w", slot):
         return []
     is_bare, text = weight is Weight.BARE, _without(_PREFACE, _folded(clause)).rstrip(".!")
-    found = readings(slot, is_bare)
+    found = _readings(slot, is_bare)
     if weight is Weight.FOCAL and (peak := _PEAK_TIME.search(text)) and not re.search(_TIME, slot):
         found |= {normalise(peak[1])}
     elif not FINITE_VERB.search(text) and (action := _ACTION.match(text)):
@@ -316,6 +312,3 @@ def _same(first: Phrase, second: Phrase) -> bool:
 def _leads(reading: str, phrase: Phrase) -> bool:
     rests = (other.removeprefix(reading) for other in phrase if other.startswith(f"{reading} "))
     return any(not (_AFTER_HEAD.match(rest) or _KIND.match(rest)) for rest in rests)
-
-
-_READER = Reader(_mentions, same=_same)

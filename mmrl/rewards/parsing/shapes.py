@@ -1,15 +1,13 @@
 """Reads the box, the point or the list of boxes that a response commits to."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from mmrl.rewards.parsing.commitment import Reader, Weight, committed
 from mmrl.rewards.parsing.layout import restored
 from mmrl.syntax.coordinates import Shape, find_shapes
 
-Values = tuple[float, ...]
-Value = TypeVar("Value")
+Box = tuple[float, ...]
 
 _TOKEN = re.compile(r"\u27e6(\d++)\u27e7")
 _SIZE = re.compile(
@@ -26,52 +24,59 @@ _EMPTY = re.compile(
 _REACH = 60
 
 
-class Found(NamedTuple):
-    """A box or a point, with the class and the page that the response gives it."""
+class Item(NamedTuple):
+    """A box or a point in a label or a response, with the class and the page that it is given."""
 
-    values: Values
+    box: Box  # x1, y1, x2, y2, or a point's x and y
     label: str | None = None
     page: int | None = None
+    salience: Any = None
+
+    def is_on(self, page: int | None) -> bool:
+        """Whether a response that names this page can match the label's box."""
+        return self.page in (None, page)
 
 
-def read_box(response: str) -> Found | None:
+def read_box(response: str) -> Item | None:
     """The one box that a response commits to."""
+    tokens = _Tokens(pairs_corners=True)
 
-    def mentions(found: list[Found]) -> list[tuple[Found, Weight]]:
-        return [(Found(at, page=page), Weight.PLAIN) for at, _, page in found if len(at) != 2]
+    def mentions(clause: str) -> list[tuple[Item, Weight]]:
+        return [(item._replace(label=None), Weight.PLAIN) for item in tokens.items_in(clause) if len(item.box) != 2]
 
-    return box if (box := _read(response, mentions, True)) and box.values else None
+    said = committed(response, Reader(mentions, tokens.insert, exclusive=True, verbatim=True))
+    return said if said and said.box else None
 
 
-def read_point(response: str) -> Found | None:
+def read_point(response: str) -> Item | None:
     """The one point that a response commits to. A box stands for its centre, and beside a point only explains it."""
+    tokens, weights = _Tokens(pairs_corners=False), {2: Weight.PLAIN, 4: Weight.PASSING}
 
-    def mentions(found: list[Found]) -> list[tuple[Found, Weight]]:
-        weights = {2: Weight.PLAIN, 4: Weight.PASSING}
-        return [(Found(centre(at), page=page), weights[len(at)]) for at, _, page in found if at]
+    def mentions(clause: str) -> list[tuple[Item, Weight]]:
+        return [(Item(centre(box), page=page), weights[len(box)]) for box, _, page, _ in tokens.items_in(clause) if box]
 
-    return _read(response, mentions, False)
+    return committed(response, Reader(mentions, tokens.insert, exclusive=True, verbatim=True))
 
 
-def read_boxes(response: str) -> list[Found] | None:
+def read_boxes(response: str) -> list[Item] | None:
     """Every box that a response commits to. Empty if it says that there is none."""
-    found: list[Found] = []
+    tokens = _Tokens(pairs_corners=True)
 
-    def mentions(clause: str) -> list[tuple[list[Found], Weight]]:
-        boxes = [box for index in _TOKEN.findall(clause) if len((box := found[int(index)]).values) == 4]
+    def mentions(clause: str) -> list[tuple[list[Item], Weight]]:
+        boxes = [item for item in tokens.items_in(clause) if len(item.box) == 4]
         return [(boxes, Weight.PLAIN)] if boxes or "\u2205" in clause else []
 
     def prepare(prose: str) -> str:
-        count, text = len(found), _tokenised(prose, found, True)
-        return text if len(found) > count else _EMPTY.sub(_as_empty, text)
+        text = tokens.insert(prose)
+        return text if _TOKEN.search(text) else _EMPTY.sub(_as_empty, text)
 
-    def join(lists: list[list[Found]]) -> list[Found]:
+    def join(lists: list[list[Item]]) -> list[Item]:
         return [box for boxes in lists for box in boxes]
 
     return committed(response, Reader(mentions, prepare, join=join, exclusive=True, verbatim=True))
 
 
-def centre(shape: Values) -> tuple[float, float]:
+def centre(shape: Box) -> tuple[float, float]:
     return (shape[0] + shape[-2]) / 2, (shape[1] + shape[-1]) / 2
 
 
@@ -81,35 +86,32 @@ def _as_empty(denial: re.Match[str]) -> str:
     return denial[0] if is_refusal else " \u2205 "
 
 
-def _read(response: str, weigh: Callable[[list[Found]], list[tuple[Value, Weight]]], pairs: bool) -> Value | None:
-    found: list[Found] = []
-    reader = Reader(
-        lambda clause: weigh([found[int(index)] for index in _TOKEN.findall(clause)]),
-        lambda prose: _tokenised(prose, found, pairs),
-        exclusive=True,
-        verbatim=True,
-    )
-    return committed(response, reader)
+class _Tokens:
+    """Stands a token in for each shape of one response, since a shape may span several lines."""
+
+    def __init__(self, pairs_corners: bool) -> None:
+        self._pairs_corners = pairs_corners
+        self._items: list[Item] = []
+
+    def insert(self, prose: str) -> str:
+        prose = restored(prose, verbatim=True).replace("\u27e6", "?")
+        shapes = [shape for shape in find_shapes(prose) if not _is_size(shape, prose)]
+        pieces, done = [], 0
+        for shape in _as_boxes(shapes, prose) if self._pairs_corners else shapes:
+            pieces += [prose[done : shape.start], self._token(Item(shape.values, shape.label, shape.page))]
+            done = shape.end
+        return _STRAY.sub(lambda _: self._token(Item(())), "".join(pieces) + prose[done:])
+
+    def items_in(self, clause: str) -> list[Item]:
+        return [self._items[int(index)] for index in _TOKEN.findall(clause)]
+
+    def _token(self, item: Item) -> str:
+        self._items.append(item)
+        return f"\u27e6{len(self._items) - 1}\u27e7"
 
 
-def _tokenised(prose: str, found: list[Found], pairs_corners: bool) -> str:
-    """The prose with a token for each shape, which may span several lines. The shapes are added to `found`."""
-
-    def token(values: Values, label: str | None = None, page: int | None = None) -> str:
-        found.append(Found(values, label, page))
-        return f"\u27e6{len(found) - 1}\u27e7"
-
-    prose = restored(prose, verbatim=True).replace("\u27e6", "?")
-    shapes = [
-        one
-        for one in find_shapes(prose)
-        if one.is_box or not _SIZE.search(prose[max(0, one.start - _REACH) : one.start])
-    ]
-    pieces, done = [], 0
-    for shape in _as_boxes(shapes, prose) if pairs_corners else shapes:
-        pieces += [prose[done : shape.start], token(shape.values, shape.label, shape.page)]
-        done = shape.end
-    return _STRAY.sub(lambda _: token(()), "".join(pieces) + prose[done:])
+def _is_size(shape: Shape, prose: str) -> bool:
+    return not shape.is_box and bool(_SIZE.search(prose[max(0, shape.start - _REACH) : shape.start]))
 
 
 def _as_boxes(shapes: list[Shape], prose: str) -> list[Shape]:

@@ -42,7 +42,7 @@ _REACH = 80
 
 def read_interval(response: str) -> Interval | None:
     """The one start and end that a response commits to: "[2, 6]", "from 2 to 6 s" or "0:02-0:06"."""
-    interval = committed(response, _READER)
+    interval = committed(response, Reader(_mentions, _prepare, exclusive=True))
     return interval if interval and math.isfinite(interval[1] - interval[0]) else None
 
 
@@ -98,6 +98,3 @@ def _seconds(time: re.Match[str], unit: str | None) -> float:
 
 def _mentions(clause: str) -> list[tuple[Interval, Weight]]:
     return [((float(start), float(end)), Weight.PLAIN) for start, end in _TOKEN.findall(clause)]
-
-
-_READER = Reader(_mentions, _prepare, exclusive=True)

@@ -20,39 +20,33 @@ _VERDICT = re.compile(
 _AGREES = r"absolutely|definitely|indeed|correct|that(?:'s| is) (?:right|correct)"
 # Other ways to give a verdict, some of which would be taken for denials.
 _IDIOMS = [
-    (re.compile(pattern, re.I), verdict)
-    for pattern, verdict in [
-        (
-            r"(?:^|(?<=[.!\n])) ?(?:(?:absolutely|definitely|certainly|of course|I'm afraid) not|not at all|not really"
-            r"|I don't think so|不是的?|没有|不)(?=[.,!\n\u3002\uff0c]|$)",
-            " no",
-        ),
-        (r"^(?:it|there|they) (?:(?:is|are|does|do) not|isn't|aren't|doesn't|don't)(?=[.,!\n]|$)", "no"),
-        (r"(?<=, |d )no (?:in|for) (?:an)?others?\b", "no"),
-        (r" (?:is|are) (?:false|not true)\b|(?<=statement|the claim) is (?:incorrect|not correct)\b", ": no"),
-        (
-            r"^(?:(?:indeed,? )?(?:it|there|they) (?:sure |certainly )?(?:is|are|does|do)|I think so"
-            rf"|{_AGREES})(?=\W*+\Z)|^(?:{_AGREES})(?=,)",
-            "yes",
-        ),
-    ]
+    (
+        r"(?:^|(?<=[.!\n])) ?(?:(?:absolutely|definitely|certainly|of course|I'm afraid) not|not at all|not really"
+        r"|I don't think so|不是的?|没有|不)(?=[.,!\n\u3002\uff0c]|$)",
+        " no",
+    ),
+    (r"^(?:it|there|they) (?:(?:is|are|does|do) not|isn't|aren't|doesn't|don't)(?=[.,!\n]|$)", "no"),
+    (r"(?<=, |d )no (?:in|for) (?:an)?others?\b", "no"),
+    (r" (?:is|are) (?:false|not true)\b|(?<=statement|the claim) is (?:incorrect|not correct)\b", ": no"),
+    (
+        r"^(?:(?:indeed,? )?(?:it|there|they) (?:sure |certainly )?(?:is|are|does|do)|I think so"
+        rf"|{_AGREES})(?=\W*+\Z)|^(?:{_AGREES})(?=,)",
+        "yes",
+    ),
 ]
 
 
 def read_yes_no(response: str) -> bool | None:
     """Whether a response commits to yes (or true) or to no (or false). None if to neither."""
-    return committed(response, _READER)
+    return committed(response, Reader(_mentions, _prepare))
 
 
 def _prepare(prose: str) -> str:
     prose = prose.strip()
     for idiom, verdict in _IDIOMS:
-        prose = idiom.sub(verdict, prose)
+        prose = re.sub(idiom, verdict, prose, flags=re.I)
     return prose
 
 
 def _mentions(clause: str) -> list[tuple[bool, Weight]]:
     return [(bool(found["yes"]), Weight.BARE) for found in _VERDICT.finditer(plain(clause))]
-
-
-_READER = Reader(_mentions, _prepare)

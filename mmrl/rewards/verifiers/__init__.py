@@ -12,24 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mmrl.rewards.verifiers import (
-    constant,
-    json_fields,
-    judge,
-    lists,
-    numeric,
-    semantic,
-    spatial,
-    symbolic,
-    temporal,
-    text,
-)
+from mmrl.rewards.parsing.shapes import Item
+from mmrl.rewards.verifiers import constant, json_fields, judge, numeric, semantic, spatial, symbolic, temporal, text
 from mmrl.rewards.verifiers.labels import accepted_texts
-from mmrl.rewards.verifiers.spatial import Item
-
-
-def _unset(_: Any) -> list[Any]:
-    return []
 
 
 @dataclass(frozen=True)
@@ -41,19 +26,19 @@ class Verifier:
     success: float = 1.0  # the least score that counts as solved
     spatial: bool = False  # responses hold boxes or points, in pixels
     is_rule: bool = True  # False where it is slow, or needs a model or a server
-    guesses: Callable[[Sequence[Any]], list[str]] = _unset  # constant responses; by default the commonest labels
-    shapes: Callable[[Any], list[Item]] = _unset  # the label's boxes
+    search: Callable[[Sequence[Any]], list[str]] | None = None  # for constant responses that beat the commonest label
+    shapes: Callable[[Any], list[Item]] = lambda _: []  # the label's boxes
 
-    def __post_init__(self) -> None:
-        if self.guesses is _unset:
-            object.__setattr__(self, "guesses", partial(constant.commonest, self.write))
+    def guesses(self, labels: Sequence[Any]) -> list[str]:
+        """Candidates for the constant response that scores best on these labels."""
+        return self.search(labels) if self.search else constant.commonest(self.write, labels)
 
 
 VERIFIERS: dict[str, Verifier] = {
     "match": Verifier(text.match, partial(text.write_text, "match")),
     "choice": Verifier(text.choice, text.write_choice),
-    "set": Verifier(lists.same_set, partial(lists.write_list, "set")),
-    "order": Verifier(lists.same_order, partial(lists.write_list, "order")),
+    "set": Verifier(text.same_set, partial(text.write_list, "set")),
+    "order": Verifier(text.same_order, partial(text.write_list, "order")),
     "number": Verifier(numeric.number, numeric.write_number),
     "relaxed": Verifier(numeric.relaxed_accuracy, partial(text.write_text, "relaxed")),
     "anls": Verifier(text.anls, partial(text.write_text, "anls"), success=0.8),
@@ -63,7 +48,7 @@ VERIFIERS: dict[str, Verifier] = {
         spatial.write_box,
         success=0.5,
         spatial=True,
-        guesses=constant.boxes,
+        search=constant.boxes,
         shapes=lambda answer: [spatial.box_label("iou", answer)],
     ),
     "detection": Verifier(
@@ -71,18 +56,18 @@ VERIFIERS: dict[str, Verifier] = {
         spatial.write_detections,
         success=0.5,
         spatial=True,
-        guesses=constant.detections,
+        search=constant.detections,
         shapes=spatial.detection_label,
     ),
     "point": Verifier(
         spatial.point,
         spatial.write_point,
         spatial=True,
-        guesses=constant.points,
+        search=constant.points,
         shapes=lambda answer: [spatial.box_label("point", answer)],
     ),
-    "temporal_iou": Verifier(temporal.temporal_iou, temporal.write_interval, success=0.5, guesses=constant.intervals),
-    "json": Verifier(json_fields.json_fields, json_fields.write_json, guesses=constant.documents),
+    "temporal_iou": Verifier(temporal.temporal_iou, temporal.write_interval, success=0.5, search=constant.intervals),
+    "json": Verifier(json_fields.json_fields, json_fields.write_json, search=constant.documents),
     "math": Verifier(symbolic.math, partial(text.write_text, "math"), is_rule=False),
     "semantic": Verifier(semantic.semantic, partial(text.write_text, "semantic"), success=0.8, is_rule=False),
     "judge": Verifier(judge.judge, lambda answer: accepted_texts("judge", answer)[0], is_rule=False),

@@ -4,18 +4,18 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import mode
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from mmrl.rewards.parsing.shapes import Item
 from mmrl.rewards.verifiers.json_fields import write_json
-from mmrl.rewards.verifiers.spatial import Item, box_label, class_name, detection_label, write_items
+from mmrl.rewards.verifiers.spatial import box_label, class_name, detection_label, write_items
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.syntax.coordinates import on_page, write_values
 
-if TYPE_CHECKING:
-    from numpy import float64
-    from numpy.typing import NDArray
-
-    Array = NDArray[float64]
+Array = NDArray[np.float64]
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # how many boxes or fields a guess holds
 
@@ -35,8 +35,6 @@ def intervals(answers: Sequence[Any]) -> list[str]:
 
 def points(answers: Sequence[Any]) -> list[str]:
     """Candidate points: the mean and median centre, and the middle of the area that most boxes share."""
-    import numpy as np
-
     targets, page = _on_commonest_page([box_label("point", answer) for answer in _sample(answers)])
     if not len(labels := np.array(targets)):
         return []
@@ -65,11 +63,10 @@ def detections(answers: Sequence[Any]) -> list[str]:
 def documents(answers: Sequence[Any]) -> list[str]:
     """Candidate JSON: the commonest labels, and objects of the fields that vary least, at their commonest values."""
     labels = [json.loads(write_json(answer)) for answer in _sample(answers)]
-    fields = (field for label in labels if isinstance(label, dict) for field in label.items())
+    objects = [label for label in labels if isinstance(label, dict)]
+    counts = Counter((key, json.dumps(value)) for own in objects for key, value in own.items() if value is not None)
     usual: dict[str, Any] = {}
-    for (key, value), _ in Counter(
-        (key, json.dumps(value)) for key, value in fields if value is not None
-    ).most_common():
+    for (key, value), _ in counts.most_common():
         usual.setdefault(key, json.loads(value))
     parts = [json.dumps(dict(list(usual.items())[:size]), ensure_ascii=False) for size in (0, *_SIZES)]
     return list(dict.fromkeys([*commonest(write_json, labels, 5), *parts]))
@@ -87,22 +84,19 @@ def _on_commonest_page(items: Sequence[Item]) -> tuple[list[tuple[float, ...]], 
     return [item.box for item in items if item.is_on(page)], page
 
 
-def _written(guesses: Sequence["Array"], page: int | None = None) -> list[str]:
+def _written(guesses: Sequence[Array], page: int | None = None) -> list[str]:
     return list(dict.fromkeys(on_page(write_values(guess.round(2).tolist()), page) for guess in guesses))
 
 
-def _ious(first: "Array", second: "Array") -> "Array":
+def _ious(first: Array, second: Array) -> Array:
     """IoUs [n, m] of n and m boxes or intervals, each its low corner and then its high one."""
-    import numpy as np
-
     (low, high), (other_low, other_high) = np.split(first[:, None], 2, -1), np.split(second[None], 2, -1)
     shared = (np.minimum(high, other_high) - np.maximum(low, other_low)).clip(0).prod(-1)
     return np.asarray(shared / ((high - low).clip(0).prod(-1) + (other_high - other_low).prod(-1) - shared))
 
 
-def _central(extents: list[tuple[float, ...]]) -> list["Array"]:
+def _central(extents: list[tuple[float, ...]]) -> list[Array]:
     """The mean, the median, the label that overlaps the others most, and where a search from each of them ends."""
-    import numpy as np
     from scipy.optimize import minimize
 
     if not len(labels := np.array(extents)):
@@ -114,8 +108,6 @@ def _central(extents: list[tuple[float, ...]]) -> list["Array"]:
 
 def _greedy_cover(labels: list[list[Item]], candidates: list[Item]) -> list[Item]:
     """Candidates in the order of what each adds, given that a true box is matched only once."""
-    import numpy as np
-
     corners = np.array([item.box for item in candidates])
     names = np.array([f"{item.page} {class_name(item.label)!r}" for item in candidates])
     gains = []  # for each image: [candidate, true box]

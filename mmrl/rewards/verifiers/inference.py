@@ -202,9 +202,8 @@ class _Source:
             return listed
         if label.is_text and not question.has_times and (self._is_rare(LabelKind.PAIR) or min(first, second) < 0):
             return "math" if label.text.startswith("(") else self._formula
-        meanings = (
-            ["math", "set"] if label.text.startswith("(") else ["text" if label.is_text else "any", "order", "set"]
-        )
+        matched = "text" if label.is_text else "any"
+        meanings = ["math", "set"] if label.text.startswith("(") else [matched, "order", "set"]
         if first == second and not (label.is_text or self._pairs_may_be_points):
             return self._accepted
         return Ambiguous.between(*["click"] * self._pairs_may_be_points, *meanings, *["span"] * (0 <= first < second))
@@ -278,9 +277,8 @@ class _Source:
             return Ambiguous.between("any", listed) if unsure else listed
         if len(items) == 1 or are_alike(items):
             return self._accepted
-        if _looks_like_several(label) and (are_values(items) or not self._lists_spellings):
-            return Ambiguous.between("any", "set", "order")
-        return Ambiguous.between("any", "set", "order") if self._lists_several else self._accepted
+        is_several = _looks_like_several(label) and (are_values(items) or not self._lists_spellings)
+        return Ambiguous.between("any", "set", "order") if is_several or self._lists_several else self._accepted
 
     @cached_property
     def _lists(self) -> list[_Label]:
@@ -323,11 +321,9 @@ def _document(label: _Label) -> str:
 
 
 def _is_span(value: Any) -> bool:
-    return (
-        value.keys() == {"start", "end"}
-        if isinstance(value, Mapping)
-        else len(value) == 1 and bool(numbers_in(value[0]))
-    )
+    if isinstance(value, Mapping):
+        return value.keys() == {"start", "end"}
+    return len(value) == 1 and bool(numbers_in(value[0]))
 
 
 def _asked_list(question: Question) -> str | None:

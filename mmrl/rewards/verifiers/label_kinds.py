@@ -74,13 +74,9 @@ def _kind_of_text(text: str) -> LabelKind:
         return LabelKind.DIGITS if text.isdigit() else LabelKind.NUMBER
     if (count := len(numbers_in(text))) in _BY_COUNT and not re.fullmatch(r"\d++,\d++", text):
         return _BY_COUNT[count]
-    return (
-        LabelKind.LATEX
-        if _LATEX.search(text)
-        else LabelKind.EXPRESSION
-        if re.search(r"[\d=+]", text)
-        else LabelKind.WORDS
-    )
+    if _LATEX.search(text):
+        return LabelKind.LATEX
+    return LabelKind.EXPRESSION if re.search(r"[\d=+]", text) else LabelKind.WORDS
 
 
 def _kind_of_list(items: Sequence[Any]) -> LabelKind:

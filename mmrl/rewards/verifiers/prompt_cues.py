@@ -75,9 +75,6 @@ class Cue(Enum):
     )
 
 
-_PATTERNS = {cue: re.compile(cue.value, re.I | re.M) for cue in Cue}
-
-
 class Question:
     """The prompt that a label answers, searched for cues. A row of `mmrl score` may have none."""
 
@@ -94,7 +91,7 @@ class Question:
         return "\n".join(t if len(t) <= 2 * _READ else f"{t[:_READ]}\n{t[-_READ:]}" for t in texts).strip()
 
     def says(self, *cues: Cue) -> bool:
-        return any(_PATTERNS[cue].search(self.text) for cue in cues)
+        return any(re.search(cue.value, self.text, re.I | re.M) for cue in cues)
 
     def mentions(self, words: str) -> bool:
         return re.search(rf"(?<![a-z\d]){re.escape(words.lower())}(?![a-z\d])", self.text.lower()) is not None

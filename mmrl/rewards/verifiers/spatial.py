@@ -8,31 +8,16 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmrl.rewards.parsing.commitment import answer_span
-from mmrl.rewards.parsing.shapes import Found, centre, read_box, read_boxes, read_point
+from mmrl.rewards.parsing.shapes import Box, Item, centre, read_box, read_boxes, read_point
 from mmrl.rewards.verifiers.labels import check_flags, decoded, numbers_in, remember_last, unusable
 from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS, find_shapes, on_page, write_values
-
-Box = tuple[float, ...]
 
 MAX_BOXES = 1000
 MAX_GUESSES = 20
 _A_BOX = "[x1, y1, x2, y2] in pixels, with x1 < x2 and y1 < y2 (corners, not a width and height)"
-
-
-class Item(NamedTuple):
-    """One box of a label or a response."""
-
-    box: Box
-    label: str | None = None
-    page: int | None = None
-    salience: Any = None
-
-    def is_on(self, page: int | None) -> bool:
-        """Whether a response that names this page can match the label's box."""
-        return self.page in (None, page)
 
 
 def iou(response: str, answer: Any, *, schedule: bool = False, progress: float | None = None) -> float | None:
@@ -44,7 +29,7 @@ def iou(response: str, answer: Any, *, schedule: bool = False, progress: float |
     label = box_label("iou", answer)
     if (said := read_box(response)) is None:
         return None
-    value = box_iou(said.values, label.box) if label.is_on(said.page) else 0.0
+    value = box_iou(said.box, label.box) if label.is_on(said.page) else 0.0
     return 0.0 if schedule and progress is not None and value < _threshold(progress) else value
 
 
@@ -61,9 +46,8 @@ def detection(
         raise ValueError("The options schedule and salience are two ways of scoring. Choose one.")
     truths = detection_label(answer)
     weights = _saliences(truths, answer) if salience else []
-    if (found := read_boxes(response)) is None or len(found) > MAX_BOXES:
+    if (said := read_boxes(response)) is None or len(said) > MAX_BOXES:
         return None
-    said = [Item(*box) for box in found]
     if not said or not truths:
         return float(not said and not truths)
     overlaps = _overlaps(truths, said)
@@ -83,8 +67,8 @@ def point(response: str, answer: Any, *, several: bool = False, progress: float 
     check_flags(several=several)
     x1, y1, x2, y2 = (label := box_label("point", answer)).box
     guesses = _guesses(response) if several else [said for said in [read_point(response)] if said]
-    points = [guess.values for guess in guesses]
-    hits = [x1 <= x <= x2 and y1 <= y <= y2 and label.is_on(page) for (x, y), _, page in guesses]
+    points = [guess.box for guess in guesses]
+    hits = [x1 <= x <= x2 and y1 <= y <= y2 and label.is_on(page) for (x, y), _, page, _ in guesses]
     if several and progress is not None:
         if not 0 < len(points) <= MAX_GUESSES or any(_collinear(*three) for three in combinations(points, 3)):
             return -1.0
@@ -174,18 +158,18 @@ def _saliences(truths: list[Item], answer: Any) -> list[float]:
 # Responses
 
 
-def _guesses(response: str) -> list[Found]:
+def _guesses(response: str) -> list[Item]:
     """The points that a response lists. A box beside a point only explains it, and `(1,2),(3,4)` is two points."""
     span = answer_span(response, verbatim=True) or ""
-    points: list[Found] = []
-    centres: list[Found] = []
+    points: list[Item] = []
+    centres: list[Item] = []
     for shape in find_shapes(span):
         if not shape.is_box:
-            points.append(Found(shape.values, page=shape.page))
+            points.append(Item(shape.values, page=shape.page))
         elif "),(" in span[shape.start : shape.end]:
-            points += [Found(at, page=shape.page) for at in (shape.values[:2], shape.values[2:])]
+            points += [Item(at, page=shape.page) for at in (shape.values[:2], shape.values[2:])]
         else:
-            centres.append(Found(centre(shape.values), page=shape.page))
+            centres.append(Item(centre(shape.values), page=shape.page))
     return points or centres
 
 
@@ -237,7 +221,7 @@ def _items(answer: Any) -> list[Item] | None:
     if len(box := numbers_in(value)) == 4:
         items = [Item(box)]
     elif isinstance(value, str):
-        items = [Item(*box) for box in read_boxes(value) or []] or [Item(())]
+        items = read_boxes(value) or [Item(())]
     else:
         items = [_item(item) for item in (value if isinstance(value, list | tuple) else [value])]
     usable = all(len(box) == 4 and box[0] < box[2] and box[1] < box[3] for box, *_ in items)

@@ -38,14 +38,13 @@ def math(response: str, answer: Any, *, timeout: float = 5.0) -> float | None:
     """Whether the one expression that the response states equals the label. Raises after `timeout` seconds."""
     if not 0 < timeout < float("inf"):
         raise ValueError(f"timeout is {timeout}. Give a positive number of seconds.")
-    label = _label(answer)
+    label, span = _label(answer), _span(response)
     if isinstance(label, str):
-        return (
-            None if (span := _span(response)) is None else float(_words(span) == label or match(response, label) == 1)
-        )
-    if _span(response) == _span(str(answer)):  # a label may itself read like a denial, as x \ne 0 does
+        return None if span is None else float(_words(span) == label or match(response, label) == 1)
+    if span == _span(str(answer)):  # a label may itself read like a denial, as x \ne 0 does
         return 1.0
-    if (said := committed(_spaced(response), _READER)) is None or not said.latex:
+    said = committed(_spaced(response), Reader(_mentions, _in_lines, same=_same_value, splits_or=False))
+    if said is None or not said.latex:
         return None
     if said.unit and label.unit and said.unit != label.unit:
         return 0.0
@@ -68,9 +67,8 @@ def _same(label: str, said: str, timeout: float) -> bool | None:
 def _label(answer: Any) -> _Expression | str:
     readable = isinstance(answer, str | Number) and not isinstance(answer, bool) and answer == answer
     if not readable or (label := _read_label(str(answer))) is None:
-        raise unusable(
-            "math", answer, f"one number or expression, plain or in LaTeX, within {MAX_CHARACTERS} characters"
-        )
+        needs = f"one number or expression, plain or in LaTeX, within {MAX_CHARACTERS} characters"
+        raise unusable("math", answer, needs)
     return label
 
 
@@ -86,6 +84,7 @@ def _read_label(text: str) -> _Expression | str | None:
 # Finding the expression
 
 _PLAIN = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]{1,3})?")
+_LONG_DECIMAL = re.compile(r"\b\d{1,6}\.\d{10,}(?:e[-+]?\d\d?)?\b")  # a label of 0.30000000000000004 means 0.3
 _VERBAL = re.compile(r"(?i:[a-z]+|no (?:real )?solutions?)|\$?\\text\{[A-Za-z ]+\}\$?")
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt"
 _SIGNS = str.maketrans(
@@ -150,6 +149,21 @@ _QUALIFIER = re.compile(
     r"(?:hundred|thousand|[mb]illion|dozen)s?)\b",
     re.I,
 )
+_NO_MATHEMATICS = re.compile(
+    rf"(?i:^step \d++:?)|(?<=\S) \((?:about|approx|roughly|\u2248)[^()]*+\)|[{CJK}\u3002\uff0c]++"
+)
+_PREDICATE = re.compile(
+    rf".*(?:\b(?:{COPULA}|get|gives|obtain|(?:simplifies|reduces|evaluates) to"
+    r"|has (?:an? )?[a-z]++(?: of)?)\b|[a-z]{3}:) ",
+    re.S,
+)
+_LETTER_IN_PROSE = re.compile(r"\w \w{2,}+\W*+$|(?:\S++ ){3}")  # not "It is x"
+_INSTRUCTION = re.compile(r"^[A-Z][a-z]{2,}+ [^:=$]*+: ")  # "Divide by 2: x = 4"
+_QUANTITY = re.compile(rf"\b(?:area|volume|perimeter|circumference|length|probability)\b[^=]*\b{COPULA}\b")
+_OUTCOME = re.compile(r"\b(?:total|result|solutions?|roots?|get|obtain)\b")
+_ALIGNED = re.compile(
+    r"(?:(?:\$\$|\\\[)\s*+)?\\begin\{align(?:ed|\*)?\}((?:[^\\]|\\(?!begin|end))*+)\\end\{\w++\*?\}\s*+(?:\$\$|\\\])?"
+)
 
 
 def _span(text: str) -> str | None:
@@ -197,24 +211,6 @@ def _same_value(first: _Expression, second: _Expression) -> bool:
     return len({one.latex.rpartition("=")[2].replace(" ", "").replace("dfrac", "frac") for one in (first, second)}) == 1
 
 
-_NO_MATHEMATICS = re.compile(
-    rf"(?i:^step \d++:?)|(?<=\S) \((?:about|approx|roughly|\u2248)[^()]*+\)|[{CJK}\u3002\uff0c]++"
-)
-_PREDICATE = re.compile(
-    rf".*(?:\b(?:{COPULA}|get|gives|obtain|(?:simplifies|reduces|evaluates) to"
-    r"|has (?:an? )?[a-z]++(?: of)?)\b|[a-z]{3}:) ",
-    re.S,
-)
-_LETTER_IN_PROSE = re.compile(r"\w \w{2,}+\W*+$|(?:\S++ ){3}")  # not "It is x"
-_INSTRUCTION = re.compile(r"^[A-Z][a-z]{2,}+ [^:=$]*+: ")  # "Divide by 2: x = 4"
-_QUANTITY = re.compile(rf"\b(?:area|volume|perimeter|circumference|length|probability)\b[^=]*\b{COPULA}\b")
-_OUTCOME = re.compile(r"\b(?:total|result|solutions?|roots?|get|obtain)\b")
-_ALIGNED = re.compile(
-    r"(?:(?:\$\$|\\\[)\s*+)?\\begin\{align(?:ed|\*)?\}((?:[^\\]|\\(?!begin|end))*+)\\end\{\w++\*?\}\s*+(?:\$\$|\\\])?"
-)
-_READER = Reader(_mentions, _in_lines, same=_same_value, splits_or=False)
-
-
 def _words(span: str) -> str:
     return " ".join(span.casefold().strip("$. ").split())
 
@@ -224,7 +220,7 @@ def _expression(span: str) -> _Expression | None:
     text = " ".join(span.translate(_SIGNS).split())
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
-    text = re.sub(r"\b\d{1,6}\.\d{10,}(?:e[-+]?\d\d?)?\b", _without_float_noise, text)
+    text = _LONG_DECIMAL.sub(lambda decimal: f"{float(decimal[0]):.15g}", text)
     text = " ".join(text.split())
     unit = " ".join(dict.fromkeys(map(_unit, _UNIT.finditer(text))))
     prose, pieces = _split(_UNIT.sub("", text).replace("°", ""))
@@ -237,11 +233,6 @@ def _expression(span: str) -> _Expression | None:
     if _JUXTAPOSED.search(latex):
         return None
     return _Expression(_without_separators(latex), unit, " or " in pieces[0])
-
-
-def _without_float_noise(decimal: re.Match[str]) -> str:
-    """Rounds to 15 digits, since a label of 0.30000000000000004 means 0.3."""
-    return f"{float(decimal[0]):.15g}"
 
 
 def _unit(found: re.Match[str]) -> str:
@@ -363,9 +354,9 @@ def _equations(value: Any) -> list[Any]:
 
 def _named_values(value: Any) -> list[Any]:
     """The values of a list such as x = 1, y = 2, as written, and none for anything else."""
-    items = getattr(value, "_unsorted_args", ()) if getattr(value, "is_FiniteSet", False) else ()
-    values = {sides[0]: sides[1] for sides in map(_sides, items) if sides and sides[0].is_Symbol}
-    return list(values.values()) if len(values) == len(items) > 1 else []
+    equations = _equations(value)
+    values = {left: right for left, right in map(_sides, equations) if left.is_Symbol}
+    return list(values.values()) if len(values) == len(equations) > 1 else []
 
 
 def _is_name(side: Any) -> bool:

@@ -1,12 +1,13 @@
-"""Verifiers for answers in words."""
+"""Verifiers for answers in words: a phrase, an option, or a list of items."""
 
 import re
-from collections import Counter
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from mmrl.grouping import grouped
 from mmrl.rewards.parsing.commitment import answer_span
+from mmrl.rewards.parsing.items import Items, read_items, split_items
 from mmrl.rewards.parsing.letters import parse_option, read_option
 from mmrl.rewards.parsing.phrases import normalise, read_phrase
 from mmrl.rewards.parsing.yes_no import read_yes_no
@@ -59,6 +60,42 @@ def write_choice(answer: Any) -> str:
     return letter
 
 
+def same_set(response: str, answer: Any) -> float | None:
+    """Whether the response lists every item of the label and no other, in any order."""
+    label = _label_items("set", answer)
+    return float(set(label) in map(set, said)) if (said := _lists(response, label)) else None
+
+
+def same_order(response: str, answer: Any) -> float | None:
+    """Whether the response lists every item of the label and no other, in the label's order."""
+    label = _label_items("order", answer)
+    return float(label in said) if (said := _lists(response, label)) else None
+
+
+def write_list(verifier: str, answer: Any) -> str:
+    _label_items(verifier, answer)
+    return ", ".join(accepted_texts(verifier, answer))
+
+
+def _label_items(verifier: str, answer: Any) -> Items:
+    if not (items := split_items(answer_span(", ".join(accepted_texts(verifier, answer))) or "")):
+        raise unusable(verifier, answer, "a list of items, such as ['A', 'C']")
+    return items
+
+
+def _lists(response: str, label: Items) -> list[Items]:
+    """The list that the response commits to. Its whole answer is tried too, since an item may read like a clause."""
+    lists = read_items(response), split_items(answer_span(response) or "")
+    return [_spaced(items, label) for items in lists if items]
+
+
+def _spaced(items: Items, label: Items) -> Items:
+    """Splits a single item further where it may be several: letters need no commas ("AC"), and words only spaces."""
+    if len(items) == 1 and all(len(item) == 1 and item.isalpha() for item in label):
+        return tuple(items[0].replace(" ", "").replace("-", ""))
+    return tuple(items[0].split()) if len(items) == 1 and not any(" " in item for item in label) else items
+
+
 def anls(response: str, answer: Any) -> float | None:
     """DocVQA's similarity to the nearest accepted label: 1 - edits / length, or 0 if that is below a half."""
     labels = [label if label.strip() == span else span for label, span in label_spans("anls", answer).items()]
@@ -86,7 +123,7 @@ def vqa(response: str, answer: Any) -> float | None:
     votes = _votes(answer)
     if (span := answer_span(response)) is None:
         return None
-    agreeing, total = votes[_vqa_normalise(span)], votes.total()
+    agreeing, total = len(votes.get(_vqa_normalise(span), [])), sum(map(len, votes.values()))
     if total < 4:
         return float(agreeing > 0)
     return (agreeing * min(3, agreeing - 1) + (total - agreeing) * min(3, agreeing)) / (3 * total)
@@ -94,23 +131,17 @@ def vqa(response: str, answer: Any) -> float | None:
 
 def write_vqa(answer: Any) -> str:
     """The commonest answer. It has the highest possible score, which is below 1 if fewer than four gave it."""
-    votes = _votes(answer)
-    spans = label_spans("vqa", _annotations(answer))
-    return max(spans, key=lambda label: votes[_vqa_normalise(spans[label])])
+    return max(_votes(answer).values(), key=len)[0]
 
 
-def _annotations(answer: Any) -> Any:
-    """The answers as a list of texts. VQAv2's own files hold each in an object."""
+def _votes(answer: Any) -> dict[str, list[str]]:
+    """The annotators' answers, by their normal form. VQAv2's own files hold each in an object."""
     value = decoded(answer)
     if isinstance(value, list) and value and all(isinstance(item, dict) and "answer" in item for item in value):
-        return [item["answer"] for item in value]
-    return answer
-
-
-def _votes(answer: Any) -> Counter[str]:
-    labels = accepted_texts("vqa", _annotations(answer))
+        answer = [item["answer"] for item in value]
+    labels = accepted_texts("vqa", answer)
     forms = {label: _vqa_normalise(span) for label, span in label_spans("vqa", list(dict.fromkeys(labels))).items()}
-    return Counter(forms[label] for label in labels)
+    return grouped(labels, forms.__getitem__)
 
 
 def _vqa_normalise(text: str) -> str:

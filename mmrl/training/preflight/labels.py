@@ -6,10 +6,10 @@ from contextlib import suppress
 from mmrl.errors import InputError
 from mmrl.modalities import modality_of, timed
 from mmrl.modalities.image import view_size
+from mmrl.rewards.parsing.shapes import Item
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.tool_use import evidence_of
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.rewards.verifiers.spatial import Item
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.types import Medium, Task, View
 
