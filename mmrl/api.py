@@ -17,7 +17,7 @@ from mmrl.config.python_call import Given, Rewards, Tools, read_call
 from mmrl.config.recipes import derive, load_config
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
-from mmrl.config.stages import own_parts, with_own_parts
+from mmrl.config.stages import with_own_parts
 from mmrl.data.loading import Splits, load_eval_tasks, load_split, load_splits
 from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import InputError
@@ -27,16 +27,15 @@ from mmrl.ranks import Ranks
 from mmrl.redaction import redacting_errors
 from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
-from mmrl.runs import identity, resuming
+from mmrl.runs import resuming
 from mmrl.runs.first_release import with_first_defaults
 from mmrl.runs.folder import PREDICTIONS, RunFolder
 from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
-from mmrl.runs.reopening import beside_training, held_out, risks, scoring_config
+from mmrl.runs.reopening import beside_training, held_out, scoring_config
 from mmrl.runs.selection import step_to_use
 from mmrl.runs.shared_folder import require_shared
 from mmrl.runs.trust import trust
 from mmrl.training.task_setup import TaskSetup, check_rewards
-from mmrl.user_code import file_digest, import_function
 
 _LARGEST_CARD_GB = 4096  # more is a size in MB or in bytes
 
@@ -75,20 +74,13 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     require_device(config.model.device)
     require_shared(folder.path, config.run.link_timeout, ranks)
     config = with_own_parts(config)
-    parts = {name: file_digest(name) or import_function(name, "algorithm")[1] for name in own_parts(config)}
     setup = TaskSetup(config, given)
     splits = setup.load(folder.split())
-    code = [
-        *((identity.PART + name.rpartition(":")[2], digest) for name, digest in parts.items()),
-        *((identity.REWARD + name, digest) for name, digest in setup.scorers.digests),
-        *((identity.TOOL + name, digest) for name, digest in setup.toolsets.digests),
-    ]
     with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
             config = with_first_defaults(config, folder.trained_config(), folder.is_of_first_release)
-        inputs = resuming.prepare(folder, config, splits, given, code)
-        for risk in risks(config):
-            trust(risk)
+        inputs = resuming.prepare(folder, config, splits, given, setup.scorers, setup.toolsets)
+        trust(config)
 
         from mmrl.training import trainer
 
@@ -136,7 +128,7 @@ def export(
 
     `dtype` is `"float32"`, `"bfloat16"` or `"float16"`. `base` is where the base model is now, if it has moved.
     """
-    folder = RunFolder.existing(Path(run).expanduser())
+    folder = RunFolder.existing(Path(run))
     step, moved = step_to_use(folder, checkpoint), {} if base is None else {"model.name": os.fspath(base)}
 
     from mmrl.runs import export as exports
@@ -169,9 +161,10 @@ def plan(
 
 def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None = None) -> dict[str, Any]:
     """Score a run's checkpoint or a recipe's untrained model. `predictions` names the saved file."""
-    is_run = RunFolder(Path(target).expanduser()).manifest_file.exists() or checkpoint is not None
-    if (Path(target).expanduser() / EXPORT_MANIFEST).is_file():
-        is_adapter = "base" in read_manifest(Path(target).expanduser() / EXPORT_MANIFEST)
+    path = Path(target).expanduser()
+    is_run = RunFolder(path).manifest_file.exists() or checkpoint is not None
+    if (path / EXPORT_MANIFEST).is_file():
+        is_adapter = "base" in read_manifest(path / EXPORT_MANIFEST)
         model = f"model.name=BASE model.adapter={target}" if is_adapter else f"model.name={target}"
         raise InputError(f"{target} is an export. Evaluate it in a recipe: mmrl eval RECIPE {model}.")
     if is_run:

@@ -43,11 +43,8 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM. The command line exits with 128 plus the signal's number, as shells do."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__()
+        super().__init__(signal_number)  # so that it can be pickled for the other ranks
         self.signal_number = signal_number
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Interrupted, (self.signal_number,)
 
 
 @dataclass(frozen=True)
@@ -89,15 +86,17 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def explaining(lead: str, *kinds: type[Exception], remedy: str = "") -> Iterator[None]:
-    """Turns an exception of these kinds into an `InputError` that reads `lead: cause. remedy`."""
+def explaining(
+    lead: str, *kinds: type[Exception], remedy: str = "", raises: type[Exception] = InputError
+) -> Iterator[None]:
+    """Turns an exception of these kinds into one of mmrl's own, which reads `lead: cause. remedy`."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except kinds as error:
         cause = f"the entry {error} is missing" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
-        raise InputError(f"{lead}: {cause:.1000}. {remedy}".rstrip()) from error
+        raise raises(f"{lead}: {cause:.1000}. {remedy}".rstrip()) from error
 
 
 def parse_object(text: str | bytes, name: object) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Saves and reads checkpoints: all that a run needs to resume, as safetensors and JSON. Nothing is pickled."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmrl.errors import RunError
+from mmrl.errors import RunError, explaining
 from mmrl.models.tensor_files import LazyTensors, write_tensors
 from mmrl.ranks import Ranks
 from mmrl.runs import files
@@ -64,20 +63,14 @@ class Checkpoint:
 
 def read_tensors(checkpoint: Path, name: str) -> LazyTensors:
     """Opens a checkpoint's file, whose tensors are read on access. It is not mapped, so none stays resident."""
-    with _reading(path := checkpoint / name):
+    path, again = checkpoint / name, "Run the same command again."
+    reading = partial(explaining, f"Cannot read {path}", OSError, SafetensorError, remedy=again, raises=RunError)
+    with reading():
         file: Any = safe_open(path, "pt", backend="pread")
 
     def read(key: str) -> Tensor:
-        with _reading(path):
+        with reading():
             tensor: Tensor = file.get_tensor(key)
         return tensor
 
     return LazyTensors({key: partial(read, key) for key in file.keys()})  # noqa: SIM118 - it is no dict
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot read {path}: {error}. Run the same command again.") from None

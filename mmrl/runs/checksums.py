@@ -1,6 +1,7 @@
 """Checksums of a checkpoint's files, since safetensors would load a weight with a flipped bit and say nothing."""
 
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from mmrl.errors import InputError, explaining_access
@@ -13,17 +14,10 @@ def write_checksums(checkpoint: Path) -> None:
     write_manifest(checkpoint / CHECKPOINT_MANIFEST, {"crc32": sums})
 
 
-def added_files(checkpoint: Path) -> list[Path]:
-    """The files that were not saved with the checkpoint. If its manifest is unreadable, all of them."""
-    try:
-        saved = {CHECKPOINT_MANIFEST, *read_manifest(checkpoint / CHECKPOINT_MANIFEST).get("crc32", ())}
-    except InputError:
-        saved = set()
-    return [path for path in files_in(checkpoint) if path.relative_to(checkpoint).as_posix() not in saved]
-
-
-def files_in(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir()]
+def saved_files(checkpoint: Path) -> set[str]:
+    """The files that were saved with the checkpoint, by their relative paths. Empty if its manifest is unreadable."""
+    recorded = _recorded(checkpoint)
+    return set() if recorded is None else {CHECKPOINT_MANIFEST, *recorded}
 
 
 def find_damage(checkpoint: Path) -> str | None:
@@ -32,11 +26,7 @@ def find_damage(checkpoint: Path) -> str | None:
         if not (checkpoint / CHECKPOINT_MANIFEST).exists():
             return f"{CHECKPOINT_MANIFEST} is missing"
         (checkpoint / CHECKPOINT_MANIFEST).open("rb").close()
-    try:
-        recorded = read_manifest(checkpoint / CHECKPOINT_MANIFEST).get("crc32")
-    except InputError:  # the run's own version has been checked, and none of its checkpoints has a later one
-        recorded = None
-    if not isinstance(recorded, dict):
+    if (recorded := _recorded(checkpoint)) is None:
         return f"{CHECKPOINT_MANIFEST} cannot be read"
     for name, expected in recorded.items():
         try:
@@ -47,6 +37,13 @@ def find_damage(checkpoint: Path) -> str | None:
                     return f"{name} is not as it was written"
         except OSError as error:
             return f"{name} cannot be read: {error.strerror}"
+    return None
+
+
+def _recorded(checkpoint: Path) -> dict[str, str] | None:
+    with suppress(InputError):  # the run's own version has been checked, and none of its checkpoints has a later one
+        if isinstance(sums := read_manifest(checkpoint / CHECKPOINT_MANIFEST).get("crc32"), dict):
+            return sums
     return None
 
 

@@ -1,13 +1,18 @@
-"""Defaults and layouts that have changed since the first release, whose runs must go on as they began."""
+"""Defaults, verifiers and layouts that have changed since the first release, whose runs must go on as they began."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmrl.config.data import POSING
 from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
+from mmrl.data.fingerprints import fingerprint
+from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.types import Task
 
 FIRST_MAX_PIXELS = 512 * 512
 
@@ -53,6 +58,24 @@ def named_memories(listed: list[dict[str, Any]], config: Config) -> dict[str, di
     if "kl" in keys and config.algorithm.option("kl_estimator") != "k1":
         keys.remove("kl")
     return dict(zip(keys, listed, strict=True))
+
+
+def changed_verifier(tasks: Sequence[Task], predictions: Sequence[dict[str, Any]], recorded: str) -> str | None:
+    """Describes the change, if the test tasks differ from their `recorded` fingerprint in nothing but verifiers.
+
+    That release inferred from the labels alone, and no `data.verifier` restores what it gave a mixed source.
+    """
+    was = {row["id"]: row.get("verifier") for row in predictions}
+    first = next((task for task in tasks if task.verifier != was.get(task.id)), None)
+    earlier = [replace(task, verifier=was.get(task.id)) for task in tasks]
+    following = [replace(task, spatial=_is_spatial(task)) for task in earlier]  # as `spatial` did, unless it was set
+    if was and first and recorded in (fingerprint(own, signed=True) for own in (earlier, following)):
+        return f"the verifier of {first.name} was {was.get(first.id)} and is now {first.verifier} (data.verifier)"
+    return None
+
+
+def _is_spatial(task: Task) -> bool:
+    return task.verifier in VERIFIERS and VERIFIERS[task.verifier].spatial and bool(task.images)
 
 
 def _is_internvl(name: str) -> bool:

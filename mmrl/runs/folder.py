@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -21,7 +21,7 @@ from mmrl.errors import InputError, explaining
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
 from mmrl.runs import files
-from mmrl.runs.checksums import added_files, files_in, find_damage
+from mmrl.runs.checksums import find_damage, saved_files
 from mmrl.runs.first_release import as_first_read
 from mmrl.runs.formats import RUN_MANIFEST, read_manifest, write_manifest
 from mmrl.runs.pictures import album_of, latest_view
@@ -75,10 +75,9 @@ class RunFolder:
             raise InputError(
                 f"run.dir: mmrl did not write {self.demonstrations_file}. Move it, or choose a new folder."
             )
-        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            lock = filelock.FileLock(self.path / _LOCK, blocking=False).acquire()
         except filelock.Timeout:
             raise InputError(
                 f"Another trainer is using {self.path}. Stop it, or set another run.dir. If its machine has failed, "
@@ -86,10 +85,8 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
-        try:
+        with lock:
             yield
-        finally:
-            lock.release()
 
     def _is_unused(self) -> bool:
         """Evaluating a recipe's untrained model, or a start that fails, may leave these here before any training."""
@@ -151,9 +148,8 @@ class RunFolder:
     def write_split(self, record: SplitRecord) -> None:
         """Records the split. Rows that are skipped now keep the side that they had."""
         known = files.read_json(self.split_file) if self.has_trained() and self.split_file.exists() else {}
-        files.write_text(
-            self.split_file, json.dumps({key: {**known.get(key, {}), **own} for key, own in record.items()})
-        )
+        merged = {key: {**known.get(key, {}), **own} for key, own in record.items()}
+        files.write_text(self.split_file, json.dumps(merged))
 
     def save_first_views(self, contexts: Mapping[str, Sequence[Context]]) -> None:
         """Saves the first observation of each kind, to show which way up the policy sees it."""
@@ -185,8 +181,8 @@ class RunFolder:
     def record_step(
         self, metrics: Mapping[str, Any], groups: Sequence[Group], advantages: Mapping[Action, float]
     ) -> None:
-        path = self._at("rollouts", metrics["step"]).with_suffix(".jsonl")
-        files.write_text(path, files.json_lines(describe_group(group, advantages) for group in groups))
+        records = files.json_lines(describe_group(group, advantages) for group in groups)
+        files.write_text(self._at("rollouts", metrics["step"]), records)
         self._record_pictures(metrics["step"], groups)
         files.append_line(self.metrics_file, metrics)
 
@@ -203,7 +199,7 @@ class RunFolder:
         if (step - first) % stride == 0:
             lines = sorted(scored, key=lambda line: not groups[line].useful)[:_PICTURED_GROUPS]
             album = album_of({line: groups[line].episodes for line in lines})
-            files.write_text(self._at("pictures", step).with_suffix(".json"), json.dumps(album))
+            files.write_text(self._at("pictures", step), json.dumps(album))
 
     def rewind(self, step: int) -> None:
         """Goes back to the checkpoint at `step`. What was recorded after it is set aside, and never deleted."""
@@ -229,10 +225,11 @@ class RunFolder:
     # Making room, at no cost to any file that mmrl did not write
 
     def remove_checkpoint(self, step: int) -> None:
-        self._remove(self.checkpoint_dir(step), added_files(self.checkpoint_dir(step)))
+        saved = saved_files(self.checkpoint_dir(step))
+        self._remove(self.checkpoint_dir(step), lambda name: name in saved)
 
     def remove_evaluation(self, path: Path) -> None:
-        self._remove(path, [p for p in files_in(path) if not _IN_EVALUATION.fullmatch(p.relative_to(path).as_posix())])
+        self._remove(path, _IN_EVALUATION.fullmatch)
 
     def supersede_evaluations(self) -> None:
         """Sets all evaluations aside, since later ones would not compare with them."""
@@ -245,8 +242,9 @@ class RunFolder:
         steps = (step for step in (0, *self.checkpoint_steps()) if self.eval_dir(step).name in earlier)
         return [step for step in steps if not (self.eval_dir(step).exists() or (step and self._damage(step)))]
 
-    def _remove(self, path: Path, others: Sequence[Path]) -> None:
-        if others:
+    def _remove(self, path: Path, is_ours: Callable[[str], object]) -> None:
+        inside = (file for file in sorted(path.rglob("*")) if file.is_symlink() or not file.is_dir())
+        if others := [file for file in inside if not is_ours(file.relative_to(path).as_posix())]:
             log.warning(f"{path} is removed. The files that were added to it are now in {self._set_aside(others)}.")
         files.remove(path)
 
@@ -338,7 +336,7 @@ class RunFolder:
                 self.remove_checkpoint(step)
 
     def _at(self, kind: str, step: int) -> Path:
-        return self.path / kind / f"step_{step:06}"
+        return self.path / kind / f"step_{step:06}{_SUFFIXES.get(kind, '')}"
 
     def _by_step(self, kind: str) -> dict[int, Path]:
         suffix = _SUFFIXES.get(kind, "")

@@ -92,10 +92,8 @@ def changed_settings(folder: RunFolder, config: Config) -> list[Change]:
     told = {change.key for change in changes}
     for split in ("train", "eval"):
         for was, source in zip(trained.data.sources(split), config.data.sources(split), strict=False):
-            before, now = (
-                _comparable(trained.task_settings(was).flat()),
-                _comparable(config.task_settings(source).flat()),
-            )
+            before = _comparable(trained.task_settings(was).flat())
+            now = _comparable(config.task_settings(source).flat())
             changes += [own for own in _changes(before, now, f" of {source.title}") if own.key not in told]
     return list(dict.fromkeys(changes))
 
@@ -116,17 +114,13 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any], owner: str = "")
 
 
 def _terms(key: str) -> Terms:
-    if _is_among(key, _FREE):
+    if key in _FREE or f"{key.partition('.')[0]}." in _FREE:
         return Terms.FREE
     return Terms.ASKED if key in _ASKED or _is_own_option(key) else Terms.NEVER
 
 
 def _is_own_option(key: str) -> bool:
     return key.startswith("algorithm.") and key not in DEFAULTS
-
-
-def _is_among(key: str, keys: tuple[str, ...]) -> bool:
-    return key in keys or f"{key.partition('.')[0]}." in keys
 
 
 def _compared(config: Config) -> dict[str, Any]:

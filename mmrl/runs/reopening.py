@@ -1,16 +1,13 @@
 """Reopens a run's settings and held-out tasks, running no code and contacting no host that the user did not choose."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import filterfalse
 from typing import Any
 
 from mmrl.config.data import SourceConfig
 from mmrl.config.recipes import FROM_PYTHON, derive
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets, without_secrets
-from mmrl.config.stages import all_settings
 from mmrl.config.tasks import TaskSettings
 from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.data.fingerprints import fingerprint_like
@@ -21,10 +18,9 @@ from mmrl.data.units import find_units
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.rewards.entries import OWN_VERIFIER
-from mmrl.runs import files, identity
+from mmrl.runs import files, identity, trust
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.row_fingerprints import RowFingerprints
-from mmrl.runs.trust import MODEL_CODE, is_trusted, model_risks, own_code, refuse_untrusted_model
 
 _FREE_IN_EVALUATION = (
     "data.",
@@ -37,40 +33,32 @@ _FREE_IN_EVALUATION = (
     "rewards",
     "run.seed",
     *identity.MODEL_LOCATION,  # the fingerprint shows whether it is the same model
-    *MODEL_CODE,
+    *trust.MODEL_CODE,
     "model.device",
     "model.dtype",
     "train.shared_context",
 )
-_UNKNOWN = "which you have not trained with on this machine"
-
-
-def risks(config: Config) -> list[str]:
-    """The code that the settings would run, and the hosts that they would contact."""
-    settings = [config.task_settings(), *all_settings(config)]
-    named = [risk for own in settings for risk in (*own_code(own.tools.use), *_reward_risks(own), *_env_risks(own))]
-    named += config.data.modalities
-    return [*model_risks(config.model).values(), *dict.fromkeys(named), *_download_risks(config)]
 
 
 def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     """A run's settings with a model, environment and tools that are safe to use. Rewards and rows are not checked."""
-    overrides = {**_on_this_machine(folder.config()), **overrides}
-    trained, config = without_secrets(folder.config().flat()), folder.config(overrides)
+    stored = folder.config()
+    # It opens without its GPU, and without its server or cluster unless they are named again.
+    on_any_device = {"model.device": "auto"} if stored.model.device == "cuda" else {}
+    overrides = {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device, **overrides}
+    trained, config = without_secrets(stored.flat()), folder.config(overrides)
     for key, value in without_secrets(config.flat()).items():
         if value != trained.get(key) and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
-    refuse_untrusted_model(config.model, overrides)
-    for name in () if "data.modalities" in overrides else filterfalse(is_trusted, config.data.modalities):
-        raise InputError(f"This run would import {name}, {_UNKNOWN}. If you trust it, add 'data.modalities=[{name}]'.")
-    for settings, key in _not_named_again(folder.config(), overrides, "env"):
-        for risk in filterfalse(is_trusted, _env_risks(settings)):
-            raise InputError(
-                f"This run would start the environment {risk}, {_UNKNOWN}. If you trust it, name it again in {key}=..."
-            )
-    for settings, key in _not_named_again(folder.config(), overrides, "tools"):
+    trust.refuse_untrusted_model(config.model, overrides)
+    for name in () if "data.modalities" in overrides else config.data.modalities:
+        trust.refuse_untrusted("This run would import", [name], f"add 'data.modalities=[{name}]'.")
+    for settings, key in _not_named_again(stored, overrides, "env"):
+        remedy = f"name it again in {key}=..."
+        trust.refuse_untrusted("This run would start the environment", trust.env_risks(settings), remedy)
+    for settings, key in _not_named_again(stored, overrides, "tools"):
         for name in settings.tools.use:
-            if name.startswith(FROM_PYTHON) or (own_code([name]) and not is_trusted(name)):
+            if name.startswith(FROM_PYTHON) or (trust.own_code([name]) and not trust.is_trusted(name)):
                 raise InputError(
                     f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
                     f"Name its tools again in {key}, as in 'tools=[file.py:function]'."
@@ -82,39 +70,40 @@ def scoring_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     """`reopened_config`, with rewards that are safe to use too."""
     config = reopened_config(folder, overrides)
     for settings, key in _not_named_again(config, overrides, "rewards"):
-        for risk in filterfalse(is_trusted, _reward_risks(settings)):
-            raise InputError(
-                f"Scoring this run would use {risk}, {_UNKNOWN}. "
-                f"If you trust it, name it again in '{key}=[...]'. Or use 'rewards=[verifier]'."
-            )
-    config, replaced = with_usable_rewards(config, overrides)
-    if replaced:
+        remedy = f"name it again in '{key}=[...]'. Or use 'rewards=[verifier]'."
+        trust.refuse_untrusted("Scoring this run would use", trust.reward_risks(settings), remedy)
+    if unusable := unusable_rewards(config, overrides):
         log.warning(
             "This run's rewards were given from Python, and are not stored. Scoring with each row's verifier "
             "instead. To use your own, add 'rewards=[file.py:function]'."
         )
-    return with_secrets(config, unused=("stages",))
+    return with_secrets(with_default_rewards(config, unusable), unused=("stages",))
 
 
-def with_usable_rewards(config: Config, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
-    """With the default reward for each list of rewards that is not stored or not trusted, and whether any was."""
-    unusable = [
-        settings.rewards
+def unusable_rewards(config: Config, overrides: Mapping[str, Any]) -> list[TaskSettings]:
+    """The settings with a reward that is not stored or not trusted."""
+    return [
+        settings
         for settings, _ in _not_named_again(config, overrides, "rewards")
         if any(own.name.startswith(FROM_PYTHON) for own in settings.rewards)
-        or not all(map(is_trusted, _reward_risks(settings)))
+        or not all(map(trust.is_trusted, trust.reward_risks(settings)))
     ]
+
+
+def with_default_rewards(config: Config, unusable: Sequence[TaskSettings]) -> Config:
+    """The recipe with the default reward wherever it or a source lists the rewards of one of `unusable`."""
 
     def default(source: SourceConfig | None) -> dict[str, Any]:
         settings = config.task_settings(source)
-        return {"rewards": ["success" if settings.env.name else OWN_VERIFIER]} if settings.rewards in unusable else {}
+        is_replaced = any(own.rewards == settings.rewards for own in unusable)
+        return {"rewards": ["success" if settings.env.name else OWN_VERIFIER]} if is_replaced else {}
 
     changes = default(None)
     for split in ("train", "eval"):
         if any(source.rewards for source in config.data.written(split)):
             pairs = zip(config.data.written(split), config.data.sources(split), strict=True)
             changes[f"data.{split}"] = [written.model_dump() | default(completed) for written, completed in pairs]
-    return derive(config, changes), bool(unusable)
+    return derive(config, changes)
 
 
 def _not_named_again(config: Config, overrides: Mapping[str, Any], key: str) -> Iterator[tuple[TaskSettings, str]]:
@@ -131,13 +120,10 @@ def _not_named_again(config: Config, overrides: Mapping[str, Any], key: str) -> 
 
 def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> Splits:
     """The tasks to evaluate a run on: `data.eval`, or its own test tasks if its other rows are unchanged."""
-    for risk in () if "data.allow_urls" in overrides else _download_risks(folder.config()):
-        if not is_trusted(risk):
-            raise InputError(
-                f"Reading this run's rows would download {risk}, {_UNKNOWN}. "
-                "If you trust them, add data.allow_urls=true."
-            )
     trained, record = folder.config(), folder.split()
+    if "data.allow_urls" not in overrides:
+        remedy = "add data.allow_urls=true."
+        trust.refuse_untrusted("Reading this run's rows would download", trust.download_risks(trained), remedy)
     is_as_trained = (config.data.eval, config.eval.limit) == (trained.data.eval, trained.eval.limit)
     if config.data.eval is not None:
         return Splits([], load_eval_tasks(config, record=record if is_as_trained else None))
@@ -176,29 +162,3 @@ def beside_training(folder: RunFolder, splits: Splits, near_copies: bool) -> Spl
             f"{seen} of the pictures, prompts or groups to evaluate were trained on, so the score will flatter."
         )
     return splits.replacing({task: replace(task, unit=unit) for task, unit in units.items()})
-
-
-def _reward_risks(settings: TaskSettings) -> list[str]:
-    code = own_code(reward.name for reward in settings.rewards)
-    endpoints = [json.dumps(r.options, sort_keys=True) for r in settings.rewards if '"url"' in json.dumps(r.options)]
-    return code + endpoints
-
-
-def _env_risks(settings: TaskSettings) -> list[str]:
-    env = settings.env
-    return (
-        []
-        if env.name in (None, "miniwob", "reach", "libero")
-        else [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
-    )
-
-
-def _download_risks(config: Config) -> list[str]:
-    sources = [*config.data.sources("train"), *config.data.sources("eval")]
-    return [f"the URLs in {source.path}" for source in sources if source.allow_urls]
-
-
-def _on_this_machine(trained: Config) -> dict[str, Any]:
-    """Overrides that open a run without its GPU, and without its server or cluster unless they are named again."""
-    on_any_device = {"model.device": "auto"} if trained.model.device == "cuda" else {}
-    return {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device}

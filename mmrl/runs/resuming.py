@@ -2,9 +2,9 @@
 
 import json
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from mmrl.config.python_call import Given
@@ -12,17 +12,20 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import all_settings, own_parts
 from mmrl.data.fingerprints import fingerprint, fingerprint_like
 from mmrl.data.loading import Splits
+from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import MendableError
 from mmrl.grouping import grouped
 from mmrl.log import log
+from mmrl.rewards.scoring import Scorers
 from mmrl.runs import files, identity
-from mmrl.runs.earlier_verifiers import as_verifier_change
+from mmrl.runs.first_release import changed_verifier
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import write_manifest
 from mmrl.runs.identity import Change, Terms
 from mmrl.runs.imported_code import imported_by_function, imported_by_name
 from mmrl.runs.row_fingerprints import RowChange, RowFingerprints, RowRecord
-from mmrl.user_code import file_digest
+from mmrl.types import Task
+from mmrl.user_code import file_digest, import_function
 
 _MENDABLE = "mendable"  # in the manifest of a run that an error stopped: the keys under which its cause lies
 _SIDES = {
@@ -39,7 +42,7 @@ class Inputs:
 
     fingerprints: Mapping[str, str]
     rows: RowRecord
-    changes: list[Change] = field(default_factory=list)
+    changes: list[Change]
 
     def evaluates_again(self, folder: RunFolder) -> bool:
         return any(change.alters_scores for change in self.changes) or bool(folder.superseded_steps())
@@ -59,40 +62,50 @@ class Inputs:
 
 
 def prepare(
-    folder: RunFolder, config: Config, splits: Splits, given: Given, digests: Iterable[tuple[str, str]]
+    folder: RunFolder, config: Config, splits: Splits, given: Given, scorers: Scorers, toolsets: Toolsets
 ) -> Inputs:
-    """Fingerprints a run's inputs, with `digests` of its code by name. Raises `InputError` if it cannot resume."""
-    sides = {
-        identity.TRAIN_DATA: splits.train,
-        identity.EVAL_DATA: splits.eval,
-        identity.DEMONSTRATIONS: splits.imitated,
-    }
-    whole = {name: fingerprint(tasks) for name, tasks in sides.items()}
-    named = [*digests, *((identity.ENV, file_digest(name)) for name in _code_names(config)["env.name"])]
-    named += [(identity.FAMILY, file_digest(config.model.family))] if config.model.family else []
-    named += [(identity.MODALITY, file_digest(name)) for name in config.data.modalities]
-    named += [(identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values()]
-    by_name = grouped([*named, *_imported(config, given)], itemgetter(0))  # two folders may each have a `helper.py`
+    """Fingerprints a run's rows and code. Raises `InputError` if the folder holds a run that they cannot resume."""
+    by_name = grouped(_code_digests(config, splits, given, scorers, toolsets), itemgetter(0))
+    # A name may have several digests: two folders may each have a `helper.py`.
     code = {name: " ".join(sorted({digest for _, digest in own})) for name, own in by_name.items()}
+    fingerprints = {name: fingerprint(tasks) for name, tasks in _sides(splits).items()} | code
     rows = RowFingerprints(config, splits, given.rows)
-    inputs = Inputs(whole | code, RowRecord(digests=rows.digests, skipped={}))
+    record = RowRecord(digests=rows.digests, skipped={})
     if not folder.has_trained():
-        return inputs
+        return Inputs(fingerprints, record, [])
     changes = identity.changed_settings(folder, config)
     changes += identity.changed_fingerprints(folder, identity.comparable(folder, config, code))
     if folder.row_fingerprints_file.exists():
         of_rows, record = rows.compare(files.read_json(folder.row_fingerprints_file))
-        inputs, changes = replace(inputs, rows=record), changes + [_of_rows(change) for change in of_rows]
-    else:  # the first release recorded only the whole
-        recorded = folder.manifest()["fingerprints"]
-        whole = {name: fingerprint_like(recorded.get(name), tasks) for name, tasks in sides.items()}
-        changes += [
-            as_verifier_change(folder, splits.eval, own) for own in identity.changed_fingerprints(folder, whole)
-        ]
-        if config.data.eval is not None:  # or the hold-out would move, onto rows that were trained on
-            changes = [_acceptable(own) if own.key == identity.EVAL_DATA else own for own in changes]
+        changes += map(_of_rows, of_rows)
+    else:
+        changes += changed_sides(folder, config, splits)
     _refuse(folder, changes, config.run.accept_changes)
-    return replace(inputs, changes=changes)
+    return Inputs(fingerprints, record, changes)
+
+
+def changed_sides(folder: RunFolder, config: Config, splits: Splits) -> Iterator[Change]:
+    """How the rows differ from those of a run of the first release, which recorded one fingerprint for each side."""
+    recorded = folder.manifest()["fingerprints"]
+    predictions = folder.predictions(max(folder.evaluations(), default=0))
+    sides = {name: fingerprint_like(recorded.get(name), tasks) for name, tasks in _sides(splits).items()}
+    for change in identity.changed_fingerprints(folder, sides):
+        is_tested = change.key == identity.EVAL_DATA
+        if is_tested and (message := changed_verifier(splits.eval, predictions, recorded[change.key])):
+            yield Change("data.verifier", message, Terms.ASKED, alters_scores=True)
+        # The same test files may be read otherwise today. A hold-out would move, onto rows that were trained on.
+        elif is_tested and config.data.eval is not None:
+            yield replace(change, terms=Terms.ASKED, alters_scores=True)
+        else:
+            yield change
+
+
+def _sides(splits: Splits) -> dict[str, list[Task]]:
+    return {
+        identity.TRAIN_DATA: splits.train,
+        identity.EVAL_DATA: splits.eval,
+        identity.DEMONSTRATIONS: splits.imitated,
+    }
 
 
 @contextmanager
@@ -130,17 +143,22 @@ def was_stopped_by_error(folder: RunFolder) -> bool:
     return _MENDABLE in folder.manifest()
 
 
-def _imported(config: Config, given: Given) -> Iterator[tuple[str, str]]:
-    """The digest of each of the user's modules that their code imports."""
+def _code_digests(
+    config: Config, splits: Splits, given: Given, scorers: Scorers, toolsets: Toolsets
+) -> Iterator[tuple[str, str]]:
+    """The digests of the user's code, of the modules that it imports, and of the rows as each stage poses them."""
+    for name in own_parts(config):
+        yield identity.PART + name.rpartition(":")[2], file_digest(name) or import_function(name, "algorithm")[1]
+    yield from ((identity.REWARD + name, digest) for name, digest in scorers.digests)
+    yield from ((identity.TOOL + name, digest) for name, digest in toolsets.digests)
+    yield from ((identity.ENV, file_digest(name)) for name in _code_names(config)["env.name"])
+    yield from ((identity.FAMILY, file_digest(name)) for name in filter(None, [config.model.family]))
+    yield from ((identity.MODALITY, file_digest(name)) for name in config.data.modalities)
+    yield from ((identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values())
     for key, names in _code_names(config).items():
         for name in dict.fromkeys(names):
             modules = imported_by_function(given.functions[name]) if name in given.functions else imported_by_name(name)
             yield from ((f"{identity.IMPORT}{key}:{module}", digest) for module, digest in modules.items())
-
-
-def _acceptable(change: Change) -> Change:
-    """The same test files may be read otherwise today, and no fingerprint tells which rows that concerns."""
-    return replace(change, terms=Terms.ASKED, alters_scores=True)
 
 
 def _of_rows(change: RowChange) -> Change:

@@ -15,18 +15,19 @@ def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
     step = folder.find_step(checkpoint)
     if checkpoint != "best":
         return step
+    anyway = f"To use it anyway, name it: --checkpoint {step}, or checkpoint={step} in Python."
     tested = max((own for own in folder.evaluations() if own <= step), default=0)  # a stop saves, and does not test
     if tested < step and 0 in folder.evaluations():
         unknown = f"Step {step} of {folder.path} has not been evaluated"
         if was_stopped_by_error(folder):  # as when a reward cannot read what a collapsed model writes
-            raise InputError(f"{unknown}, because an error stopped the run. Mend that and resume it. {_by_name(step)}")
+            raise InputError(f"{unknown}, because an error stopped the run. Mend that and resume it. {anyway}")
         log.warning(f"{unknown}, because the run is unfinished.")
     changes = paired(folder.predictions(0), folder.predictions(tested))
     if (gain := mean_gain(changes)) and is_collapse(gain, before := fmean(own.before["score"] for own in changes)):
         after = before + gain["score"]
         raise InputError(
             f"The model of {folder.path} got worse: it went from {before:.3f} to {after:.3f} by step {tested}. "
-            f"Train anew with a lower train.learning_rate. {_by_name(step)}"
+            f"Train anew with a lower train.learning_rate. {anyway}"
         )
     if not step:
         log.warning(
@@ -36,7 +37,3 @@ def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
     elif step < (last := folder.checkpoint_steps()[-1]):
         log.info(f"Using step {step} of {last}, which was best on the validation tasks.")
     return step
-
-
-def _by_name(step: int) -> str:
-    return f"To use it anyway, name it: --checkpoint {step}, or checkpoint={step} in Python."

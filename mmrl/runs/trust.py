@@ -4,15 +4,47 @@ A run's settings name the code of its model, rewards, tools and environment, and
 taken only if this user has trained with it, or names it again on the command line.
 """
 
+import json
 from collections.abc import Container, Iterable
+from itertools import filterfalse
 
 from mmrl.caches import cache_file, write_note
 from mmrl.config.recipes import FROM_PYTHON
-from mmrl.config.schema import ModelConfig
+from mmrl.config.schema import Config, ModelConfig
+from mmrl.config.stages import all_settings
+from mmrl.config.tasks import TaskSettings
 from mmrl.errors import InputError
 from mmrl.redaction import redact_urls
 
 MODEL_CODE = ("model.family", "model.trust_remote_code")
+
+
+def trust(config: Config) -> None:
+    """Records that this user has trained with a recipe's risks, without secrets, which a digest would let one guess."""
+    risks = [*_model_risks(config.model).values(), *config.data.modalities, *download_risks(config)]
+    for settings in (config.task_settings(), *all_settings(config)):
+        risks += [*own_code(settings.tools.use), *reward_risks(settings), *env_risks(settings)]
+    for risk in set(risks):
+        write_note("trusted", redact_urls(risk))
+
+
+def is_trusted(risk: str) -> bool:
+    """Whether this user has trained with it. The first release recorded it with its secrets."""
+    return any(cache_file("trusted", form).exists() for form in (redact_urls(risk), risk))
+
+
+def refuse_untrusted(lead: str, risks: Iterable[str], remedy: str) -> None:
+    for risk in filterfalse(is_trusted, risks):
+        raise InputError(f"{lead} {risk}, which you have not trained with on this machine. If you trust it, {remedy}")
+
+
+def refuse_untrusted_model(model: ModelConfig, named: Container[str]) -> None:
+    """Refuses a run's model code, unless it is trusted or its key is among those `named` again."""
+    for key, risk in _model_risks(model).items():
+        if key not in named:
+            word, argument = (model.family, repr(model.family)) if key == "model.family" else ("true", "True")
+            remedy = f"add {key}={word}, or in Python load_agent(..., {key.removeprefix('model.')}={argument})."
+            refuse_untrusted("Loading this run would run", [risk], remedy)
 
 
 def own_code(names: Iterable[str]) -> list[str]:
@@ -20,28 +52,24 @@ def own_code(names: Iterable[str]) -> list[str]:
     return [name for name in names if ":" in name and not name.startswith(FROM_PYTHON)]
 
 
-def model_risks(model: ModelConfig) -> dict[str, str]:
+def reward_risks(settings: TaskSettings) -> list[str]:
+    code = own_code(reward.name for reward in settings.rewards)
+    endpoints = [json.dumps(r.options, sort_keys=True) for r in settings.rewards if '"url"' in json.dumps(r.options)]
+    return code + endpoints
+
+
+def env_risks(settings: TaskSettings) -> list[str]:
+    if (env := settings.env).name in (None, "miniwob", "reach", "libero"):
+        return []
+    return [json.dumps([env.name, env.options, env.instances], sort_keys=True)]
+
+
+def download_risks(config: Config) -> list[str]:
+    sources = [*config.data.sources("train"), *config.data.sources("eval")]
+    return [f"the URLs in {source.path}" for source in sources if source.allow_urls]
+
+
+def _model_risks(model: ModelConfig) -> dict[str, str]:
     """The code that loading the model would run, by the key that asks for it."""
     risks = {"model.family": f"the family {model.family}"} if model.family else {}
     return risks | ({"model.trust_remote_code": f"the code of {model.name}"} if model.trust_remote_code else {})
-
-
-def refuse_untrusted_model(model: ModelConfig, named: Container[str]) -> None:
-    """Refuses a run's model code, unless it is trusted or its key is among those `named` again."""
-    for key, risk in model_risks(model).items():
-        if key not in named and not is_trusted(risk):
-            word, argument = (model.family, repr(model.family)) if key == "model.family" else ("true", "True")
-            raise InputError(
-                f"Loading this run would run {risk}, which you have not trained with on this machine. If you trust "
-                f"it, add {key}={word}, or in Python load_agent(..., {key.removeprefix('model.')}={argument})."
-            )
-
-
-def trust(risk: str) -> None:
-    """Records that this user has trained with a risk, without its URLs' secrets, which a digest would let one guess."""
-    write_note("trusted", redact_urls(risk))
-
-
-def is_trusted(risk: str) -> bool:
-    """Whether this user has trained with it. The first release recorded it with its secrets."""
-    return any(cache_file("trusted", form).exists() for form in (redact_urls(risk), risk))

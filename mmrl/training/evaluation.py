@@ -30,12 +30,12 @@ from mmrl.rollout.exchange import Exchange, saw_media
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.runs import files
-from mmrl.runs.assessment import by_source, constant_baseline, exchanged_baseline
 from mmrl.runs.changes import EXAMPLES, Prediction, by_kind, paired
 from mmrl.runs.folder import PICTURES, PREDICTIONS, RESULT, RunFolder
 from mmrl.runs.pictures import album_of
 from mmrl.runs.records import describe_episode, describe_task
 from mmrl.runs.statistics import estimate, pass_at_k
+from mmrl.runs.summary import by_source, constant_baseline, exchanged_baseline
 from mmrl.runs.videos import save_video
 from mmrl.seeds import derive_seed
 from mmrl.training.baseline import blind_predictions

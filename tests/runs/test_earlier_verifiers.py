@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from mmrl.config.recipes import config_from
 from mmrl.data.fingerprints import fingerprint
+from mmrl.data.loading import Splits
 from mmrl.runs import files, identity
-from mmrl.runs.earlier_verifiers import as_verifier_change
 from mmrl.runs.folder import PREDICTIONS, RunFolder
 from mmrl.runs.formats import write_manifest
-from mmrl.runs.identity import Change, Terms
+from mmrl.runs.identity import Terms
+from mmrl.runs.resuming import changed_sides
 from mmrl.types import Observation, Task, Text
 
-CHANGED = Change(identity.EVAL_DATA, "the evaluation rows changed", Terms.NEVER)
 THEN = [Task(label, Observation((Text("Which season?"),)), label, "number") for label in ("7", "2019/20")]
 NOW = [THEN[0], replace(THEN[1], verifier="match")]
 
@@ -30,10 +31,11 @@ def folder(tmp_path):
 
 
 def test_other_verifiers_can_be_accepted(folder):
-    change = as_verifier_change(folder, NOW, CHANGED)
+    (change,) = changed_sides(folder, config_from({}), Splits([], NOW))
     assert (change.terms, change.alters_scores) == (Terms.ASKED, True)
     assert "2019/20 was number and is now match" in change.message
 
 
 def test_other_labels_cannot(folder):
-    assert as_verifier_change(folder, [replace(NOW[0], answer="8"), NOW[1]], CHANGED) is CHANGED
+    (change,) = changed_sides(folder, config_from({}), Splits([], [replace(NOW[0], answer="8"), NOW[1]]))
+    assert (change.key, change.terms) == (identity.EVAL_DATA, Terms.NEVER)

@@ -10,10 +10,10 @@ from mmrl.modalities.image import png_bytes
 from mmrl.rewards.baseline import best_constants
 from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.exchange import Exchange
-from mmrl.runs.assessment import assess
 from mmrl.runs.changes import paired
 from mmrl.runs.records import identify
 from mmrl.runs.statistics import estimate, mean_gain
+from mmrl.runs.summary import assess
 from mmrl.runs.verdict import source_verdict, verdict
 from mmrl.types import Action, Context, Episode, Image, Media, Observation, Step, Task, Text
 from tests.support.rows import picture

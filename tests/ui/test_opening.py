@@ -7,6 +7,8 @@ import pytest
 
 from mmrl.errors import InputError
 from mmrl.runs.checksums import write_checksums
+from mmrl.runs.folder import RunFolder
+from mmrl.runs.trust import trust
 from mmrl.ui.demo.opening import open_run
 from mmrl.ui.demo.uploads import uploaded_task
 from tests.support.rows import colour_rows, picture, write_rows
@@ -45,6 +47,13 @@ def test_an_unknown_reward_is_replaced_until_it_is_named(tmp_path):
     opened = open_run(run, {}, "last")
     assert (opened.config.rewards[0].name, "name them again" in opened.notes[0]) == ("verifier", True)
     assert open_run(run, {"rewards": own}, "last").config.rewards[0].name == own[0]
+
+
+def test_a_sources_judge_that_lost_its_key_is_replaced(tmp_path):
+    judge = {"name": "judge", "options": {"url": "http://127.0.0.1:9/v1?key=s3cr3t-one", "model": "judge"}}
+    run = run_with(tmp_path, {"data.train": [{"path": str(colour_rows(tmp_path / "rows", 2)), "rewards": [judge]}]})
+    trust(RunFolder(run).config())
+    assert open_run(run, {}, "last").settings.rewards[0].name == "verifier"
 
 
 def test_rows_that_the_run_did_not_evaluate_are_shown_only_if_named(tmp_path):

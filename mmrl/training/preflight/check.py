@@ -17,9 +17,9 @@ from mmrl.rewards.probes import probe_sources
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.runner import RolloutRunner
-from mmrl.runs.assessment import constant_baseline
 from mmrl.runs.policies import outline_renderer
 from mmrl.runs.records import describe_episode
+from mmrl.runs.summary import constant_baseline
 from mmrl.runs.verdict import describe_baseline
 from mmrl.seeds import sample
 from mmrl.syntax.coordinates import find_shapes

@@ -17,7 +17,7 @@ from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.runs import identity
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.prompting import Prompting
-from mmrl.runs.reopening import held_out, reopened_config, with_usable_rewards
+from mmrl.runs.reopening import held_out, reopened_config, unusable_rewards, with_default_rewards
 from mmrl.runs.selection import step_to_use
 from mmrl.types import Task
 
@@ -46,13 +46,15 @@ def open_run(path: Path, overrides: Mapping[str, Any], checkpoint: str) -> Opene
     folder = RunFolder.existing(path)
     if not (step := step_to_use(folder, checkpoint)):
         raise InputError("Step 0 is the untrained model, which the demo always shows. Try --checkpoint last.")
-    config, replaced = with_usable_rewards(reopened_config(folder, overrides), overrides)
+    config = reopened_config(folder, overrides)
+    unusable = unusable_rewards(config, overrides)
     try:
-        config = with_secrets(config, unused=("stages",))
+        config = with_secrets(with_default_rewards(config, unusable), unused=("stages",))
     except InputError:  # a judge's address, which is stored without its key
-        config, replaced = derive(config, {"rewards": ["success" if config.env.name else OWN_VERIFIER]}), True
+        unusable = [config.task_settings(), *config.source_settings()]
+        config = with_default_rewards(config, unusable)
     notes, examples, toolsets = [], [], Toolsets(config.source_settings())
-    if replaced:
+    if unusable:
         default = "success" if config.source_settings()[0].env.name else OWN_VERIFIER
         notes.append(f"Scores are by `{default}`. To use the run's own rewards, name them again in 'rewards=[...]'.")
     try:
