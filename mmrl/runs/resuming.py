@@ -87,17 +87,15 @@ def prepare(
 def changed_sides(folder: RunFolder, config: Config, splits: Splits) -> Iterator[Change]:
     """How the rows differ from those of a run of the first release, which recorded one fingerprint for each side."""
     recorded = folder.manifest()["fingerprints"]
-    predictions = folder.predictions(max(folder.evaluations(), default=0))
     sides = {name: fingerprint_like(recorded.get(name), tasks) for name, tasks in _sides(splits).items()}
     for change in identity.changed_fingerprints(folder, sides):
-        is_tested = change.key == identity.EVAL_DATA
-        if is_tested and (message := changed_verifier(splits.eval, predictions, recorded[change.key])):
-            yield Change("data.verifier", message, Terms.ASKED, alters_scores=True)
-        # The same test files may be read otherwise today. A hold-out would move, onto rows that were trained on.
-        elif is_tested and config.data.eval is not None:
-            yield replace(change, terms=Terms.ASKED, alters_scores=True)
-        else:
-            yield change
+        if change.key == identity.EVAL_DATA:
+            predictions = folder.predictions(max(folder.evaluations(), default=0))
+            if message := changed_verifier(splits.eval, predictions, recorded[change.key]):
+                change = Change("data.verifier", message, Terms.ASKED, alters_scores=True)
+            elif config.data.eval is not None:  # its files may be read otherwise today. A hold-out would move
+                change = replace(change, terms=Terms.ASKED, alters_scores=True)
+        yield change
 
 
 def _sides(splits: Splits) -> dict[str, list[Task]]:
