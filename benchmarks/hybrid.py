@@ -17,7 +17,7 @@ from common import difference, evaluated, print_header, print_row, scores, train
 
 import mmrl
 from mmrl import api
-from mmrl.data.digits import digit_tasks
+from mmrl.data.digits import digit_rows
 
 WORDS = ("apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair", "ocean", "bread")
 SHOWN, TUNING = 20, 150
@@ -38,9 +38,9 @@ def write_rows(folder: Path, name: str, tasks: list, shown: int = 0) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / name).open("w") as file:
         for index, task in enumerate(tasks):
-            (folder / f"{task.id}.png").write_bytes(task.images[0].source)
-            word = WORDS[int(task.answer)]
-            row = {"prompt": "What is this digit's code word?", "images": [f"{task.id}.png"], "answer": word}
+            image, word = f"{task['id']}.png", WORDS[int(task["answer"])]
+            (folder / image).write_bytes(task["images"][0])
+            row = {"prompt": "What is this digit's code word?", "images": [image], "answer": word}
             print(json.dumps(row | ({"demonstration": word} if index < shown else {})), file=file)
     return str(folder / name)
 
@@ -53,8 +53,8 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for the run folders")
     options = parser.parse_args()
 
-    folder, tasks = options.runs / f"hybrid-{'tuning' if options.tune else 'test'}", digit_tasks("train")
-    train, test = (tasks[:-TUNING], tasks[-TUNING:]) if options.tune else (tasks, digit_tasks("test"))
+    folder, tasks = options.runs / f"hybrid-{'tuning' if options.tune else 'test'}", list(digit_rows("train"))
+    train, test = (tasks[:-TUNING], tasks[-TUNING:]) if options.tune else (tasks, list(digit_rows("test")))
     rows = {"data.train": write_rows(folder / "rows", "train.jsonl", train, SHOWN)}
     held_out = {"data.eval": write_rows(folder / "rows", "test.jsonl", test), "eval.limit": len(test)}
 

@@ -19,7 +19,7 @@ from datasets import Dataset
 import mmrl
 from mmrl import api
 from mmrl.config.recipes import load_config
-from mmrl.data.digits import PROMPT, digit_tasks
+from mmrl.data.digits import PROMPT, digit_rows
 from mmrl.modalities.image import load_image
 from mmrl.models.loading import load_on_meta
 from mmrl.rewards.verifiers.numeric import number
@@ -37,14 +37,14 @@ def overlong(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def digits() -> Dataset:
-    tasks = digit_tasks("train")
-    images = [load_image(task.prompt.parts[0].source) for task in tasks]
+    tasks = list(digit_rows("train"))
+    images = [load_image(task["images"][0]) for task in tasks]
 
     def as_conversations(batch: dict[str, list[int]]) -> dict[str, list[Any]]:
         return {
             "prompt": [[{"role": "user", "content": PROMPT}] for _ in batch["row"]],
             "images": [[images[row]] for row in batch["row"]],
-            "answer": [tasks[row].answer for row in batch["row"]],
+            "answer": [tasks[row]["answer"] for row in batch["row"]],
         }
 
     return Dataset.from_dict({"row": list(range(len(tasks)))}).with_transform(as_conversations)

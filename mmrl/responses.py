@@ -8,11 +8,11 @@ from typing import Any
 
 from mmrl.columns import Row, fold
 from mmrl.config.schema import Config
-from mmrl.data.layouts import LAYOUTS
+from mmrl.data.layouts import PROMPT_KEYS
 from mmrl.data.media import media_columns
 from mmrl.data.readers import read_records
 from mmrl.data.readers.records import Record
-from mmrl.data.verifier_choice import inferred_verifiers
+from mmrl.data.sources import inferred_verifiers
 from mmrl.errors import InputError, Problem, RunError, summarise
 from mmrl.log import log
 from mmrl.modalities import row_modalities
@@ -83,7 +83,7 @@ def _task(record: Record, config: Config) -> Task:
 def _as_shown(task: Task) -> Task:
     """With the source, the question and the kinds of media that its row names, to infer from. None is opened."""
     row = {fold(key): value for key, value in task.columns.items()}
-    question = next((as_text(row[key]) for key in LAYOUTS["ms_swift"].prompts if row.get(key)), "")
+    question = next((as_text(row[key]) for key in PROMPT_KEYS if row.get(key)), "")
     parts: list[Part] = [Text(question)]
     for kind, keys in media_columns(Row(row)).items():
         parts += [row_modalities()[kind].part_types[0](Path())] if any(listed(row.get(key)) for key in keys) else []

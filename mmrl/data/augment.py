@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import PIL.Image
 from PIL.Image import Transpose
 
 from mmrl.data.invariance import is_box, safe_changes
@@ -43,8 +43,11 @@ def augmented(task: Task, changes: Sequence[str], seed: int) -> Task:
         return task
     random = generator("augment", seed)
     window = _window(image.size, _shapes(task), random) if "crop" in changes else (0, 0, *image.size)
-    change = _Change(window, tuple(name for name in _TURNS if name in changes and random.random() < 0.5))
-    return replace(_rewritten(task, Image(change.picture(image)), change.shape), seed=seed)
+    turns = [name for name in _TURNS if name in changes and random.random() < 0.5]
+    image = image.crop(window)
+    for name in turns:
+        image = image.transpose(_TURNS[name])
+    return replace(_rewritten(task, Image(image), partial(_changed_shape, window, turns)), seed=seed)
 
 
 def allowed_changes(task: Task, changes: Sequence[str]) -> list[str]:
@@ -83,23 +86,13 @@ def _shapes(task: Task) -> list[Values]:
     return shapes
 
 
-@dataclass(frozen=True)
-class _Change:
-    window: tuple[int, int, int, int]
-    turns: tuple[str, ...]
-
-    def picture(self, image: PIL.Image.Image) -> PIL.Image.Image:
-        image = image.crop(self.window)
-        for name in self.turns:
-            image = image.transpose(_TURNS[name])
-        return image
-
-    def shape(self, values: Values) -> Values:
-        left, top, right, bottom = self.window
-        xs = sorted(right - x if "flip" in self.turns else x - left for x in values[::2])
-        ys = sorted(bottom - y if "flip_vertical" in self.turns else y - top for y in values[1::2])
-        corners = zip(ys, xs, strict=True) if "transpose" in self.turns else zip(xs, ys, strict=True)
-        return [round(value, 2) for corner in corners for value in corner]
+def _changed_shape(window: tuple[int, int, int, int], turns: Sequence[str], values: Values) -> Values:
+    """Where a box or a point lies once the image is cropped to `window` and turned."""
+    left, top, right, bottom = window
+    xs = sorted(right - x if "flip" in turns else x - left for x in values[::2])
+    ys = sorted(bottom - y if "flip_vertical" in turns else y - top for y in values[1::2])
+    corners = zip(ys, xs, strict=True) if "transpose" in turns else zip(xs, ys, strict=True)
+    return [round(value, 2) for corner in corners for value in corner]
 
 
 def _window(size: tuple[int, int], shapes: Sequence[Values], random: np.random.Generator) -> tuple[int, int, int, int]:
@@ -135,7 +128,8 @@ def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Ta
     def column(name: str, value: Any) -> Any:
         if name == "evidence" and is_box(value):
             return move(value)
-        return label(value) if name in ("chosen", "rejected") or _is_label(value, task) else value
+        is_label = name in ("chosen", "rejected") or (isinstance(value, type(task.answer)) and value == task.answer)
+        return label(value) if is_label else value
 
     def call(text: str) -> str:
         with suppress(InvalidAction):  # which the demonstration's own check reports
@@ -159,10 +153,6 @@ def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Ta
         demonstration=demonstration,
         columns=columns,
     )
-
-
-def _is_label(column: Any, task: Task) -> bool:
-    return isinstance(column, type(task.answer)) and bool(column == task.answer)
 
 
 class _NamedError(Exception):

@@ -1,20 +1,19 @@
 """The built-in data sets. They yield records, so that settings such as a system prompt apply to them too."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from mmrl.config.recipes import BUILTIN
 from mmrl.data.digit_scenes import clip_rows, page_rows
-from mmrl.data.digits import SPLITS, digit_tasks
-from mmrl.data.readers.records import Record
+from mmrl.data.digits import SPLITS, digit_rows
+from mmrl.data.readers.records import Record, Records
 from mmrl.errors import InputError, suggest
 from mmrl.types import Task
 
 SEEDS = {"train": range(2_000), "test": range(1_000_000, 1_001_000)}  # for environments that make their own tasks
 _TRIALS = re.compile(rf"{BUILTIN}trials/([1-9]\d{{0,4}})")  # for benchmarks that number their starts
-_SCENES = {"digit_clips": clip_rows, "digit_pages": page_rows}
-_NAMES = [f"{BUILTIN}{name}/{split}" for name in ("digits", "seeds", *_SCENES) for split in SPLITS]
+_DIGITS = {"digits": digit_rows, "digit_clips": clip_rows, "digit_pages": page_rows}
+_NAMES = [f"{BUILTIN}{name}/{split}" for name in ("seeds", *_DIGITS) for split in SPLITS]
 
 
 def is_only_a_start(task: Task) -> bool:
@@ -22,7 +21,7 @@ def is_only_a_start(task: Task) -> bool:
     return task.columns.keys() <= {"id", "seed", "trial"}
 
 
-def built_in_records(name: str) -> Iterator[Record]:
+def built_in_records(name: str) -> Records:
     if trials := _TRIALS.fullmatch(name):
         for trial in range(int(trials[1])):
             fields = {"id": f"trial-{trial}", "trial": trial, "seed": SEEDS["test"].start + trial}
@@ -35,12 +34,6 @@ def built_in_records(name: str) -> Iterator[Record]:
         for row, seed in enumerate(SEEDS[split], start=1):
             yield Record({"id": f"seed-{seed}", "seed": seed}, f"seed {seed}", Path(), row=row)
         return
-    if kind in _SCENES:
-        for row, scene in enumerate(_SCENES[kind](split), start=1):
-            known = {"id": f"{kind}-{split}-{row}", "verifier": "number", "source": kind}
-            yield Record(scene | known, known["id"], Path(), row=row)
-        return
-    for row, task in enumerate(digit_tasks(split), start=1):
-        fields = {key: getattr(task, key) for key in ("id", "answer", "verifier", "source")}
-        fields |= {"prompt": task.prompt.text, "images": [image.source for image in task.images]}
-        yield Record(fields, task.id, Path(), row=row)
+    for row, fields in enumerate(_DIGITS[kind](split), start=1):
+        fields = {"id": f"{kind}-{split}-{row}", "verifier": "number", "source": kind} | fields
+        yield Record(fields, fields["id"], Path(), row=row)

@@ -52,26 +52,22 @@ def take_begun_reply(value: Any, answer: Any, in_prompt: bool, finder: MediaFind
     A last assistant turn is only begun if it ends inside a thought. As in TRL, it also is if the chat is `in_prompt`
     and the row has its `answer` elsewhere, unless the turn gives an answer itself.
     """
-    turns = listed(structured(value))
-    if len(turns) < 2 or not (text := _reply_text(turns[-1], finder)):
+    items = listed(structured(value))
+    if len(items) < 2:
         return value, ""
-    is_begun = ends_in_thought(text) or (in_prompt and answer is not None and not _answers(text, as_text(answer)))
-    return (turns[:-1], text) if is_begun else (value, "")
+    role, content = _turns(items[-1])[0]  # an item of two turns begins with the user's
+    if role != "assistant" or not (isinstance(content, str) or _is_blocks(content)):
+        return value, ""
+    last = message(role, content, finder)
+    is_unanswered = in_prompt and answer is not None and not _answers(last.text, as_text(answer))
+    is_begun = last.text and not any(last.media.values()) and (ends_in_thought(last.text) or is_unanswered)
+    return (items[:-1], last.text) if is_begun else (value, "")
 
 
 def _answers(text: str, answer: str) -> bool:
     said = outside_thought(text)
     states_it = re.search(rf"(?<!\w){re.escape(answer.strip())}(?!\w)", said, re.I)
     return bool(states_it or _FINISHED.search(said) or (looks_like_call(said) and said.rstrip().endswith((">", ")"))))
-
-
-def _reply_text(item: Any, finder: MediaFinder) -> str:
-    """The text of a message that is only an assistant's text turn. Empty for any other."""
-    (role, content), *others = _turns(item)
-    if others or role != "assistant" or not (isinstance(content, str) or _is_blocks(content)):
-        return ""
-    reply = message(role, content, finder)
-    return "" if any(reply.media.values()) else reply.text
 
 
 def read_history(value: Any, finder: MediaFinder) -> list[Message]:

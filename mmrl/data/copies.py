@@ -6,20 +6,18 @@ small region differs either.
 """
 
 import hashlib
-import io
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
 from mmrl.errors import InputError
-from mmrl.modalities.image import image_size, load_image
+from mmrl.modalities.image import image_size, load_image, open_source
 from mmrl.types import ImageSource
 
 _THUMBNAIL, _CLOSE_UP = 16, 128  # sides, in pixels
@@ -36,7 +34,8 @@ _ASPECT_SLACK = 1.1
 Pixels = NDArray[np.uint8]
 
 
-class _Sketch(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Sketch:
     source: ImageSource
     size: tuple[int, int]
     digest: bytes  # of the pixels
@@ -54,13 +53,10 @@ def find_copies(pictures: Mapping[str, ImageSource]) -> Iterator[tuple[str, str]
         if (first := first_with.setdefault(sketch.digest, key)) != key:
             yield first, key
     keys = [key for key in first_with.values() if sketches[key].contrast >= _LEAST_CONTRAST]
-
-    @lru_cache(maxsize=1024)
-    def close_up(key: str, size: tuple[int, int]) -> Pixels:
-        return _resized(_decoded(sketches[key].source), size)
-
-    for one, other in _candidates([sketches[key].thumbnail for key in keys]):
-        if _are_copies(keys[one], keys[other], other == one + 1, sketches, close_up):
+    distinct = [sketches[key] for key in keys]
+    close_up = lru_cache(maxsize=1024)(lambda sketch, size: _resized(_decoded(sketch.source), size))
+    for one, other in _candidates([sketch.thumbnail for sketch in distinct]):
+        if _are_copies(distinct[one], distinct[other], other == one + 1, close_up):
             yield keys[one], keys[other]
 
 
@@ -77,14 +73,7 @@ def _candidates(thumbnails: list[Pixels]) -> list[tuple[int, int]]:
     return sorted(pairs | {(own - 1, own) for own in range(1, len(grey))})
 
 
-def _are_copies(
-    one: str,
-    other: str,
-    adjacent: bool,
-    sketches: Mapping[str, _Sketch],
-    close_up: Callable[[str, tuple[int, int]], Pixels],
-) -> bool:
-    first, second = sketches[one], sketches[other]
+def _are_copies(first: _Sketch, second: _Sketch, adjacent: bool, close_up: Callable[..., Pixels]) -> bool:
     narrow, wide = sorted(width / height for width, height in (first.size, second.size))
     difference = first.thumbnail.astype(np.float32) - second.thumbnail
     distance = np.linalg.norm(difference) / np.sqrt(difference.size) / min(first.contrast, second.contrast)
@@ -100,7 +89,7 @@ def _are_copies(
     width, height = (
         max(_THUMBNAIL, min(_CLOSE_UP, min(pair) // factor)) for pair in zip(first.size, second.size, strict=True)
     )
-    regions = close_up(one, (width, height)).astype(np.int16) - close_up(other, (width, height))
+    regions = close_up(first, (width, height)).astype(np.int16) - close_up(second, (width, height))
     return bool(np.abs(regions.mean(axis=-1)).max() <= _REGION_DIFFERENCE)
 
 
@@ -121,10 +110,7 @@ def _decoded(source: ImageSource) -> PIL.Image.Image:
     """A large JPEG is decoded at a fraction of its size, which is several times as fast."""
     if isinstance(source, PIL.Image.Image) or min(image_size(source)) < 8 * _CLOSE_UP:
         return load_image(source)
-    file = (
-        source if isinstance(source, Path) else io.BytesIO(source if isinstance(source, bytes) else source.read_bytes())
-    )
-    with PIL.Image.open(file) as image:
+    with open_source(source) as file, PIL.Image.open(file) as image:
         image.draft(None, (4 * _CLOSE_UP, 4 * _CLOSE_UP))
         return load_image(image)
 

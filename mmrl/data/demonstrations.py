@@ -34,9 +34,8 @@ def read_demonstrations(
         return changed, []
 
     loaded = _load(config)
-    problems = [problem for problem in loaded.problems if problem.level == "error"]
     empty = [task for task in loaded.tasks if task.demonstration is None and task.answer is None and not task.recording]
-    if problems := problems + [task.problem("it has no demonstration and no answer.") for task in empty]:
+    if problems := loaded.errors + [task.problem("it has no demonstration and no answer.") for task in empty]:
         raise InputError(f"data.demonstrations:\n{summarise(problems)}")
     leaked = set(overlapping(held_out, loaded.tasks, config.data.near_copies)) if held_out else set()
     if leaked := leaked | {task for task in loaded.tasks if task.split in ("validation", "test")}:
@@ -63,10 +62,9 @@ def _load(config: Config) -> Loaded:
 
 def _trajectories(config: Config) -> list[Task]:
     loaded = _load(config)
-    errors = [problem for problem in loaded.problems if problem.level == "error"]
-    if not loaded.tasks or (errors and not config.data.skip_bad_rows):
+    if not loaded.tasks or (loaded.errors and not config.data.skip_bad_rows):
         remedy = "\nCorrect them, or set data.skip_bad_rows=true to leave them out." if loaded.tasks else ""
-        raise InputError(f"data.demonstrations:\n{summarise(errors or loaded.problems)}{remedy}")
+        raise InputError(f"data.demonstrations:\n{summarise(loaded.errors or loaded.problems)}{remedy}")
     if loaded.problems:
         log.warning(summarise(loaded.problems))
     return [replace(task, id=f"shown-{task.id}") for task in loaded.tasks]

@@ -11,7 +11,7 @@ import PIL.Image
 import PIL.ImageDraw
 from numpy.typing import NDArray
 
-from mmrl.data.digits import digit_tasks
+from mmrl.data.digits import digit_rows
 from mmrl.seeds import generator
 
 _COUNTS = {"train": 2000, "test": 300}
@@ -52,8 +52,8 @@ def page_rows(split: str) -> Iterator[dict[str, Any]]:
 
 
 def _digits(split: str, most: int | None = None) -> tuple[list[Any], NDArray[np.int64]]:
-    tasks = digit_tasks(split)[:most]
-    return [task.images[0].source for task in tasks], np.array([int(task.answer) for task in tasks])
+    rows = list(digit_rows(split))[:most]
+    return [row["images"][0] for row in rows], np.array([int(row["answer"]) for row in rows])
 
 
 @dataclass(frozen=True)

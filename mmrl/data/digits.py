@@ -1,32 +1,25 @@
 """The quick start's data: scikit-learn's copy of the UCI handwritten digits, by Alpaydin and Kaynak."""
 
 import io
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
 from numpy.typing import NDArray
 
-from mmrl.types import Image, Observation, Task, Text
-
 SPLITS = {"train": slice(None, -300), "test": slice(-300, None)}
 PROMPT = "What digit is this?\nAnswer the question using a single word or phrase."
 
 
-def digit_tasks(split: str) -> list[Task]:
+def digit_rows(split: str) -> Iterator[dict[str, Any]]:
     from sklearn.datasets import load_digits  # slow to import, and only this data set needs it
 
     digits = load_digits()
-    return [
-        Task(
-            id=f"digit-{index}",
-            prompt=Observation((Image(_picture(digits.images[index])), Text(PROMPT))),
-            answer=str(digits.target[index]),
-            verifier="number",
-            source="digits",
-        )
-        for index in range(len(digits.target))[SPLITS[split]]
-    ]
+    for index in range(len(digits.target))[SPLITS[split]]:
+        picture, label = _picture(digits.images[index]), str(digits.target[index])
+        yield {"id": f"digit-{index}", "prompt": PROMPT, "images": [picture], "answer": label}
 
 
 def _picture(ink: NDArray[np.float64]) -> bytes:

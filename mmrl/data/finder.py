@@ -104,11 +104,10 @@ class MediaFinder:
     def _path(self, kind: str, name: str) -> Path | None:
         if name[:7].lower() == "file://":
             name = unquote(name[7:].removeprefix("localhost"))
+        takes_folders = row_modalities()[kind].takes_folders
         for spelling in (name, os.path.expanduser(name.strip().replace("\\", "/"))):  # noqa: PTH111 - Path's raises
             try:
-                if (path := self.folder / spelling).is_file() or (
-                    row_modalities()[kind].takes_folders and path.is_dir()
-                ):
+                if (path := self.folder / spelling).is_file() or (takes_folders and path.is_dir()):
                     return path
             except PermissionError:
                 raise InputError(f"{path} may not be read. Change its folder's permissions.") from None

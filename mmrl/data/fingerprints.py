@@ -18,7 +18,7 @@ from mmrl.errors import InputError
 from mmrl.modalities import modality_of
 from mmrl.modalities.image import content_digest
 from mmrl.redaction import map_texts, map_urls, redact_urls
-from mmrl.types import Image, Medium, Task, Text
+from mmrl.types import Image, Medium, Part, Task, Text
 from mmrl.values import plain
 
 _UNREADABLE = "unreadable"
@@ -40,28 +40,36 @@ def fingerprint(tasks: Sequence[Task], signed: bool = False) -> str:
 
     The credentials of URLs may change, and count only if `signed`, as they did in the first release.
     """
-    digest, said = hashlib.sha256(), partial(_said, signed=signed)
+    digest = hashlib.sha256()
     for task in tasks:
-        turns = [
-            [turn.role, *(said(part.text) if isinstance(part, Text) else _shown(part, signed) for part in turn.parts)]
-            for turn in task.turns
-        ]
-        source = None if isinstance(task.source, FileName) else task.source
-        # A table writes an absent value as an empty cell, where JSON leaves the key out.
-        naming_files = [
-            *FILE_KEYS,
-            *(key for own in map(modality_of, task.media) if own.suffixes for key in own.columns),
-        ]
-        naming_files += ["steps"] if task.recording else []
-        columns = {fold(k): v for k, v in task.columns.items() if v is not None and fold(k) not in naming_files}
-        labels = plain([task.answer, task.verifier, task.demonstration, task.spatial, columns], _type_name)
-        labels += [task.reply_start] if task.reply_start else []
-        labels += [(step.observation.text, repr(step.command)) for step in task.recording]
-        content = [task.id, turns, [media_key(image, signed) for image in task.images], source, said(labels)]
-        digest.update(json.dumps(content, sort_keys=True).encode())
+        digest.update(json.dumps(_content(task, signed), sort_keys=True).encode())
         if task.trajectory:
             digest.update(task.trajectory.moves.tobytes() + task.trajectory.states.tobytes())
     return digest.hexdigest()
+
+
+def _content(task: Task, signed: bool) -> list[Any]:
+    """What the fingerprint covers of one task, as JSON."""
+
+    def said(value: Any) -> Any:
+        return value if signed else map_texts(partial(map_urls, _unsigned), value)
+
+    def written(part: Part) -> Any:
+        if isinstance(part, Text):
+            return said(part.text)
+        return None if isinstance(part, Image) else _as_shown(part, signed)  # images are listed apart
+
+    turns = [[turn.role, *map(written, turn.parts)] for turn in task.turns]
+    source = None if isinstance(task.source, FileName) else task.source
+    naming_files = [*FILE_KEYS, *(key for own in map(modality_of, task.media) if own.suffixes for key in own.columns)]
+    naming_files += ["steps"] if task.recording else []
+    # A table writes an absent value as an empty cell, where JSON leaves the key out.
+    columns = {fold(k): v for k, v in task.columns.items() if v is not None and fold(k) not in naming_files}
+    # An object counts by its type, since its `repr` may hold its address, which differs in each process.
+    labels = plain([task.answer, task.verifier, task.demonstration, task.spatial, columns], lambda v: type(v).__name__)
+    labels += [task.reply_start] if task.reply_start else []
+    labels += [(step.observation.text, repr(step.command)) for step in task.recording]
+    return [task.id, turns, [media_key(image, signed) for image in task.images], source, said(labels)]
 
 
 def fingerprint_like(recorded: str | None, tasks: Sequence[Task]) -> str:
@@ -82,16 +90,8 @@ def _whole_key(part: Medium) -> str:
     return cached_digest(source) if isinstance(source, Path) else content_digest(source)
 
 
-def _said(value: Any, signed: bool) -> Any:
-    return value if signed else map_texts(partial(map_urls, _unsigned), value)
-
-
 def _unsigned(url: str) -> str:
     return Download(redact_urls(url, only_credentials=True)).unsigned
-
-
-def _shown(part: Medium, signed: bool) -> Hashable:
-    return None if isinstance(part, Image) else _as_shown(part, signed)  # images are listed apart
 
 
 def _as_shown(part: Medium, signed: bool = False) -> Hashable:
@@ -101,11 +101,6 @@ def _as_shown(part: Medium, signed: bool = False) -> Hashable:
 def _images_first(task: Task) -> list[Medium]:
     """The order from which recorded splits and units have their names."""
     return sorted(task.media, key=lambda part: not isinstance(part, Image))
-
-
-def _type_name(value: Any) -> str:
-    """An object's `repr` may hold its address, which differs in each process."""
-    return type(value).__name__
 
 
 def content_keys(task: Task, signed: bool = False) -> list[str]:

@@ -47,20 +47,26 @@ def demonstrated_turns(demonstration: str | None) -> list[str]:
 
 
 def _no_answer(value: Any) -> NoReturn:
-    found = (
-        value if isinstance(value, float) else "binary data" if hasattr(value, "read_bytes") else type(value).__name__
-    )
+    kind = "binary data" if hasattr(value, "read_bytes") else type(value).__name__
+    found = value if isinstance(value, float) else kind
     raise InputError(f"the answer holds {found}. Give text, finite numbers, or lists and mappings of them.")
 
 
-def read_decimal(cell: Any, warnings: list[str]) -> Any:
-    number = with_decimal_point(cell)
-    if may_mark_thousands(cell):
+def read_decimals(label: Any, reply: Any, record: Record, warnings: list[str]) -> tuple[Any, Any]:
+    """Both cells of a table with decimal commas. An answer of `1,234` needs other numbers to show what it means."""
+    answer = reply if label is None else label
+    if may_mark_thousands(answer) and (record.mark_is_guessed or "." in answer):
+        whole, part = re.split("[.,]", answer.strip())
+        raise InputError(
+            f"the answer {answer.strip()} may be a decimal or thousands. Write {whole}{part} or {whole},{part}0, "
+            "or save the table as comma-separated CSV with decimal points."
+        )
+    for cell in filter(may_mark_thousands, (label, reply)):
         warnings.append(
-            f"the table has decimal commas, and {cell.strip()} is read as {number.strip()}. "
+            f"the table has decimal commas, and {cell.strip()} is read as {with_decimal_point(cell).strip()}. "
             "If its mark separates thousands, remove the mark."
         )
-    return number
+    return with_decimal_point(label), with_decimal_point(reply)
 
 
 def kept_columns(record: Record, commas_are_decimal: bool, shown: Sequence[Medium]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ FILE_KEYS = tuple(key for modality in _ALWAYS_MEDIA for key in modality.columns)
 SYSTEM_KEYS = ("system", "system_prompt")
 SOURCE_KEYS = ("source", "data_source")
 CHAT_KEYS = ("messages", "conversations", "conversation")
+PROMPT_KEYS = (*CHAT_KEYS, "query", "prompt", "instruction", "question", "problem", "input")  # of any layout
 _LABELS = ("answer", "solution", "ground_truth")
 _REPLIES = ("response", "output", "completion")
 
@@ -47,7 +48,7 @@ LAYOUTS = {
     "vlm_r1": Layout("VLM-R1's", ("conversations",), labels=("solution",), markers="deleted"),
     "ms_swift": Layout(
         "ms-swift's",
-        (*CHAT_KEYS, "query", "prompt", "instruction", "question", "problem", "input"),
+        PROMPT_KEYS,
         labels=(*_LABELS, "answers", "answer_key", "target", "targets"),
         replies=_REPLIES,
         alpaca=True,
@@ -71,8 +72,10 @@ _NO_PROMPT = replace(LAYOUTS["mmrl"], labels=_SWIFT.labels, replies=_REPLIES)
 _LIKE_TRL = replace(LAYOUTS["trl"], markers="if_matching")
 
 
-def detect(row: Row, columns: Set[str]) -> Layout:
-    """The row's layout. `columns` are the whole source's, so a row without an answer is read as the others are."""
+def find_layout(name: str, row: Row, columns: Set[str]) -> Layout:
+    """The named layout, or the row's. `columns` are the source's, so a row without an answer is read as the rest."""
+    if name != "auto":
+        return LAYOUTS[name]
     if (prompt := row.get("prompt")) is not None:
         if "reward_model" in row:
             return LAYOUTS["verl"]
@@ -81,7 +84,7 @@ def detect(row: Row, columns: Set[str]) -> Layout:
         if "answer" in columns or columns.isdisjoint(_SWIFT.labels + _SWIFT.replies):
             return LAYOUTS["mmrl"]
         return _SWIFT if columns.isdisjoint(("solution", "ground_truth", "completion")) else _TRL_OR_SWIFT
-    key = row.first(_SWIFT.prompts)
+    key = row.first(PROMPT_KEYS)
     if key == "conversations":
         is_vlm_r1 = "accu_reward_method" in columns or ("image" in columns and "images" not in row)
         return LAYOUTS["vlm_r1" if is_vlm_r1 else "llama_factory"]

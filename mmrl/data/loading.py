@@ -1,7 +1,7 @@
 """The training and evaluation tasks that a recipe names."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -19,8 +19,6 @@ from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.modalities import register_modality
 from mmrl.types import Task
-
-__all__ = ["Given", "Loaded", "Splits", "load_eval_tasks", "load_source", "load_split", "load_splits"]
 
 Given = Mapping[str, Rows]  # rows passed from Python, by the source path that stands for them
 _Parts = list[tuple[SourceConfig, Loaded]]
@@ -108,7 +106,9 @@ def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord 
     renamed = (record or {}).get(RENAMED, {})
     parts, others = _with_recorded_ids(parts, "train", renamed), _with_recorded_ids(others, "eval", renamed)
     rows = {"train": _joined(parts).tasks, "eval": _joined(others).tasks}
-    division = divide(config, rows, _sources([*parts, *others]).__getitem__, record)
+    # A file may hold several sources, and a source may lie in several files. Each pairing counts.
+    files = {task: number for number, (_, part) in enumerate([*parts, *others]) for task in part.tasks}
+    division = divide(config, rows, lambda task: (files[task], task.source), record)
     for note in division.notes:
         log.info(note)
     for warning in division.warnings:
@@ -183,7 +183,6 @@ def _refuse_stray_questions(parts: _Parts) -> None:
 def _usable_parts(config: Config, split: Purpose, given: Given) -> _Parts:
     parts = _load_parts(config, split, given)
     loaded = _joined(parts)
-    errors = [problem for problem in loaded.problems if problem.level == "error"]
     warnings = [problem for problem in loaded.problems if problem.level == "warning"]
     for note in loaded.notes:
         log.info(note)
@@ -191,7 +190,7 @@ def _usable_parts(config: Config, split: Purpose, given: Given) -> _Parts:
         log.warning(warning.message)
     if warnings[_MOST_SHOWN:]:
         log.warning(f"There are {len(warnings) - _MOST_SHOWN:,} more warnings. `mmrl check` lists them.")
-    if errors:
+    if errors := loaded.errors:
         report = f"{len(errors):,} of the {loaded.rows:,} rows of data.{split} cannot be used:\n{summarise(errors)}"
         # Skipping cannot stand in for a whole source, or for the unknown rest of a broken file.
         if any(not part.tasks for _, part in parts) or any(error.row is None for error in errors):
@@ -206,14 +205,8 @@ def _joined(parts: _Parts) -> Loaded:
     return Loaded(
         tasks=[task for _, part in parts for task in part.tasks],
         problems=[problem for _, part in parts for problem in part.problems],
-        rows=sum(part.rows for _, part in parts),
         notes=[note for _, part in parts for note in part.notes],
     )
-
-
-def _sources(parts: _Parts) -> dict[Task, Hashable]:
-    """A file may hold several sources, and a source may lie in several files. Each pairing counts."""
-    return {task: (index, task.source) for index, (_, part) in enumerate(parts) for task in part.tasks}
 
 
 def _weights(parts: _Parts, train: list[Task]) -> list[tuple[float, list[Task]]]:

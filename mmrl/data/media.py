@@ -40,7 +40,10 @@ def stow(value: Any, origin: str) -> Any:
         return [stow(item, origin) for item in value]
     else:
         return value
-    return value if data is None else set_aside(data, f"The {_noun(data)} embedded in {origin}")
+    if data is None:
+        return value
+    kind = kind_of(data)
+    return set_aside(data, f"The {kind if kind in row_modalities() else 'file'} embedded in {origin}")
 
 
 def without_media(value: Any) -> Any:
@@ -87,10 +90,6 @@ def is_url(text: str) -> bool:
 
 def is_embedded(value: Any) -> bool:
     return isinstance(value, PIL.Image.Image) or (hasattr(value, "read_bytes") and not isinstance(value, Path))
-
-
-def _noun(data: bytes) -> str:
-    return kind if (kind := kind_of(data)) and kind in row_modalities() else "file"
 
 
 def _decoded(text: str) -> bytes | None:

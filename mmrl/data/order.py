@@ -7,38 +7,30 @@ from mmrl.seeds import generator
 from mmrl.types import Task
 
 
-class Epochs:
-    """Draws tasks in an endless series of shuffled epochs."""
-
-    def __init__(self, tasks: Sequence[Task], *seed: int | str) -> None:
-        self.drawn = 0
-        self._tasks, self._seed = tasks, seed
-        self._shuffled: tuple[int, Any] = (-1, None)
-
-    def draw(self) -> Task:
-        epoch, index = divmod(self.drawn, len(self._tasks))
-        if self._shuffled[0] != epoch:
-            self._shuffled = epoch, generator(*self._seed, epoch).permutation(len(self._tasks))
-        self.drawn += 1
-        return self._tasks[int(self._shuffled[1][index])]
-
-
 class Mixture:
-    """Draws from each pool of tasks in proportion to its weight, as evenly as whole numbers allow."""
+    """Draws from pools of tasks by weight, as evenly as whole numbers allow, and from each in shuffled epochs."""
 
     def __init__(self, pools: Sequence[tuple[float, Sequence[Task]]], *seed: int | str) -> None:
-        self._weights = [weight for weight, _ in pools]
-        self._pools = [Epochs(tasks, *seed, "order", number) for number, (_, tasks) in enumerate(pools)]
+        self._pools, self._seed = pools, seed
+        self._drawn = [0] * len(pools)  # from each pool
+        self._orders: dict[int, tuple[int, Any]] = {}  # by pool, the last epoch that was shuffled and its permutation
 
     def draw(self, count: int) -> list[Task]:
-        return [self._furthest_behind().draw() for _ in range(count)]
+        return [self._draw_from(self._furthest_behind()) for _ in range(count)]
 
     def state(self) -> list[int]:
-        return [pool.drawn for pool in self._pools]
+        return list(self._drawn)
 
     def load(self, state: Sequence[int]) -> None:
-        for pool, drawn in zip(self._pools, state, strict=True):
-            pool.drawn = drawn
+        self._drawn = [drawn for _, drawn in zip(self._pools, state, strict=True)]
 
-    def _furthest_behind(self) -> Epochs:
-        return min(zip(self._pools, self._weights, strict=True), key=lambda pair: (pair[0].drawn + 0.5) / pair[1])[0]
+    def _furthest_behind(self) -> int:
+        return min(range(len(self._pools)), key=lambda pool: (self._drawn[pool] + 0.5) / self._pools[pool][0])
+
+    def _draw_from(self, pool: int) -> Task:
+        _, tasks = self._pools[pool]
+        epoch, index = divmod(self._drawn[pool], len(tasks))
+        if pool not in self._orders or self._orders[pool][0] != epoch:
+            self._orders[pool] = epoch, generator(*self._seed, "order", pool, epoch).permutation(len(tasks))
+        self._drawn[pool] += 1
+        return tasks[int(self._orders[pool][1][index])]

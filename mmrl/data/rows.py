@@ -8,21 +8,12 @@ from itertools import chain
 from typing import Any
 
 from mmrl.columns import Columns, Row, fold
-from mmrl.config.data import Reading
+from mmrl.config.data import SourceConfig
 from mmrl.config.tasks import TaskSettings
 from mmrl.data import chat
 from mmrl.data.finder import MediaFinder
-from mmrl.data.labels import kept_columns, read_answer, read_decimal
-from mmrl.data.layouts import (
-    CHAT_KEYS,
-    LAST_RESORTS,
-    LAYOUTS,
-    REWARD_METHODS,
-    SOURCE_KEYS,
-    SYSTEM_KEYS,
-    Layout,
-    detect,
-)
+from mmrl.data.labels import kept_columns, read_answer, read_decimals
+from mmrl.data.layouts import CHAT_KEYS, LAST_RESORTS, REWARD_METHODS, SOURCE_KEYS, SYSTEM_KEYS, Layout, find_layout
 from mmrl.data.media import media_columns, media_kind
 from mmrl.data.readers.records import Record
 from mmrl.data.recordings import is_recorded, read_recording
@@ -30,9 +21,9 @@ from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slot
 from mmrl.data.swift_objects import fill_objects
 from mmrl.data.templates import load_template
 from mmrl.errors import InputError, suggest
-from mmrl.modalities import modality_of, row_modalities, stills
+from mmrl.modalities import modality_of, row_modalities
 from mmrl.modalities.formats import BY_NAME
-from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.redaction import public_name
 from mmrl.types import Image, Medium, Observation, Task
 from mmrl.values import as_text, listed, may_mark_thousands, structured, whole_text
 
@@ -56,29 +47,27 @@ class _Keys:
 class TaskMaker:
     """Makes a task of each record of one source. A setting that does not fit its columns is refused at once."""
 
-    def __init__(self, reading: Reading, columns: Columns, default_source: str, settings: TaskSettings) -> None:
+    def __init__(self, source: SourceConfig, columns: Columns, default_source: str, settings: TaskSettings) -> None:
         self._settings, self._live = settings, settings.env.name is not None  # an environment may supply the prompts
-        self._reading, self._columns, self._default_source = reading, columns, default_source
-        self._mapped = {field: fold(column) for field, column in reading.columns.items()}
+        self._source, self._columns, self._default_source = source, columns, default_source
+        self._mapped = {field: fold(column) for field, column in source.columns.items()}
         fields = (*_FIELDS, *(f"{kind}s" for kind in row_modalities()))
-        for field, column in reading.columns.items():
+        for field, column in source.columns.items():
             if field not in fields:
                 raise InputError(f"data.columns has no field {field}. {suggest(field, fields)}")
             if not columns.has(column):
                 nearest = suggest(fold(column), columns.choices())
                 raise InputError(f"data.columns.{field} is `{column}`, and no row has that column. {nearest}")
-        self._template = load_template(reading.prompt_template, columns) if reading.prompt_template else None
+        self._template = load_template(source.prompt_template, columns) if source.prompt_template else None
         self._shown = self._template.names if self._template else frozenset()
         self.layouts: Counter[str] = Counter()  # of the rows read so far, by whose it is
         self.label_keys: Counter[str] = Counter()
 
     def task(self, record: Record) -> tuple[Task, list[str]]:
         """The task and its warnings. Its verifier is None if nothing names one."""
-        row, reading = Row(record.fields), self._reading
-        layout = detect(row, self._columns.names) if reading.layout == "auto" else LAYOUTS[reading.layout]
-        finder = MediaFinder(
-            reading.media_dir or record.folder, reading.allow_urls, record.origin, record.decimal_comma
-        )
+        row, source = Row(record.fields), self._source
+        layout = find_layout(source.layout, row, self._columns.names)
+        finder = MediaFinder(source.media_dir or record.folder, source.allow_urls, record.origin, record.decimal_comma)
         keys = self._keys(row, layout, finder)
         for key in _UNREAD_MEDIA:
             if listed(structured(row.get(key))):
@@ -101,20 +90,22 @@ class TaskMaker:
             raise InputError(
                 f"the row has no prompt. Its keys are: {names}. Set data.columns.prompt or prompt_template."
             )
-        if reading.system_prompt and not any(turn.role == "system" for turn in turns):
-            turns.insert(0, Message("system", whole_text(reading.system_prompt)))
+        if source.system_prompt and not any(turn.role == "system" for turn in turns):
+            turns.insert(0, Message("system", whole_text(source.system_prompt)))
         *history, prompt = observations(turns, media)
         if is_question and not (prompt.media or prompt.text.strip()):
             raise InputError("the prompt is empty. Give text or media.")
 
         label = row.get(keys.label)
-        verifier = self._verifier(row) or (box_verifier if label is None else None)
+        method = REWARD_METHODS.get(fold(row.get("accu_reward_method")))
+        named = fold(self._text(row, "verifier") or method or source.verifier or "")
+        verifier = named or (box_verifier if label is None else None)
         warnings = [*self._unseen_media(row, keys, any(media.values()), finder)] if is_question else []
         warnings += [*finder.warnings, *self._likely_mistakes(row, keys, [*history, prompt], media)]
         if record.decimal_comma and verifier not in _PAIR_VERIFIERS:
-            _refuse_ambiguous_number(reply if label is None else label, record)
-            label, reply = (read_decimal(value, warnings) for value in (label, reply))
+            label, reply = read_decimals(label, reply, record, warnings)
         answer, demonstration = read_answer(boxes if label is None else label, keys.label, reply)
+        own_source = self._text(row, "source", *SOURCE_KEYS) or self._default_source
         self.layouts[layout.owner] += 1
         self.label_keys.update(filter(None, [keys.label or keys.reply]))
         task = Task(
@@ -123,7 +114,7 @@ class TaskMaker:
             answer=answer,
             written_answer=label if isinstance(label, str) else None,
             verifier=verifier,
-            source=self._text(row, "source", *SOURCE_KEYS) or self._default_source,
+            source=source.name or public_name(own_source),
             demonstration=self._text(row, "demonstration") or demonstration,
             history=tuple(history),
             reply_start=reply_start,
@@ -136,31 +127,27 @@ class TaskMaker:
         )
         return task, warnings
 
-    def _key(self, row: Row, field: str, *usual: str) -> str | None:
+    def _key(self, row: Row, field: str, usual: Sequence[str]) -> str | None:
         """The mapped column, or else a usual one that is not mapped to another field."""
-        if field in self._mapped:
-            return row.first([self._mapped[field]])
-        return row.first(key for key in usual or [field] if key not in self._mapped.values())
+        return row.first([self._mapped[field]] if field in self._mapped else self._unmapped(usual))
+
+    def _unmapped(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if key not in self._mapped.values()]
 
     def _text(self, row: Row, field: str, *usual: str) -> str | None:
-        return whole_text(as_text(row.get(self._key(row, field, *usual)))).strip() or None
+        return whole_text(as_text(row.get(self._key(row, field, usual or [field])))).strip() or None
 
     def _keys(self, row: Row, layout: Layout, finder: MediaFinder) -> _Keys:
-        media = {kind: self._media_key(row, kind, keys) for kind, keys in media_columns(row, finder.folder).items()}
-        prompt = self._key(row, "prompt", *layout.prompts)
-        free = [key for key in layout.replies if key not in self._mapped.values()]
-        if layout.alpaca and prompt not in CHAT_KEYS and self._columns.names.isdisjoint(layout.labels + layout.replies):
-            free = [key for key in LAST_RESORTS if key not in self._shown and key not in self._mapped.values()]
-        label = self._key(row, "answer", *layout.labels)
-        return _Keys(prompt, media, label, row.first(free))
-
-    def _media_key(self, row: Row, kind: str, keys: list[str]) -> str | None:
-        filled = [key for key in keys if listed(row.get(key)) and key not in self._mapped.values()]
-        if f"{kind}s" in self._mapped:
-            return self._key(row, f"{kind}s")
-        if len(filled) > 1:
-            raise InputError(f"the row has both `{kind}s` and `{kind}`. Keep one, or set data.columns.{kind}s.")
-        return self._key(row, f"{kind}s", *filled, *keys) if keys else None
+        media = {}
+        for kind, keys in media_columns(row, finder.folder).items():
+            filled = self._unmapped([key for key in keys if listed(row.get(key))])
+            if len(filled) > 1 and f"{kind}s" not in self._mapped:
+                raise InputError(f"the row has both `{kind}s` and `{kind}`. Keep one, or set data.columns.{kind}s.")
+            media[kind] = self._key(row, f"{kind}s", filled + keys)
+        prompt, replies = self._key(row, "prompt", layout.prompts), layout.replies
+        if layout.alpaca and prompt not in CHAT_KEYS and self._columns.names.isdisjoint(layout.labels + replies):
+            replies = tuple(key for key in LAST_RESORTS if key not in self._shown)
+        return _Keys(prompt, media, self._key(row, "answer", layout.labels), row.first(self._unmapped(replies)))
 
     def _conversation(
         self, row: Row, layout: Layout, keys: _Keys, finder: MediaFinder
@@ -184,10 +171,6 @@ class TaskMaker:
         if turns[0].role != "system" and (system := self._text(row, "system", *SYSTEM_KEYS)):
             turns.insert(0, Message("system", system))
         return [turn for turn in turns if turn.text or turn.role != "system"], begun, reply
-
-    def _verifier(self, row: Row) -> str | None:
-        method = REWARD_METHODS.get(fold(row.get("accu_reward_method")))
-        return fold(self._text(row, "verifier") or method or self._reading.verifier or "") or None
 
     def _unseen_media(self, row: Row, keys: _Keys, has_media: bool, finder: MediaFinder) -> Iterator[str]:
         """Reports media in columns that the model would never see. Beside others, they may be masks."""
@@ -237,14 +220,6 @@ class TaskMaker:
                 break
 
 
-def with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Task:
-    """The task with its final verifier, which also decides `spatial` unless that is set."""
-    name = task.verifier or inferred
-    if spatial is None:
-        spatial = name in VERIFIERS and VERIFIERS[name].spatial and bool(stills(task.media))
-    return replace(task, verifier=None if task.answer is None else name, spatial=spatial)
-
-
 def _placed_media(row: Row, keys: _Keys, turns: list[Message], layout: Layout, finder: MediaFinder) -> _Media:
     found: _Media = {kind: [] for kind in row_modalities()}
     for kind in row_modalities():
@@ -279,16 +254,6 @@ def _setting_columns(row: Row, names: Sequence[str]) -> Row:
     wanted = {name.replace("_", ""): name for name in names}
     found = ((wanted.get(re.sub("[ _-]", "", fold(key))), key) for key in row.fields if names)
     return Row({name: row.get(key) for name, key in found if name and row.get(key) is not None})
-
-
-def _refuse_ambiguous_number(label: Any, record: Record) -> None:
-    """Refuses `1,234` in a table with decimal commas, unless its other numbers show what it means."""
-    if may_mark_thousands(label) and (record.mark_is_guessed or "." in label):
-        whole, part = re.split("[.,]", label.strip())
-        raise InputError(
-            f"the answer {label.strip()} may be a decimal or thousands. Write {whole}{part} or {whole},{part}0, "
-            "or save the table as comma-separated CSV with decimal points."
-        )
 
 
 def _seed(value: Any) -> int:

@@ -51,10 +51,19 @@ def divide(
     known = {
         task: found for key, own in rows.items() for task in own if (found := (record or {}).get(key, {}).get(task.id))
     }
-    division = Division(dict.fromkeys(tasks, "unused"), {})
+    division, limit = Division(dict.fromkeys(tasks, "unused"), {}), config.eval.limit
     if len(known) < len(tasks):
-        division.units = find_units(tasks, config.data.near_copies and config.eval.limit > 0)
-        (_as_unrecorded if record == UNRECORDED else _assign)(division, config, rows["train"], rows["eval"], source_of)
+        division.units = find_units(tasks, config.data.near_copies and limit > 0)
+        test = rows["eval"]
+        if record == UNRECORDED:
+            division.sides |= dict.fromkeys(rows["train"], "train")
+            if limit and not test:
+                _, test = unrecorded_split.hold_out(rows["train"], config.data.holdout, source_of)
+        else:
+            test = _assign(division, config, rows["train"], test, source_of)
+        division.sides |= dict.fromkeys(test, "spare")
+        held = [task for task, side in division.sides.items() if side == "spare"]  # in the order of the rows
+        division.sides |= dict.fromkeys(at_most(limit, held, source_of), "test")
     for task, (side, unit) in known.items():
         division.sides[task], division.units[task] = side, unit
     return division
@@ -71,7 +80,8 @@ def with_spare_tests(record: SplitRecord) -> SplitRecord:
 
 def _assign(
     division: Division, config: Config, rows: Sequence[Task], given: Sequence[Task], source_of: SourceOf
-) -> None:
+) -> list[Task]:
+    """Sets the sides of the training and validation tasks, and returns the test tasks. `given` is `data.eval`."""
     units, limit = division.units, config.eval.limit
     refuse_unclear([*rows, *given])
     if not (train := _marked(rows, "train", None)) and rows:
@@ -85,10 +95,10 @@ def _assign(
     if limit and not given:
         tested = set(map(source_of, test))
         if rest := [task for task in train if source_of(task) not in tested and not (test and task.split)]:
-            _refuse_shown(rest)
+            _refuse_trajectories(rest)
             if not test or len({units[task] for task in rest}) > 1:
                 test += hold_out(rest, units, config.data.holdout, source_of)
-    _refuse_shown(test)
+    _refuse_trajectories(test)
     held = set(test)
     train = _apart(division, [task for task in train if task not in held], test)
 
@@ -99,22 +109,7 @@ def _assign(
         untested = [task for task in train if units[task] not in tested_units]
         validation = validation_tasks(untested, units, config.data.validation, limit)
     division.sides |= dict.fromkeys(train, "train") | dict.fromkeys(validation, "validation")
-    _set_test(division, test, limit, source_of)
-
-
-def _as_unrecorded(
-    division: Division, config: Config, rows: Sequence[Task], given: Sequence[Task], source_of: SourceOf
-) -> None:
-    if config.eval.limit and not given:
-        rows, given = unrecorded_split.hold_out(rows, config.data.holdout, source_of)
-    division.sides |= dict.fromkeys(rows, "train")
-    _set_test(division, given, config.eval.limit, source_of)
-
-
-def _set_test(division: Division, test: Sequence[Task], limit: int, source_of: SourceOf) -> None:
-    held = set(test)
-    in_order = [task for task in division.sides if task in held]
-    division.sides |= dict.fromkeys(test, "spare") | dict.fromkeys(at_most(limit, in_order, source_of), "test")
+    return test
 
 
 def _marked(tasks: Sequence[Task], *splits: str | None) -> list[Task]:
@@ -149,6 +144,6 @@ def _apart(division: Division, train: list[Task], test: Sequence[Task]) -> list[
     return train
 
 
-def _refuse_shown(tasks: Sequence[Task]) -> None:
+def _refuse_trajectories(tasks: Sequence[Task]) -> None:
     if any(task.trajectory for task in tasks):
         raise InputError("A robot is evaluated in a simulator. Set env and data.eval, or else eval.limit=0.")

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,14 @@ from mmrl.data.media import stow
 from mmrl.data.readers import read_records
 from mmrl.data.readers.records import Record
 from mmrl.data.readers.splits import Purpose
-from mmrl.data.rows import TaskMaker, with_verifier
-from mmrl.data.verifier_choice import inferred_verifiers
+from mmrl.data.rows import TaskMaker
 from mmrl.errors import InputError, Problem
+from mmrl.grouping import grouped
+from mmrl.modalities import stills
 from mmrl.redaction import public_name
 from mmrl.registry import Registry
-from mmrl.rewards.verifiers.inference import Ambiguous
+from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Observation, Task, Text
 
 Rows = Iterable[Mapping[str, Any]]
@@ -42,10 +44,18 @@ _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+(?=@|$)")
 class Loaded:
     """The tasks that were read, and the problems of the rows that made none."""
 
-    tasks: list[Task]
-    problems: list[Problem]
-    rows: int  # with those that made no task
-    notes: list[str]  # what was decided for the user, such as a layout or a verifier
+    tasks: list[Task] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was decided for the user, such as a layout or a verifier
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.level == "error"]
+
+    @property
+    def rows(self) -> int:
+        """How many rows were read, with those that made no task."""
+        return len(self.tasks) + sum(error.row is not None for error in self.errors)
 
 
 def load_source(
@@ -69,24 +79,41 @@ def load_source(
         folder = Path(source.path).parent.name
         records = [replace(record, origin=f"{folder}/{record.origin}") for record in records]
         problems = [replace(problem, message=f"{folder}/{problem.message}") for problem in problems]
-    count = len(records) + sum(problem.level == "error" and problem.row is not None for problem in problems)
     if not records:
-        return Loaded([], problems, count, [])
+        return Loaded([], problems)
     title, name = _title(source.path, with_folder), FileName(default_name(source, with_folder))
     try:
         maker = TaskMaker(source, Columns([record.fields for record in records]), name, settings)
     except InputError as error:
         raise InputError(f"{title}: {error}") from None
-    tasks = _tasks(maker, records, problems)
-    tasks = with_marks(tasks, source, title)
-    if source.name:
-        tasks = [replace(task, source=source.name) for task in tasks]
+    tasks = with_marks(_tasks(maker, records, problems), source, title)
     inferred = inferred_verifiers(tasks)
     unambiguous = Counter(verifier for verifier in inferred.values() if not isinstance(verifier, Ambiguous))
     notes = [f"{title}: {note}" for note in _notes(maker, source, tasks, unambiguous)]
     for index, task in enumerate(tasks):
-        tasks[index] = with_verifier(task, inferred.pop(task, None), source.spatial)
-    return Loaded(with_unique_ids(tasks, Counter()), sorted(problems, key=lambda p: p.row or 0), count, notes)
+        tasks[index] = _with_verifier(task, inferred.pop(task, None), source.spatial)
+    return Loaded(with_unique_ids(tasks, Counter()), sorted(problems, key=lambda p: p.row or 0), notes)
+
+
+def inferred_verifiers(tasks: Sequence[Task]) -> dict[Task, str]:
+    """A verifier for each task that has an answer and names none, from such tasks of its source.
+
+    One that stays open is an `Ambiguous`, which is refused only by a reward that would score with it.
+    """
+    open_tasks = [task for task in tasks if task.verifier is None and task.answer is not None]
+    inferred: dict[Task, str] = {}
+    for group in grouped(open_tasks, lambda task: task.source).values():
+        names = infer_verifier([task.answer for task in group], [task.turns for task in group])
+        inferred.update(zip(group, names, strict=True))
+    return inferred
+
+
+def _with_verifier(task: Task, inferred: str | None, spatial: bool | None) -> Task:
+    """The task with its final verifier, which also decides `spatial` unless that is set."""
+    name = task.verifier or inferred
+    if spatial is None:
+        spatial = name in VERIFIERS and VERIFIERS[name].spatial and bool(stills(task.media))
+    return replace(task, verifier=None if task.answer is None else name, spatial=spatial)
 
 
 def open_episodes(path: str) -> Episodes | None:
@@ -95,15 +122,14 @@ def open_episodes(path: str) -> Episodes | None:
 
 
 def _load_episodes(source: SourceConfig, episodes: Episodes, settings: TaskSettings) -> Loaded:
-    found = list(episodes)
-    problems = [item for item in found if isinstance(item, Problem)]
-    tasks = [
-        replace(item, source=source.name or item.source, settings=settings) for item in found if isinstance(item, Task)
-    ]
-    if template := source.prompt_template:  # for files that hold no instruction
-        tasks = [replace(task, prompt=Observation((Text(template),))) for task in tasks]
-    bad = sum(problem.level == "error" and problem.row is not None for problem in problems)
-    return Loaded(with_unique_ids(tasks, Counter()), problems, len(tasks) + bad, [])
+    tasks, problems = [], []
+    for item in episodes:
+        if isinstance(item, Problem):
+            problems.append(item)
+        else:  # a template gives the instruction, for files that hold none
+            prompt = Observation((Text(source.prompt_template),)) if source.prompt_template else item.prompt
+            tasks.append(replace(item, prompt=prompt, source=source.name or item.source, settings=settings))
+    return Loaded(with_unique_ids(tasks, Counter()), problems)
 
 
 def default_name(source: SourceConfig, with_folder: bool = False) -> str:
@@ -134,14 +160,14 @@ def _title(path: str, with_folder: bool) -> str:
 
 
 def _read(source: SourceConfig, rows: Rows | None, split: Purpose) -> tuple[list[Record], list[Problem]]:
-    path = source.path
-    if rows is None and path.startswith(FROM_PYTHON):
+    if rows is not None:
+        items = read_records(rows, purpose=split)
+    elif source.path.startswith(FROM_PYTHON):
         raise InputError(f"The rows of data.{split} were passed from Python. Pass them again, or name a file of them.")
-    items: Iterable[Record | Problem]
-    if rows is None and path.startswith(BUILTIN):
-        items = built_in_records(path)
+    elif source.path.startswith(BUILTIN):
+        items = built_in_records(source.path)
     else:
-        items = read_records(path if rows is None else rows, purpose=split, encoding=source.encoding)
+        items = read_records(source.path, purpose=split, encoding=source.encoding)
     records, problems = [], []
     for item in items:
         if isinstance(item, Problem):
@@ -160,15 +186,11 @@ def _tasks(maker: TaskMaker, records: list[Record], problems: list[Problem]) -> 
             task, warnings = maker.task(record)
         except OverBudget as error:
             raise InputError(f"{record.origin}: {error}") from None
-        except InputError as error:
-            problems.append(Problem(f"{record.origin}: {error}", row=record.row))
-        except RecursionError:
-            problems.append(
-                Problem(f"{record.origin}: a cell's value is nested too deeply. Flatten it.", row=record.row)
-            )
+        except (InputError, RecursionError) as error:
+            cause = error if isinstance(error, InputError) else "a cell's value is nested too deeply. Flatten it."
+            problems.append(Problem(f"{record.origin}: {cause}", row=record.row))
         else:
-            source = public_name(task.source)
-            tasks.append(task if source == task.source else replace(task, source=source))
+            tasks.append(task)
             for warning in warnings:
                 warned.setdefault(warning, []).append(task)
     for warning, (first, *others) in warned.items():

@@ -10,7 +10,7 @@ from typing import Any
 from mmrl.columns import Columns, Row, fold
 from mmrl.config.prompt_files import JINJA_SUFFIXES, MAX_PROMPT_FILE
 from mmrl.data import jinja_process
-from mmrl.data.jinja_process import OverBudget
+from mmrl.data.jinja_process import OverBudget, join_up_to
 from mmrl.data.media import without_media
 from mmrl.data.slots import with_slots
 from mmrl.errors import InputError, suggest
@@ -18,7 +18,7 @@ from mmrl.text_files import read_text
 from mmrl.values import as_text, plain
 
 # The braces of a LaTeX command are matched first, so that \boxed{answer} does not give the answer away.
-_FIELD = re.compile(r"\\[A-Za-z]++(?:\{[^{}]*+\})++|\{(\w[\w .-]*+)\}")
+_FIELD = re.compile(r"(\\[A-Za-z]++(?:\{[^{}]*+\})++|\{\w[\w .-]*+\})")
 
 
 @dataclass(frozen=True)
@@ -44,40 +44,32 @@ def load_template(setting: str, columns: Columns) -> Template:
 
 
 def _braces(text: str, columns: Columns) -> Template:
-    names = set()
-    for name in map(fold, filter(None, _FIELD.findall(text))):
-        if name == "prompt" or columns.has(name):
-            names.add(name)
+    pieces = _FIELD.split(with_slots(text))
+    names = {}  # by the field as it is written
+    for field in (piece for piece in pieces[1::2] if piece.startswith("{")):
+        if (name := fold(field[1:-1])) == "prompt" or columns.has(name):
+            names[field] = name
         elif near := get_close_matches(name, columns.choices() | {"prompt"}, n=1, cutoff=0.8):
             raise InputError(f"data.prompt_template has {{{name}}}, which is not a column. Did you mean {{{near[0]}}}?")
-    text = with_slots(text)
 
     def fill(values: dict[str, Any], limit: int) -> str:
-        texts, size = {name: as_text(value) for name, value in values.items()}, 0
+        texts = {field: as_text(values[name]) for field, name in names.items()}
+        return join_up_to((texts.get(piece, piece) for piece in pieces), limit)
 
-        def value_of(field: re.Match[str]) -> str:
-            nonlocal size
-            value = "" if size > limit else texts.get(fold(field[1] or ""), field[0])
-            size += len(value)
-            return value
-
-        return _FIELD.sub(value_of, text)
-
-    return Template("data.prompt_template", frozenset(names), fill)
+    return Template("data.prompt_template", frozenset(names.values()), fill)
 
 
 def _jinja(path: Path, columns: Columns) -> Template:
     source = with_slots(read_text(path, MAX_PROMPT_FILE).strip())
-    variables = jinja_process.variables(source, str(path))
+    variables = jinja_process.run(str(path), jinja_process.variables, source)
     names = {variable: "prompt" if variable == "content" else fold(variable) for variable in variables}
     for variable, name in sorted(names.items()):
         if name != "prompt" and not columns.has(name):
-            raise InputError(
-                f"{path} uses {variable}, which is not a column. {suggest(name, {'content', *columns.names})}"
-            )
+            nearest = suggest(name, {"content", *columns.names})
+            raise InputError(f"{path} uses {variable}, which is not a column. {nearest}")
 
     def fill(values: dict[str, Any], limit: int) -> str:
         given = {variable: "" if values[name] is None else plain(values[name]) for variable, name in names.items()}
-        return jinja_process.render(source, path.name, given, limit)
+        return str(jinja_process.run(path.name, jinja_process.render, source, given, limit))
 
     return Template(path.name, frozenset(names.values()), fill)

@@ -21,10 +21,9 @@ from mmrl.types import ImageSource, Medium, Task
 def find_units(tasks: Sequence[Task], near_copies: bool) -> dict[Task, str]:
     """The name of each task's unit. It comes from the unit's first task, so rows that are added leave it as it is."""
     keys = {task: [*([f"group {task.group}"] if task.group else []), *content_keys(task)] for task in tasks}
-    links = linked(keys.values())
     # A recording's screens resemble every other's.
-    for pair in _near_copies([part for task in tasks if near_copies and not task.recording for part in task.media]):
-        links.merge(*pair)
+    compared = [part for task in tasks if near_copies and not task.recording for part in task.media]
+    links = linked([*keys.values(), *_near_copies(compared)])
     names: dict[str, str] = {}
     return {
         task: names.setdefault(links[own[0]], hashlib.sha256(own[0].encode()).hexdigest()[:16])
@@ -52,9 +51,7 @@ def _near_copies(media: Sequence[Medium]) -> Iterator[tuple[str, str]]:
                 pictures = [(media_key(own), own.source) for own in modality_of(part).pictures(part)]
                 sources.update(pictures)
                 shown.append((media_key(part), [key for key, _ in pictures]))
-    copies = DisjointSet(sources)
-    for pair in find_copies(sources):
-        copies.merge(*pair)
+    copies = linked([*([key] for key in sources), *find_copies(sources)])
     first_with: dict[tuple[str, ...], str] = {}
     for key, own in shown:
         if own:

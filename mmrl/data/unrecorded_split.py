@@ -1,9 +1,10 @@
 """The first release's hold-out, for runs that record no split. Any change would make them train on their tests."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 
 from mmrl.data.fingerprints import content_keys
+from mmrl.data.split import SourceOf
 from mmrl.data.units import linked
 from mmrl.errors import InputError
 from mmrl.grouping import grouped
@@ -13,9 +14,7 @@ from mmrl.types import Task
 _MOST_HELD_OUT = 1000
 
 
-def hold_out(
-    tasks: Sequence[Task], share: float, source_of: Callable[[Task], Hashable]
-) -> tuple[list[Task], list[Task]]:
+def hold_out(tasks: Sequence[Task], share: float, source_of: SourceOf) -> tuple[list[Task], list[Task]]:
     """Training and held-out tasks. The choice depends on their content, not on a seed or on row order.
 
     Each source has tasks on both sides, if that takes no more than about twice the share.
@@ -49,8 +48,7 @@ def hold_out(
     if len(sizes) > wanted > len(held):  # nearly every row is a source of its own
         fill(sparing=False)
     if not held:
-        smallest = min(clusters, key=len)
-        held.update(smallest)
+        held.update(min(clusters, key=len))
     return [task for task in tasks if task not in held], [task for task in tasks if task in held]
 
 

@@ -215,7 +215,7 @@ def _digest(source: ImageSource) -> str:
     if isinstance(source, PIL.Image.Image):
         image = load_image(source)
         return hashlib.sha256(f"{image.size}".encode() + image.tobytes()).hexdigest()
-    with _explained(source), _file(source) as file:
+    with _explained(source), open_source(source) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -247,7 +247,7 @@ def _opened(source: ImageSource) -> Iterator[PIL.Image.Image]:
             _check_one_picture(source, source)
             yield _within_limits(source)
             return
-        with _file(source) as file:
+        with open_source(source) as file:
             if file.seek(0, io.SEEK_END) > MAX_BYTES:
                 raise InputError(f"{_name(source)} is larger than {MAX_BYTES // 10**9} GB. Shrink or crop it.")
             with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
@@ -317,7 +317,7 @@ def has_second_page(tiff: PIL.Image.Image) -> bool:
         tiff.seek(0)
 
 
-def _file(source: Path | Stored | bytes) -> io.BufferedReader | io.BytesIO:
+def open_source(source: Path | Stored | bytes) -> io.BufferedReader | io.BytesIO:
     if isinstance(source, Path):
         return source.open("rb")
     return io.BytesIO(source if isinstance(source, bytes) else source.read_bytes())

@@ -14,8 +14,8 @@ from mmrl.config.prompt_files import JINJA_SUFFIXES
 from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
 from mmrl.config.tasks import TaskSettings
-from mmrl.data.loading import load_source
 from mmrl.data.media import media_columns
+from mmrl.data.sources import load_source
 from mmrl.errors import InputError
 from mmrl.grouping import grouped
 from mmrl.log import log

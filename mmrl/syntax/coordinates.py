@@ -10,13 +10,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby, product
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 from mmrl.errors import InputError, suggest
-
-Syntax = Literal["plain", "qwen2", "qwen_json", "internvl", "gemma4", "glm"]
-SYNTAXES: tuple[str, ...] = get_args(Syntax)
 
 LARGEST = 1e9  # a larger number is no coordinate
 BOX_KEYS = ("box", "bbox", "bbox_2d", "box_2d", "bounding_box")
@@ -263,7 +261,6 @@ class Frame:
         return frame.scale_x, frame.scale_y
 
     def _reordered(self, text: str) -> str:
-
         def swapped(pair: re.Match[str]) -> str:
             return pair[3] + pair[2] + pair[1] if pair[1] else pair[0]
 
@@ -345,7 +342,7 @@ def on_page(shapes: str, page: int | None) -> str:
     return shapes if page is None else f"Page {page}: {shapes}"
 
 
-def _json_list(shapes: list[Shape], fields: Callable[[Shape], str]) -> str:
+def _json_list(fields: Callable[[Shape], str], shapes: list[Shape]) -> str:
     objects = []
     for shape in shapes:
         label = f', "label": {json.dumps(shape.label, ensure_ascii=False)}' if shape.label else ""
@@ -353,25 +350,19 @@ def _json_list(shapes: list[Shape], fields: Callable[[Shape], str]) -> str:
     return f"[{', '.join(objects)}]"
 
 
-def _qwen_json(shapes: list[Shape]) -> str:
-    return _json_list(
-        shapes, lambda shape: f'"{"bbox_2d" if shape.is_box else "point_2d"}": {write_values(shape.values)}'
-    )
+def _qwen_fields(shape: Shape) -> str:
+    return f'"{"bbox_2d" if shape.is_box else "point_2d"}": {write_values(shape.values)}'
 
 
-def _gemma4(shapes: list[Shape]) -> str:
+def _gemma4_fields(shape: Shape) -> str:
     """Its `Frame` puts a box's y first. No order is documented for a point, so the axes are named."""
-
-    def fields(shape: Shape) -> str:
-        point = '"x": {}, "y": {}'.format(*map(write_number, shape.values))
-        return f'"box_2d": {write_values(shape.values)}' if shape.is_box else point
-
-    return _json_list(shapes, fields)
+    point = '"x": {}, "y": {}'.format(*map(write_number, shape.values))
+    return f'"box_2d": {write_values(shape.values)}' if shape.is_box else point
 
 
 def _glm(shapes: list[Shape]) -> str:
     if any(shape.label for shape in shapes):
-        return _qwen_json(shapes)
+        return _json_list(_qwen_fields, shapes)
     return f"[{','.join(write_values(shape.values) for shape in shapes)}]".replace(" ", "")
 
 
@@ -396,11 +387,12 @@ def _internvl(shapes: list[Shape]) -> str:
 
 _SPELLINGS: dict[str, Callable[[list[Shape]], str]] = {
     "qwen2": _qwen2,
-    "qwen_json": _qwen_json,
+    "qwen_json": partial(_json_list, _qwen_fields),
     "internvl": _internvl,
-    "gemma4": _gemma4,
+    "gemma4": partial(_json_list, _gemma4_fields),
     "glm": _glm,
 }
+SYNTAXES = ("plain", *_SPELLINGS)
 _ANSWER_MARKS = {"glm": "<|begin_of_box|>{}<|end_of_box|>"}
 
 

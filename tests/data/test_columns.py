@@ -9,7 +9,7 @@ from mmrl.config.data import SourceConfig
 from mmrl.config.tasks import ToolsConfig
 from mmrl.data.augment import augmented
 from mmrl.data.labels import demonstrated_turns
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.envs.tools.definition import load_tools
 from mmrl.syntax.calls import read_call
 from mmrl.values import structured

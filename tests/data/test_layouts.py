@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mmrl.config.data import SourceConfig
 from mmrl.data.fingerprints import fingerprint
 from mmrl.data.layouts import KNOWN_KEYS, LAYOUTS
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size, load_image
 from tests.support.loading import load, picture, problem_of, shown, task_of

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from mmrl.config.data import SourceConfig
 from mmrl.data import downloads
 from mmrl.data.fingerprints import fingerprint
-from mmrl.data.loading import load_source
 from mmrl.data.media import stow
+from mmrl.data.sources import load_source
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image
 from tests.support.loading import load, picture, problem_of, task_of, write_rows

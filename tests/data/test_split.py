@@ -7,7 +7,7 @@ import pytest
 from mmrl.config.data import SourceConfig
 from mmrl.data import unrecorded_split
 from mmrl.data.fingerprints import fingerprint
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.data.split import at_most
 from mmrl.data.units import overlapping
 from mmrl.errors import InputError

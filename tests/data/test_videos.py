@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mmrl.config.data import SourceConfig
 from mmrl.data.fingerprints import fingerprint, question_key
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.data.units import overlapping
 from mmrl.types import Text, Video
 from tests.support.loading import held_out, load, picture, problem_of, task_of, write_rows

@@ -10,8 +10,8 @@ import pytest
 
 from mmrl.config.data import SourceConfig
 from mmrl.data.finder import MAX_FILES
-from mmrl.data.loading import load_source
 from mmrl.data.readers import arrow, read_records
+from mmrl.data.sources import load_source
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image
 from mmrl.types import Image, Text

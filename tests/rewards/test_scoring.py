@@ -13,7 +13,7 @@ import pytest
 import mmrl
 from mmrl.config.data import SourceConfig
 from mmrl.config.python_call import read_call
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.errors import InputError, RunError
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer, Scorers

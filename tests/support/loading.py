@@ -6,7 +6,7 @@ import json
 import PIL.Image
 
 from mmrl.config.data import SourceConfig
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.data.split import hold_out
 from mmrl.data.units import find_units
 from mmrl.types import Text

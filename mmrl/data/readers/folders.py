@@ -77,9 +77,9 @@ def _shards(folder: Path, files: list[Path], split: Split, encoding: str | None)
     # The same rows in two formats must not count twice.
     suffix = min((file.suffix.lower() for file in files), key=_SHARD_SUFFIXES.index)
     shards = [file for file in files if file.suffix.lower() == suffix]
-    copies = {*map(_stem, shards), *map(_series, shards)}
+    copies = {*(_unpacked(file).stem for file in shards), *map(_series, shards)}
     others = [file for file in files if file.suffix.lower() != suffix]
-    if lost := [file.name for file in others if _stem(file) not in copies and file.suffix.lower() != ".json"]:
+    if lost := [file.name for file in others if _unpacked(file).stem not in copies and file.suffix.lower() != ".json"]:
         raise InputError(
             f"{folder} has rows in {suffix} files, and {_some(lost)} would be left out. "
             "Save all in one format, or list the files to read, as in data.train=[a.jsonl,b.csv]."
@@ -90,18 +90,17 @@ def _shards(folder: Path, files: list[Path], split: Split, encoding: str | None)
         yield from read_file(file, split, encoding)
 
 
-def _stem(file: Path) -> str:
-    return Path(file.stem).stem if file.suffix.lower() in _PACKED_SUFFIXES else file.stem
+def _unpacked(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in _PACKED_SUFFIXES else file
 
 
 def _series(file: Path) -> str:
-    return _SHARD_NUMBER.sub("", _stem(file)) or _stem(file)
+    return _SHARD_NUMBER.sub("", _unpacked(file).stem) or _unpacked(file).stem
 
 
 def _holds_rows(file: Path) -> bool:
     """Whether its name is that of a file of rows, even a compressed one. A plain archive likely holds the images."""
-    name = Path(file.stem) if file.suffix.lower() in _PACKED_SUFFIXES else file
-    return name.suffix.lower() in (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES)
+    return _unpacked(file).suffix.lower() in (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES)
 
 
 def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Records:
@@ -113,11 +112,10 @@ def _classes(folder: Path, loose: list[Path], subfolders: list[Path]) -> Records
     read = {file for file in is_timed if is_timed[file] == reads_timed}
     kind = mode([kinds[file] or "" for file in is_timed if file in read] or ["image"])
     names = {file: file.relative_to(folder).as_posix() for file in (*loose, *below)}
-    if len({names[file].partition("/")[0] for file in kinds if kinds[file]}) < 2:
+    classes = {names[file].partition("/")[0] for file in kinds if kinds[file]}
+    if len(classes) < 2 or any(file.stem.lower() == "metadata" and _holds_rows(file) for file in below):
         raise InputError(_no_rows(folder, below))
     notes = [file for file in below if file not in kinds]
-    if any(file.stem.lower() == "metadata" and _holds_rows(file) for file in below):
-        raise InputError(_no_rows(folder, below))
     if unread := [names[file] for file in (*filter(kind_of_file, loose), *notes)]:
         yield Problem(f"{folder.name}: only {kind}s in its class folders are read, not {_some(unread)}.", "warning")
     # The errors come last, so that skipping them changes no row's number.

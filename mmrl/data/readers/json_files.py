@@ -10,7 +10,8 @@ from typing import Any
 import psutil
 
 from mmrl.columns import fold
-from mmrl.data.readers.records import MAX_ROW_SIZE, PROMPT_KEYS, TOO_DEEP, Record, Records, excess
+from mmrl.data.layouts import PROMPT_KEYS
+from mmrl.data.readers.records import MAX_ROW_SIZE, TOO_DEEP, Record, Records, excess
 from mmrl.data.readers.splits import Split, split_kind
 from mmrl.errors import InputError, Problem
 from mmrl.text_files import read_lines
@@ -29,13 +30,13 @@ def read_json(path: Path, split: Split, encoding: str | None) -> Records:
         yield from _lines(path, encoding)
         return
     values = _document(path, encoding)
-    if len(values) == 1 and (lists := _wrapped_lists(values[0][1], path)):
-        if len(lists) == 1 and not split_kind(lists[0]):
-            split.check_unsplit(path.name, path.stem)
-            split = Split(lists[0])
-        values = [(1, values[0][1][(yield from split.choose(lists, path.name))])]
+    keys = _wrapped_lists(values[0][1], path) if len(values) == 1 else []
+    if len(keys) > 1 or any(map(split_kind, keys)):
+        keys = [(yield from split.choose(keys, path.name))]
     else:
         split.check_unsplit(path.name, path.stem)
+    if keys:
+        values = [(1, values[0][1][keys[0]])]
     for line, value in values:
         if isinstance(value, list):
             yield from (Record(row, f"{path.name} row {number}", path.parent) for number, row in enumerate(value, 1))

@@ -19,10 +19,6 @@ MAX_BROKEN_ROWS = 100_000
 
 TOO_MANY_ROWS = f"has more than {MAX_ROWS:,} rows, and all would be held in memory. Take a sample of them."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, or holds itself. Flatten it."
-# These only tell a row from a wrapper around rows, and a header from a title.
-PROMPT_KEYS = frozenset(
-    ("prompt", "question", "problem", "query", "instruction", "input", "messages", "conversations", "conversation")
-)
 
 
 @dataclass(frozen=True, slots=True)

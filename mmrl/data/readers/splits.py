@@ -46,7 +46,10 @@ class Split:
         if not names:
             raise InputError(f"{source} has no rows.")
         if self.name is not None:
-            return self._named(self.name, names, source)
+            named = self.name if self.name in names else _only(_KINDS.get(self.name.lower(), ""), names)
+            if named is None:
+                raise InputError(f"{source} has no split {self.name}. {suggest(self.name, names)}")
+            return named
         suited = [_only(kind, names) for kind in _SUITED[self.purpose]]
         chosen = next(filter(None, suited), None)
         if len(names) == 1:
@@ -71,14 +74,6 @@ class Split:
         """Refuses a named split for a source that has none. As in `datasets`, its rows count as `train`."""
         if self.name not in (None, "train", own_name, split_kind(own_name)):
             raise InputError(f"{source} is not divided into splits. Remove @{self.name}.")
-
-    @staticmethod
-    def _named(name: str, names: Collection[str], source: str) -> str:
-        if name in names:
-            return name
-        if name.lower() in _KINDS and (chosen := _only(_KINDS[name.lower()], names)):
-            return chosen
-        raise InputError(f"{source} has no split {name}. {suggest(name, names)}")
 
 
 def _only(kind: str, names: Collection[str]) -> str | None:

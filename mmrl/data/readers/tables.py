@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from mmrl.data.readers.records import MAX_ROW_SIZE, PROMPT_KEYS, Record, Records, excess
+from mmrl.data.layouts import PROMPT_KEYS
+from mmrl.data.readers.records import MAX_ROW_SIZE, Record, Records, excess
 from mmrl.errors import InputError, Problem
 from mmrl.modalities import row_modalities
 from mmrl.text_files import read_lines
@@ -19,7 +20,7 @@ MAX_COLUMNS = 4096
 _SAMPLE_SIZE = 200_000  # characters, of each of them
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _MEDIA_COLUMNS = {column for modality in row_modalities().values() for column in modality.columns}
-_USUAL_NAMES = PROMPT_KEYS | _MEDIA_COLUMNS | {"id", "file_name", "answer", "label", "solution", "verifier"}
+_USUAL_NAMES = {*PROMPT_KEYS, *_MEDIA_COLUMNS, "id", "file_name", "answer", "label", "solution", "verifier"}
 _DECLARED = re.compile(r'"?sep=([^\w\s"]|\t)"?[,;\t ]*', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
 _DECIMAL = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:[., \u00a0\u202f]\d{3})+)([.,])(?:\d{1,2}|\d{4,})|[-+]?0([.,])\d+")

@@ -6,8 +6,9 @@ from operator import attrgetter
 from typing import Any
 
 from mmrl.config.schema import Config
-from mmrl.data.loading import Loaded, Splits, with_demonstrations
+from mmrl.data.loading import Splits, with_demonstrations
 from mmrl.data.sides import divide
+from mmrl.data.sources import Loaded
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError, Problem
 from mmrl.grouping import grouped
@@ -32,7 +33,6 @@ from mmrl.training.task_setup import TaskSetup
 from mmrl.types import Episode, Task
 
 _BASELINE_TASKS, _BASELINE_EPISODES = 500, 24
-_NO_ROWS = Loaded([], [], 0, [])
 _HIGH_BASELINE = 0.9
 
 
@@ -41,7 +41,7 @@ def check(config: Config, setup: TaskSetup, splits: Mapping[str, Loaded], rollou
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
     with EnvPools() as envs:
-        loaded = Splits(splits["train"].tasks, splits.get("eval", _NO_ROWS).tasks)
+        loaded = Splits(splits["train"].tasks, splits.get("eval", Loaded()).tasks)
         embodiment, resolved = resolve_embodiment(config, loaded, envs)
         resolved = setup.with_tools(replace(resolved, eval=loaded.eval))
         splits = {name: replace(own, tasks=getattr(resolved, name)) for name, own in splits.items()}

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmrl.config.data import SourceConfig
-from mmrl.data.loading import load_source
+from mmrl.data.sources import load_source
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Image, Observation, Text, Video
