@@ -58,7 +58,7 @@ def pages_with_examples():
         return subprocess.check_output(["git", *words], cwd=ROOT, text=True)
 
     if revision := os.environ.get("MMRL_DOCS_OF"):
-        paths = git("ls-tree", "-r", "--name-only", revision).splitlines()
+        paths = git("ls-tree", "-r", "--name-only", revision, "README.md", "data", "docs").splitlines()
         texts = {path: git("show", f"{revision}:{path}") for path in paths if path.endswith(".md")}
     else:
         texts = {str(page.relative_to(ROOT)): page.read_text() for page in PAGES}
