@@ -47,6 +47,7 @@ SAVED = {
     "commas.jsonl": f"{FIRST},\n{SECOND},\n",
     "array.jsonl": json.dumps(ROWS),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.jsonl": "\n".join(json.dumps(row, separators=(",\n  ", ": ")) for row in ROWS),
     "joined.jsonl": "".join(json.dumps(row, indent=2) for row in ROWS),
     "rows.json": json.dumps(ROWS, indent=1),
     "last_comma.json": f"[{FIRST},\n{SECOND},\n]",

@@ -50,9 +50,9 @@ def _is_json_lines(path: Path, encoding: str | None) -> bool:
     if len(lines) < 2 or _OPENS_DOCUMENT.match(lines[0]):
         return False
     try:
-        return path.suffix.lower() in LINES_SUFFIXES or bool(_line_values(lines[0], 1))
-    except InputError:
-        return False
+        return bool(_line_values(lines[0], 1))
+    except InputError:  # a bad first row, unless it goes on in an indented line
+        return path.suffix.lower() in LINES_SUFFIXES and not lines[1][0].isspace()
 
 
 def _lines(path: Path, encoding: str | None) -> Records:
