@@ -129,7 +129,9 @@ def test_a_critic_warms_up_alone_and_learns_the_reward(train):
 
 def test_k1_is_exactly_zero_at_the_start_in_bfloat16(train):
     overrides = {"algorithm": {"kl": 0.1, "kl_estimator": "k1"}, "model.dtype": "bfloat16", "train.steps": 1}
-    assert metrics(train(overrides, rewards=[lambda response: 0]))[0]["trained_tokens"] == 0
+    run = train(overrides, rewards=[lambda response: 0])
+    assert {episode["scores"]["kl"] for group in groups_of(run, 1) for episode in group["episodes"]} == {0}
+    assert metrics(run)[0]["trained_tokens"] == 0
 
 
 def test_the_entropy_bonus_raises_entropy(train):
