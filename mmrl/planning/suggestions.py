@@ -28,14 +28,9 @@ _SPLIT = Tradeoff("groups are split, so their prompts are computed several times
 class Suggestion:
     """Overrides, and the plan of the recipe with them."""
 
-    settings: dict[str, Any]
+    overrides: list[str]  # as they are written on a command line
     costs: list[str]
     plan: MemoryPlan
-
-    @property
-    def overrides(self) -> list[str]:
-        """The settings as they are written on a command line."""
-        return [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
 
 
 class Advisor:
@@ -77,7 +72,8 @@ class Advisor:
         settings |= {key: chosen for key, (chosen, most) in sizes.items() if chosen < most}
         pasted = planner.changed(derive(config, settings)).plan(card)
         costs = [own.cost for own in made if own is not _SMALLER and (own is not _SPLIT or is_split)]
-        return Suggestion(settings, costs or [_SMALLER.cost if settings else "vLLM has a smaller cache"], pasted)
+        overrides = [f"{key}={str(value).lower()}" for key, value in settings.items()]
+        return Suggestion(overrides, costs or [_SMALLER.cost if settings else "vLLM has a smaller cache"], pasted)
 
     def _changed(self, made: Sequence[Tradeoff]) -> Planner | None:
         """The planner for the recipe with these trade-offs and no batch sizes, or None if that is invalid."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mmrl.errors import InputError
 from mmrl.modalities.image import MAX_PIXELS, png_bytes
-from mmrl.robots.datasets.files import File, explained, natural
+from mmrl.robots.datasets.files import File, natural
 from mmrl.robots.datasets.frames import BLOCK_BYTES, BLOCKS, Frames
 
 _MAX_NUMBERS = 50_000_000  # a small file can declare an array of any size
@@ -88,7 +88,7 @@ class Node:
 
 @contextmanager
 def opened(file: File) -> Iterator[Node]:
-    with explained(file.path), _open(file) as stored:
+    with h5py.File(file.path, "r", locking="best-effort") as stored:  # network file systems often have no locks
         yield Node(file, stored)
 
 
@@ -107,14 +107,10 @@ class _FrameSource:
         return f"{self.file.path} {self.path.lstrip('/')} frame {position}"
 
     def _block(self, first: int) -> NDArray[np.uint8]:
-        with _open(self.file) as stored:  # opening costs less than a PNG does, so no file is kept open
-            if (node := Node(self.file, stored).find(self.path)) is None:
+        with opened(self.file) as root:  # opening costs less than a PNG does, so no file is kept open
+            if (node := root.find(self.path)) is None:
                 raise KeyError(self.path)
             return np.asarray(node.stored[first : first + self.block])
-
-
-def _open(file: File) -> Any:
-    return h5py.File(file.path, "r", locking="best-effort")  # network file systems often have no locks
 
 
 def _text(value: object) -> str:

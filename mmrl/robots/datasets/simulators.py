@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmrl.errors import InputError, Problem
 from mmrl.robots.datasets.episodes import NoObservations
-from mmrl.robots.datasets.files import File
+from mmrl.robots.datasets.files import File, explained
 from mmrl.robots.datasets.hdf5 import opened
 from mmrl.robots.datasets.maniskill import read_maniskill
 from mmrl.robots.datasets.robomimic import read_robomimic
@@ -28,7 +28,7 @@ def read_hdf5_files(paths: list[Path], split: str | None, source: str) -> Iterat
 
 
 def _read(path: Path, split: str | None, source: str) -> Iterator[Task | Problem]:
-    with opened(File.at(path)) as root:
+    with explained(path), opened(File.at(path)) as root:
         if any(name.startswith("traj_") for name in root.names()):
             yield from read_maniskill(root, split, source)
         elif root.names("data"):

@@ -17,6 +17,7 @@ from mmrl.errors import InputError, explaining
 
 SETUP = "Run `scripts/setup.sh libero`."
 _ASSETS, _REPOSITORY = "MMRL_LIBERO_ASSETS", "lerobot/libero-assets"
+_CACHE = Path("~/.cache/libero/assets")
 _LIBRARIES = {"osmesa": "OSMesa", "egl": "EGL"}
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -58,7 +59,7 @@ def gl_error(cause: Exception) -> InputError:
 
 
 def find_assets(given: str | Path | None) -> Path:
-    folder = Path(given or os.environ.get(_ASSETS) or _cache()).expanduser().resolve()
+    folder = Path(given or os.environ.get(_ASSETS) or _CACHE).expanduser().resolve()
     if not (folder / "scenes").is_dir():
         raise assets_error(folder, "it has no folder scenes")
     return folder
@@ -79,11 +80,7 @@ def download_assets() -> None:
         lead = f"cannot download the data set {_REPOSITORY} from the Hugging Face Hub"
         # The errors of its HTTP library have no base in common with its own.
         with explaining(lead, Exception, remedy=f"Try again, or set {_ASSETS} to a copy of it."):
-            snapshot_download(_REPOSITORY, repo_type="dataset", local_dir=_cache())
-
-
-def _cache() -> Path:
-    return Path.home() / ".cache" / "libero" / "assets"
+            snapshot_download(_REPOSITORY, repo_type="dataset", local_dir=_CACHE.expanduser())
 
 
 def _choose_gl() -> str:

@@ -19,11 +19,14 @@ _REMEDY = (
 
 
 def scene_warnings(scene: Scene) -> list[str]:
-    colours, state = measure(scene)
+    scene.start(0, stored=0)
+    colours = scene.frame("agentview", 64).reshape(2, -1, 3).mean(1)
+    for _ in range(_MOVES):
+        scene.move(_MOVE)
     warnings = []
     if (gap := np.abs(colours - _COLOURS).max()) > _COLOUR_SLACK:
         warnings.append(f"LIBERO's picture of a fixed scene is off by {gap:.0f} of 255 in mean colour. {_REMEDY}")
-    if (gap := np.abs(state - _STATE).max()) > _STATE_SLACK:
+    if (gap := np.abs(scene.state() - _STATE).max()) > _STATE_SLACK:
         warnings.append(f"LIBERO's state after a fixed move is off by {gap:.3f}. {_REMEDY}")
     return warnings
 
@@ -31,11 +34,3 @@ def scene_warnings(scene: Scene) -> list[str]:
 def version_warnings() -> list[str]:
     other = [f"{name} {found}" for name, tested in VERSIONS.items() if (found := metadata.version(name)) != tested]
     return [f"LIBERO may draw or move differently with {' and '.join(other)}. {_REMEDY}"] if other else []
-
-
-def measure(scene: Scene) -> tuple[np.ndarray, np.ndarray]:
-    scene.start(0, stored=0)
-    colours = scene.frame("agentview", 64).reshape(2, -1, 3).mean(1)
-    for _ in range(_MOVES):
-        scene.move(_MOVE)
-    return colours, scene.state()

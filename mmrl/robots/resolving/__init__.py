@@ -18,18 +18,9 @@ from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.envs.recording import load_recorded, record_expert, save_recorded
 from mmrl.robots.envs.reference import Probe, probe, probe_again
 from mmrl.robots.envs.wrapper import RobotSpec
-from mmrl.robots.observations import cameras_of, state_of
-from mmrl.robots.policy.exports import read_robot, robot_folder
-from mmrl.robots.resolving.checks import (
-    Demos,
-    check_export,
-    check_fit,
-    check_pairing,
-    check_scale,
-    check_sizes,
-    warn_of_demonstrations,
-    warn_of_robot,
-)
+from mmrl.robots.observations import cameras_of
+from mmrl.robots.resolving import checks
+from mmrl.robots.resolving.checks import Demos
 from mmrl.robots.resolving.scales import with_scales
 from mmrl.seeds import sample
 from mmrl.types import Observation, Task, Text
@@ -45,35 +36,27 @@ def resolve_embodiment(
     A run that has trained passes the one that it has as `known`, which is then only checked against the simulator.
     The expert's demonstrations are saved in the file `recordings`, and read from it if it is there.
     """
-    robot, spec = config.robot, check_pairing(config.robot, splits, envs)
+    robot, spec = config.robot, checks.check_pairing(config.robot, splits, envs)
     if robot.head is None or not (splits.train or splits.eval):
         return known, splits
-    is_new, known = known is None, known or _from_export(config)
+    is_new, known = known is None, known or checks.exported_embodiment(config)
     probed = _probe_simulator(envs, splits, known)
     if splits.train:
         splits = _with_expert(with_demonstrations(splits, config), config, envs, recordings)
     cameras = known.cameras if known else _cameras(robot, probed, [*splits.train, *splits.imitated])
     splits = splits.mapped(lambda task: _fitted(task, robot, cameras, probed))
     demos = {task: task.trajectory for task in [*splits.train, *splits.imitated] if task.trajectory}
-    state_size, move_size = _sizes(known, spec, probed, demos)
-    check_sizes(state_size, move_size, demos)
+    state_size = checks.agreed_state_size(known, spec, probed, demos)
     embodiment = known or _new_embodiment(config, cameras, state_size, spec, probed, demos)
-    check_fit(embodiment, spec, demos)
+    checks.check_fit(embodiment, spec, demos)
     if is_new:  # a run that has begun keeps its scale
-        check_scale(embodiment, demos)
-    warn_of_robot(embodiment, spec)
+        checks.check_scale(embodiment, demos)
+    checks.warn_of_robot(embodiment, spec)
     if "language" not in robot.reads and len({task.prompt.text for task in [*splits.train, *demos]} - {""}) > 1:
         log.warning("The tasks have different instructions, and with robot.reads=[tower] the policy reads none.")
     if spec and probed and demos:
-        warn_of_demonstrations(embodiment, spec, probed, demos)
+        checks.warn_of_demonstrations(embodiment, spec, probed, demos)
     return embodiment, splits
-
-
-def _from_export(config: Config) -> Embodiment | None:
-    if (exported := read_robot(robot_folder(config.model))) is None:
-        return None
-    check_export(*exported, config)
-    return exported[1]
 
 
 def _probe_simulator(envs: EnvPools, splits: Splits, known: Embodiment | None) -> Probe | None:
@@ -124,18 +107,13 @@ def _fitted(task: Task, robot: RobotConfig, cameras: list[str], probed: Probe | 
     return replace(task, prompt=prompt, trajectory=replace(trajectory, cameras=frames))
 
 
-def _sizes(known: Embodiment | None, spec: RobotSpec | None, probed: Probe | None, demos: Demos) -> tuple[int, int]:
-    """The number of values in a state, and in a move."""
-    if known:
-        return known.state_size, len(known.low)
-    if spec and probed:
-        return len(state_of(probed.before)), len(spec.low)
-    first = next(iter(demos.values()))  # a task that is not rolled out is a demonstration
-    return first.states.shape[1], len(spec.low) if spec else first.moves.shape[1]
-
-
 def _new_embodiment(
-    config: Config, cameras: list[str], state_size: int, spec: RobotSpec | None, probed: Probe | None, demos: Demos
+    config: Config,
+    cameras: list[str],
+    state_size: int,
+    spec: RobotSpec | None,
+    probed: Probe | None,
+    demos: Demos,
 ) -> Embodiment:
     robot, opened = config.robot, spec.gripper_open if spec else None
     if robot.gripper != "continuous" and opened is None:

@@ -15,11 +15,12 @@ from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.envs.reference import Probe, compare_orientation
 from mmrl.robots.envs.wrapper import RobotSpec
+from mmrl.robots.observations import state_of
+from mmrl.robots.policy.exports import read_robot, robot_folder
 from mmrl.types import Task, Trajectory
 
 Demos = Mapping[Task, Trajectory]
 
-_FREE = ("recorded_cameras", "expert_episodes")  # keys that may differ from an export's
 _FARTHEST = 30  # a press at one step in 900 is this many deviations from the mean
 
 
@@ -43,9 +44,12 @@ def check_pairing(robot: RobotConfig, splits: Splits, envs: EnvPools) -> RobotSp
     return replace(robots[0], warnings=tuple(warnings)) if robots else None
 
 
-def check_export(exported: RobotConfig, embodiment: Embodiment, config: Config) -> None:
-    """Refuses a recipe that trains on from an export and changes what its weights assume."""
-    robot, free = config.robot, set(_FREE)
+def exported_embodiment(config: Config) -> Embodiment | None:
+    """That of the export which the recipe trains on from, if any. It may not change what the weights assume."""
+    if (saved := read_robot(robot_folder(config.model))) is None:
+        return None
+    exported, embodiment = saved
+    robot, free = config.robot, {"recorded_cameras", "expert_episodes"}
     if robot.cameras in (None, embodiment.cameras):
         free.add("cameras")
     if robot.statistics == "auto" or Path(robot.statistics).name == Path(exported.statistics).name:  # kept by name
@@ -58,16 +62,25 @@ def check_export(exported: RobotConfig, embodiment: Embodiment, config: Config) 
     for key, (then, now) in pairs.items():
         if then != now:
             raise InputError(f"model.name was trained with {key}={then}, and this recipe has {now}. Set it back.")
+    return embodiment
 
 
-def check_sizes(state: int, move: int, demos: Demos) -> None:
-    """Refuses demonstrations whose states or moves have another number of values."""
+def agreed_state_size(known: Embodiment | None, spec: RobotSpec | None, probed: Probe | None, demos: Demos) -> int:
+    """The number of values in the robot's state. Demonstrations must have as many, and as many in a move."""
+    if known:
+        state, move = known.state_size, len(known.low)
+    elif spec and probed:
+        state, move = len(state_of(probed.before)), len(spec.low)
+    else:  # a task that is not rolled out is a demonstration
+        first = next(iter(demos.values()))
+        state, move = first.states.shape[1], len(spec.low) if spec else first.moves.shape[1]
     for task, demo in demos.items():
         if (demo.states.shape[1], demo.moves.shape[1]) != (state, move):
             raise InputError(
                 f"{task.name} has {demo.states.shape[1]} values in a state and {demo.moves.shape[1]} in a move, where "
                 f"the robot has {state} and {move}. Give demonstrations of the same robot and control mode."
             )
+    return state
 
 
 def check_fit(embodiment: Embodiment, spec: RobotSpec | None, demos: Demos) -> None:
