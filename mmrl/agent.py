@@ -53,9 +53,8 @@ class Agent:
         """The same model, asked with the prompts, tools and limits of one training source. By default, the first's."""
         if self._sources and name not in self._sources:
             raise InputError(f"The model was trained on no source {name}. {suggest(name, self._sources)}")
-        return Agent(
-            self._policy, self._config, self._sources.get(name, self._prompting), self._sources, self._toolsets
-        )
+        prompting = self._sources.get(name, self._prompting)
+        return Agent(self._policy, self._config, prompting, self._sources, self._toolsets)
 
     def answer(
         self,

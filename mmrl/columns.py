@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmrl.errors import InputError
+from mmrl.grouping import grouped
 from mmrl.values import is_missing, structured
 
 
@@ -16,9 +17,7 @@ class Row:
 
     def __init__(self, fields: Mapping[Any, Any]) -> None:
         self.fields = fields
-        self._spellings: dict[str, list[Any]] = {}
-        for key in fields:
-            self._spellings.setdefault(fold(key), []).append(key)
+        self._spellings = grouped(fields, fold)
 
     def __contains__(self, name: str) -> bool:
         """Whether the row has such a key at its top level, even with no value."""

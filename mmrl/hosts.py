@@ -6,7 +6,6 @@ so a slow step is never taken for a lost link.
 
 import math
 import os
-import selectors
 import socket
 import sys
 import threading
@@ -90,18 +89,14 @@ class LinkMonitor:
         self.failure: str | None = None  # why another rank has stopped
         self._timeout, self._closed = timeout, threading.Event()
         self._watchers: list[socket.socket] = []
-        self._watched = selectors.DefaultSelector()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN) as listener:
             everyone = gather(_Peer(rank, socket.gethostname(), address, listener.getsockname()[1]))
             peers = [own for own in everyone if _on_different_hosts(address, own.address)]
-            for peer in peers:
-                self._watch(peer, address)
+            connections = {peer: self._connect(peer, address) for peer in peers}
             self._accept(listener, peers)
-        if peers:
-            threading.Thread(target=self._wait_for_loss, name="mmrl-links", daemon=True).start()
-        else:
-            self._watched.close()
+        for peer, connection in connections.items():
+            threading.Thread(target=self._watch, args=(peer, connection), name="mmrl-link", daemon=True).start()
 
     def close(self, cause: str | None = None) -> None:
         """Stops watching. A `cause` tells the other ranks why this one stops early."""
@@ -111,13 +106,14 @@ class LinkMonitor:
             with closing(watcher), suppress(OSError):
                 watcher.sendall(message)
 
-    def _watch(self, peer: _Peer, own_address: str) -> None:
+    def _connect(self, peer: _Peer, own_address: str) -> socket.socket:
         try:
             connection = socket.create_connection((peer.address, peer.port), self._timeout, (own_address, 0))
         except OSError as error:
             raise RunError(f"{peer} cannot be reached ({error}). Open all TCP ports between the hosts.") from None
         keep_alive(connection, self._timeout)
-        self._watched.register(connection, selectors.EVENT_READ, peer)
+        connection.settimeout(None)  # a peer sends nothing until it exits
+        return connection
 
     def _accept(self, listener: socket.socket, peers: Iterable[_Peer]) -> None:
         awaited = [peer.address for peer in peers]
@@ -133,34 +129,22 @@ class LinkMonitor:
             else:
                 watcher.close()
 
-    def _wait_for_loss(self) -> None:
-        with self._watched:
-            while not (self._closed.is_set() or self.failure):
-                for key, _ in self._watched.select(timeout=1):
-                    self._read_exit(key)
-            # It may yet stop by itself: at its next collective, or with the same error.
-            if not self._closed.wait(self._timeout):
-                self._end(f"{self.failure}\n{_RESUME}")
-            for key in self._watched.get_map().values():
-                assert isinstance(key.fileobj, socket.socket)
-                key.fileobj.close()
-
-    def _read_exit(self, key: selectors.SelectorKey) -> None:
-        """Reads the one message that a peer sends as it exits. A peer that is killed sends none."""
-        connection, message = key.fileobj, b""
-        assert isinstance(connection, socket.socket)
-        self._watched.unregister(connection)
+    def _watch(self, peer: _Peer, connection: socket.socket) -> None:
+        """Waits for the one message that a peer sends as it exits. A peer that is killed sends none."""
+        message = b""
         try:
             with connection, suppress(ConnectionResetError):
                 while part := connection.recv(_MAX_EXIT_MESSAGE):
                     message += part
         except OSError:
             self._end(
-                f"{key.data} has been silent for {self._timeout} s, so the link or that host is down. {_RESUME} "
+                f"{peer} has been silent for {self._timeout} s, so the link or that host is down. {_RESUME} "
                 "To wait out longer outages, raise run.link_timeout."
             )
         if message != _FINISHED and not self.failure:
-            self.failure = f"{key.data} has stopped: {message.decode(errors='replace') or 'it was killed, or crashed.'}"
+            self.failure = f"{peer} has stopped: {message.decode(errors='replace') or 'it was killed, or crashed.'}"
+            self._closed.wait(self._timeout)  # this rank may yet stop by itself, at its next collective
+            self._end(f"{self.failure}\n{_RESUME}")
 
     def _end(self, message: str) -> None:
         if not self._closed.is_set():

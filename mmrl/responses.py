@@ -8,6 +8,7 @@ from typing import Any
 
 from mmrl.columns import Row, fold
 from mmrl.config.schema import Config
+from mmrl.config.tasks import TaskSettings
 from mmrl.data.layouts import PROMPT_KEYS
 from mmrl.data.media import media_columns
 from mmrl.data.readers import read_records
@@ -29,11 +30,7 @@ def score_file(path: Path, config: Config) -> Iterator[dict[str, Any]]:
     """One result a row. A row that cannot be scored has a null score and an `error`, and is raised at the end."""
     scorers = Scorers([settings := config.task_settings()])
     records = list(read_records(str(path.expanduser().absolute()), encoding=config.data.encoding))
-    tasks = {
-        record.row: replace(_task(record, config), settings=settings)
-        for record in records
-        if isinstance(record, Record)
-    }
+    tasks = {record.row: _task(record, config, settings) for record in records if isinstance(record, Record)}
     shown = {_as_shown(task): task for task in tasks.values()}
     inferred = {shown[task]: name for task, name in inferred_verifiers(list(shown)).items()}
     results: list[Episode | Problem] = []
@@ -62,18 +59,15 @@ def score_file(path: Path, config: Config) -> Iterator[dict[str, Any]]:
         log.warning(report)
 
 
-def _fields(record: Record, config: Config) -> dict[str, Any]:
-    row = {fold(key) if fold(key) in _FIELDS else key: v for key, v in record.fields.items()}
-    return row | {field: Row(record.fields).get(fold(column)) for field, column in config.data.columns.items()}
-
-
-def _task(record: Record, config: Config) -> Task:
-    row = _fields(record, config)
+def _task(record: Record, config: Config, settings: TaskSettings) -> Task:
+    row = {fold(key) if fold(key) in _FIELDS else key: value for key, value in record.fields.items()}
+    row |= {field: Row(record.fields).get(fold(column)) for field, column in config.data.columns.items()}
     return Task(
         id=str(row.get("id", record.row)),
         prompt=Observation((Text(str(row.get("prompt") or "")),)),
         answer=row.get("answer"),
         verifier=fold(row.get("verifier") or config.data.verifier or "") or None,
+        settings=settings,
         columns=row,
         origin=record.origin,
         row=record.row,

@@ -42,7 +42,7 @@ def import_function(name: str, key: str, timeout: float = IMPORT_SECONDS) -> tup
 
 
 def file_digest(name: str) -> str:
-    """Of the file in `file.py:name`, without running it. Empty for any other name."""
+    """A digest of the file in `file.py:name`, without running it. Empty for any other name."""
     path = Path(name.rpartition(":")[0])
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix == ".py" and path.is_file() else ""
 

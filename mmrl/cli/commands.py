@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+import mmrl
 from mmrl.cli.display import check_report, evaluation_report, run_report
 from mmrl.errors import Interrupted
 from mmrl.log import printable
@@ -44,12 +45,11 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
 @app.command()
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
     """Train a recipe. If its run.dir holds a run, resume it."""
-    from mmrl import api
     from mmrl.ranks import Ranks
 
     try:
         with redirect_stdout(sys.stderr):
-            run = api.train(recipe, _parsed(overrides))
+            run = mmrl.train(recipe, _parsed(overrides))
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
     if Ranks.from_launcher().is_first:
@@ -64,10 +64,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Find what is wrong with a recipe's rows and rewards, without loading any weights."""
-    from mmrl import api
-
     with redirect_stdout(sys.stderr):
-        report = api.check(recipe, _parsed(overrides), rollouts=rollouts)
+        report = mmrl.check(recipe, _parsed(overrides), rollouts=rollouts)
     print(json.dumps(report) if as_json else printable(check_report(report)))
     if any(problem["level"] == "error" for problem in report["problems"]):
         raise typer.Exit(1)
@@ -82,10 +80,8 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a recipe fits a GPU, and what would fit a smaller one. It needs no weights, data or GPU."""
-    from mmrl import api
-
     with redirect_stdout(sys.stderr):
-        report = api.plan(recipe, _parsed(overrides), gpu_memory=gpu_memory, gpus=gpus)
+        report = mmrl.plan(recipe, _parsed(overrides), gpu_memory=gpu_memory, gpus=gpus)
 
     from mmrl.planning.report import as_text
 

@@ -3,15 +3,12 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from mmrl.log import duration
-from mmrl.runs.verdict import describe_baseline, describe_choice, describe_tasks, last_stage_part, verdict
+from mmrl.runs.verdict import Result, describe_baseline, describe_choice, describe_tasks, last_stage_part, verdict
 
-Result = Mapping[str, Any]
 _MOST_PROBLEMS, _MOST_SOURCES = 50, 20
 
 

@@ -52,7 +52,7 @@ def with_first_defaults(config: Config, trained: Config, is_first_release: bool)
 
 
 def named_memories(listed: list[dict[str, Any]], config: Config) -> dict[str, dict[str, Any]]:
-    """Its checkpoints list the memory of these parts, where they were chosen, in this order and without names."""
+    """Names the states of an algorithm's parts, which the first release's checkpoints list in this order."""
     order = ("sampling", "sft", "exploration", "kl", "care", "successes", "self_imitation", "replay")
     keys = [key for key in order if key in config.algorithm.parts]
     if "kl" in keys and config.algorithm.option("kl_estimator") != "k1":

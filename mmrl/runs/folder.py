@@ -89,7 +89,7 @@ class RunFolder:
             yield
 
     def _is_unused(self) -> bool:
-        """Evaluating a recipe's untrained model, or a start that fails, may leave these here before any training."""
+        """Whether the folder holds only what an untrained model's evaluation or a failed start leaves."""
 
         def is_harmless(path: Path) -> bool:
             if path.name == "evals":

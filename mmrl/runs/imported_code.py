@@ -54,7 +54,7 @@ def _digests(names: Sequence[str], search: Sequence[str]) -> dict[str, str]:
 
 
 def _find(name: str, search: Sequence[str]) -> Path | None:
-    """`importlib.util.find_spec` would run the packages that hold the module."""
+    """The module's source file. `importlib.util.find_spec` would run the packages that hold it."""
     origin = None
     for part in name.split("."):
         if (spec := PathFinder.find_spec(part, search)) is None:

@@ -108,7 +108,7 @@ def latest_view(context: Context) -> PIL.Image.Image | None:
 
 
 def _small_copy(image: PIL.Image.Image, side: int, size: tuple[int, int] | None) -> dict[str, Any]:
-    """`size` is in the user's pixels, which boxes and points refer to. By default, it is the original's."""
+    """A WebP thumbnail, with the `size` in the user's pixels that boxes refer to: by default, the original's."""
     size, file = size or image.size, io.BytesIO()
     image.thumbnail((side, side))
     image.save(file, "WEBP", lossless=max(size) <= TINY, quality=80, method=0)

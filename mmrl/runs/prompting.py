@@ -38,9 +38,7 @@ class Prompting:
     spatial: bool
     actions: Actions | None = None  # if it trained on screens
     reply_start: str = ""  # if all tasks began the reply alike
-    own_settings: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # those of `portable_settings` that are not the recipe's
+    own_settings: Mapping[str, Any] = field(default_factory=dict)  # its `portable_settings` that are not the recipe's
 
     def __post_init__(self) -> None:
         if is_redacted(f"{self.system_prompt} {self.template}"):

@@ -1,7 +1,6 @@
 """A run's warnings, each with its remedy: those of training, and what its evaluations show."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from mmrl.runs.verdict import describe_tasks
 from mmrl.ui.results import Results
@@ -10,24 +9,18 @@ FEW_TASKS, MOST_WARNINGS = 50, 30
 _OFTEN = 0.2
 
 
-class Advice(NamedTuple):
-    """A warning with its remedy, and where in the run it arose."""
-
-    where: str
-    message: str
-
-
-def advice(run: Results) -> list[Advice]:
-    first_of_kind: dict[str, Advice] = {}
+def advice(run: Results) -> list[tuple[str, str]]:
+    """Where in the run each warning arose, and its message."""
+    changed: list[tuple[str, str]] = []
+    first_of_kind: dict[str, tuple[str, str]] = {}
     with run.optional("The warnings"):
         for warning in run.folder.warnings():
-            first_of_kind.setdefault(warning["kind"], Advice(f"Step {warning['step']:d}", warning["message"]))
-    changed = []
+            first_of_kind.setdefault(warning["kind"], (f"Step {warning['step']:d}", warning["message"]))
     with run.optional("The changes"):
         for change in run.folder.changes():
-            changed.append(Advice(f"After step {change['step']:d}", f"Resumed with a change: {change['message']}."))
-    found = [*changed, *first_of_kind.values(), *(Advice("Evaluation", message) for message in _of_evaluations(run))]
-    return [*found[:MOST_WARNINGS], *(Advice("Run folder", gap) for gap in list(dict.fromkeys(run.gaps))[:5])]
+            changed.append((f"After step {change['step']:d}", f"Resumed with a change: {change['message']}."))
+    found = [*changed, *first_of_kind.values(), *(("Evaluation", message) for message in _of_evaluations(run))]
+    return [*found[:MOST_WARNINGS], *(("Run folder", gap) for gap in list(dict.fromkeys(run.gaps))[:5])]
 
 
 def _of_evaluations(run: Results) -> Iterator[str]:

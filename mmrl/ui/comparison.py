@@ -28,13 +28,13 @@ class Setup:
     settings: dict[str, Any]
     runs: list[Results]
 
-    def scores(self, key: str = "eval_after") -> list[float]:
+    def scores(self) -> list[float]:
         """One score for each seed that finished. A seed that was run twice is no second sample."""
-        by_seed = {run.config.run.seed: run.summary[key] for run in self.runs if run.finished and run.summary[key]}
-        return [result["score"] for result in by_seed.values()]
+        ended = (run for run in self.runs if run.finished and run.summary["eval_after"])
+        return list({run.config.run.seed: run.summary["eval_after"]["score"] for run in ended}.values())
 
-    def mean(self, key: str = "eval_after") -> float | None:
-        return fmean(scores) if (scores := self.scores(key)) else None
+    def mean(self) -> float | None:
+        return fmean(scores) if (scores := self.scores()) else None
 
     @property
     def deviation(self) -> float | None:
@@ -94,9 +94,8 @@ def _over_seeds(setup: Setup) -> Verdict:
     tones = list({run.config.run.seed: run.verdict.tone for run in setup.runs}.values())
     learned, scores = tones.count("good"), setup.scores()
     reason = f"The score after training is {setup.mean():.3f} on average, from {min(scores):.3f} to {max(scores):.3f}."
-    return Verdict(
-        "good" if learned == len(tones) else "unclear", f"It learned on {learned} of {len(tones)} seeds", reason
-    )
+    headline = f"It learned on {learned} of {len(tones)} seeds"
+    return Verdict("good" if learned == len(tones) else "unclear", headline, reason)
 
 
 def _yardstick(setup: Setup) -> str:

@@ -45,14 +45,14 @@ def _held_out(run: Results) -> Iterator[Chart]:
         band = [(step, result["interval"][0], result["interval"][1]) for step, result in results]
         baseline = run.summary["baseline"] and run.summary["baseline"]["score"]
         line = Line("score", points, band=band, dots=len(points) < 30)
-        yield Chart("Held-out score", "With its 95% interval.", [line], run.stage_ends[:-1], baseline)
+        yield Chart("Held-out score", "With its 95% interval.", [line], run.stage_ends, baseline)
 
 
 def _of_metrics(run: Results, named: dict[str, tuple[str, str]]) -> Iterator[Chart]:
     for name, (title, note) in named.items():
         points = points_of(run.metrics, name)
         if any(value for _, value in points) or (points and name in MAIN):
-            yield Chart(title, note, [curve(title, points)], run.stage_ends[:-1], is_share=name in SHARES)
+            yield Chart(title, note, [curve(title, points)], run.stage_ends, is_share=name in SHARES)
 
 
 def _of_families(run: Results) -> Iterator[Chart]:
@@ -62,4 +62,4 @@ def _of_families(run: Results) -> Iterator[Chart]:
         if len(known) > 1:
             lines = [curve(name.removeprefix(prefix), own, n, alone=False) for n, (name, own) in enumerate(known)]
             left_out = f" The first {MOST_LINES} of {len(names)}." if len(names) > MOST_LINES else ""
-            yield Chart(title, note + left_out, lines, run.stage_ends[:-1])
+            yield Chart(title, note + left_out, lines, run.stage_ends)

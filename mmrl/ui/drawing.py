@@ -13,6 +13,7 @@ from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.runs.pictures import MOST_FRAMES, MOST_STEPS, TINY, Sight, spread
 from mmrl.syntax.coordinates import find_shapes
+from mmrl.ui.charts import Axis
 from mmrl.ui.pages import clip
 
 Record = Mapping[str, Any]
@@ -56,13 +57,9 @@ class Timeline:
     spans: list[Mark]
 
     @property
-    def ends(self) -> tuple[float, float]:
+    def axis(self) -> Axis:
         known = [*self.times, *(time for span in self.spans for time in span.values)]
-        return min(known), max(max(known), min(known) + 1e-3)
-
-    def percent(self, time: float) -> float:
-        first, last = self.ends
-        return round(100 * (time - first) / (last - first), 2)
+        return Axis([], min(known), max(max(known), min(known) + 1e-3))
 
 
 @dataclass

@@ -35,7 +35,7 @@ class Bar(NamedTuple):
 
 
 def write_report(paths: Sequence[Path], out: Path | None = None) -> tuple[Path, Verdict]:
-    """Of one run, or comparing several."""
+    """Writes the report of one run, or the comparison of several. Returns its file and its verdict."""
     if len(distinct := {path.expanduser().resolve(): path for path in paths}) > MOST_RUNS:
         raise InputError(f"A report compares at most {MOST_RUNS} runs, and {len(distinct)} were named.")
     if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):

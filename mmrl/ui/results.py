@@ -26,14 +26,15 @@ class Results:
             self.manifest, self.config = self.folder.manifest(), self.folder.config()
             self.metrics, self.evaluations = self.folder.metrics(), self.folder.evaluations()
             self.finished = self.folder.summary_file.exists()
-            self.stage_ends = list({row["stage"]: row["step"] for row in self.metrics}.values())
-            self._latest = max(self.evaluations, default=0)
+            self.stage_ends = list({row["stage"]: row["step"] for row in self.metrics}.values())[:-1]
+            latest = max(self.evaluations, default=0)
             if self.finished:
                 self.summary = files.read_json(self.folder.summary_file)
             else:
-                self.summary = summarise(self.folder, self._latest, finished=False)
+                self.summary = summarise(self.folder, latest, finished=False)
             # The step that the verdict is about. A summary without `last` is about the latest evaluation.
-            self.judged_step = self.summary["best_step"] if self.summary.get("last") else self._latest
+            self.judged_step = self.summary["best_step"] if self.summary.get("last") else latest
+            self.shown_step = self.judged_step or latest  # in the examples, where the untrained model would not do
             self.verdict = verdict(self.summary, self.finished)
 
     @cached_property
@@ -43,11 +44,6 @@ class Results:
             if self.shown_step:
                 return paired(self.folder.predictions(0), self.folder.predictions(self.shown_step))
         return []
-
-    @property
-    def shown_step(self) -> int:
-        """The step whose examples are shown: the judged one, unless that is the untrained model."""
-        return self.judged_step or self._latest
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:

@@ -74,6 +74,15 @@ def test_a_rank_that_is_killed_stops_one_that_is_busy(hosts):
 
 
 @pytest.mark.long
+def test_a_link_that_falls_silent_stops_both_ranks(hosts):
+    ranks = as_ranks(hosts, "-c", WAIT)
+    for rank in ranks:
+        rank.wait_for("joined")
+    hosts.cut()
+    assert all("has been silent for 2 s" in rank.finish(1) for rank in ranks)
+
+
+@pytest.mark.long
 def test_an_interface_that_a_host_lacks_is_refused(hosts):
     near, _ = as_ranks(hosts, "-m", "mmrl", "train", "quickstart", GLOO_SOCKET_IFNAME="ib0")
     assert "Error: GLOO_SOCKET_IFNAME is ib0, and near has lo, eth0." in near.finish(2)

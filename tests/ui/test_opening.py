@@ -8,6 +8,7 @@ import pytest
 from mmrl.errors import InputError
 from mmrl.runs.checksums import write_checksums
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.reopening import unusable_rewards
 from mmrl.runs.trust import trust
 from mmrl.ui.demo.opening import open_run
 from mmrl.ui.demo.uploads import uploaded_task
@@ -52,7 +53,8 @@ def test_an_unknown_reward_is_replaced_until_it_is_named(tmp_path):
 def test_a_sources_judge_that_lost_its_key_is_replaced(tmp_path):
     judge = {"name": "judge", "options": {"url": "http://127.0.0.1:9/v1?key=s3cr3t-one", "model": "judge"}}
     run = run_with(tmp_path, {"data.train": [{"path": str(colour_rows(tmp_path / "rows", 2)), "rewards": [judge]}]})
-    trust(RunFolder(run).config())
+    trust(config := RunFolder(run).config())
+    assert not unusable_rewards(config, {})
     assert open_run(run, {}, "last").settings.rewards[0].name == "verifier"
 
 

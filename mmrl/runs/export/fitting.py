@@ -54,7 +54,7 @@ def fit_server(
 
 
 def _tower_bytes(model_config: Any, dtype: torch.dtype) -> int:
-    """Its widest point is an MLP's two wide tensors, beside a few of its own width."""
+    """The vision encoder's peak activations: an MLP's two wide tensors, beside a few of its own width."""
     vision = getattr(model_config, "vision_config", None)
     width = getattr(vision, "embed_dim", None) or getattr(vision, "hidden_size", 0)
     wide = getattr(vision, "intermediate_size", None) or 4 * width

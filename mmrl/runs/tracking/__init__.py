@@ -45,20 +45,17 @@ class Tracking:
                 feed.put(sorted([*(step_entry(m, ()) for m in history), *evaluations], key=lambda entry: entry.step))
 
     def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        if self._feeds:
-            shown = metrics["step"] == 1 or metrics["step"] % _SAMPLES_EVERY == 0
-            self._put(step_entry(metrics, groups if shown else ()))
+        shown = metrics["step"] == 1 or metrics["step"] % _SAMPLES_EVERY == 0
+        for feed in self._feeds:
+            feed.put([step_entry(metrics, groups if shown else ())])
 
     def evaluation(self, step: int, result: Mapping[str, Any], saved: Path) -> None:
-        self._put(evaluation_entry(step, result, saved))
+        for feed in self._feeds:
+            feed.put([evaluation_entry(step, result, saved)])
 
     def close(self) -> None:
         for feed in self._feeds:
             feed.close()
-
-    def _put(self, entry: Entry) -> None:
-        for feed in self._feeds:
-            feed.put([entry])
 
 
 class _Feed:

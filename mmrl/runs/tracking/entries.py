@@ -1,7 +1,6 @@
 """The plain values that are sent to a logger's process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +22,7 @@ class Rollouts(NamedTuple):
     responses: list[tuple[str, float]]  # each with its reward
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """The metrics, samples and videos that are logged at one step."""
 
     step: int
@@ -39,9 +37,8 @@ def step_entry(metrics: Mapping[str, Any], groups: Sequence[Group]) -> Entry:
 
 
 def evaluation_entry(step: int, result: Mapping[str, Any], saved: Path | None) -> Entry:
-    numbers = _numbers(result) | {
-        f"source/{shareable_text(name)}": own["score"] for name, own in result["by_source"].items()
-    }
+    numbers = _numbers(result)
+    numbers |= {f"source/{shareable_text(name)}": own["score"] for name, own in result["by_source"].items()}
     numbers |= {f"pass@{k}": rate for k, rate in result["pass_at_k"].items()}
     videos = sorted(saved.glob("videos/*.mp4"))[:_VIDEOS] if saved else []
     return Entry(step, {f"eval/{name}": value for name, value in numbers.items()}, videos=videos)

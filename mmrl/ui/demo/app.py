@@ -115,7 +115,7 @@ def _title(task: Task) -> str:
 
 
 def _for_the_page(error: str, files: list[Path]) -> str:
-    """An upload has no row, and the user does not know the folder that it was put in."""
+    """Rewords an error for an upload, which has no row and lies in a folder that the user does not know."""
     for file in files:
         error = error.replace(str(file), file.name)
     return error.replace(" or remove its row", "") if files else error

@@ -76,9 +76,8 @@ class BeforeAndAfter:
         interface = open_interface(self._policy.renderer, task.settings.env, self._run.prompting.actions)
         transcript = interface.begin(asked, Observation((screen,)))
         self._refuse_long(task, len(transcript.context.tokens))
-        action = transcript.read(
-            self._runner.sampler.sample([Request(transcript.context, max_new_tokens=task.settings.max_new_tokens)])[0]
-        )
+        request = Request(transcript.context, max_new_tokens=task.settings.max_new_tokens)
+        action = transcript.read(self._runner.sampler.sample([request])[0])
         return Episode(task, [Step(transcript.context, action, invalid=action.command is None)])
 
     def _run_once(self, task: Task) -> Episode:

@@ -69,7 +69,7 @@ def open_run(path: Path, overrides: Mapping[str, Any], checkpoint: str) -> Opene
 
 
 def _examples(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> list[Task]:
-    """Rows that only the folder names must be those that it was evaluated on, or they could be any file."""
+    """The held-out tasks. Rows that only the folder names must be those it evaluated, or they could be any file."""
     sources = config.data.sources("eval")
     is_chosen = bool(sources) and ("data.eval" in overrides or all(own.path.startswith(BUILTIN) for own in sources))
     if is_chosen and not config.eval.limit:

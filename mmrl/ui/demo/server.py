@@ -28,17 +28,8 @@ _FORWARDING = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-rea
 
 
 @dataclass(frozen=True)
-class _NoFiles:
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_refused = any(route in scope.get("path", "") for route in _FETCHING)
-        await (PlainTextResponse("The demo serves no files.", 403) if is_refused else self.app)(scope, receive, send)
-
-
-@dataclass(frozen=True)
 class _Gate:
-    """Guards every route, where Gradio's own login leaves some open."""
+    """Guards every route, where Gradio's own login leaves some open, and closes those that fetch files."""
 
     app: ASGIApp
     access: Access
@@ -46,6 +37,8 @@ class _Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_request = scope["type"] != "lifespan" and scope["path"] != _STARTUP
         refusal = self._refusal(Headers(scope=scope)) if is_request else None
+        if not refusal and any(route in scope.get("path", "") for route in _FETCHING):
+            refusal = PlainTextResponse("The demo serves no files.", 403)
         await (refusal or self.app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> PlainTextResponse | None:
@@ -92,7 +85,6 @@ def private_gradio() -> Iterator[None]:
 @contextmanager
 def serving(app: gr.Blocks, access: Access) -> Iterator[str]:
     """Launches the app and yields its address. Each switch is given, so that no variable can turn it on."""
-    guards = [Middleware(_Gate, access), Middleware(_NoFiles)]
     try:
         _, address, _ = app.launch(
             server_name=access.host,
@@ -105,7 +97,7 @@ def serving(app: gr.Blocks, access: Access) -> Iterator[str]:
             enable_monitoring=False,
             footer_links=[],
             max_file_size=MOST_BYTES,
-            app_kwargs={"middleware": guards},
+            app_kwargs={"middleware": [Middleware(_Gate, access)]},
             theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
             css=_joined("drawing.css", "demo.css"),
             head=f"<script>{_joined('uploads.js', 'player.js')}</script>",
