@@ -2,12 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import fmean
 
 from mmrl.grouping import grouped
 from mmrl.rewards.forms import best_form
-from mmrl.rewards.functions import Score
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.seeds import sample
@@ -55,8 +54,9 @@ def best_constants(
                 response = fitted(prompts.get(prompt, [])) or (best(alike) if len(alike) >= _ENOUGH else single)
                 by_prompt |= dict.fromkeys(alike, response)
             policies += [by_prompt] if by_prompt != policies[0] else []
-        scored = [dict(zip(p, zip(p.values(), _scores(scorer, p), strict=True), strict=True)) for p in policies]
-        found |= max(scored, key=lambda policy: _mean(score for _, score in policy.values()))
+        scored = [(policy, scorer.try_responses(policy.items())) for policy in policies]
+        policy, scores = max(scored, key=lambda pair: _mean(pair[1]))
+        found |= {task: (policy[task], score) for task, score in zip(policy, scores, strict=True)}
     return {task: found[task] for task in tasks}
 
 
@@ -65,33 +65,25 @@ def _prompt(task: Task) -> Hashable:
 
 
 def _best(scorer: Scorer, tasks: Sequence[Task], form: Callable[[str], str], copied: Sequence[str]) -> str:
-    labels: dict[Verifier, list[object]] = {}
-    for task in tasks:
-        if task.answer is not None:
-            labels.setdefault(scorer.verifier(task) or VERIFIERS["match"], []).append(task.answer)
-    guesses = [form(guess) for verifier in labels for guess in _guesses(verifier, labels[verifier])]
-    if not all(verifier.is_rule for verifier in labels):
+    labelled = [task for task in tasks if task.answer is not None]
+    by_verifier = grouped(labelled, lambda task: scorer.verifier(task) or VERIFIERS["match"])
+    guesses = [form(guess) for verifier, own in by_verifier.items() for guess in _guesses(verifier, own)]
+    if not all(verifier.is_rule for verifier in by_verifier):
         guesses, tasks = guesses[:3], tasks[:_TRIALS]
     if len(candidates := list(dict.fromkeys([*guesses, *copied])) or [""]) == 1:
         return candidates[0]
-    means = {response: _mean(_scores(scorer, dict.fromkeys(tasks, response))) for response in candidates}
+    means = {response: _mean(scorer.try_responses((task, response) for task in tasks)) for response in candidates}
     return max(means, key=means.__getitem__)
 
 
-def _guesses(verifier: Verifier, labels: Sequence[object]) -> list[str]:
+def _guesses(verifier: Verifier, tasks: Sequence[Task]) -> list[str]:
     try:
-        return verifier.guesses(labels)
+        return verifier.guesses([task.answer for task in tasks])
     except ValueError:  # labels that only the user's own reward understands
-        return [str(label) for label in labels[:20]]
+        return [str(task.answer) for task in tasks[:20]]
 
 
-def _scores(scorer: Scorer, responses: Mapping[Task, str]) -> list[float | None]:
-    outcomes = scorer.rewards[scorer.main].score([Episode.written(*pair) for pair in responses.items()], None)
-    return [outcome.value if isinstance(outcome, Score) else None for outcome in outcomes]
-
-
-def _mean(scores: Iterable[float | None]) -> float:
+def _mean(scores: Sequence[float | None]) -> float:
     """The mean score, in which a response that the reward refuses to score counts as the worst that it scores."""
-    listed = list(scores)
-    floor = min([0.0, *(score for score in listed if score is not None)])
-    return fmean(floor if s is None else s for s in listed) if set(listed) != {None} else -math.inf
+    floor = min([0.0, *(score for score in scores if score is not None)])
+    return fmean(floor if s is None else s for s in scores) if set(scores) != {None} else -math.inf

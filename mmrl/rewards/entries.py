@@ -1,8 +1,6 @@
 """Builds each entry of a recipe's `rewards`: a verifier, a shaping reward or the user's own function."""
 
 import inspect
-import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,14 +8,13 @@ from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
-from mmrl.rewards.functions import Failure, Outcome, Overruns, RewardFunction, Score
+from mmrl.rewards.functions import IsolatedFunction, Outcome, RewardFunction, Score
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Episode, Task
-from mmrl.user_code import IMPORT_SECONDS, LARGEST_REWARD, code_digest, import_function
-from mmrl.workers import Worker, WorkerError, WorkerLost
+from mmrl.user_code import LARGEST_REWARD, code_digest, import_function
 
 OWN_VERIFIER = "verifier"
 _SUPPLIED = {"response", "responses", "answer", "answers", "prompt", "progress"}
@@ -63,8 +60,9 @@ def build_reward(
         raise InputError(f"rewards: there is no reward {name}. {hint} Your own is written file.py:function.")
     if not name.startswith(FROM_PYTHON):
         function, digest = import_function(name, "rewards")
-        reward = RewardFunction(function, options)
-        return (Isolated(reward, config, config.timeout) if config.timeout else reward), digest
+        if config.timeout:
+            return IsolatedFunction(function, options, name, config.timeout), digest
+        return RewardFunction(function, options), digest
     if name not in functions:
         raise InputError(
             f"rewards: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again as rewards=[...]."
@@ -121,36 +119,3 @@ class VerifierReward:
             outcomes.update(zip(own, self._functions[kind].score([episodes[p] for p in own], progress), strict=True))
         # A verifier never abstains: its None means that it found no answer, which scores 0.
         return [Score(0.0, unparsable=True) if outcomes[p] == Score(None) else outcomes[p] for p in sorted(outcomes)]
-
-
-class Isolated:
-    """Runs a reward in a process that can be killed, whatever it is doing."""
-
-    def __init__(self, local: RewardFunction, config: RewardConfig, deadline: float) -> None:
-        self.name, self._local, self._deadline = local.name, local, deadline
-        self._worker = Worker(
-            f"the reward {local.name}", _scoring_call, config.name, config.options, start_deadline=IMPORT_SECONDS
-        )
-        self._overruns = Overruns(local.name)
-
-    def check(self, task: Task) -> None:
-        self._local.check(task)
-
-    def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
-        if self._local.batched or len(episodes) == 1:
-            started = time.monotonic()
-            try:
-                outcomes = list(self._worker.call(episodes, progress, deadline=self._deadline))
-            except (WorkerLost, WorkerError) as error:
-                if len(episodes) == 1:
-                    if time.monotonic() - started >= self._deadline:
-                        self._overruns.add(self._deadline)
-                    return [Failure(str(error))]
-            else:
-                self._overruns.answered()
-                return outcomes
-        return [outcome for episode in episodes for outcome in self.score([episode], progress)]
-
-
-def _scoring_call(name: str, options: Mapping[str, Any]) -> Callable[..., list[Outcome]]:
-    return RewardFunction(import_function(name, "rewards")[0], options, timeout=math.inf).score

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from mmrl.rewards.entries import VerifierReward
-from mmrl.rewards.functions import Score
 from mmrl.rewards.scoring import Scorer
 from mmrl.seeds import sample
 from mmrl.types import Episode, Task
@@ -62,9 +61,8 @@ def best_form(
     It tries the usual forms, those that the prompts ask for, and those in which the rows' demonstrations and the
     responses of `examples` hold their labels. Of equals it takes the plainest.
     """
-    judge = scorer.rewards[reward or scorer.main]
     labelled = [task for task in tasks if task.answer is not None and not task.has_env]
-    if isinstance(judge, VerifierReward) or not labelled:  # every verifier reads a bare answer
+    if isinstance(scorer.rewards[reward or scorer.main], VerifierReward) or not labelled:  # verifiers need no form
         return Form()
     tried = {task: scorer.right_answer(task) for task in sample(labelled, _TRIED_TASKS, "forms")}
     shown = [(episode.task, episode.response) for episode in examples if episode.task.answer is not None]
@@ -75,8 +73,8 @@ def best_form(
     forms = dict.fromkeys([*_USUAL, *_first_distinct(asked), *_first_distinct(wrappings)])
 
     def total(form: Form) -> tuple[int, float]:
-        outcomes = judge.score([Episode.written(task, form(label)) for task, label in tried.items()], None)
-        values = [outcome.value for outcome in outcomes if isinstance(outcome, Score) and outcome.value is not None]
+        scores = scorer.try_responses([(task, form(label)) for task, label in tried.items()], reward)
+        values = [score for score in scores if score is not None]
         return bool(values), sum(values)
 
     return max(forms, key=total)

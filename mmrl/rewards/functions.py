@@ -1,12 +1,12 @@
-"""Calls a reward function, plain, async or batched, and reads what it returns."""
+"""Calls a reward function, plain, async or batched, under a deadline, and reads what it returns."""
 
 import asyncio
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar, overload
@@ -16,7 +16,8 @@ from mmrl.errors import InputError, MendableError
 from mmrl.log import log
 from mmrl.rewards.conventions import BATCHED, Convention, choose_convention
 from mmrl.types import Episode, Task
-from mmrl.user_code import LARGEST_REWARD, reward_value
+from mmrl.user_code import IMPORT_SECONDS, LARGEST_REWARD, import_function, reward_value
+from mmrl.workers import Worker, WorkerError, WorkerLost
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CONCURRENCY = 16  # calls of one async reward in flight at once
@@ -66,24 +67,6 @@ def reward(function: Any = None, /, *, batched: bool = False) -> Any:
     return mark if function is None else mark(function)
 
 
-class Overruns:
-    """Stops the run when a reward passes its deadline call after call, since each costs the whole wait."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._waits: list[float] = []  # since it last answered
-
-    def answered(self) -> None:
-        self._waits.clear()
-
-    def add(self, seconds: float) -> None:
-        self._waits.append(seconds)
-        if len(self._waits) > 1 and sum(self._waits) >= 2 * TIMEOUT:
-            count, self._waits = len(self._waits), []
-            passed = f"The reward {self._name} passed its deadline of {seconds:g} s on {count} responses in a row."
-            raise MendableError(f"{passed} {_REMEDY}", "rewards")
-
-
 class RewardFunction:
     """Calls one reward in this process, where it keeps its state and any model that it holds."""
 
@@ -99,9 +82,8 @@ class RewardFunction:
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"The reward {self.name} must be a function, or an object that can be called.")
         self._convention: Convention = choose_convention(self.name, function, options, built_in)
-        self.batched = self._convention.batched
         self._timeout = math.inf if built_in else timeout
-        self._overruns = Overruns(self.name)
+        self._overruns: list[float] = []  # the deadlines that it has passed since it last answered
 
     def check(self, task: Task) -> None:
         self._convention.check(task)
@@ -117,11 +99,13 @@ class RewardFunction:
     def _score(self, convention: Convention, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
         batches = [episodes] if convention.batched else [[episode] for episode in episodes]
         results = [self._bounded(len(batch), convention.call, batch, progress) for batch in batches]
-        with _running(results) as started:
-            results = [
-                self._bounded(len(batch), _waited_for, result) if isinstance(result, Future) else result
-                for batch, result in zip(batches, started, strict=True)
-            ]
+        futures = _started(results)
+        try:
+            for place, future in futures.items():
+                results[place] = self._bounded(len(batches[place]), _waited_for, future)
+        finally:
+            for future in futures.values():
+                future.cancel()
         if not convention.batched:
             return list(map(_read, results))
         if not isinstance(results[0], Failure):
@@ -141,13 +125,49 @@ class RewardFunction:
             if function is _waited_for:
                 _leave_loop_if_blocked()
             if responses == 1:
-                self._overruns.add(seconds)
+                self._count_overrun(seconds)
             return Failure(f"it passed its deadline of {seconds:g} s")
         except (Exception, SystemExit) as error:
             result = _failure(error)
         if not inspect.isawaitable(result):
-            self._overruns.answered()
+            self._overruns.clear()
         return result
+
+    def _count_overrun(self, seconds: float) -> None:
+        """Stops the run when the reward passes its deadline call after call, since each costs the whole wait."""
+        self._overruns.append(seconds)
+        if len(self._overruns) > 1 and sum(self._overruns) >= 2 * TIMEOUT:
+            count, self._overruns = len(self._overruns), []
+            passed = f"The reward {self.name} passed its deadline of {seconds:g} s on {count} responses in a row."
+            raise MendableError(f"{passed} {_REMEDY}", "rewards")
+
+
+class IsolatedFunction(RewardFunction):
+    """Calls a reward in a process that can be killed, whatever it is doing. That process imports `code` itself."""
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any], code: str, deadline: float) -> None:
+        super().__init__(function, options)
+        self._deadline = deadline
+        self._worker = Worker(f"the reward {self.name}", _imported_score, code, options, start_deadline=IMPORT_SECONDS)
+
+    def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
+        if self._convention.batched or len(episodes) == 1:
+            started = time.monotonic()
+            try:
+                outcomes = list(self._worker.call(episodes, progress, deadline=self._deadline))
+            except (WorkerLost, WorkerError) as error:
+                if len(episodes) == 1:
+                    if time.monotonic() - started >= self._deadline:
+                        self._count_overrun(self._deadline)
+                    return [Failure(str(error))]
+            else:
+                self._overruns.clear()
+                return outcomes
+        return [outcome for episode in episodes for outcome in self.score([episode], progress)]
+
+
+def _imported_score(code: str, options: Mapping[str, Any]) -> Callable[..., list[Outcome]]:
+    return RewardFunction(import_function(code, "rewards")[0], options, timeout=math.inf).score
 
 
 def _all_failed(outcomes: Sequence[Outcome]) -> bool:
@@ -158,9 +178,8 @@ def _failure(error: BaseException) -> Failure:
     return Failure(f"{type(error).__name__}: {error!s:.400}")
 
 
-@contextmanager
-def _running(results: list[Any]) -> Iterator[list[Any]]:
-    """Puts a future in the place of each awaitable, and in the end cancels those that are unfinished."""
+def _started(results: Sequence[Any]) -> dict[int, Future[Any]]:
+    """Starts the results that are awaitable, and gives their futures by their places."""
     slots = asyncio.Semaphore(CONCURRENCY)
 
     async def awaited(result: Awaitable[Any]) -> Any:
@@ -170,16 +189,11 @@ def _running(results: list[Any]) -> Iterator[list[Any]]:
             except (Exception, SystemExit) as error:
                 return _failure(error)
 
-    futures = {
+    return {
         place: asyncio.run_coroutine_threadsafe(awaited(result), _event_loop())
         for place, result in enumerate(results)
         if inspect.isawaitable(result)
     }
-    try:
-        yield [futures.get(place, result) for place, result in enumerate(results)]
-    finally:
-        for future in futures.values():
-            future.cancel()
 
 
 def _waited_for(future: Future[Any]) -> Any:

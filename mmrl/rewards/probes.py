@@ -1,6 +1,7 @@
 """Tests rewards on right answers and on junk, before any model is loaded."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from statistics import fmean
 
 from mmrl.errors import InputError, Problem
@@ -20,29 +21,25 @@ _JUNK = {"an empty response": "", "a refusal": "I do not know.", "nonsense": "xq
 
 def label_problems(scorers: Scorers, tasks: Sequence[Task]) -> dict[Task, Problem]:
     """Tasks that could never be scored, or whose own label fails their rule verifier."""
-    return {task: problem for pair in scorers.split(tasks) for task, problem in _label_problems(*pair).items()}
-
-
-def _label_problems(scorer: Scorer, tasks: Sequence[Task]) -> dict[Task, Problem]:
     problems = {}
     for task in tasks:
         try:
-            scorer.check(task)
+            _check_label(scorers[task], task)
         except InputError as error:
             problems[task] = task.problem(error)
-    for reward in scorer.rewards.values():
-        if isinstance(reward, VerifierReward):
-            ruled = [
-                task for task in tasks if task not in problems and not task.trajectory and reward.verifier(task).is_rule
-            ]
-            episodes = [Episode.written(task, reward.verifier(task).write(task.answer)) for task in ruled]
-            for task, outcome in zip(ruled, reward.score(episodes, None), strict=True):
-                if isinstance(outcome, Failure):
-                    problems[task] = task.problem(f"the {reward.kind(task)} verifier failed ({outcome.cause})")
-                elif not outcome.value:
-                    label = f"the label {task.answer!r:.60} scores 0 under its own verifier, {reward.kind(task)}."
-                    problems[task] = task.problem(f"{label} Correct the label or choose another verifier.")
     return problems
+
+
+def _check_label(scorer: Scorer, task: Task) -> None:
+    scorer.check(task)
+    for reward in scorer.rewards.values():
+        if isinstance(reward, VerifierReward) and not task.trajectory and (verifier := reward.verifier(task)).is_rule:
+            (outcome,) = reward.score([Episode.written(task, verifier.write(task.answer))], None)
+            if isinstance(outcome, Failure):
+                raise InputError(f"the {reward.kind(task)} verifier failed ({outcome.cause})")
+            if not outcome.value:
+                label = f"the label {task.answer!r:.60} scores 0 under its own verifier, {reward.kind(task)}."
+                raise InputError(f"{label} Correct the label or choose another verifier.")
 
 
 def probe_sources(scorers: Scorers, tasks: Sequence[Task]) -> tuple[Table, list[Problem]]:
@@ -67,17 +64,18 @@ def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Pr
     forms = [{s: best_form(scorer, own, reward=name) for s, own in sources.items()} for name in scorer.rewards]
     right = {task: scorer.right_answer(task) for task in tasks if task.answer is not None}
     written = dict.fromkeys(tuple(form[task.source](text) for task, text in right.items()) for form in forms)
-    on_right = [_Trial(scorer, dict(zip(right, responses, strict=True))) for responses in written]
-    on_junk = {kind: _Trial(scorer, dict.fromkeys(tasks, text)) for kind, text in _JUNK.items()}
+    on_right = [_scored(scorer, dict(zip(right, responses, strict=True))) for responses in written]
+    on_junk = {kind: _scored(scorer, dict.fromkeys(tasks, text)) for kind, text in _JUNK.items()}
     if len(spellings := sorted(set(right.values()))) > 1:
-        on_junk["a list of every answer"] = _Trial(scorer, dict.fromkeys(tasks, " or ".join(spellings)))
+        on_junk["a list of every answer"] = _scored(scorer, dict.fromkeys(tasks, " or ".join(spellings)))
 
     table, problems = {}, []
     for name in scorer.rewards:
-        best = _best([trial.mean(name) for trial in on_right])
-        junk = {kind: mean for kind, trial in on_junk.items() if (mean := trial.mean(name)) is not None}
-        table[name] = {"right": best, "junk": _best(list(junk.values()))}
-        faults = [fault for trial in [*on_junk.values(), *on_right] if (fault := trial.fault(name))]
+        best = max((mean for trial in on_right if (mean := _mean(trial, name)) is not None), default=None)
+        junk = {kind: mean for kind, trial in on_junk.items() if (mean := _mean(trial, name)) is not None}
+        table[name] = {"right": best, "junk": max(junk.values(), default=None)}
+        episodes = chain(*on_junk.values(), *on_right)
+        faults = [own.fault for own in episodes if own.fault and own.fault.startswith(f"the reward {name} failed")]
         if faults and best is None and not junk:
             problems.append(Problem(f"No response could be scored: {faults[0]}"))
         elif faults:
@@ -100,24 +98,15 @@ def _sentence_labels(scorer: Scorer, tasks: Sequence[Task]) -> list[Problem]:
     return [long[0].problem(f"the label is {long[0].answer!r:.60}, and {advice}", "warning")]
 
 
-class _Trial:
-    """The scores of one kind of response, given to each task."""
-
-    def __init__(self, scorer: Scorer, responses: Mapping[Task, str]) -> None:
-        self._episodes = [Episode.written(task, response) for task, response in responses.items()]
-        scorer.apply(self._episodes)
-
-    def mean(self, reward: str) -> float | None:
-        scores = [episode.scores[reward] for episode in self._episodes if reward in episode.scores]
-        return fmean(scores) if scores else None
-
-    def fault(self, reward: str) -> str | None:
-        faults = (episode.fault or "" for episode in self._episodes)
-        return next((fault for fault in faults if fault.startswith(f"the reward {reward} failed")), None)
+def _scored(scorer: Scorer, responses: Mapping[Task, str]) -> list[Episode]:
+    episodes = [Episode.written(task, response) for task, response in responses.items()]
+    scorer.apply(episodes)
+    return episodes
 
 
-def _best(means: Sequence[float | None]) -> float | None:
-    return max((mean for mean in means if mean is not None), default=None)
+def _mean(episodes: Sequence[Episode], reward: str) -> float | None:
+    scores = [episode.scores[reward] for episode in episodes if reward in episode.scores]
+    return fmean(scores) if scores else None
 
 
 def _doubts(name: str, right: float, junk: dict[str, float]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, ItemsView, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any
 
 from mmrl.config.tasks import TaskSettings
@@ -11,7 +10,7 @@ from mmrl.errors import InputError, MendableError
 from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
-from mmrl.rewards.functions import Failure, Outcome
+from mmrl.rewards.functions import Failure, Outcome, Score
 from mmrl.rewards.shaping import RETURN
 from mmrl.rewards.tool_use import Ask, SelfVerification, evidence_of
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
@@ -19,13 +18,12 @@ from mmrl.types import Ending, Episode, Task
 
 _ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", SelfVerification.name)
 Functions = Mapping[str, Callable[..., Any]]
-_NO_FUNCTIONS: Functions = MappingProxyType({})
 
 
 class Scorer:
     """The weighted sum of several rewards. The first is the main one: the score, and what success means."""
 
-    def __init__(self, config: TaskSettings, functions: Functions = _NO_FUNCTIONS) -> None:
+    def __init__(self, config: TaskSettings, functions: Functions | None = None) -> None:
         """`functions` are the rewards that were given from Python, by the names that stand for them."""
         if (first := config.rewards[0].name) in ("laser", "tool_success", SelfVerification.name):
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
@@ -37,12 +35,13 @@ class Scorer:
         self.digests: dict[str, str] = {}  # of the code that is not built in
         self._weights: dict[str, float] = {}
         for number, entry in enumerate(config.rewards, start=1):
-            reward, digest = build_reward(entry, config.max_new_tokens, functions)
+            reward, digest = build_reward(entry, config.max_new_tokens, functions or {})
             name = f"{reward.name}_{number}" if reward.name in self.rewards else reward.name
             self.rewards[name], self._weights[name] = reward, entry.weight
             if digest:
                 self.digests[name] = digest
         self.main = next(iter(self.rewards))
+        self.verifier_reward = next((own for own in self.rewards.values() if isinstance(own, VerifierReward)), None)
         self._success, self._gated = config.rewards[0].success, config.env.step_rewards == "gated"
         if self._weights.get(RETURN, 1) != 1:
             raise InputError("rewards: return is the steps' own rewards, so it takes no weight. Weigh the others.")
@@ -64,17 +63,14 @@ class Scorer:
 
     def verifier(self, task: Task) -> Verifier | None:
         """The verifier that knows this task's label: the first among the rewards, or else the row's own."""
-        for reward in self.rewards.values():
-            if isinstance(reward, VerifierReward):
-                return reward.verifier(task)
-        return VERIFIERS.get(task.verifier or "")
+        return self.verifier_reward.verifier(task) if self.verifier_reward else VERIFIERS.get(task.verifier or "")
 
     def right_answer(self, task: Task) -> str:
         """The task's label as a plain response. For the user's own rewards, text that is one already stays as it is."""
         with suppress(ValueError):  # a label that only the user's own reward reads
             if verifier := self.verifier(task):
-                is_own = not any(isinstance(reward, VerifierReward) for reward in self.rewards.values())
-                return task.answer if is_own and _is_response(task, verifier) else verifier.write(task.answer)
+                is_kept = not self.verifier_reward and _is_response(task, verifier)
+                return task.answer if is_kept else verifier.write(task.answer)
         return str(task.answer)
 
     def success(self, task: Task) -> float:
@@ -83,6 +79,11 @@ class Scorer:
         if self._success is None and isinstance(main, VerifierReward):
             return main.verifier(task).success
         return 1.0 if self._success is None else self._success
+
+    def try_responses(self, responses: Iterable[tuple[Task, str]], reward: str | None = None) -> list[float | None]:
+        """The score of each task's response by one reward, by default the main one. None where it gives none."""
+        outcomes = self.rewards[reward or self.main].score([Episode.written(*pair) for pair in responses], None)
+        return [outcome.value if isinstance(outcome, Score) else None for outcome in outcomes]
 
     def is_solved(self, episode: Episode) -> bool:
         """Scores the episode by the first reward alone, and says whether that counts as a success."""
@@ -130,7 +131,7 @@ class Scorer:
 class Scorers:
     """The `Scorer` of each of a run's sources. Those with the same rewards share one."""
 
-    def __init__(self, settings: Iterable[TaskSettings], functions: Functions = _NO_FUNCTIONS) -> None:
+    def __init__(self, settings: Iterable[TaskSettings], functions: Functions | None = None) -> None:
         distinct = {own.scoring: own for own in settings}
         self._scorers = {key: Scorer(own, functions) for key, own in distinct.items()}
 

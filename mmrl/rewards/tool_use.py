@@ -55,10 +55,8 @@ class SelfVerification:
     """TimeSearch-R's test that the calls found enough: the policy answers again, from only what they returned."""
 
     name = "self_verification"
-
-    def __init__(self) -> None:
-        self.ask: Ask | None = None  # there is none while rewards are tried without a model
-        self.judge: Judge | None = None  # the first reward
+    ask: Ask | None = None  # there is none while rewards are tried without a model
+    judge: Judge | None = None  # the first reward
 
     def check(self, task: Task) -> None:
         return

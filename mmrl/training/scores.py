@@ -50,12 +50,10 @@ def _unsolved(scorer: Scorer, episodes: Sequence[Episode]) -> float:
     """The score of a failure: 0, or the lowest if less. Where 0 is the best, wrong answers set the scale."""
     scores = [episode.score for episode in episodes if episode.score is not None]
     asked = [e.task for e in episodes if e.score is not None and not e.task.has_env][:_WRONG_ANSWERS]
-    if asked and max(scores) <= 0 and not isinstance(main := scorer.rewards[scorer.main], VerifierReward):
+    if asked and max(scores) <= 0 and not isinstance(scorer.rewards[scorer.main], VerifierReward):
         form, others = best_form(scorer, asked), [*asked[1:], asked[0]]
-        wrong = [
-            Episode.written(own, form(scorer.right_answer(other))) for own, other in zip(asked, others, strict=True)
-        ]
-        scores += [own.value for own in main.score(wrong, None) if isinstance(own, Score) and own.value is not None]
+        wrong = [(own, form(scorer.right_answer(other))) for own, other in zip(asked, others, strict=True)]
+        scores += [score for score in scorer.try_responses(wrong) if score is not None]
     return min([0.0, *scores])
 
 
@@ -64,8 +62,7 @@ def content_score(scorer: Scorer, episode: Episode) -> float | None:
 
     It forgives what only format and length cost. None is for a task that has no such verifier.
     """
-    task, rewards = episode.task, [own for own in scorer.rewards.values() if isinstance(own, VerifierReward)]
-    reward = rewards[0] if rewards else VerifierReward(OWN_VERIFIER, {})
+    task, reward = episode.task, scorer.verifier_reward or VerifierReward(OWN_VERIFIER, {})
     with suppress(InputError):  # a label that only the user's own reward reads
         reward.check(task)
         if not task.has_env and reward.verifier(task).is_rule:

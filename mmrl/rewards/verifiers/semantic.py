@@ -24,16 +24,13 @@ _DENIAL = re.compile(
 )
 _HEDGE = re.compile(r"\b(?:or|versus|vs|maybe|perhaps|possibly|might|unsure|not sure|cannot tell)\b|\?$")
 _FILLERS = frozenset(re.findall(r"\w+", "a an the is are was were be it its this that there of in on and has have s"))
-_OPPOSITES = [
-    set(pair.split("/"))
-    for pair in re.findall(
-        r"\S+",
-        "left/right upper/lower top/bottom above/below front/back inside/outside anterior/posterior superior/inferior "
-        "medial/lateral proximal/distal benign/malignant acute/chronic male/female man/woman open/closed up/down "
-        "increase/decrease increased/decreased increasing/decreasing higher/lower high/low larger/smaller large/small "
-        "more/less before/after day/night indoors/outdoors full/empty north/south east/west",
-    )
-]
+_OPPOSITES = re.findall(
+    r"(\w+)/(\w+)",
+    "left/right upper/lower top/bottom above/below front/back inside/outside anterior/posterior superior/inferior "
+    "medial/lateral proximal/distal benign/malignant acute/chronic male/female man/woman open/closed up/down "
+    "increase/decrease increased/decreased increasing/decreasing higher/lower high/low larger/smaller large/small "
+    "more/less before/after day/night indoors/outdoors full/empty north/south east/west",
+)
 _NEGATING_PREFIXES = ("ab", "a", "un", "non", "in", "im", "ir", "dis")
 
 
@@ -126,7 +123,7 @@ def _content(text: str) -> list[str]:
 def _contradicts(said: _Phrase, label: _Phrase) -> bool:
     """Whether the phrases conflict, which embeddings miss: "no fracture", "abnormal", "left" for "right"."""
     only_said, only_label = said.affirmed - label.affirmed, label.affirmed - said.affirmed
-    if any(pair & only_said and pair & only_label for pair in _OPPOSITES):
+    if any(only_said.intersection(pair) and only_label.intersection(pair) for pair in _OPPOSITES):
         return True
     if bool(said.affirmed) != bool(label.affirmed):
         return True

@@ -10,13 +10,12 @@ from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
 from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.entries import VerifierReward
-from mmrl.rewards.functions import Score
 from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.seeds import sample
 from mmrl.syntax import thoughts
 from mmrl.training.schedule import stage_tasks
-from mmrl.types import Episode, Task
+from mmrl.types import Task
 
 ENOUGH_TO_THINK = 1024  # tokens
 _TRIED = 4  # tasks
@@ -133,8 +132,8 @@ def _scores_more_with_thought(scorer: Scorer, name: str, task: Task) -> bool:
 
     def best(leads: Sequence[str]) -> float:
         texts = [lead + form.format(scorer.right_answer(task)) for lead in leads for form in _ANSWERS]
-        outcomes = scorer.rewards[name].score([Episode.written(task, text) for text in texts], None)
-        return max((own.value for own in outcomes if isinstance(own, Score) and own.value is not None), default=0.0)
+        scores = scorer.try_responses([(task, text) for text in texts], name)
+        return max((score for score in scores if score is not None), default=0.0)
 
     return best(_THOUGHTS) > best(["", *(text.replace("think>", "aside>") for text in _THOUGHTS)])
 
