@@ -13,6 +13,7 @@ from mmrl.rewards.parsing.phrases import normalise, read_phrase
 from mmrl.rewards.parsing.yes_no import read_yes_no
 from mmrl.rewards.verifiers.labels import accepted_texts, decoded, unusable
 
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3}(?!\d))")  # the no-break space of a spreadsheet's 1 250
 _VERDICTS = {"yes": True, "true": True, "是": True, "no": False, "false": False, "否": False}
 
 
@@ -30,7 +31,8 @@ def write_text(verifier: str, answer: Any) -> str:
 
 def match(response: str, answer: Any) -> float | None:
     """Whether the phrase that the response commits to is the label, or any label of a list, once normalised."""
-    labels = {normalise(span) for span in label_spans("match", answer).values()}
+    spans = label_spans("match", answer).values()
+    labels = {normalise(_THOUSANDS_SPACE.sub(mark, span)) for span in spans for mark in (" ", "", ",")}
     if isinstance(answer, float | list | tuple):  # a table turns the whole number 7 into 7.0
         floats = [item for item in ([answer] if isinstance(answer, float) else answer) if isinstance(item, float)]
         labels |= {str(item).removesuffix(".0") for item in floats}
