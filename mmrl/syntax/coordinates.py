@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby, product
+from itertools import groupby
 from typing import NamedTuple
 
 from mmrl.errors import InputError, suggest
+from mmrl.types import Box
 
 LARGEST = 1e9  # a larger number is no coordinate
 BOX_KEYS = ("box", "bbox", "bbox_2d", "box_2d", "bounding_box")
@@ -266,23 +267,11 @@ class Frame:
 
         return _BOX_2D.sub(lambda box: _NEIGHBOURS.sub(swapped, box[0]), text) if self.y_first else text
 
-    def best_iou(self, box: Sequence[float]) -> float:
-        """The highest IoU with a box in pixels that can be written in this frame."""
-        (x1, x2), (y1, y2) = spans = self._in_steps(box)
-        overlaps = []
-        for xs, ys in product(*map(_whole_spans, spans)):
-            shared = _overlap(xs, (x1, x2)) * _overlap(ys, (y1, y2))
-            overlaps.append(shared / ((x2 - x1) * (y2 - y1) + (xs[1] - xs[0]) * (ys[1] - ys[0]) - shared))
-        return max(overlaps, default=0.0)
-
-    def has_point_in(self, box: Sequence[float]) -> bool:
-        """Whether a point that can be written in this frame lies in a box in pixels."""
-        return all(math.ceil(low) <= high for low, high in self._in_steps(box))
-
-    def _in_steps(self, box: Sequence[float]) -> list[tuple[float, float]]:
-        """The box's span along each axis, in the smallest steps that the model writes."""
-        scales = (scale * 10**self.decimals for scale in (self.scale_x, self.scale_y))
-        return [(round(box[axis] * scale, 6), round(box[axis + 2] * scale, 6)) for axis, scale in enumerate(scales)]
+    def in_steps(self, box: Sequence[float]) -> Box:
+        """A box in pixels, counted in the smallest steps that the model writes."""
+        scale_x, scale_y = (scale * 10**self.decimals for scale in (self.scale_x, self.scale_y))
+        x1, y1, x2, y2 = (round(value * scale, 6) for value, scale in zip(box, (scale_x, scale_y) * 2, strict=True))
+        return x1, y1, x2, y2
 
     def box_to_pixels(self, box: Sequence[float]) -> list[float]:
         return [round(value / scale, 2) for value, scale in zip(box, (self.scale_x, self.scale_y) * 2, strict=True)]
@@ -316,15 +305,6 @@ def _rescale(text: str, factors: Callable[[Shape], Sequence[float]], decimals: i
             pieces += [text[done : number.start()], write_number(value)]
             done = number.end()
     return "".join(pieces) + text[done:]
-
-
-def _whole_spans(span: tuple[float, float]) -> list[tuple[int, int]]:
-    ends = product(*({math.floor(end), math.ceil(end)} for end in span))
-    return [(low, high) for low, high in ends if low < high]
-
-
-def _overlap(one: tuple[float, float], other: tuple[float, float]) -> float:
-    return max(0.0, min(one[1], other[1]) - max(one[0], other[0]))
 
 
 # Spelling

@@ -11,6 +11,7 @@ import mmrl
 from mmrl.errors import InputError
 from mmrl.rewards.verifiers.spatial import box_iou
 from mmrl.syntax.coordinates import Frame, find_shapes
+from mmrl.training.preflight.frames import best_iou, has_point_in
 from tests.support.rollouts import ROOT
 from tests.support.rows import picture, write_rows
 from tests.support.shared import shared_data
@@ -45,8 +46,10 @@ def test_the_best_score_is_that_of_a_search_of_the_whole_grid(box):
     frame, lines = Frame(1 / 80, 1 / 80), range(0, 481, 80)
     spans = list(itertools.combinations(lines, 2))
     best = max(box_iou((x1, y1, x2, y2), box) for (x1, x2), (y1, y2) in itertools.product(spans, spans))
-    assert frame.best_iou(box) == pytest.approx(best)
-    assert frame.has_point_in(box) == any(box[0] <= x <= box[2] and box[1] <= y <= box[3] for x in lines for y in lines)
+    assert best_iou(frame, box) == pytest.approx(best)
+    assert has_point_in(frame, box) == any(
+        box[0] <= x <= box[2] and box[1] <= y <= box[3] for x in lines for y in lines
+    )
 
 
 def errors(recipe, overrides):

@@ -1,8 +1,10 @@
 """Checks that the model's coordinates are fine enough to write the labelled boxes, and to click in the targets."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import fmean
 
 from mmrl.errors import InputError, Problem
@@ -10,6 +12,7 @@ from mmrl.log import log
 from mmrl.modalities.image import view_size
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.rewards.verifiers import VERIFIERS
+from mmrl.rewards.verifiers.spatial import box_iou
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import Frame, write_values
 from mmrl.types import Command, Episode, Observation, Task, View
@@ -28,12 +31,23 @@ class _Target:
     is_click: bool
 
     def best_score(self, frame: Frame) -> float:
-        if self.is_click:
-            return float(frame.has_point_in(self.box))
-        return frame.best_iou(self.box)
+        return float(has_point_in(frame, self.box)) if self.is_click else best_iou(frame, self.box)
 
     def is_in_reach(self, frame: Frame) -> bool:
         return self.best_score(frame) >= VERIFIERS["iou"].success
+
+
+def best_iou(frame: Frame, box: Sequence[float]) -> float:
+    """The highest IoU with a box in pixels that can be written in the frame."""
+    exact = frame.in_steps(box)
+    nearest = product(*((math.floor(edge), math.ceil(edge)) for edge in exact))
+    return max(box_iou((x1, y1, x2, y2), exact) for x1, y1, x2, y2 in nearest)
+
+
+def has_point_in(frame: Frame, box: Sequence[float]) -> bool:
+    """Whether a point that can be written in the frame lies in a box in pixels."""
+    x1, y1, x2, y2 = frame.in_steps(box)
+    return math.ceil(x1) <= x2 and math.ceil(y1) <= y2
 
 
 def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: RolloutRunner) -> list[Problem]:
