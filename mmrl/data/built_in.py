@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 from mmrl.config.recipes import BUILTIN
-from mmrl.data.digit_scenes import clip_rows, page_rows
-from mmrl.data.digits import SPLITS, digit_rows
+from mmrl.data.digits import SPLITS, clip_rows, digit_rows, page_rows
 from mmrl.data.readers.records import Record, Records
 from mmrl.errors import InputError, suggest
 from mmrl.types import Task

@@ -76,8 +76,8 @@ def load_split(config: Config, split: Purpose, given: Given = _NOTHING) -> Loade
 
 def load_splits(config: Config, given: Given = _NOTHING, record: SplitRecord | None = None) -> Splits:
     """`record` is the split of a run that has begun, which it keeps."""
-    parts = _usable_parts(config, "train", given)
-    others = _usable_parts(config, "eval", given) if config.eval.limit and config.data.eval is not None else []
+    parts = _usable_parts(config, "train", given, record)
+    others = _usable_parts(config, "eval", given, record) if config.eval.limit and config.data.eval is not None else []
     return with_demonstrations(_divided(config, parts, others, record), config)
 
 
@@ -86,8 +86,7 @@ def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Spli
     staged, usual = {}, {task.id: task for task in splits.train}
     for plan in plan_stages(config):
         if plan.config.source_settings() != config.source_settings():
-            parts = _usable_parts(plan.config, "train", given)
-            read = _joined(_with_recorded_ids(parts, "train", splits.record.get(RENAMED, {}))).tasks
+            read = _joined(_usable_parts(plan.config, "train", given, splits.record)).tasks
             pairs = [(task, usual[task.id]) for task in read if task.id in usual]
             train = [replace(task, unit=same.unit, demonstration=same.demonstration) for task, same in pairs]
             own = with_demonstrations(Splits(train, []), plan.config)
@@ -98,13 +97,11 @@ def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Spli
 def load_eval_tasks(config: Config, given: Given = _NOTHING, record: SplitRecord | None = None) -> list[Task]:
     """Reads the training rows only if the evaluation tasks are held out from them."""
     if config.data.eval is None:
-        return _divided(config, _usable_parts(config, "train", given), [], record).eval
-    return _divided(config, [], _usable_parts(config, "eval", given), record).eval
+        return _divided(config, _usable_parts(config, "train", given, record), [], record).eval
+    return _divided(config, [], _usable_parts(config, "eval", given, record), record).eval
 
 
 def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord | None) -> Splits:
-    renamed = (record or {}).get(RENAMED, {})
-    parts, others = _with_recorded_ids(parts, "train", renamed), _with_recorded_ids(others, "eval", renamed)
     rows = {"train": _joined(parts).tasks, "eval": _joined(others).tasks}
     # A file may hold several sources, and a source may lie in several files. Each pairing counts.
     files = {task: number for number, (_, part) in enumerate([*parts, *others]) for task in part.tasks}
@@ -180,7 +177,8 @@ def _refuse_stray_questions(parts: _Parts) -> None:
                 )
 
 
-def _usable_parts(config: Config, split: Purpose, given: Given) -> _Parts:
+def _usable_parts(config: Config, split: Purpose, given: Given, record: SplitRecord | None) -> _Parts:
+    """Logs what reading the split's sources found, and refuses bad rows unless they may be skipped."""
     parts = _load_parts(config, split, given)
     loaded = _joined(parts)
     warnings = [problem for problem in loaded.problems if problem.level == "warning"]
@@ -198,7 +196,7 @@ def _usable_parts(config: Config, split: Purpose, given: Given) -> _Parts:
         if not config.data.skip_bad_rows:
             raise InputError(f"{report}\nCorrect them, or set data.skip_bad_rows=true to leave them out.")
         log.warning(f"{report}\nThey are left out.")
-    return parts
+    return _with_recorded_ids(parts, split, (record or {}).get(RENAMED, {}))
 
 
 def _joined(parts: _Parts) -> Loaded:
