@@ -35,4 +35,4 @@ def built_in_records(name: str) -> Records:
         return
     for row, fields in enumerate(_DIGITS[kind](split), start=1):
         fields = {"id": f"{kind}-{split}-{row}", "verifier": "number", "source": kind} | fields
-        yield Record(fields, fields["id"], Path(), row=row)
+        yield Record(fields, str(fields["id"]), Path(), row=row)

@@ -48,7 +48,8 @@ def hold_out(tasks: Sequence[Task], share: float, source_of: SourceOf) -> tuple[
     if len(sizes) > wanted > len(held):  # nearly every row is a source of its own
         fill(sparing=False)
     if not held:
-        held.update(min(clusters, key=len))
+        smallest = min(clusters, key=len)
+        held.update(smallest)
     return [task for task in tasks if task not in held], [task for task in tasks if task in held]
 
 
