@@ -52,6 +52,7 @@ class Algorithm:
 
     def next_groups(self) -> list[Group]:
         """The sampling's groups, as each of the other parts changes them in turn."""
+        assert self._context
         sample = partial(self._bound(self._parts["sampling"]), self._context, self.memory["sampling"])
         if (sft := self._parts.get("sft")) and callable(sft.body):
             sample = partial(gated, self._bound(sft), sample, self._context)
@@ -146,10 +147,8 @@ def _samples(group: Group, advantages: Any) -> list[Sample]:
         return pieces
     values = torch.cat([torch.as_tensor(piece, device="cpu").flatten() for piece in pieces])
     steps = [(episode, step) for episode in group.scored for step in episode.steps]
-    if (
-        len(values) not in (len(group.scored), len(steps), sum(s.length for _, s in steps))
-        or not values.isfinite().all()
-    ):
+    allowed = len(group.scored), len(steps), sum(step.length for _, step in steps)
+    if len(values) not in allowed or not values.isfinite().all():
         raise MendableError(
             f"algorithm.advantage gave {values.tolist()!r:.200} for the rewards {rewards_of(group).tolist()} of "
             f"{group.task.name}. It must give a finite number for each rollout, each step or each token.",

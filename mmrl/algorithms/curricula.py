@@ -9,8 +9,11 @@ import numpy as np
 
 from mmrl.algorithms.annotations import Config, SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sampling
+from mmrl.config.needs import needs
 from mmrl.config.section import Positive
 from mmrl.types import Group
+
+DART_MARGIN = 2  # steps
 
 
 class Dump:
@@ -39,24 +42,20 @@ def dump_probabilities(mean_advantages: Sequence[float], seen: Sequence[int]) ->
     return list(map(float, weights / weights.sum()))
 
 
-class Dart:
+@needs("synchronous")
+def dart(context: SamplingContext, memory: Memory) -> list[Group]:
     """Gives a task that is mostly solved fewer rollouts, which are little longer than its longest success (DART)."""
-
-    MARGIN = 2  # steps
-    needs = ("synchronous",)
-
-    def __call__(self, context: SamplingContext, memory: Memory) -> list[Group]:
-        tasks = context.draw()
-        known = [memory.get(task.id, (0.0, 0)) for task in tasks]
-        counts = [dart_count(rate, context.config.rollout.group_size) for rate, _ in known]
-        usual = [context.max_steps or task.settings.max_steps for task in tasks]
-        limits = [min(n + self.MARGIN, most) if n else most for (_, n), most in zip(known, usual, strict=True)]
-        groups = context.play(tasks, counts, limits)
-        for group, (_, longest) in zip(groups, known, strict=True):
-            if group.scored:
-                lengths = [len(episode.steps) for episode in group.scored if episode.solved]
-                memory[group.task.id] = group.solved / len(group.scored), max([longest, *lengths])
-        return groups
+    tasks = context.draw()
+    known = [memory.get(task.id, (0.0, 0)) for task in tasks]
+    counts = [dart_count(rate, context.config.rollout.group_size) for rate, _ in known]
+    usual = [context.max_steps or task.settings.max_steps for task in tasks]
+    limits = [min(n + DART_MARGIN, most) if n else most for (_, n), most in zip(known, usual, strict=True)]
+    groups = context.play(tasks, counts, limits)
+    for group, (_, longest) in zip(groups, known, strict=True):
+        if group.scored:
+            lengths = [len(episode.steps) for episode in group.scored if episode.solved]
+            memory[group.task.id] = group.solved / len(group.scored), max([longest, *lengths])
+    return groups
 
 
 def dart_count(rate: float, group_size: int) -> int:

@@ -104,11 +104,8 @@ class CoarserRatio:
     needs = ("token_ratios",)
 
     def terms(self, terms: list[LossTerm]) -> list[LossTerm]:
-        policy, *others = terms
-        return [
-            replace(policy, token_loss=lambda own, **bounds: policy.token_loss(self.summed(own), **bounds)),
-            *others,
-        ]
+        loss = terms[0].token_loss
+        return [replace(terms[0], token_loss=lambda tokens, **bounds: loss(self.summed(tokens), **bounds)), *terms[1:]]
 
     def summed(self, tokens: TokenBatch) -> TokenBatch:
         units = tokens

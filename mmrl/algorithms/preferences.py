@@ -104,11 +104,8 @@ class Preferences(_Pairs):
             return group
         best, worst = max(group.scored, key=_merit), min(group.scored, key=_merit)
         given = _column(task, "chosen")
-        chosen = (
-            _as_written(best.steps[0])
-            if best.solved and not given
-            else demonstrator.step(task, best.steps[0].context, given)
-        )
+        step = best.steps[0]
+        chosen = _as_written(step) if best.solved and not given else demonstrator.step(task, step.context, given)
         return _pair(group, chosen, _as_written(worst.steps[0]))
 
 

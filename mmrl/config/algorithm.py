@@ -62,7 +62,7 @@ KINDS = {
         ada="resampling:Ada",
         knapsack="knapsack:Knapsack",
         dump="curricula:Dump",
-        dart="curricula:Dart",
+        dart="curricula:dart",
         spo="spo:SingleStream",
         demonstrations="sft:Demonstrations",
         rise="preferences:Rise",
@@ -144,12 +144,17 @@ class Part:
     def is_own(self) -> bool:
         return ":" in self.name
 
+    @property
+    def clipping(self) -> tuple[str, ...]:
+        """Its options that bound a ratio."""
+        return () if self.is_own else getattr(self.body, "clipping", ())
+
     def __str__(self) -> str:
         return f"the {self.key} {self.name}" if self.key in KINDS else self.name
 
 
 def _part(key: str, name: str, code: Callable[..., Any], written: Mapping[str, Any]) -> Part:
-    declared = _options_of(code, key) if ":" in name else _built_in_options_of(code, key)
+    declared = options_of(code, 2 if key == "sampling" else 1, SUPPLIED)
     values = validated(declared, written, "algorithm")
     body = build(code, values)
     marked = body if isinstance(code, type) else code
@@ -173,13 +178,6 @@ def _add_on(key: str, written: Mapping[str, Any]) -> Part:
 
 def _imitation(written: Mapping[str, Any]) -> Part:
     return _part("imitation", "the loss on demonstrations (algorithm.sft)", resolve_name(_IMITATION), written)
-
-
-def _options_of(code: Callable[..., Any], key: str) -> dict[str, Option]:
-    return options_of(code, 2 if key == "sampling" else 1, SUPPLIED)
-
-
-_built_in_options_of = cache(_options_of)
 
 
 @cache
@@ -324,19 +322,14 @@ class AlgorithmConfig(Section):
     def off_policy_settings(self) -> list[str]:
         """The chosen parts and options that act only once the policy has moved from the one that sampled."""
         settings = [str(part) for part in self.parts.values() if "off_policy" in part.needs]
-        clipping = (key for part in self.parts.values() for key in _clipping(part))
+        clipping = (key for part in self.parts.values() for key in part.clipping)
         return settings + [f"algorithm.{key}" for key in clipping if self.option(key) != option_defaults()[key]]
 
     @property
     def needs_several_updates(self) -> bool:
         """Whether the method is defined by how it clips. A key that a recipe adds to another method is not."""
-        preset_clips = any(key in PRESETS[self.name] for part in built_in_parts() for key in _clipping(part))
+        preset_clips = any(key in PRESETS[self.name] for part in built_in_parts() for key in part.clipping)
         return self.needs("several_updates") or (preset_clips and bool(self.off_policy_settings))
-
-
-def _clipping(part: Part) -> tuple[str, ...]:
-    """Its options that bound a ratio."""
-    return () if part.is_own else getattr(part.body, "clipping", ())
 
 
 def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,8 +22,6 @@ from mmrl.training.batching import inseparable, micro_batches, minibatches, shar
 from mmrl.training.loss_scaling import LossScale
 from mmrl.training.optimizer import Optimizer, rate_factor
 
-_Arguments = Mapping[LossTerm, Mapping[str, float]]
-
 
 @dataclass(frozen=True)
 class _Before:
@@ -50,15 +48,15 @@ class Learner:
         """`step` counts from the start of the stage."""
         complaint = "The ranks hold different batches. Draw random numbers from `context.rng()`."
         self.backend.ranks.agree(_outline(batch), complaint)
-        config, factor = self._config, rate_factor(self._config, step, self._steps)
-        stats, before = UpdateStats(config.learning_rate * factor), self._look_ahead(batch)
+        factor = rate_factor(self._config, step, self._steps)
+        stats, before = UpdateStats(self._config.learning_rate * factor), self._look_ahead(batch)
         stats.staleness = [self._age(sample) for sample in batch.rollouts]
         parts = [VALUE_HEAD] if all("critic" in term.needs for term in batch.terms) else None
         for epoch in range(self._epochs):
             seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
             for samples in minibatches(batch.groups, self._minibatches, seed):
-                arguments = {term: self._calibrate(term, samples, before) for term in batch.terms}
-                self._step(partial(self._backward, arguments, samples, before), factor, parts, stats)
+                terms = [self._calibrated(term, samples, before) for term in batch.terms]
+                self._step(partial(self._backward, terms, samples, before), factor, parts, stats)
         stats.loss_scale = self.loss_scale.value if self.loss_scale else None
         self.policy.micro_batch.end_round()
         self.policy.version += 1
@@ -118,7 +116,7 @@ class Learner:
         anchored = _moved([term for term in batch.terms if "reference" in term.needs], batch.samples)
         return _Before(self.score(old, selecting), self.score_as_reference(anchored) if anchored else {})
 
-    def _backward(self, terms: _Arguments, samples: Sequence[Sample], before: _Before, scale: float) -> UpdateStats:
+    def _backward(self, terms: list[LossTerm], samples: Sequence[Sample], before: _Before, scale: float) -> UpdateStats:
         """Accumulate `scale` times one update's gradient, from nothing. It does not depend on the samples' split."""
         self.backend.zero_grad()
         weights = {term: _token_weights(term, samples, before) for term in terms}
@@ -126,12 +124,12 @@ class Learner:
         wants_entropies = any("entropy" in term.needs for term in terms)
         for micro, found in self._passes(_moved(terms, samples), samples[0], wants_entropies):
             losses = {}
-            for term, arguments in terms.items():
+            for term in terms:
                 if own := _moved([term], micro):
                     tokens = self._tokens(own, found.take(_places(micro, own)), before)
                     by_token = torch.cat([weights[term][sample] for sample in own]).to(tokens.log_probs)
                     tokens = replace(tokens, mask=by_token != 0, logged=stats.logged)
-                    losses[term] = (term.token_loss(tokens, **arguments) * by_token).sum()
+                    losses[term] = (term.token_loss(tokens) * by_token).sum()
             total = sum((term.weight * loss for term, loss in losses.items()), found.log_probs.new_zeros(()))
             self.backend.backward(scale * total, found)
 
@@ -168,10 +166,11 @@ class Learner:
             budget.spend(policy.cost(steps), len(inseparable(micro)) > 1)
             yield micro, policy.score(steps, entropies)
 
-    def _calibrate(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> Mapping[str, float]:
+    def _calibrated(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> LossTerm:
         if term.calibration is None or not (own := _moved([term], samples)):
-            return {}
-        return term.calibration(self._tokens(own, TokenScores.join(list(self.score(own).values())), before))
+            return term
+        bounds = term.calibration(self._tokens(own, TokenScores.join(list(self.score(own).values())), before))
+        return replace(term, token_loss=partial(term.token_loss, **bounds))
 
     def _tokens(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> TokenBatch:
         advantages = [value for s in samples for value in s.token_advantages or [s.advantage] * s.length]
@@ -192,15 +191,11 @@ class Learner:
         current = found.log_probs.detach()
         pieces = list(current.split([sample.length for sample in samples]))
         for index, sample in enumerate(samples):
-            if self._is_stale(sample):
+            if self._age(sample) > self._staleness:  # older than any rollout may be, as replayed samples are
                 pieces[index] = current.new_tensor(sample.step.log_probs)
             elif sample in before.old:
                 pieces[index] = before.old[sample].log_probs
         return torch.cat(pieces)
-
-    def _is_stale(self, sample: Sample) -> bool:
-        """Older than any rollout may be, as replayed samples are."""
-        return self._age(sample) > self._staleness
 
     def _age(self, sample: Sample) -> int:
         return 0 if sample.step.action.written else self.policy.version - sample.step.action.version

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.config.recipes import build_config, load_config, parse_overrides, shipped_recipes
-from mmrl.config.schema import Config
+from mmrl.config.recipes import DEFAULTS, build_config, load_config, parse_overrides, shipped_recipes
 from mmrl.errors import InputError
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -106,7 +105,7 @@ values = st.recursive(
 
 
 @quick
-@given(st.sampled_from(sorted(Config().flat())), values.map(json.dumps) | st.text(max_size=12))
+@given(st.sampled_from(sorted(DEFAULTS)), values.map(json.dumps) | st.text(max_size=12))
 def test_any_override_is_accepted_or_refused_in_words(key, text):
     with suppress(InputError):
         config = load_config("quickstart", parse_overrides([f"{key}={text}"]))
