@@ -48,7 +48,7 @@ def dart(context: SamplingContext, memory: Memory) -> list[Group]:
     tasks = context.draw()
     known = [memory.get(task.id, (0.0, 0)) for task in tasks]
     counts = [dart_count(rate, context.config.rollout.group_size) for rate, _ in known]
-    usual = [context.max_steps or task.settings.max_steps for task in tasks]
+    usual = context.step_limits(tasks)
     limits = [min(n + DART_MARGIN, most) if n else most for (_, n), most in zip(known, usual, strict=True)]
     groups = context.play(tasks, counts, limits)
     for group, (_, longest) in zip(groups, known, strict=True):

@@ -75,11 +75,14 @@ class SamplingContext:
         self, tasks: Sequence[Task], group_size: PerTask | None = None, max_steps: PerTask | None = None
     ) -> list[Group]:
         """A scored group for each task. By default, the recipe says how many episodes it has, and how long they are."""
-        sizes = _for_each(tasks, self.config.rollout.group_size if group_size is None else group_size)
-        limits = _for_each(tasks, self.max_steps if max_steps is None else max_steps)
+        sizes = self.config.rollout.group_size if group_size is None else group_size
+        limits = self.step_limits(tasks) if max_steps is None else max_steps
         groups = self.runner.run(tasks, sizes, self._seed(), self.step / self.total_steps, limits)
         self.rolled_out += groups
         return list(groups)
+
+    def step_limits(self, tasks: Sequence[Task]) -> list[int]:
+        return [min(self.max_steps or task.max_steps, task.max_steps) for task in tasks]
 
     @paused()
     def next_groups(self) -> list[Group]:
@@ -92,7 +95,7 @@ class SamplingContext:
         tasks, self._resumed = self._resumed, []
         if (missing := wanted - len(stream.unfinished) - len(tasks)) > 0:
             tasks += self.draw(missing)
-        stream.begin(tasks, rollout.group_size, self.max_steps, self._seed())
+        stream.begin(tasks, rollout.group_size, self.step_limits(tasks), self._seed())
         groups = stream.take(rollout.prompts_per_step, self.step / self.total_steps)
         self.rolled_out += groups
         return groups
@@ -156,8 +159,3 @@ class SamplingContext:
         """A new one at each call, which depends only on the step and on the calls before it in that step."""
         self._calls += 1
         return derive_seed(self.config.run.seed, "rollout", self.step, *([self._calls] if self._calls > 1 else []))
-
-
-def _for_each(tasks: Sequence[Task], counts: PerTask) -> list[int]:
-    """They may be NumPy's, as those that `rng` draws are."""
-    return [int(count) for count in np.broadcast_to(counts, len(tasks))]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
     field_validator,
@@ -14,7 +15,7 @@ from pydantic import (
 )
 
 from mmrl.config.section import Count, Positive, Rate, Section
-from mmrl.config.tasks import Rewards
+from mmrl.config.tasks import Rewards, merged_env
 from mmrl.text_files import known_encoding
 
 OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
@@ -47,6 +48,19 @@ class Reading(Section):
     """Whether images may be downloaded from the URLs in the rows."""
 
 
+def _env_keys(env: Any) -> Any:
+    return {"name": env} if isinstance(env, str) else env
+
+
+def _tool_keys(tools: Any) -> Any:
+    return tools if isinstance(tools, dict) else {"use": tools}
+
+
+def _env_name(env: Any) -> Any:
+    """The name in a source's `env`: None where that is `null`, and empty where the recipe's name holds."""
+    return env.get("name", "") if isinstance(env, dict) else env
+
+
 class SourceConfig(Reading):
     """One entry of `data.train` or `data.eval`: some tasks, and how they are rolled out and rewarded."""
 
@@ -56,9 +70,9 @@ class SourceConfig(Reading):
     """What its metrics are reported under. By default, each row's own source, or else the file's name."""
     weight: Rate | None = None
     """Its share of the training tasks, against the others' weights. Without weights, every row counts alike."""
-    env: dict[str, Any] | None = {}
+    env: Annotated[dict[str, Any] | None, BeforeValidator(_env_keys)] = {}
     """Its environment's name, or keys of the section `env`. With `null` its rows are questions."""
-    tools: dict[str, Any] = {}
+    tools: Annotated[dict[str, Any], BeforeValidator(_tool_keys)] = {}
     """A list of its tools, or keys of the section `tools`."""
     rewards: Rewards | None = None
     """Its rewards, in place of the recipe's."""
@@ -66,18 +80,6 @@ class SourceConfig(Reading):
     """In place of `rollout.max_new_tokens`."""
     max_prompt_tokens: Positive | None = None
     """In place of `data.max_prompt_tokens`."""
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _bare_env(cls, env: Any) -> Any:
-        if isinstance(env, dict) and "ray" in env:
-            raise ValueError("a run has one Ray cluster. Name it in the recipe's own env.ray")
-        return {"name": env} if isinstance(env, str) else env
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _bare_tools(cls, tools: Any) -> Any:
-        return tools if isinstance(tools, dict) else {"use": tools}
 
     @property
     def title(self) -> str:
@@ -154,35 +156,43 @@ class DataConfig(Reading):
         return SourceConfig(**merged({**shared, **(inherited or {})}, source.model_dump()))
 
     def _inherited(self, tested: SourceConfig) -> dict[str, Any]:
-        """What a source of `data.eval` takes from the training source of its name, or from all if they agree."""
-        trained = self.written("train")
-        alike = [source for source in trained if source.title == tested.title] or trained
-        owned, posing = ([source.model_dump(include=keys) for source in alike] for keys in (OWNED, POSING))
-        if _agreed(owned) is None and all(owned) and alike and not tested.own_settings:
+        """What a source of `data.eval` takes from the training sources: the settings that those like it share.
+
+        They are those of its name, or else those of the environment that it names, or else all.
+        """
+        trained, env = self.written("train"), _env_name(tested.env)
+        namesakes = [source for source in trained if source.title == tested.title]
+        alike = namesakes or [source for source in trained if env != "" and _env_name(source.env) == env] or trained
+        if not alike:
+            return {}
+        first, *others = (source.model_dump(include=OWNED | POSING) for source in alike)
+        shared = {key: value for key, value in first.items() if all((key, value) in own.items() for own in others)}
+        unclear = {key for source in alike for key in source.own_settings} - shared.keys() - tested.own_settings.keys()
+        if unclear and all(source.own_settings for source in alike) and not tested.rewards:
             raise ValueError(
                 f"the training sources differ in their settings, so it is unclear how to evaluate {tested.title}. "
                 f"In data.eval, give it the `name` of one ({', '.join(own.title for own in alike)}), or its `rewards`"
             )
-        return (_agreed(owned) or {}) | (_agreed(posing) or {})
-
-
-def _agreed(settings: list[dict[str, Any]]) -> dict[str, Any] | None:
-    return settings[0] if settings and settings.count(settings[0]) == len(settings) else None
+        return shared
 
 
 def with_env_defaults(data: Mapping[str, Any], recipe_has_env: bool, recipe_has_rewards: bool) -> dict[str, Any]:
     """The section as written, with seeds for an environment that has no rows, and success as its reward."""
+    data, trained = dict(data), set()  # the names and the environments of the training sources
 
     def filled(source: dict[str, Any], split: str) -> dict[str, Any]:
-        env = source.get("env", {})
-        name = env.get("name") if isinstance(env, dict) else env
+        env = _env_name(source.get("env", {}))
         if "path" not in source:
-            source = {"path": SEEDS[split], **({"name": str(name).rpartition(":")[2]} if name else {}), **source}
-        if not recipe_has_rewards and (name or (env is None and recipe_has_env)):
-            source = {**source, "rewards": source.get("rewards") or ["success" if name else "verifier"]}
+            source = {"path": SEEDS[split], **({"name": str(env).rpartition(":")[2]} if env else {}), **source}
+        marks = {f"name {source.get('name') or source['path']}", f"env {env}"}
+        if split == "train":
+            trained.update(marks)
+        elif marks & trained:  # it takes that source's rewards
+            return source
+        if not recipe_has_rewards and (env or (env is None and recipe_has_env)):
+            source = {**source, "rewards": source.get("rewards") or ["success" if env else "verifier"]}
         return source
 
-    data = dict(data)
     if recipe_has_env and data.get("train") is None:
         data |= {"train": SEEDS["train"], "eval": data.get("eval") or SEEDS["eval"]}
     for split in SEEDS:
@@ -193,10 +203,10 @@ def with_env_defaults(data: Mapping[str, Any], recipe_has_env: bool, recipe_has_
 
 
 def merged(source: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A source's keys with `changes` on top. Those within `tools`, or within the same `env`, change one by one."""
+    """A source's keys with `changes` on top. Those within `tools` and `env` change one by one."""
     result = {**source, **changes}
-    for key in ("env", "tools"):
-        old, new = source.get(key), changes.get(key)
-        if old and isinstance(new, dict) and new.get("name", old.get("name")) == old.get("name"):
-            result[key] = old | new
+    if source.get("env") and isinstance(env := _env_keys(changes.get("env")), dict):
+        result["env"] = merged_env(source["env"], env)
+    if "tools" in source and "tools" in changes:
+        result["tools"] = source["tools"] | _tool_keys(changes["tools"])
     return result

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -273,6 +272,8 @@ class Config(Section):
         env = settings.env
         if source and source.path in SEEDS.values() and not env.name:
             yield "it has neither rows nor an environment. Give it a `path` or an `env`"
+        if source and "ray" in (source.env or {}):
+            yield "a run has one Ray cluster. Name it in the recipe's own env.ray"
         if env.ray and env.name and env.workers == 0:
             yield "env.ray places an environment's workers. Set env.workers above 0"
         if env.batch and self.robot.head is None:
@@ -364,7 +365,11 @@ class Config(Section):
         trained = list(map(self.task_settings, self.data.sources("train"))) or [self.task_settings()]
         return [*trained, *map(self.task_settings, self.data.sources("eval"))]
 
-    @cached_property
+    def without_eval(self) -> Self:
+        """The recipe without `data.eval`, whose sources' settings must have no bearing on training."""
+        return self.model_copy(update={"data": self.data.model_copy(update={"eval": None})})
+
+    @property
     def limits(self) -> Limits:
         return Limits.of(self.source_settings())
 

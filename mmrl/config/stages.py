@@ -26,7 +26,7 @@ CHANGEABLE = (
 
 @dataclass(frozen=True)
 class Plan:
-    """One stage of a run: its steps, its filter on tasks, and the recipe that holds in it."""
+    """One stage of a run: its steps, its filter on tasks, and the recipe that holds in it, without `data.eval`."""
 
     number: int  # counted from 1, as steps are
     first_step: int
@@ -42,7 +42,7 @@ def plan_stages(config: Config, parts: OwnParts | None = None) -> list[Plan]:
         try:
             if (stage.steps is None) != (number == len(config.stages)):
                 raise InputError("give `steps` for each stage but the last, which runs until train.steps.")
-            own = _with_sources(_changed(config, stage.settings, parts or {}), stage.sources)
+            own = _with_sources(_changed(config.without_eval(), stage.settings, parts or {}), stage.sources)
             for reason in (*algorithm_conflicts(own, parts or {}), *_conflicts(own, config)):
                 raise InputError(reason)
         except InputError as error:
@@ -86,19 +86,27 @@ def refuse_idle_settings(config: Config) -> None:
 
 
 def needs_critic(config: Config) -> bool:
-    return any(_changed(config, stage.settings, {}).algorithm.needs("critic") for stage in config.stages)
+    trained = config.without_eval()
+    return any(_changed(trained, stage.settings, {}).algorithm.needs("critic") for stage in config.stages)
 
 
 def _changed(config: Config, settings: Mapping[str, Any], parts: OwnParts) -> Config:
     for key in settings:
+        if key == "env.ray":
+            raise InputError("a run has one Ray cluster. Name it in the recipe's own env.ray.")
         if not key.startswith(CHANGEABLE):
             raise InputError(f"{key} cannot change between stages. These can: {', '.join(CHANGEABLE)}.")
     values = {key: value for key, value in config.flat().items() if not key.startswith("algorithm.")}
     values |= config.algorithm.inherited(settings, parts)
     changed = build_config(overridden(values, settings), parts) if settings else config
-    if changed.task_settings() != config.task_settings() and changed.source_settings() == config.source_settings():
+    if changes_no_source(config, changed):
         raise InputError("every source has its own value of what it changes. Change theirs, under `sources`.")
     return changed
+
+
+def changes_no_source(config: Config, changed: Config) -> bool:
+    """Whether the recipe's defaults have changed, and every source has its own values in their place."""
+    return changed.task_settings() != config.task_settings() and changed.source_settings() == config.source_settings()
 
 
 def _with_sources(config: Config, changes: Mapping[str, Mapping[str, Any]]) -> Config:
@@ -129,7 +137,9 @@ def _conflicts(config: Config, run: Config) -> Iterator[str]:
     if algorithm.correction_cap and algorithm.correction == "none":
         yield "algorithm.correction_cap does nothing while no correction is made. Set algorithm.correction."
     if config.robot.head:
-        yield from _robot_conflicts(config)
+        yield from acting_conflicts(run) or acting_conflicts(config)
+    if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
+        yield "robot.residual keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."
 
 
 def acting_conflicts(config: Config) -> list[str]:
@@ -146,10 +156,3 @@ def acting_conflicts(config: Config) -> list[str]:
     }
     are_set = [key for key in for_text if for_text[key] and config.robot.head]
     return [f"{key} is for a policy that writes text. Unset it." for key in are_set]
-
-
-def _robot_conflicts(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    yield from acting_conflicts(config)
-    if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
-        yield "robot.residual keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."

@@ -71,11 +71,7 @@ class EnvConfig(Section):
 
     def overridden(self, own: Mapping[str, Any] | None) -> dict[str, Any]:
         """Its values with a source's `own` on top. None stands for no environment."""
-        own, values = {"name": None} if own is None else own, self.model_dump()
-        if self.name not in (None, own.get("name", self.name)):
-            return {key: value for key, value in values.items() if key not in _OF_ONE_ENV} | dict(own)
-        options = own.get("options", {})
-        return {**values, **own, "options": self.options | options if isinstance(options, dict) else options}
+        return merged_env(self.model_dump(), {"name": None} if own is None else own)
 
     @model_validator(mode="after")
     def _workers_fit(self) -> Self:
@@ -89,6 +85,15 @@ class EnvConfig(Section):
         if self.instances and (self.workers or 0) > len(self.instances):
             raise ValueError(f"{self.workers} workers need as many instances, and there are {len(self.instances)}")
         return self
+
+
+def merged_env(env: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys of `env` with `changes` on top. Its options change entry by entry, unless another environment is named."""
+    if env.get("name") not in (None, changes.get("name", env.get("name"))):
+        return {key: value for key, value in env.items() if key not in _OF_ONE_ENV} | dict(changes)
+    if isinstance(old := env.get("options"), dict) and isinstance(new := changes.get("options"), dict):
+        return {**env, **changes, "options": old | new}
+    return {**env, **changes}
 
 
 class ToolsConfig(Section):
@@ -171,7 +176,7 @@ class TaskSettings(Section):
     @cached_property
     def kind(self) -> str:
         """A key that is equal for sources with the same environment, tools and rewards."""
-        return repr((self.env.name, self.env.options, self.tools.use, self.rewards))
+        return repr((self.env.name, self.env.options, self.env.instances, self.tools.use, self.rewards))
 
     def flat(self) -> dict[str, Any]:
         """Plain values, by the dotted keys of the recipe that give their defaults."""

@@ -46,6 +46,11 @@ class Splits:
     def in_any_stage(self) -> list[Task]:
         return [*self.tasks, *(task for tasks in self.staged.values() for task in tasks)]
 
+    @property
+    def trained(self) -> list[Task]:
+        """The training tasks and demonstrations, as the recipe and each stage pose them."""
+        return [task for own in (self, *map(self.in_stage, self.staged)) for task in (*own.train, *own.imitated)]
+
     def mapped(self, change: Callable[[Task], Task | None]) -> "Splits":
         """With each task changed, or left out where `change` gives None."""
         new = cache(change)
@@ -85,7 +90,7 @@ def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Spli
     """Reads the training rows again for each stage that changes how a source's tasks are posed."""
     staged, usual = {}, {task.id: task for task in splits.train}
     for plan in plan_stages(config):
-        if plan.config.source_settings() != config.source_settings():
+        if plan.config.source_settings() != config.without_eval().source_settings():
             read = _joined(_usable_parts(plan.config, "train", given, splits.record)).tasks
             pairs = [(task, usual[task.id]) for task in read if task.id in usual]
             train = [replace(task, unit=same.unit, demonstration=same.demonstration) for task, same in pairs]
@@ -110,9 +115,12 @@ def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord 
         log.info(note)
     for warning in division.warnings:
         log.warning(warning)
-    train, tested = division.on("train"), {task.settings.kind for task in division.on("test")}
+    train, tested = (
+        division.on("train"),
+        {key for own in division.on("test") for key in (own.settings.kind, own.source)},
+    )
     for kind, tasks in grouped(train if tested else (), lambda task: task.settings.kind).items():
-        if kind not in tested and len({source.title for source, _ in parts}) > 1:
+        if tested.isdisjoint((kind, tasks[0].source)) and len({source.title for source, _ in parts}) > 1:
             log.warning(f"The source {tasks[0].source} has no test tasks, and so no verdict. Name it in data.eval.")
     record = {**division.record(rows), RENAMED: _renamed(parts, "train") | _renamed(others, "eval")}
     return Splits(train, division.on("test"), _weights(parts, train), [], division.on("validation"), record)
@@ -209,7 +217,8 @@ def _joined(parts: _Parts) -> Loaded:
 
 def _weights(parts: _Parts, train: list[Task]) -> list[tuple[float, list[Task]]]:
     """An environment has as many seeds as are wanted, so beside one with no rows every source counts alike."""
-    has_seeds = len(parts) > 1 and any(source.env and source.path in SEEDS.values() for source, _ in parts)
+    is_mixed = len(parts) > 1 and any(source.env != {} for source, _ in parts)
+    has_seeds = is_mixed and any(source.path in SEEDS.values() for source, _ in parts)
     if all(source.weight is None for source, _ in parts) and not has_seeds:
         return []
     training, weights = {task.id: task for task in train}, []

@@ -42,7 +42,7 @@ class LanguagePolicy(Policy):
     @property
     def sampling_description(self) -> str:
         own = self.head.settings
-        return f"at temperature {own.temperature:g} and top-p {own.top_p:g}, up to {own.max_new_tokens} tokens"
+        return f"at temperature {own.temperature:g} and top-p {own.top_p:g}"
 
     def cost(self, steps: Sequence[Step]) -> int:
         return self.path.cost(steps)

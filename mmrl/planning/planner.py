@@ -78,7 +78,7 @@ class Planner:
             self.shape = Shape(self._family, config, dtype)
         self.lengths = lengths or Lengths.allowed(config, self.shape)
         self.stages = [Workload(stage.config, self.shape, self.lengths, gpus) for stage in plan_stages(config)]
-        self.evaluation = Workload(self.stages[-1].config, self.shape, self.lengths, gpus, is_evaluation=True)
+        self.evaluation = Workload(self.stages[-1].config, self.shape, self.lengths, gpus, tested=config.limits)
         self.samples_here = config.rollout.sampler == "local"
         self._engines: dict[int, EngineSize] = {}
 

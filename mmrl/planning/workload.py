@@ -77,10 +77,13 @@ class Pass:
 class Workload:
     """The work of one stage of a recipe on one of its ranks."""
 
-    def __init__(self, config: Config, shape: Shape, lengths: Lengths, ranks: int, is_evaluation: bool = False) -> None:
-        """In an evaluation every row has a prompt of its own, and is decoded greedily."""
-        self.config, self.shape, self.lengths = config, shape, lengths
-        self.ranks, self.is_evaluation = ranks, is_evaluation
+    def __init__(
+        self, config: Config, shape: Shape, lengths: Lengths, ranks: int, tested: Limits | None = None
+    ) -> None:
+        """With the limits that are `tested`, it is an evaluation: each row has a prompt of its own, and is greedy."""
+        self.config, self.shape, self.lengths, self.ranks = config, shape, lengths, ranks
+        self.is_evaluation = is_evaluation = tested is not None
+        self._limits = tested or config.limits
         self.on_gpu = config.model.device != "cpu"
         self.value_bytes: int = shape.dtype.itemsize  # of frozen weights, caches and matrix products
         self.backend = config.train.backend if ranks > 1 else "ddp"
@@ -92,9 +95,9 @@ class Workload:
         self.sharers = self.members if lengths.turns == 1 and not is_evaluation else 1
         # The most requests that can wait for the sampler. A live environment has one for each of its workers.
         requests = max(1, config.eval.limit) if is_evaluation else self.groups * self.members
-        self.requests = min(requests, config.limits.live_episodes or requests)
+        self.requests = min(requests, self._limits.live_episodes or requests)
 
-        self.response = config.limits.max_new_tokens if config.writes_text else 0
+        self.response = self._limits.max_new_tokens if config.writes_text else 0
         self.sequence = lengths.prompt + self.response
         # The training tokens of a prompt and its answers, which a smaller pass could only split by repeating it.
         self.group_tokens = lengths.prompt + self.response * (self.sharers if shape.is_shared else 1)
@@ -102,7 +105,7 @@ class Workload:
     def cached_tokens(self, rows: int) -> int:
         """The tokens that the sampler's budget counts for a batch of so many rows."""
         prompts = math.ceil(rows / self.sharers) if self.shape.is_shared else rows
-        return prompts * self.lengths.prompt + rows * self.config.limits.max_new_tokens
+        return prompts * self.lengths.prompt + rows * self._limits.max_new_tokens
 
     def largest_pass(self, budget: int) -> Pass:
         """The fullest pass within the budget. A longer sample goes alone, and a preference's two sides together."""

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
+
 from mmrl.envs.pools import EnvPools
 from mmrl.log import log
 from mmrl.models.memory import Phase
@@ -62,11 +64,11 @@ class RolloutRunner:
         group_size: PerTask,
         seed: int | None,
         progress: float | None = None,
-        max_steps: PerTask | None = None,
+        max_steps: PerTask = 0,
     ) -> list[Group]:
         """Samples and scores a group for each task, divided among the ranks. Without a seed, decoding is greedy.
 
-        `progress` is the share of training that is done. `max_steps` replaces the tasks' own limits.
+        `progress` is the share of training that is done. `max_steps`, unless 0, replaces the tasks' own limits.
         """
 
         def run_own(places: list[int]) -> list[Group]:
@@ -86,16 +88,13 @@ class RolloutRunner:
         tasks: Sequence[Task],
         group_size: PerTask,
         seed: int | None,
-        max_steps: PerTask | None = None,
+        max_steps: PerTask = 0,
         places: Sequence[int] = (),
         exchange: Exchange | None = None,
         phase: Phase = "rollout",
     ) -> list[Group]:
         """Samples unscored groups on this rank alone: for the tasks at the indices `places`, or else for all."""
-        sizes, limits = (
-            [value or 0] * len(tasks) if value is None or isinstance(value, int) else value
-            for value in (group_size, max_steps)
-        )
+        sizes, limits = (np.broadcast_to(counts, len(tasks)).astype(int).tolist() for counts in (group_size, max_steps))
         begun = [self.new_group(tasks[n], sizes[n], limits[n], seed, n) for n in places or range(len(tasks))]
         self.scheduler.run([rollouts for _, rollouts in begun], partial(self.act, exchange=exchange, phase=phase))
         return [group for group, _ in begun]

@@ -42,16 +42,16 @@ class RolloutStream:
         self._runner.sampler.refresh()
         self._version = version
 
-    def begin(self, tasks: Sequence[Task], size: int, max_steps: int | None, seed: int) -> None:
+    def begin(self, tasks: Sequence[Task], size: int, max_steps: Sequence[int], seed: int) -> None:
         numbers = range(self._begun + 1, self._begun + 1 + len(tasks))
         self.unfinished.update(zip(numbers, tasks, strict=True))
         self._begun += len(tasks)
 
         def begin_own() -> None:
-            share = self._this_ranks(numbers)
-            own = {n: _Own(*self._runner.new_group(self.unfinished[n], size, max_steps, seed, n)) for n in share}
-            for number, begun in own.items():
-                for rollout in begun.rollouts:
+            own, limits = {}, dict(zip(numbers, max_steps, strict=True))
+            for number in self._this_ranks(numbers):
+                own[number] = _Own(*self._runner.new_group(self.unfinished[number], size, limits[number], seed, number))
+                for rollout in own[number].rollouts:
                     rollout.place = number
             self._own |= own
             self._background.add([begun.rollouts for begun in own.values()], self._act)

@@ -53,7 +53,7 @@ class Prompting:
         shown = {name.lower() for name in re.findall(r"\{(\w+)\}", "" if is_jinja else template or "")}
         starts = {task.reply_start for task in tasks}
         return cls(
-            system_prompt=systems.pop() if len(systems) == 1 else config.data.system_prompt,
+            system_prompt=systems.pop() if len(systems) == 1 else tasks[0].settings.system_prompt,
             template=read_text(Path(template)) if template and is_jinja else template,
             is_jinja=is_jinja,
             columns=sorted(shown.intersection(map(str.lower, tasks[0].columns)) - {"prompt"}),
@@ -103,12 +103,12 @@ class Prompting:
 def describe_prompting(
     config: Config, tasks: Sequence[Task], actions_of: Callable[[Task], Actions | None]
 ) -> dict[str, Any]:
-    """For a manifest: the `prompting` of the first kind of task, and `source_prompting` where the sources differ."""
+    """For a manifest: the `prompting` of the first source, and `source_prompting` where the sources differ."""
 
     def described(own: Sequence[Task]) -> dict[str, Any]:
         return asdict(Prompting.of(config, own, actions_of(own[0])))
 
-    first = described([task for task in tasks if task.settings.kind == tasks[0].settings.kind])
+    first = described([task for task in tasks if task.settings == tasks[0].settings])
     sources = {name: described(own) for name, own in grouped(tasks, lambda task: task.source).items()}
     return {"prompting": first, "source_prompting": sources if any(own != first for own in sources.values()) else {}}
 

@@ -8,6 +8,7 @@ from mmrl.config.data import SourceConfig
 from mmrl.config.recipes import FROM_PYTHON, derive
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets, without_secrets
+from mmrl.config.stages import changes_no_source
 from mmrl.config.tasks import TaskSettings
 from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.data.fingerprints import fingerprint_like
@@ -50,6 +51,10 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     for key, value in without_secrets(config.flat()).items():
         if value != trained.get(key) and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
+    if changes_no_source(stored, config):
+        raise InputError(
+            "Every source of this run has its own value of what that changes. Change theirs, in data.eval=[...]."
+        )
     trust.refuse_untrusted_model(config.model, overrides)
     for name in () if "data.modalities" in overrides else config.data.modalities:
         trust.refuse_untrusted("This run would import", [name], f"add 'data.modalities=[{name}]'.")

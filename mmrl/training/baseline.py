@@ -23,8 +23,10 @@ def blind_predictions(
         known = [task for task in train if task.settings.scoring == questions[0].settings.scoring]
         constants = best_constants(scorer, questions, known, {row["id"]: row["response"] for row in model})
         rows += [{**identify(task), "response": text, "score": score} for task, (text, score) in constants.items()]
-    for source, own in grouped((task for task in tasks if task.has_env), lambda task: task.source).items():
-        rows += _scripted(runner, own, [row for row in model if row["source"] == source])
+    in_env = grouped((task for task in tasks if task.has_env), lambda task: (task.source, task.settings.kind))
+    for own in in_env.values():
+        ids = {task.id for task in own}
+        rows += _scripted(runner, own, [row for row in model if row["id"] in ids])
     scores = [score for row in rows if isinstance(score := row["score"], float | int)]
     if not model or not scores:
         return [row for row in rows if row["score"] is not None]

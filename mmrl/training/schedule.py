@@ -83,7 +83,7 @@ class Schedule:
     ) -> None:
         self._plans, self._splits, self._total_steps = plan_stages(config), splits, total_steps
         self._backend, self._policy, self._runner = backend, backend.policy, runner
-        self._demonstrator = Demonstrator(runner, config.data.demonstrations, [*splits.train, *splits.imitated])
+        self._demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
         self._stage: Stage | None = None
 
     def current(self, step: int) -> Stage:
@@ -120,7 +120,8 @@ def _describe(config: Config, policy: Policy) -> str:
         return f"{name}: {rollout.prompts_per_step} demonstrations a step."
     updates = f" and {count} updates" if (count := math.prod(config.updates)) > 1 else ""
     size = f"{rollout.prompts_per_step} tasks x {rollout.group_size} rollouts{updates}"
-    return f"{name}: {size} a step, sampled {policy.sampling_description}."
+    length = f", up to {config.limits.max_new_tokens} tokens" if config.writes_text else ""
+    return f"{name}: {size} a step, sampled {policy.sampling_description}{length}."
 
 
 def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple[list[Task], list[Task]]:

@@ -8,6 +8,7 @@ import pytest
 import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.config.stages import plan_stages
+from mmrl.data.loading import load_splits
 from mmrl.errors import InputError
 from mmrl.rollout.sampler import LocalSampler
 from tests.support.rollouts import env_named, live, roll_out, runner_for
@@ -141,6 +142,7 @@ def test_a_stage_changes_the_environment(settings):
     [
         ({"sources": {"chart": {"rewards": ["match"]}}}, "no training source is named chart. Did you mean charts"),
         ({"sources": {"charts": {"path": "b.jsonl"}}}, "path cannot change"),
+        ({"env.ray": "auto"}, "one Ray cluster"),
         ({"rewards": ["match"]}, "every source has its own value"),
     ],
 )
@@ -180,6 +182,62 @@ def test_test_rows_are_posed_as_the_training_source_of_their_name():
     assert [own.prompt_template for own in posed] == ["Count: {prompt}", None]
     with pytest.raises(InputError, match=r"unclear how to evaluate test.*charts, boxes"):
         config_from({"data.train": train, "data.eval": "test.csv"})
+
+
+def test_test_rows_take_what_the_sources_like_them_share_and_have_no_bearing_on_training():
+    cart = {"name": "cart", "env": {"name": "CartPole-v1", "options": {"render": True}}, "rewards": "return"}
+    harder = {"env": {"name": "CartPole-v1", "options": {"max_episode_steps": 9}}, "max_new_tokens": 99}
+    config = config_from({"data.train": ["a.jsonl", cart], "data.eval": [harder]})
+    tested = config.source_settings()[-1]
+    assert (tested.rewards[0].name, tested.env.options) == ("return", {"render": True, "max_episode_steps": 9})
+    assert plan_stages(config)[0].config.limits.max_new_tokens == 64  # which Dr.GRPO divides by
+
+    train = [
+        {"path": f"{name}.jsonl", "verifier": name, "system_prompt": "Hi", "tools": "zoom"} for name in ("iou", "vqa")
+    ]
+    config = config_from({"data.train": train, "data.eval": "c.csv", "stages": [{"sources": {"iou": {"tools": []}}}]})
+    assert config.source_settings()[-1].system_prompt == "Hi"
+    assert [own.tools.use for own in plan_stages(config)[0].config.source_settings()] == [[], ["zoom"]]
+
+
+def test_a_stage_keeps_the_keys_of_a_source_that_it_does_not_name():
+    source = {"env": {"name": "miniwob", "options": {"scale": 2}, "max_steps": 4}, "tools": {"max_calls": 7}}
+    changes = [{"env": {"options": {"page": "enter-text"}}, "tools": ["zoom"]}, {"env": "CartPole-v1"}]
+    stages = [{"steps": steps, "sources": {"miniwob": own}} for steps, own in zip((1, None), changes, strict=True)]
+    plans = plan_stages(config_from({"data.train": [source], "stages": stages}))
+    (first,), (second,) = (plan.config.source_settings() for plan in plans)
+    assert (first.env.options, first.tools.max_calls) == ({"scale": 2, "page": "enter-text"}, 7)
+    assert (second.env.options, second.env.max_steps) == ({}, 4)
+
+
+def test_a_horizon_does_not_raise_a_sources_own_limit(settings, tmp_path):
+    def source(steps):
+        path = write_rows(tmp_path / f"up-to-{steps}.jsonl", [{"seed": steps, "length": 9}])
+        return {"path": str(path), "env": {"max_steps": steps}}
+
+    settings |= {"env": env_named("Scripted"), "env.workers": 0, "data.train": [source(1), source(4)]}
+    run = mmrl.train("image_qa", settings | {"algorithm.horizons": [3], "train.steps": 1})
+    lengths = {own["source"]: len(own["episodes"][0]["steps"]) for own in groups_of(run.dir, 1)}
+    assert lengths == {"up-to-1": 1, "up-to-4": 3}
+
+
+def test_a_stage_that_changes_the_rewards_still_imitates_no_bare_labels(settings, rows):
+    settings |= {"data.train": [rows("shown", 0, demonstration="It is red."), rows("labelled", 1)], "train.steps": 2}
+    run = mmrl.train("image_qa", settings | {"stages": [{"algorithm": "sft", "rewards": ["match"]}]})
+    assert {own["source"] for own in groups_of(run.dir, 1, 2)} == {"shown"}
+
+
+def test_an_agent_has_the_first_sources_system_prompt_and_no_override_is_ignored(settings, rows, requests, cli):
+    train = [{"path": rows(name, n), "system_prompt": f"Be {name}.", "rewards": "noise"} for n, name in enumerate("ab")]
+    run = mmrl.train("image_qa", settings | {"data.train": train, "train.steps": 1}).dir
+    mmrl.load_agent(run).answer("Colour?", picture())
+    assert text_of(requests[-1]) == "Be a. Colour?"
+    assert "Every source of this run has its own value" in cli("eval", run, "rewards=[match]").err
+
+
+def test_seeds_in_the_recipes_environment_do_not_crowd_out_questions(rows):
+    config = config_from({"env": "miniwob", "data.train": [{"name": "clicks"}, {"path": rows("a", 0), "env": None}]})
+    assert [weight for weight, _ in load_splits(config).weights] == [1, 1]
 
 
 def test_a_sources_own_code_is_compared_on_resuming_and_needs_trust(settings, rows, cli, tmp_path, monkeypatch):

@@ -84,8 +84,9 @@ def _check(
             notes += [*division.notes, *([division.describe()] if parts.eval else [])]
             problems += [Problem(warning, "warning") for warning in division.warnings]
             staged = setup.with_stages(with_demonstrations(parts, config))
-            for own in (examine(tasks, runner, thorough=True) for tasks in staged.staged.values()):
-                problems += [problem for problem in (*own.wrong, *own.too_long) if problem not in problems]
+            for own in (examine(staged.in_stage(number).train, runner, thorough=True) for number in staged.staged):
+                in_stage = (*own.wrong, *own.too_long, *own.warnings, *probe_sources(runner.scorers, own.tasks)[1])
+                problems += [problem for problem in in_stage if problem not in problems]
             problems += check_stages(config, staged, runner)
         except InputError as error:
             problems.append(Problem(str(error)))

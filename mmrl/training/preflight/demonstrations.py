@@ -33,7 +33,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
     with _refusing(resuming, problems):
         check_success(posed, runner.envs, any(plan.config.algorithm.needs("success") for plan in plans))
         check_selectors(posed)
-    demonstrator = Demonstrator(runner, config.data.demonstrations, [*splits.train, *splits.imitated])
+    demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
     with _refusing(resuming, problems):
         problems += check_thinking(config, splits, runner.scorers, runner.renderer, demonstrator)
     shown = dict.fromkeys(task for plan in plans for task in stage_tasks(plan, splits, demonstrator)[1])

@@ -93,7 +93,8 @@ def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, reward
             others = dict.fromkeys(modality_of(part).fewer_tokens for part in task.media)
             size = f"it is {len(context.tokens)} tokens long, counting its images, and the limit is {limit}."
             found.too_long.append(task.problem(f"{size} {', or '.join([remedy, *others])}."))
-    for own in grouped((task for task in found.tasks if task.has_env), lambda task: task.settings.kind).values():
+    in_env = [task for task in found.tasks if task.has_env]
+    for own in grouped(in_env, lambda task: (task.settings.kind, repr(task.settings.env))).values():
         _examine_episodes(found, own, runner, thorough, rewarded)
     _examine_trajectories(found, runner)
     return found

@@ -57,7 +57,8 @@ def try_rollouts(
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
     started = time.perf_counter()
-    groups = runner.run(tasks, rollout.group_size, seed, 0.0, max(config.algorithm.option("horizons"), default=None))
+    limits = [min(task.max_steps, max(config.algorithm.option("horizons"), default=task.max_steps)) for task in tasks]
+    groups = runner.run(tasks, rollout.group_size, seed, 0.0, limits)
     seconds = time.perf_counter() - started
     can_blank = any(task.media for task in tasks) and not any(task.has_env for task in tasks)
     blanked = [_blanked(task, policy.renderer) for task in tasks if can_blank]
