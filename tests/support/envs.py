@@ -49,6 +49,18 @@ class Lock(mmrl.Env):
         return [self.frame, self.left[0]]
 
 
+class FirstTry(mmrl.Env):
+    """A letter as the first action succeeds. Any other episode goes on until it is cut off."""
+
+    def reset(self, task):
+        self.steps = 0
+        return "Start."
+
+    def step(self, action):
+        self.steps += 1
+        return mmrl.Transition("Again.", ending="success" if self.steps == 1 and is_letter(action.text) else None)
+
+
 class Scripted(mmrl.Env):
     """A row's `do` says what goes wrong, and where. With `once`, a file, it goes wrong only the first time."""
 

@@ -159,6 +159,10 @@ def test_the_horizon_rises_and_dart_cuts_rollouts_and_steps(lock):
     run = mmrl.train("image_qa", scripted | overrides).dir
     assert [len(groups_of(run, step)[0]["episodes"]) for step in (1, 2)] == [8, 2]
 
+    overrides |= {"env": env_named("FirstTry"), "env.max_steps": 5, "run.dir": lock["run.dir"] + "3"}
+    run = mmrl.train("image_qa", scripted | overrides).dir
+    assert [max(len(one["steps"]) for one in groups_of(run, step)[0]["episodes"]) for step in (1, 2)] == [5, 3]
+
 
 def test_a_lost_episode_is_left_out_of_the_reward(lock, tmp_path):
     rows = [{"do": "exit in step", "once": str(tmp_path / "once"), "ending": "success", "length": 1}]
