@@ -22,7 +22,7 @@ from mmrl.data.swift_objects import fill_objects
 from mmrl.data.templates import load_template
 from mmrl.errors import InputError, suggest
 from mmrl.modalities import modality_of, row_modalities
-from mmrl.modalities.formats import BY_NAME
+from mmrl.modalities.files import BY_NAME
 from mmrl.redaction import public_name
 from mmrl.types import Image, Medium, Observation, Task
 from mmrl.values import as_text, listed, may_mark_thousands, structured, whole_text

@@ -18,7 +18,7 @@ MODALITIES: Registry[type[Modality[Any]]] = Registry(
     "data.modalities",
     {
         "image": "mmrl.modalities.image:ImageModality",
-        "video": "mmrl.modalities.video.adapter:VideoModality",
+        "video": "mmrl.modalities.video:VideoModality",
         "document": "mmrl.modalities.document:DocumentModality",
         "screenshot": "mmrl.modalities.screenshot:ScreenshotModality",
         "robot": "mmrl.robots.modality:RobotModality",

@@ -25,8 +25,7 @@ from PIL.Image import Transpose
 from mmrl.errors import InputError, RunError, explaining_access
 from mmrl.modalities import row_modalities
 from mmrl.modalities.base import Budget, Finder, Modality
-from mmrl.modalities.files import kind_of, mime_kind
-from mmrl.modalities.formats import BY_NAME, SIGNATURE_BYTES, unreadable_format
+from mmrl.modalities.files import BY_NAME, SIGNATURE_BYTES, kind_of, mime_kind, unreadable_format
 from mmrl.types import Image, ImageSource, Stored, View
 
 BACKGROUND = (255, 255, 255)

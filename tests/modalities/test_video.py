@@ -17,7 +17,7 @@ import pytest
 from mmrl.data.spool import set_aside
 from mmrl.errors import InputError
 from mmrl.modalities.image import content_digest, image_digest, image_size, load_image
-from mmrl.modalities.video import decoding, sample_video, video_digest, video_span
+from mmrl.modalities.video import VideoModality, decoding, sample_video
 from mmrl.modalities.video.decoding import configure_decoding
 from mmrl.modalities.video.probing import read_index
 from mmrl.types import Image, Video
@@ -26,6 +26,7 @@ from tests.support.shared import shared_data
 from tests.support.videos import faulty_decoder, number_of, numbered, write_loop, write_video
 
 needs_decord = pytest.mark.skipif(not decoding._HAS_DECORD, reason="needs the extra `video`")
+video_span, video_digest = VideoModality().span, VideoModality().digest
 FAST_THEN_SLOW = [number / 30 for number in range(30)] + [1 + number / 5 for number in range(15)]
 
 

@@ -11,8 +11,7 @@ from mmrl.data.readers.splits import Split, is_split_name, split_kind
 from mmrl.errors import InputError, Problem
 from mmrl.grouping import grouped
 from mmrl.modalities import row_modalities
-from mmrl.modalities.files import any_medium, kind_of_file, listing
-from mmrl.modalities.formats import BY_NAME
+from mmrl.modalities.files import BY_NAME, any_medium, kind_of_file, listing
 
 _PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _SHARD_SUFFIXES = (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES, *_PACKED_SUFFIXES)  # the first that a folder has is read

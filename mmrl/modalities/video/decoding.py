@@ -1,7 +1,8 @@
 """Asks the decoder's process, and remembers its answers. A native decoder can spin for ever, holding the GIL."""
 
+import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -11,11 +12,12 @@ from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.modalities.video.files import VideoFile, content, file_digest
 from mmrl.modalities.video.index import Index
+from mmrl.types import Image
 from mmrl.workers import Worker, WorkerError, WorkerLost
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class _Selection:
     """Frames of one file that are decoded together."""
 
     file: VideoFile = field(compare=False)
@@ -24,11 +26,26 @@ class Selection:
     size: tuple[int, int]
 
 
+@dataclass(frozen=True, slots=True)
+class _Frame:
+    """An `ImageSource` that is decoded, with the rest of its selection, when it is first read."""
+
+    digest: str
+    size: tuple[int, int]
+    time: float
+    selection: _Selection = field(compare=False, repr=False)
+    place: int = field(compare=False, repr=False)  # within the selection
+
+    def read_bytes(self) -> bytes:
+        return _frames.get(self.selection, lambda: _decode(self.selection))[self.place]
+
+    def __str__(self) -> str:
+        return f"{self.selection.file} at {self.time:g} s"
+
+
 def configure_decoding(cache_bytes: int, deadline: float) -> None:
     """Sets, for this process, how much memory decoded frames may keep and how many seconds a decoder may take."""
     global _deadline
-    if cache_bytes < 0 or not 0 < deadline < math.inf:
-        raise InputError(f"Videos cannot have a cache of {cache_bytes} bytes and {deadline} s. Give positive numbers.")
     if cache_bytes != _frames.max_bytes:
         _frames.clear(cache_bytes)
     _deadline = deadline
@@ -42,12 +59,31 @@ def probe(file: VideoFile) -> Index:
     return _indexes.get(file_digest(file), lambda: _ask("index", file))
 
 
-def decode(selection: Selection) -> list[bytes]:
+def lazy_frames(file: VideoFile, numbers: Sequence[int], max_pixels: int) -> tuple[Image, ...]:
+    index = probe(file)
+    size = _shrunk(index.size, max_pixels)
+    selection = _Selection(file, file_digest(file), tuple(sorted(set(numbers))), size)
+    frames = {}
+    for place, number in enumerate(selection.numbers):
+        time = float(index.times[number])
+        digest = hashlib.sha256(f"{selection.digest} {time} {size}".encode()).hexdigest()
+        frames[number] = _Frame(digest, size, time, selection, place)
+    return tuple(Image(frames[number]) for number in numbers)
+
+
+def _shrunk(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    width, height = size
+    if width * height <= max_pixels:
+        return size
+    # A thin frame keeps one pixel across, so its length alone must fit.
+    return (
+        max(1, min(math.isqrt(max_pixels * width // height), max_pixels)),
+        max(1, min(math.isqrt(max_pixels * height // width), max_pixels)),
+    )
+
+
+def _decode(selection: _Selection) -> list[bytes]:
     """An image file for each frame."""
-    return _frames.get(selection, lambda: _decode(selection))
-
-
-def _decode(selection: Selection) -> list[bytes]:
     file = selection.file
     if file_digest(file) != selection.digest:
         raise InputError(f"{file} has changed since its frames were chosen. Leave it as it is during a run.")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from mmrl.errors import InputError, RunError, explaining_access
+from mmrl.errors import InputError, explaining, explaining_access
 from mmrl.modalities.image import once
 from mmrl.types import Stored
 
@@ -53,10 +53,6 @@ def _open(file: VideoFile) -> BinaryIO:
 
 @contextmanager
 def _explained(file: VideoFile) -> Iterator[None]:
-    try:
-        with explaining_access(str(file)):
-            yield
-    except (InputError, RunError):
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file} cannot be read ({error}). Correct the path or remove its row.") from error
+    remedy = "Correct the path or remove its row."
+    with explaining(f"{file} cannot be read", OSError, ValueError, remedy=remedy), explaining_access(str(file)):
+        yield

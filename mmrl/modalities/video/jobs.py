@@ -1,31 +1,23 @@
 """What the decoder's process does. No other process runs a native decoder."""
 
-from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import PIL.Image
 
 from mmrl.modalities.image import SIDEWAYS
-from mmrl.modalities.video import with_pyav
 from mmrl.modalities.video.files import Content
 from mmrl.modalities.video.index import Index
 from mmrl.modalities.video.probing import read_index
 
 
-def run(job: str, *args: Any) -> Any:
-    jobs: dict[str, Callable[..., Any]] = {"index": read_index, "pyav": _by_pyav, "decord": _by_decord}
-    return jobs[job](*args)
-
-
-def _by_pyav(content: Content, index: Index, numbers: Sequence[int], size: tuple[int, int]) -> list[bytes]:
-    return [_finished(frame, index, size) for frame in with_pyav.read_frames(content, index, numbers)]
-
-
-def _by_decord(content: Content, index: Index, numbers: Sequence[int], size: tuple[int, int]) -> list[bytes]:
-    from mmrl.modalities.video import with_decord
-
-    with with_decord.without_complaints():
-        return [_finished(frame, index, size) for frame in with_decord.read_frames(content, index, numbers)]
+def run(job: str, content: Content, *request: Any) -> Index | list[bytes]:
+    """Makes a file's `index`, or reads some of its frames with `pyav` or `decord`."""
+    if job == "index":
+        return read_index(content)
+    index, numbers, size = request
+    decoder = import_module(f"mmrl.modalities.video.with_{job}")  # decord is optional
+    return [_finished(frame, index, size) for frame in decoder.read_frames(content, index, numbers)]
 
 
 def _finished(frame: PIL.Image.Image, index: Index, size: tuple[int, int]) -> bytes:

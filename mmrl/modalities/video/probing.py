@@ -15,9 +15,9 @@ from PIL.Image import Transpose
 
 from mmrl.errors import InputError
 from mmrl.modalities.image import MAX_PIXELS, SIDEWAYS
-from mmrl.modalities.video.containers import decoded, opened
 from mmrl.modalities.video.files import Content
 from mmrl.modalities.video.index import Index
+from mmrl.modalities.video.with_pyav import decoded, opened
 
 _SLACK = 1.0  # seconds by which a sound file's header may overstate its length
 # By where the display matrix sends a step to the right, and then a step down.

@@ -23,23 +23,24 @@ class Misread(Exception):
 
 def read_frames(content: Content, index: Index, numbers: Sequence[int]) -> Iterator[PIL.Image.Image]:
     """The frames as they are stored. `numbers` must increase."""
-    witness = _witness(index, numbers)
-    [expected] = with_pyav.read_frames(content, index, [witness])
-    reader = decord.VideoReader(io.BytesIO(content) if isinstance(content, bytes) else content, num_threads=1)
-    if len(reader) != len(index.times):
-        raise Misread(f"it counts {len(reader)} frames of {len(index.times)}")
-    first, *starts = reader.get_frame_timestamp([0, *numbers])[:, 0]
-    if not np.allclose(np.subtract(starts, first), index.times[list(numbers)], rtol=1e-6, atol=1e-4):
-        raise Misread("its times differ")
-    for number in numbers:
-        pixels = reader[number].asnumpy()  # a batch would hold them all at full size
-        if number == witness and not np.array_equal(pixels, np.asarray(expected)):
-            raise Misread("its pixels differ")
-        yield PIL.Image.fromarray(pixels)
+    with _without_complaints():
+        witness = _witness(index, numbers)
+        [expected] = with_pyav.read_frames(content, index, [witness])
+        reader = decord.VideoReader(io.BytesIO(content) if isinstance(content, bytes) else content, num_threads=1)
+        if len(reader) != len(index.times):
+            raise Misread(f"it counts {len(reader)} frames of {len(index.times)}")
+        first, *starts = reader.get_frame_timestamp([0, *numbers])[:, 0]
+        if not np.allclose(np.subtract(starts, first), index.times[list(numbers)], rtol=1e-6, atol=1e-4):
+            raise Misread("its times differ")
+        for number in numbers:
+            pixels = reader[number].asnumpy()  # a batch would hold them all at full size
+            if number == witness and not np.array_equal(pixels, np.asarray(expected)):
+                raise Misread("its pixels differ")
+            yield PIL.Image.fromarray(pixels)
 
 
 @contextmanager
-def without_complaints() -> Iterator[None]:
+def _without_complaints() -> Iterator[None]:
     """decord paints over damage, of which the only sign is what its FFmpeg prints."""
     with tempfile.TemporaryFile() as printed:
         original = os.dup(_STANDARD_ERROR)
