@@ -23,10 +23,10 @@ from transformers.models.auto.modeling_auto import (
 
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
-from mmrl.models.experts import refuse_quantized_experts
 from mmrl.models.families import FAMILIES, Family
 from mmrl.models.families.generic import GenericFamily
 from mmrl.models.families.text import TextFamily, TextProcessor
+from mmrl.models.quantization import refuse_quantized_experts
 from mmrl.models.unsupported import refusing
 from mmrl.registry import Registry
 from mmrl.user_code import import_function
@@ -143,11 +143,8 @@ def family_class(config: Any, settings: ModelConfig) -> type[Family]:
         return named
     if config.model_type in FAMILIES:
         return FAMILIES.load(config.model_type)
-    return (
-        GenericFamily
-        if auto_class_of(config) is AutoModelForImageTextToText or hasattr(config, "vision_config")
-        else TextFamily
-    )
+    sees_images = auto_class_of(config) is AutoModelForImageTextToText or hasattr(config, "vision_config")
+    return GenericFamily if sees_images else TextFamily
 
 
 def make_family(model: Any, processor: Any, config: ModelConfig, max_pixels: int | None) -> Family:

@@ -4,36 +4,28 @@ A step of decoding multiplies so little that each operation's fixed cost counts,
 Both round at the same places: otherwise, in bfloat16, the sampler strays half as far again from the trainer.
 """
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from mmrl.models.embedding import text_inputs
 from mmrl.models.families import Family
 from mmrl.models.lean_layers import empty_product
 from mmrl.models.shared_attention import AttentionLayout
 
-
-class DecodingStep(Protocol):
-    """Runs one new token of each row through the language model."""
-
-    def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
-        """The last hidden states [rows, hidden] after tokens [rows] at positions [..., rows, 1]."""
+# Takes each row's new token [rows] at its position [..., rows, 1], and gives the last hidden states [rows, hidden].
+DecodingStep = Callable[[Tensor, Tensor, AttentionLayout], Tensor]
 
 
-class EagerStep:
+def eager_step(
+    family: Family, language: nn.Module, tokens: Tensor, positions: Tensor, layout: AttentionLayout
+) -> Tensor:
     """A `DecodingStep` that calls the language model's own forward pass."""
-
-    def __init__(self, family: Family) -> None:
-        self._family, self._language = family, family.language
-
-    def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
-        inputs = text_inputs(self._family, tokens[:, None]) | {"position_ids": positions}
-        hidden: Tensor = self._language(**inputs, use_cache=False, layout=layout).last_hidden_state
-        return hidden[:, 0]
+    inputs = family.text_inputs(tokens[:, None]) | {"position_ids": positions}
+    hidden: Tensor = language(**inputs, use_cache=False, layout=layout).last_hidden_state
+    return hidden[:, 0]
 
 
 class FusedStep:

@@ -39,8 +39,9 @@ class DeferredLayers:
     Until then the model can still score, slowly: a layer is read as a pass reaches it, and dropped as the pass leaves.
     """
 
+    stored: StoredWeights  # once there are any layers
+
     def __init__(self) -> None:
-        self._stored: StoredWeights | None = None
         self._layers: dict[nn.Module, _Layer] = {}
 
     def load_around(self, model: Any, stored: StoredWeights, layers: Collection[str]) -> None:
@@ -54,7 +55,7 @@ class DeferredLayers:
         }
         model.load_state_dict(values, strict=False, assign=True)
         model.tie_weights(missing_keys=expected.keys() - values.keys(), recompute_mapping=False)
-        self._stored = stored
+        self.stored = stored
         for name in layers:
             module = model.get_submodule(name)
             weights = {own: model.get_parameter(own) for own in matrix_names(model, [name])}
@@ -68,10 +69,6 @@ class DeferredLayers:
     @property
     def weights(self) -> dict[nn.Parameter, str]:
         return {weight: name for layer in self._layers.values() for name, weight in layer.weights.items()}
-
-    def first_values(self, name: str, count: int) -> Tensor:
-        assert self._stored is not None
-        return self._stored.first_values(name, count)
 
     def take_adapters(self) -> None:
         """Take a PEFT adapter's layers out of the deferred ones, to be merged when those are read."""
@@ -93,12 +90,12 @@ class DeferredLayers:
             hook.remove()
 
     def _fill(self, module: nn.Module) -> None:
-        if (layer := self._layers.get(module)) is None or self._stored is None:
+        if (layer := self._layers.get(module)) is None:
             return
         empty = {weight: weight.data for weight in layer.weights.values()}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for name, weight in layer.weights.items():
-                weight.data = self._stored.read(name)
+                weight.data = self.stored.read(name)
             for adapter in layer.adapters:
                 adapter.merge()
                 adapter.merged_adapters.clear()  # or it would pass over the next reading

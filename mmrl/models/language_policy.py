@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import GenerationConfig
 
 from mmrl.config.schema import Config, RolloutConfig
@@ -15,11 +16,25 @@ from mmrl.models.policy import VALUE_HEAD, Policy
 from mmrl.models.renderer import TooLong
 from mmrl.models.token_head import WRITTEN, TokenHead
 from mmrl.models.token_scores import TokenScores
-from mmrl.models.value_head import ValueHead
 from mmrl.seeds import generator
 from mmrl.types import Action, Context, Step
 
 _TRIAL_LENGTHS = (20, 32)
+
+
+class ValueHead(nn.Linear):
+    """A linear critic on the state that predicts an action's first token, detached so as not to train the backbone."""
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__(hidden_size, 1, device="cpu")
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        # States have unit length here, so that one learning rate suits every model.
+        return (functional.normalize(hidden.detach().float(), dim=-1) * self.weight).sum(-1) + self.bias
 
 
 class LanguagePolicy(Policy):

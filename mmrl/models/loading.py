@@ -54,10 +54,9 @@ def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] 
         read_as = torch.float32
     elif dtype == torch.float16:  # it rounds small weights, which would change the fingerprint
         read_as = None
-    deferred = DeferredLayers()
     with torch.device("cpu"):
         processor = architecture.processor()
-        model = _read_weights(architecture, config, read_as, deferred, deferring)
+        model, deferred = _read_weights(architecture, config, read_as, deferring)
         digest = _sample_digest(model, deferred)
         if config.adapter is not None:
             model = _merge_adapter(model, config.adapter, deferred)
@@ -95,13 +94,10 @@ def load_on_meta(settings: Config) -> Family:
 
 
 def _read_weights(
-    architecture: Architecture,
-    config: ModelConfig,
-    dtype: torch.dtype | None,
-    deferred: DeferredLayers,
-    deferring: Collection[str],
-) -> Any:
+    architecture: Architecture, config: ModelConfig, dtype: torch.dtype | None, deferring: Collection[str]
+) -> tuple[Any, DeferredLayers]:
     """The model, with the layers in `deferring` left on disk if its checkpoint allows that."""
+    deferred = DeferredLayers()
     if deferring:
         obstacle: str | None = "the checkpoint is quantised"
         if not getattr(architecture.config, "quantization_config", None):
@@ -110,9 +106,9 @@ def _read_weights(
                 stored = StoredWeights(model, config.name)
             if not (obstacle := _obstacle_to_deferring(model, stored, deferring, config.adapter)):
                 deferred.load_around(model, stored, deferring)
-                return model
+                return model, deferred
         log.warning(f"Each rank loads the whole model before it is sharded, because {obstacle}.")
-    return architecture.load(dtype)
+    return architecture.load(dtype), deferred
 
 
 def _obstacle_to_deferring(
@@ -141,7 +137,7 @@ def _sample_digest(model: nn.Module, deferred: DeferredLayers) -> "hashlib._Hash
     """Hashes the start of each tensor, rounded so that the dtype it was loaded in does not matter."""
     on_disk = deferred.weights
     starts = (
-        deferred.first_values(on_disk[weight], _DIGESTED)
+        deferred.stored.first_values(on_disk[weight], _DIGESTED)
         if weight in on_disk
         else weight.detach().flatten()[:_DIGESTED]
         for weight in model.parameters()

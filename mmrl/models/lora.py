@@ -9,14 +9,15 @@ import peft
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
-from mmrl.models.experts import routed_modules
 from mmrl.models.families import Family
 from mmrl.seeds import derive_seed
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_SHARED = ("shared_expert", "shared_experts")  # dense MLPs, which every token meets
 
 
 def modules_by_part(family: Family) -> Iterator[tuple[str, str, nn.Module]]:
@@ -27,6 +28,15 @@ def modules_by_part(family: Family) -> Iterator[tuple[str, str, nn.Module]]:
     for name, module in family.model.named_modules():
         if module not in unused:
             yield parts.get(module, "language"), name, module
+
+
+def routed_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Routers, gates and the experts that they choose among. Training a router changes which experts a token meets."""
+    for block in (module for module in model.modules() if hasattr(module, "experts")):
+        is_layer = isinstance(block, GradientCheckpointingLayer)  # then it also holds attention
+        for name, child in block.named_children():
+            if name in ("experts", "router") or not (is_layer or name in _SHARED):
+                yield from child.modules()
 
 
 def make_trainable(family: Family, config: ModelConfig, seed: int) -> Any:
@@ -108,14 +118,6 @@ def vision_lora_layers(family: Family) -> dict[str, peft.tuners.lora.LoraLayer]:
         for part, name, module in modules_by_part(family)
         if part in ("tower", "connector") and isinstance(module, peft.tuners.lora.LoraLayer)
     }
-
-
-def merge_vision_lora(lora: Any, family: Family) -> None:
-    """Merges the tower's and the connector's LoRA layers, so that the adapter holds only the language model's."""
-    for name, layer in vision_lora_layers(family).items():
-        layer.merge(safe_merge=True)
-        family.model.set_submodule(name, layer.get_base_layer())
-    lora.peft_config["default"].target_modules = set(lora_layers(family.model))
 
 
 def save_adapter(lora: Any, family: Family, folder: Path) -> None:

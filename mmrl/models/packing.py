@@ -141,5 +141,9 @@ def _common_length(seqs: Sequence[TokenSequence], start: int) -> int:
         return len(seqs[0].tokens)
     if len({seq.context for seq in seqs}) == 1:
         start = max(start, len(seqs[0].context.tokens))
-    columns = zip(*(seq.keyed[start:] for seq in seqs), strict=False)
-    return start + sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+    return start + matching_length(*(seq.keyed[start:] for seq in seqs))
+
+
+def matching_length(*rows: Sequence[Hashable]) -> int:
+    """How many tokens all the rows begin with."""
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))

@@ -1,7 +1,7 @@
 """Access to a policy's parameters, whether they are whole or sharded among ranks."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -32,14 +32,8 @@ class ParameterStore:
     def assign(self, weight: Tensor, whole: Tensor) -> None:
         self.local(weight).copy_(self.shard(weight, whole))
 
-    @contextmanager
-    def swapped(self, weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
-        """Uses `others` as the local shards of `weights` inside the block."""
-        current = {name: weight.data for name, weight in weights.items()}
-        try:
-            for name, weight in weights.items():
-                weight.data = others[name]
-            yield
-        finally:
-            for name, weight in weights.items():
-                weight.data = current[name]
+    def swap(self, weight: Tensor, part: Tensor) -> Callable[[], object]:
+        """Makes `part` this rank's shard of the weight, and returns the call that undoes it."""
+        undo = partial(setattr, weight, "data", weight.data)
+        weight.data = part
+        return undo

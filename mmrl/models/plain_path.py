@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmrl.models.embedding import language_inputs
 from mmrl.models.families import Family
 from mmrl.models.vision import ImageEncoder
 from mmrl.types import Context, Media, Step
@@ -72,7 +71,7 @@ class PlainPath:
             for slot in media.slots
         ]
         arguments = {name: inputs[name] for name in ("attention_mask", "position_ids")}
-        arguments |= language_inputs(self._vision, tokens, images, places)
+        arguments |= self._vision.language_inputs(tokens, images, places)
         if family.image_attention:  # whose masks the backbone makes
             return family.backbone(**arguments, **image_places, use_cache=use_cache)
         return family.language(**arguments, use_cache=use_cache)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from mmrl.errors import RunError
 from mmrl.models.device import autocast, choose_device, choose_dtype
 from mmrl.models.forward_path import ForwardPath
 from mmrl.models.loading import load_model, load_on_meta
-from mmrl.models.lora import merge_vision_lora, modules_by_part, save_adapter
+from mmrl.models.lora import lora_layers, modules_by_part, save_adapter, vision_lora_layers
 from mmrl.models.memory import TokenBudget
 from mmrl.models.parameter_store import ParameterStore
 from mmrl.models.plain_path import PlainPath
@@ -209,7 +209,9 @@ class Policy(ABC):
         """Runs with a snapshot's weights inside the block. Frozen weights are the same, so are not copied."""
         self.revision += 1
         try:
-            with self.store.swapped(self.trained, snapshot):
+            with ExitStack() as restoring:
+                for name, weight in self.trained.items():
+                    restoring.callback(self.store.swap(weight, snapshot[name]))
                 yield
         finally:
             self.revision += 1
@@ -223,7 +225,11 @@ class Policy(ABC):
             self._lora, self.trained, self.shapes = None, {}, {}
 
     def merge_vision_lora(self) -> None:
-        merge_vision_lora(self._lora, self.family)
+        """Merges the tower's and the connector's LoRA layers, so that the adapter holds only the language model's."""
+        for name, layer in vision_lora_layers(self.family).items():
+            layer.merge(safe_merge=True)
+            self.model.set_submodule(name, layer.get_base_layer())
+        self._lora.peft_config["default"].target_modules = set(lora_layers(self.model))
 
     def _checkpoint_activations(self) -> None:
         self.model.activation_checkpointing_enable({"use_reentrant": False})

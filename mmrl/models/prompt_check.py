@@ -11,12 +11,14 @@ import torch
 from mmrl.errors import InputError
 from mmrl.modalities.image import pad_to_ratio, png_bytes
 from mmrl.models.families import Family
+from mmrl.models.packing import matching_length
 from mmrl.models.unsupported import refusing, unsupported
 from mmrl.seeds import generator
 from mmrl.types import Context, Image, Observation, Text
 
 _CHATS = (("Name a colour, any colour at all.", ()), ("What is this?", ((340, 200),)))
 _SEVERAL = ("And these?", ((120, 260), (700, 620)))
+_TO_TENSORS = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,18 @@ def checked_probes(
 ) -> list[ProbeChat]:
     """Checks and returns chats with no, one and two images. The last is left out if the processor differs on it."""
     kind = family.config.model_type
-    with refusing(kind, "writing a prompt"):
-        probes = [_probe(family, encode, options, *chat) for chat in _CHATS[: 1 + family.sees_images]]
+
+    def render(text: str, sizes: tuple[tuple[int, int], ...]) -> ProbeChat:
+        with refusing(kind, "writing a prompt"):
+            images = [pad_to_ratio(_picture(size), family.max_ratio, max_side=4096) for size in sizes]
+            context = encode(Observation((*(Image(png_bytes(image)) for image in images), Text(text))))
+            content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+            chat = [{"role": "user", "content": content}]
+            with torch.device("cpu"):
+                inputs = family.processor.apply_chat_template(chat, **{**options, **_TO_TENSORS})
+        return ProbeChat(context, dict(inputs))
+
+    probes = [render(*chat) for chat in _CHATS[: 1 + family.sees_images]]
     for probe in probes:
         if probe.context.tokens != probe.own_tokens:
             raise unsupported(kind, _first_difference(probe, family.processor.tokenizer))
@@ -46,27 +58,10 @@ def checked_probes(
     if not family.sees_images:
         return probes
     try:
-        with refusing(kind, "writing a prompt"):
-            several = _probe(family, encode, options, *_SEVERAL)
+        several = render(*_SEVERAL)
     except InputError:
         return probes
     return probes + [several] * (several.context.tokens == several.own_tokens)
-
-
-def _probe(
-    family: Family,
-    encode: Callable[[Observation], Context],
-    options: Mapping[str, Any],
-    text: str,
-    sizes: tuple[tuple[int, int], ...],
-) -> ProbeChat:
-    images = [pad_to_ratio(_picture(size), family.max_ratio, max_side=4096) for size in sizes]
-    context = encode(Observation((*(Image(png_bytes(image)) for image in images), Text(text))))
-    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
-    options = {**options, "add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    with torch.device("cpu"):
-        inputs = family.processor.apply_chat_template([{"role": "user", "content": content}], **options)
-    return ProbeChat(context, dict(inputs))
 
 
 def _picture(size: tuple[int, int]) -> PIL.Image.Image:
@@ -77,8 +72,6 @@ def _picture(size: tuple[int, int]) -> PIL.Image.Image:
 
 def _first_difference(probe: ProbeChat, tokenizer: Any) -> str:
     ours, own = probe.context.tokens, probe.own_tokens
-    place = next(
-        (i for i, pair in enumerate(zip(ours, own, strict=False)) if pair[0] != pair[1]), min(map(len, (ours, own)))
-    )
+    place = matching_length(ours, own)
     written, expected = (tokenizer.decode(tokens[max(place - 2, 0) : place + 4]) for tokens in (ours, own))
     return f"its processor writes {expected!r} at token {place} of a prompt, where mmrl would write {written!r}"

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mmrl.errors import InputError
+from mmrl.models.lora import routed_modules
 
 
 def quantize(language: nn.Module, dtype: torch.dtype) -> None:
@@ -34,6 +35,19 @@ def dequantize(language: nn.Module) -> None:
             values = bnb.functional.dequantize_4bit(small.weight.data, small.weight.quant_state)
             layer.weight, layer.bias = nn.Parameter(values, requires_grad=False), small.bias
             language.set_submodule(name, layer)
+
+
+def refuse_quantized_experts(language: nn.Module) -> None:
+    """Refuses 4-bit weights for a mixture of experts, whose stacked weights lie outside any `nn.Linear`."""
+    stacks = (
+        weight for own in routed_modules(language) for weight in own.parameters(recurse=False) if weight.ndim == 3
+    )
+    if stacked := sum(weight.numel() for weight in stacks):
+        share = stacked / sum(weight.numel() for weight in language.parameters())
+        raise InputError(
+            f"model.quantization: its experts hold {share:.0%} of the language model's weights, in stacks that mmrl "
+            "cannot shrink to 4 bits. Unset it. To fit the model, shard it among several GPUs with train.backend=fsdp2."
+        )
 
 
 def _bitsandbytes() -> Any:

@@ -17,8 +17,8 @@ from mmrl.modalities.base import Budget
 from mmrl.modalities.image import image_digest, view_size
 from mmrl.models.chat_template import MARK_CLOSE, MARK_OPEN, ChatTemplate, Message, message
 from mmrl.models.loading import load_on_meta
+from mmrl.models.markup import paired_tags
 from mmrl.models.prompt_check import checked_probes
-from mmrl.models.special_tags import paired_tags
 from mmrl.models.tool_syntax import ToolSyntax
 from mmrl.models.vision import ImageEncoder
 from mmrl.syntax import thoughts
@@ -72,6 +72,7 @@ class PromptRenderer:
         self._control = re.compile("|".join(map(re.escape, [*control, MARK_OPEN])))
         special = [token.content for token in added.values() if token.special]
         self._control_in_results = re.compile("|".join([self._control.pattern, *map(re.escape, [*special, *TAGS])]))
+        self._reply_ends: dict[str, int] = {}  # by the role of the turn that follows
         self._takes_several_images = True
         self.probes = checked_probes(family, self.start, self.template.options) if family.needs_check else []
         self._takes_several_images = not self.probes or len(self.probes[-1].context.media) > 1
@@ -169,23 +170,17 @@ class PromptRenderer:
         lead = "" if begun else space + empty_thought * (thoughts.split_thought(written)[0] is None)
         tokens = self._tokenize(markup.to_native(lead + self._escape(written)), add_special_tokens=False)
         is_call = written.rstrip().endswith(TAGS[1]) and self.tool_syntax.is_native
-        stop = self._stop_before_result if is_call else self._stop_before_question
+        stop = self._stop_before("tool" if is_call else "user")
         written = markup.to_standard(markup.to_native(written))
         return Action((*tokens, stop), text=thoughts.whole_response(begun, written).strip())
 
-    @cached_property
-    def _stop_before_question(self) -> int:
-        return self._stop_before(message("user", "?"))
-
-    @cached_property
-    def _stop_before_result(self) -> int:
-        return self._stop_before(message("tool", "?"))
-
-    def _stop_before(self, following: Message) -> int:
+    def _stop_before(self, role: str) -> int:
         """The token that ends a reply. In some templates it tells what kind of turn follows."""
-        after = self.template.around_earlier_reply(following, "", has_thought=False)[1]
-        stops, closing = self._family.stop_token_ids(), self._tokenizer.encode(after, add_special_tokens=False)
-        return int(next((token for token in closing[:2] if token in stops), self._tokenizer.eos_token_id))
+        if role not in self._reply_ends:
+            after = self.template.around_earlier_reply(message(role, "?"), "", has_thought=False)[1]
+            stops, closing = self._family.stop_token_ids(), self._tokenizer.encode(after, add_special_tokens=False)
+            self._reply_ends[role] = next((own for own in closing[:2] if own in stops), self._tokenizer.eos_token_id)
+        return self._reply_ends[role]
 
     def response(self, context: Context, tokens: Sequence[int]) -> str:
         """The text of tokens that were sampled in a context, with the opening tag of a thought that it began."""

@@ -126,12 +126,10 @@ class PackedLayout:
     def __init__(self, tree: PrefixTree, patterns: Sequence[AttentionPattern], device: torch.device) -> None:
         """Takes one of `patterns` for each layer."""
         self.patterns, self.device, self._blocks = patterns, device, tree.blocks
-        self._parents = [block.parent for block in tree.blocks]
         self._lengths = [[segment.length for segment in block.segments] for block in tree.blocks]
         self._sizes = list(map(sum, self._lengths))
-        self._branches = [
-            parent and Branches.of(own, device) for parent, own in zip(self._parents, self._lengths, strict=True)
-        ]
+        children = (number for number, block in enumerate(tree.blocks) if block.parent)
+        self._branches = {number: Branches.of(self._lengths[number], device) for number in children}
         # Now, since a copy to a GPU between two layers would wait for those before it.
         has_image_attention = any(pattern.whole_images for pattern in patterns)
         self._images = [
@@ -144,20 +142,18 @@ class PackedLayout:
         blocks = list(zip(*(states.split(self._sizes, 2) for states in (query, key, value)), strict=True))
         outputs: list[Tensor] = []
         prefixes: list[Sequence[Tensor]] = []  # the keys and values before each block
-        for number, (block, parent, branches) in enumerate(zip(blocks, self._parents, self._branches, strict=True)):
+        for number, (segments, parent) in enumerate(self._blocks):
             if (number, pattern) not in self._masks:
-                self._masks[number, pattern] = _mask(
-                    self._blocks[number].segments, self._images[number], pattern, query
-                )
-            mask = self._masks[number, pattern]
-            if parent is None or branches is None:
+                self._masks[number, pattern] = _mask(segments, self._images[number], pattern, query)
+            block, mask = blocks[number], self._masks[number, pattern]
+            if parent is None:
                 prefixes.append(())
                 outputs.append(_dot_product(block[0], block[1], block[2], mask, scale))
                 continue
             prefix = self._prefix(prefixes[parent[0]], blocks[parent[0]][1:], *parent)
             prefixes.append([states[:, :, -pattern.window :] for states in prefix] if pattern.window else prefix)
             # The prefix's keys and values are copied for each branch. Make them again; do not save them.
-            outputs.append(recomputed(branches.attend, *block, prefixes[-1], mask, scale))
+            outputs.append(recomputed(self._branches[number].attend, *block, prefixes[-1], mask, scale))
         return torch.cat(outputs, dim=2)
 
     def _prefix(self, before: Sequence[Tensor], states: Sequence[Tensor], block: int, segment: int) -> Sequence[Tensor]:
@@ -174,12 +170,13 @@ class PackedLayout:
         blocks = zip(*(own.split(self._sizes, 1) for own in inputs), strict=True)
         outputs: list[Tensor] = []
         states: list[State] = []
-        for block, parent, branches in zip(blocks, self._parents, self._branches, strict=True):
+        for number, block in enumerate(blocks):
             # A recurrence's intermediate tensors are many times its inputs' size, and cheap to make again.
-            if parent is None or branches is None:
+            if (parent := self._blocks[number].parent) is None:
                 output, state = recomputed(recurrence, None, None, *block)
             else:
-                output, state = recomputed(branches.recur, recurrence, state_after(states, *parent), *block)
+                start = state_after(states, *parent)
+                output, state = recomputed(self._branches[number].recur, recurrence, start, *block)
             outputs.append(output)
             states.append(state)
         return torch.cat(outputs, dim=1), states

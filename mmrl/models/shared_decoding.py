@@ -61,10 +61,15 @@ class PrefillLayout:
         return output
 
 
-class DecodingLayout:
-    """The `AttentionLayout` of decoding: each row's new token sees its prompt and its own answer so far."""
+class SharedDecoder:
+    """The shared-context path's `Decoder`, and its `AttentionLayout`: a new token sees its prompt and its answer."""
 
-    def __init__(self, prompts: PromptCache, owners: Tensor) -> None:
+    def __init__(
+        self, step: DecodingStep, prompts: PromptCache, owners: Tensor, hidden: Tensor, positions: Tensor
+    ) -> None:
+        self.hidden, self._step = hidden, step
+        self._positions = positions  # [..., rows, 1]: of each row's latest token
+        self._length, self._room = 0, 1  # of each answer, in tokens
         self._reused, self._lanes = prompts.reused, []
         for window, layers in prompts.attended.items():
             for heads in {states.shape[1] for states in layers.values()}:
@@ -76,16 +81,23 @@ class DecodingLayout:
             for layer, states in prompts.recurrent.items()
         }
 
-    def rearrange(self, rows: Tensor, room: int) -> None:
-        """Keep these rows, with room for answers of so many tokens."""
-        for lanes in self._lanes:
-            lanes.rearrange(rows, room)
-        for layer, state in self._states.items():
-            self._states[layer] = tuple(own.index_select(0, rows) for own in state)
-
-    def next_token(self) -> None:
+    def advance(self, tokens: Tensor) -> None:
+        if self._length % _ROOM == 0:
+            self._room = self._length + _ROOM
+            self.keep(torch.arange(len(tokens), device=tokens.device))
+        self._length += 1
+        self._positions = self._positions + 1
         for lanes in self._lanes:
             lanes.next_token()
+        self.hidden = self._step(tokens, self._positions, self)
+
+    def keep(self, rows: Tensor) -> None:
+        """Drops all but these rows, and gives their answers the present room."""
+        self.hidden, self._positions = self.hidden[rows], self._positions.index_select(-2, rows)
+        for lanes in self._lanes:
+            lanes.rearrange(rows, self._room)
+        for layer, state in self._states.items():
+            self._states[layer] = tuple(own.index_select(0, rows) for own in state)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         storing = self._reused.get(layer, layer)
@@ -156,25 +168,3 @@ class _Lanes:
         products = in_grid.reshape(prompts.shape[0], -1, prompts.shape[1]).bmm(prompts)
         products = products.view(-1, lanes.shape[1], prompts.shape[2])
         return products.index_select(0, self._grid[1]) if self._grid else products
-
-
-class SharedDecoder:
-    """The shared-context path's `Decoder`."""
-
-    def __init__(self, step: DecodingStep, layout: DecodingLayout, hidden: Tensor, positions: Tensor) -> None:
-        self.hidden, self._step, self._layout = hidden, step, layout
-        self._positions = positions  # [..., rows, 1]: of each row's latest token
-        self._length, self._room = 0, 1
-
-    def advance(self, tokens: Tensor) -> None:
-        if self._length % _ROOM == 0:
-            self._room = self._length + _ROOM
-            self._layout.rearrange(torch.arange(len(tokens), device=tokens.device), self._room)
-        self._length += 1
-        self._positions = self._positions + 1
-        self._layout.next_token()
-        self.hidden = self._step(tokens, self._positions, self._layout)
-
-    def keep(self, rows: Tensor) -> None:
-        self._layout.rearrange(rows, self._room)
-        self.hidden, self._positions = self.hidden[rows], self._positions.index_select(-2, rows)

@@ -1,20 +1,19 @@
 """The shared-context path: a group costs P + GR tokens and one image encoding, not G(P + R) and G."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from mmrl.models.attention_patterns import attention_patterns, reused_keys
-from mmrl.models.decoding_step import EagerStep, FusedStep
-from mmrl.models.embedding import language_inputs
+from mmrl.models.decoding_step import FusedStep, eager_step
 from mmrl.models.families import Family
 from mmrl.models.linear_attention import accept_layouts
 from mmrl.models.memory import TokenBudget
 from mmrl.models.packing import PrefixTree, TokenSequence, covering_sequences
 from mmrl.models.shared_attention import AttentionLayout, PackedLayout
-from mmrl.models.shared_decoding import DecodingLayout, PrefillLayout, PromptCache, SharedDecoder
+from mmrl.models.shared_decoding import PrefillLayout, PromptCache, SharedDecoder
 from mmrl.models.vision import ImageEncoder
 from mmrl.types import Context, Step
 
@@ -62,8 +61,9 @@ class SharedPath:
             last_positions.append(highest[:, None].expand(*positions.shape[:-1], -1, 1))
         hidden = torch.cat(last_states)[owners]
         last = torch.cat(last_positions, dim=-2).to(self._device).index_select(-2, owners)
-        step = FusedStep(self._family, self._fused_in) if self._fused_in else EagerStep(self._family)
-        return SharedDecoder(step, DecodingLayout(cache, owners), hidden, last)
+        family, dtype = self._family, self._fused_in
+        step = FusedStep(family, dtype) if dtype else partial(eager_step, family, family.language)
+        return SharedDecoder(step, cache, owners, hidden, last)
 
     def _batches(self, contexts: Sequence[Context]) -> Iterator[list[Context]]:
         batch: list[Context] = []
@@ -84,7 +84,7 @@ class SharedPath:
         images = [(segment.seq, media) for segment in segments for media in segment.media]
         places = [tree.places[seq][slot] for seq, media in images for slot in media.slots]
         hidden: Tensor = self._family.language(
-            **language_inputs(self._vision, tokens, [media for _, media in images], places),
+            **self._vision.language_inputs(tokens, [media for _, media in images], places),
             position_ids=positions.unsqueeze(-2).to(self._device),
             use_cache=False,
             layout=layout,

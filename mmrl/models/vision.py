@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import PIL.Image
 import torch
@@ -55,9 +56,12 @@ class ImageEncoder:
         key = ("frame", size) if is_frame else family.layout_key(size)
         if key not in self._layouts:
             blank = self._prepare([PIL.Image.new("RGB", size)] * family.frames_at_once, is_frame)
-            ids = family.processor.tokenizer.encode(blank.placeholder, add_special_tokens=False)
+            processor, placeholder = family.processor, blank.placeholder
+            if is_frame and family.has_video_token:
+                placeholder = placeholder.replace(processor.image_token, processor.video_token)
+            ids = processor.tokenizer.encode(placeholder, add_special_tokens=False)
             tokens = ids.count(family.frame_token_id if is_frame else family.image_token_id)
-            self._layouts[key] = ImageLayout(blank.placeholder, tokens, blank.grid)
+            self._layouts[key] = ImageLayout(placeholder, tokens, blank.grid)
         return self._layouts[key]
 
     def pixels(self, media: Media) -> dict[str, Tensor]:
@@ -83,6 +87,19 @@ class ImageEncoder:
                 f"{len(media.slots)} tokens. Check that they come from the same checkpoint."
             )
         return features.to(self.device)
+
+    def language_inputs(self, tokens: Tensor, images: Sequence[Media], places: Sequence[int]) -> dict[str, Any]:
+        """The language model's arguments, with the features of `images` at rising `places` of the flattened tokens."""
+        family = self.family
+        if not images:
+            return family.text_inputs(tokens)
+        distinct = {key: self.features(media) for key, media in {media.key: media for media in images}.items()}
+        index = torch.tensor(places, device=tokens.device)
+        is_image = index.new_zeros(tokens.numel(), dtype=torch.bool).index_fill_(0, index, True).view_as(tokens)
+        embeddings = family.embed(tokens.masked_fill(is_image, 0))  # a placeholder's id may have no embedding
+        features = torch.cat([distinct[media.key] for media in images], dim=1).to(embeddings.dtype)
+        embeddings = embeddings.flatten(0, 1).index_copy(0, index, features[0]).view_as(embeddings)
+        return {"inputs_embeds": embeddings, **family.language_arguments(features, is_image, tokens)}
 
     def _whole_features(self, media: Media) -> Tensor:
         def run(tensors: dict[str, Tensor]) -> Tensor:

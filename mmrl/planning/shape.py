@@ -13,10 +13,10 @@ from mmrl.config.schema import Config, ModelConfig
 from mmrl.config.stages import needs_critic
 from mmrl.models.architecture import open_architecture
 from mmrl.models.attention_patterns import attention_patterns
-from mmrl.models.experts import refuse_quantized_experts
 from mmrl.models.families import Family
 from mmrl.models.families.base import DEFAULT_MAX_PIXELS
 from mmrl.models.lora import lora_targets, modules_by_part
+from mmrl.models.quantization import refuse_quantized_experts
 from mmrl.models.sizes import CacheSize, DeltaNet
 
 _OUTPUTS = ("o_proj", "out_proj", "proj", "down_proj", "fc2", "linear_fc2")  # these read no other layer's input

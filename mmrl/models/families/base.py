@@ -47,6 +47,7 @@ class Family:
     tags_calls: ClassVar[bool] = False  # it knows `<tool_call>`, even if its chat template does not
     markup: ClassVar[Markup] = Markup()  # how it marks thoughts and calls
     frames_at_once: ClassVar[int] = 1  # those that the tower takes as one image
+    has_video_token: ClassVar[bool] = False  # which stands for a frame's features, in the image token's place
     untiled: ClassVar[dict[str, Any]] = {}  # the image processor's arguments for a frame
     reuses_features: bool = True  # `connect` gives what the model itself makes of an image, so it can be cached
     splits_at_connector: ClassVar[bool] = True  # `connect` works; otherwise `image_features` is called
@@ -161,7 +162,9 @@ class Family:
         return text
 
     def positions(self, context: Context) -> Tensor:
-        """Position ids [..., tokens] on the CPU. Whatever follows counts on from their maximum."""
+        """Position ids [..., tokens] on the CPU, along 3 axes with M-RoPE. Later ones count on from their maximum."""
+        if hasattr(self.backbone, "get_rope_index"):
+            return self._mrope_positions(context, context.media)
         return torch.arange(len(context.tokens), device="cpu")
 
     def _mrope_positions(self, context: Context, images: Sequence[Media], **arguments: Any) -> Tensor:
@@ -240,7 +243,7 @@ class Family:
 
     @property
     def frame_token_id(self) -> int:
-        return self.image_token_id
+        return int(self.config.video_token_id) if self.has_video_token else self.image_token_id
 
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """Processes `frames_at_once` video frames of one size."""
@@ -274,6 +277,11 @@ class Family:
         """The input embeddings of text."""
         embeddings: Tensor = self.model.get_input_embeddings()(tokens)
         return embeddings
+
+    def text_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        """The language model's arguments for tokens [rows, tokens] that hold no image."""
+        further = self.language_arguments(None, torch.zeros_like(tokens, dtype=torch.bool), tokens)
+        return {"inputs_embeds": self.embed(tokens), **further}
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         """Applies the model's scale or cap to its logits. Without either, it returns the same tensor."""

@@ -13,10 +13,7 @@ class Gemma3(Family):
 
     marker_names = ("boi_token",)
     end_of_turn = ("<end_of_turn>",)
-
-    @property
-    def image_attention(self) -> tuple[str, ...]:
-        return FULL, SLIDING
+    image_attention = (FULL, SLIDING)
 
     def limit_processor(self) -> None:
         self.processor.image_processor.do_pan_and_scan = False

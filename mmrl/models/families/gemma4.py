@@ -29,6 +29,8 @@ class Gemma4(AnyShape):
     end_of_turn = ("<turn|>", "<|tool_response>")
     shape_syntax = "gemma4"
     markup = Gemma4Markup()
+    has_video_token = True
+    max_ratio = _TOKEN_BUDGETS[0]  # one row of tokens must fit the smallest budget, or the image would be squeezed
 
     @property
     def unused(self) -> list[nn.Module]:
@@ -51,11 +53,6 @@ class Gemma4(AnyShape):
         return {"mm_token_type_ids": is_image.long()}
 
     # Images
-
-    @property
-    def max_ratio(self) -> int:
-        """One row of tokens must fit the smallest budget, or the processor would squeeze the image."""
-        return _TOKEN_BUDGETS[0]
 
     def least_pixels(self) -> int:
         return _TOKEN_BUDGETS[0] * self._token_side**2
@@ -88,16 +85,10 @@ class Gemma4(AnyShape):
 
     # Videos
 
-    @property
-    def frame_token_id(self) -> int:
-        return int(self.config.video_token_id)
-
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """Processes a frame, into no more tokens than the checkpoint gives one."""
-        processor = self.processor
-        tokens = min(self._tokens(max_pixels), processor.video_processor.max_soft_tokens)
-        frame = self.prepare(frames[0], max_soft_tokens=tokens)
-        return replace(frame, placeholder=frame.placeholder.replace(processor.image_token, processor.video_token))
+        tokens = min(self._tokens(max_pixels), self.processor.video_processor.max_soft_tokens)
+        return self.prepare(frames[0], max_soft_tokens=tokens)
 
     def video_prompt(self, clip: Clip, placeholder: str) -> str:
         return " ".join(f"{clock(time)} {placeholder}" for time in clip.times)

@@ -18,7 +18,6 @@ from mmrl.models.families.base import Family, ProcessedImage
 from mmrl.models.families.text import USUAL_ENDS
 from mmrl.models.image_limits import limit_images
 from mmrl.models.unsupported import unsupported
-from mmrl.types import Context
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _OF_TEXT = ("input_ids", "attention_mask", "labels", "text_replacement_offsets", *TOKEN_TYPES)
@@ -89,12 +88,6 @@ class GenericFamily(Family):
         ids |= {token for text, token in added.items() if token in written and text.strip()}
         ids |= self._known_ids([self.processor.image_token, getattr(self.processor, "audio_token", None)])
         return frozenset((ids | super().media_token_ids()) - self.stop_token_ids())
-
-    def positions(self, context: Context) -> Tensor:
-        """Position ids, along several axes if the model has Qwen's M-RoPE."""
-        if not hasattr(self.backbone, "get_rope_index"):
-            return super().positions(context)
-        return self._mrope_positions(context, context.media)
 
     def backbone_arguments(self, is_image: Tensor) -> dict[str, Any]:
         taken = inspect.signature(self.backbone.forward).parameters

@@ -9,7 +9,7 @@ from transformers.models.glm4v.image_processing_glm4v import smart_resize
 from transformers.models.glm4v_moe.modeling_glm4v_moe import Glm4vMoeTextTopkRouter
 
 from mmrl.models.families.patch_grid import PatchGrid
-from mmrl.types import Clip, Context
+from mmrl.types import Clip
 
 
 class Float32Router(Glm4vMoeTextTopkRouter):  # type: ignore[misc]
@@ -52,6 +52,3 @@ class GlmV(PatchGrid):
         tokens = placeholder.count(self.processor.image_token)
         pairs = "".join(self.processor.replace_frame_token_id(time, tokens) for time in clip.times[::2])
         return f"<|begin_of_video|>{pairs}<|end_of_video|>"
-
-    def positions(self, context: Context) -> Tensor:
-        return self._mrope_positions(context, context.media)

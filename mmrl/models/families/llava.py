@@ -7,8 +7,4 @@ class Llava(Family):
     """LLaVA 1.5, in transformers' own layout."""
 
     coordinates = 1
-
-    @property
-    def max_ratio(self) -> int:
-        """1, since the processor crops to the central square, which would hide the sides of any other shape."""
-        return 1
+    max_ratio = 1  # its processor crops to the central square, which would hide the sides of any other shape

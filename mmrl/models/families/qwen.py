@@ -1,16 +1,14 @@
 """The Qwen models: any aspect ratio, positions along three axes, and connectors inside the tower."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
-import PIL.Image
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_window_index
 
-from mmrl.models.families.base import ProcessedImage, seconds
+from mmrl.models.families.base import seconds
 from mmrl.models.families.patch_grid import PatchGrid
 from mmrl.models.families.qwen_windows import batch_windows
 from mmrl.types import Clip, Context, Media
@@ -19,19 +17,12 @@ _START, _END = "<|vision_start|>", "<|vision_end|>"
 
 
 class Qwen2VL(PatchGrid):
-    """Qwen2-VL, which the later Qwen models vary. A video has a token of its own."""
+    """Qwen2-VL, which the later Qwen models vary."""
 
     end_of_turn = ("<|im_end|>",)
     shape_syntax = "qwen2"
     tags_calls = True
-
-    @property
-    def frame_token_id(self) -> int:
-        return int(self.config.video_token_id)
-
-    def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
-        pair, processor = super().prepare_frames(frames, max_pixels), self.processor
-        return replace(pair, placeholder=pair.placeholder.replace(processor.image_token, processor.video_token))
+    has_video_token = True
 
     def _resized_to(self, size: tuple[int, int]) -> Hashable:
         least = self.processor.image_processor.size["shortest_edge"]

@@ -53,6 +53,7 @@ class TextFamily(Family):
     needs_check = True
     adds_special_tokens = False
     end_of_turn = USUAL_ENDS
+    image_token_id = -1
 
     @property
     def backbone(self) -> Any:
@@ -75,10 +76,6 @@ class TextFamily(Family):
         if (kind := self.config.get_text_config().model_type) not in SHARING_DECODERS:
             return f"sharing is untested on {kind} (train.shared_context=force tries it)"
         return super().sharing_obstacle()
-
-    @property
-    def image_token_id(self) -> int:
-        return -1
 
     def least_pixels(self) -> int:
         return 1

@@ -13,6 +13,7 @@ import torch
 from mmrl.config.schema import Config, RolloutConfig
 from mmrl.errors import RunError
 from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.packing import matching_length
 from mmrl.models.sizes import sleep_level
 from mmrl.ranks import Ranks
 from mmrl.rollout.sampler import Request, Sampler, finite
@@ -164,8 +165,7 @@ def _probe_context(policy: LanguagePolicy) -> Context:
 
 def _check_prompt(context: Context, ran: list[int]) -> None:
     if tuple(ran) != context.tokens:
-        pairs = enumerate(zip(ran, context.tokens, strict=False))
-        place = next((n for n, (theirs, ours) in pairs if theirs != ours), min(len(ran), len(context.tokens)))
+        place = matching_length(ran, context.tokens)
         raise RunError(
             f"vLLM ran a prompt of {len(ran)} tokens where the trainer's has {len(context.tokens)}, and they part at "
             f"token {place}. Remove any of vllm.options that changes prompts, or set rollout.sampler=local."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
+from mmrl.grouping import grouped
 from mmrl.models.parameter_store import ParameterStore
 from mmrl.models.policy import Policy
 from mmrl.models.tensor_files import LazyTensors
@@ -33,9 +34,8 @@ class Backend(ParameterStore):
         self, policy: Policy, ranks: Ranks, optimizer: Callable[..., torch.optim.Optimizer] | None = None
     ) -> None:
         self.policy, self.ranks = policy, ranks
-        self.groups: dict[tuple[str, bool], list[str]] = {}  # by part, and by whether they are matrices
-        for name, shape in policy.shapes.items():
-            self.groups.setdefault((policy.parts[name], len(shape) > 1), []).append(name)
+        # The trained weights' names by their part, and by whether they are matrices.
+        self.groups = grouped(policy.shapes, lambda name: (policy.parts[name], len(policy.shapes[name]) > 1))
         groups = [{"params": [policy.trained[name] for name in names]} for names in self.groups.values()]
         self.optimizer = (optimizer or make_optimizer)(groups)
         self.optimizer.register_step_pre_hook(_hold_still)

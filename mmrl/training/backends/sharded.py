@@ -5,8 +5,8 @@ need, or never. So its weights belong to one `RootModule`, which gathers them ar
 into each pass by a zero, so that every rank has all their gradients, and has them last.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,15 +90,9 @@ class ShardedBackend(Backend):
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    @contextmanager
-    def swapped(self, weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
-        """Swaps the shards by copying, as the libraries keep views of their own."""
-        parts = {name: self.local(weight) for name, weight in weights.items()}
-        current = {name: part.clone() for name, part in parts.items()}
-        try:
-            for name, part in parts.items():
-                part.copy_(others[name])
-            yield
-        finally:
-            for name, part in parts.items():
-                part.copy_(current[name])
+    def swap(self, weight: Tensor, part: Tensor) -> Callable[[], object]:
+        """Swaps the shard by copying, as the libraries keep views of their own."""
+        own = self.local(weight)
+        undo = partial(own.copy_, own.clone())
+        own.copy_(part)
+        return undo
