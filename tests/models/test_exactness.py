@@ -99,7 +99,7 @@ def count_positions_along_the_row(monkeypatch):
     def positions(self, row):
         right, end = real(self, row), 0
         for block in row.blocks:
-            start, end = end, end + sum(piece.length for piece in block.pieces)
+            start, end = end, end + sum(segment.length for segment in block.segments)
             if len(block.pieces) > 1:
                 right[..., start:end] = right[..., start : start + 1] + torch.arange(end - start)
         return right
