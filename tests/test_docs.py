@@ -23,8 +23,7 @@ import typer.main
 import mmrl
 from mmrl.cli.commands import app
 from mmrl.config import python_call
-from mmrl.config.recipes import load_config, parse_overrides
-from mmrl.config.schema import Config
+from mmrl.config.recipes import DEFAULTS, load_config, parse_overrides
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import load_split
 from tests.support import DEVICE, LONG
@@ -232,7 +231,7 @@ def test_links_lead_somewhere(page):
 
 @by_page
 def test_the_keys_that_it_names_exist(page):
-    keys = Config().flat()
+    keys = DEFAULTS
     sections = "|".join({key.split(".")[0] for key in keys})
     text = page.read_text()
     if page.stem == "migrating":  # only a table's first column is mmrl's
@@ -251,4 +250,4 @@ def test_the_readme_lists_every_page():
 def test_the_configuration_page_is_what_the_code_says():
     script = runpy.run_path(str(ROOT / "scripts/describe_keys.py"))
     assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/describe_keys.py"
-    assert all(f"| `{key}` |" in script["page"]() for key in Config().flat())
+    assert all(f"| `{key}` |" in script["page"]() for key in DEFAULTS)
