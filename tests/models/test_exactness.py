@@ -100,7 +100,7 @@ def count_positions_along_the_row(monkeypatch):
         right, end = real(self, row), 0
         for block in row.blocks:
             start, end = end, end + sum(segment.length for segment in block.segments)
-            if len(block.pieces) > 1:
+            if len(block.segments) > 1:
                 right[..., start:end] = right[..., start : start + 1] + torch.arange(end - start)
         return right
 
