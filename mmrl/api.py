@@ -107,11 +107,13 @@ def check(
     if config.data.eval is not None:
         splits["eval"] = load_split(config, "eval", given.rows)
 
+    from mmrl.envs.pools import EnvPools
     from mmrl.runs.base_model import require_folder
     from mmrl.training.preflight import check as preflight
 
     require_folder(config.model.name)
-    return preflight.check(config, setup, splits, rollouts)
+    with EnvPools() as envs:
+        return preflight.check(config, setup, splits, envs, rollouts)
 
 
 @redacting_errors()

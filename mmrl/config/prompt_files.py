@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +17,8 @@ _LIKE_A_PATH = re.compile(r"[\w@~:./\\-]+\.[A-Za-z][A-Za-z0-9]{1,7}|(?:\.{1,2}|~
 _JINJA_MARKUP = re.compile(r"\{%|\{\{\s*\w+\s*(?:\}\}|\|)")
 
 
-def with_prompt_files(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """Settings by dotted key, with each such file read, also in sources and stages. Relative paths start at `base`."""
-    return {key: _resolved(key, value, base) for key, value in values.items()}
-
-
-def _resolved(key: str, value: Any, base: Path) -> Any:
-    if key in ("data.train", "data.eval", "stages") and isinstance(value, list):
-        return [_resolved(key, entry, base) for entry in value]
-    if key == "stages" and isinstance(value, Mapping):
-        return with_prompt_files(value, base)
-    if key == "sources" and isinstance(value, Mapping):  # of a stage
-        return {name: _resolved("data.train", source, base) for name, source in value.items()}
-    if key in ("data.train", "data.eval") and isinstance(value, Mapping):
-        return {name: _resolved(f"data.{name}", item, base) for name, item in value.items()}
+def read_prompt_file(key: str, value: Any, base: Path) -> Any:
+    """A setting's value, or the text of the file that it names if it is a prompt. Relative paths start at `base`."""
     if key not in TEXT_KEYS or not isinstance(value, str):
         return value
     is_template, is_jinja = key == "data.prompt_template", value.endswith(JINJA_SUFFIXES)

@@ -56,23 +56,16 @@ def _with_names(value: Any, given: Given, is_code: bool = False) -> Any:
 
 
 def _source(value: Any, split: str, given: Given) -> Any:
-    if _names_a_source(value) or not isinstance(value, Iterable):
-        return value
-    if isinstance(value, list | tuple) and any(map(_names_a_source, value)) and all(map(_may_name_a_source, value)):
+    entries = value if isinstance(value, list | tuple) else [value]
+    if not isinstance(value, Iterable) or _are_sources(entries):
         return value
     # A stage may read the rows again.
     given.rows[FROM_PYTHON + split] = list(value) if isinstance(value, Iterator) else value
     return FROM_PYTHON + split
 
 
-def _names_a_source(value: Any) -> bool:
-    """Whether the value is a source and not a row, which may have a `path` too but also has other keys."""
-    if isinstance(value, Mapping):
-        return ("path" in value or "env" in value) and _may_name_a_source(value)
-    return _may_name_a_source(value)
-
-
-def _may_name_a_source(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return value.keys() <= SourceConfig.model_fields.keys()
-    return isinstance(value, str | os.PathLike)
+def _are_sources(entries: Sequence[Any]) -> bool:
+    """Whether they are sources and not rows, which may have a `path` too but also have other keys."""
+    sources = [{"path": entry} if isinstance(entry, str | os.PathLike) else entry for entry in entries]
+    fit = all(isinstance(own, Mapping) and own.keys() <= SourceConfig.model_fields.keys() for own in sources)
+    return fit and any("path" in own or "env" in own for own in sources)

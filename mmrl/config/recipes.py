@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ from pydantic_core import ErrorDetails
 
 from mmrl.config.algorithm import KINDS, OwnParts, option_defaults, without_defaults
 from mmrl.config.data import SourceConfig
-from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, with_prompt_files
-from mmrl.config.schema import STAGE_KEYS, Config
+from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, read_prompt_file
+from mmrl.config.schema import Config, StageConfig
 from mmrl.config.section import Section
 from mmrl.config.tasks import EnvConfig, RewardConfig, ToolsConfig
 from mmrl.config.yaml_text import KEY_IN_TEXT, MAX_SIZE, parse_yaml
@@ -27,6 +27,7 @@ _KEYS = tuple(DEFAULTS)
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _SHORT_FOR = {key.split(".")[0]: key for key in _KEYS if key.endswith((".name", ".use"))}
 _SOURCE_KEYS = ("data.train", "data.eval")
+_OF_A_SOURCE = {"path": "data.train", "rewards": "rewards", "env": "env", "tools": "tools"}  # the rest are `data.` keys
 _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 RUN_RECIPES = ("config.yaml", ".trained_config.yaml")  # in a run folder: its recipe, and a copy that is not edited
 _MAPPING_KEYS = ("data.columns", "env.options", "model.chat_template_kwargs")
@@ -58,10 +59,10 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     written = parse_yaml(read_text(path, MAX_SIZE), str(path))
     if not isinstance(written, dict):
         raise InputError(f"{path} must hold keys and values, such as `train: {{steps: 50}}`.")
-    values = _layer(written, path.resolve().parent, f"{path}: ")
-    given = with_prompt_files(_layer(overrides or {}, Path.cwd(), ""), Path.cwd())
+    base = path.resolve().parent
+    values, given = _mapped(_anchor, _flattened(written, f"{path}: "), base), _read_overrides(overrides or {})
     if not (path.name in RUN_RECIPES and path.with_name("run.json").exists()):  # a run's own holds the very text
-        values = with_prompt_files(values, path.resolve().parent)
+        values = _mapped(read_prompt_file, values, base)
     elif "algorithm.own_needs" not in values:  # the first release listed every option, and gave users' parts none
         values = without_defaults(values)
     if any(given.get(key) is not None for key in _LENGTH_KEYS):
@@ -88,7 +89,11 @@ def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
 
 def config_from(overrides: Mapping[str, Any]) -> Config:
     """Overrides on top of the defaults, for commands that take no recipe."""
-    return build_config(with_prompt_files(_layer(overrides, Path.cwd(), ""), Path.cwd()))
+    return build_config(_read_overrides(overrides))
+
+
+def _read_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return _mapped(read_prompt_file, _mapped(_anchor, _flattened(overrides, ""), Path.cwd()), Path.cwd())
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -109,8 +114,8 @@ def _is_verbatim(key: str, text: str) -> bool:
     return key in _PATH_KEYS + TEXT_KEYS or (key in _SOURCE_KEYS and not text.startswith(("[", "{")))
 
 
-def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]:
-    """One source of settings by dotted key, with its relative paths taken from `base`."""
+def _flattened(written: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    """Settings by dotted key, also within stages. An unknown key is refused."""
     values: dict[str, Any] = {}
     for key, value in written.items():
         if key in _SECTIONS and isinstance(value, Mapping | None) and not (key in ("env", "tools") and value is None):
@@ -119,6 +124,8 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
             if isinstance(value, str) and (meant := KEY_IN_TEXT.match(value)):
                 raise InputError(f"{where}no plain space follows {key}.{meant[1]}. Replace the no-break spaces there.")
             values[_SHORT_FOR[key]] = value
+        elif key == "stages" and isinstance(value, list | tuple):
+            values[key] = [_flattened_stage(stage) if isinstance(stage, Mapping) else stage for stage in value]
         else:
             values[str(key)] = value
     for key in list(values):
@@ -129,7 +136,12 @@ def _layer(written: Mapping[Any, Any], base: Path, where: str) -> dict[str, Any]
             del values[key]
         elif key not in _KEYS and mapping != "algorithm":  # where the user's own parts may declare others
             raise InputError(f"{where}{_unknown_key(key)}")
-    return {key: _anchor(key, value, base) for key, value in values.items()}
+    return values
+
+
+def _flattened_stage(stage: Mapping[Any, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in stage.items() if key in StageConfig.model_fields}
+    return own | _flattened({key: value for key, value in stage.items() if key not in own}, "stages: ")
 
 
 def _unknown_key(key: str) -> str:
@@ -144,19 +156,39 @@ def _unknown_key(key: str) -> str:
     return f"Unknown key {key}. {suggest(key, [k for k in _KEYS if k.startswith(f'{section}.')] or _KEYS)}"
 
 
+def _mapped(change: Callable[[str, Any, Path], Any], values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Applies `change` to each setting. One within a source or a stage is given the recipe's key that it stands for."""
+
+    def visit(key: str, value: Any) -> Any:
+        if key in (*_SOURCE_KEYS, "stages") and isinstance(value, list | tuple):
+            return [visit(key, entry) for entry in value]
+        if key == "stages" and isinstance(value, Mapping):
+            return {name: visit(name, item) for name, item in value.items()}
+        if key == "sources" and isinstance(value, Mapping):  # of a stage
+            return {str(name): visit("data.train", source) for name, source in value.items()}
+        if key in _SOURCE_KEYS and isinstance(value, Mapping):
+            return {name: visit(_OF_A_SOURCE.get(name, f"data.{name}"), item) for name, item in value.items()}
+        if key in ("env", "tools") and isinstance(value, Mapping):
+            return {name: visit(f"{key}.{name}", item) for name, item in value.items()}
+        return change(_SHORT_FOR.get(key, key), value, base)
+
+    return {key: visit(key, value) for key, value in values.items()}
+
+
 def _anchor(key: str, value: Any, base: Path) -> Any:
+    """A setting with its relative paths taken from `base`. Built-in rows and data sets on the Hub stay as they are."""
     if key in ("rewards", "tools.use", "data.modalities") and value is not None:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
-    if key == "stages" and isinstance(value, list | tuple):
-        return [_anchor_stage(stage, base) for stage in value]
     if key.startswith("algorithm.") or key in ("env.name", "model.family"):
         return _anchor_code(value, base)
     if key == "env.options" and isinstance(value, Mapping):
         return {name: _absolute(item, base) if _names_a_file(item, base) else item for name, item in value.items()}
-    if key in _SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
-        return _anchor_source(value, base)
     if not isinstance(value, str | os.PathLike):
         return value
+    if key in _SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
+        name = _DATA_SET_NAME.fullmatch(value) if isinstance(value, str) else None
+        is_named = str(value).startswith((BUILTIN, FROM_PYTHON)) or (name and not (base / name[1]).exists())
+        return value if is_named else _absolute(value, base)
     is_model_folder = key == "model.name" and (base / Path(value).expanduser()).is_dir()
     is_template_file = key == "data.prompt_template" and str(value).endswith(JINJA_SUFFIXES)
     is_statistics = key == "robot.statistics" and value not in ("auto", "demonstrations", "bounds")
@@ -168,34 +200,6 @@ def _names_a_file(value: Any, base: Path) -> bool:
     if not isinstance(value, str | os.PathLike) or not Path(value).suffix:
         return False
     return isinstance(value, os.PathLike) or os.path.isfile(_absolute(value, base))  # noqa: PTH113 - Path's can raise
-
-
-def _anchor_stage(stage: Any, base: Path) -> Any:
-    if not isinstance(stage, Mapping):
-        return stage
-    own = {key: value for key, value in stage.items() if key in STAGE_KEYS}
-    if isinstance(sources := own.get("sources"), Mapping):
-        own["sources"] = {str(name): _anchor_source(keys, base) for name, keys in sources.items()}
-    return own | _layer({key: value for key, value in stage.items() if key not in own}, base, "stages: ")
-
-
-def _anchor_source(source: Any, base: Path) -> Any:
-    """Makes a source's paths absolute. What stays relative is built in, or names a data set on the Hub."""
-    if isinstance(source, list | tuple):
-        return [_anchor_source(item, base) for item in source]
-    if isinstance(source, Mapping):
-        return {key: _anchor_in_source(key, value, base) for key, value in source.items()}
-    if not isinstance(source, str | os.PathLike) or str(source).startswith((BUILTIN, FROM_PYTHON)):
-        return source
-    name = _DATA_SET_NAME.fullmatch(source) if isinstance(source, str) else None
-    return source if name and not (base / name[1]).exists() else _absolute(source, base)
-
-
-def _anchor_in_source(key: str, value: Any, base: Path) -> Any:
-    if key in ("env", "tools") and isinstance(value, Mapping):
-        return {inner: _anchor(f"{key}.{inner}", item, base) for inner, item in value.items()}
-    recipe_keys = {"path": "data.train", "rewards": "rewards", **_SHORT_FOR}
-    return _anchor(recipe_keys.get(key, f"data.{key}"), value, base)
 
 
 def _anchor_code(named: Any, base: Path) -> Any:
@@ -230,7 +234,7 @@ def build_config(values: Mapping[str, Any], parts: OwnParts | None = None) -> Co
         raise InputError("\n".join(map(_explain, problems or error.errors()))) from None
     for source in (None, *config.data.sources("train"), *config.data.sources("eval")):
         try:
-            mistakes = [f"{reason}." for reason in config.conflicts_with(source)]
+            mistakes = [f"{reason}." for reason in (config.conflicts_with(source) if source else config.conflicts())]
         except ValidationError as error:
             mistakes = list(map(_explain, error.errors()))
         if mistakes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_serializer, model_validator
+from pydantic import ConfigDict, Field, JsonValue, field_validator, model_serializer, model_validator
 
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.data import SEEDS, DataConfig, SourceConfig, with_env_defaults
@@ -17,7 +17,6 @@ from mmrl.config.video import VideoConfig
 from mmrl.config.vllm import VllmConfig
 
 _UNLIMITED = 10_000
-STAGE_KEYS = ("steps", "only", "sources")  # a stage's own. Its other keys are the recipe's
 Tuning = Literal["frozen", "lora", "full"]
 
 
@@ -105,12 +104,6 @@ class RolloutConfig(Section):
         """`batch_size`, or its default where no plan has chosen one."""
         return self.batch_size or 128
 
-    @model_validator(mode="after")
-    def _lengths_agree(self) -> Self:
-        if self.min_new_tokens > self.max_new_tokens:
-            raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
-        return self
-
 
 class TrainConfig(Section):
     """The `train` section: the run's length, the optimiser and the backend."""
@@ -157,12 +150,6 @@ class TrainConfig(Section):
         """`micro_batch_tokens`, or its default where no plan has chosen one."""
         return self.micro_batch_tokens or 2048
 
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("give train.steps or train.epochs, not both")
-        return self
-
 
 class EvalConfig(Section):
     """The `eval` section: when and how held-out tasks are scored."""
@@ -204,7 +191,9 @@ class RunConfig(Section):
 
 
 class StageConfig(Section):
-    """One entry of `stages`."""
+    """One entry of `stages`. Its other keys are those of the recipe that differ in it."""
+
+    model_config = ConfigDict(extra="allow")
 
     steps: Positive | None = None
     """Its length. The last stage has none, and runs to the end of the run."""
@@ -212,25 +201,14 @@ class StageConfig(Section):
     """Train on the tasks whose `source`, or other column, has this value or one of a list."""
     sources: dict[str, dict[str, Any]] = {}
     """By a training source's name, its environment, tools, rewards, prompts or limits in this stage."""
-    settings: dict[str, Any] = {}
-    """The recipe keys that differ in it, written beside `steps`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_settings(cls, written: Any) -> Any:
-        if not isinstance(written, dict):
-            return written
-        own = {key: value for key, value in written.items() if key in STAGE_KEYS}
-        return {**own, "settings": {key: value for key, value in written.items() if key not in own}}
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_extra or {}
 
     @model_serializer
     def _as_written(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "only": self.only,
-            **({"sources": self.sources} if self.sources else {}),
-            **self.settings,
-        }
+        return {key: value for key, value in self if key != "sources" or value}
 
 
 class Config(Section):
@@ -284,61 +262,51 @@ class Config(Section):
             yield "with rollout.staleness, an environment cannot share this process. Raise env.workers"
         if rollout.staleness and env.deterministic:
             yield "with rollout.staleness, timing decides each batch. Set env.deterministic to false"
-        if rollout.min_new_tokens > settings.max_new_tokens:
-            yield f"rollout.min_new_tokens is above its max_new_tokens ({settings.max_new_tokens})"
+        if (least := rollout.min_new_tokens) > settings.max_new_tokens:
+            yield f"rollout.min_new_tokens ({least}) is above max_new_tokens ({settings.max_new_tokens})"
 
-    @model_validator(mode="after")
-    def _enough_groups(self) -> Self:
-        if (self.train.minibatches or 1) > self.rollout.prompts_per_step:
-            raise ValueError(
-                f"train.minibatches ({self.train.minibatches}) is above rollout.prompts_per_step "
-                f"({self.rollout.prompts_per_step}), and each minibatch needs a group"
+    def conflicts(self) -> Iterator[str]:
+        """Why the recipe's own keys do not suit each other."""
+        train, rollout = self.train, self.rollout
+        if train.steps is not None and train.epochs is not None:
+            yield "give train.steps or train.epochs, not both"
+        if (train.minibatches or 1) > rollout.prompts_per_step:
+            yield (
+                f"train.minibatches ({train.minibatches}) is above rollout.prompts_per_step "
+                f"({rollout.prompts_per_step}), and each minibatch needs a group"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _trains_what_is_used(self) -> Self:
-        model, robot = self.model, self.robot
-        if robot.head is None and {model.language, model.connector, model.tower} == {"frozen"}:
-            raise ValueError("model: language, connector and tower are all frozen. Set one to lora or full")
-        if model.quantization and model.language == "full":
-            raise ValueError("model: 4-bit weights cannot be trained. Set language to lora, or unset quantization")
-        if "language" not in robot.reads:
-            if {model.language, model.connector} != {"frozen"}:
-                raise ValueError("robot.reads leaves model.language and model.connector unused. Set both to frozen")
-        elif model.tower_layers and model.connector == "frozen":
-            raise ValueError(
-                "model: a shorter tower gives features that the connector has never seen. Set connector to full"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _can_be_spread(self) -> Self:
-        if self.model.quantization and self.train.backend in ("fsdp2", "zero3"):
-            raise ValueError(f"{self.train.backend} cannot shard 4-bit weights. Set train.backend to ddp")
-        if self.rollout.sampler == "vllm" and self.robot.head:
-            raise ValueError("vLLM samples text, and cannot run an action head. Set rollout.sampler to local")
-        if self.rollout.sampler != "vllm" and self.vllm != VllmConfig():
-            raise ValueError("the section vllm does nothing until rollout.sampler is vllm")
+        if rollout.sampler == "vllm" and self.robot.head:
+            yield "vLLM samples text, and cannot run an action head. Set rollout.sampler to local"
+        if rollout.sampler != "vllm" and self.vllm != VllmConfig():
+            yield "the section vllm does nothing until rollout.sampler is vllm"
         if self.env.ray is None and self.env.ray_options:
-            raise ValueError("env.ray_options does nothing until env.ray names a cluster")
+            yield "env.ray_options does nothing until env.ray names a cluster"
         if self.env.ray and not (self.env.name or any(source.env for source in self.data.sources("train"))):
-            raise ValueError("env.ray places an environment's workers. Set env.name, and env.workers above 0")
-        return self
+            yield "env.ray places an environment's workers. Set env.name, and env.workers above 0"
+        yield from self._tuning_conflicts()
+        yield from self.conflicts_with(None)
 
-    @model_validator(mode="after")
-    def _variants_are_supported(self) -> Self:
-        backend = self.train.backend
+    def _tuning_conflicts(self) -> Iterator[str]:
+        model, robot, backend = self.model, self.robot, self.train.backend
+        if robot.head is None and {model.language, model.connector, model.tower} == {"frozen"}:
+            yield "model: language, connector and tower are all frozen. Set one to lora or full"
+        if model.quantization and model.language == "full":
+            yield "model: 4-bit weights cannot be trained. Set language to lora, or unset quantization"
+        if "language" not in robot.reads and {model.language, model.connector} != {"frozen"}:
+            yield "robot.reads leaves model.language and model.connector unused. Set both to frozen"
+        if "language" in robot.reads and model.tower_layers and model.connector == "frozen":
+            yield "model: a shorter tower gives features that the connector has never seen. Set connector to full"
+        if model.quantization and backend in ("fsdp2", "zero3"):
+            yield f"{backend} cannot shard 4-bit weights. Set train.backend to ddp"
         if self.train.optimizer == "adamw_8bit" and backend != "ddp":
-            raise ValueError(f"{backend} cannot shard 8-bit moments. Set train.optimizer=adamw or train.backend=ddp")
+            yield f"{backend} cannot shard 8-bit moments. Set train.optimizer=adamw or train.backend=ddp"
         against_dora = {
             "rollout.sampler=vllm": self.rollout.sampler == "vllm",
-            "model.quantization": self.model.quantization,
+            "model.quantization": model.quantization,
             f"train.backend={backend}": backend in ("fsdp2", "zero3"),
         }
-        if self.model.lora_variant == "dora" and (setting := next(filter(against_dora.get, against_dora), None)):
-            raise ValueError(f"DoRA does not work with {setting}. Unset that, or set model.lora_variant=lora")
-        return self
+        for setting in filter(against_dora.get, against_dora) if model.lora_variant == "dora" else ():
+            yield f"DoRA does not work with {setting}. Unset that, or set model.lora_variant=lora"
 
     @property
     def writes_text(self) -> bool:

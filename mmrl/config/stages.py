@@ -74,15 +74,14 @@ def refuse_idle_settings(config: Config) -> None:
 
     `plan_stages` lets these pass, since a run that was trained with one must still open and resume.
     """
-    for plan in plan_stages(config):
+    plans = plan_stages(config)
+    for plan in plans:
         for reason in idle_settings(plan.config):
-            raise InputError(f"Stage {plan.number}: {reason}" if len(config.stages) > 1 else reason)
+            raise InputError(f"Stage {plan.number}: {reason}" if len(plans) > 1 else reason)
     is_weighted = any(source.weight for source in config.data.sources("train"))
-    algorithms = [plan.config.algorithm for plan in plan_stages(config)]
-    if is_weighted and all(algorithm.needs("unweighted") for algorithm in algorithms):
-        raise InputError(
-            next(unmet(algorithms[0].parts.values(), {"unweighted": "data.train has weights. Remove them."}))
-        )
+    if is_weighted and all(plan.config.algorithm.needs("unweighted") for plan in plans):
+        parts = plans[0].config.algorithm.parts.values()
+        raise InputError(next(unmet(parts, {"unweighted": "data.train has weights. Remove them."})))
 
 
 def needs_critic(config: Config) -> bool:

@@ -20,7 +20,7 @@ from mmrl.config.tasks import EnvConfig
 from mmrl.deadlines import in_background
 from mmrl.envs.machine import EnvWorker, PlaceLost
 from mmrl.envs.ray_actor import PROTOCOL, RayEnvActor
-from mmrl.errors import InputError, RunError
+from mmrl.errors import InputError, RunError, explaining
 from mmrl.log import log
 
 # Ray reads these as it is imported.
@@ -45,7 +45,7 @@ _ACTOR_VARIABLES = {"RAY_kill_child_processes_on_worker_exit": "0"}
 
 
 class Cluster:
-    """A `Site` on a Ray cluster: it starts an actor for each worker, and replaces those that are lost."""
+    """Starts a Ray actor for each worker, and replaces those that are lost."""
 
     def __init__(self, config: EnvConfig) -> None:
         self._config, self._env = config, str(config.name)
@@ -114,11 +114,9 @@ class Cluster:
             raise InputError(
                 f"No node of the Ray cluster has what a worker needs, {needs}. Add one, or change env.ray_options."
             )
-        try:
+        with explaining("env.ray_options", TypeError, ValueError):
             for _ in range(wanted):
                 self._ask()
-        except (TypeError, ValueError) as error:
-            raise InputError(f"env.ray_options: {error}") from None
         pending, patience = set(self._asked), self._config.start_timeout
         while wanted - len(pending) < room:
             done, pending = wait(pending, patience, FIRST_COMPLETED)
@@ -245,13 +243,11 @@ def _check_address(address: str) -> None:
 def _actor_kind(given: Mapping[str, Any]) -> Any:
     for name in given.keys() & _OWN_OPTIONS:
         raise InputError(f"env.ray_options: remove {name}, since mmrl itself starts, replaces and ends its actors.")
-    try:
+    with explaining("env.ray_options", TypeError, ValueError):
         runtime = dict(given.get("runtime_env") or {})
         runtime["env_vars"] = {**_ACTOR_VARIABLES, **(runtime.get("env_vars") or {})}
         options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **given, "runtime_env": runtime}
         return ray.remote(RayEnvActor).options(**options, max_concurrency=2)  # a call, and what interrupts it
-    except (TypeError, ValueError) as error:
-        raise InputError(f"env.ray_options: {error}") from None
 
 
 def _needs(options: Mapping[str, Any]) -> dict[str, float]:

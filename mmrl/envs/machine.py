@@ -1,4 +1,4 @@
-"""Starts an environment's worker processes on this machine, and says what a cluster must do in its place."""
+"""Starts an environment's worker processes on this machine. A Ray `Cluster` does the same elsewhere."""
 
 import os
 import tempfile
@@ -34,15 +34,6 @@ class EnvWorker(Protocol):
 
     def find_place(self) -> bool:
         """Whether it has somewhere to run now."""
-
-
-class Site(Protocol):
-    """Where an environment's workers run: this `Machine`, or a Ray `Cluster`."""
-
-    def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker: ...
-
-    def close(self) -> None:
-        """Frees the site, once its workers are closed."""
 
 
 class Machine:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from mmrl.config.tasks import EnvConfig
 from mmrl.deadlines import Deadline
-from mmrl.envs.machine import EnvWorker, Machine, PlaceLost, Site
+from mmrl.envs.machine import EnvWorker, Machine, PlaceLost
 from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import RunError
 from mmrl.log import log
@@ -156,7 +156,9 @@ class WorkerPool(Pool):
     """Instances in worker processes, here or on a Ray cluster. One that hangs, dies or grows is replaced."""
 
     def __init__(self, config: EnvConfig, gpu: str | None = None) -> None:
-        self._site = _open_site(config, gpu)
+        if config.ray:
+            from mmrl.envs.cluster import Cluster
+        self._site = Cluster(config) if config.ray else Machine(str(config.name), config.start_timeout, gpu)
         self._all = []
         for number in range(config.processes):
             instance = f" ({_without_secrets(config.instances[number])})" if config.instances else ""
@@ -202,15 +204,6 @@ def options_of(config: EnvConfig, worker: int) -> dict[str, Any]:
 def _without_secrets(address: str) -> str:
     """An address without credentials or query, since the names of workers get into reports."""
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", address)
-
-
-def _open_site(config: EnvConfig, gpu: str | None) -> Site:
-    assert config.name is not None
-    if not config.ray:
-        return Machine(config.name, config.start_timeout, gpu)
-    from mmrl.envs.cluster import Cluster
-
-    return Cluster(config)
 
 
 def _explain(error: WorkerError) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from mmrl.config.tasks import EnvConfig
 from mmrl.envs.base import Env
@@ -44,15 +44,18 @@ class LiveEnv:
             self.pool.reclaim()
 
 
-class EnvPools:
-    """Gives each task the pool in which its episodes run. Sources with the same environment share one."""
+class EnvPools(ExitStack):
+    """Gives each task the pool in which its episodes run. Sources with the same environment share one.
+
+    Closing it, or leaving it as a context, closes them all.
+    """
 
     def __init__(self, place: Callable[[EnvConfig], EnvConfig] = lambda env: env, gpu: str | None = None) -> None:
         """`place` narrows an environment to this process's workers. With a `gpu`, local workers see no other."""
+        super().__init__()
         self._place, self._gpu = place, gpu
         self._pools: dict[object, Pool | ToolPool] = {}
         self._live: dict[str, LiveEnv] = {}
-        self._opened = ExitStack()
 
     def pool(self, task: Task) -> Pool:
         env = task.settings.env
@@ -63,7 +66,8 @@ class EnvPools:
         return self._open("question", lambda: _local(Question, lockstep=True))
 
     def tools(self, task: Task) -> ToolPool:
-        return self._open(("tools", *task.settings.tools.use), lambda: ToolPool(task.settings.env.processes))
+        codes = [tool.code for tool in task.tools]
+        return self._open(("tools", *codes), lambda: ToolPool(codes, task.settings.env.processes))
 
     def live(self, env: EnvConfig) -> LiveEnv:
         if (key := env.worker_settings) not in self._live:
@@ -91,19 +95,10 @@ class EnvPools:
         for pool in list(self._pools.values()):
             pool.reclaim()
 
-    def close(self) -> None:
-        self._opened.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def _open(self, key: object, make: Callable[[], _AnyPool]) -> _AnyPool:
         if key not in self._pools:
             self._pools[key] = make()
-            self._opened.callback(self._pools[key].close)
+            self.callback(self._pools[key].close)
         return cast("_AnyPool", self._pools[key])
 
 

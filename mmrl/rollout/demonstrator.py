@@ -31,9 +31,8 @@ class Demonstrator:
     def has(self, task: Task) -> bool:
         """Whether the task has a demonstration. A live environment's expert takes the place of a label."""
         if task.has_env or task.trajectory:
-            return _brings_its_own(task) or (
-                self.uses_label(task) and self._runner.envs.spec(task.settings.env).has_expert
-            )
+            envs = self._runner.envs
+            return _brings_its_own(task) or (self.uses_label(task) and envs.spec(task.settings.env).has_expert)
         return bool(self.text(task))
 
     def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
@@ -47,9 +46,8 @@ class Demonstrator:
         (episode,) = self.episodes([task])
         if episode.ending is Ending.LOST:
             return ()
-        if (self._runner.scorers[task].main == "success" and episode.ending is not Ending.SUCCESS) or has_bad_calls(
-            episode
-        ):
+        has_failed = self._runner.scorers[task].main == "success" and episode.ending is not Ending.SUCCESS
+        if has_failed or has_bad_calls(episode):
             self._runner.warn_once("its demonstration does not succeed. No such one is imitated.", task)
             return ()
         first = episode.steps[0].context

@@ -40,9 +40,8 @@ class Interface:
         first, *later = windowed(observations, self.config.history)
         pieces = [first.parts, task.prompt.parts]
         if self.config.describe_actions and latest_screenshot(observations[:1]):
-            pieces += [
-                (Text(describe_actions(self.actions, self.config.syntax, self.renderer.unit, self.config.marks)),)
-            ]
+            described = describe_actions(self.actions, self.config.syntax, self.renderer.unit, self.config.marks)
+            pieces.append((Text(described),))
         if not (parts := _on_own_lines(pieces)):
             raise InputError("there is nothing to show: the environment gave no observation, and the row no prompt.")
         context = self.renderer.task_context(replace(task, prompt=replace(task.prompt, parts=parts)))
@@ -128,9 +127,8 @@ class Transcript:
         is_call = True
         try:
             if call := self._tool_call(action.text):
-                return replace(
-                    action, command=with_boxes(call, self.task.tools, self._frame.box_to_pixels), is_call=True
-                )
+                command = with_boxes(call, self.task.tools, self._frame.box_to_pixels)
+                return replace(action, command=command, is_call=True)
             is_call = False
             return replace(action, command=self._screen_command(action.text))
         except InvalidAction as error:
@@ -182,9 +180,8 @@ class Transcript:
             command = replace(given, arguments=build_command(given.name, given.arguments, actions, pixels).arguments)
         syntax = self.interface.config.syntax
         if command.thought and thoughts.mode_of(self.context.begun) == "open":  # so in tags, whatever the syntax
-            text = (
-                command.thought + thoughts.CLOSE + write_command(replace(command, thought=""), actions, syntax, screen)
-            )
+            bare = write_command(replace(command, thought=""), actions, syntax, screen)
+            text = command.thought + thoughts.CLOSE + bare
         else:
             text = write_command(command, actions, syntax, screen)
         return replace(renderer.write(text, self.context), command=command)

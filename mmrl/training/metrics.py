@@ -6,6 +6,7 @@ from statistics import fmean, median
 from typing import Any
 
 from mmrl.algorithms.batch import UpdateStats
+from mmrl.grouping import grouped
 from mmrl.log import duration
 from mmrl.types import Episode, Group
 
@@ -28,12 +29,13 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
     """
     episodes = [episode for group in groups for episode in group.scored]
     steps = [step for episode in episodes for step in episode.steps]
+    by_source = grouped((e for e in episodes if e.score is not None), lambda episode: episode.task.source)
     metrics = {
         "reward": _mean(episode.reward for episode in episodes),
         "useful_groups": _mean(_usefulness(groups)),
         "solved": _mean(episode.solved for episode in episodes),
         **{f"reward/{name}": score for name, score in mean_scores(episodes).items()},
-        **{f"source/{source}": fmean(scores) for source, scores in scores_by_source(episodes).items()},
+        **{f"source/{source}": fmean(e.score or 0 for e in by_source[source]) for source in sorted(by_source)},
         "response_tokens": _mean(episode.tokens for episode in episodes),
         "prompt_tokens": _mean(len(step.context.tokens) for step in steps),
         "cut_off": _mean(episode.cut_off for episode in episodes),
@@ -80,14 +82,6 @@ def mean_scores(episodes: Sequence[Episode]) -> dict[str, float]:
     """Each reward and each of its parts, over the episodes that it applies to."""
     names = dict.fromkeys(name for episode in episodes for name in episode.scores)
     return {name: fmean(e.scores[name] for e in episodes if name in e.scores) for name in names}
-
-
-def scores_by_source(episodes: Sequence[Episode]) -> dict[str, list[float]]:
-    scores: dict[str, list[float]] = {}
-    for episode in episodes:
-        if episode.score is not None:
-            scores.setdefault(episode.task.source, []).append(episode.score)
-    return dict(sorted(scores.items()))
 
 
 def _mean(values: Iterable[float]) -> float:

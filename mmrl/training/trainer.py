@@ -91,12 +91,13 @@ def train(
             stack.enter_context(runner.in_background(a_step))
         schedule = Schedule(config, splits, backend, runner, total_steps)
 
+        def actions(task: Task) -> Actions | None:
+            return runner.interface(task).actions if task.settings.kind in usable.on_screens else None
+
         def begin() -> None:
             inputs.record_changes(folder, start)
-            manifest = _manifest(
-                config, policy, _promptings(config, splits, usable, runner), inputs.fingerprints, ranks
-            )
-            _write_settings(folder, config, manifest, embodiment)
+            manifest = _manifest(config, policy, inputs.fingerprints, ranks)
+            _write_settings(folder, config, manifest | describe_prompting(config, splits.train, actions), embodiment)
             inputs.record_rows(folder)
             folder.write_split(splits.record)
             folder.rewind(start)
@@ -125,9 +126,8 @@ def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
     if 0 < len(env.instances) < ranks.count:
         raise InputError(f"Each of the {ranks.count} ranks needs one of env.instances, which has {len(env.instances)}.")
     own = ranks.own(env.instances)
-    return (
-        env.model_copy(update={"instances": own, "workers": env.workers and min(env.workers, len(own))}) if own else env
-    )
+    narrowed = {"instances": own, "workers": env.workers and min(env.workers, len(own))}
+    return env.model_copy(update=narrowed) if own else env
 
 
 def _screen(
@@ -181,13 +181,6 @@ def _load(
     return policy
 
 
-def _promptings(config: Config, splits: Splits, usable: Screening, runner: RolloutRunner) -> dict[str, Any]:
-    def actions(task: Task) -> Actions | None:
-        return runner.interface(task).actions if task.settings.kind in usable.on_screens else None
-
-    return describe_prompting(config, splits.train, actions)
-
-
 def _log_start(policy: Policy, config: Config, splits: Splits, total_steps: int, ranks: Ranks) -> None:
     path = "shared-context" if policy.shares_context else "plain"
     where = policy.device.type + (f", as {ranks.count} ranks under {config.train.backend}," if ranks.count > 1 else "")
@@ -199,9 +192,7 @@ def _log_start(policy: Policy, config: Config, splits: Splits, total_steps: int,
     )
 
 
-def _manifest(
-    config: Config, policy: Policy, promptings: Mapping[str, Any], fingerprints: Mapping[str, str], ranks: Ranks
-) -> dict[str, Any]:
+def _manifest(config: Config, policy: Policy, fingerprints: Mapping[str, str], ranks: Ranks) -> dict[str, Any]:
     return {
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         "device": policy.device.type,
@@ -211,7 +202,6 @@ def _manifest(
         "shared_context": policy.shares_context,
         "trained_parameters": _trained_parameters(policy),
         "records_split": True,
-        **promptings,
         "fingerprints": {identity.MODEL: policy.fingerprint, **fingerprints},
         "base_model": model_fingerprint(config.model.name),
     }

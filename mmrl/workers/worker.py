@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from mmrl.errors import RunError
 from mmrl.workers import guard
@@ -90,12 +90,6 @@ class Worker:
         """Kill the process, once any call has ended. A later call starts a fresh one."""
         with self._lock:
             self._stop()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _start(self) -> "_Child":
         request = pickle.dumps((self._recipe, {}))

@@ -1,5 +1,6 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
@@ -165,7 +166,7 @@ def audited():
 
 
 def test_no_part_of_an_answer_is_compiled():
-    with Worker("audited", audited) as worker:
+    with closing(Worker("audited", audited)) as worker:
         assert worker.call("7319.5", "14639/2", deadline=60) == (True, [])
         for said in (r"\text{print(7319)}", r"\gcd(7319, 2)", r"f_{7319}(x) = 7319e3", r"x_{7319} > 0.7319"):
             assert worker.call("x < 1", said, deadline=60)[1] == []

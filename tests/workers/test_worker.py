@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,7 @@ worker = Worker("job", jobs.caller)
 
 @pytest.fixture
 def worker():
-    with Worker("job", jobs.caller) as worker:
+    with closing(Worker("job", jobs.caller)) as worker:
         yield worker
 
 
@@ -77,7 +78,7 @@ def test_one_process_starts_at_the_first_call_and_serves_the_rest(worker):
 
 
 def test_start_up_has_its_own_deadline():
-    with Worker("slow", jobs.caller, 1.5) as worker:
+    with closing(Worker("slow", jobs.caller, 1.5)) as worker:
         assert worker.call(abs, -1, deadline=1) == 1
     with pytest.raises(WorkerLost, match=r"stuck passed its deadline of 0\.2 s while starting"):
         Worker("stuck", jobs.caller, 120, start_deadline=0.2).call(abs, -1, deadline=LONG)
@@ -159,7 +160,7 @@ def test_threads_get_their_own_replies_and_the_process_outlives_them(worker):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_memory_is_limited():
-    with Worker("job", jobs.caller, memory=2**28) as worker:
+    with closing(Worker("job", jobs.caller, memory=2**28)) as worker:
         assert len(worker.call(bytes, 2**20, deadline=LONG)) == 2**20
         with pytest.raises(WorkerError, match="MemoryError"):
             worker.call(bytes, 2**28, deadline=LONG)

@@ -15,7 +15,6 @@ from mmrl.grouping import grouped
 from mmrl.modalities import stills
 from mmrl.planning.fitting import Fit, fit_without_launcher
 from mmrl.rewards.probes import probe_sources
-from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.policies import outline_renderer
@@ -36,35 +35,24 @@ _BASELINE_TASKS, _BASELINE_EPISODES = 500, 24
 _HIGH_BASELINE = 0.9
 
 
-def check(config: Config, setup: TaskSetup, splits: Mapping[str, Loaded], rollouts: bool) -> dict[str, Any]:
+def check(
+    config: Config, setup: TaskSetup, splits: Mapping[str, Loaded], envs: EnvPools, rollouts: bool
+) -> dict[str, Any]:
     """Checks the rows of `splits` (`train`, and perhaps `eval`), and reports. Only `rollouts` loads any weights."""
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
-    with EnvPools() as envs:
-        loaded = Splits(splits["train"].tasks, splits.get("eval", Loaded()).tasks)
-        embodiment, resolved = resolve_embodiment(config, loaded, envs)
-        resolved = setup.with_tools(replace(resolved, eval=loaded.eval))
-        splits = {name: replace(own, tasks=getattr(resolved, name)) for name, own in splits.items()}
-        runner = RolloutRunner(outline_renderer(config, embodiment), envs, setup.scorers)
-        return _check(config, embodiment, setup, splits, resolved.imitated, rollouts, runner)
+    read = Splits(splits["train"].tasks, splits.get("eval", Loaded()).tasks)
+    embodiment, resolved = resolve_embodiment(config, read, envs)
+    resolved = setup.with_tools(replace(resolved, eval=read.eval))
+    runner = RolloutRunner(outline_renderer(config, embodiment), envs, setup.scorers)
 
-
-def _check(
-    config: Config,
-    embodiment: Embodiment | None,
-    setup: TaskSetup,
-    splits: Mapping[str, Loaded],
-    shown: list[Task],
-    rollouts: bool,
-    runner: RolloutRunner,
-) -> dict[str, Any]:
     problems: list[Problem] = []
     found: dict[str, Screening] = {}
     for name, loaded in splits.items():
-        own = found[name] = examine(loaded.tasks, runner, thorough=True)
+        own = found[name] = examine(getattr(resolved, name), runner, thorough=True)
         by_row = [*loaded.problems, *own.wrong, *own.damaged, *own.too_long, *own.warnings, *_untagged_boxes(own.tasks)]
         problems += sorted(by_row, key=lambda problem: problem.row or 0)
-    problems += examine(shown, runner, thorough=True, rewarded=False).wrong
+    problems += examine(resolved.imitated, runner, thorough=True, rewarded=False).wrong
     train = found["train"].tasks
     held_out = found["eval"].tasks if "eval" in found else []
     notes = [note for loaded in splits.values() for note in loaded.notes]
@@ -80,7 +68,7 @@ def _check(
         parts = Splits(train, held_out)
         try:
             division = divide(config, {"train": train, "eval": held_out}, attrgetter("source"))
-            parts = Splits(division.on("train"), division.on("test"), [], shown, division.on("validation"))
+            parts = Splits(division.on("train"), division.on("test"), [], resolved.imitated, division.on("validation"))
             notes += [*division.notes, *([division.describe()] if parts.eval else [])]
             problems += [Problem(warning, "warning") for warning in division.warnings]
             staged = setup.with_stages(with_demonstrations(parts, config))
@@ -90,19 +78,13 @@ def _check(
             problems += check_stages(config, staged, runner)
         except InputError as error:
             problems.append(Problem(str(error)))
-        kinds = grouped(parts.eval or train, lambda task: task.settings.kind).values()
-        tried = [
-            task
-            for own in kinds
-            for task in sample(own, _BASELINE_EPISODES if own[0].is_live else _BASELINE_TASKS, "baseline")
-        ]
-        baseline = constant_baseline(blind_predictions(runner, tried, parts.train))
+        baseline = _baseline(parts.eval or train, parts.train, runner)
         if baseline and baseline["score"] > _HIGH_BASELINE:
             message = f"Ignoring the input scores {baseline['score']:.2f} ({describe_baseline(baseline)})."
             problems.append(Problem(f"{message} The model can learn to do just that: vary the answers.", "warning"))
         can_run = not any(task.trajectory for task in train)
         if rollouts and can_run and not any(problem.level == "error" for problem in obstacles):
-            trial, advice = try_rollouts(config, embodiment, runner.scorers, found["train"], runner.envs)
+            trial, advice = try_rollouts(config, embodiment, found["train"], runner)
             problems += advice
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}
     return {
@@ -118,6 +100,13 @@ def _check(
         "rollouts": trial,
         "problems": [{k: v for k, v in asdict(problem).items() if v is not None} for problem in problems],
     }
+
+
+def _baseline(tasks: Sequence[Task], train: Sequence[Task], runner: RolloutRunner) -> dict[str, Any] | None:
+    tried: list[Task] = []
+    for own in grouped(tasks, lambda task: task.settings.kind).values():
+        tried += sample(own, _BASELINE_EPISODES if own[0].is_live else _BASELINE_TASKS, "baseline")
+    return constant_baseline(blind_predictions(runner, tried, train))
 
 
 def _shown(episode: Episode, runner: RolloutRunner) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.spatial import box_iou
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import Frame, write_values
-from mmrl.types import Command, Episode, Observation, Task, View
+from mmrl.types import Command, Episode, Observation, Task, Turn, View
 
 _MOST_OUT_OF_REACH = 0.02  # of the boxes: a few specks among the labels are no reason to leave a model's own frame
 _FINER_SCALES = (1000, 10_000, 100_000)
@@ -54,7 +54,7 @@ def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: 
     """Raises `InputError` if the frame is too coarse. The `demonstrated` episodes show an expert's targets."""
     targets = [target for task in tasks for target in _labelled(task, runner)]
     # With marks, a control is named by its number.
-    targets += [target for target in (*_recorded(tasks), *_clicked(demonstrated)) if not target.task.settings.env.marks]
+    targets += [target for target in _clicked(tasks, demonstrated) if not target.task.settings.env.marks]
     if not targets:
         return []
     frames = {target: runner.renderer.frame(target.view) for target in targets}
@@ -88,19 +88,13 @@ def _labelled(task: Task, runner: RolloutRunner) -> list[_Target]:
     return []
 
 
-def _recorded(tasks: Sequence[Task]) -> Iterator[_Target]:
-    for task in tasks:
-        for step in task.recording:
-            yield from _on_screen(task, [step.observation], step.command)
-
-
-def _clicked(episodes: Sequence[Episode]) -> Iterator[_Target]:
-    for episode in episodes:
-        for step in episode.steps if episode.task.is_live else ():
-            seen = [turn for turn in step.context.turns if isinstance(turn, Observation)]
-            yield from _on_screen(episode.task, seen, step.action.command)
-
-
-def _on_screen(task: Task, seen: Sequence[Observation], command: Command | None) -> Iterator[_Target]:
-    if command and command.target and (screenshot := latest_screenshot(seen)):
-        yield _Target(task, View(screenshot), tuple(command.target), is_click=True)
+def _clicked(tasks: Sequence[Task], episodes: Sequence[Episode]) -> Iterator[_Target]:
+    """The targets of the commands in recordings, and in episodes of a live environment."""
+    steps: list[tuple[Task, Sequence[Turn], Command | None]] = [
+        *((task, [step.observation], step.command) for task in tasks for step in task.recording),
+        *((e.task, step.context.turns, step.action.command) for e in episodes if e.task.is_live for step in e.steps),
+    ]
+    for task, turns, command in steps:
+        screenshot = latest_screenshot([turn for turn in turns if isinstance(turn, Observation)])
+        if command and command.target and screenshot:
+            yield _Target(task, View(screenshot), tuple(command.target), is_click=True)

@@ -40,17 +40,14 @@ def check_thinking(
     """Raises `InputError` where a thought could never be rewarded, or would be trained away. Returns warnings."""
     if not config.writes_text:
         return []
-    train = list(dict.fromkeys(task for plan in plan_stages(config) for task in splits.in_stage(plan.number).train))
-    imitated = list(dict.fromkeys(_imitated(config, splits, demonstrator)))
+    posed = (task for plan in plan_stages(config) for task in splits.in_stage(plan.number).train)
+    train = dict(scorers.split(dict.fromkeys(posed)))
+    imitated = dict(scorers.split(dict.fromkeys(_imitated(config, splits, demonstrator))))
     return [
         problem
-        for scorer, own in scorers.split(dict.fromkeys([*train, *imitated]))
-        for problem in _check_thinking(scorer, renderer, _among(train, own), _among(imitated, own))
+        for scorer in train | imitated
+        for problem in _check_thinking(scorer, renderer, train.get(scorer, []), imitated.get(scorer, []))
     ]
-
-
-def _among(tasks: Sequence[Task], wanted: Sequence[Task]) -> list[Task]:
-    return list(filter(set(wanted).__contains__, tasks))
 
 
 def _check_thinking(

@@ -1,5 +1,6 @@
 """Takes one real step, and throws it away, to tell whether a run can learn and what it will cost."""
 
+import resource
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,6 @@ from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.config.vllm import LOCAL_SAMPLING
-from mmrl.envs.pools import EnvPools
 from mmrl.errors import Problem
 from mmrl.log import log
 from mmrl.modalities import modality_of
@@ -23,7 +23,6 @@ from mmrl.models.path_choice import choose_path
 from mmrl.models.renderer import PromptRenderer
 from mmrl.planning.fitting import fit_card
 from mmrl.ranks import Ranks
-from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
@@ -40,8 +39,9 @@ LEAST_TASKS = 8
 
 @explaining_out_of_memory()
 def try_rollouts(
-    config: Config, embodiment: Embodiment | None, scorers: Scorers, usable: Screening, envs: EnvPools
+    config: Config, embodiment: Embodiment | None, usable: Screening, outline: RolloutRunner
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
+    """Returns the step's figures, and advice. `outline` is the runner with no model that screened the tasks."""
     check_backend(config, ranks := Ranks())
     fit = fit_card(derive(config, LOCAL_SAMPLING), usable.tasks, usable.extremes)  # as this trial samples
     if fit.problem and fit.problem.level == "error":
@@ -52,7 +52,7 @@ def try_rollouts(
     DryRun(policy, usable.longest, config).run(open_backend(policy, config, ranks))
     policy.vision.clear_cache()
     policy.calibrate(usable.seen)
-    runner = RolloutRunner(policy.renderer, envs, scorers, LocalSampler(policy, fit.limits), ranks)
+    runner = RolloutRunner(policy.renderer, outline.envs, outline.scorers, LocalSampler(policy, fit.limits), ranks)
     tasks = sample(usable.tasks, max(LEAST_TASKS, rollout.prompts_per_step), "trial")
     seed, steps = derive_seed(config.run.seed, "trial"), config.total_steps(len(usable.tasks))
 
@@ -126,11 +126,7 @@ def _score(groups: Sequence[Group]) -> float:
     return fmean([episode.score for episode in _episodes(groups) if episode.score is not None] or [0.0])
 
 
-def _peak_bytes(device: torch.device) -> int | None:
+def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.max_memory_reserved(device))
-    if sys.platform == "win32":
-        return None
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
