@@ -75,7 +75,8 @@ def validated(options: Mapping[str, Option], written: Mapping[str, Any], key: st
     values = {}
     for name, option in options.items():
         if option.default is REQUIRED and name not in written:
-            raise InputError(f"{key}.{name} has no default. Set it.")
+            hint = "A part's further parameters are its options, and a loss reads all its tensors from one TokenBatch."
+            raise InputError(f"{key}.{name} has no default. Set it. {hint}")
         if name not in written or repr(written[name]) == repr(option.written_default):
             values[name] = option.default
         else:  # in a dict, so that the error names the option
@@ -95,7 +96,8 @@ def call(function: Callable[..., Any], /, *arguments: Any, **supplied: Any) -> A
     for parameter, argument in zip(list(parameters.values()), arguments, strict=False):
         if parameter.kind is parameter.VAR_POSITIONAL:
             passed = list(arguments)
-        if parameter.kind > parameter.POSITIONAL_OR_KEYWORD or supplied.get(parameter.name, argument) is not argument:
+        is_given_by_name = supplied.get(parameter.name, argument) is not argument
+        if is_given_by_name or parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             break
         passed.append(argument)
         del parameters[parameter.name]

@@ -1,1 +1,26 @@
-"""The parts of which a method is made. `algorithm.py` runs the chosen ones, and `mmrl.config.algorithm` lists them."""
+"""The parts of which a method is made. `algorithm.py` runs the chosen ones.
+
+To add one, write it here and list it in `mmrl.config.algorithm`: in `KINDS` or `ADD_ONS`, and in a preset. A part is
+a function or a dataclass, called as its kind is:
+
+    sampling(context, memory)       -> the step's groups
+    advantage(rewards or episodes)  -> a number for each rollout, step or token of one group. Or, of all: (groups)
+    loss(tokens: TokenBatch)        -> [T], a loss for each token
+    aggregation(lengths)            -> the weight of each response's tokens
+    sft(group)                      -> the weight of its demonstration
+
+A parameter named `context`, `config`, `memory` or `log` is given the `SamplingContext`, the recipe, the part's state,
+or a function that logs the metric KIND/name. The other parameters, or the fields, are its options: `algorithm.NAME`.
+
+A class may also have these members:
+
+    needs, provides, prevents  words of `mmrl.config.needs`
+    clipping                   its options that bound a ratio, which are refused where every ratio is 1
+    wrap_sampling(sample)      changes the groups that `sample()` gives, or gives others
+    terms(terms)               changes the loss terms or adds some. In RL, the first is the policy loss
+    revise(batch)              changes the batch once advantages are known
+    observe(metrics)           sees the step's metrics after the update, and by name its `batch` and `stats`
+    conflicts(config)          yields the reasons for which the recipe cannot work
+
+Reading a recipe imports the parts for their options, so their modules import torch only inside functions.
+"""

@@ -1,13 +1,4 @@
-"""Runs the chosen parts of a method: they sample a step's groups, turn them into a batch, and see the result.
-
-Besides being called as its kind is, any part that is a class may have these methods:
-
-    next_groups(sample)  changes the groups that `sample()` gives, or gives others
-    terms(terms)         changes the loss terms or adds some. In RL, the first is the policy loss
-    revise(batch)        changes the batch once advantages are known
-    observe(metrics)     sees the step's metrics after the update, and by name its `batch` and `stats`
-    conflicts(config)    yields the reasons for which the recipe cannot work
-"""
+"""Runs the chosen parts of a method: they sample a step's groups, turn them into a batch, and see the result."""
 
 import inspect
 import json
@@ -56,7 +47,7 @@ class Algorithm:
         sample = partial(self._bound(self._parts["sampling"]), self._context, self.memory["sampling"])
         if (sft := self._parts.get("sft")) and callable(sft.body):
             sample = partial(gated, self._bound(sft), sample, self._context)
-        for hook in self._hooks("next_groups"):
+        for hook in self._hooks("wrap_sampling"):
             sample = partial(hook, paused()(sample))
         return list(sample())
 
@@ -98,21 +89,20 @@ class Algorithm:
         def token_loss(tokens: TokenBatch, **bounds: float) -> torch.Tensor:
             # Each rank sees other tokens, so the loss may not change the memory, and the learner gathers its logs.
             memory, log = MappingProxyType(self.memory[part.key]), partial(_log, tokens.logged, part.key)
-            found, wanted = self._bound(part)(tokens, memory=memory, log=log, **bounds), tokens.log_probs.shape
-            if isinstance(found, torch.Tensor) and found.shape == wanted:
-                return found
-            # Another shape would be broadcast against the tokens' weights, and train on something else.
-            given = f"the shape {list(found.shape)}" if isinstance(found, torch.Tensor) else f"{found!r:.60}"
-            raise MendableError(
-                f"algorithm.loss gave {given}. It must give a loss for each token: a tensor {list(wanted)}.",
-                "algorithm",
-            )
+            try:
+                return _checked(self._bound(part)(tokens, memory=memory, log=log, **bounds), tokens)
+            except AttributeError as error:
+                if error.obj is not tokens:
+                    raise
+                members = ", ".join(name for name in dir(tokens) if not name.startswith("_"))
+                cause = f"a TokenBatch has no {error.name}. It has {members}."
+                raise MendableError(f"algorithm.loss: {cause}", "algorithm") from None
 
         return LossTerm(
             "policy_loss",
             corrected(token_loss, *self._config.correction),
             self._bound(self._parts["aggregation"]),
-            needs=tuple(part.needs & {"nonzero_advantage", "reference", "entropy"}),
+            needs=tuple(part.needs & {"only_nonzero_advantage", "reference", "entropy"}),
             calibration=self._bound(part, "calibrate") if hasattr(part.body, "calibrate") else None,
         )
 
@@ -132,6 +122,17 @@ class Algorithm:
             return list(result) if inspect.isgenerator(result) else result  # which does its work as it is read
 
         return lambda *arguments, **named: deadline.call(partial(finished, *arguments, **named))
+
+
+def _checked(losses: Any, tokens: TokenBatch) -> torch.Tensor:
+    """Refuses a loss that would silently train on something else, or on nothing."""
+    if not isinstance(losses, torch.Tensor) or losses.shape != tokens.log_probs.shape:
+        given = f"the shape {list(losses.shape)}" if isinstance(losses, torch.Tensor) else f"{losses!r:.60}"
+        wanted = f"a loss for each token: a tensor {list(tokens.log_probs.shape)}"
+        raise MendableError(f"algorithm.loss gave {given}. It must give {wanted}.", "algorithm")
+    if tokens.log_probs.requires_grad and not losses.requires_grad:
+        raise MendableError("algorithm.loss has no gradient. Compute it from tokens.log_probs.", "algorithm")
+    return losses
 
 
 def _log(logged: dict[str, list[float]], key: str, name: str, values: Any) -> None:

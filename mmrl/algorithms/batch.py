@@ -125,14 +125,14 @@ class LossTerm:
     aggregation: Callable[[Sequence[int]], list[float]]  # how many tokens of each sample count, to each one's weight
     weight: float = 1.0
     kinds: tuple[Kind, ...] = ("rollout",)
-    needs: tuple[str, ...] = ()  # among nonzero_advantage, reference, entropy and critic
+    needs: tuple[str, ...] = ()  # among only_nonzero_advantage, reference, entropy and critic
     over_tasks: bool = False  # the mean also counts the update's tasks that have no sample of these kinds
     selection: Callable[[Sequence[Tensor]], list[Tensor]] | None = None  # each sample's entropies, to its mask
     calibration: Callable[[TokenBatch], Mapping[str, float]] | None = None  # a whole update, to arguments of the loss
 
     def can_move(self, sample: Sample) -> bool:
         """False where the sample's loss is exactly zero, so that its passes can be skipped."""
-        is_idle = "nonzero_advantage" in self.needs and not (sample.advantage or any(sample.token_advantages))
+        is_idle = "only_nonzero_advantage" in self.needs and not (sample.advantage or any(sample.token_advantages))
         return sample.kind in self.kinds and sample.weight != 0 and not is_idle
 
 

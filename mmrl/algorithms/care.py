@@ -23,7 +23,7 @@ class Care:
 
     needs, prevents = ("reference", "text"), ("fixed_rewards", "fixed_reference")
 
-    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         groups = sample()
         scoring = [group for group in groups if any(episode.score for episode in group.scored)]
         reference = context.log_probs(scoring, as_reference=True)

@@ -74,7 +74,7 @@ class Horizons:
 
     needs = ("several_steps",)
 
-    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         context.max_steps = self.horizons[min((context.stage_step - 1) // self.horizon_steps, len(self.horizons) - 1)]
         return sample()
 

@@ -38,7 +38,7 @@ class Kl:
             return terms
         return [*terms, LossTerm("kl", self.estimate, terms[0].aggregation, self.kl, needs=("reference",))]
 
-    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         groups = sample()
         if self.kl_estimator == "k1":
             # Not the sampler's log-probs: their rounding differs, and standardising would magnify that.

@@ -34,7 +34,7 @@ class Clipped(ClipRange):
     dual_clip: DualClip = None
     """The largest ratio that a negative advantage is multiplied by."""
 
-    needs, clipping = ("nonzero_advantage",), ("clip", "clip_high", "dual_clip")
+    needs, clipping = ("only_nonzero_advantage",), ("clip", "clip_high", "dual_clip")
 
     def __call__(self, tokens: TokenBatch) -> Tensor:
         return surrogate(tokens.log_ratios.exp(), tokens.advantages, *self.bounds, self.dual_clip)
@@ -43,7 +43,7 @@ class Clipped(ClipRange):
 class Gspo(ClipRange):
     """Clips one ratio for each response, the geometric mean of its tokens' (GSPO, Zheng et al. 2025)."""
 
-    needs = ("nonzero_advantage", "several_updates", "off_policy", "equal_responses")
+    needs = ("only_nonzero_advantage", "several_updates", "equal_responses")
     prevents, clipping = ("token_ratios",), ("clip", "clip_high")
 
     def __call__(self, tokens: TokenBatch) -> Tensor:
@@ -59,7 +59,7 @@ class Cispo:
     ratio_cap: Annotated[float, Field(ge=1), Number] = 5.0
     """The cap on the ratio itself."""
 
-    needs = ("nonzero_advantage", "several_updates", "off_policy")
+    needs = ("only_nonzero_advantage", "several_updates")
 
     def __call__(self, tokens: TokenBatch) -> Tensor:
         return -tokens.log_ratios.exp().clamp(max=self.ratio_cap).detach() * tokens.advantages * tokens.log_probs
@@ -72,7 +72,7 @@ class Bapo:
     dual_clip: DualClip = None
     """The largest ratio that a negative advantage is multiplied by."""
 
-    needs = ("nonzero_advantage", "several_updates", "off_policy")
+    needs = ("only_nonzero_advantage", "several_updates")
     prevents, clipping = ("token_ratios",), ("dual_clip",)
 
     def __call__(self, tokens: TokenBatch, low: float, high: float) -> Tensor:

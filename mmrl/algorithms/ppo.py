@@ -26,7 +26,8 @@ class Gae:
     critic_warmup: Count = 0
     """Steps in which only the value head is trained."""
 
-    needs, prevents, clipping = ("critic", "batch", "several_updates"), ("idle_samples",), ("value_clip",)
+    needs = ("critic", "batch", "several_updates_by_default")
+    prevents, clipping = ("idle_samples",), ("value_clip",)
 
     def __call__(self, groups: Sequence[Group], context: SamplingContext) -> list[list[Sample]]:
         # A value depends on the context alone, so one token of one action in each is enough to run.

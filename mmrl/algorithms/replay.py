@@ -74,7 +74,7 @@ class Arpo:
 
     needs, provides = ("failed_groups",), ("old_samples",)
 
-    def next_groups(self, sample: Sampling, context: SamplingContext, memory: Memory) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext, memory: Memory) -> list[Group]:
         groups = sample()
         mended = [_with_success(group, memory.get(group.task.id, []), context) for group in groups]
         for group in groups:

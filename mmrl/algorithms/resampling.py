@@ -11,7 +11,7 @@ from mmrl.types import Group
 
 def fresh(context: SamplingContext) -> list[Group]:
     """One group for each of the step's tasks."""
-    return context.next_groups()
+    return context.play_next()
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Dynamic:
         wanted = context.config.rollout.prompts_per_step
         mixed: list[Group] = []
         for _ in range(self.rounds):
-            mixed += [group for group in context.next_groups() if len({episode.score for episode in group.scored}) > 1]
+            mixed += [group for group in context.play_next() if len({episode.score for episode in group.scored}) > 1]
             if len(mixed) >= wanted:
                 break
         return mixed[:wanted]
@@ -43,7 +43,7 @@ class Ada:
     needs, provides = ("group", "fixed_rewards", "fixed_prompts"), ("baseline",)
 
     def __call__(self, context: SamplingContext) -> list[Group]:
-        groups, size = [replace(group) for group in context.next_groups()], context.config.rollout.group_size
+        groups, size = [replace(group) for group in context.play_next()], context.config.rollout.group_size
         for _ in range(self.rounds - 1):
             if lopsided := [g for g in groups if g.scored and min(g.solved, len(g.scored) - g.solved) < size // 2]:
                 for group, more in zip(lopsided, context.play([g.task for g in lopsided]), strict=True):

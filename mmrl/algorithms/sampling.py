@@ -85,7 +85,7 @@ class SamplingContext:
         return [min(self.max_steps or task.max_steps, task.max_steps) for task in tasks]
 
     @paused()
-    def next_groups(self) -> list[Group]:
+    def play_next(self) -> list[Group]:
         """A step's worth of the next tasks. With `rollout.staleness`, of those that are first to finish."""
         rollout, stream = self.config.rollout, self._stream
         if stream is None:

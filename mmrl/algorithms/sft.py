@@ -50,7 +50,7 @@ class Constant:
     def weight(self, step: int) -> float:
         return 1.0
 
-    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         groups, weight = sample(), self.weight(context.stage_step)
         if not weight:
             return groups
@@ -106,7 +106,7 @@ class Sasr:
         norm: float = memory.get("norm", 0)
         return norm / (norm + memory.get("warm_norm", 0)) if norm else 0.0
 
-    def next_groups(self, sample: Sampling, context: SamplingContext, memory: Memory) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext, memory: Memory) -> list[Group]:
         is_imitating = context.rng().random() < self.chance(context.stage_step, memory)
         return Demonstrations()(context) if is_imitating else sample()
 
@@ -123,7 +123,7 @@ class Ghpo:
     needs = ("demonstrations", "matched_demonstrations", "failed_groups", "single_step", "text")
     prevents = ("failed_groups", "fixed_prompts")
 
-    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         groups = list(sample())
         solutions = {
             index: (group.task, steps[0].action.text)

@@ -27,7 +27,7 @@ class Exploration:
 
     prevents = ("fixed_rewards",)
 
-    def next_groups(self, sample: Sampling, context: SamplingContext) -> list[Group]:
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         groups, fading = sample(), 1 - ramp(context.stage_step, 2 * self.ramp_steps)
         for episode in (episode for group in groups for episode in group.scored):
             valid = sum(not step.invalid for step in episode.steps)
@@ -73,7 +73,7 @@ class SelfImitation:
 class ClipCov(ClipRange):
     """The clipped objective, with no loss for the few tokens that would make the policy surest fastest (SPEAR)."""
 
-    needs, prevents, clipping = ("nonzero_advantage",), ("token_ratios",), ("clip", "clip_high")
+    needs, prevents, clipping = ("only_nonzero_advantage",), ("token_ratios",), ("clip", "clip_high")
 
     def __call__(self, tokens: TokenBatch, advantage: float, log_prob: float, least: float) -> Tensor:
         losses = surrogate(tokens.log_ratios.exp(), tokens.advantages, *self.bounds)

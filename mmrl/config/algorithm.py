@@ -4,6 +4,7 @@ A method is a preset: a few choices of parts, any of which a recipe can replace.
 needs, are in `mmrl.algorithms`, whose modules import torch only once they compute.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -158,10 +159,14 @@ def _part(key: str, name: str, code: Callable[..., Any], written: Mapping[str, A
     values = validated(declared, written, "algorithm")
     body = build(code, values)
     marked = body if isinstance(code, type) else code
-    needs, provides, prevents = (set(getattr(marked, word, ())) for word in ("needs", "provides", "prevents"))
+    marks = (getattr(marked, word, ()) for word in ("needs", "provides", "prevents"))
+    needs, provides, prevents = ({own} if isinstance(own, str) else set(own) for own in marks)
+    attributes = inspect.get_annotations(code) if isinstance(code, type) else {}
+    for option in (written.keys() & attributes.keys()) - declared.keys():
+        raise InputError(f"algorithm.{option} is an option of {name} only if that is a dataclass. Add @dataclass.")
     for word in (needs | provides | prevents) - NEEDS.keys():
         raise InputError(f"algorithm.{key}: {name} declares {word}, which no part can. {suggest(word, NEEDS)}")
-    if key in KINDS and not (callable(body) or (key == "sft" and hasattr(body, "next_groups"))):
+    if key in KINDS and not (callable(body) or (key == "sft" and hasattr(body, "wrap_sampling"))):
         raise InputError(f"algorithm.{key}: the class {name} has no method __call__. Add one.")
     if key == "sft" and callable(body):  # it weighs the demonstration of each group that was rolled out
         needs |= {"demonstrations", "matched_demonstrations", "text"}
@@ -321,7 +326,7 @@ class AlgorithmConfig(Section):
     @property
     def off_policy_settings(self) -> list[str]:
         """The chosen parts and options that act only once the policy has moved from the one that sampled."""
-        settings = [str(part) for part in self.parts.values() if "off_policy" in part.needs]
+        settings = [str(part) for part in self.parts.values() if "several_updates" in part.needs]
         clipping = (key for part in self.parts.values() for key in part.clipping)
         return settings + [f"algorithm.{key}" for key in clipping if self.option(key) != option_defaults()[key]]
 
@@ -329,7 +334,8 @@ class AlgorithmConfig(Section):
     def needs_several_updates(self) -> bool:
         """Whether the method is defined by how it clips. A key that a recipe adds to another method is not."""
         preset_clips = any(key in PRESETS[self.name] for part in built_in_parts() for key in part.clipping)
-        return self.needs("several_updates") or (preset_clips and bool(self.off_policy_settings))
+        is_declared = self.needs("several_updates") or self.needs("several_updates_by_default")
+        return is_declared or (preset_clips and bool(self.off_policy_settings))
 
 
 def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:

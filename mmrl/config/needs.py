@@ -13,9 +13,9 @@ NEEDS = {
     "reference": "the log-probs of the policy that the stage started with",
     "entropy": "each token's entropy",
     "critic": "a value head",
-    "nonzero_advantage": "only the samples whose advantage is not 0",
+    "only_nonzero_advantage": "only the samples whose advantage is not 0, since its loss is 0 on the others",
     "several_updates": "several updates a step",
-    "off_policy": "probability ratios other than 1",
+    "several_updates_by_default": "several updates a step, unless the recipe sets one",
     # What the recipe and its tasks must allow
     "rollouts": "rollouts that a policy loss trains on",
     "sampling": "a sampler",
@@ -49,7 +49,8 @@ def needs(*names: str, provides: tuple[str, ...] = ()) -> Callable[[T], T]:
     """Declares what a part of an algorithm needs, as in `@mmrl.needs("reference")`. A class may set `needs` itself."""
 
     def declare(part: T) -> T:
-        part.needs, part.provides = names, provides  # type: ignore[attr-defined]
+        for word, added in (("needs", names), ("provides", provides)):
+            setattr(part, word, (*getattr(part, word, ()), *added))
         return part
 
     return declare

@@ -32,7 +32,7 @@ class _Before:
 
 
 class Learner:
-    """Every rank holds the whole batch, and makes the passes of its share."""
+    """Computes a batch's losses and updates the policy. Every rank holds the batch, and runs its share of passes."""
 
     def __init__(self, policy: Policy, config: Config, steps: int, backend: Backend | None = None) -> None:
         """For one stage of so many steps. The policy as it is now becomes the reference."""
@@ -45,7 +45,7 @@ class Learner:
         self._minibatches, self._epochs = config.updates
 
     def update(self, batch: Batch, step: int = 1) -> UpdateStats:
-        """`step` counts from the start of the stage."""
+        """Makes the optimiser updates of one step, which counts from the start of the stage."""
         complaint = "The ranks hold different batches. Draw random numbers from `context.rng()`."
         self.backend.ranks.agree(_outline(batch), complaint)
         factor = rate_factor(self._config, step, self._steps)
@@ -56,7 +56,7 @@ class Learner:
             seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
             for samples in minibatches(batch.groups, self._minibatches, seed):
                 terms = [self._calibrated(term, samples, before) for term in batch.terms]
-                self._step(partial(self._backward, terms, samples, before), factor, parts, stats)
+                self._step(partial(self._accumulate_gradient, terms, samples, before), factor, parts, stats)
         stats.loss_scale = self.loss_scale.value if self.loss_scale else None
         self.policy.micro_batch.end_round()
         self.policy.version += 1
@@ -109,15 +109,17 @@ class Learner:
             return self.score(samples)
 
     def _look_ahead(self, batch: Batch) -> _Before:
-        """A single update is on-policy: its own log-probs are the old ones, with no pass for them."""
+        """Computes the old and reference log-probs. A single update is on-policy, and needs no pass for the old."""
         selecting = any(term.selection for term in batch.terms)
         several = self._minibatches * self._epochs > 1
         old = batch.rollouts if selecting else _moved(batch.terms, batch.rollouts) if several else []
         anchored = _moved([term for term in batch.terms if "reference" in term.needs], batch.samples)
         return _Before(self.score(old, selecting), self.score_as_reference(anchored) if anchored else {})
 
-    def _backward(self, terms: list[LossTerm], samples: Sequence[Sample], before: _Before, scale: float) -> UpdateStats:
-        """Accumulate `scale` times one update's gradient, from nothing. It does not depend on the samples' split."""
+    def _accumulate_gradient(
+        self, terms: list[LossTerm], samples: Sequence[Sample], before: _Before, scale: float
+    ) -> UpdateStats:
+        """Runs one update's forward and backward passes, scaled by `scale`. The gradient is the same for any split."""
         self.backend.zero_grad()
         weights = {term: _token_weights(term, samples, before) for term in terms}
         stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
@@ -143,7 +145,7 @@ class Learner:
         return stats
 
     def _compare(self, rollouts: Sequence[Sample], found: TokenScores, before: _Before, stats: UpdateStats) -> None:
-        """The trainer's log-probs with the sampler's. Only in fresh actions should they be equal."""
+        """Compares the trainer's log-probs with the sampler's. Only in fresh actions should they be equal."""
         old, (how, cap) = self._old_log_probs(rollouts, found, before), self._correction
         gaps = (old - _as_sampled(rollouts, old)).tolist()
         ages = (self._age(sample) for sample in rollouts for _ in range(sample.length))
@@ -154,7 +156,7 @@ class Learner:
     def _passes(
         self, samples: Sequence[Sample], spare: Sample, entropies: bool
     ) -> Iterator[tuple[list[Sample], TokenScores]]:
-        """This rank's. Where all must make equally many, it fills up with passes of `spare`, and lists no sample."""
+        """Yields this rank's micro-batches and their scores. Sharded ranks even their counts with passes of `spare`."""
         policy, budget, ranks = self.policy, self.policy.micro_batch, self.backend.ranks
         micros = list(micro_batches(shares(samples, policy.cost, ranks.count)[ranks.number], policy.cost, budget.size))
         if len(micros) > 1:

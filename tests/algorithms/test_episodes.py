@@ -82,14 +82,14 @@ def test_dart():
 def test_scaling_inter():
     contexts = [SimpleNamespace(stage_step=step) for step in (1, 100, 101, 501)]
     for context in contexts:
-        curricula.Horizons((10, 20, 30), 100).next_groups(list, context)
+        curricula.Horizons((10, 20, 30), 100).wrap_sampling(list, context)
     assert [context.max_steps for context in contexts] == [10, 10, 20, 30]
 
 
 def test_spear():
     assert [spear.ramp(step, 100) for step in (25, 500)] == close([0.1464, 1])
     episode = episode_of([0] * 4, invalid=[1])
-    spear.Exploration(0.1, 100).next_groups(lambda: [Group(TASK, [episode])], SimpleNamespace(stage_step=50))
+    spear.Exploration(0.1, 100).wrap_sampling(lambda: [Group(TASK, [episode])], SimpleNamespace(stage_step=50))
     assert episode.reward == close(0.2561)
 
 

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import mmrl
-from mmrl.config.recipes import config_from, load_config
-from mmrl.config.stages import plan_stages, with_own_parts
+from mmrl.config.recipes import config_from, derive, load_config
+from mmrl.config.stages import plan_stages, refuse_idle_settings, with_own_parts
 from mmrl.errors import InputError, RunError
 from mmrl.types import Action, Context, Episode, Group, Observation, Step, Task
 from tests.support.algorithms import prepared, recorded_batches
@@ -46,6 +46,15 @@ def curious(tokens, log):
 def by_step(episodes): return [[10 * e.reward + n for n in range(len(e.steps))] for e in episodes]
 def by_token(episodes): return list(range(sum(e.tokens for e in episodes)))
 def undeclared(tokens): return tokens.reference_log_probs - tokens.log_probs
+def misnamed(tokens): return tokens.ref_log_probs - tokens.log_probs
+def detached(tokens): return -tokens.advantages * tokens.old_log_probs
+@mmrl.needs("reference")
+@mmrl.needs("several_updates")
+def stacked(tokens): return tokens.log_probs
+class Plain:
+    needs = ("group")
+    rate: float = 0.5
+    def __call__(self, rewards): return rewards
 def discounted(rewards, gamma=0.5): return rewards * gamma
 def required(rewards, *, scale: float): return rewards * scale
 def clashing(rewards, clip: float = 3.0): return rewards.clamp(max=clip)
@@ -118,9 +127,24 @@ def test_the_loss_gets_each_tokens_own_advantage(settings, own, tmp_path):
     assert metrics(mmrl.train("image_qa", settings | {"algorithm": chosen, "train.steps": 1}).dir)[0]["loss/spread"] > 0
 
 
-def test_a_loss_that_reads_what_it_did_not_declare_is_told_how_to(settings, own):
-    with pytest.raises(RunError, match=r'Mark it with @mmrl\.needs\("reference"\)'):
-        mmrl.train("image_qa", settings | {"algorithm.loss": own + "undeclared"})
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        ("undeclared", r'Mark it with @mmrl\.needs\("reference"\)'),
+        ("misnamed", "has no ref_log_probs. It has .* reference_log_probs"),
+        ("detached", "has no gradient"),
+    ],
+)
+def test_a_loss_that_could_not_train_is_told_why(settings, own, loss, reason):
+    with pytest.raises(RunError, match=reason):
+        mmrl.train("image_qa", settings | {"algorithm.loss": own + loss})
+
+
+def test_needs_add_up_and_several_updates_are_enforced(own):
+    config = with_own_parts(config_from({"algorithm.loss": own + "stacked"}))
+    assert (config.algorithm.needs("reference"), config.updates) == (True, (2, 1))
+    with pytest.raises(InputError, match="would do nothing with one update"):
+        refuse_idle_settings(derive(config, {"train.minibatches": 1, "train.update_epochs": 1}))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +154,8 @@ def test_a_loss_that_reads_what_it_did_not_declare_is_told_how_to(settings, own)
         ("Running", {"algorithm.rates": 1}, r"Unknown key algorithm\.rates\. Did you mean rate"),
         ("required", {}, r"algorithm\.scale has no default"),
         ("clashing", {}, r"algorithm\.clip means something else"),
+        ("Plain", {"algorithm.rate": 1}, "Add @dataclass"),
+        ("Plain", {"rollout.group_size": 1}, "needs two or more rollouts of each task"),
         ("misspelt", {}, "Did you mean reference"),
         (None, {"rollout.group_size": 1}, "needs two or more rollouts of each task"),
     ],
