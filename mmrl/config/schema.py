@@ -250,8 +250,8 @@ class Config(Section):
         env = settings.env
         if source and source.path in SEEDS.values() and not env.name:
             yield "it has neither rows nor an environment. Give it a `path` or an `env`"
-        if source and "ray" in (source.env or {}):
-            yield "a run has one Ray cluster. Name it in the recipe's own env.ray"
+        if source and (source.env or {}).keys() & {"ray", "ray_options"}:  # which a reopened run must be able to drop
+            yield "a run has one Ray cluster. Set it up in the recipe's own env.ray and env.ray_options"
         if env.ray and env.name and env.workers == 0:
             yield "env.ray places an environment's workers. Set env.workers above 0"
         if env.batch and self.robot.head is None:

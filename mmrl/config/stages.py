@@ -91,8 +91,8 @@ def needs_critic(config: Config) -> bool:
 
 def _changed(config: Config, settings: Mapping[str, Any], parts: OwnParts) -> Config:
     for key in settings:
-        if key == "env.ray":
-            raise InputError("a run has one Ray cluster. Name it in the recipe's own env.ray.")
+        if key.startswith("env.ray"):
+            raise InputError("a run has one Ray cluster. Set it up in the recipe's own env.ray and env.ray_options.")
         if not key.startswith(CHANGEABLE):
             raise InputError(f"{key} cannot change between stages. These can: {', '.join(CHANGEABLE)}.")
     values = {key: value for key, value in config.flat().items() if not key.startswith("algorithm.")}

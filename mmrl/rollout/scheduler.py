@@ -10,6 +10,7 @@ from collections.abc import Hashable, MutableMapping, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,6 +24,7 @@ from mmrl.types import Context
 
 RESETS = 3  # tries, since nothing is lost while no action has been taken
 UNEQUAL_STARTS = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
+_place = attrgetter("rollout.place")
 
 
 @dataclass(eq=False)
@@ -206,7 +208,3 @@ class Scheduler:
         lease, job.lease = job.lease, None
         if lease:
             job.pool.release(lease, fault)
-
-
-def _place(job: _Job) -> int:
-    return job.rollout.place

@@ -75,7 +75,7 @@ def scoring_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     """`reopened_config`, with rewards that are safe to use too."""
     config = reopened_config(folder, overrides)
     for settings, key in _not_named_again(config, overrides, "rewards"):
-        remedy = f"name it again in '{key}=[...]'. Or use 'rewards=[verifier]'."
+        remedy = f"name it again in '{key}=[...]'." + (" Or use 'rewards=[verifier]'." if key == "rewards" else "")
         trust.refuse_untrusted("Scoring this run would use", trust.reward_risks(settings), remedy)
     if unusable := unusable_rewards(config, overrides):
         log.warning(

@@ -143,6 +143,7 @@ def test_a_stage_changes_the_environment(settings):
         ({"sources": {"chart": {"rewards": ["match"]}}}, "no training source is named chart. Did you mean charts"),
         ({"sources": {"charts": {"path": "b.jsonl"}}}, "path cannot change"),
         ({"env.ray": "auto"}, "one Ray cluster"),
+        ({"sources": {"charts": {"env": {"ray_options": {"num_cpus": 2}}}}}, "one Ray cluster"),
         ({"rewards": ["match"]}, "every source has its own value"),
     ],
 )
