@@ -1,6 +1,5 @@
 """Chooses between the shared-context path and the plain one, and checks the choice against the model's own pass."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -10,21 +9,6 @@ from mmrl.models.plain_path import PlainPath
 from mmrl.models.policy import Policy
 from mmrl.models.self_check import NOISE_MARGIN, check_family
 from mmrl.types import Context
-
-
-@dataclass(frozen=True)
-class PathComparison:
-    """The mean absolute difference of two paths' log-probs (or an action head's inputs), and its tolerance."""
-
-    difference: float  # between the two paths
-    tolerance: float
-
-    @property
-    def agrees(self) -> bool:
-        return self.difference <= self.tolerance
-
-    def __str__(self) -> str:
-        return f"differ from the model's own by {self.difference:.2g}, where rounding explains {self.tolerance:.2g}"
 
 
 def choose_path(policy: Policy, wish: bool | Literal["force"], context: Context | None = None) -> None:
@@ -38,24 +22,24 @@ def choose_path(policy: Policy, wish: bool | Literal["force"], context: Context 
     if obstacle:
         log.info(f"This model takes the plain path, which repeats each prompt, because {obstacle}.")
     share = bool(wish) and not obstacle
-    if share and context is not None and not (comparison := compare_paths(policy, context)).agrees:
+    if share and context is not None and (mismatch := path_mismatch(policy, context)):
         share = False
-        log.warning(f"Taking the plain path: on this model the shared-context path's log-probs {comparison}.")
+        log.warning(f"Taking the plain path: on this model the shared-context path's log-probs {mismatch}.")
     policy.share_context(share)
     if share or context is None or not context.media or not policy.family.reuses_features:
         return
-    if (comparison := compare_paths(policy, context, share=False)).agrees:
-        policy.path = PlainPath(policy.family, policy.vision, reuses_features=True)
+    if mismatch := path_mismatch(policy, context, share=False):
+        log.warning(f"Images are encoded at every pass: with cached features, this model's log-probs {mismatch}.")
     else:
-        log.warning(f"Images are encoded at every pass: with cached features, this model's log-probs {comparison}.")
+        policy.path = PlainPath(policy.family, policy.vision, reuses_features=True)
 
 
 @torch.no_grad()
-def compare_paths(policy: Policy, context: Context, share: bool = True) -> PathComparison:
-    """Score one small group with cached image features, on the shared or the plain path, and by the model's own pass.
+def path_mismatch(policy: Policy, context: Context, share: bool = True) -> str | None:
+    """How the shared path, or the plain one with cached features, differs from the model's own pass, if it does.
 
-    The tolerance is a multiple of that pass's own noise in this dtype: how far its result moves when
-    the rows run alone and at shifted positions, which in exact arithmetic would change nothing.
+    Both score one small group. The tolerance is a multiple of that pass's own noise in this dtype: how far its result
+    moves when the rows run alone and at shifted positions, which in exact arithmetic would change nothing.
     """
     shared_before, path_before = policy.shares_context, policy.path
     try:
@@ -70,5 +54,7 @@ def compare_paths(policy: Policy, context: Context, share: bool = True) -> PathC
     finally:
         policy.share_context(shared_before)
         policy.path = path_before
-    floor = max(torch.finfo(policy.dtype).eps, 1e-4)
-    return PathComparison((fast - own).abs().mean().item(), max(NOISE_MARGIN * noise, floor))
+    tolerance = max(NOISE_MARGIN * noise, torch.finfo(policy.dtype).eps, 1e-4)
+    if (difference := (fast - own).abs().mean().item()) <= tolerance:
+        return None
+    return f"differ from the model's own by {difference:.2g}, where rounding explains {tolerance:.2g}"

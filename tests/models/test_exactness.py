@@ -7,7 +7,7 @@ import torch
 
 from mmrl.models import linear_attention, shared_attention
 from mmrl.models.attention_patterns import AttentionPattern
-from mmrl.models.path_choice import choose_path, compare_paths
+from mmrl.models.path_choice import choose_path, path_mismatch
 from mmrl.models.shared_path import SharedPath
 from mmrl.rollout.sampler import LocalSampler, Request
 from mmrl.types import Step
@@ -184,7 +184,7 @@ def test_the_start_up_comparison_keeps_sharing_on_in_bfloat16(tiny, family, whol
 @pytest.mark.slow
 def test_it_keeps_sharing_on_for_the_real_model_in_bfloat16():
     policy = make_policy(REAL_MODEL, {"model.dtype": "bfloat16", "data.max_pixels": 64**2}, trained=False)
-    assert compare_paths(policy, policy.renderer.start(mixed_prompts()[0])).agrees
+    assert path_mismatch(policy, policy.renderer.start(mixed_prompts()[0])) is None
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 
 from mmrl.errors import InputError
 from mmrl.modalities.image import load_image, png_bytes
-from mmrl.models.path_choice import compare_paths
+from mmrl.models.path_choice import path_mismatch
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.layers import RowRng
 from mmrl.robots.policy.policy import RobotPolicy
@@ -105,7 +105,7 @@ def test_an_action_depends_on_its_seed_and_not_on_its_batch(tiny, head):
 def test_a_head_reads_and_trains_every_family(tiny, family):
     policy = robot_policy(tiny(family), "gaussian", robot__reads=["tower", "language"], model__connector="full")
     steps = sampled(policy, size=(130, 70))
-    assert compare_paths(policy, steps[0].context).agrees
+    assert path_mismatch(policy, steps[0].context) is None
     policy.share_context(True)
     assert gap(policy, steps) < 1e-4
     policy.log_probs(steps).sum().backward()

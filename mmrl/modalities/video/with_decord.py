@@ -17,10 +17,6 @@ from mmrl.modalities.video.index import Index
 _STANDARD_ERROR = 2
 
 
-class Misread(Exception):
-    """decord disagrees with the file's index, or with PyAV."""
-
-
 def read_frames(content: Content, index: Index, numbers: Sequence[int]) -> Iterator[PIL.Image.Image]:
     """The frames as they are stored. `numbers` must increase."""
     with _without_complaints():
@@ -28,14 +24,14 @@ def read_frames(content: Content, index: Index, numbers: Sequence[int]) -> Itera
         [expected] = with_pyav.read_frames(content, index, [witness])
         reader = decord.VideoReader(io.BytesIO(content) if isinstance(content, bytes) else content, num_threads=1)
         if len(reader) != len(index.times):
-            raise Misread(f"it counts {len(reader)} frames of {len(index.times)}")
+            raise ValueError(f"it counts {len(reader)} frames of {len(index.times)}")
         first, *starts = reader.get_frame_timestamp([0, *numbers])[:, 0]
         if not np.allclose(np.subtract(starts, first), index.times[list(numbers)], rtol=1e-6, atol=1e-4):
-            raise Misread("its times differ")
+            raise ValueError("its times differ")
         for number in numbers:
             pixels = reader[number].asnumpy()  # a batch would hold them all at full size
             if number == witness and not np.array_equal(pixels, np.asarray(expected)):
-                raise Misread("its pixels differ")
+                raise ValueError("its pixels differ")
             yield PIL.Image.fromarray(pixels)
 
 
@@ -52,7 +48,7 @@ def _without_complaints() -> Iterator[None]:
             os.close(original)
         printed.seek(0)
         if complaint := printed.readline():
-            raise Misread(complaint.decode(errors="replace").strip())
+            raise ValueError(complaint.decode(errors="replace").strip())
 
 
 def _witness(index: Index, numbers: Sequence[int]) -> int:
