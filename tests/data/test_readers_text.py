@@ -48,6 +48,7 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.jsonl": "\n".join(json.dumps(row, separators=(",\n  ", ": ")) for row in ROWS),
+    "wrapped_later.jsonl": f"{FIRST}\n{json.dumps(ROWS[1], indent=2)}\n",
     "joined.jsonl": "".join(json.dumps(row, indent=2) for row in ROWS),
     "rows.json": json.dumps(ROWS, indent=1),
     "last_comma.json": f"[{FIRST},\n{SECOND},\n]",

@@ -57,13 +57,25 @@ def _is_json_lines(path: Path, encoding: str | None) -> bool:
 
 def _lines(path: Path, encoding: str | None) -> Records:
     folder = path.parent
-    for number, line in enumerate(read_lines(path, encoding, MAX_ROW_SIZE), start=1):
+    for number, text in _unwrapped(read_lines(path, encoding, MAX_ROW_SIZE)):
         try:
-            rows = [] if _NO_DATA.match(line) else _line_values(line, number)
+            rows = _line_values(text, number)
         except InputError as error:
             yield Problem(f"{path.name} {error}")
         else:
             yield from (Record(row, f"{path.name} line {number}", folder) for row in rows)
+
+
+def _unwrapped(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each line with its number. One that leaves a brace open is joined with the indented lines that follow it."""
+    held: list[str] = []
+    first, is_open = 1, False
+    for number, line in enumerate(("\n" if _NO_DATA.match(line) else line for line in lines), start=1):
+        if not (is_open and line[0] in " \t\n]}"):
+            yield first, "".join(held)
+            held, first, is_open = [], number, line.count("{") > line.count("}")
+        held.append(line)
+    yield first, "".join(held)
 
 
 def _line_values(line: str, number: int) -> list[Any]:
