@@ -31,6 +31,7 @@ _OF_A_SOURCE = {"path": "data.train", "rewards": "rewards", "env": "env", "tools
 _PATH_KEYS = ("model.adapter", "data.media_dir", "run.dir")
 RUN_RECIPES = ("config.yaml", ".trained_config.yaml")  # in a run folder: its recipe, and a copy that is not edited
 _MAPPING_KEYS = ("data.columns", "env.options", "model.chat_template_kwargs")
+_TRL_NAMES = {"beta": "kl", "epsilon": "clip", "epsilon_high": "clip_high", "num_generations": "group_size"}
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here. `RunFolder.embodiment` reads it
 
@@ -150,7 +151,7 @@ def _unknown_key(key: str) -> str:
         return f"{key} is a section. Set a key in it: {', '.join(k for k in _KEYS if k.startswith(key))}."
     if key.startswith("stages."):
         return f"Unknown key {key}. Give the whole list, as in 'stages=[{{steps: 5, algorithm: sft}}, {{}}]'."
-    elsewhere = [known for known in _KEYS if known.endswith(f".{leaf}")]
+    elsewhere = [known for known in _KEYS if known.endswith(f".{_TRL_NAMES.get(leaf, leaf)}")]
     if len(elsewhere) == 1:
         return f"Unknown key {key}. Did you mean {elsewhere[0]}?"
     return f"Unknown key {key}. {suggest(key, [k for k in _KEYS if k.startswith(f'{section}.')] or _KEYS)}"

@@ -43,6 +43,7 @@ class LanguagePolicy(Policy):
     def __init__(self, config: Config, **options: Any) -> None:
         super().__init__(config, **options)
         self.head = TokenHead(self.family, config.rollout, self.device)
+        self._longest_response = config.limits.max_new_tokens  # of any source
         self.value_head = ValueHead(self.family.config.get_text_config().hidden_size) if self.has_critic else None
         if self.value_head is not None:
             self._adopt(VALUE_HEAD, self.value_head, VALUE_HEAD)
@@ -132,7 +133,7 @@ class LanguagePolicy(Policy):
             eos_token_id=sorted(self.family.stop_token_ids()),
             pad_token_id=self.family.processor.tokenizer.pad_token_id,
             suppress_tokens=sorted(self.family.media_token_ids()),
-            max_new_tokens=self.head.settings.max_new_tokens,
+            max_new_tokens=self._longest_response,
             use_cache=True,
         )
         super().save(folder)

@@ -68,7 +68,7 @@ class Rollout:
             return self._is_last_step
         return self.turn + 1 - len(self.episode.calls) >= self.task.settings.env.max_steps
 
-    def step(self, result: StepResult) -> None:
+    def record(self, result: StepResult) -> None:
         """Records the chosen action with its result, and takes in the next observation or ends the episode."""
         episode, action, transcript = self.episode, self.action, self.transcript
         assert action is not None

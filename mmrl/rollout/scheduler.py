@@ -136,7 +136,7 @@ class Scheduler:
             cause = "the members of its group start in different states, so their rewards compare badly."
             rollout.warn(f"{cause} {UNEQUAL_STARTS}", rollout.task)
         try:
-            (rollout.start if was_reset else rollout.step)(result)
+            (rollout.start if was_reset else rollout.record)(result)
         except Unusable as cause:
             return self._lose(job, str(cause))
         except (InputError, InvalidAction) as error:

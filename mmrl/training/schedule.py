@@ -115,7 +115,8 @@ class Schedule:
 
 
 def _describe(config: Config, policy: Policy) -> str:
-    name, rollout = config.algorithm.name, config.rollout
+    own = [f"{part.key} {part.name.rpartition(':')[2]}" for part in config.algorithm.parts.values() if part.is_own]
+    name, rollout = " with ".join([config.algorithm.name, *own]), config.rollout
     if not config.algorithm.samples:
         return f"{name}: {rollout.prompts_per_step} demonstrations a step."
     updates = f" and {count} updates" if (count := math.prod(config.updates)) > 1 else ""

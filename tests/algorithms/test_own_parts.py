@@ -140,6 +140,13 @@ def test_a_loss_that_could_not_train_is_told_why(settings, own, loss, reason):
         mmrl.train("image_qa", settings | {"algorithm.loss": own + loss})
 
 
+def test_check_takes_a_step_with_the_users_parts(settings, own):
+    stages = [{"steps": 1, "algorithm.loss": ANCHORED}, {"algorithm.loss": own + "undeclared"}]
+    problems = mmrl.check("image_qa", settings | {"stages": stages}, rollouts=True)["problems"]
+    (error,) = (problem["message"] for problem in problems if problem["level"] == "error")
+    assert "reads the reference" in error
+
+
 def test_needs_add_up_and_several_updates_are_enforced(own):
     config = with_own_parts(config_from({"algorithm.loss": own + "stacked"}))
     assert (config.algorithm.needs("reference"), config.updates) == (True, (2, 1))

@@ -94,8 +94,10 @@ def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(
     settings, rows, requests, tmp_path, capsys
 ):
     short = {"path": rows("short", 0), "max_new_tokens": 2, "prompt_template": "Briefly: {prompt}", "weight": 1}
-    long = {"path": rows("long", 1), "system_prompt": "At length.", "tools": ["calculator"]}
-    run = mmrl.train("image_qa", settings | {"data.train": [short, long], "train.steps": 1})
+    long = {"path": rows("long", 1), "system_prompt": "At length.", "tools": ["calculator"], "max_new_tokens": 4}
+    run = mmrl.train(
+        "image_qa", settings | {"data.train": [short, long], "train.steps": 1, "rollout.max_new_tokens": 3}
+    )
 
     assert "reach the source's max_new_tokens (2)" in capsys.readouterr().err
 
@@ -105,6 +107,7 @@ def test_each_source_has_its_own_prompt_and_limit_in_training_and_in_an_export(
         ("At length. Colour?", 4),
     }
     mmrl.export(run.dir, tmp_path / "export")
+    assert json.loads((tmp_path / "export/generation_config.json").read_text())["max_new_tokens"] == 4
     for path in (run.dir, tmp_path / "export"):
         (agent := mmrl.load_agent(path)).answer("Colour?", picture())
         agent.for_source("long").answer("Colour?", picture())

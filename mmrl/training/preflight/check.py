@@ -65,7 +65,7 @@ def check(
         fit = fit_without_launcher(config, train, found["train"].extremes)
         obstacles = [*reward_problems, *([fit.problem] if fit.problem else [])]
         problems += obstacles
-        parts = Splits(train, held_out)
+        parts = staged = Splits(train, held_out)
         try:
             division = divide(config, {"train": train, "eval": held_out}, attrgetter("source"))
             parts = Splits(division.on("train"), division.on("test"), [], resolved.imitated, division.on("validation"))
@@ -84,8 +84,8 @@ def check(
             problems.append(Problem(f"{message} The model can learn to do just that: vary the answers.", "warning"))
         can_run = not any(task.trajectory for task in train)
         if rollouts and can_run and not any(problem.level == "error" for problem in obstacles):
-            trial, advice = try_rollouts(config, embodiment, found["train"], runner)
-            problems += advice
+            trial, advice = try_rollouts(config, embodiment, found["train"], staged, runner)
+            problems += [problem for problem in advice if problem not in problems]
     counts = {name: {"rows": splits[name].rows, "usable": len(found[name].tasks)} for name in splits}
     return {
         "rows": sum(count["rows"] for count in counts.values()),

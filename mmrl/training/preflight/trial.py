@@ -15,7 +15,8 @@ from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.config.vllm import LOCAL_SAMPLING
-from mmrl.errors import Problem
+from mmrl.data.loading import Splits
+from mmrl.errors import InputError, Problem, RunError
 from mmrl.log import log
 from mmrl.modalities import modality_of
 from mmrl.models.memory import explaining_out_of_memory
@@ -29,9 +30,11 @@ from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs.policies import build_policy
 from mmrl.seeds import derive_seed, sample
 from mmrl.training.backends import check_backend, open_backend
+from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
 from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening
+from mmrl.training.schedule import Schedule
 from mmrl.types import Episode, Group, Task
 
 LEAST_TASKS = 8
@@ -39,7 +42,7 @@ LEAST_TASKS = 8
 
 @explaining_out_of_memory()
 def try_rollouts(
-    config: Config, embodiment: Embodiment | None, usable: Screening, outline: RolloutRunner
+    config: Config, embodiment: Embodiment | None, usable: Screening, splits: Splits, outline: RolloutRunner
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     """Returns the step's figures, and advice. `outline` is the runner with no model that screened the tasks."""
     check_backend(config, ranks := Ranks())
@@ -65,7 +68,8 @@ def try_rollouts(
     blind = runner.run(blanked, rollout.group_size, seed, progress=0.0)
     started = time.perf_counter()
     plain = config.model_copy(update={"algorithm": AlgorithmConfig()})
-    Learner(policy, plain, steps, open_backend(policy, config, ranks)).update(Algorithm(plain).prepare(groups))
+    backend = open_backend(policy, config, ranks)
+    Learner(policy, plain, steps, backend).update(Algorithm(plain).prepare(groups))
     seconds = (seconds + time.perf_counter() - started) * rollout.prompts_per_step / len(tasks)
 
     plans = plan_stages(config)
@@ -87,7 +91,22 @@ def try_rollouts(
             for e in (group.scored[0] for group in groups[:3] if group.scored)
         ],
     }
-    return result, [Problem(advice, "warning") for advice in _advice(result, config, episodes)]
+    advice = [Problem(message, "warning") for message in _advice(result, config, episodes)]
+    return result, [*advice, *_try_own_parts(derive(config, LOCAL_SAMPLING), splits, backend, runner)]
+
+
+def _try_own_parts(config: Config, splits: Splits, backend: Backend, runner: RolloutRunner) -> Iterator[Problem]:
+    """Takes the first step of each stage that has a part of the user's."""
+    plans = plan_stages(config)
+    schedule = Schedule(
+        config, splits, backend, runner, max(config.total_steps(len(splits.train)), plans[-1].first_step)
+    )
+    for plan in (plan for plan in plans if any(part.is_own for part in plan.config.algorithm.parts.values())):
+        try:
+            stage = schedule.current(plan.first_step)
+            stage.update(stage.prepare(stage.next_groups(plan.first_step)))
+        except (InputError, RunError) as error:
+            yield Problem(str(error))
 
 
 def _advice(result: dict[str, Any], config: Config, episodes: Sequence[Episode]) -> Iterator[str]:
