@@ -80,7 +80,7 @@ def hold_everything(_):
     def save_at_once(own, *where):
         save(Checkpoint(dict(own.weights), dict(own.optimizer), dict(own.reference), own.state), *where)
 
-    yield patch.object(trainer, "starting_policy", lambda config, _: start(config))
+    yield patch.object(trainer, "starting_policy", lambda config, embodiment, **_: start(config, embodiment))
     yield patch.object(Checkpoint, "save", save_at_once)
     yield patch.object(checkpoints, "read_tensors", lambda *place: dict(read(*place)))
 
