@@ -87,7 +87,7 @@ class Scheduler:
         self._envs.flush()
         envs = (job.rollout.task.settings.env for job in self._running.values())
         wait_for_all = any(env.deterministic and not env.batch for env in envs)  # a batch keeps step by itself
-        patience = 0 if self._ready else None
+        patience = 0 if self._ready and not wait_for_all else None
         done = wait([*self._running, *alarms], patience, ALL_COMPLETED if wait_for_all else FIRST_COMPLETED).done
         for job, future in [(self._running.pop(future), future) for future in list(self._running) if future in done]:
             self._receive(job, future)

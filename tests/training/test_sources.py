@@ -9,6 +9,7 @@ import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import load_splits
+from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError
 from mmrl.rollout.sampler import LocalSampler
 from tests.support.rollouts import env_named, live, roll_out, runner_for
@@ -164,6 +165,23 @@ def test_tools_work_in_an_environment_and_use_none_of_its_steps(tiny):
     assert [step.context.turns[-1].text for step in solved.steps[1:3]] == ["42", "Step 1."]
     assert ([step.invalid for step in solved.steps], solved.ending) == ([False, False, True, False], "success")
     assert (greedy.steps[-1].invalid, greedy.ending) == (True, "cut_off")
+
+
+def test_beside_questions_a_deterministic_environment_is_waited_for(tiny):
+    """In bfloat16, which rollouts share a batch decides their rounding, and so whether a run resumes exactly."""
+    asked = config_from({"tools": ["calculator"]}).task_settings()
+    question, batches = live("q", prompt="Sum?", settings=asked).with_tools(load_tools(asked.tools)), []
+
+    def act(ready):
+        batches.append([(one.task.id, one.turn) for one in ready])
+        texts = ["calculator('1')" if one.task.tools else "a1a"[one.turn] for one in ready]
+        return list(map(runner.renderer.write, texts))
+
+    slow = {"workers": 2, "deterministic": True, "options": {"median_seconds": 0.3}}
+    with runner_for(tiny(), env_named("Lock"), **slow) as runner:
+        tasks = [question, live("lock", settings=runner.settings)]
+        runner.scheduler.run([[runner.new_rollout(task) for _ in range(2)] for task in tasks], act)
+    assert [batch.count(("lock", 1)) for batch in batches if ("q", 1) in batch] == [2]
 
 
 def test_a_question_beside_an_environment_does_not_become_its_task(settings, rows):
