@@ -34,7 +34,7 @@ import mmrl
 from mmrl.log import log
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
-from mmrl.training import trainer
+from mmrl.training.evaluation import Evaluator
 from mmrl.training.schedule import Stage
 
 START, REWIND, STEP = "starting", "rewinding the folder", "sampling and updating"
@@ -45,7 +45,7 @@ PHASES = {
     "recording a step": (RunFolder, "record_step", 1),
     "writing a checkpoint": (Checkpoint, "save", 3),
     "pruning checkpoints": (RunFolder, "prune", 1),
-    "evaluating": (trainer, "evaluate", 2),
+    "evaluating": (Evaluator, "test", 2),
 }
 SHARES = {START: 1} | {phase: share for phase, (*_, share) in PHASES.items()}
 SAVING = {"checkpoint.every": 2, "eval.every": 5}
@@ -62,11 +62,11 @@ def _train(recipe: str, settings: Settings, parent: Connection) -> None:
     step = 0
 
     def announcing(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def announced(*arguments: Any) -> Any:
+        def announced(*arguments: Any, **named: Any) -> Any:
             nonlocal step
             step = arguments[1] if phase == STEP else step
             parent.send((phase, step, time.monotonic()))
-            return function(*arguments)
+            return function(*arguments, **named)
 
         return announced
 

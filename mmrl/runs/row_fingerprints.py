@@ -73,7 +73,9 @@ class RowFingerprints:
             for kind, keys in kinds.items():
                 names = [tasks[key].name if key in tasks else f"the row with the id {key}" for key in keys]
                 found.append(RowChange(side, kind, names))
-            digests[side], skipped[side] = {**now, **{key: before[key] for key in bad}}, sorted(bad)
+            digests[side] = {**now, **{key: before[key] for key in bad}}
+            if bad:
+                skipped[side] = sorted(bad)
         before, now = recorded["digests"][_RECORDINGS], self.digests[_RECORDINGS]
         found.append(RowChange("shown", "changed", [name for name in now if before.get(name, now[name]) != now[name]]))
         record = RowRecord(digests={**digests, _RECORDINGS: {**before, **now}}, skipped=skipped)
