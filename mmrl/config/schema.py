@@ -17,6 +17,7 @@ from mmrl.config.video import VideoConfig
 from mmrl.config.vllm import VllmConfig
 
 _UNLIMITED = 10_000
+ONE_CLUSTER = "a run has one Ray cluster. Set it up in the recipe's own env.ray and env.ray_options"
 Tuning = Literal["frozen", "lora", "full"]
 
 
@@ -251,7 +252,7 @@ class Config(Section):
         if source and source.path in SEEDS.values() and not env.name:
             yield "it has neither rows nor an environment. Give it a `path` or an `env`"
         if source and (source.env or {}).keys() & {"ray", "ray_options"}:  # which a reopened run must be able to drop
-            yield "a run has one Ray cluster. Set it up in the recipe's own env.ray and env.ray_options"
+            yield ONE_CLUSTER
         if env.ray and env.name and env.workers == 0:
             yield "env.ray places an environment's workers. Set env.workers above 0"
         if env.batch and self.robot.head is None:

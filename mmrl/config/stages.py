@@ -9,7 +9,7 @@ from mmrl.config.algorithm_conflicts import algorithm_conflicts, idle_settings, 
 from mmrl.config.data import OWNED, merged
 from mmrl.config.prompt_files import JINJA_SUFFIXES
 from mmrl.config.recipes import build_config, derive, overridden
-from mmrl.config.schema import Config
+from mmrl.config.schema import ONE_CLUSTER, Config
 from mmrl.config.tasks import RECIPE_KEYS, TaskSettings
 from mmrl.errors import InputError, suggest
 from mmrl.user_code import import_function
@@ -92,7 +92,7 @@ def needs_critic(config: Config) -> bool:
 def _changed(config: Config, settings: Mapping[str, Any], parts: OwnParts) -> Config:
     for key in settings:
         if key.startswith("env.ray"):
-            raise InputError("a run has one Ray cluster. Set it up in the recipe's own env.ray and env.ray_options.")
+            raise InputError(f"{ONE_CLUSTER}.")
         if not key.startswith(CHANGEABLE):
             raise InputError(f"{key} cannot change between stages. These can: {', '.join(CHANGEABLE)}.")
     values = {key: value for key, value in config.flat().items() if not key.startswith("algorithm.")}

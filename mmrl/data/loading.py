@@ -89,8 +89,9 @@ def load_splits(config: Config, given: Given = _NOTHING, record: SplitRecord | N
 def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Splits:
     """Reads the training rows again for each stage that changes how a source's tasks are posed."""
     staged, usual = {}, {task.id: task for task in splits.train}
+    unchanged = config.without_eval().source_settings()
     for plan in plan_stages(config):
-        if plan.config.source_settings() != config.without_eval().source_settings():
+        if plan.config.source_settings() != unchanged:
             read = _joined(_usable_parts(plan.config, "train", given, splits.record)).tasks
             pairs = [(task, usual[task.id]) for task in read if task.id in usual]
             train = [replace(task, unit=same.unit, demonstration=same.demonstration) for task, same in pairs]
@@ -115,15 +116,13 @@ def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord 
         log.info(note)
     for warning in division.warnings:
         log.warning(warning)
-    train, tested = (
-        division.on("train"),
-        {key for own in division.on("test") for key in (own.settings.kind, own.source)},
-    )
+    train, test = division.on("train"), division.on("test")
+    tested = {key for task in test for key in (task.settings.kind, task.source)}
     for kind, tasks in grouped(train if tested else (), lambda task: task.settings.kind).items():
         if tested.isdisjoint((kind, tasks[0].source)) and len({source.title for source, _ in parts}) > 1:
             log.warning(f"The source {tasks[0].source} has no test tasks, and so no verdict. Name it in data.eval.")
     record = {**division.record(rows), RENAMED: _renamed(parts, "train") | _renamed(others, "eval")}
-    return Splits(train, division.on("test"), _weights(parts, train), [], division.on("validation"), record)
+    return Splits(train, test, _weights(parts, train), [], division.on("validation"), record)
 
 
 def _renamed(parts: _Parts, split: Purpose) -> dict[str, list[str]]:

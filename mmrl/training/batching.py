@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from mmrl.algorithms.batch import Sample
+from mmrl.grouping import grouped
 from mmrl.seeds import generator
-from mmrl.types import Context, Step
+from mmrl.types import Step
 
 
 def minibatches(groups: Sequence[Sequence[Sample]], count: int, seed: int) -> list[list[Sample]]:
@@ -63,7 +64,4 @@ def inseparable(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
-    by_context: dict[Context, list[Sample]] = {}
-    for sample in samples:
-        by_context.setdefault(sample.step.context.lineage[0], []).append(sample)
-    return list(by_context.values())
+    return list(grouped(samples, lambda sample: sample.step.context.lineage[0]).values())
