@@ -164,7 +164,7 @@ class Action:
     tokens: tuple[int, ...] = ()
     chunk: Values | None = None
     log_probs: tuple[float, ...] = ()  # the sampler's: one a token, or one a value of the chunk
-    version: int = 0  # the training steps that the sampling policy had taken
+    version: int = 0  # the training steps that the sampling policy had taken, at the first token
     text: str = ""
     cut_off: bool = False  # it reached the token limit before a stop token
     command: Command | None = None  # what the text says to do, on a screen or with a tool
@@ -173,6 +173,8 @@ class Action:
     controls: Values | None = None  # the chunk in the robot's own units and bounds
     trace: Mapping[str, Values] = field(default_factory=dict)  # what else the head drew on its way to the chunk
     thought: str = ""  # for an environment, whose `text` is only what was said outside it
+    paused: bool = False  # it is unfinished, and a later request goes on from it
+    versions: tuple[int, ...] = ()  # one a token, or none if all are of `version`
 
     @property
     def written(self) -> bool:
