@@ -49,7 +49,7 @@ PHASES = {
 }
 SHARES = {START: 1} | {phase: share for phase, (*_, share) in PHASES.items()}
 SAVING = {"checkpoint.every": 2, "eval.every": 5}
-UNREPEATABLE = ("seconds", "images_encoded")  # the latter counts from the latest start
+UNREPEATABLE = ("seconds", "images_encoded")  # how such keys end; the latter counts from the latest start
 
 
 class Aim(NamedTuple):
@@ -122,7 +122,7 @@ def _content(path: Path) -> Any:
     if path.name not in ("metrics.jsonl", "summary.json"):
         return path.read_bytes()
     records = path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
-    return [{key: value for key, value in json.loads(own).items() if key not in UNREPEATABLE} for own in records]
+    return [{key: own for key, own in json.loads(text).items() if not key.endswith(UNREPEATABLE)} for text in records]
 
 
 def main() -> int:

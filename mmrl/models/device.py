@@ -90,6 +90,11 @@ def device_memory(device: torch.device) -> dict[str, int]:
     return {"device_bytes": torch.cuda.max_memory_allocated(device)} if device.type == "cuda" else {}
 
 
+def wait_for(device: torch.device) -> None:
+    """Waits for the work that this thread has queued on the device, and not for other streams' work."""
+    torch.zeros((), device=device).item()
+
+
 def matches_cpu(device: torch.device) -> bool:
     """Whether the operations that training relies on give the CPU's values and gradients there."""
     try:

@@ -7,6 +7,7 @@
 Calls go one way. The scheduler is only handed a function, an `Actor`, that chooses actions.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -48,6 +49,7 @@ class RolloutRunner:
         self.renderer, self.envs, self.scorers, self._sampler = renderer, envs, scorers, sampler
         self.ranks, self._damaged = ranks or Ranks(), damaged or DamagedImages()
         self.scheduler = Scheduler(envs)
+        self.reward_seconds = 0.0  # spent in `score`, since the caller last set it to 0
         self._interfaces: dict[str, Interface] = {}
         self._warned: set[str] = set()
         if sampler:
@@ -100,7 +102,9 @@ class RolloutRunner:
         return [group for group, _ in begun]
 
     def score(self, groups: list[Group], progress: float | None = None) -> list[Group]:
+        started = time.perf_counter()
         self.scorers.score([episode for group in groups for episode in group.episodes], progress)
+        self.reward_seconds += time.perf_counter() - started
         return groups
 
     def follow(self, tasks: Sequence[Task], scripts: Sequence[Script | None], quiet: bool = False) -> list[Episode]:

@@ -11,6 +11,6 @@ def run_loop(run: Progress, schedule: Schedule) -> None:
         batch = stage.prepare(groups)  # advantages, replay, loss terms
         with run.changing_weights():
             stats = stage.update(batch)
-            stage.observe(batch, stats)
-            run.record(step, stage, groups, batch, stats)
+            metrics = stage.observe(batch, stats)
+            run.record(step, stage, groups, batch, metrics)
         run.save_and_evaluate()  # when either is due

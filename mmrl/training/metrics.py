@@ -44,7 +44,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "lost_episodes": sum(len(group.episodes) for group in groups) - len(episodes),
         "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs),
         **{name: total / max(len(stats.grad_norms), 1) for name, total in stats.losses.items()},
-        **{name: _mean(values) for name, values in stats.logged.items()},
+        **logged_metrics(stats),
         "grad_norm": _mean(stats.grad_norms),
         "skipped_updates": stats.skipped_updates,
         **({"loss_scale": stats.loss_scale, "overflows": stats.overflows} if stats.loss_scale else {}),
@@ -56,7 +56,17 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
             {"staleness": fmean(stats.staleness), "max_staleness": max(stats.staleness)} if any(stats.staleness) else {}
         ),
     }
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+    return _finite(metrics)
+
+
+def logged_metrics(stats: UpdateStats) -> dict[str, float | None]:
+    """The mean of each value that the algorithm's parts have logged."""
+    return _finite({name: _mean(values) for name, values in stats.logged.items()})
+
+
+def _finite(metrics: Metrics) -> dict[str, Any]:
+    """JSON has no NaN, so null stands for it."""
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

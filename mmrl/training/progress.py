@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from mmrl.algorithms.batch import Batch, UpdateStats
+from mmrl.algorithms.batch import Batch
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import Splits
@@ -21,7 +21,7 @@ from mmrl.runs.folder import RESULT, RunFolder
 from mmrl.runs.tracking import Tracking
 from mmrl.training.evaluation import Evaluator
 from mmrl.training.health import diagnose
-from mmrl.training.metrics import progress_line, step_metrics
+from mmrl.training.metrics import Metrics, progress_line
 from mmrl.training.schedule import Stage
 from mmrl.training.signals import StopSignals
 from mmrl.types import Group
@@ -81,15 +81,16 @@ class Progress:
             yield
             self._between_steps = True
 
-    def record(self, step: int, stage: Stage, groups: Sequence[Group], batch: Batch, stats: UpdateStats) -> None:
+    def record(self, step: int, stage: Stage, groups: Sequence[Group], batch: Batch, measured: Metrics) -> None:
         self._unsaved = stage, stage.state()
         metrics = {
             "step": step,
             "stage": stage.plan.number,
-            **step_metrics(stage.rolled_out, stats),
+            **measured,
             "demonstrations": sum(bool(group.demonstration) for group in groups),
             **device_memory(self._policy.device),
             "seconds": time.perf_counter() - self._started,
+            **stage.seconds,
         }
         advantages = {sample.step.action: sample.advantage for sample in batch.samples if sample.kind == "rollout"}
         self._ranks.first(lambda: self._folder.record_step(metrics, groups, advantages))

@@ -1,7 +1,9 @@
 """The stages of a run. Each has an algorithm and an optimiser of its own."""
 
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +17,7 @@ from mmrl.data.loading import Splits
 from mmrl.data.order import Mixture
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.models.device import wait_for
 from mmrl.models.policy import Policy
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.runner import RolloutRunner
@@ -23,7 +26,7 @@ from mmrl.runs.first_release import named_memories
 from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
 from mmrl.training.loss_scaling import LossScale
-from mmrl.training.metrics import step_metrics
+from mmrl.training.metrics import Metrics, logged_metrics, step_metrics
 from mmrl.types import Group, Task
 
 
@@ -33,25 +36,46 @@ class Stage:
     def __init__(self, plan: Plan, context: SamplingContext, learner: Learner) -> None:
         self.plan, self._context, self._learner = plan, context, learner
         self._algorithm = Algorithm(plan.config, context)
+        self.seconds: dict[str, float] = {}  # of the latest step, by the metric of each phase
 
     @property
     def rolled_out(self) -> list[Group]:
         return self._context.rolled_out
 
     def next_groups(self, step: int) -> list[Group]:
-        self._context.begin(step, step - self.plan.first_step + 1)
-        self._learner.policy.sample_with(self.plan.config.rollout)
-        return self._algorithm.next_groups()
+        runner = self._context.runner
+        self.seconds = {"sampling_seconds": 0.0, "reward_seconds": 0.0, "update_seconds": 0.0}
+        runner.reward_seconds = 0.0
+        with self._timing("sampling_seconds"):
+            self._context.begin(step, step - self.plan.first_step + 1)
+            self._learner.policy.sample_with(self.plan.config.rollout)
+            groups = self._algorithm.next_groups()
+            # Each rank scores its own groups, and all wait for the slowest.
+            self.seconds["reward_seconds"] = max(runner.ranks.gather(runner.reward_seconds))
+        self.seconds["sampling_seconds"] -= self.seconds["reward_seconds"]
+        return groups
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
-        self._context.runner.sampler.sleep()  # a critic's passes come before the update
-        return self._algorithm.prepare(groups)
+        with self._timing("update_seconds"):
+            self._context.runner.sampler.sleep()  # a critic's passes come before the update
+            return self._algorithm.prepare(groups)
 
     def update(self, batch: Batch) -> UpdateStats:
-        return self._learner.update(batch, self._context.stage_step)
+        with self._timing("update_seconds"):
+            return self._learner.update(batch, self._context.stage_step)
 
-    def observe(self, batch: Batch, stats: UpdateStats) -> None:
-        self._algorithm.observe(batch, stats, step_metrics(self.rolled_out, stats))
+    def observe(self, batch: Batch, stats: UpdateStats) -> Metrics:
+        """Shows the step's metrics to the algorithm's parts, and returns them with what those have logged."""
+        metrics = step_metrics(self.rolled_out, stats)
+        self._algorithm.observe(batch, stats, dict(metrics))
+        return metrics | logged_metrics(stats)
+
+    @contextmanager
+    def _timing(self, metric: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        wait_for(self._learner.policy.device)
+        self.seconds[metric] += time.perf_counter() - started
 
     def state(self) -> dict[str, Any]:
         """A copy of what a checkpoint must hold beside tensors, which later steps leave alone."""

@@ -25,8 +25,8 @@ _MORE = {
     "past_cap": ("Past the cap", "Tokens too far from their sampler to be corrected."),
     "sampler_gap": ("Sampler gap", "Between the sampler's and the trainer's log-probs."),
     "learning_rate": ("Learning rate", "As scheduled."),
-    "seconds": ("Seconds a step", "Rollouts and update, without evaluation."),
 }
+_SECONDS = {"seconds": "all", "sampling_seconds": "sampling", "reward_seconds": "rewards", "update_seconds": "update"}
 _FAMILIES = {
     "reward/": ("The reward's parts", "Each before its weight."),
     "source/": ("Score by source", "On the training tasks."),
@@ -36,7 +36,7 @@ SHARES = ("useful_groups", "invalid_actions", "cut_off", "unparsable")
 
 def curves(run: Results) -> list[Chart]:
     """The run's charts, with the most telling first."""
-    return [*_held_out(run), *_of_metrics(run, MAIN), *_of_families(run), *_of_metrics(run, _MORE)]
+    return [*_held_out(run), *_of_metrics(run, MAIN), *_of_families(run), *_of_metrics(run, _MORE), *_seconds(run)]
 
 
 def _held_out(run: Results) -> Iterator[Chart]:
@@ -53,6 +53,12 @@ def _of_metrics(run: Results, named: dict[str, tuple[str, str]]) -> Iterator[Cha
         points = points_of(run.metrics, name)
         if any(value for _, value in points) or (points and name in MAIN):
             yield Chart(title, note, [curve(title, points)], run.stage_ends, is_share=name in SHARES)
+
+
+def _seconds(run: Results) -> Iterator[Chart]:
+    if known := [(label, points) for name, label in _SECONDS.items() if (points := points_of(run.metrics, name))]:
+        lines = [curve(label, points, n, alone=len(known) == 1) for n, (label, points) in enumerate(known)]
+        yield Chart("Seconds a step", "Without evaluation.", lines, run.stage_ends)
 
 
 def _of_families(run: Results) -> Iterator[Chart]:

@@ -23,7 +23,7 @@ from tests.support import LONG
 from tests.support.hosts import ADDRESSES, two_hosts
 from tests.support.ray_nodes import node_command, until
 from tests.support.rows import read_rows, write_rows
-from tests.support.runs import as_words, metrics
+from tests.support.runs import as_words, metrics, untimed
 from tests.support.vllm_cpu import OPTIONS, variables
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
@@ -205,8 +205,8 @@ def assert_same(run, expected):
     for kind in ("rollouts/*.jsonl", "evals/*/predictions.jsonl"):
         found, wanted = ([read_rows(path) for path in sorted(own.glob(kind))] for own in (run, expected))
         assert found == wanted != []
-    for found, wanted in zip(metrics(run), metrics(expected), strict=True):
-        assert found | {"seconds": 0} == pytest.approx(wanted | {"seconds": 0}, rel=TOLERANCE, abs=1e-6)
+    for found, wanted in zip(untimed(run), untimed(expected), strict=True):
+        assert found == pytest.approx(wanted, rel=TOLERANCE, abs=1e-6)
     print(
         f"\n{run.name}: the weights differ by {(error := weight_error(run / 'checkpoints/step_000004', expected)):.1e}"
     )

@@ -27,10 +27,13 @@ def metrics(run):
     return read_rows(Path(run) / "metrics.jsonl")
 
 
+def untimed(run):
+    return [{key: value for key, value in step.items() if not key.endswith("seconds")} for step in metrics(run)]
+
+
 def outcome(run):
     """All that must be the same, bit for bit, however often a run was stopped."""
     run = Path(run)
     last = max((run / "checkpoints").glob("step_??????"))
     files = [*filter(Path.is_file, last.rglob("*")), *(run / "rollouts").iterdir()]
-    untimed = [{key: value for key, value in step.items() if key != "seconds"} for step in metrics(run)]
-    return untimed, {str(path.relative_to(run)): hash(path.read_bytes()) for path in files}
+    return untimed(run), {str(path.relative_to(run)): hash(path.read_bytes()) for path in files}

@@ -3,6 +3,8 @@
 import gc
 import json
 import math
+import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -10,7 +12,10 @@ import pytest
 import torch
 
 import mmrl
+from mmrl.algorithms.sampling import SamplingContext
 from mmrl.errors import InputError, RunError
+from mmrl.rewards.scoring import Scorers
+from mmrl.training.learner import Learner
 from tests.support.rows import colour_rows, picture, read_rows, write_rows
 from tests.support.runs import metrics
 
@@ -52,6 +57,37 @@ def test_the_run_folder_keeps_its_contract(settings, cli):
     manifest = json.loads((run / "run.json").read_text())
     assert (manifest["format_version"], manifest["versions"]["torch"]) == (1, torch.__version__.split("+")[0])
     assert [len(group["episodes"]) for group in read_rows(run / "rollouts/step_000002.jsonl")] == [4, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{"algorithm": "dapo"}, {"rollout.staleness": 1}])
+def test_each_phase_of_a_step_is_charged_its_own_seconds(settings, monkeypatch, more):
+    """The clock moves only where a phase is made slow, so nothing here depends on the machine's speed."""
+    spent = Counter()
+
+    def slow_down(owner, method, metric, seconds):
+        def slowed(*arguments, original=getattr(owner, method)):  # noqa: B008
+            spent[metric] += seconds
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, slowed)
+
+    def begin(*arguments, original=SamplingContext.begin):
+        at_start.append(spent.copy())
+        original(*arguments)
+
+    at_start = []
+    monkeypatch.setattr(time, "perf_counter", lambda: float(spent.total()))
+    monkeypatch.setattr(SamplingContext, "begin", begin)
+    slow_down(SamplingContext, "draw_from", "sampling_seconds", 100)
+    slow_down(Scorers, "score", "reward_seconds", 10)
+    slow_down(Learner, "update", "update_seconds", 1)
+    stages = {"stages": [{"steps": 1, "algorithm": "sft"}, {}], "data.demonstrations": "labels", "train.steps": 3}
+    history = metrics(mmrl.train("image_qa", settings | stages | more).dir)
+    for step, before, after in zip(history, at_start, [*at_start[1:], spent], strict=True):
+        assert {name: step[name] for name in spent} == {name: after[name] - before[name] for name in spent}
+        assert step["seconds"] == sum(step[name] for name in spent)
+    assert [step["reward_seconds"] > 0 for step in history] == [False, True, True]
 
 
 def test_rows_with_no_one_and_several_images_train_together(settings, colours, tmp_path):
