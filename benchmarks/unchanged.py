@@ -39,6 +39,7 @@ def checkout(old: str) -> Path:
         return Path(old).resolve()
     commit = subprocess.check_output(["git", "rev-parse", "--verify", f"{old}^{{commit}}"], cwd=ROOT, text=True).strip()
     if not (folder := CACHE / commit).exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
         subprocess.run(["git", "archive", "-o", f"{folder}.tar", commit], cwd=ROOT, check=True)
         shutil.unpack_archive(f"{folder}.tar", folder)
         Path(f"{folder}.tar").unlink()
