@@ -384,6 +384,11 @@ class Step:
         """The sampler's log-probs of the tokens or values that are trained on."""
         return self.action.log_probs[: self.length]
 
+    @property
+    def versions(self) -> tuple[int, ...]:
+        """The version of the policy that sampled each of those."""
+        return self.action.versions or (self.action.version,) * self.length
+
 
 class Ending(StrEnum):
     """How an episode ended."""

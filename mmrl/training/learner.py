@@ -145,11 +145,12 @@ class Learner:
         return stats
 
     def _compare(self, rollouts: Sequence[Sample], found: TokenScores, before: _Before, stats: UpdateStats) -> None:
-        """Compares the trainer's log-probs with the sampler's. Only in fresh actions should they be equal."""
+        """Compares the trainer's log-probs with the sampler's. Only in fresh tokens should they be equal."""
         old, (how, cap) = self._old_log_probs(rollouts, found, before), self._correction
         gaps = (old - _as_sampled(rollouts, old)).tolist()
-        ages = (self._age(sample) for sample in rollouts for _ in range(sample.length))
-        stats.sampler_gaps += [abs(gap) for gap, age in zip(gaps, ages, strict=True) if age <= 0]
+        now = self.policy.version
+        fresh = (s.step.action.written or version >= now for s in rollouts for version in s.step.versions)
+        stats.sampler_gaps += [abs(gap) for gap, is_fresh in zip(gaps, fresh, strict=True) if is_fresh]
         if how != "none":
             stats.past_cap += [gap > math.log(cap) for gap in gaps]
 
@@ -200,6 +201,7 @@ class Learner:
         return torch.cat(pieces)
 
     def _age(self, sample: Sample) -> int:
+        """The steps since its oldest token was sampled."""
         return 0 if sample.step.action.written else self.policy.version - sample.step.action.version
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from mmrl.algorithms.batch import UpdateStats
 from mmrl.grouping import grouped
 from mmrl.log import duration
-from mmrl.types import Episode, Group
+from mmrl.types import Episode, Group, Step
 
 Metrics = Mapping[str, Any]
 _SHOWN = {
@@ -52,9 +52,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "trained_tokens": stats.trained_tokens,
         "sampler_gap": _mean(stats.sampler_gaps),
         **({"past_cap": fmean(stats.past_cap)} if stats.past_cap else {}),
-        **(
-            {"staleness": fmean(stats.staleness), "max_staleness": max(stats.staleness)} if any(stats.staleness) else {}
-        ),
+        **_staleness_metrics(steps, stats.staleness),
     }
     return _finite(metrics)
 
@@ -79,6 +77,14 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "timed_out": fmean(episode.timed_out for episode in multi_step),
         **({"tool_calls": fmean(len(e.calls) for e in multi_step)} if any(e.task.tools for e in multi_step) else {}),
     }
+
+
+def _staleness_metrics(steps: Sequence[Step], ages: Sequence[int]) -> dict[str, float]:
+    """Nothing where every action is fresh."""
+    if not any(ages):
+        return {}
+    paused = _mean(len(set(step.versions)) > 1 for step in steps)
+    return {"staleness": fmean(ages), "max_staleness": max(ages), "paused_responses": paused}
 
 
 def _usefulness(groups: Sequence[Group]) -> list[bool]:

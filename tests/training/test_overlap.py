@@ -16,7 +16,8 @@ from mmrl.errors import Interrupted
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.stream import RolloutStream
 from mmrl.training.learner import Learner
-from tests.support.policies import gradient, make_groups, make_policy, relative_error, steps_of
+from mmrl.training.metrics import step_metrics
+from tests.support.policies import gradient, make_groups, make_policy, mixed_prompts, relative_error, steps_of
 from tests.support.rollouts import env_named
 from tests.support.rows import read_rows
 from tests.support.runs import metrics
@@ -54,6 +55,25 @@ def test_a_stale_rollout_is_weighed_and_not_clipped(tiny):
     policy.version = 2
     assert relative_error(gradient(policy, groups, {"rollout.staleness": 2})[0], 2 * on_policy) < 1e-4
     assert relative_error(gradient(policy, groups, {"rollout.staleness": 1})[0], 2 * on_policy) > 0.1
+
+
+def test_each_token_of_a_paused_response_has_its_own_age_and_weight(tiny):
+    """Its first 5 tokens are of version 3, which found them half as likely. The last 3 are fresh."""
+    policy = make_policy(tiny())
+    policy.version = 4
+    (group,) = make_groups(policy, mixed_prompts()[:1], lengths=(8, 8))
+    steps, weights = steps_of([group]), torch.tensor([2.0] * 5 + [1.0] * 3, device=policy.device)
+    for step in steps:
+        sampled = tuple((policy.log_probs([step]) - weights.log()).tolist())
+        vars(step.action).update(log_probs=sampled, version=3, versions=(3, 3, 3, 3, 3, 4, 4, 4))
+    worse, better = policy.log_probs(steps).view(2, 8) @ weights
+    expected = torch.cat([own.flatten() for own in torch.autograd.grad(worse - better, list(policy.trained.values()))])
+
+    found, stats = gradient(policy, [group], {"rollout.staleness": 1})
+    assert relative_error(found / found.norm(), expected / expected.norm()) < 1e-4
+    assert stats.sampler_gaps == pytest.approx([0] * 6, abs=1e-5)
+    logged = step_metrics([group], stats)
+    assert (logged["max_staleness"], logged["paused_responses"]) == (1, 1)
 
 
 @pytest.fixture
