@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 import time
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,15 @@ import versus_trl as work
 from datasets import Dataset
 from peft import LoraConfig
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    LogitsProcessor,
+    LogitsProcessorList,
+    TrainerCallback,
+)
 from trl import GRPOConfig, GRPOTrainer
+from workloads import TILE
 
 from mmrl.rewards.shaping import noise
 
@@ -35,7 +44,7 @@ def processor_settings(model: Any, size: int) -> dict[str, Any]:
     if model.config.model_type in ("qwen2_5_vl", "qwen3_vl"):
         return {"size": {"shortest_edge": 56**2, "longest_edge": size**2}}
     # Without `size`, SmolVLM's processor enlarges each image to 2048 px before it shrinks it to one tile.
-    return {"do_image_splitting": size > work.TILE, "size": {"longest_edge": size}}
+    return {"do_image_splitting": size > TILE, "size": {"longest_edge": size}}
 
 
 def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -45,9 +54,9 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
         "num_generations": options.group_size,
         "per_device_train_batch_size": options.micro_batch,
         "gradient_accumulation_steps": options.prompts * options.group_size // options.micro_batch,
-        "max_completion_length": options.response_tokens,
+        "max_completion_length": max(options.lengths),
         # The checkpoint's configuration turns the cache off.
-        "generation_kwargs": {"min_new_tokens": options.response_tokens, "use_cache": True},
+        "generation_kwargs": {"min_new_tokens": max(options.lengths), "use_cache": True},
         "temperature": 1.0,
         "beta": 0.0,
         "learning_rate": 1e-4,
@@ -86,6 +95,31 @@ def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     return [noise(messages[-1]["content"]) for messages in completions]
 
 
+class ForcedStops(LogitsProcessor):
+    """Makes the last token of each answer a stop token. `min_new_tokens` has banned those everywhere else."""
+
+    def __init__(self, ends: torch.Tensor, stop: int) -> None:
+        """`ends` [rows] is the length of each row with its prompt."""
+        self._ends, self._stop = ends, stop
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if ending := (self._ends == input_ids.shape[1] + 1).nonzero()[:, 0].tolist():
+            scores[ending] = -math.inf
+            scores[ending, self._stop] = 0
+        return scores
+
+
+def end_answers_at(model: Any, lengths: list[int], stop: int) -> None:
+    """GRPOConfig takes no logits processor, so the model's `generate` is given one."""
+    generate = model.generate
+
+    def with_stops(input_ids: torch.Tensor, **named: Any) -> torch.Tensor:
+        ends = input_ids.shape[1] + torch.tensor(lengths).repeat(len(input_ids) // len(lengths))
+        return generate(input_ids=input_ids, logits_processor=LogitsProcessorList([ForcedStops(ends, stop)]), **named)
+
+    model.generate = with_stops
+
+
 class Recorder(TrainerCallback):
     """Records each step's time and work, under the names of mmrl's metrics."""
 
@@ -97,7 +131,19 @@ class Recorder(TrainerCallback):
 
     def start_step(self) -> None:
         self.tokens_read = 0
-        self.started = time.perf_counter()
+        self.started = self.sampled = self.rewarded = time.perf_counter()
+
+    def timed(self, score: Callable[..., list[float]]) -> Callable[..., list[float]]:
+        """The reward function, whose call marks where sampling ends and the update begins."""
+
+        @wraps(score)
+        def marking(**named: Any) -> list[float]:
+            self.sampled = time.perf_counter()
+            rewards = score(**named)
+            self.rewarded = time.perf_counter()
+            return rewards
+
+        return marking
 
     def count_tokens(self, module: Any, inputs: Any, states: torch.Tensor) -> None:
         self.tokens_read += states.shape[:-1].numel()
@@ -115,6 +161,9 @@ class Recorder(TrainerCallback):
             {
                 "step": state.global_step,
                 "seconds": time.perf_counter() - self.started,
+                "sampling_seconds": self.sampled - self.started,
+                "reward_seconds": self.rewarded - self.sampled,
+                "update_seconds": time.perf_counter() - self.rewarded,
                 "prompt_tokens": tokens / self.rollouts - response_tokens,
                 "response_tokens": response_tokens,
                 "trained_tokens": response_tokens * self.rollouts if logs["grad_norm"] > 0 else 0,
@@ -138,7 +187,7 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(options.trl_cudnn_attention)
     loading = {"dtype": options.dtype, "attn_implementation": "sdpa"}
     model = AutoModelForImageTextToText.from_pretrained(options.model, **loading)
-    settings, processor = trainer_settings(options), processor_settings(model, options.image_size)
+    settings, processor = trainer_settings(options) | options.trl_config, processor_settings(model, options.image_size)
     if unwritable := model.generation_config.suppress_tokens:  # TRL would replace them with the image token alone
         settings["generation_kwargs"]["suppress_tokens"] = unwritable
     recorder = Recorder(model, options.prompts * options.group_size)
@@ -148,9 +197,11 @@ def main() -> None:
         peft_config=LoraConfig(**LORA),
         args=GRPOConfig(output_dir=str(given.output.with_suffix("")), **settings),
         train_dataset=load_dataset(given.rows, options.prompts),
-        reward_funcs=reward,
+        reward_funcs=recorder.timed(reward),
         callbacks=[recorder],
     )
+    if len(set(options.lengths)) > 1:
+        end_answers_at(model, options.lengths, trainer.eos_token_ids[0])
     try:
         trainer.train()
     except torch.OutOfMemoryError:

@@ -17,7 +17,7 @@ from typing import Any
 
 from common import print_header, print_row
 from unchanged import ROOT, checkout
-from versus_trl import MODEL, BenchmarkError
+from workloads import MODEL, BenchmarkError
 
 CASES = {"same": "All episodes see the same pictures", "own": "After the first, each episode has its own pictures"}
 

@@ -1,19 +1,21 @@
 """Times mmrl's `reference` recipe against TRL's GRPOTrainer, on the same work and the same device.
 
-    python benchmarks/versus_trl.py [--steps 3] [--micro-batches 1 2 4 8 16] [--plain] [--json]
+    python benchmarks/versus_trl.py [--workload reference|long|unequal] [--without-trl] [--json] [key=value ...]
 
 Further options change the workload. Each run has a process of its own, and they run one after the other: use a
-quiet machine. TRL is tried at each micro-batch size, and its fastest is the one compared. A run that did other
+quiet machine. TRL is tried at each of `--micro-batches`, and its fastest is the one compared. A run that did other
 work than was asked fails the benchmark. A ratio on a CPU says little about the ratio on a GPU.
+
+Answers end at the workload's lengths: in TRL by a forced stop token, and in mmrl by a limit on each request.
 
 This file must not import torch: on Linux a child's peak memory starts from its parent's.
 """
 
 import argparse
 import json
+import math
 import os
 import platform
-import random
 import signal
 import statistics
 import subprocess
@@ -27,18 +29,12 @@ from typing import Any, NamedTuple
 
 import psutil
 import yaml
-from PIL import Image
+from workloads import WORKLOADS, BenchmarkError, add_options, recipe_settings, resolve, write_rows
 
-MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-PROMPT = "Describe this image in detail."
 LORA_RANK = 16
 LORA_ALPHA = 32
-TILE = 512  # SmolVLM cuts a larger image into tiles of this side, and adds one of the whole
+PHASES = {"sampling_seconds": "Sampling", "reward_seconds": "Rewards", "update_seconds": "Update"}
 OUT_OF_MEMORY = 3  # an exit status
-
-
-class BenchmarkError(Exception):
-    """A run failed, or its numbers cannot be compared."""
 
 
 class KilledError(BenchmarkError):
@@ -58,23 +54,16 @@ class Measurement(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return statistics.median(step["seconds"] for step in self.timed_steps)
+        return self.median("seconds")
+
+    def median(self, key: str) -> float:
+        return statistics.median(step[key] for step in self.timed_steps)
 
     def summary(self) -> dict[str, Any]:
         """On a GPU, the memory that counts is its own."""
         on_device = max(step.get("device_bytes", 0) for step in self.steps)
-        return {"seconds": self.seconds, **self._asdict(), "peak_bytes": on_device or self.peak_bytes}
-
-
-def write_rows(folder: Path, count: int, size: int) -> Path:
-    """Writes rows whose images all differ, so that no step finds one in a cache."""
-    rows = folder / "rows.jsonl"
-    with rows.open("w") as file:
-        for index in range(count):
-            blocks = Image.frombytes("RGB", (8, 8), random.Random(index).randbytes(8 * 8 * 3))
-            blocks.resize((size, size), Image.Resampling.NEAREST).save(folder / f"{index}.png")
-            print(json.dumps({"prompt": PROMPT, "images": [f"{index}.png"], "answer": str(index)}), file=file)
-    return rows
+        times = {key: self.median(key) for key in ("seconds", *PHASES)}
+        return {**times, **self._asdict(), "peak_bytes": on_device or self.peak_bytes}
 
 
 def descendants_memory(pid: int) -> int:
@@ -104,35 +93,46 @@ def run_python(name: str, arguments: list[str]) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) + workers
 
 
+def output_of(name: str, *arguments: str) -> str:
+    """The last line that a fresh interpreter prints."""
+    result = subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        raise BenchmarkError(f"{name} failed (see above). It needs scripts/setup.sh dev.")
+    return result.stdout.splitlines()[-1]
+
+
 def native_dtype(device: str) -> str:
     """The dtype that mmrl chooses: bfloat16 only where it is not emulated."""
     code = f"from mmrl.models.device import *; print(choose_dtype('auto', choose_device({device!r})))"
-    result = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
-    if result.returncode:
-        raise BenchmarkError("mmrl could not choose a dtype (see above). Run scripts/setup.sh dev.")
-    return result.stdout.split()[-1].removeprefix("torch.")
+    return output_of("Choosing a dtype", "-c", code).removeprefix("torch.")
+
+
+def measure_limit(options: argparse.Namespace, mmrl: Measurement) -> dict[str, Any]:
+    limit = json.loads(output_of("Measuring the limit", script("limit.py"), json.dumps(vars(options))))
+    if (limit["prompt_tokens"], limit["lora_weights"]) != (mmrl.steps[-1]["prompt_tokens"], mmrl.trained_parameters):
+        raise BenchmarkError("The limit was counted for another prompt, or other trained weights, than mmrl had.")
+    return limit
+
+
+def script(name: str) -> str:
+    return str(Path(__file__).with_name(name))
 
 
 def run_mmrl(options: argparse.Namespace, rows: Path, steps: int, shared: bool = True) -> Measurement:
     name = "mmrl" if shared else "mmrl's plain path"
     run_dir = rows.parent / ("shared" if shared else "plain")
-    overrides = {
-        "model.name": options.model,
-        "model.dtype": options.dtype,
-        "model.device": options.device,
+    overrides = recipe_settings(options) | {
         "data.train": str(rows),
-        "data.max_pixels": options.image_size**2 + TILE**2 * (options.image_size > TILE),
-        "rollout.prompts_per_step": options.prompts,
-        "rollout.group_size": options.group_size,
-        "rollout.min_new_tokens": options.response_tokens,
-        "rollout.max_new_tokens": options.response_tokens,
         "train.steps": steps,
         "train.shared_context": shared,
         "run.dir": str(run_dir),
     }
     # JSON is YAML, so this quotes any path.
     arguments = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
-    peak_bytes = run_python(name, ["-m", "mmrl", "train", "reference", *arguments, *options.overrides])
+    command = (
+        ["-m", "mmrl"] if len(set(options.lengths)) == 1 else [script("mmrl_side.py"), json.dumps(options.lengths)]
+    )
+    peak_bytes = run_python(name, [*command, "train", "reference", *arguments, *options.overrides])
     encoded, expected = json.loads((run_dir / "summary.json").read_text())["images_encoded"], options.prompts * steps
     if shared and encoded != expected:
         raise BenchmarkError(f"mmrl encoded {encoded} images, not {expected}.")
@@ -149,7 +149,7 @@ def run_mmrl(options: argparse.Namespace, rows: Path, steps: int, shared: bool =
 
 def run_trl(options: argparse.Namespace, rows: Path, steps: int, micro_batch: int) -> Measurement:
     output = rows.parent / f"trl-{micro_batch}-{steps}.json"
-    arguments = [str(Path(__file__).with_name("trl_side.py")), str(rows), str(output)]
+    arguments = [script("trl_side.py"), str(rows), str(output)]
     arguments.append(json.dumps(vars(options) | {"steps": steps, "micro_batch": micro_batch}))
     peak_bytes = run_python(f"TRL with micro-batches of {micro_batch}", arguments)
     return Measurement(peak_bytes=peak_bytes, **json.loads(output.read_text()))
@@ -160,13 +160,13 @@ def verify(name: str, run: Measurement, options: argparse.Namespace, steps: int,
     if len(run.steps) != steps:
         raise BenchmarkError(f"{name} took {len(run.steps)} steps, not {steps}.")
     expected |= {
-        "response_tokens": options.response_tokens,
-        "trained_tokens": options.prompts * options.group_size * options.response_tokens,
+        "response_tokens": statistics.fmean(options.lengths),
+        "trained_tokens": options.prompts * sum(options.lengths),
         "useful_groups": 1,
     }
     for step in run.timed_steps:
         for key, value in expected.items():
-            if step.get(key) != value:
+            if step.get(key) is None or not math.isclose(step[key], value, rel_tol=1e-6):
                 raise BenchmarkError(
                     f"{name} did other work: {key} is {step.get(key)} in step {step['step']}, not {value}."
                 )
@@ -176,20 +176,15 @@ def verify_trl(trl: Measurement, mmrl: Measurement, options: argparse.Namespace,
     if trl.trained_parameters != mmrl.trained_parameters:
         raise BenchmarkError(f"TRL trained {trl.trained_parameters:,} parameters and mmrl {mmrl.trained_parameters:,}.")
     prompt = mmrl.steps[-1]["prompt_tokens"]
-    # Each row is read once to sample it, less its last token, and once to train on it. Any more would mean
-    # that TRL was held back by padding or by decoding without its cache.
-    tokens_read = options.prompts * options.group_size * (2 * (prompt + options.response_tokens) - 1)
+    # Sampling reads every row to the end of the longest, less its last token. The update sorts the rows by length, and
+    # pads each micro-batch to its longest. Any more would mean more padding, or decoding without the cache.
+    lengths, size = sorted(options.lengths * options.prompts), trl.config["grpo"]["per_device_train_batch_size"]
+    tokens_read = len(lengths) * (2 * prompt + lengths[-1] - 1) + size * sum(lengths[size - 1 :: size])
     verify("TRL", trl, options, steps, prompt_tokens=prompt, tokens_read=tokens_read)
 
 
-def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    steps = 1 + options.steps
-    rows = write_rows(folder, options.prompts * steps, options.image_size)
-    mmrl = run_mmrl(options, rows, steps)
-    plain = run_mmrl(options, rows, steps, shared=False) if options.plain else None
-    for run in filter(None, (mmrl, plain)):
-        verify("mmrl", run, options, steps, prompt_tokens=mmrl.steps[-1]["prompt_tokens"])
-
+def fastest_trl(options: argparse.Namespace, rows: Path, steps: int, mmrl: Measurement) -> dict[str, Any]:
+    """TRL's part of the result, at the fastest of its micro-batch sizes."""
     sizes = sorted(set(options.micro_batches))
     trial_steps = 1 if options.device == "cpu" else steps  # a GPU's first step is mostly warm-up
     trials: dict[int, Measurement] = {}
@@ -204,13 +199,7 @@ def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     fastest = min(trials, key=lambda size: trials[size].seconds, default=sizes[0])
     trl = trials.pop(fastest) if trials and trial_steps == steps else run_trl(options, rows, steps, fastest)
     verify_trl(trl, mmrl, options, steps)
-
-    machine = {"platform": platform.platform(), "cpus": os.cpu_count()}
     return {
-        "machine": machine | {"device": trl.config["device"], "dtype": options.dtype},
-        "versions": {name: version(name) for name in ("mmrl", "trl", "torch", "transformers", "peft")},
-        "mmrl": mmrl.summary(),
-        "plain": plain and plain.summary(),
         "trl": {"micro_batch": fastest, **trl.summary()},
         "trl_trials": [{"micro_batch": size, **trial.summary()} for size, trial in trials.items()],
         "trl_killed_micro_batches": killed,
@@ -219,56 +208,86 @@ def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     }
 
 
+def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    steps = 1 + options.steps
+    rows = write_rows(folder, options.prompts * steps, options.image_size)
+    mmrl = run_mmrl(options, rows, steps)
+    plain = run_mmrl(options, rows, steps, shared=False) if options.plain else None
+    for run in filter(None, (mmrl, plain)):
+        verify("mmrl", run, options, steps, prompt_tokens=mmrl.steps[-1]["prompt_tokens"])
+    machine = {"platform": platform.platform(), "cpus": os.cpu_count()}
+    result = {
+        "machine": machine | {"device": options.device, "dtype": options.dtype},
+        "versions": {name: version(name) for name in ("mmrl", "trl", "torch", "transformers", "peft")},
+        "work": {"prompts": options.prompts, "lengths": options.lengths, "image_size": options.image_size},
+        "mmrl": mmrl.summary(),
+        "plain": plain and plain.summary(),
+        "limit": measure_limit(options, mmrl) if options.limit else None,
+    }
+    return result | (fastest_trl(options, rows, steps, mmrl) if options.trl else {})
+
+
 def render(result: dict[str, Any]) -> str:
-    mmrl, trl = result["mmrl"], result["trl"]
+    mmrl, trl, trials = result["mmrl"], result.get("trl"), result.get("trl_trials", [])
     runs = {"mmrl": mmrl} | ({"mmrl's plain path": result["plain"]} if result["plain"] else {})
-    runs[f"TRL, micro-batches of {trl['micro_batch']}"] = trl
-    runs |= {f"TRL trial, micro-batches of {trial['micro_batch']}": trial for trial in result["trl_trials"]}
-    lines = [
-        f"| {'':30} | Seconds a step | Over mmrl | Peak memory | Over mmrl |",
-        f"| {'-' * 30} | -------------: | --------: | ----------: | --------: |",
-    ]
+    runs |= {f"TRL, micro-batches of {trl['micro_batch']}": trl} if trl else {}
+    runs |= {f"TRL trial, micro-batches of {trial['micro_batch']}": trial for trial in trials}
+    table = [["", "Seconds a step", "Over mmrl", *PHASES.values(), "Peak memory", "mmrl's over this"]]
+    table.append(["---", *["---:"] * (len(table[0]) - 1)])
     for name, run in runs.items():
-        seconds, peak = run["seconds"], run["peak_bytes"]
-        lines.append(
-            f"| {name:30} | {seconds:14.2f} | {seconds / mmrl['seconds']:8.2f}x "
-            f"| {peak / 1e9:8.2f} GB | {peak / mmrl['peak_bytes']:8.2f}x |"
-        )
+        times = [run["seconds"], run["seconds"] / mmrl["seconds"], *(run[key] for key in PHASES)]
+        memory = [f"{run['peak_bytes'] / 1e9:.2f} GB", f"{mmrl['peak_bytes'] / run['peak_bytes']:.0%}"]
+        table.append([name, *(f"{value:.2f}" for value in times), *memory])
+    lines = [f"| {' | '.join(cells)} |" for cells in table]
     timed = len(mmrl["steps"]) - 1
     lines += ["", f"Seconds are the median of {timed} after one warm-up step." if timed else "There was no warm-up."]
-    if any(len(trial["steps"]) == 1 for trial in result["trl_trials"]):
+    if any(len(trial["steps"]) == 1 for trial in trials):
         lines.append("A trial is a single step with no warm-up.")
-    lines += [f"TRL ran out of memory with micro-batches of {size}." for size in result["trl_killed_micro_batches"]]
-    settings = {key: result[key] for key in ("machine", "versions")}
-    settings |= {"mmrl": mmrl["config"], "trl": trl["config"]}
-    return "\n".join([*lines, "", yaml.safe_dump(settings, sort_keys=False).rstrip()])
+    lines += [f"TRL ran out of memory with micro-batches of {n}." for n in result.get("trl_killed_micro_batches", [])]
+    if limit := result["limit"]:
+        rates, phases = limit["rates"], ", ".join(f"{name} {own:.2f}" for name, own in limit["phases"].items())
+        ratios = [
+            f"{name} takes {run['seconds'] / limit['seconds']:.1f}"
+            for name, run in (("mmrl", mmrl), ("TRL", trl))
+            if run
+        ]
+        lines.append(
+            f"At {rates['flops'] / 1e9:,.0f} GFLOP/s and {rates['read_bytes'] / 1e9:,.0f} GB/s, the limit is "
+            f"{limit['seconds']:.2f} s a step ({phases}). {' and '.join(ratios)} times as long."
+        )
+    settings = {key: result[key] for key in ("machine", "versions", "work")}
+    settings |= {"mmrl": mmrl["config"]} | ({"trl": trl["config"]} if trl else {})
+    return "\n".join([yaml.safe_dump(settings, sort_keys=False), *lines])
 
 
 def parse_options(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("overrides", nargs="*", help="for mmrl's recipe, as key=value")
-    parser.add_argument("--model", default=MODEL, help="a SmolVLM, Qwen2.5-VL or Qwen3-VL checkpoint")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
-    parser.add_argument("--steps", type=int, default=3, help="steps timed after one to warm up; 0 times that one")
-    parser.add_argument("--prompts", type=int, default=2)
-    parser.add_argument("--group-size", type=int, default=8)
-    parser.add_argument("--response-tokens", type=int, default=32)
-    parser.add_argument("--image-size", type=int, default=512, help="the side of each square image, in pixels")
+    parser.add_argument("--workload", default="reference", choices=WORKLOADS)
+    add_options(parser)
     parser.add_argument("--plain", action="store_true", help="also time mmrl's plain path")
-    parser.add_argument("--micro-batches", type=int, nargs="+", help="sizes that TRL tries (default: all)")
+    parser.add_argument("--without-trl", dest="trl", action="store_false", help="time mmrl alone, as in tuning it")
+    parser.add_argument("--without-limit", dest="limit", action="store_false", help="do not measure the machine")
+    parser.add_argument(
+        "--micro-batches",
+        type=int,
+        nargs="+",
+        help="sizes that TRL tries (default: on a CPU the fastest that is known for the workload, and on a GPU all)",
+    )
     parser.add_argument(
         "--trl-autocast",
         action=argparse.BooleanOptionalAction,
         help="bfloat16 autocast for TRL (default: with bfloat16 weights, unless they are emulated)",
     )
     parser.add_argument("--trl-cudnn-attention", action="store_true", help="as torch prefers on an H100")
+    parser.add_argument("--trl-config", type=json.loads, default={}, help="more of GRPOConfig's arguments, as JSON")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    options = parser.parse_intermixed_args(words)
-    if options.steps < 0:
-        parser.error("--steps cannot be negative")
+    given = parser.parse_intermixed_args(words)
+    options = resolve(parser, given, given.workload)
     rollouts = options.prompts * options.group_size
-    options.micro_batches = options.micro_batches or [size for size in range(1, rollouts + 1) if rollouts % size == 0]
+    if options.micro_batches is None:
+        sizes = [size for size in range(1, rollouts + 1) if rollouts % size == 0]
+        known = math.gcd(WORKLOADS[options.workload].trl_micro_batch, rollouts)
+        options.micro_batches = [known] if options.device == "cpu" else sizes
     if any(size < 1 or rollouts % size for size in options.micro_batches):
         parser.error(f"--micro-batches must divide the {rollouts} rollouts of a step")
     return options

@@ -5,6 +5,11 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support.policies import ask, configure, make_policy
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,3 +39,48 @@ def test_turns_counts_each_turns_work(benchmark, tiny, capsys):
     short["episodes"][1].pop()
     with pytest.raises(turns.BenchmarkError, match="This mmrl sampled other episodes"):
         turns.verify(own, short, "own", options)
+
+
+@pytest.mark.slow
+@pytest.mark.trl
+def test_both_trainers_take_a_step_on_answers_of_the_given_lengths(benchmark, tiny, tmp_path):
+    versus = benchmark("versus_trl")
+    small = ["--image-size=64", "--group-size=4", "--response-tokens=3,9,2,5", "--dtype=float32", "--no-trl-autocast"]
+    options = versus.parse_options([f"--model={tiny()}", *small, "--steps=0", "--micro-batches=2", "--without-limit"])
+    result = versus.compare(options, tmp_path)
+    assert [result[side]["steps"][0]["trained_tokens"] for side in ("mmrl", "trl")] == [2 * 19] * 2
+    assert "| TRL, micro-batches of 2 |" in versus.render(result)
+
+    mmrl, trl = (versus.Measurement(*map(result[side].get, versus.Measurement._fields)) for side in ("mmrl", "trl"))
+    options.lengths = [4, 8, 2, 5]  # as many tokens, but less padding
+    with pytest.raises(versus.BenchmarkError, match="TRL did other work: tokens_read"):
+        versus.verify_trl(trl, mmrl, options, 1)
+    options.lengths = [3, 9, 2, 6]
+    with pytest.raises(versus.BenchmarkError, match="mmrl did other work: response_tokens"):
+        versus.verify("mmrl", mmrl, options, 1)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
+def test_the_limit_counts_the_products_that_the_model_runs(benchmark, tiny, family):
+    limit, policy = benchmark("limit"), make_policy(tiny(family))
+    costs = limit.Costs.of(configure(tiny(family)), torch.float32, 64)
+    image, own = benchmark("picture_env").picture(0, 64), policy.family
+    context = policy.renderer.start(ask(benchmark("workloads").PROMPT, image))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        own.backbone.get_image_features(**own.tower_arguments(own.prepare(image).tensors, policy.device))
+    assert costs.image_flops == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert costs.prompt_tokens == len(context.tokens)
+    assert costs.lora_weights == sum(weight.numel() for weight in policy.trained.values())
+
+
+def test_the_limit_of_a_worked_example(benchmark):
+    limit = benchmark("limit")
+    sizes = {"weights": 90, "lora_weights": 10, "head_weights": 50, "cached_values": 5, "value_bytes": 2}
+    costs = limit.Costs(prompt_tokens=3, image_flops=1000, pair_flops=4, **sizes)
+    # Two rows take the first step of decoding, which is bound by arithmetic. One takes the next, which is by reading.
+    assert limit.least_seconds(costs, limit.Rates(flops=1, read_bytes=1), prompts=1, lengths=[3, 2]) == {
+        "tower": 1000,
+        "prefill": 2 * (3 * 100 + 50) + 6 * 4,
+        "decoding": 2 * (2 * 150 + 4 * 4) + 2 * (150 + (3 + 2) * 5),
+        "update": 6 * (4 * 90 + 6 * 10) + 3 * (6 + 4 + 4 + 5) * 4 + 4 * 4 * 50,
+    }

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import psutil
 import torch
-import versus_trl
+from workloads import write_rows
 
 import mmrl
 from gpu_parts.checks import GB, Bench, Check, Trial, require
@@ -101,7 +101,7 @@ def compare(setup: Setup, trial: Trial) -> None:
     settings = run_settings(trial, random_qwen(bench, setup.layers)) | setup.settings | (FEW if not on_gpu else {})
     settings |= {"rollout.min_new_tokens": tokens, "rollout.max_new_tokens": tokens, "train.steps": STEPS}
     settings |= {"data.max_pixels": side**2, "data.max_prompt_tokens": 4096, "rewards": ["noise"]}
-    settings["data.train"] = str(versus_trl.write_rows(trial.folder, 8 * STEPS, side))
+    settings["data.train"] = str(write_rows(trial.folder, 8 * STEPS, side))
     whole = torch.cuda.get_device_properties(0).total_memory if on_gpu else DRY_RUN_CARD
     card = min(whole, setup.card_gb * GB) if setup.card_gb else whole
 

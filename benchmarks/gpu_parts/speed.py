@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import versus_trl
+from workloads import write_rows
 
 from gpu_parts.checks import GB, Bench, Check, Trial
 from gpu_parts.models import random_qwen
@@ -63,7 +64,7 @@ def _prepare(trial: Trial, workload: Workload, *more: str) -> tuple[argparse.Nam
     words += [f"--image-size={workload.image_size}", f"--response-tokens={workload.response_tokens}"]
     words += [f"--prompts={bench.size(8, 2)}", "--group-size=8", *more]
     options = versus_trl.parse_options([*words, "train.micro_batch_tokens=null", "data.cache_mb=1024"])
-    return options, versus_trl.write_rows(trial.folder, options.prompts * workload.steps, options.image_size)
+    return options, write_rows(trial.folder, options.prompts * workload.steps, options.image_size)
 
 
 def _note(trial: Trial, run: versus_trl.Measurement) -> None:
