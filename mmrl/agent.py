@@ -19,9 +19,10 @@ from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
+from mmrl.models.request import Request
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.runner import RolloutRunner
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.transcript import Transcript, open_interface
 from mmrl.runs.base_model import refuse_other_base
 from mmrl.runs.export import export_config

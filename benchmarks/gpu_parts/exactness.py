@@ -9,7 +9,8 @@ from torch import Tensor
 from gpu_parts.checks import Trial, require
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.path_choice import choose_path
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Action, Observation, Step
 from tests.support.policies import ask, gradient, make_groups, make_policy, steps_of
 from tests.support.rows import picture

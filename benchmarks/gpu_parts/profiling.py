@@ -9,7 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from gpu_parts.checks import Trial
 from gpu_parts.models import random_qwen, run_settings
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.training.learner import Learner
 from tests.support.policies import ask, configure, learn, make_groups, make_policy
 from tests.support.rows import picture

@@ -99,6 +99,8 @@ class RolloutConfig(Section):
     """Above 0, episodes go on during updates, and may be trained on this many steps after they began."""
     batch_size: Positive | None = None
     """The most responses decoded at once. By default the memory plan chooses it on a GPU, and elsewhere it is 128."""
+    cuda_graphs: bool = True
+    """On a GPU, replay each step of decoding as a CUDA graph."""
 
     @property
     def rows(self) -> int:

@@ -1,5 +1,6 @@
 """Chooses where and in what precision the model runs."""
 
+import psutil
 import torch
 from torch.nn import functional
 
@@ -83,6 +84,11 @@ def float16_overflow() -> MendableError:
 def card_bytes(device: torch.device) -> int | None:
     """All of a GPU's memory."""
     return int(torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else None
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What a cache may take where no memory plan says: an eighth of the device's memory."""
+    return (card_bytes(device) or int(psutil.virtual_memory().total)) // 8
 
 
 def device_memory(device: torch.device) -> dict[str, int]:

@@ -5,19 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
+from mmrl.models.decoding.batch import Decoder
+from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.types import Context, Step
-
-
-class Decoder(Protocol):
-    """The state of a batch of responses that are being decoded, one a row."""
-
-    hidden: Tensor  # [rows, hidden]: the states that predict each row's next token
-
-    def advance(self, tokens: Tensor) -> None:
-        """Append one token [rows] to every row."""
-
-    def keep(self, rows: Tensor) -> None:
-        """Drop all but these rows."""
 
 
 class ForwardPath(Protocol):
@@ -29,8 +19,8 @@ class ForwardPath(Protocol):
     def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
         """The hidden states [tokens, hidden] of each context."""
 
-    def prefill(self, contexts: Sequence[Context], owners: Tensor) -> Decoder:
-        """Start a row for each entry of `owners` [rows], which is a sorted index into `contexts`."""
+    def decoder(self, cache: EpisodeCache) -> Decoder:
+        """An empty batch to decode in. It may use the `cache` for episodes' contexts."""
 
     def cost(self, steps: Sequence[Step]) -> int:
         """The tokens that `hidden_states` runs through the model for these steps, at most."""

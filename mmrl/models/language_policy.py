@@ -1,19 +1,24 @@
 """A policy whose actions are text."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationConfig
 
 from mmrl.config.schema import Config, RolloutConfig
+from mmrl.models.decoding.batch import Row
+from mmrl.models.decoding.graphs import CudaGraphs
+from mmrl.models.decoding.loop import DecodingLoop, Response
+from mmrl.models.decoding.prefill import EpisodeCache
+from mmrl.models.packing import TokenSequence
 from mmrl.models.policy import VALUE_HEAD, Policy
 from mmrl.models.renderer import TooLong
+from mmrl.models.request import Capacity, Pause, Request
 from mmrl.models.token_head import WRITTEN, TokenHead
 from mmrl.models.token_scores import TokenScores
 from mmrl.seeds import generator
@@ -43,6 +48,7 @@ class LanguagePolicy(Policy):
     def __init__(self, config: Config, **options: Any) -> None:
         super().__init__(config, **options)
         self.head = TokenHead(self.family, config.rollout, self.device)
+        self._stops, self._graphs = self.family.stop_token_ids(), CudaGraphs(self.device)
         self._longest_response = config.limits.max_new_tokens  # of any source
         self.value_head = ValueHead(self.family.config.get_text_config().hidden_size) if self.has_critic else None
         if self.value_head is not None:
@@ -76,42 +82,32 @@ class LanguagePolicy(Policy):
         firsts = torch.arange(len(places), device=self.device) - places
         return TokenScores(log_probs, found, self.value_head(hidden.index_select(0, firsts)))
 
-    def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
-        if (longest := max(len(context.tokens) for context in contexts)) > (most := self.renderer.max_tokens):
+    def generate(
+        self, requests: Sequence[Request], capacity: Capacity, cache: EpisodeCache, pause: Pause | None = None
+    ) -> list[Action]:
+        if (longest := max(len(request.context.tokens) for request in requests)) > (most := self.renderer.max_tokens):
             raise TooLong(f"The prompt is too long: {longest:,} tokens, where the model can hold {most:,}. Shorten it.")
+        prompts: dict[TokenSequence, TokenSequence] = {}  # equal ones are made one object, which is quick to compare
+        rows = []
+        for number, request in enumerate(requests):
+            prompt = TokenSequence(request.context, request.resumed.tokens if request.resumed else ())
+            limit = max(1, (request.max_new_tokens or self.rollout.max_new_tokens) - len(prompt.answer))
+            rows.append(Row(number, prompts.setdefault(prompt, prompt), limit, request.episode))
+        seeds = [request.seed for request in requests if request.seed is not None]
         with torch.no_grad(), self.autocast(cache=True):
-            return self._decode(contexts, seeds, limit)
+            decoder = self.path.decoder(cache)
+            is_captured = decoder.is_static and self.device.type == "cuda" and self.rollout.cuda_graphs
+            prepare = self._graphs.captured if is_captured else None
+            responses = DecodingLoop(decoder, self.head, rows, seeds or None, capacity, prepare).run(pause)
+        return list(map(self._action_of, requests, responses))
 
-    def _decode(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None) -> list[Action]:
-        device, runs = self.device, [(context, len(list(run))) for context, run in groupby(contexts)]
-        owners = [owner for owner, (_, count) in enumerate(runs) for _ in range(count)]
-        decoder = self.path.prefill([context for context, _ in runs], torch.tensor(owners, device=device))
-
-        limit, uniforms = limit or self.head.settings.max_new_tokens, None
-        if seeds is not None:  # drawn on the host, so that no device or batch changes them
-            drawn = np.stack([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
-            uniforms = torch.from_numpy(drawn).to(device)
-        live = torch.arange(len(contexts), device=device)
-        tokens, lengths = live.new_zeros(len(live), limit), live.new_zeros(len(live))
-        log_probs = torch.zeros_like(tokens, dtype=torch.float32)
-        for place in range(limit):
-            draws = None if uniforms is None else uniforms[live, place]
-            chosen, log_probs[live, place] = self.head.sample(decoder.hidden, lengths[live], draws)
-            tokens[live, place], lengths[live] = chosen, place + 1
-            going = (~self.head.is_stop[chosen]).nonzero()[:, 0]
-            if len(going) == 0 or place + 1 == limit:
-                break
-            if len(going) < len(live):
-                decoder.keep(going)
-                live, chosen = live[going], chosen[going]
-            decoder.advance(chosen)
-
-        stopped = self.head.is_stop[tokens.gather(1, lengths[:, None] - 1)[:, 0]]
-        rows = zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), stopped.tolist(), strict=True)
-        return [
-            self.action(context, ids[:length], scores[:length], stop, self.version)
-            for context, (ids, scores, length, stop) in zip(contexts, rows, strict=True)
-        ]
+    def _action_of(self, request: Request, response: Response) -> Action:
+        before = request.resumed or Action()
+        tokens, log_probs = [*before.tokens, *response.tokens], [*before.log_probs, *response.log_probs]
+        versions = (before.versions or (before.version,) * len(before.tokens)) + (self.version,) * len(response.tokens)
+        stopped = not response.is_finished or tokens[-1] in self._stops
+        action = self.action(request.context, tokens, log_probs, stopped, min(versions, default=self.version))
+        return replace(action, paused=not response.is_finished, versions=versions if len(set(versions)) > 1 else ())
 
     def action(
         self, context: Context, tokens: list[int], log_probs: list[float], stopped: bool, version: int

@@ -76,6 +76,7 @@ class BatchLimits:
     pass_tokens: int | None = None  # of a pass in training, or None for `train.pass_tokens`
     cached_tokens: Mapping[Phase, int] = field(default_factory=dict)  # of a batch in sampling, where it is limited
     trainer_bytes: int = 0  # of the tensors that are held during sampling, for which vLLM leaves room
+    episode_bytes: int | None = None  # of the KV caches that episodes keep between turns
 
 
 NO_LIMITS = BatchLimits()  # without a GPU, or without a plan

@@ -3,13 +3,15 @@
 It suits every model. Given pixels, it is the model's whole forward pass, which the other ways are checked against.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mmrl.models.decoding.batch import Row, Shape, sources, upload
+from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.families import Family
 from mmrl.models.vision import ImageEncoder
 from mmrl.types import Context, Media, Step
@@ -48,12 +50,12 @@ class PlainPath:
         hidden = self._run(rows, self._inputs(rows), use_cache=False).last_hidden_state
         return [row[-len(context.tokens) :] for row, context in zip(hidden, contexts, strict=True)]
 
-    def prefill(self, contexts: Sequence[Context], owners: Tensor) -> "PlainDecoder":
-        rows: Rows = [(context, ()) for context in contexts]
+    def decoder(self, cache: EpisodeCache) -> "PlainDecoder":
+        return PlainDecoder(self._family.backbone, self._prefill, self._device)
+
+    def _prefill(self, rows: Rows) -> tuple[dict[str, Tensor], Any]:
         inputs = self._inputs(rows)
-        decoder = PlainDecoder(self._family.backbone, inputs, self._run(rows, inputs, use_cache=True))
-        decoder.keep(owners)
-        return decoder
+        return inputs, self._run(rows, inputs, use_cache=True)
 
     def _run(self, rows: Rows, inputs: dict[str, Tensor], use_cache: bool) -> Any:
         family, tokens = self._family, inputs["input_ids"]
@@ -107,29 +109,44 @@ class PlainPath:
 
 
 class PlainDecoder:
-    """Decodes with transformers' own cache, which holds a copy of the prompt for each row."""
+    """Decodes with transformers' own cache, which holds a copy of the prompt for each row. Rows start together."""
 
-    def __init__(self, backbone: Any, inputs: dict[str, Tensor], output: Any) -> None:
-        """Continues from the `output` of a prefill pass over the prompts' `inputs`."""
-        self._backbone = backbone
-        self.hidden: Tensor = output.last_hidden_state[:, -1]
-        self._cache, self._mask = output.cache, inputs["attention_mask"]
-        positions = inputs["position_ids"]
+    is_static = False
+
+    def __init__(
+        self, backbone: Any, prefill: Callable[[Rows], tuple[dict[str, Tensor], Any]], device: torch.device
+    ) -> None:
+        self._backbone, self._prefill, self._device = backbone, prefill, device
+        self._rows: Sequence[Row | None] = []
+        self._cache: Any = None
+
+    def arrange(self, rows: Sequence[Row | None], shape: Shape) -> Tensor | None:
+        before, self._rows = self._rows, rows
+        if not (new := [row for row in rows if row and row not in before]):
+            if len(rows) != len(before):
+                self._keep(sources(before, rows))
+            return None
+        prompts, self._cache = list(dict.fromkeys(row.prompt for row in new)), None
+        inputs, output = self._prefill([(prompt.context, prompt.answer) for prompt in prompts])
+        self._cache, self._mask, positions = output.cache, inputs["attention_mask"], inputs["position_ids"]
         last = positions.transpose(0, -2).flatten(1).amax(1, keepdim=True)
         self._positions = last.expand(*positions.shape[:-1], 1)
+        self._keep(sources(prompts, [row.prompt if row else None for row in rows]))
+        (owners,) = upload(self._device, sources(prompts, [row.prompt for row in new]))
+        return output.last_hidden_state[owners, -1]  # type: ignore[no-any-return]
 
-    def advance(self, tokens: Tensor) -> None:
+    def advance(self, tokens: Tensor, places: Tensor) -> Tensor:
         self._mask = functional.pad(self._mask, (0, 1), value=1)
-        self._positions = self._positions + 1
-        self.hidden = self._backbone(
+        hidden: Tensor = self._backbone(
             input_ids=tokens[:, None],
             attention_mask=self._mask,
-            position_ids=self._positions,
+            position_ids=self._positions + 1 + places[:, None],
             cache=self._cache,
             use_cache=True,
-        ).last_hidden_state[:, -1]
+        ).last_hidden_state
+        return hidden[:, -1]
 
-    def keep(self, rows: Tensor) -> None:
+    def _keep(self, places: Sequence[int]) -> None:
+        (rows,) = upload(self._device, places)
         self._cache.reorder_cache(rows)
-        self.hidden, self._mask = self.hidden[rows], self._mask[rows]
-        self._positions = self._positions.index_select(-2, rows)
+        self._mask, self._positions = self._mask[rows], self._positions.index_select(-2, rows)

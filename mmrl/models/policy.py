@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from mmrl.config.schema import Config, RolloutConfig
 from mmrl.config.stages import needs_critic
 from mmrl.errors import RunError
+from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.device import autocast, choose_device, choose_dtype
 from mmrl.models.forward_path import ForwardPath
 from mmrl.models.loading import load_model, load_on_meta
@@ -22,6 +23,7 @@ from mmrl.models.parameter_store import ParameterStore
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.quantization import dequantize
 from mmrl.models.renderer import PromptRenderer
+from mmrl.models.request import Capacity, Pause, Request
 from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
 from mmrl.models.tensor_files import LazyTensors
@@ -33,7 +35,7 @@ HEAD, VALUE_HEAD = "head", "value_head"
 
 
 class Policy(ABC):
-    """Samples actions (`act`) and computes their log-probs (`score`), on the plain path until `choose_path` runs."""
+    """Samples actions (`generate`) and scores them (`score`), on the plain path until `choose_path` runs."""
 
     def __init__(
         self, config: Config, will_shard: bool = False, trainable: bool = True, pass_tokens: int | None = None
@@ -93,8 +95,16 @@ class Policy(ABC):
         return autocast(self.device, self.dtype, cache)
 
     @abstractmethod
+    def generate(
+        self, requests: Sequence[Request], capacity: Capacity, cache: EpisodeCache, pause: Pause | None = None
+    ) -> list[Action]:
+        """Samples an action for each request. Either all have a seed or none has."""
+
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
-        """Samples an action of at most `limit` tokens for each context: by its seed alone, or greedily without."""
+        """Samples an action of at most `limit` tokens for each context, in one batch: by its seed, or else greedily."""
+        pairs = zip(contexts, seeds or [None] * len(contexts), strict=True)
+        requests = [Request(context, seed, max_new_tokens=limit) for context, seed in pairs]
+        return self.generate(requests, Capacity(len(requests), len(requests)), EpisodeCache(0))
 
     def score(self, steps: Sequence[Step], entropies: bool = False) -> TokenScores:
         """Log-probs, and if asked entropies, of the steps' actions. Every scoring pass goes through here."""

@@ -11,7 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.models.decoding.batch import Row, Shape, upload
+from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.families.generic import TOKEN_TYPES
+from mmrl.models.packing import TokenSequence
 from mmrl.models.plain_path import PlainPath
 from mmrl.models.policy import Policy
 from mmrl.models.prompt_check import ProbeChat
@@ -121,13 +124,14 @@ def _scored(path: PlainPath, steps: Sequence[Step], device: torch.device) -> Ten
 
 def _decoded(path: PlainPath, steps: Sequence[Step], device: torch.device) -> Tensor:
     """Hidden states from cached decoding. Each prompt has two rows, of which one leaves, as in sampling."""
-    rows = torch.arange(2 * len(steps), device=device)
-    decoder = path.prefill([step.context for step in steps], rows // 2)
-    decoder.keep(rows[::2])
-    states = [decoder.hidden]
-    for token in steps[0].action.tokens[:-1]:
-        decoder.advance(rows.new_full((len(steps),), token))
-        states.append(decoder.hidden)
+    rows = [Row(number, TokenSequence(steps[number // 2].context), limit=1) for number in range(2 * len(steps))]
+    decoder = path.decoder(EpisodeCache(0))
+    first = decoder.arrange(rows, Shape(len(rows)))
+    assert first is not None
+    decoder.arrange(rows[::2], Shape(len(steps)))
+    states = [first[::2]]
+    for place, token in enumerate(steps[0].action.tokens[:-1]):
+        states.append(decoder.advance(*upload(device, [token] * len(steps), [place] * len(steps))))
     return torch.stack(states, dim=1)
 
 

@@ -8,7 +8,7 @@ Queries are [rows, heads, tokens, head size]. Keys and values are alike, and may
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -180,6 +180,21 @@ class PackedLayout:
             outputs.append(output)
             states.append(state)
         return torch.cat(outputs, dim=1), states
+
+
+def attend_after(
+    segment: Segment, patterns: Sequence[AttentionPattern], device: torch.device
+) -> Callable[[int, Tensor, Tensor, Tensor, float], Tensor]:
+    """`AttentionLayout.attend` for one segment, whose keys and values begin with those of its prefix."""
+    images = _image_numbers([segment], device) if any(pattern.whole_images for pattern in patterns) else None
+    masks: dict[AttentionPattern, Tensor | None] = {}
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if (pattern := patterns[layer]) not in masks:
+            masks[pattern] = _mask([segment], images, pattern, query)
+        return _dot_product(query, key, value, masks[pattern], scale)
+
+    return attend
 
 
 def state_after(states: Sequence[State], block: int, segment: int) -> State:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InvalidAction
 from mmrl.models.renderer import TooLong
+from mmrl.models.request import EpisodeKey
 from mmrl.rollout.damage import damaged_frames
 from mmrl.rollout.transcript import Interface, Transcript
 from mmrl.types import Action, Ending, Episode, Given, Script, Step, Task
@@ -35,6 +36,7 @@ class Rollout:
     action: Action | None = None  # chosen, and not yet answered
     started: bool = False  # its environment has been reset
     is_over: bool = False
+    key: EpisodeKey | None = field(default_factory=EpisodeKey)  # dropped at the end, and with it the KV cache
 
     @property
     def task(self) -> Task:
@@ -101,7 +103,7 @@ class Rollout:
 
     def lose(self, cause: str) -> None:
         self.episode.lose(cause, before_acting=not (self.started and (self.action or self.turn)))
-        self.is_over = True
+        self.is_over, self.key = True, None
 
     def written(self, given: Given) -> Action | str:
         """The action of a policy that does what is given, or else why there is none."""
@@ -135,7 +137,7 @@ class Rollout:
 
     def _finish(self, ending: Ending, result: StepResult) -> None:
         self.episode.ending, self.episode.last_observation = ending, result.observation
-        self.is_over = True
+        self.is_over, self.key = True, None
 
 
 Actor = Callable[[Sequence[Rollout]], Sequence[Action | str]]

@@ -18,13 +18,14 @@ from mmrl.envs.pools import EnvPools
 from mmrl.log import log
 from mmrl.models.memory import Phase
 from mmrl.models.renderer import PromptRenderer
+from mmrl.models.request import Request
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.background import BackgroundScheduler
 from mmrl.rollout.damage import DamagedImages
 from mmrl.rollout.exchange import Exchange
 from mmrl.rollout.rollout import Rollout
-from mmrl.rollout.sampler import Request, Sampler
+from mmrl.rollout.sampler import Sampler
 from mmrl.rollout.scheduler import Scheduler
 from mmrl.rollout.transcript import Interface, open_interface
 from mmrl.seeds import derive_seed
@@ -158,8 +159,8 @@ class RolloutRunner:
         requests = []
         for rollout in rollouts:
             seed = None if rollout.seed is None else derive_seed(rollout.seed, rollout.turn)
-            limit = rollout.task.settings.max_new_tokens
-            requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit))
+            limit, episode = rollout.task.settings.max_new_tokens, rollout.key if rollout.max_steps > 1 else None
+            requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit, episode=episode))
         return self.sampler.sample(requests)
 
     def interface(self, task: Task) -> Interface:

@@ -3,30 +3,21 @@
 import math
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 from typing import Protocol, get_args
 
 import torch
 
 from mmrl.errors import RunError
-from mmrl.models.device import float16_overflow
+from mmrl.models.decoding.prefill import EpisodeCache
+from mmrl.models.device import float16_overflow, spare_bytes
 from mmrl.models.memory import NO_LIMITS, BatchLimits, Phase, TokenBudget
 from mmrl.models.policy import Policy
 from mmrl.models.replica import Replica
-from mmrl.types import Action, Context
-
-
-@dataclass(frozen=True)
-class Request:
-    """Asks for one action in a context."""
-
-    context: Context
-    seed: int | None = None  # it alone decides the random choices; without one, decoding is greedy
-    phase: Phase = "rollout"
-    max_new_tokens: int | None = None  # by default, rollout.max_new_tokens
+from mmrl.models.request import Capacity, Pause, Request
+from mmrl.types import Action
 
 
 class Sampler(Protocol):
@@ -69,35 +60,60 @@ class LocalSampler(Sampler):
             phase: TokenBudget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
             for phase in get_args(Phase)
         }
+        self._episodes = EpisodeCache(limits.episode_bytes or spare_bytes(policy.device))
+        self._revision = policy.revision
 
-    def sample(self, requests: Sequence[Request]) -> list[Action]:
+    def sample(self, requests: Sequence[Request], pause: Pause | None = None) -> list[Action]:
+        if self._revision != self._policy.revision:
+            self._revision = self._policy.revision
+            self._episodes.clear()
         actions: list[Action] = []
-        for (phase, *_), alike in groupby(requests, key=lambda own: (own.phase, own.seed is None, own.max_new_tokens)):
-            budget, left = self._budgets[phase], list(alike)
-            while left:
-                sampled = budget.fit(partial(self._sample_first, left[: self._policy.rollout.rows], budget))
-                actions, left = actions + sampled, left[len(sampled) :]
+        for (phase, _), alike in groupby(requests, key=lambda own: (own.phase, own.seed is None)):
+            budget = self._budgets[phase]
+            actions += budget.fit(partial(self._generate, list(alike), budget, _after(actions, pause)))
             budget.end_round()
         return finite(actions, self._policy.dtype)
 
-    def _sample_first(self, requests: Sequence[Request], budget: TokenBudget) -> list[Action]:
-        """Samples as many of the requests as the budget allows, and at least one."""
-        alone, *larger = self._cached_tokens(requests)
-        sizes = [alone, *takewhile(lambda tokens: tokens <= budget.size, larger)]
-        if len(batch := requests[: len(sizes)]) < len(requests):
-            budget.note_division()
-        budget.spend(sizes[-1], divisible=len(batch) > 1, least=alone)
-        seeds = [request.seed for request in batch if request.seed is not None]
-        return self._policy.act([request.context for request in batch], seeds or None, batch[0].max_new_tokens)
+    def sleep(self) -> None:
+        self._episodes.clear()
 
-    def _cached_tokens(self, requests: Sequence[Request]) -> Iterator[int]:
-        """The room in the cache that the first takes, the first two, and so on. Prompts are padded to the longest."""
-        response = requests[0].max_new_tokens or self._policy.rollout.max_new_tokens
-        prompts, longest, previous = 0, 0, None
-        for rows, request in enumerate(requests, 1):
-            prompts += not (self._policy.shares_context and request.context is previous)
-            longest, previous = max(longest, len(request.context.tokens)), request.context
-            yield prompts * longest + rows * response
+    def _generate(self, requests: Sequence[Request], budget: TokenBudget, pause: Pause | None) -> list[Action]:
+        """If memory runs out, episodes' caches give way before the batch does."""
+        capacity, cache = self._capacity(requests, budget), self._episodes
+        while True:
+            held = cache.nbytes
+            try:
+                return self._policy.generate(requests, capacity, cache, pause)
+            except torch.OutOfMemoryError:
+                if not (held := max(held, cache.nbytes)):
+                    raise
+            cache.clear()
+            cache.capacity = held // 2
+
+    def _capacity(self, requests: Sequence[Request], budget: TokenBudget) -> Capacity:
+        """As many rows as the budget allows, and at least one. Prompts and responses are padded to the longest."""
+        policy, first = self._policy, requests[: self._policy.rollout.rows]
+        prompt = max(len(own.context.tokens) + len(own.resumed.tokens if own.resumed else ()) for own in requests)
+        response = max(own.max_new_tokens or policy.rollout.max_new_tokens for own in requests)
+        is_new = (not (policy.shares_context and _share_prompt(*pair)) for pair in pairwise(first))
+        alone, *larger = (
+            count * prompt + rows * response for rows, count in enumerate(accumulate(is_new, initial=1), 1)
+        )
+        sizes = [alone, *takewhile(lambda tokens: tokens <= budget.size, larger)]
+        if (rows := len(sizes)) < len(first):
+            budget.note_division()
+        budget.spend(sizes[-1], divisible=rows > 1, least=alone)
+        return Capacity(rows, max(1, min(rows, (budget.size - rows * response) // max(1, prompt))))
+
+
+def _share_prompt(first: Request, second: Request) -> bool:
+    return first.context is second.context and not any(own.resumed and own.resumed.tokens for own in (first, second))
+
+
+def _after(actions: Sequence[Action], pause: Pause | None) -> Pause | None:
+    """`pause` for the requests that follow those of these actions."""
+    count, done = len(actions), [number for number, action in enumerate(actions) if not action.paused]
+    return pause and (lambda finished: pause([*done, *(count + number for number in finished)]))
 
 
 class ReplicaSampler(LocalSampler):
@@ -110,9 +126,9 @@ class ReplicaSampler(LocalSampler):
         if not will_shard:
             self._replica.fill()
 
-    def sample(self, requests: Sequence[Request]) -> list[Action]:
+    def sample(self, requests: Sequence[Request], pause: Pause | None = None) -> list[Action]:
         with self._lock:
-            return super().sample(requests)
+            return super().sample(requests, pause)
 
     def refresh(self) -> None:
         if not self._replica.is_current:
@@ -121,4 +137,5 @@ class ReplicaSampler(LocalSampler):
 
     def sleep(self) -> None:
         if not self._samples_during_updates:
+            super().sleep()
             self._replica.empty()

@@ -8,8 +8,9 @@ import torch
 from mmrl.models import linear_attention, shared_attention
 from mmrl.models.attention_patterns import AttentionPattern
 from mmrl.models.path_choice import choose_path, path_mismatch
+from mmrl.models.request import Request
 from mmrl.models.shared_path import SharedPath
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step
 from tests.support.policies import (
     REAL_MODEL,

@@ -1,6 +1,6 @@
 """Each family on fake CUDA tensors: nothing is left on another device, and the host does not wait within a pass."""
 
-from collections import Counter
+from itertools import count
 
 import pytest
 import torch
@@ -9,14 +9,20 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import mmrl
 from mmrl.models import shared_attention
+from mmrl.models.decoding.batch import Row, Shape
+from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.loading import load_on_meta
+from mmrl.models.packing import TokenSequence
 from mmrl.models.path_choice import choose_path
 from mmrl.models.plain_path import PlainPath
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from tests.models.test_heads import robot_policy, sampled
 from tests.models.test_video_inputs import about, clip
 from tests.support import DEVICE, other_models
 from tests.support.fake_cuda import CUDA, FakeCuda, with_card
-from tests.support.policies import ask, configure, make_groups, make_policy, steps_of
+from tests.support.fake_graphs import FakeGraph
+from tests.support.policies import ask, configure, make_groups, make_policy, mixed_prompts, steps_of
 from tests.support.robots import HEADS
 from tests.support.rows import picture
 from tests.support.runs import metrics
@@ -51,11 +57,12 @@ def policy_and_steps(model, overrides=None, sees_images=True):
 def waits_of(gpu, policy, steps):
     """Those of scoring, and those of reading the prompts, once sampling has cached the images' features."""
     contexts = list(dict.fromkeys(step.context for step in steps))
-    owners = torch.arange(len(contexts), device=CUDA)
+    rows = [Row(number, TokenSequence(context), limit=1) for number, context in enumerate(contexts)]
+    shape = Shape(len(rows), 1, len(rows), max(len(context.tokens) for context in contexts), 1)
     with gpu.recording(policy.layers) as scoring:
         assert policy.score(steps, entropies=True).log_probs.device == CUDA
     with torch.no_grad(), gpu.recording(policy.layers) as prefill:
-        assert policy.path.prefill(contexts, owners).hidden.device == CUDA
+        assert policy.path.decoder(EpisodeCache(0)).arrange(rows, shape).device == CUDA
     return scoring, prefill
 
 
@@ -123,18 +130,51 @@ def test_an_action_head_acts_and_scores(tiny, gpu, tmp_path, kind, head):
     assert found.tolist() == pytest.approx([value for step in steps for value in step.log_probs], abs=1e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
-def test_decoding_waits_once_a_token(tiny, gpu, family):
-    """To learn which rows have ended. The cache also grows every 16 tokens, which these answers do not reach."""
-    folder, counts = tiny(family), []
+def long_tailed(policy):
+    """Requests of three groups, for a batch that holds half of them."""
+    contexts = [policy.renderer.start(prompt) for prompt in mixed_prompts()[:3]]
+    limits = (5, 20, 3, 90, 30, 1)
+    return [Request(contexts[seed // 4], seed, max_new_tokens=limits[seed % 6]) for seed in range(12)]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", pytest.param("gemma4", marks=pytest.mark.slow)])
+def test_captured_steps_sample_what_a_cpu_does(tiny, gpu, family, monkeypatch):
+    folder, settings, replays = tiny(family), {"rollout.batch_size": 6, "rollout.min_new_tokens": 18}, []
+    on_cpu = make_policy(folder, settings)
+    expected = LocalSampler(on_cpu).sample(long_tailed(on_cpu))
+    replay = FakeGraph.replay
+    monkeypatch.setattr(FakeGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     with gpu:
-        policy, steps = policy_and_steps(folder, {"rollout.max_new_tokens": 6, "rollout.min_new_tokens": 6})
-        sample_each(policy, steps, limit=1)
-        for limit in (2, 5):
+        policy = make_policy(folder, settings | ON_CUDA)
+        found = LocalSampler(policy).sample(long_tailed(policy))
+    assert len(replays) > 4 * len(set(replays)) > 4
+    for own, other in zip(found, expected, strict=True):
+        assert own.tokens == other.tokens
+        assert own.log_probs == pytest.approx(other.log_probs, abs=2e-5)
+
+
+def test_decoding_waits_less_than_once_in_eight_tokens(tiny, gpu):
+    folder, counts = tiny("qwen3_vl"), []
+    with gpu:
+        policy, steps = policy_and_steps(folder, {"rollout.max_new_tokens": 99, "rollout.min_new_tokens": 99}, False)
+        for limit in (1, 97):
             with gpu.recording(policy.layers) as waits:
                 sample_each(policy, steps, limit)
-            counts.append(Counter(wait[:2] for wait in waits))
-    assert counts[1] - counts[0] == {("read", "LanguagePolicy._decode"): 3}
+            counts.append(len(waits))
+    assert 0 < counts[1] - counts[0] <= 96 / 8
+
+
+@pytest.mark.parametrize(("first_wait", "reason"), [(1, "reads a value back"), (4, "capturing its step failed")])
+def test_a_step_that_waits_is_not_captured(tiny, gpu, capsys, first_wait, reason):
+    folder, calls = tiny(), count(1)
+    with gpu:
+        policy, steps = policy_and_steps(folder, {"rollout.max_new_tokens": 8, "rollout.min_new_tokens": 8}, False)
+        expected = sample_each(policy, steps)
+        policy.model.get_output_embeddings().register_forward_hook(
+            lambda _, __, logits: (next(calls) >= first_wait and logits.sum().item(), None)[1]
+        )
+        assert [own.tokens for own in sample_each(policy, steps)] == [own.tokens for own in expected]
+    assert reason in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -83,11 +83,17 @@ def test_several_images_are_refused_where_the_processor_prepares_them_otherwise(
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.long)])
 def test_the_self_check_catches_wrong_positions_logits_and_caches(other, monkeypatch, dtype):
     policy = checked(other("llava_next"), {"model.dtype": dtype})
+    advance = PlainDecoder.advance
     faults = [
         (GenericFamily, "positions", lambda _, context: torch.arange(len(context.tokens)) * 2, "scoring a batch gives"),
         (GenericFamily, "finish_logits", lambda _, logits: logits * 0.97, "scoring a batch gives"),
         (GenericFamily, "join_images", lambda _, tensors: torch.cat(tensors), r"scoring a batch failed \(RuntimeError"),
-        (PlainDecoder, "advance", lambda *_: None, "decoding with a cache gives"),
+        (
+            PlainDecoder,
+            "advance",
+            lambda own, tokens, at: advance(own, tokens, 3 * at + 9),
+            "decoding with a cache gives",
+        ),
     ]
     for *fault, message in faults:
         with monkeypatch.context() as patch:

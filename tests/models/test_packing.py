@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from mmrl.models.packing import PrefixTree, TokenSequence
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Action, Context, Group, Image, Media, Observation, Task, Text, Video
 from tests.support.policies import configure, gradient, make_policy, relative_error, steps_of
 from tests.support.rollouts import scripted

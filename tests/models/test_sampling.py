@@ -7,8 +7,9 @@ from torch.nn.utils import parameters_to_vector
 
 from mmrl.errors import RunError
 from mmrl.models import device
+from mmrl.models.request import Request
 from mmrl.models.token_head import LOGITS_AT_ONCE
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step
 from tests.support.policies import (
     ask,

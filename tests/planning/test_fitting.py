@@ -32,12 +32,12 @@ def card(monkeypatch):
 @pytest.fixture
 def largest(monkeypatch):
     """The rows of the largest batch that was sampled, and the tokens of the largest pass."""
-    seen, act, score = {}, LanguagePolicy.act, LanguagePolicy.score
+    seen, act, score = {}, LanguagePolicy.generate, LanguagePolicy.score
 
     def note(kind, size):
         seen[kind] = max(size, seen.get(kind, 0))
 
-    monkeypatch.setattr(LanguagePolicy, "act", lambda own, rows, *a: note("rows", len(rows)) or act(own, rows, *a))
+    monkeypatch.setattr(LanguagePolicy, "generate", lambda *given: note("rows", given[2].rows) or act(*given))
     monkeypatch.setattr(LanguagePolicy, "score", lambda own, s, *a: note("tokens", own.cost(s)) or score(own, s, *a))
     return seen
 

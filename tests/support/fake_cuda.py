@@ -6,6 +6,7 @@ known only by running there, such as kernels and autocast, is not covered. A bac
 """
 
 import sys
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mmrl
+from tests.support.fake_graphs import with_graphs
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _PACKAGE = str(Path(mmrl.__file__).parent)
@@ -29,6 +31,7 @@ _PROPERTIES = {
     Tensor.is_cuda.__get__: lambda _: True,
     Tensor.is_cpu.__get__: lambda _: False,
 }
+_EFFICIENT = torch.ops.aten._scaled_dot_product_efficient_attention.default
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}  # whose indices may be on the host
 _UNCHECKED = {"__set__", "_has_compatible_shallow_copy_type", "_parse_to", "expand_as", "view_as", "reshape_as"}
 
@@ -43,6 +46,45 @@ def _storage(tensor):
     return tensor.untyped_storage()
 
 
+class _Syncs:
+    """What torch does about a wait: in its debug mode it warns, and in a graph's capture it fails."""
+
+    mode = "default"
+    gpu = None  # the FakeCuda that is in use
+
+    @contextmanager
+    def capturing(self):
+        self.gpu.note("read")  # torch.cuda.graph waits for the device first
+        self.mode = "error"
+        try:
+            yield
+        finally:
+            self.mode = "default"
+
+    def report(self):
+        if self.mode == "error":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if self.mode == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+
+_SYNCS = _Syncs()
+
+
+def _efficient_attention(query, key, value, mask, with_log_sum, scale):
+    """CUDA's kernel, with its demands on the mask, and with its results laid out as torch's meta kernel says."""
+    assert mask.dtype == query.dtype
+    assert mask.shape == (*query.shape[:3], key.shape[2])
+    assert all(stride % 8 == 0 for stride in mask.stride()[:3])
+    assert all(own.stride(3) == 1 for own in (query, key, value, mask))
+    on_meta = (own.to("meta") for own in (query, key, value, mask))
+    shapes = _EFFICIENT(*on_meta, with_log_sum, scale=scale)
+    output, log_sum = (torch.empty_strided(own.shape, own.stride(), dtype=own.dtype) for own in shapes[:2])
+    scores = query.float() @ key.float().mT * scale + mask
+    log_sum.fill_(torch.inf)[..., : query.shape[2]] = scores.logsumexp(-1)
+    return output.copy_(scores.softmax(-1) @ value.float()), log_sum, None, None
+
+
 def with_card(monkeypatch, capability=(9, 0)):
     """Replaces what torch says of the machine, so that it seems to have one GPU of 80 GB."""
     memory = 80 * 10**9
@@ -54,6 +96,7 @@ def with_card(monkeypatch, capability=(9, 0)):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # whose stream Adam asks for
+    with_graphs(monkeypatch, _SYNCS)
 
 
 class Wait(NamedTuple):
@@ -70,6 +113,7 @@ class FakeCuda(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self._waits, self._layers, self._in_backward = None, 0, False
+        _SYNCS.gpu = self
 
     @contextmanager
     def recording(self, layers):
@@ -91,6 +135,9 @@ class FakeCuda(TorchFunctionMode):
         if function in _PROPERTIES:
             return function(*args) if (device := device_of(args[0])) == CPU else _PROPERTIES[function](device)
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if name == "pin_memory":
+            _storage(pinned := args[0].clone()).fake_pinned = True
+            return pinned
         if name in _UNCHECKED:
             return function(*args, **kwargs)
         if name == "backward":
@@ -104,12 +151,13 @@ class FakeCuda(TorchFunctionMode):
             raise TypeError(f"can't convert {source} device type tensor to numpy")
         if source != CPU and (name == "tolist" or device == CPU):
             self.note("read")
-        elif device != CPU and _uploads(name, args, source):
+        elif device != CPU and _uploads(name, args, source) and not _is_asynchronous(args, kwargs):
             self.note("upload")
         if name == "histc":  # of integers, which only CUDA counts
             args = (args[0].float(), *args[1:])
 
-        if self._waits is not None and device != CPU:
+        function = _efficient_attention if function is _EFFICIENT else function
+        if (self._waits is not None or _SYNCS.mode != "default") and device != CPU:
             with _Waits(self):
                 result = function(*args, **kwargs)
         else:
@@ -130,6 +178,7 @@ class FakeCuda(TorchFunctionMode):
             self._in_backward = False
 
     def note(self, kind):
+        _SYNCS.report()
         if self._waits is not None:
             self._waits.append(Wait(kind, _caller(), self._layers))
 
@@ -192,6 +241,10 @@ def _uploads(name, args, source):
         indices = args[1] if isinstance(args[1], tuple) else (args[1],)
         return any(isinstance(own, list) or (isinstance(own, Tensor) and device_of(own) == CPU) for own in indices)
     return name == "new_tensor" or (source == CPU and name in ("to", "type_as", "copy_", "tensor", "as_tensor"))
+
+
+def _is_asynchronous(args, kwargs):
+    return kwargs.get("non_blocking") and getattr(_storage(args[0]), "fake_pinned", False)
 
 
 def _shares_memory(result, given, device):

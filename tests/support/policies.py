@@ -5,7 +5,8 @@ import torch
 from mmrl.algorithms.algorithm import Algorithm
 from mmrl.config.recipes import config_from
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.training.learner import Learner
 from mmrl.types import Action, Episode, Group, Image, Observation, Step, Task, Text
 from tests.support import DEVICE

@@ -15,12 +15,12 @@ import mmrl
 from mmrl.algorithms.algorithm import Algorithm
 from mmrl.config.recipes import config_from
 from mmrl.models.path_choice import choose_path
+from mmrl.models.request import Request
 from mmrl.models.sizes import GIB
 from mmrl.planning.fitting import Card, Fit
 from mmrl.planning.planner import Planner
 from mmrl.planning.workload import Lengths
 from mmrl.robots.embodiment import Embodiment, Scale
-from mmrl.rollout.sampler import Request
 from mmrl.rollout.samplers import open_sampler
 from mmrl.runs.policies import build_policy
 from mmrl.training import trainer

@@ -12,7 +12,8 @@ from mmrl.config.recipes import config_from
 from mmrl.errors import InputError, RunError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.memory import BatchLimits
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.policies import open_policy
 from tests.support import DEVICE
@@ -26,7 +27,7 @@ def limit(monkeypatch, method, fits):
 
     def with_little_memory(policy, batch, *rest):
         result = real(policy, batch, *rest)
-        if not fits(policy, batch):
+        if not fits(policy, batch, *rest):
             raise torch.OutOfMemoryError("out of memory")
         return result
 
@@ -38,7 +39,7 @@ def test_a_micro_batch_halves_itself_without_changing_the_update(tiny, monkeypat
     groups = make_groups(policy)
     expected, stats = gradient(policy, groups)
     largest = policy.cost(steps_of(groups[-1:]))
-    limit(monkeypatch, "score", lambda policy, steps: policy.cost(steps) < largest)  # the groups before it succeed
+    limit(monkeypatch, "score", lambda policy, steps, *_: policy.cost(steps) < largest)  # the groups before it succeed
     found, halved = gradient(policy, groups, {"train.micro_batch_tokens": largest})
     assert relative_error(found, expected) < 1e-5
     assert (halved.trained_tokens, len(halved.sampler_gaps)) == (stats.trained_tokens, len(stats.sampler_gaps))
@@ -47,8 +48,8 @@ def test_a_micro_batch_halves_itself_without_changing_the_update(tiny, monkeypat
 
 def test_a_run_with_little_memory_samples_and_learns_the_same(settings, monkeypatch, tmp_path):
     roomy = mmrl.train("image_qa", settings | {"run.dir": tmp_path / "roomy", "train.steps": 1})
-    limit(monkeypatch, "score", lambda policy, steps: len(steps) <= 3)
-    limit(monkeypatch, "act", lambda policy, contexts: len(contexts) <= 3)
+    limit(monkeypatch, "score", lambda policy, steps, *_: len(steps) <= 3)
+    limit(monkeypatch, "generate", lambda policy, requests, capacity, *_: capacity.rows <= 3)
     tight = mmrl.train("image_qa", settings | {"train.steps": 1})
     for key in ("reward", "trained_tokens", "grad_norm"):
         assert metrics(tight.dir)[0][key] == pytest.approx(metrics(roomy.dir)[0][key], rel=1e-4)
@@ -59,14 +60,14 @@ def batches_by_round(monkeypatch, policy, requests, rounds, fits, **options):
     tried, sampler = [], LocalSampler(policy, **options)
     known = dict(zip((request.seed for request in requests), sampler.sample(requests), strict=True))
 
-    def act(policy, contexts, seeds, limit):
-        tried[-1].append(len(contexts) if fits(len(tried), contexts) else -len(contexts))
+    def generate(policy, requests, capacity, *_):
+        tried[-1].append(capacity.rows if fits(len(tried), capacity.rows) else -capacity.rows)
         if tried[-1][-1] < 0:
             raise torch.OutOfMemoryError("out of memory")
-        return [known[seed] for seed in seeds]
+        return [known[request.seed] for request in requests]
 
     with monkeypatch.context() as patch:
-        patch.setattr(LanguagePolicy, "act", act)
+        patch.setattr(LanguagePolicy, "generate", generate)
         for _ in range(rounds):
             tried.append([])
             assert sampler.sample(requests) == list(known.values())
@@ -82,15 +83,15 @@ def grouped(tiny):
 
 
 def test_sampling_grows_back_after_a_passing_lack_of_memory(grouped, monkeypatch):
-    tried = batches_by_round(monkeypatch, *grouped, 9, lambda number, contexts: number > 1 or len(contexts) == 1)
+    tried = batches_by_round(monkeypatch, *grouped, 9, lambda number, rows: number > 1 or rows == 1)
     assert (tried[0][0], set(tried[1]), tried[-1]) == (-32, {1}, [32])
 
 
 def test_a_lasting_lack_of_memory_fails_ever_more_rarely(grouped, monkeypatch):
-    tried = batches_by_round(monkeypatch, *grouped, 70, lambda _, contexts: len(contexts) <= 20)
+    tried = batches_by_round(monkeypatch, *grouped, 70, lambda _, rows: rows <= 20)
     failures = [number for number, batches in enumerate(tried, 1) if min(batches) < 0]
     assert failures == [1, 4, 9, 18, 35, 68]
-    assert max(map(len, tried)) == 3  # a failure and two halves, and never less than half
+    assert min(batches[-1] for batches in tried) >= 16
 
 
 def test_the_limit_counts_tokens_so_that_shared_prompts_fit_in_more_rows(grouped, monkeypatch):
@@ -105,13 +106,13 @@ def test_the_limit_counts_tokens_so_that_shared_prompts_fit_in_more_rows(grouped
 
 
 def test_each_phase_has_its_own_limit_and_the_updates_grows_back(settings, monkeypatch, capsys):
-    rollouts, passes, act, score = [], {}, LanguagePolicy.act, LanguagePolicy.score
+    rollouts, passes, act, score = [], {}, LanguagePolicy.generate, LanguagePolicy.score
 
-    def acting(policy, contexts, seeds, limit):
-        if seeds is None and len(contexts) > 1:  # evaluation is greedy
+    def acting(policy, requests, capacity, *rest):
+        if requests[0].seed is None and capacity.rows > 1:  # evaluation is greedy
             raise torch.OutOfMemoryError("out of memory")
-        rollouts.extend([len(contexts)] if seeds else [])
-        return act(policy, contexts, seeds, limit)
+        rollouts.extend([] if requests[0].seed is None else [capacity.rows])
+        return act(policy, requests, capacity, *rest)
 
     def scoring(policy, steps, *rest):
         passes.setdefault(policy.version + 1, []).append(len(steps))
@@ -119,7 +120,7 @@ def test_each_phase_has_its_own_limit_and_the_updates_grows_back(settings, monke
             raise torch.OutOfMemoryError("out of memory")
         return score(policy, steps, *rest)
 
-    monkeypatch.setattr(LanguagePolicy, "act", acting)
+    monkeypatch.setattr(LanguagePolicy, "generate", acting)
     monkeypatch.setattr(LanguagePolicy, "score", scoring)
     mmrl.train("image_qa", settings | {"train.steps": 6, "eval.limit": 3})
     assert rollouts == [8] * 6
@@ -128,7 +129,7 @@ def test_each_phase_has_its_own_limit_and_the_updates_grows_back(settings, monke
 
 
 def test_a_sample_that_cannot_fit_shows_before_the_first_step(settings, monkeypatch):
-    limit(monkeypatch, "score", lambda policy, steps: all(len(step.action.tokens) < 60 for step in steps))
+    limit(monkeypatch, "score", lambda policy, steps, *_: all(len(step.action.tokens) < 60 for step in steps))
     with pytest.raises(RunError, match="smaller batches cannot help"):
         mmrl.train("image_qa", settings | {"rollout.max_new_tokens": 64})
     assert not (Path(settings["run.dir"]) / "metrics.jsonl").exists()

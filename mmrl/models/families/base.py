@@ -161,9 +161,14 @@ class Family:
         """Applies the processor's own changes to a rendered chat, once its images' placeholders stand in it."""
         return text
 
+    @property
+    def position_axes(self) -> tuple[int, ...]:
+        """The leading dimensions of position ids."""
+        return (3,) if hasattr(self.backbone, "get_rope_index") else ()
+
     def positions(self, context: Context) -> Tensor:
         """Position ids [..., tokens] on the CPU, along 3 axes with M-RoPE. Later ones count on from their maximum."""
-        if hasattr(self.backbone, "get_rope_index"):
+        if self.position_axes:
             return self._mrope_positions(context, context.media)
         return torch.arange(len(context.tokens), device="cpu")
 

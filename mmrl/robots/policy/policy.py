@@ -17,7 +17,9 @@ from torch.nn import functional
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.errors import explaining
+from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.policy import HEAD, VALUE_HEAD, Policy
+from mmrl.models.request import Capacity, Pause, Request
 from mmrl.models.token_scores import TokenScores
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
@@ -62,11 +64,20 @@ class RobotPolicy(Policy):
 
     # Acting and scoring
 
+    def generate(
+        self, requests: Sequence[Request], capacity: Capacity, cache: EpisodeCache, pause: Pause | None = None
+    ) -> list[Action]:
+        actions: list[Action] = []
+        for first in range(0, len(requests), capacity.rows):
+            batch = requests[first : first + capacity.rows]
+            actions += self._act([own.context for own in batch], [own.seed for own in batch if own.seed is not None])
+        return actions
+
     @torch.no_grad()
-    def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
+    def _act(self, contexts: Sequence[Context], seeds: Sequence[int]) -> list[Action]:
         # A greedy flow head still starts from noise, which here depends on what it sees.
         rng = RowRng(seeds or [derive_seed(repr(context.key)) for context in contexts], self.device)
-        sampled = self.head.sample(self._read(contexts), rng, self.rollout.temperature, greedy=seeds is None)
+        sampled = self.head.sample(self._read(contexts), rng, self.rollout.temperature, greedy=not seeds)
         chunks, log_probs = (self._used(values).cpu().numpy() for values in sampled[:2])
         trace = {name: values.cpu().numpy() for name, values in sampled.trace.items()}
         return [

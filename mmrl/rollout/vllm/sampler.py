@@ -14,9 +14,10 @@ from mmrl.config.schema import Config, RolloutConfig
 from mmrl.errors import RunError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.packing import matching_length
+from mmrl.models.request import Request
 from mmrl.models.sizes import sleep_level
 from mmrl.ranks import Ranks
-from mmrl.rollout.sampler import Request, Sampler, finite
+from mmrl.rollout.sampler import Sampler, finite
 from mmrl.rollout.vllm.messages import (
     Claim,
     Commit,

@@ -8,11 +8,12 @@ from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
+from mmrl.models.request import Request
 from mmrl.rewards.scoring import Scorers
 from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.damage import check_media
 from mmrl.rollout.runner import RolloutRunner
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.transcript import open_interface
 from mmrl.runs.checkpoints import WEIGHTS, read_tensors
 from mmrl.runs.policies import open_policy

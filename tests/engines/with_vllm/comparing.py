@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.rollout.sampler import Request
+from mmrl.models.request import Request
 from mmrl.types import Image, Observation, Step, Text, Video
 from tests.support import other_models, tiny_models
 from tests.support.policies import ask, configure, mixed_prompts

@@ -11,8 +11,9 @@ import torch
 
 from mmrl.errors import RunError
 from mmrl.models.language_policy import LanguagePolicy
+from mmrl.models.request import Request
 from mmrl.ranks import Ranks
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.samplers import open_sampler
 from mmrl.rollout.vllm.messages import Commit, Generate
 from mmrl.types import Episode, Group, Step, Task

@@ -8,24 +8,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from mmrl.models.families import Family
 from mmrl.models.lean_layers import empty_product
 from mmrl.models.shared_attention import AttentionLayout
 
-# Takes each row's new token [rows] at its position [..., rows, 1], and gives the last hidden states [rows, hidden].
+# Takes each row's new token [rows] at its position [rows], and gives the last hidden states [rows, hidden].
 DecodingStep = Callable[[Tensor, Tensor, AttentionLayout], Tensor]
 
 
-def eager_step(
-    family: Family, language: nn.Module, tokens: Tensor, positions: Tensor, layout: AttentionLayout
-) -> Tensor:
+class EagerStep:
     """A `DecodingStep` that calls the language model's own forward pass."""
-    inputs = family.text_inputs(tokens[:, None]) | {"position_ids": positions}
-    hidden: Tensor = language(**inputs, use_cache=False, layout=layout).last_hidden_state
-    return hidden[:, 0]
+
+    def __init__(self, family: Family) -> None:
+        self._family, self._language, self._axes = family, family.language, family.position_axes
+
+    def __call__(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
+        inputs = self._family.text_inputs(tokens[:, None]) | {"position_ids": _position_ids(positions, self._axes)}
+        hidden: Tensor = self._language(**inputs, use_cache=False, layout=layout).last_hidden_state
+        return hidden[:, 0]
 
 
 class FusedStep:
@@ -37,7 +40,7 @@ class FusedStep:
         return not any(getattr(module, "lora_variant", None) for module in family.language.modules())
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
-        torch.clear_autocast_cache()  # or the copies that reading the prompts made would stay beside these
+        self._axes = family.position_axes
         self._language: Any = family.language
         self._embed, epsilon = family.embed, family.config.get_text_config().rms_norm_eps
         self._layers = [_Layer(layer, dtype, epsilon) for layer in self._language.get_submodule("layers").children()]
@@ -46,7 +49,7 @@ class FusedStep:
         with torch.autocast(tokens.device.type, enabled=False):
             hidden: Tensor = self._embed(tokens)
             # Text has one position on all of Qwen's axes, so any axis will do.
-            angles = self._language.rotary_emb(hidden[:, None], positions)
+            angles = self._language.rotary_emb(hidden[:, None], _position_ids(positions, self._axes))
             cos, sin = (own.reshape(-1, len(tokens), 1, 1, own.shape[-1])[0] for own in angles)
             first, second = sin.chunk(2, dim=-1)
             turn = cos, torch.cat([-first, second], dim=-1)
@@ -54,6 +57,11 @@ class FusedStep:
                 layer.add_attention(hidden, turn, layout, number)
                 layer.add_mlp(hidden)
             return self._language.norm(hidden)  # type: ignore[no-any-return]
+
+
+def _position_ids(positions: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """[*axes, rows, 1]. Text has the same position on every axis."""
+    return positions[:, None].expand(*axes, -1, 1)
 
 
 class _Layer:
