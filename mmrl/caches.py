@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import shutil
+import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -13,6 +16,8 @@ from cachetools import LRUCache, cached
 from platformdirs import user_cache_path
 
 Value = TypeVar("Value")
+_SUFFIX = ".mmrl-cache"  # nothing else is ever deleted, whatever folder is named
+_BLOCK = 4096  # bytes, the least that a file takes
 
 
 def cache_file(kind: str, key: str) -> Path:
@@ -32,6 +37,76 @@ def write_note(kind: str, key: str, text: str = "") -> None:
         cache_file(kind, key).write_text(text, "utf-8")
 
 
+class DiskCache:
+    """Bytes by key, in files that only this user can read and that any number of processes may share.
+
+    A file that is damaged or cannot be written is a miss. To stay within `max_bytes` and a tenth of the disk's free
+    space, the files that were used longest ago are deleted, but none that was used since this object was made.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int, scope: str) -> None:
+        """`scope` is part of every key."""
+        self._folder, self._max_bytes, self._scope = folder, max_bytes, scope
+        self._opened = time.time() - 0.1  # a file system's clock lags a little
+        self._allowance = 0  # bytes that may be written before the folder is measured again
+        self._is_full = False
+
+    def read(self, key: str) -> bytes | None:
+        path = self._path(key)
+        try:
+            if path.stat().st_uid != os.getuid():  # whoever shares the folder must not decide a result
+                return None
+            saved = path.read_bytes()
+        except OSError:
+            return None
+        checksum, content = saved[:32], saved[32:]
+        if checksum != _checksum(path, content):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return content
+
+    def write(self, key: str, content: bytes) -> None:
+        path, size = self._path(key), len(content) + _BLOCK
+        with suppress(OSError):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if size > self._allowance and not self._is_full:
+                self._allowance = self._make_room(size)
+                self._is_full = size > self._allowance
+            if size <= self._allowance:
+                self._allowance -= size
+                # A draft that a kill leaves behind is deleted in its turn, like any file that is not used.
+                with tempfile.NamedTemporaryFile(dir=self._folder, suffix=_SUFFIX, delete=False) as draft:
+                    draft.writelines([_checksum(path, content), content])
+                Path(draft.name).replace(path)
+
+    def _path(self, key: str) -> Path:
+        return self._folder / (hashlib.sha256(f"{self._scope}\n{key}".encode()).hexdigest() + _SUFFIX)
+
+    def _make_room(self, size: int) -> int:
+        """Deletes old files, and returns the bytes that may be written: few, since other processes write too."""
+        entries = []
+        for path in self._folder.glob(f"*{_SUFFIX}"):
+            with suppress(FileNotFoundError):  # another process has just deleted it
+                entries.append(((status := path.stat()).st_mtime, status.st_size + _BLOCK, path))
+        used = sum(taken for _, taken, _ in entries)
+        limit = min(self._max_bytes, (used + shutil.disk_usage(self._folder).free) // 10)
+        wanted = max(size, limit // 32)
+        for last_used, taken, path in sorted(entries):
+            if used + wanted <= limit or last_used >= self._opened:
+                break
+            with suppress(PermissionError):  # it is another user's
+                path.unlink(missing_ok=True)
+                used -= taken
+        return min(wanted, limit - used)
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    digest = hashlib.sha256(path.name.encode())
+    digest.update(content)
+    return digest.digest()
+
+
 class BoundedCache(Generic[Value]):
     """Holds up to `max_bytes` of values. With `keep_oversized`, a larger value is held alone instead of dropped."""
 
@@ -48,13 +123,18 @@ class BoundedCache(Generic[Value]):
         """The cached value, or else `make()`. Threads that miss the same key wait for the first of them."""
         return self._get(key, make)
 
+    def find(self, key: Hashable) -> Value | None:
+        with self._lock:
+            return self._values.get(key)
+
     def clear(self, max_bytes: int | None = None) -> None:
         """Drops every value, and takes a new limit if one is given."""
         self.max_bytes = self.max_bytes if max_bytes is None else max_bytes
         limit, size_of = max(self.max_bytes, 1), self._size_of
         counted = (lambda value: min(size_of(value), limit)) if self._keep_oversized else size_of
         self._values: LRUCache[Hashable, Value] = LRUCache(limit, counted)
-        memoize = cached(self._values, key=lambda key, _: key, condition=threading.Condition())
+        self._lock = threading.Condition()
+        memoize = cached(self._values, key=lambda key, _: key, condition=self._lock)
         self._get: Callable[[Hashable, Callable[[], Value]], Value] = memoize(lambda _, make: make())
 
 

@@ -153,6 +153,11 @@ def content_digest(source: ImageSource) -> str:
     return source.digest if isinstance(source, Described) else once(_digest, source)
 
 
+def exact_digest(source: ImageSource) -> str:
+    """A hash of a file's bytes or of the pixels, which never relies on what a `Described` source says of itself."""
+    return _digest(load_image(source)) if isinstance(source, Described) else once(_digest, source)
+
+
 def once(measure: Callable[[Source], Fact], source: Source) -> Fact:
     """`measure(source)`, which is remembered for as long as the source cannot have changed."""
     version = _version(source)

@@ -15,6 +15,7 @@ from mmrl.config.stages import needs_critic
 from mmrl.errors import RunError
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.device import autocast, choose_device, choose_dtype
+from mmrl.models.fast_tower import speed_up_tower
 from mmrl.models.forward_path import ForwardPath
 from mmrl.models.loading import load_model, load_on_meta
 from mmrl.models.lora import lora_layers, modules_by_part, save_adapter, vision_lora_layers
@@ -61,6 +62,7 @@ class Policy(ABC):
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}  # when whole
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
         self.has_critic = trainable and needs_critic(config)
+        speed_up_tower(self.family, self.device, self.dtype)
         self.vision = ImageEncoder(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
         self.renderer = self._make_renderer(config)
         self.version = 0  # the training steps behind these weights

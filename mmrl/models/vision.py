@@ -1,7 +1,6 @@
 """Turns images into features. Frozen layers run once an image, and trained ones once a pass."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,12 @@ import PIL.Image
 import torch
 from torch import Tensor, nn
 
-from mmrl.caches import BoundedCache
 from mmrl.errors import InputError, RunError
 from mmrl.modalities.image import image_size, load_image
 from mmrl.models.families import Family
 from mmrl.models.families.base import ProcessedImage
+from mmrl.models.feature_cache import FeatureCache, Stage, host_copies
+from mmrl.models.tower_passes import TowerOutput, TowerPasses
 from mmrl.types import Image, Media
 
 
@@ -32,7 +32,7 @@ class ImageEncoder:
     def __init__(self, family: Family, device: torch.device, cache_bytes: int, frame_pixels: int | None = None) -> None:
         self.family, self.device = family, device
         self.frame_pixels = max(min(frame_pixels or family.max_pixels, family.max_pixels), family.least_pixels())
-        self.cache = BoundedCache(cache_bytes, _nbytes, keep_oversized=False)
+        self.cache = FeatureCache(cache_bytes)
         self.images_encoded = 0
         self._layouts: dict[Hashable, ImageLayout] = {}
         self._tensor_names: list[str] = []
@@ -41,6 +41,7 @@ class ImageEncoder:
         self._tower_trained = bool(_trained([family.tower]) - connector)
         # Such as LLaVA-NeXT's `image_newline`, a weight beside the three parts may enter an image's features.
         self._is_any_trained = bool(_trained([family.backbone]) - _trained([family.language]))
+        self._passes = TowerPasses(family, device, self._tower_trained)
 
     def clear_cache(self) -> None:
         self.cache.clear()
@@ -48,8 +49,7 @@ class ImageEncoder:
 
     def cached(self, key: Hashable, compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         """The tensors that `compute` returns, kept in host memory."""
-        # Copies, because a view would keep the whole of its source alive uncounted.
-        return self.cache.get(key, lambda: [tensor.detach().to("cpu", copy=True) for tensor in compute()])
+        return self.cache.recent.get(key, lambda: host_copies(compute()))
 
     def layout(self, image: Image, is_frame: bool = False) -> ImageLayout:
         family, size = self.family, image_size(image.source)
@@ -70,30 +70,33 @@ class ImageEncoder:
         return dict(zip(self._tensor_names or self._load(media), tensors, strict=True))
 
     def features(self, media: Media) -> Tensor:
-        """An image's features [connectors, tokens, hidden]. Each runs alone, so a cache hit changes no number."""
-        if not self.family.splits_at_connector:
-            features = self._whole_features(media)
-        elif self._tower_trained:
-            features = self.family.connect(self._run_tower(self.pixels(media)), media)
+        """An image's features [connectors, tokens, hidden]."""
+        return self.features_of([media])[media.key]
+
+    def features_of(self, images: Iterable[Media]) -> dict[str, Tensor]:
+        """The features of each distinct image, by its key. Those that are not cached go through the tower together."""
+        distinct = list({media.key: media for media in images}.values())
+        if self._tower_trained or (self._is_any_trained and not self.family.splits_at_connector):
+            found = {media.key: own for media, (own,) in self._encode("features", distinct, self.pixels)}
         elif self._connector_trained:
-            features = self.family.connect(self._tower_states(media), media)
+            states = self._frozen("tower", distinct)
+            found = {media.key: self.family.connect(states[media.key], media) for media in distinct}
         else:
-            (features,) = self.cached(
-                ("features", media.key), lambda: [self.family.connect(self._run_frozen_tower(media), media)]
-            )
-        if features.shape[1] != len(media.slots):
-            raise RunError(
-                f"The model made {features.shape[1]} features of an image, where its processor wrote "
-                f"{len(media.slots)} tokens. Check that they come from the same checkpoint."
-            )
-        return features.to(self.device)
+            found = {key: own for key, (own,) in self._frozen("features", distinct).items()}
+        for media in distinct:
+            if (count := found[media.key].shape[1]) != len(media.slots):
+                raise RunError(
+                    f"The model made {count} features of an image, where its processor wrote "
+                    f"{len(media.slots)} tokens. Check that they come from the same checkpoint."
+                )
+        return found
 
     def language_inputs(self, tokens: Tensor, images: Sequence[Media], places: Sequence[int]) -> dict[str, Any]:
         """The language model's arguments, with the features of `images` at rising `places` of the flattened tokens."""
         family = self.family
         if not images:
             return family.text_inputs(tokens)
-        distinct = {key: self.features(media) for key, media in {media.key: media for media in images}.items()}
+        distinct = self.features_of(images)
         index = torch.tensor(places, device=tokens.device)
         is_image = index.new_zeros(tokens.numel(), dtype=torch.bool).index_fill_(0, index, True).view_as(tokens)
         embeddings = family.embed(tokens.masked_fill(is_image, 0))  # a placeholder's id may have no embedding
@@ -101,29 +104,45 @@ class ImageEncoder:
         embeddings = embeddings.flatten(0, 1).index_copy(0, index, features[0]).view_as(embeddings)
         return {"inputs_embeds": embeddings, **family.language_arguments(features, is_image, tokens)}
 
-    def _whole_features(self, media: Media) -> Tensor:
-        def run(tensors: dict[str, Tensor]) -> Tensor:
-            self.images_encoded += 1
-            return self.family.image_features(self.family.tower_arguments(tensors, self.device))
-
-        if self._is_any_trained:
-            return run(self.pixels(media))
-        with torch.no_grad():
-            return self.cached(("features", media.key), lambda: [run(self._load(media))])[0]
-
     def patches(self, media: Media, cached: bool = True) -> Tensor:
         """The tower's own states [places, width]. A caller that keeps what it makes of them needs none `cached`."""
         if not self.family.splits_at_connector:
             raise InputError("robot.reads: mmrl cannot read this model's tower on its own. Set it to [language].")
         if self._tower_trained:
-            outputs = self._run_tower(self.pixels(media))
+            ((_, states),) = self._encode("tower", [media], self.pixels)
+        elif cached:
+            states = self._frozen("tower", [media])[media.key]
         else:
-            outputs = self._tower_states(media) if cached else self._run_frozen_tower(media)
-        return self.family.patches(outputs[0], media)
+            with torch.no_grad():
+                ((_, states),) = self._encode("tower", [media], self._load)
+        return self.family.patches(states[0], media)
 
-    def _tower_states(self, media: Media) -> list[Tensor]:
-        states = self.cached(("tower", media.key), lambda: self._run_frozen_tower(media))
-        return [tensor.to(self.device) for tensor in states]
+    def _frozen(self, stage: Stage, images: Sequence[Media]) -> dict[str, list[Tensor]]:
+        """What the frozen layers up to `stage` make of each image, from the cache where it is there."""
+        cached = {media.key: self.cache.find(stage, media) for media in images}
+        found = {key: [tensor.to(self.device) for tensor in own] for key, own in cached.items() if own}
+        with torch.no_grad():
+            for media, tensors in self._encode(stage, [own for own in images if own.key not in found], self._load):
+                self.cache.add(stage, media, tensors)
+                found[media.key] = tensors
+        return found
+
+    def _encode(
+        self, stage: Stage, images: Sequence[Media], load: Callable[[Media], dict[str, Tensor]]
+    ) -> Iterator[tuple[Media, list[Tensor]]]:
+        family = self.family
+        self.images_encoded += len(images)
+        if family.splits_at_connector:
+            for output in self._passes.run(images, load):
+                yield output.media, output.states if stage == "tower" else [self._connected(output)]
+        else:
+            for media in images:
+                yield media, [family.image_features(family.tower_arguments(load(media), self.device))]
+
+    def _connected(self, output: TowerOutput) -> Tensor:
+        if output.projected is None:
+            return self.family.connect(output.states, output.media)
+        return self.family.stack_features(output.projected, output.media)
 
     def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool) -> ProcessedImage:
         image = images[0]
@@ -142,29 +161,6 @@ class ImageEncoder:
     def _load(self, media: Media) -> dict[str, Tensor]:
         return self._prepare([load_image(image.source) for image in media.images], bool(media.times)).tensors
 
-    def _run_frozen_tower(self, media: Media) -> list[Tensor]:
-        with torch.no_grad():
-            return self._run_tower(self._load(media))
-
-    def _run_tower(self, tensors: dict[str, Tensor]) -> list[Tensor]:
-        """Returns each connector's input. transformers has no call that stops there, so hooks read it off."""
-        seen: dict[nn.Module, Tensor] = {}
-        connectors = self.family.connectors
-
-        def read(module: nn.Module, arguments: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
-            seen[module] = (*arguments, *named.values())[0]
-
-        with ExitStack() as hooks:
-            for connector in connectors:
-                hooks.enter_context(connector.register_forward_pre_hook(read, with_kwargs=True))
-            self.family.backbone.get_image_features(**self.family.tower_arguments(tensors, self.device))
-        self.images_encoded += 1
-        return [seen[connector] for connector in connectors]
-
 
 def _trained(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
     return {parameter for module in modules for parameter in module.parameters() if parameter.requires_grad}
-
-
-def _nbytes(tensors: list[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)

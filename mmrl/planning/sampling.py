@@ -13,7 +13,8 @@ def sampling_parts(work: Workload, batches: Batches) -> Parts:
     rows = min(batches.rows, work.requests)
     prompts = math.ceil(rows / work.sharers)
     if work.config.rollout.sampler == "vllm":  # it is given each image's features
-        return {"activations": tower_forward(work, work.lengths.image) + feature_bytes(work, work.lengths.image)}
+        at_once = work.tower_tokens(prompts * work.lengths.images)
+        return {"activations": tower_forward(work, at_once) + feature_bytes(work, at_once)}
     if not work.config.writes_text:
         return _acting(work, rows)
     moments = [_reading_images(work, prompts), _prefill(work, prompts, batches.tokens), _decoding(work, prompts, rows)]
@@ -26,7 +27,8 @@ def fullest(moments: list[Parts]) -> Parts:
 
 def _reading_images(work: Workload, prompts: int) -> Parts:
     lengths = work.lengths
-    at_once = lengths.image if work.shape.reuses_features else prompts * lengths.images
+    waiting = prompts * lengths.images
+    at_once = work.tower_tokens(waiting) if work.shape.reuses_features else waiting
     return {
         "cache": _prompt_cache(work, prompts) if work.shape.is_shared and prompts > 1 else 0,
         "activations": tower_forward(work, at_once) + feature_bytes(work, lengths.images),
@@ -89,7 +91,7 @@ def _acting(work: Workload, rows: int) -> Parts:
     tokens = rows * lengths.prompt * ("language" in work.config.robot.reads)
     reading = Activations(work, shape.language, masked=0 if shape.is_shared else lengths.prompt).forward(tokens)
     reading += feature_bytes(work, rows * lengths.images)
-    parts = {"activations": max(reading, tower_forward(work, lengths.image))}
+    parts = {"activations": max(reading, tower_forward(work, work.tower_tokens(rows * lengths.images)))}
     if shape.expert.layers:  # the prompt's keys and values, the expert's copy, and that copy with its own appended
         copies = 2 * Activations(work, shape.expert).value // work.value_bytes
         parts["cache"] = tokens * work.shape.cache.token_bytes * (1 + copies)

@@ -140,6 +140,7 @@ class Shape:
         self.is_shared = not family.expert and (wish == "force" or (wish is True and not family.sharing_obstacle()))
         self.is_llama_like = family.has_llama_decoder  # it has lean MLPs and the fused step of decoding
         self.reuses_features = family.reuses_features
+        self.batches_images = bool(vision) and family.splits_at_connector
 
 
 class _Counter:

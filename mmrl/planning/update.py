@@ -62,7 +62,7 @@ def _images(work: Workload, largest: Pass) -> tuple[int, int, int]:
     """As `_language`, for the tower and the connector."""
     shape, lengths, value = work.shape, work.lengths, work.value_bytes
     tokens = min(largest.tokens, largest.prompts * lengths.images)
-    at_once = lengths.image if shape.reuses_features else tokens
+    at_once = work.tower_tokens(tokens) if shape.reuses_features else tokens
     kept, casts = 0, 0
     if shape.connector.is_trained or shape.tower.is_trained:
         joined = shape.images.patches * shape.tower.width

@@ -8,6 +8,7 @@ from typing import Self
 from mmrl.config.schema import Config
 from mmrl.config.stages import all_settings
 from mmrl.config.tasks import Limits
+from mmrl.models.tower_passes import VALUES_ON_A_CPU, VALUES_ON_A_GPU
 from mmrl.planning.shape import Shape
 from mmrl.types import Context
 
@@ -22,7 +23,7 @@ class Lengths:
 
     prompt: int  # a whole context, with its images and earlier turns
     images: int  # the image tokens among those
-    image: int  # the most that go through the tower at once: one image, or one pair of frames
+    image: int  # those of the largest image, or pair of frames
     turns: int  # of an episode
 
     @classmethod
@@ -106,6 +107,12 @@ class Workload:
         """The tokens that the sampler's budget counts for a batch of so many rows."""
         prompts = math.ceil(rows / self.sharers) if self.shape.is_shared else rows
         return prompts * self.lengths.prompt + rows * self._limits.max_new_tokens
+
+    def tower_tokens(self, waiting: int) -> int:
+        """The most image tokens that go through the tower at once, out of so many that a pass needs."""
+        images, values = self.shape.images, VALUES_ON_A_GPU if self.on_gpu else VALUES_ON_A_CPU
+        together = values // (images.patches * images.patch_values) if self.shape.batches_images else 0
+        return max(self.lengths.image, min(waiting, together))
 
     def largest_pass(self, budget: int) -> Pass:
         """The fullest pass within the budget. A longer sample goes alone, and a preference's two sides together."""

@@ -103,7 +103,7 @@ def test_a_group_shares_one_image_and_the_cache_is_bounded(tiny):
     assert policy.vision.images_encoded == 1
     assert torch.equal(missed, hit)
 
-    cache = policy.vision.cache
+    cache = policy.vision.cache.recent
     cache.clear(3 * cache.nbytes)
     policy.log_probs(steps)
     for seed in range(1, 8):

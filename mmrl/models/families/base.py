@@ -216,13 +216,17 @@ class Family:
         return self.processor.image_processor([image], return_tensors="pt", **options)
 
     def tower_arguments(self, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-        """One image's tensors, as `get_image_features` takes them on this device."""
+        """Images' tensors, as `get_image_features` takes them on this device."""
         return {name: own.to(device) for name, own in tensors.items()}
 
     def connect(self, tower_outputs: Sequence[Tensor], media: Media) -> Tensor:
         """Runs each connector on its input, giving features [connectors, tokens, hidden]."""
         pairs = zip(self.connectors, tower_outputs, strict=True)
-        return torch.stack([connector(states).flatten(0, -2) for connector, states in pairs])
+        return self.stack_features([connector(states) for connector, states in pairs], media)
+
+    def stack_features(self, projected: Sequence[Tensor], media: Media) -> Tensor:
+        """The connectors' outputs for one image, as features [connectors, tokens, hidden]."""
+        return torch.stack([own.flatten(0, -2) for own in projected])
 
     def image_features(self, tensors: dict[str, Tensor]) -> Tensor:
         """One image's tensors to features [1, tokens, hidden], by the model's own tower and connector."""

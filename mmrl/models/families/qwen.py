@@ -89,8 +89,8 @@ class Qwen25VL(Qwen2VL):
                 positions[0, media.slots[0] : media.slots[-1] + 1] = min(place, end)
         return positions
 
-    def connect(self, tower_outputs: Sequence[Tensor], media: Media) -> Tensor:
-        return self._in_order(super().connect(tower_outputs, media), media)
+    def stack_features(self, projected: Sequence[Tensor], media: Media) -> Tensor:
+        return self._in_order(super().stack_features(projected, media), media)
 
     def patches(self, tower_output: Tensor, media: Media) -> Tensor:
         return self._in_order(super().patches(tower_output, media), media)

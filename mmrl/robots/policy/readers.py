@@ -109,7 +109,10 @@ class PiReader:
 
     def read(self, contexts: Sequence[Context]) -> EncodedObs:
         policy, device = self._policy, self._policy.device
-        embeddings = torch.nn.utils.rnn.pad_sequence(list(map(self._embedded, contexts)), batch_first=True)
+        features = policy.vision.features_of(media for context in contexts for media in context.media)
+        embeddings = torch.nn.utils.rnn.pad_sequence(
+            [self._embedded(own, features) for own in contexts], batch_first=True
+        )
         lengths = torch.tensor([[len(context.tokens)] for context in contexts], device=device)
         mask, state = (torch.arange(embeddings.shape[1], device=device) < lengths).long(), _states(contexts, device)
         prompt = policy.family.backbone(
@@ -142,14 +145,14 @@ class PiReader:
         mean = (prompt.last_hidden_state.detach().float() * mask[..., None]).sum(1) / lengths
         return EncodedObs(mean, state, torch.arange(len(contexts), device=device), expert)
 
-    def _embedded(self, context: Context) -> Tensor:
+    def _embedded(self, context: Context, features: dict[str, Tensor]) -> Tensor:
         policy = self._policy
         tokens = torch.tensor(context.tokens, device=policy.device)
         # The image token lies past the end of the embeddings.
         embeddings: Tensor = policy.model.get_input_embeddings()(tokens * (tokens != policy.family.image_token_id))
         for media in context.media:
             slots = torch.tensor(media.slots, device=policy.device)
-            embeddings = embeddings.index_copy(0, slots, policy.vision.features(media)[0].to(embeddings.dtype))
+            embeddings = embeddings.index_copy(0, slots, features[media.key][0].to(embeddings.dtype))
         return embeddings
 
 
