@@ -12,7 +12,8 @@ from unittest.mock import patch
 from workloads import with_lengths
 
 from mmrl import cli
-from mmrl.rollout.sampler import LocalSampler, Request
+from mmrl.models.request import Request
+from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Action
 
 

@@ -57,6 +57,8 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
         "max_completion_length": max(options.lengths),
         # The checkpoint's configuration turns the cache off.
         "generation_kwargs": {"min_new_tokens": max(options.lengths), "use_cache": True},
+        # On a CPU, a cache that grows at each token nearly doubles the time of decoding.
+        "cache_implementation": "static" if options.device == "cpu" else None,
         "temperature": 1.0,
         "beta": 0.0,
         "learning_rate": 1e-4,

@@ -1,14 +1,19 @@
 """The benchmarks of speed, on tiny models: they run, and they fail where a side did other work."""
 
+from argparse import Namespace
 from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from mmrl.models.decoding import loop
+from mmrl.rollout.sampler import LocalSampler
+from tests.support import DEVICE
 from tests.support.policies import ask, configure, make_policy
 
 ROOT = Path(__file__).parents[1]
@@ -84,3 +89,25 @@ def test_the_limit_of_a_worked_example(benchmark):
         "decoding": 2 * (2 * 150 + 4 * 4) + 2 * (150 + (3 + 2) * 5),
         "update": 6 * (4 * 90 + 6 * 10) + 3 * (6 + 4 + 4 + 5) * 4 + 4 * 4 * 50,
     }
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the other tests then run on a real device")
+def test_waits_are_counted_and_too_many_fail(benchmark, monkeypatch, capsys):
+    waits, words = benchmark("waits"), ["--families", "smolvlm", "--workloads", "reference"]
+    waits.main(words)
+    assert "| smolvlm | reference |" in capsys.readouterr().out
+    monkeypatch.setattr(loop, "_BETWEEN_LOOKS", 4)
+    with pytest.raises(SystemExit, match="more than once in 8 tokens"):
+        waits.main(words)
+
+
+def test_a_sampler_is_timed_only_on_the_work_that_was_asked(benchmark, tiny):
+    side, policy = benchmark("sampler_side"), make_policy(tiny(), {"rollout.min_new_tokens": 5})
+    sampler, requests = LocalSampler(policy), side.new_requests(policy, Namespace(prompts=2, image_size=64), "", [5, 2])
+    assert [request.max_new_tokens for request in requests] == [5, 2, 5, 2]
+    assert side.time_sampling(policy, sampler, requests) > 0
+    with pytest.raises(side.BenchmarkError, match="other lengths"):
+        side.time_sampling(policy, SimpleNamespace(sample=lambda asked: sampler.sample(asked[::-1])), requests)
+    policy.vision.clear_cache()
+    with pytest.raises(side.BenchmarkError, match="Images were encoded"):
+        side.time_sampling(policy, sampler, requests)
