@@ -1,13 +1,14 @@
 """Episodes trained a second, with and without `rollout.staleness`, on equal workers.
 
-    python benchmarks/overlap.py [--staleness 4] [--seeds 0] [--only delays|browser]
+    python benchmarks/overlap.py [--staleness 4] [--seeds 0] [--only delays|browser|lengths]
 
 The trainer is the real one. The model is the tests' tiny one, which stands for a large one on a GPU in that it leaves
-most of the time to the environments.
+most of the time to the environments, and in that a step of decoding takes about as long for many rows as for one.
 """
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -45,7 +46,22 @@ BROWSER = {  # a cold start teaches it to click, and only the steps of RL are ti
     "train.steps": 52,
     "eval.limit": 0,
 }
-WORKLOADS = {"delays": ("image_qa", DELAYS), "browser": (tuned("gui_agent"), BROWSER)}
+LENGTHS = {  # questions whose responses have a long tail, which a reward of noise and a low rate leave as it is
+    "data.max_pixels": 1024,
+    "rewards": ["noise"],
+    "rollout.prompts_per_step": 4,
+    "rollout.group_size": 4,
+    "rollout.max_new_tokens": 512,
+    "train.learning_rate": 1e-6,
+    "train.steps": 24,
+    "eval.limit": 0,
+}
+MEAN_LENGTH = 48
+WORKLOADS = {
+    "delays": ("image_qa", DELAYS),
+    "browser": (tuned("gui_agent"), BROWSER),
+    "lengths": ("quickstart", LENGTHS),
+}
 
 
 def measure(recipe: str, settings: dict) -> tuple[float, list[str]]:
@@ -56,8 +72,10 @@ def measure(recipe: str, settings: dict) -> tuple[float, list[str]]:
     files = [run.dir / f"rollouts/step_{step['step']:06}.jsonl" for step in timed]
     episodes = sum(len(json.loads(line)["episodes"]) for file in files for line in file.read_text().splitlines())
     first, last = (fmean(step["reward"] for step in steps) for steps in (timed[:3], timed[-3:]))
+    paused = fmean(step.get("paused_responses", 0) for step in timed)
     score = f"{after['score']:.0%}" if (after := run.summary["eval_after"]) else ""
-    return episodes / sum(step["seconds"] for step in timed), [str(episodes), f"{first:.2f} to {last:.2f}", score]
+    cells = [str(episodes), f"{fmean(step['response_tokens'] for step in timed):.0f}", f"{paused:.0%}"]
+    return episodes / sum(step["seconds"] for step in timed), [*cells, f"{first:.2f} to {last:.2f}", score]
 
 
 def main() -> None:
@@ -67,14 +85,16 @@ def main() -> None:
     parser.add_argument("--only", choices=WORKLOADS)
     options = parser.parse_args()
     sys.path.insert(0, str(ROOT))
-    from tests.support.tiny_models import build
+    from tests.support.tiny_models import build, stop_more_often
 
     torch.set_num_threads(1)
-    print_header("Workload", "Seed", "Staleness", "Episodes a second", "Ratio", "Episodes", "Reward", "Greedy score")
+    counts = "Episodes", "Tokens each", "Paused"
+    print_header("Workload", "Seed", "Staleness", "Episodes a second", "Ratio", *counts, "Reward", "Greedy score")
     with tempfile.TemporaryDirectory() as scratch:
         (model := Path(scratch, "model")).mkdir()
         with redirect_stdout(sys.stderr):
             tiny = {"model.name": str(build("smolvlm", model)), "model.dtype": "float32", "model.device": "cpu"}
+        uneven = {"model.name": stop_more_often(shutil.copytree(model, f"{model}-uneven"), MEAN_LENGTH)}
         for name, seed in (
             (name, seed) for name in WORKLOADS if options.only in (None, name) for seed in options.seeds
         ):
@@ -86,7 +106,7 @@ def main() -> None:
                     "run.seed": seed,
                     "run.dir": f"{scratch}/{name}{seed}-{staleness}",
                 }
-                speed, cells = measure(recipe, settings | tiny | own)
+                speed, cells = measure(recipe, settings | tiny | own | (uneven if name == "lengths" else {}))
                 speeds.append(speed)
                 print_row(name, seed, staleness, f"{speed:.2f}", f"{speed / speeds[0]:.2f}", *cells)
 

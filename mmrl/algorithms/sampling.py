@@ -90,12 +90,11 @@ class SamplingContext:
         rollout, stream = self.config.rollout, self._stream
         if stream is None:
             return self.play(self.draw())
-        stream.refresh(self.learner.policy.version)
         wanted = (1 + min(rollout.staleness, self.last_step - self.step)) * rollout.prompts_per_step
         tasks, self._resumed = self._resumed, []
         if (missing := wanted - len(stream.unfinished) - len(tasks)) > 0:
             tasks += self.draw(missing)
-        stream.begin(tasks, rollout.group_size, self.step_limits(tasks), self._seed())
+        stream.begin(self.learner.policy.version, tasks, rollout.group_size, self.step_limits(tasks), self._seed())
         groups = stream.take(rollout.prompts_per_step, self.step / self.total_steps)
         self.rolled_out += groups
         return groups

@@ -1,7 +1,6 @@
 """A policy whose actions are text."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,26 +93,33 @@ class LanguagePolicy(Policy):
             limit = max(1, (request.max_new_tokens or self.rollout.max_new_tokens) - len(prompt.answer))
             rows.append(Row(number, prompts.setdefault(prompt, prompt), limit, request.episode))
         seeds = [request.seed for request in requests if request.seed is not None]
+
+        def report(finished: Mapping[int, Response]) -> bool:
+            assert pause is not None
+            with torch.autocast(self.device.type, enabled=False):  # the caller may process images meanwhile
+                return pause({n: self.action(requests[n], own, self.version) for n, own in finished.items()})
+
         with torch.no_grad(), self.autocast(cache=True):
             decoder = self.path.decoder(cache)
             is_captured = decoder.is_static and self.device.type == "cuda" and self.rollout.cuda_graphs
             prepare = self._graphs.captured if is_captured else None
-            responses = DecodingLoop(decoder, self.head, rows, seeds or None, capacity, prepare).run(pause)
-        return list(map(self._action_of, requests, responses))
+            responses = DecodingLoop(decoder, self.head, rows, seeds or None, capacity, prepare).run(pause and report)
+        return [self.action(*pair, self.version) for pair in zip(requests, responses, strict=True)]
 
-    def _action_of(self, request: Request, response: Response) -> Action:
+    def action(self, request: Request, response: Response, version: int) -> Action:
+        """The whole response to a request, to which this `version` of the policy has added the given tokens."""
         before = request.resumed or Action()
         tokens, log_probs = [*before.tokens, *response.tokens], [*before.log_probs, *response.log_probs]
-        versions = (before.versions or (before.version,) * len(before.tokens)) + (self.version,) * len(response.tokens)
-        stopped = not response.is_finished or tokens[-1] in self._stops
-        action = self.action(request.context, tokens, log_probs, stopped, min(versions, default=self.version))
-        return replace(action, paused=not response.is_finished, versions=versions if len(set(versions)) > 1 else ())
-
-    def action(
-        self, context: Context, tokens: list[int], log_probs: list[float], stopped: bool, version: int
-    ) -> Action:
-        text = self.renderer.response(context, tokens)
-        return Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=text, cut_off=not stopped)
+        versions = (before.versions or (before.version,) * len(before.tokens)) + (version,) * len(response.tokens)
+        return Action(
+            tuple(tokens),
+            log_probs=tuple(log_probs),
+            version=min(versions, default=version),
+            versions=versions if len(set(versions)) > 1 else (),
+            text=self.renderer.response(request.context, tokens) if response.is_finished else "",
+            cut_off=response.is_finished and tokens[-1] not in self._stops,
+            paused=not response.is_finished,
+        )
 
     def dummy_action(self, context: Context, length: int, seed: int) -> Action:
         allowed = (~self.head.is_stop).index_fill(0, self.head.banned, False).nonzero()[:, 0].cpu().numpy()

@@ -1,13 +1,15 @@
 """What a policy is asked to sample, and how much of it may be in the batch at once."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from mmrl.models.memory import Phase
 from mmrl.types import Action, Context
 
-Pause = Callable[[Collection[int]], bool]
-"""Is given the indices of the requests that are finished, and says whether to leave the rest unfinished for now."""
+Pause = Callable[[Mapping[int, Action]], bool]
+"""Is given the actions that have finished since its last call, by their request's index, and says whether to leave the
+rest unfinished for now. A token is sampled before each call. If memory runs out, an action may come twice.
+"""
 
 
 class EpisodeKey:

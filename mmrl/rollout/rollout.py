@@ -34,6 +34,8 @@ class Rollout:
     transcript: Transcript = field(init=False)
     seen: StepResult = field(init=False)  # what its next action answers
     action: Action | None = None  # chosen, and not yet answered
+    paused: Action | None = None  # the beginning of its next action
+    first_version: int | None = None  # the policy's, at its oldest token
     started: bool = False  # its environment has been reset
     is_over: bool = False
     key: EpisodeKey | None = field(default_factory=EpisodeKey)  # dropped at the end, and with it the KV cache
@@ -56,8 +58,16 @@ class Rollout:
             raise Unusable(str(error)) from None
         self._observe(result, transcript)
 
+    def pause(self, action: Action) -> None:
+        """Keeps an unfinished response, from which its next request goes on."""
+        if action.tokens:
+            self.paused = action
+            self._note_version(action)
+
     def choose(self, action: Action) -> None:
         """Reads the policy's action as a command, a tool call or plain text."""
+        self.paused = None
+        self._note_version(action)
         action = self.transcript.read(action)
         if action.is_call and action.command and (self._is_last_step or self._calls_left <= 0):
             action = replace(action, command=None, error="No calls are left.")
@@ -119,6 +129,10 @@ class Rollout:
     @property
     def _calls_left(self) -> int:
         return self.task.settings.tools.max_calls - len(self.episode.calls)
+
+    def _note_version(self, action: Action) -> None:
+        if self.first_version is None:
+            self.first_version = action.version
 
     def _observe(self, result: StepResult, transcript: Transcript) -> None:
         context = transcript.context

@@ -18,7 +18,7 @@ from mmrl.envs.pools import EnvPools
 from mmrl.log import log
 from mmrl.models.memory import Phase
 from mmrl.models.renderer import PromptRenderer
-from mmrl.models.request import Request
+from mmrl.models.request import Pause, Request
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.background import BackgroundScheduler
@@ -81,9 +81,11 @@ class RolloutRunner:
 
     def among_ranks(self, tasks: Sequence[Task], run: Callable[[list[int]], list[Group]]) -> list[Group]:
         """Divides the tasks among the ranks, and gathers their groups. `run` is given the indices of this rank's."""
-        self.sampler.refresh()
         ranks, places = self.ranks, self.ranks.own(range(len(tasks)))
-        shares = ranks.each(lambda: run(places) if places else [], held_by(tasks))
+        with self.scheduler.foreground():
+            with self.scheduler.paused():
+                self.sampler.refresh()
+            shares = ranks.each(lambda: run(places) if places else [], held_by(tasks))
         return [shares[place % ranks.count][place // ranks.count] for place in range(len(tasks))]
 
     def sample(
@@ -118,9 +120,9 @@ class RolloutRunner:
         return [rollout.episode for rollout in rollouts]
 
     @contextmanager
-    def in_background(self, max_lockstep: int) -> Iterator[None]:
+    def in_background(self) -> Iterator[None]:
         """Rollouts go on during updates, on a thread of their own. A `RolloutStream` then feeds and drains them."""
-        self.scheduler = background = BackgroundScheduler(self.envs, max_lockstep)
+        self.scheduler = background = BackgroundScheduler(self.envs, self.act)
         try:
             yield
         finally:
@@ -151,7 +153,11 @@ class RolloutRunner:
         return Rollout(Episode(task), interface, steps, tokens, self.warn_once, seed, script, expert)
 
     def act(
-        self, rollouts: Sequence[Rollout], exchange: Exchange | None = None, phase: Phase = "rollout"
+        self,
+        rollouts: Sequence[Rollout],
+        exchange: Exchange | None = None,
+        phase: Phase = "rollout",
+        pause: Pause | None = None,
     ) -> list[Action]:
         """Samples each rollout's next action. With an `exchange`, the policy is shown other tasks' media."""
         shown = {rollout.transcript.context: rollout for rollout in rollouts}
@@ -160,8 +166,8 @@ class RolloutRunner:
         for rollout in rollouts:
             seed = None if rollout.seed is None else derive_seed(rollout.seed, rollout.turn)
             limit, episode = rollout.task.settings.max_new_tokens, rollout.key if rollout.max_steps > 1 else None
-            requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit, episode=episode))
-        return self.sampler.sample(requests)
+            requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit, rollout.paused, episode))
+        return self.sampler.sample(requests, pause)
 
     def interface(self, task: Task) -> Interface:
         env = task.settings.env

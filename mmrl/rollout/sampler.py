@@ -3,13 +3,14 @@
 import math
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby, pairwise, takewhile
 from typing import Protocol, get_args
 
 import torch
 
+from mmrl.config.schema import RolloutConfig
 from mmrl.errors import RunError
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.device import float16_overflow, spare_bytes
@@ -23,8 +24,11 @@ from mmrl.types import Action
 class Sampler(Protocol):
     """Generates the policy's actions: on the policy itself, on a copy of it, or in vLLM."""
 
-    def sample(self, requests: Sequence[Request]) -> list[Action]:
-        """One action for each request. Neighbours with the same context share its computation."""
+    def sample(self, requests: Sequence[Request], pause: Pause | None = None) -> list[Action]:
+        """One action for each request. Neighbours with the same context share its computation.
+
+        With `pause`, the requests may be those of several steps, and one step's are decoded at a time, in their order.
+        """
 
     def refresh(self) -> None:
         """Take up the policy's present weights, version and settings.
@@ -42,6 +46,11 @@ class Sampler(Protocol):
         return
 
 
+def rows_of_a_step(rollout: RolloutConfig, ranks: int) -> int:
+    """The rollouts that a step takes from each rank. More at once would all be read again at each pause."""
+    return math.ceil(rollout.prompts_per_step / ranks) * rollout.group_size
+
+
 def finite(actions: list[Action], dtype: torch.dtype | None = None) -> list[Action]:
     if all(math.isfinite(sum(action.log_probs)) for action in actions):
         return actions
@@ -53,8 +62,8 @@ def finite(actions: list[Action], dtype: torch.dtype | None = None) -> list[Acti
 class LocalSampler(Sampler):
     """Samples from the policy itself, in batches that fit the device's memory."""
 
-    def __init__(self, policy: Policy, limits: BatchLimits = NO_LIMITS) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, limits: BatchLimits = NO_LIMITS, ranks: int = 1) -> None:
+        self._policy, self._ranks = policy, ranks
         # One for each phase, since an evaluation's prompts all differ and a training step's come in groups.
         self._budgets = {
             phase: TokenBudget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
@@ -70,16 +79,24 @@ class LocalSampler(Sampler):
         actions: list[Action] = []
         for (phase, _), alike in groupby(requests, key=lambda own: (own.phase, own.seed is None)):
             budget = self._budgets[phase]
-            actions += budget.fit(partial(self._generate, list(alike), budget, _after(actions, pause)))
+            report = pause and partial(self._report, pause, len(actions))
+            actions += budget.fit(partial(self._generate, list(alike), budget, report))
             budget.end_round()
         return finite(actions, self._policy.dtype)
 
     def sleep(self) -> None:
         self._episodes.clear()
 
+    def _report(self, pause: Pause, first: int, finished: Mapping[int, Action]) -> bool:
+        """Calls `pause` for a run of requests that begins at the index `first`."""
+        finite(list(finished.values()), self._policy.dtype)
+        return pause({first + index: action for index, action in finished.items()})
+
     def _generate(self, requests: Sequence[Request], budget: TokenBudget, pause: Pause | None) -> list[Action]:
         """If memory runs out, episodes' caches give way before the batch does."""
-        capacity, cache = self._capacity(requests, budget), self._episodes
+        rollout = self._policy.rollout
+        rows = min(rollout.rows, rows_of_a_step(rollout, self._ranks)) if pause else rollout.rows
+        capacity, cache = self._capacity(requests, rows, budget), self._episodes
         while True:
             held = cache.nbytes
             try:
@@ -90,9 +107,9 @@ class LocalSampler(Sampler):
             cache.clear()
             cache.capacity = held // 2
 
-    def _capacity(self, requests: Sequence[Request], budget: TokenBudget) -> Capacity:
+    def _capacity(self, requests: Sequence[Request], most_rows: int, budget: TokenBudget) -> Capacity:
         """As many rows as the budget allows, and at least one. Prompts and responses are padded to the longest."""
-        policy, first = self._policy, requests[: self._policy.rollout.rows]
+        policy, first = self._policy, requests[:most_rows]
         prompt = max(len(own.context.tokens) + len(own.resumed.tokens if own.resumed else ()) for own in requests)
         response = max(own.max_new_tokens or policy.rollout.max_new_tokens for own in requests)
         is_new = (not (policy.shares_context and _share_prompt(*pair)) for pair in pairwise(first))
@@ -110,19 +127,13 @@ def _share_prompt(first: Request, second: Request) -> bool:
     return first.context is second.context and not any(own.resumed and own.resumed.tokens for own in (first, second))
 
 
-def _after(actions: Sequence[Action], pause: Pause | None) -> Pause | None:
-    """`pause` for the requests that follow those of these actions."""
-    count, done = len(actions), [number for number, action in enumerate(actions) if not action.paused]
-    return pause and (lambda finished: pause([*done, *(count + number for number in finished)]))
-
-
 class ReplicaSampler(LocalSampler):
     """Samples from a copy of a policy that is sharded, or is being updated."""
 
-    def __init__(self, policy: Policy, will_shard: bool, limits: BatchLimits) -> None:
+    def __init__(self, policy: Policy, will_shard: bool, limits: BatchLimits, ranks: int = 1) -> None:
         self._replica, self._lock = Replica(policy, will_shard), threading.Lock()
         self._samples_during_updates = bool(policy.rollout.staleness)
-        super().__init__(self._replica.policy, limits=limits)
+        super().__init__(self._replica.policy, limits, ranks)
         if not will_shard:
             self._replica.fill()
 

@@ -35,7 +35,7 @@ def open_sampler(
     if config.rollout.sampler == "vllm":
         return _open_vllm(policy, config, ranks, will_shard, limits.trainer_bytes)
     if will_shard or config.rollout.staleness:
-        return ReplicaSampler(policy, will_shard, limits)
+        return ReplicaSampler(policy, will_shard, limits, ranks.count)
     return LocalSampler(policy, limits=limits)
 
 

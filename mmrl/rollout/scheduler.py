@@ -4,10 +4,10 @@ One member of a group is reset first. All members' first actions are then chosen
 group shares its prompt however few workers there are. Each of the others is checked to start in that same state.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
@@ -20,7 +20,7 @@ from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InputError, InvalidAction, MendableError
 from mmrl.log import log
 from mmrl.rollout.rollout import Actor, Rollout, Unusable
-from mmrl.types import Context
+from mmrl.types import Action, Context
 
 RESETS = 3  # tries, since nothing is lost while no action has been taken
 UNEQUAL_STARTS = "Make reset depend on the task and its seed alone, and keep clocks off the screen."
@@ -28,14 +28,14 @@ _place = attrgetter("rollout.place")
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     """A rollout, with its place in an environment pool."""
 
     rollout: Rollout
     pool: Pool
     actor: Actor
     quiet: bool  # the caller reports it, if it is lost
-    followers: list["_Job"] = field(default_factory=list)  # the rest of its group, until it has been reset
+    followers: list["Job"] = field(default_factory=list)  # the rest of its group, until it has been reset
     lease: Lease | None = None
     resets: int = 0
 
@@ -50,12 +50,11 @@ class Scheduler:
     A rollout is `_waiting` for an environment, `_running` in its environment or a tool, or `_ready` for an action.
     """
 
-    def __init__(self, envs: EnvPools, max_lockstep: float = math.inf) -> None:
-        """`max_lockstep` bounds a batch of questions' rollouts, so that early groups finish before late ones begin."""
-        self._envs, self._max_lockstep = envs, max_lockstep
-        self._waiting: list[_Job] = []
-        self._running: dict[Future[StepResult], _Job] = {}
-        self._ready: list[_Job] = []
+    def __init__(self, envs: EnvPools) -> None:
+        self._envs = envs
+        self._waiting: list[Job] = []
+        self._running: dict[Future[StepResult], Job] = {}
+        self._ready: list[Job] = []
         self._contexts: MutableMapping[Hashable, Context] = WeakValueDictionary()
         # The task of each episode that has met a fault since one was finished in the same pool.
         self.faults: defaultdict[Pool, list[str]] = defaultdict(list)
@@ -77,7 +76,7 @@ class Scheduler:
     def add(self, groups: Sequence[Sequence[Rollout]], actor: Actor, quiet: bool = False) -> None:
         for group in filter(None, groups):
             pool = self._envs.pool(group[0].task)
-            first, *others = (_Job(rollout, pool, actor, quiet) for rollout in group)
+            first, *others = (Job(rollout, pool, actor, quiet) for rollout in group)
             first.followers = others
             self._waiting.append(first)
 
@@ -87,19 +86,40 @@ class Scheduler:
         self._envs.flush()
         envs = (job.rollout.task.settings.env for job in self._running.values())
         wait_for_all = any(env.deterministic and not env.batch for env in envs)  # a batch keeps step by itself
-        patience = 0 if self._ready and not wait_for_all else None
+        patience = 0 if self._can_act and not wait_for_all else None
         done = wait([*self._running, *alarms], patience, ALL_COMPLETED if wait_for_all else FIRST_COMPLETED).done
-        for job, future in [(self._running.pop(future), future) for future in list(self._running) if future in done]:
-            self._receive(job, future)
+        self._receive_all([future for future in self._running if future in done])
         self._start_waiting()  # so that they reset while the actor works
-        if not any(job.pool.lockstep for job in self._running.values()):
-            for actor, jobs in groupby(self._take_ready(), key=lambda job: job.actor):
+        if self._can_act:
+            ready, self._ready = sorted(self._ready, key=_place), []
+            for actor, jobs in groupby(ready, key=lambda job: job.actor):
                 self._act(actor, list(jobs))
+
+    def paused(self) -> AbstractContextManager[None]:
+        """A block in which no response is under way in the background, so that the sampler can take new weights."""
+        return nullcontext()
+
+    def foreground(self) -> AbstractContextManager[None]:
+        """A block in which questions in the background leave the sampler to the caller's rollouts."""
+        return nullcontext()
 
     def reclaim(self) -> None:
         """Drops any unfinished rollouts, and takes back their environments."""
         self._waiting, self._running, self._ready = [], {}, []
         self._envs.reclaim()
+
+    @property
+    def _can_act(self) -> bool:
+        return bool(self._ready) and not any(job.pool.lockstep for job in self._running.values())
+
+    def _catch_up(self) -> None:
+        """Moves rollouts on for as long as their environments have answered, without waiting for any."""
+        while True:
+            self._start_waiting()
+            self._envs.flush()
+            if not (done := [future for future in self._running if future.done()]):
+                return
+            self._receive_all(done)
 
     def _start_waiting(self) -> None:
         full: set[Pool] = set()
@@ -112,17 +132,11 @@ class Scheduler:
                 full.add(job.pool)
                 self._waiting.append(job)
 
-    def _take_ready(self) -> list[_Job]:
-        ready, self._ready = sorted(self._ready, key=_place), []
-        taken: list[_Job] = []
-        in_lockstep = 0
-        for _, jobs in groupby(ready, key=_place):
-            own = list(jobs)
-            (taken if in_lockstep < self._max_lockstep else self._ready).extend(own)
-            in_lockstep += sum(1 + len(job.followers) for job in own if job.pool.lockstep)
-        return taken
+    def _receive_all(self, done: Iterable[Future[StepResult]]) -> None:
+        for future in done:
+            self._receive(self._running.pop(future), future)
 
-    def _receive(self, job: _Job, future: Future[StepResult]) -> None:
+    def _receive(self, job: Job, future: Future[StepResult]) -> None:
         rollout = job.rollout
         try:
             result = future.result()
@@ -149,21 +163,32 @@ class Scheduler:
         rollout.transcript = replace(rollout.transcript, context=shared)
         return self._ready.append(job)
 
-    def _act(self, actor: Actor, ready: Sequence[_Job]) -> None:
+    def _act(self, actor: Actor, ready: Sequence[Job]) -> None:
+        jobs = self._with_followers(ready)
+        for job, action in zip(jobs, actor([job.rollout for job in jobs]), strict=True):
+            self._choose(job, action)
+
+    def _with_followers(self, ready: Sequence[Job]) -> list[Job]:
+        """The jobs, each followed by the rest of its group if that has yet to act, which is shown what it saw."""
         jobs = []
         for job in ready:
             for follower in job.followers:
                 follower.rollout.seen, follower.rollout.transcript = job.rollout.seen, job.rollout.transcript
             jobs += [job, *job.followers]
             job.followers = []
-        for job, action in zip(jobs, actor([job.rollout for job in jobs]), strict=True):
-            if isinstance(action, str):
-                self._lose(job, action)
-                continue
+        return jobs
+
+    def _choose(self, job: Job, action: Action | str) -> None:
+        if isinstance(action, str):
+            self._lose(job, action)
+        elif action.paused:
+            job.rollout.pause(action)
+            self._ready.append(job)
+        else:
             job.rollout.choose(action)
             (self._send if job.rollout.started else self._waiting.append)(job)
 
-    def _send(self, job: _Job) -> None:
+    def _send(self, job: Job) -> None:
         """Hands the chosen action to a tool, or else to the environment."""
         rollout, action = job.rollout, job.rollout.action
         assert job.lease is not None
@@ -175,7 +200,7 @@ class Scheduler:
             future = job.lease.call("step", rollout.transcript.for_env(action), rollout.ends_with_action)
         self._running[future] = job
 
-    def _fail(self, job: _Job, fault: EnvFault) -> None:
+    def _fail(self, job: Job, fault: EnvFault) -> None:
         task, started, faults = job.rollout.task, job.rollout.started, self.faults[job.pool]
         if not isinstance(fault, Displaced):
             faults += [task.id] * (started or job.resets == 1)
@@ -196,7 +221,7 @@ class Scheduler:
         else:
             self._lose(job, str(fault), fault)
 
-    def _lose(self, job: _Job, cause: str, fault: EnvFault | None = None) -> None:
+    def _lose(self, job: Job, cause: str, fault: EnvFault | None = None) -> None:
         lost = [job, *job.followers]
         left_out = "The episode is" if len(lost) == 1 else f"Its {len(lost)} episodes are"
         job.report(f"{job.rollout.task.name}: {cause} {left_out} left out.")
@@ -204,7 +229,7 @@ class Scheduler:
         for member in lost:
             member.rollout.lose(cause)
 
-    def _release(self, job: _Job, fault: EnvFault | None = None) -> None:
+    def _release(self, job: Job, fault: EnvFault | None = None) -> None:
         lease, job.lease = job.lease, None
         if lease:
             job.pool.release(lease, fault)

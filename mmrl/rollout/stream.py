@@ -1,8 +1,8 @@
 """Asynchronous rollouts: groups that are sampled while the policy is updated.
 
-More are under way than a step needs. It takes the first to finish, and the rest go on under the next weights (after
-APRIL). It also waits for those that would be too old by the next step, so none is dropped, and slow tasks count as
-much as quick ones.
+More are under way than a step needs. It takes the first to finish, and the rest go on under the next weights, even in
+the middle of a response (after APRIL). It also waits for those whose oldest token would be too old by the next step,
+so none is dropped, and slow tasks count as much as quick ones.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from mmrl.rollout.background import BackgroundScheduler
 from mmrl.rollout.rollout import Rollout
 from mmrl.rollout.runner import RolloutRunner, held_by
-from mmrl.types import Action, Group, Task
+from mmrl.types import Group, Task
 
 
 @dataclass
@@ -20,11 +20,14 @@ class _Own:
 
     group: Group
     rollouts: list[Rollout]
-    since: int | None = None  # the policy's version at its first action
 
     @property
     def is_over(self) -> bool:
         return all(rollout.is_over for rollout in self.rollouts)
+
+    def began_by(self, version: int) -> bool:
+        """Whether it has a token of this version of the policy, or of an earlier one."""
+        return any(own.first_version is not None and own.first_version <= version for own in self.rollouts)
 
 
 class RolloutStream:
@@ -38,25 +41,27 @@ class RolloutStream:
         self._own: dict[int, _Own] = {}
         self._begun = self._version = 0
 
-    def refresh(self, version: int) -> None:
-        self._runner.sampler.refresh()
-        self._version = version
-
-    def begin(self, tasks: Sequence[Task], size: int, max_steps: Sequence[int], seed: int) -> None:
+    def begin(self, version: int, tasks: Sequence[Task], size: int, max_steps: Sequence[int], seed: int) -> None:
+        """Gives the sampler the policy's present weights, which are of this `version`, and begins more groups."""
         numbers = range(self._begun + 1, self._begun + 1 + len(tasks))
         self.unfinished.update(zip(numbers, tasks, strict=True))
         self._begun += len(tasks)
 
-        def begin_own() -> None:
-            own, limits = {}, dict(zip(numbers, max_steps, strict=True))
+        own: dict[int, _Own] = {}
+
+        def make_own() -> None:
+            limits = dict(zip(numbers, max_steps, strict=True))
             for number in self._this_ranks(numbers):
                 own[number] = _Own(*self._runner.new_group(self.unfinished[number], size, limits[number], seed, number))
                 for rollout in own[number].rollouts:
                     rollout.place = number
-            self._own |= own
-            self._background.add([begun.rollouts for begun in own.values()], self._act)
 
-        self._ranks.each(begin_own)
+        self._ranks.each(make_own)
+        with self._background.paused():  # one pause for both, since each would cost a prefill
+            self._runner.sampler.refresh()
+            self._background.stream([begun.rollouts for begun in own.values()])
+        self._own |= own
+        self._version = version
 
     def take(self, count: int, progress: float) -> list[Group]:
         """So many scored groups, and more only if more are due."""
@@ -68,8 +73,7 @@ class RolloutStream:
         return list(taken.values())
 
     def _take_own(self, count: int, progress: float) -> dict[int, Group]:
-        oldest = self._version - self._staleness
-        due = [number for number, own in self._own.items() if own.since is not None and own.since <= oldest]
+        due = [number for number, own in self._own.items() if own.began_by(self._version - self._staleness)]
 
         def finished() -> list[int]:
             return [number for number, own in self._own.items() if own.is_over]
@@ -78,11 +82,6 @@ class RolloutStream:
         chosen = list(dict.fromkeys(due + finished()))[: max(count, len(due))]
         groups = self._runner.score([self._own.pop(number).group for number in chosen], progress)
         return dict(zip(chosen, groups, strict=True))
-
-    def _act(self, rollouts: Sequence[Rollout]) -> list[Action]:
-        for own in (self._own[rollout.place] for rollout in rollouts):
-            own.since = self._version if own.since is None else own.since
-        return self._runner.act(rollouts)
 
     def _this_ranks(self, numbers: Sequence[int]) -> list[int]:
         return [number for number in numbers if (number - 1) % self._ranks.count == self._ranks.number]

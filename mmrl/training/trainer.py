@@ -1,6 +1,5 @@
 """Assembles a run from its recipe, and trains it from its last checkpoint."""
 
-import math
 import platform
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -87,8 +86,7 @@ def train(
         damaged = DamagedImages(config.data.max_damaged * (len(splits.tasks) - len(splits.imitated)))
         runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
         if config.rollout.staleness:
-            a_step = math.ceil(config.rollout.prompts_per_step / ranks.count) * config.rollout.group_size
-            stack.enter_context(runner.in_background(a_step))
+            stack.enter_context(runner.in_background())
         schedule = Schedule(config, splits, backend, runner, total_steps)
 
         def actions(task: Task) -> Actions | None:

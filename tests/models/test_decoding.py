@@ -88,7 +88,11 @@ def test_shapes_are_few_and_hold_what_is_needed():
 def test_a_response_goes_on_after_a_pause_as_if_there_were_none(tiny, family, shared):
     policy = make_policy(tiny(family), {"rollout.batch_size": 6, "rollout.min_new_tokens": 7}, shared)
     requests, sampler = mixed_requests(policy, 10), LocalSampler(policy)
-    found = sampler.sample(requests, pause=lambda finished: len(finished) >= 3)
+    reported = {}
+    found = sampler.sample(requests, pause=lambda finished: reported.update(finished) or len(reported) >= 3)
+    assert {n: own.tokens for n, own in reported.items()} == {
+        n: own.tokens for n, own in enumerate(found) if not own.paused
+    }
     assert {bool(action.tokens) for action in found if action.paused} == {True, False}
     paused = {n: replace(requests[n], resumed=action) for n, action in enumerate(found) if action.paused}
     for number, action in zip(paused, sampler.sample(list(paused.values())), strict=True):

@@ -317,3 +317,12 @@ def build(family, folder, *, seed=0, vocab_size=None, text=None, vision=None, sp
     model.save_pretrained(folder)
     spec.processor(tokenizer=tokenizer, chat_template=spec.template).save_pretrained(folder)
     return folder
+
+
+def stop_more_often(folder, mean_length):
+    """Makes some bytes stop tokens, so that a random model's responses have geometric lengths of roughly this mean."""
+    config, tokenizer = hf.GenerationConfig.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
+    rare = tokenizer.convert_tokens_to_ids(sorted(pre_tokenizers.ByteLevel.alphabet())[94:])  # past printable ASCII
+    config.eos_token_id = rare[: len(tokenizer) // mean_length - 1]
+    config.save_pretrained(folder)
+    return str(folder)

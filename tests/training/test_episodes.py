@@ -64,8 +64,8 @@ def test_each_step_trains_on_exactly_the_context_that_it_was_sampled_from(
 ):
     sampled, trained, sample, score = {}, [], LocalSampler.sample, LanguagePolicy.score
 
-    def sampling(self, requests):
-        actions = sample(self, requests)
+    def sampling(self, requests, pause):
+        actions = sample(self, requests, pause)
         sampled.update(
             {action.log_probs: request.context.key for request, action in zip(requests, actions, strict=True)}
         )

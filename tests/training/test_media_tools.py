@@ -56,7 +56,7 @@ class Undecided(Sampler):
     def __init__(self, renderer):
         self.renderer, self.seen = renderer, []
 
-    def sample(self, requests):
+    def sample(self, requests, pause=None):
         self.seen.append([len(request.context.media) for request in requests[::3]])
         sure = [len(r.context.media) >= int(r.context.turns[0].text) for r in requests]
         texts = [("7", "7.0", "It is 7.")[n % 3] if yes else "877"[n % 3] for n, yes in enumerate(sure)]

@@ -13,8 +13,7 @@ from mmrl.config.recipes import config_from
 from mmrl.config.stages import plan_stages
 from mmrl.data.order import Mixture
 from mmrl.errors import Interrupted
-from mmrl.rollout.sampler import LocalSampler
-from mmrl.rollout.stream import RolloutStream
+from mmrl.rollout.sampler import LocalSampler, ReplicaSampler
 from mmrl.training.learner import Learner
 from mmrl.training.metrics import step_metrics
 from tests.support.policies import gradient, make_groups, make_policy, mixed_prompts, relative_error, steps_of
@@ -98,20 +97,20 @@ def watched(monkeypatch):
 @pytest.mark.slow
 def test_a_slow_episode_carries_over_and_is_waited_for_at_the_bound(settings, watched, monkeypatch):
     """One episode cannot take its second step until the sampler has had two updates."""
-    refresh = RolloutStream.refresh
+    refresh = ReplicaSampler.refresh
 
-    def announcing(stream, version):
-        refresh(stream, version)
-        Path(settings["run.dir"], f".version-{version}").touch()
+    def announcing(sampler):
+        refresh(sampler)
+        Path(settings["run.dir"], f".version-{sampler._policy.version}").touch()
 
-    monkeypatch.setattr(RolloutStream, "refresh", announcing)
+    monkeypatch.setattr(ReplicaSampler, "refresh", announcing)
     settings |= {"env": env_named("Waiting"), "env.options": {"run": settings["run.dir"], "version": 2}}
     settings |= {"data.train": [{"seed": n} for n in range(12)], "env.workers": 4, "rewards": ["noise"]}
     run = mmrl.train("image_qa", settings | {"rollout.group_size": 2, "rollout.staleness": 2, "train.steps": 5})
 
     trained = [(version, sample) for version, samples in watched["updates"] for sample in samples]
     assert Counter(sample.step.action.log_probs for _, sample in trained) == Counter(
-        action.log_probs for action in watched["sampled"]
+        action.log_probs for action in watched["sampled"] if not action.paused
     )
     assert {sample.task for _, sample in trained} == set(watched["drawn"])
     assert max(version - sample.step.action.version for version, sample in trained) == 2
@@ -155,10 +154,10 @@ def test_tokens_past_the_cap_are_reported_and_the_run_can_be_evaluated(settings,
 def test_an_error_among_the_episodes_stops_the_run_with_its_steps_saved(settings, monkeypatch):
     sample = LocalSampler.sample
 
-    def failing(sampler, requests):
+    def failing(sampler, *arguments):
         if sampler._policy.version == 2:
             raise mmrl.RunError("The sampler broke.")
-        return sample(sampler, requests)
+        return sample(sampler, *arguments)
 
     monkeypatch.setattr(LocalSampler, "sample", failing)
     with pytest.raises(mmrl.RunError, match="The sampler broke"):

@@ -51,10 +51,10 @@ def test_a_run_resumes_within_and_across_stages(settings, monkeypatch):
         mmrl.train("image_qa", settings | {"train.steps": steps})
     real = LocalSampler.sample
 
-    def stopped_while_sampling_step_six(sampler, requests):
+    def stopped_while_sampling_step_six(sampler, *arguments):
         if sampler._policy.version == 5:
             os.kill(os.getpid(), signal.SIGTERM)
-        return real(sampler, requests)
+        return real(sampler, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalSampler, "sample", stopped_while_sampling_step_six)

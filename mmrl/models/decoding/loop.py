@@ -4,7 +4,7 @@ All that changes at each token stays on the device. A finished row is masked and
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mmrl.models.decoding.batch import Decoder, Row, Shape, bucket, power_of_two, reseated, upload
-from mmrl.models.request import Capacity, Pause
+from mmrl.models.request import Capacity
 from mmrl.models.token_head import TokenHead
 
 Step = Callable[[], None]
@@ -63,10 +63,13 @@ class _Responses:
     def going(self) -> list[bool]:
         return self._is_going.tolist()
 
-    def read(self) -> list[Response]:
-        summary = torch.stack([self.lengths, self._is_going.long()], dim=1)[:-1].tolist()
+    def read(self, numbers: Sequence[int]) -> list[Response]:
+        if not numbers:
+            return []
+        (chosen,) = upload(self.lengths.device, list(numbers))
+        summary = torch.stack([self.lengths, self._is_going.long()], dim=1)[chosen].tolist()
         longest = max(length for length, _ in summary)
-        tokens, log_probs = (own[:-1, :longest].tolist() for own in (self._tokens, self._log_probs))
+        tokens, log_probs = (own[chosen, :longest].tolist() for own in (self._tokens, self._log_probs))
         return [
             Response(ids[:length], scores[:length], not is_going)
             for ids, scores, (length, is_going) in zip(tokens, log_probs, summary, strict=True)
@@ -90,7 +93,6 @@ class DecodingLoop:
         self._responses, self._count = _Responses(head, rows, seeds), len(rows)
         self._waiting = deque(rows)
         self._running: dict[Row, int] = {}  # with the steps that each has taken
-        self._finished: list[int] = []
         self._seats: list[Row | None] = []
         self._numbers, self._shape = torch.empty(0), Shape()
         self._prepared: Step | None = None
@@ -103,7 +105,8 @@ class DecodingLoop:
             group_size=min(capacity.rows, max(prompts.values())),
         )
 
-    def run(self, pause: Pause | None = None) -> list[Response]:
+    def run(self, pause: Callable[[Mapping[int, Response]], bool] | None = None) -> list[Response]:
+        """Each row's response. `pause` is given those that each look finds finished, and stops the loop with True."""
         try:
             while self._waiting or self._running:
                 arriving = self._admit()
@@ -111,12 +114,12 @@ class DecodingLoop:
                 self._arrange(arriving, steps)
                 for _ in range(steps):
                     (self._prepared or self.step)()
-                self._look(steps)
-                if pause and pause(self._finished):
+                finished = self._look(steps)
+                if pause and pause(dict(zip(finished, self._responses.read(finished), strict=True))):
                     break
         finally:
             self._prepared = None  # it refers back to the loop, and would keep the buffers from being freed
-        return self._responses.read()
+        return self._responses.read(range(self._count))
 
     def step(self) -> None:
         """One token for every row. It reads nothing back, and changes nothing but the contents of tensors."""
@@ -180,7 +183,9 @@ class DecodingLoop:
         if (hidden := self._decoder.arrange(self._seats, shape)) is not None:
             self._responses.extend(arrived, hidden)
 
-    def _look(self, steps: int) -> None:
+    def _look(self, steps: int) -> list[int]:
+        """Takes finished rows out of the batch, and returns their numbers."""
         is_going = self._responses.going()
-        self._finished += [row.number for row in self._running if not is_going[row.number]]
+        finished = [row.number for row in self._running if not is_going[row.number]]
         self._running = {row: taken + steps for row, taken in self._running.items() if is_going[row.number]}
+        return finished

@@ -74,7 +74,10 @@ class Engine:
             self._do(partial(self._change, message, tensors))
             return []
         distribution, started = self._do(partial(self._start, message, tensors))
-        return [_answer([future.result() for future in futures], distribution) for futures in started]
+        return [
+            _answer([future.result() for future in futures], _remaining(distribution, prompt))
+            for prompt, futures in zip(message.prompts, started, strict=True)
+        ]
 
     def close(self) -> None:
         self._thread.submit(self._shut_down).result()
@@ -167,7 +170,7 @@ class Engine:
         held = self._committed
         if held is None or (held.run, held.sync) != (message.run, message.sync):
             raise RunError(_TAKEN)
-        needed = max((len(prompt.tokens) for prompt in message.prompts), default=0) + message.max_tokens
+        needed = max((len(prompt.tokens) + prompt.max_tokens for prompt in message.prompts), default=0)
         if needed > (room := self._llm.model_config.max_model_len):
             raise RunError(
                 f"A prompt and its response may take {needed} tokens, and vLLM was started with room for {room}. "
@@ -178,7 +181,7 @@ class Engine:
         started = []
         for prompt in message.prompts:
             shared = self._input(prompt, features)
-            settings = (_sampling(held.distribution, message.max_tokens, seed) for seed in prompt.seeds)
+            settings = (_sampling(_remaining(held.distribution, prompt), prompt.max_tokens, s) for s in prompt.seeds)
             started.append([self._add(shared, own) for own in settings])
         return held.distribution, started
 
@@ -251,7 +254,13 @@ def _placeholder(slots: list[int]) -> Any:
     )
 
 
+def _remaining(distribution: Distribution, prompt: Prompt) -> Distribution:
+    """The settings for the rest of a response, whose begun tokens count towards its least length."""
+    return distribution.model_copy(update={"min_tokens": max(0, distribution.min_tokens - prompt.begun)})
+
+
 def _sampling(distribution: Distribution, limit: int, seed: int | None) -> Any:
+    """vLLM draws by the seed and the token's position, so a response that goes on keeps its seed."""
     carriers = [hooks.carrier_token(distribution)] if distribution.min_tokens else None
     return SamplingParams(
         temperature=0 if seed is None else 1,

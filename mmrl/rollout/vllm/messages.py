@@ -12,7 +12,7 @@ from torch import Tensor
 from mmrl.config.schema import ModelConfig
 from mmrl.models.families import Family
 
-PATH, CONTENT_TYPE = "/mmrl/2", "application/x-mmrl"
+PATH, CONTENT_TYPE = "/mmrl/3", "application/x-mmrl"
 KEY_VARIABLE = "MMRL_SERVE_KEY"
 Tensors = Mapping[str, Tensor]
 
@@ -65,6 +65,8 @@ class Prompt(_Record):
     media: list[tuple[str, list[int]]]  # the name of some features, and the tokens that they replace
     positions: list[list[int]] | None  # [axes, tokens], where they are not a plain count
     seeds: list[int | None]  # one for each completion
+    begun: int  # how many of the last tokens are of the response, which goes on from them
+    max_tokens: int  # to add
 
 
 class Claim(_Record):
@@ -99,7 +101,6 @@ class Generate(_Record):
     run: str
     sync: int
     prompts: list[Prompt]
-    max_tokens: int
 
 
 class Sleep(_Record):

@@ -28,13 +28,16 @@ class PromptBuilder:
         for name, weight in self._copies.items():
             weight.data.copy_(self._policy.full_parameter(name, weight.dtype))
 
-    def prompt(self, context: Context, seeds: list[int | None]) -> Prompt:
+    def prompt(self, context: Context, begun: Sequence[int], seeds: list[int | None], max_tokens: int) -> Prompt:
+        """Asks for so many tokens more of a response that has the `begun` ones, once for each seed."""
         positions = self._vision.family.positions(context)
         return Prompt(
-            tokens=list(context.tokens),
+            tokens=[*context.tokens, *begun],
             media=[(media.key, list(media.slots)) for media in context.media],
             positions=positions.tolist() if context.media and positions.ndim > 1 else None,
             seeds=seeds,
+            begun=len(begun),
+            max_tokens=max_tokens,
         )
 
     def features(self, contexts: Sequence[Context]) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
 """The vLLM sampler, which syncs the policy's weights to an engine and checks its log-probs after each sync."""
 
+import sys
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -12,12 +13,13 @@ import torch
 
 from mmrl.config.schema import Config, RolloutConfig
 from mmrl.errors import RunError
+from mmrl.models.decoding.loop import Response
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.packing import matching_length
-from mmrl.models.request import Request
+from mmrl.models.request import Pause, Request
 from mmrl.models.sizes import sleep_level
 from mmrl.ranks import Ranks
-from mmrl.rollout.sampler import Sampler, finite
+from mmrl.rollout.sampler import Sampler, finite, rows_of_a_step
 from mmrl.rollout.vllm.messages import (
     Claim,
     Commit,
@@ -38,6 +40,7 @@ from mmrl.types import Action, Context, Image, Observation, Step, Text
 # Of the mean gap in log-prob, at temperature 1.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 _PROBES, _PROBE_TOKENS = 4, 16
+SLICE_TOKENS = 128  # of each response, between two chances to pause
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,11 @@ class VllmSampler(Sampler):
         self._send(Claim(run=self._run, shape=EngineSpec.of(policy.family, config.model, policy.dtype)), {})
         self.sleep()
 
-    def sample(self, requests: Sequence[Request]) -> list[Action]:
+    def sample(self, requests: Sequence[Request], pause: Pause | None = None) -> list[Action]:
         with self._lock:
             if self._synced is None:
                 raise RunError("vLLM does not hold the policy's weights: it is asleep, or the last sync failed.")
-            usual, version = self._synced.rollout.max_new_tokens, self._synced.version
-            by_limit = groupby(requests, key=lambda request: request.max_new_tokens or usual)
-            return [action for limit, own in by_limit for action in self._generate(list(own), limit, version)]
+            return self._in_slices(requests, self._synced, pause) if pause else self._generate(requests, self._synced)
 
     def refresh(self) -> None:
         policy, before = self._policy, self._synced
@@ -127,8 +128,8 @@ class VllmSampler(Sampler):
 
     def _verify(self, now: _Synced) -> None:
         """Compares the engine's log-probs with the trainer's on a test question, with an image if it can see."""
-        requests = [Request(self._probe, seed) for seed in range(_PROBES)]
-        actions = self._ranks.each(partial(self._generate, requests, _PROBE_TOKENS, now.version))[self._ranks.number]
+        requests = [Request(self._probe, seed, max_new_tokens=_PROBE_TOKENS) for seed in range(_PROBES)]
+        actions = self._ranks.each(partial(self._generate, requests, now))[self._ranks.number]
         with torch.no_grad():
             expected = self._policy.log_probs([Step(self._probe, action) for action in actions]).cpu()
         found = expected.new_tensor([log_prob for action in actions for log_prob in action.log_probs])
@@ -145,16 +146,40 @@ class VllmSampler(Sampler):
 
         self._ranks.each(judge)
 
-    def _generate(self, requests: Sequence[Request], limit: int, version: int) -> list[Action]:
-        runs = [(context, [own.seed for own in run]) for context, run in groupby(requests, lambda own: own.context)]
-        contexts, prompts = [context for context, _ in runs], [self._prompts.prompt(*run) for run in runs]
-        message = Generate(run=self._run, sync=self._sync, prompts=prompts, max_tokens=limit)
+    def _in_slices(self, requests: Sequence[Request], synced: _Synced, pause: Pause) -> list[Action]:
+        """Asks for a few tokens at a time. Until the weights change, the prefix cache holds the earlier ones."""
+        actions = [request.resumed or Action(version=synced.version, paused=True) for request in requests]
+        rows = rows_of_a_step(synced.rollout, self._ranks.count)
+        while running := [index for index, action in enumerate(actions) if action.paused][:rows]:
+            resumed = [replace(requests[index], resumed=actions[index]) for index in running]
+            for index, action in zip(running, self._generate(resumed, synced, SLICE_TOKENS), strict=True):
+                actions[index] = action
+            if pause({index: actions[index] for index in running if not actions[index].paused}):
+                break
+        return actions
+
+    def _generate(self, requests: Sequence[Request], synced: _Synced, most: int = sys.maxsize) -> list[Action]:
+        """Adds up to `most` tokens to each response, in one call of the engine."""
+
+        def asked(request: Request) -> tuple[Context, tuple[int, ...], int]:
+            """Its context, the tokens that its response has, and how many more it may have."""
+            begun = request.resumed.tokens if request.resumed else ()
+            limit = request.max_new_tokens or synced.rollout.max_new_tokens
+            return request.context, begun, max(1, limit - len(begun))
+
+        prompts = [
+            self._prompts.prompt(context, begun, [own.seed for own in run], min(left, most))
+            for (context, begun, left), run in groupby(requests, asked)
+        ]
+        features = self._prompts.features([request.context for request in requests])
+        answers = self._engine.call(Generate(run=self._run, sync=self._sync, prompts=prompts), features)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            _check_prompt(prompt.tokens, answer.prompt)
         actions = []
-        for context, answer in zip(contexts, self._engine.call(message, self._prompts.features(contexts)), strict=True):
-            _check_prompt(context, answer.prompt)
-            for own in answer.completions:
-                stopped = own.tokens[-1] in self._stops
-                actions.append(self._policy.action(context, own.tokens, own.log_probs, stopped, version))
+        for request, own in zip(requests, (own for answer in answers for own in answer.completions), strict=True):
+            *_, left = asked(request)
+            response = Response(own.tokens, own.log_probs, own.tokens[-1] in self._stops or len(own.tokens) == left)
+            actions.append(self._policy.action(request, response, synced.version))
         return finite(actions, self._policy.dtype)
 
 
@@ -164,10 +189,10 @@ def _probe_context(policy: LanguagePolicy) -> Context:
     return policy.renderer.start(Observation((*shown, Text("What could this be? Describe it."))))
 
 
-def _check_prompt(context: Context, ran: list[int]) -> None:
-    if tuple(ran) != context.tokens:
-        place = matching_length(ran, context.tokens)
+def _check_prompt(sent: list[int], ran: list[int]) -> None:
+    if ran != sent:
+        place = matching_length(ran, sent)
         raise RunError(
-            f"vLLM ran a prompt of {len(ran)} tokens where the trainer's has {len(context.tokens)}, and they part at "
+            f"vLLM ran a prompt of {len(ran)} tokens where the trainer's has {len(sent)}, and they part at "
             f"token {place}. Remove any of vllm.options that changes prompts, or set rollout.sampler=local."
         )

@@ -213,6 +213,29 @@ def test_each_action_carries_the_version_that_sampled_it_while_weights_change(en
             assert gap(policy, [step for step in steps if step.action.version == version]) < TOLERANCE
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
+def test_a_response_pauses_between_slices_and_goes_on_under_new_weights(engines, monkeypatch, family):
+    monkeypatch.setattr("mmrl.rollout.vllm.sampler.SLICE_TOKENS", 5)
+    sizes = {"max_new_tokens": 8, "min_new_tokens": 7, "prompts_per_step": 1, "group_size": 3}
+    policy, sampler = engines.sampler(family, {f"rollout.{key}": size for key, size in sizes.items()})
+    policy.version, context, finished = 3, contexts_of(policy)[0], {}
+    sampler.refresh()
+    requests = [Request(context, 1, max_new_tokens=2), *(Request(context, seed) for seed in (None, 2, 3))]
+    sliced = sampler.sample(requests, lambda found: finished.update(found) or False)
+    assert [own.tokens for own in sliced] == [own.tokens for own in sampler.sample(requests)]
+    assert finished == dict(enumerate(sliced))
+    assert gap(policy, [Step(context, action) for action in sliced]) < TOLERANCE
+
+    begun = sampler.sample(requests, lambda _: True)
+    assert [(len(own.tokens), own.paused) for own in begun] == [(2, False), (5, True), (5, True), (0, True)]
+    update(policy)
+    sampler.refresh()
+    (whole,) = sampler.sample([replace(requests[2], resumed=begun[2])])
+    assert (whole.versions, whole.version) == ((3, 3, 3, 3, 3, 4, 4, 4), 3)
+    rest = policy.log_probs([Step(context, whole)])[5:].tolist()
+    assert whole.log_probs == pytest.approx([*begun[2].log_probs, *rest], abs=TOLERANCE)
+
+
 def test_a_prompt_without_room_and_weights_that_are_not_finite_are_named(ready):
     policy, sampler, _ = ready
     context = contexts_of(policy)[1]
