@@ -81,6 +81,10 @@ class Architecture:
         with self.explaining(), torch.device("meta"):
             return self.auto_class.from_config(self.config, trust_remote_code=self._trusted)
 
+    def converts_to(self, dtype: torch.dtype | None) -> bool:
+        """Whether transformers would convert the checkpoint's weights to load them in `dtype`."""
+        return dtype not in (None, self.config.dtype)
+
     def load(self, dtype: torch.dtype | None, device: str | None = None) -> Any:
         """The model with its weights. Without a `dtype`, in the checkpoint's own."""
         # By default transformers swaps layers for kernels from the Hub, chosen for inference on the present device.

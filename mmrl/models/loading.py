@@ -20,6 +20,7 @@ from mmrl.models.adapter_names import adapted_layers, present_names
 from mmrl.models.architecture import Architecture, make_family, open_architecture
 from mmrl.models.deferred import DeferredLayers, matrix_names, placeholder
 from mmrl.models.families import Family
+from mmrl.models.fused_layer import fuse_layers, fuses_layers
 from mmrl.models.lean_layers import lean_linear_layers, lean_mlps
 from mmrl.models.lora import ADAPTER_FILES, lora_targets, make_trainable
 from mmrl.models.precision import connector_norms, kept_in_float32
@@ -76,6 +77,8 @@ def load_model(settings: Config, dtype: torch.dtype, deferring: Collection[str] 
         quantize(family.language, dtype)
     if family.has_llama_decoder and not settings.train.activation_checkpointing:
         lean_mlps(family.language)
+    if fuses_layers(family, config):
+        fuse_layers(family.language)
     model.eval()  # dropout would make the trainer's probabilities differ from the sampler's
     return Loaded(family, digest.hexdigest(), lora, deferred)
 
@@ -96,9 +99,13 @@ def load_on_meta(settings: Config) -> Family:
 def _read_weights(
     architecture: Architecture, config: ModelConfig, dtype: torch.dtype | None, deferring: Collection[str]
 ) -> tuple[Any, DeferredLayers]:
-    """The model, with the layers in `deferring` left on disk if its checkpoint allows that."""
+    """The model, with the layers in `deferring` left on disk if its checkpoint allows that.
+
+    Weights that change their dtype are read one at a time too. transformers maps the whole file, which would then be
+    resident beside their copies.
+    """
     deferred = DeferredLayers()
-    if deferring:
+    if deferring or architecture.converts_to(dtype):
         obstacle: str | None = "the checkpoint is quantised"
         if not getattr(architecture.config, "quantization_config", None):
             model = architecture.load(dtype, "meta")
@@ -107,7 +114,8 @@ def _read_weights(
             if not (obstacle := _obstacle_to_deferring(model, stored, deferring, config.adapter)):
                 deferred.load_around(model, stored, deferring)
                 return model, deferred
-        log.warning(f"Each rank loads the whole model before it is sharded, because {obstacle}.")
+        if deferring:
+            log.warning(f"Each rank loads the whole model before it is sharded, because {obstacle}.")
     return architecture.load(dtype), deferred
 
 
@@ -120,7 +128,7 @@ def _obstacle_to_deferring(
         return "its weights are not all in model.safetensors or its shards. Save it again with transformers"
     if not tied.isdisjoint(names):
         return "its decoder layers have tied weights"
-    if adapter is None:
+    if adapter is None or not layers:
         return None
     with explaining(f"model.adapter: cannot read {adapter / ADAPTER_FILES[0]}", ValueError, TypeError, KeyError):
         settings = peft.PeftConfig.from_pretrained(adapter)

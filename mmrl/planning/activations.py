@@ -20,8 +20,9 @@ class Activations:
         model, is_language = work.config.model, stack is work.shape.language
         self.value = FLOAT if stack is work.shape.expert and stack.is_full else work.value_bytes  # of a matrix product
         self.stream = FLOAT if stack.is_full else self.value  # of the residual stream
+        self.is_fused, self.on_gpu = is_language and work.shape.is_fused, work.on_gpu
         # Autocast copies trained matrices at each use, unless FSDP2 has gathered them rounded.
-        self.casts = self.value < FLOAT and work.backend != "fsdp2"
+        self.casts = self.value < FLOAT and work.backend != "fsdp2" and not self.is_fused
         self.copies_inputs = self.value < FLOAT and (stack.is_full or (is_language and bool(model.quantization)))
         self.is_checkpointed, self.is_dora = work.config.train.activation_checkpointing, model.lora_variant == "dora"
         self.is_lean = is_language and work.shape.is_llama_like and not self.is_checkpointed
@@ -49,6 +50,10 @@ class Activations:
 
     def _saved(self, layer: Layer) -> int:
         value, is_full = self.value, self.stack.is_full
+        if self.is_fused:  # on a GPU, attention's kernel saves its output too
+            return value * (
+                2 * (layer.width + layer.mlp + layer.keys) + (2 + self.on_gpu) * layer.queries + layer.head_norms
+            )
         norms = layer.norms * layer.width * (FLOAT + self.stream * is_full)
         inputs = layer.inputs if self.copies_inputs else layer.distinct_inputs
         # A lean MLP makes its activation again, and with it the input of its last matrix.
@@ -66,7 +71,8 @@ class Activations:
 
     def _backward(self, layer: Layer, tokens: int) -> int:
         remade = self._saved(layer) if self.is_checkpointed else 0
-        wide = (5 if self.is_lean else 2) * layer.mlp + layer.experts * 2 * max(layer.width, layer.expert_mlp)
+        wide = (4 if self.is_fused else 5 if self.is_lean else 2) * layer.mlp
+        wide += layer.experts * 2 * max(layer.width, layer.expert_mlp)
         rule = min(tokens, self.block) * _rule_saved(layer.delta, self.value) if layer.delta else 0
         return tokens * (remade + 3 * self.stream * layer.width) + max(tokens * self.value * wide, rule)
 

@@ -15,6 +15,7 @@ from mmrl.models.architecture import open_architecture
 from mmrl.models.attention_patterns import attention_patterns
 from mmrl.models.families import Family
 from mmrl.models.families.base import DEFAULT_MAX_PIXELS
+from mmrl.models.fused_layer import fuses_layers
 from mmrl.models.lora import lora_targets, modules_by_part
 from mmrl.models.quantization import refuse_quantized_experts
 from mmrl.models.sizes import CacheSize, DeltaNet
@@ -139,6 +140,7 @@ class Shape:
         wish = settings.train.shared_context
         self.is_shared = not family.expert and (wish == "force" or (wish is True and not family.sharing_obstacle()))
         self.is_llama_like = family.has_llama_decoder  # it has lean MLPs and the fused step of decoding
+        self.is_fused = self.is_shared and fuses_layers(family, settings.model)
         self.reuses_features = family.reuses_features
         self.batches_images = bool(vision) and family.splits_at_connector
 

@@ -1,6 +1,7 @@
 """A model whose layers are read one at a time, against transformers' own loader. tests/engines shards it."""
 
 import shutil
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from mmrl.errors import InputError
+from mmrl.models.architecture import Architecture
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.precision import low_precision_weights
 from tests.support import LONG, other_models
@@ -20,7 +22,12 @@ BFLOAT16 = {"model.dtype": "bfloat16"}
 
 def load_both(model, overrides=None):
     config = configure(str(model), {"data.max_pixels": 4096, **(overrides or {})})
-    return LanguagePolicy(config, will_shard=True), LanguagePolicy(config)
+    return LanguagePolicy(config, will_shard=True), by_transformers(config)
+
+
+def by_transformers(config):
+    with patch.object(Architecture, "converts_to", return_value=False):
+        return LanguagePolicy(config)
 
 
 def assert_same(deferred, whole):
@@ -97,6 +104,14 @@ def test_an_output_layer_that_was_saved_too_is_tied_only_if_it_is_equal(tiny, tm
     deferred, whole = load_both(with_weights(tiny("qwen2_5_vl"), tmp_path / "model", with_output_layer))
     assert (deferred.model.lm_head.weight is deferred.model.get_input_embeddings().weight) == (scale == 1)
     assert_same(deferred, whole)
+
+
+@pytest.mark.parametrize("family", FAMILIES if LONG else ["smolvlm"])
+def test_weights_that_change_their_dtype_are_read_one_at_a_time_and_are_the_same(tiny, family):
+    config = configure(tiny(family), BFLOAT16)
+    policy = LanguagePolicy(config)
+    assert "lm_head.weight" in policy.deferred.stored or policy.model.all_tied_weights_keys
+    assert_same(policy, by_transformers(config))
 
 
 def test_a_missing_weight_is_refused(tiny, tmp_path):

@@ -222,10 +222,10 @@ def test_each_kind_of_wait_in_a_layer_is_caught(tiny, gpu):
         assert_no_needless_wait(gpu, policy, steps)
         for wait in WAITS.values():
 
-            def waiting(_, inputs, wait=wait):
+            def waiting(_, inputs, __, wait=wait):
                 wait(inputs[0])
 
-            with policy.layers[0].mlp.register_forward_pre_hook(waiting), pytest.raises(AssertionError, match="Wait"):
+            with policy.layers[0].register_forward_hook(waiting), pytest.raises(AssertionError, match="Wait"):
                 assert_no_needless_wait(gpu, policy, steps)
 
 

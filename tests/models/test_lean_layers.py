@@ -53,6 +53,22 @@ def test_in_bfloat16_the_sampler_strays_no_further_from_the_trainer(both, family
     assert fused <= 1.25 * own
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("smolvlm", {}),
+        ("qwen3_vl", {"model.lora_targets": ["k_proj", "v_proj", "up_proj"], "model.lora_variant": "rslora"}),
+        ("qwen2_5_vl", {"model.language": "frozen", "model.connector": "full"}),
+    ],
+)
+def test_in_bfloat16_fused_layers_give_a_gradient_as_near_the_exact_one(tiny, both, family, settings):
+    exact = make_policy(tiny(family), settings, shared=False)
+    expected = gradient(exact, make_groups(exact))[0]
+    policies = both(family, settings | {"model.dtype": "bfloat16"})
+    fused, own = ((gradient(policy, make_groups(policy))[0] - expected).norm() for policy in policies)
+    assert 0 < fused <= 1.25 * own
+
+
 def test_scores_are_the_same_with_gradients_and_without(tiny):
     policy = make_policy(tiny(), {"model.dtype": "bfloat16"})
     steps = steps_of(make_groups(policy))

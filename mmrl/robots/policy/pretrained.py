@@ -96,6 +96,9 @@ class PiArchitecture(Architecture):
         with self.explaining(), torch.device("meta"):
             return self.auto_class(self.config).eval()
 
+    def converts_to(self, dtype: torch.dtype | None) -> bool:
+        return False  # its weights are not read by transformers
+
     def load(self, dtype: torch.dtype | None, device: str | None = None) -> Any:
         with self.explaining():
             return _with_weights(self.auto_class, self._checkpoint, self._trained_config(), dtype or torch.float32)
