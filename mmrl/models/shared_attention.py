@@ -21,6 +21,7 @@ from transformers import AttentionInterface
 from mmrl.models.attention_patterns import AttentionPattern
 from mmrl.models.lean_layers import recomputed
 from mmrl.models.packing import PrefixTree, Segment
+from mmrl.models.tiled_attention import Span, TiledAttention
 
 SHARED_ATTENTION = "mmrl_shared_context"
 _WIDEST_FLASH_HEAD = 256
@@ -136,9 +137,12 @@ class PackedLayout:
             _image_numbers(block.segments, device) if has_image_attention else None for block in tree.blocks
         ]
         self._masks: dict[tuple[int, AttentionPattern], Tensor | None] = {}  # layers of one pattern share them
+        self._tiled = TiledAttention([_span(tree, own) for own in tree.segments]) if device.type == "cpu" else None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         pattern = self.patterns[layer]
+        if self._tiled and _is_plain(pattern):
+            return self._tiled(query, key, value, scale)
         blocks = list(zip(*(states.split(self._sizes, 2) for states in (query, key, value)), strict=True))
         outputs: list[Tensor] = []
         prefixes: list[Sequence[Tensor]] = []  # the keys and values before each block
@@ -188,13 +192,25 @@ def attend_after(
     """`AttentionLayout.attend` for one segment, whose keys and values begin with those of its prefix."""
     images = _image_numbers([segment], device) if any(pattern.whole_images for pattern in patterns) else None
     masks: dict[AttentionPattern, Tensor | None] = {}
+    tiled = TiledAttention([Span(range(segment.end), range(segment.length))]) if device.type == "cpu" else None
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if tiled and _is_plain(patterns[layer]):
+            return tiled(query, key, value, scale)
         if (pattern := patterns[layer]) not in masks:
             masks[pattern] = _mask([segment], images, pattern, query)
         return _dot_product(query, key, value, masks[pattern], scale)
 
     return attend
+
+
+def _is_plain(pattern: AttentionPattern) -> bool:
+    return pattern.window is None and not pattern.whole_images
+
+
+def _span(tree: PrefixTree, segment: Segment) -> Span:
+    places = tree.places[segment.seq]
+    return Span(places[: segment.end], places[segment.start : segment.end])
 
 
 def state_after(states: Sequence[State], block: int, segment: int) -> State:

@@ -1,15 +1,20 @@
 """The action head for language: the one definition of the token distribution, for sampling and training alike."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from mmrl.config.schema import RolloutConfig
 from mmrl.models.families import Family
+from mmrl.models.heap import LARGEST_REUSED
 from mmrl.models.lean_layers import recomputed
 
 LOGITS_AT_ONCE = 2**22  # 16 MB in float32
+# Where no logit is saved, a CPU multiplies more at once, since each product reads the whole output layer. It then
+# takes their softmax in pieces that stay in its cache.
+PRODUCT_BYTES, LOGITS_IN_CACHE = LARGEST_REUSED - 2**20, 2**19
 LOGITS_ON_A_GPU = 2**26  # where launching so many small chunks would take longer than computing them
 WRITTEN = -1  # stands for the place of a demonstration's token, to which no sampling setting applies
 _RESOLUTION = 2**40
@@ -31,7 +36,10 @@ class TokenHead:
 
     def distribution(self, hidden: Tensor, places: Tensor) -> Tensor:
         """Log-probs [T, vocabulary] from states [T, hidden] and each token's index in its response [T]."""
-        logits = self._finish(self._output_layer(hidden).float())
+        return self._log_probs(self._output_layer(hidden), places)
+
+    def _log_probs(self, raw_logits: Tensor, places: Tensor) -> Tensor:
+        logits = self._finish(raw_logits.float())
         if self.settings.temperature != 1:
             logits /= self._temperatures(places)
         logits.index_fill_(1, self.banned, -math.inf)
@@ -62,22 +70,31 @@ class TokenHead:
 
     def score(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> tuple[Tensor, Tensor | None]:
         """Log-probs [T] and entropies [T]. Logits exist a chunk at a time, and none is kept for the backward pass."""
-        rows = max(1, (LOGITS_ON_A_GPU if hidden.is_cuda else LOGITS_AT_ONCE) // len(self.is_stop))
-        count = math.ceil(len(hidden) / rows)
-        chunks = zip(*(own.tensor_split(count) for own in (hidden, places, tokens)), strict=True)
-        if hidden.requires_grad and self._is_linear and not (entropies or self._output_layer.weight.requires_grad):
-            log_probs, slopes = map(torch.cat, zip(*(self._with_slopes(*chunk) for chunk in chunks), strict=True))
-            return log_probs + ((hidden - hidden.detach()).float() * slopes).sum(-1), None
-        found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
-        return found[:, 0], found[:, 1] if entropies else None
+        if entropies or not self._is_linear or self._output_layer.weight.requires_grad:
+            chunks = self._chunks(LOGITS_AT_ONCE, hidden, places, tokens)
+            found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
+            return found[:, 0], found[:, 1] if entropies else None
+        chunks = self._chunks(PRODUCT_BYTES // self._output_layer.weight.element_size(), hidden, places, tokens)
+        scored = (self._score_frozen(*chunk, hidden.requires_grad) for chunk in chunks)
+        log_probs, *slopes = map(torch.cat, zip(*scored, strict=True))
+        return log_probs + ((hidden - hidden.detach()).float() * slopes[0]).sum(-1) if slopes else log_probs, None
+
+    def _chunks(self, logits_on_a_cpu: int, *by_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Splits the tensors into equal chunks, whose tokens have at most so many logits."""
+        rows = max(1, (LOGITS_ON_A_GPU if by_token[0].is_cuda else logits_on_a_cpu) // len(self.is_stop))
+        return zip(*(own.tensor_split(math.ceil(len(own) / rows)) for own in by_token), strict=True)
 
     @torch.no_grad()
-    def _with_slopes(self, hidden: Tensor, places: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probs [T], and the gradient [T, hidden] of each by its own state, so that no logit is made twice."""
-        log_probs = self.distribution(hidden, places)
-        chosen = log_probs.gather(-1, tokens[:, None])
-        excess = log_probs.exp_().scatter_(-1, tokens[:, None], chosen.expm1())  # probabilities, less 1 for the token
-        return chosen[:, 0], -(excess @ self._output_layer.weight) / self._temperatures(places)
+    def _score_frozen(self, hidden: Tensor, places: Tensor, tokens: Tensor, slopes: bool) -> tuple[Tensor, ...]:
+        """Log-probs [T], and if asked the gradient [T, hidden] of each by its state, so that no logit is made twice."""
+        logits, chosen = self._output_layer(hidden), []
+        for own, own_places, own_tokens in self._chunks(LOGITS_IN_CACHE, logits, places, tokens[:, None]):
+            log_probs = self._log_probs(own, own_places)
+            chosen.append(log_probs.gather(-1, own_tokens))
+            if slopes:  # the logits give way to the probabilities, less 1 for the token
+                own.copy_(log_probs.softmax(-1).scatter_(-1, own_tokens, chosen[-1].expm1()))
+        found = torch.cat(chosen)[:, 0]
+        return (found, -(logits @ self._output_layer.weight) / self._temperatures(places)) if slopes else (found,)
 
     def _score_chunk(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> Tensor:
         log_probs = self.distribution(hidden, places)

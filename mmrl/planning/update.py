@@ -2,7 +2,8 @@
 
 import math
 
-from mmrl.models.token_head import LOGITS_AT_ONCE, LOGITS_ON_A_GPU
+from mmrl.models.tiled_attention import KEYS_AT_ONCE, TILE
+from mmrl.models.token_head import LOGITS_AT_ONCE, LOGITS_IN_CACHE, LOGITS_ON_A_GPU, PRODUCT_BYTES
 from mmrl.planning.activations import FLOAT, Activations, feature_bytes, mask_bytes, tower_forward
 from mmrl.planning.sampling import fullest
 from mmrl.planning.weights import Parts, WeightMemory, robot_features
@@ -46,7 +47,8 @@ def _language(work: Workload, largest: Pass) -> tuple[int, int, int]:
         return 0, language.forward(tokens if shape.expert.layers else work.sequence), 0
     ends = tokens * shape.language.width * (FLOAT + 2 * language.stream)  # the last norm, and the states it gives
     answered = largest.answers * work.response * shape.language.width * FLOAT  # each log-prob's slope
-    backward = language.backward(tokens) + _branch_bytes(work, largest)
+    attending = _branch_bytes(work, largest) + 4 * tokens * language.stream * shape.language.width
+    backward = max(language.backward(tokens), attending)
     return language.kept(tokens) + ends + answered + mask_bytes(work, largest.prompts), backward, language.kept_casts()
 
 
@@ -55,7 +57,12 @@ def _branch_bytes(work: Workload, largest: Pass) -> int:
     if not (work.shape.is_shared and work.config.writes_text):
         return 0
     keys = max(layer.keys for layer in work.shape.language.layers)
-    return 4 * work.value_bytes * keys * min(largest.answers, work.members) * work.sequence
+    if work.on_gpu:
+        return 4 * work.value_bytes * keys * min(largest.answers, work.members) * work.sequence
+    # A CPU's attention sums those gradients in float32, and holds a tile's scores and two gradients of them.
+    scores = max(layer.heads for layer in work.shape.language.layers) * min(TILE, work.response)
+    copied = min(largest.answers, max(1, KEYS_AT_ONCE // work.sequence)) * work.sequence
+    return copied * (2 * keys * (work.value_bytes + FLOAT) + 3 * work.value_bytes * scores)
 
 
 def _images(work: Workload, largest: Pass) -> tuple[int, int, int]:
@@ -98,10 +105,17 @@ def _logit_chunks(work: Workload, largest: Pass) -> tuple[int, int]:
     tokens = largest.answers * work.response
     if not tokens:
         return 0, 0
-    most = max(1, (LOGITS_ON_A_GPU if work.on_gpu else LOGITS_AT_ONCE) // shape.vocabulary)
-    chunks = math.ceil(tokens / most)
-    copies = 5 if algorithm.needs("entropy") else 3 if shape.language.is_full else 2
-    return chunks, math.ceil(tokens / chunks) * shape.vocabulary * FLOAT * copies
+
+    def chunks(tokens: int, logits_on_a_cpu: int) -> tuple[int, int]:
+        """Their number, and the tokens of each."""
+        count = math.ceil(tokens / max(1, (LOGITS_ON_A_GPU if work.on_gpu else logits_on_a_cpu) // shape.vocabulary))
+        return count, math.ceil(tokens / count)
+
+    if algorithm.needs("entropy") or shape.language.is_full:
+        count, rows = chunks(tokens, LOGITS_AT_ONCE)
+        return count, rows * shape.vocabulary * FLOAT * (5 if algorithm.needs("entropy") else 3)
+    count, rows = chunks(tokens, PRODUCT_BYTES // work.value_bytes)
+    return count, shape.vocabulary * (rows * work.value_bytes + chunks(rows, LOGITS_IN_CACHE)[1] * 2 * FLOAT)
 
 
 def _unpacked_bytes(work: Workload) -> int:

@@ -1,15 +1,15 @@
 """The shared-context path against the plain one."""
 
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
 
-from mmrl.models import linear_attention, shared_attention
+from mmrl.models import linear_attention, shared_attention, shared_path
 from mmrl.models.attention_patterns import AttentionPattern
 from mmrl.models.path_choice import choose_path, path_mismatch
 from mmrl.models.request import Request
-from mmrl.models.shared_path import SharedPath
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step
 from tests.support.policies import (
@@ -97,21 +97,26 @@ def test_the_real_model_matches():
 
 
 def count_positions_along_the_row(monkeypatch):
-    def positions(self, row):
-        right, end = real(self, row), 0
-        for block in row.blocks:
-            start, end = end, end + sum(segment.length for segment in block.segments)
-            if len(block.segments) > 1:
+    def positions(self, segments):
+        right, end = real(self, segments), 0
+        for _, siblings in groupby(segments, lambda segment: (segment.seq.context, segment.start)):
+            lengths = [segment.length for segment in siblings]
+            start, end = end, end + sum(lengths)
+            if len(lengths) > 1:
                 right[..., start:end] = right[..., start : start + 1] + torch.arange(end - start)
         return right
 
-    real = SharedPath._positions
-    monkeypatch.setattr(SharedPath, "_positions", positions)
+    real = shared_path._Positions.of
+    monkeypatch.setattr(shared_path._Positions, "of", positions)
 
 
 def let_answers_see_each_other(monkeypatch):
-    real = shared_attention.Branches.of
-    monkeypatch.setattr(shared_attention.Branches, "of", lambda lengths, device: real([sum(lengths)], device))
+    def span(tree, segment):
+        own = real(tree, segment)
+        return own._replace(keys=range(own.keys[-1] + 1)) if segment.start else own
+
+    real = shared_attention._span
+    monkeypatch.setattr(shared_attention, "_span", span)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
@@ -256,8 +261,8 @@ def test_cached_features_serve_the_plain_path(tiny, family):
 
 def test_features_that_are_not_the_models_own_are_used_on_neither_path(tiny, monkeypatch, capsys):
     policy = make_policy(tiny("llava"), shared=False)
-    real = policy.family.connect
-    monkeypatch.setattr(policy.family, "connect", lambda *arguments: real(*arguments).flip(1))
+    real = policy.family.stack_features
+    monkeypatch.setattr(policy.family, "stack_features", lambda *arguments: real(*arguments).flip(1))
     choose_path(policy, True, policy.renderer.start(mixed_prompts()[0]))
     assert not policy.shares_context
     assert not policy.path.reuses_features

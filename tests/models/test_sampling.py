@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector
 from mmrl.errors import RunError
 from mmrl.models import device
 from mmrl.models.request import Request
-from mmrl.models.token_head import LOGITS_AT_ONCE
+from mmrl.models.token_head import PRODUCT_BYTES
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step
 from tests.support.policies import (
@@ -141,8 +141,8 @@ def test_logits_exist_only_a_chunk_at_a_time(tiny):
         log_probs = policy.log_probs(steps)
     assert sum(made) == 300 * vocabulary
     log_probs.sum().backward()
-    assert max(made) <= LOGITS_AT_ONCE or policy.device.type == "cuda"
-    assert 300 * vocabulary / 4 > LOGITS_AT_ONCE
+    assert 4 * max(made) <= PRODUCT_BYTES or policy.device.type == "cuda"
+    assert 300 * vocabulary > PRODUCT_BYTES
     assert not [shape for shape in saved if vocabulary in shape]
 
 
