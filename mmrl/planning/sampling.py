@@ -1,7 +1,5 @@
 """What sampling adds to the trainer's own tensors, at its fullest moment."""
 
-import math
-
 from mmrl.planning.activations import FLOAT, Activations, feature_bytes, mask_bytes, tower_forward
 from mmrl.planning.weights import Parts
 from mmrl.planning.workload import Batches, Workload
@@ -11,7 +9,7 @@ _LOGIT_BYTES, _SORTED_LOGIT_BYTES = 16, 45  # log-probs and their integer masses
 
 def sampling_parts(work: Workload, batches: Batches) -> Parts:
     rows = min(batches.rows, work.requests)
-    prompts = math.ceil(rows / work.sharers)
+    prompts = work.prompts(rows)
     if work.config.rollout.sampler == "vllm":  # it is given each image's features
         at_once = work.tower_tokens(prompts * work.lengths.images)
         return {"activations": tower_forward(work, at_once) + feature_bytes(work, at_once)}
@@ -52,7 +50,7 @@ def _prefill(work: Workload, prompts: int, budget: int) -> Parts:
 
 def _decoding(work: Workload, prompts: int, rows: int) -> Parts:
     """The memory at the moment when the last token of every answer is chosen."""
-    shape, cache, prompt = work.shape, work.shape.cache, work.lengths.prompt
+    shape, cache, prompt = work.shape, work.shape.cache, work.cached_prompt
     widest = max(layer.token_bytes for layer in cache.layers)
     heads = max(layer.heads for layer in shape.language.layers)
     if shape.is_shared:  # one layer's keys and values are copied to float32, or copied as their room grows
@@ -71,7 +69,7 @@ def _decoding(work: Workload, prompts: int, rows: int) -> Parts:
 
 
 def _prompt_cache(work: Workload, prompts: int) -> int:
-    return prompts * work.shape.cache.sequence_bytes(work.lengths.prompt)
+    return prompts * work.shape.cache.sequence_bytes(work.cached_prompt)
 
 
 def _casts(work: Workload, *parts: str) -> int:

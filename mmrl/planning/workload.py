@@ -102,11 +102,18 @@ class Workload:
         self.sequence = lengths.prompt + self.response
         # The training tokens of a prompt and its answers, which a smaller pass could only split by repeating it.
         self.group_tokens = lengths.prompt + self.response * (self.sharers if shape.is_shared else 1)
+        # A paused response goes on from a prompt of its own, which ends with its tokens so far.
+        self._can_pause = bool(config.rollout.staleness and config.writes_text) and not is_evaluation
+        self.cached_prompt = self.sequence if self._can_pause else lengths.prompt
+
+    def prompts(self, rows: int) -> int:
+        """The distinct prompts in a batch of so many responses."""
+        return rows if self._can_pause else math.ceil(rows / self.sharers)
 
     def cached_tokens(self, rows: int) -> int:
         """The tokens that the sampler's budget counts for a batch of so many rows."""
-        prompts = math.ceil(rows / self.sharers) if self.shape.is_shared else rows
-        return prompts * self.lengths.prompt + rows * self._limits.max_new_tokens
+        prompts = self.prompts(rows) if self.shape.is_shared else rows
+        return prompts * self.cached_prompt + rows * self._limits.max_new_tokens
 
     def tower_tokens(self, waiting: int) -> int:
         """The most image tokens that go through the tower at once, out of so many that a pass needs."""

@@ -101,6 +101,13 @@ def test_the_fullest_stage_counts_and_staleness_samples_during_the_update(planne
     assert 0.5 < stale["sampler's copy"] / stale["trained weights"] < 0.6
 
 
+def test_with_staleness_each_response_may_have_paused_and_has_a_prompt_of_its_own(planner):
+    (fresh,), (stale,) = (planner({"rollout.staleness": staleness}).stages for staleness in (0, 1))
+    prompt, response, rows = fresh.lengths.prompt, fresh.response, fresh.members
+    assert fresh.cached_tokens(rows) == prompt + rows * response
+    assert stale.cached_tokens(rows) == rows * (prompt + 2 * response)
+
+
 def test_open_batch_sizes_follow_the_card_and_given_ones_stay(planner):
     small, medium, large = (planner().plan(size * GB) for size in (12, 14, 80))
     assert small.batches.rows < medium.batches.rows < large.batches.rows == 64
