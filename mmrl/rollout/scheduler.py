@@ -39,6 +39,12 @@ class Job:
     lease: Lease | None = None
     resets: int = 0
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether all actions wait for its running call, so that a group takes each turn in one batch."""
+        env = self.rollout.task.settings.env
+        return self.pool.lockstep or (env.deterministic and not env.batch and self.rollout.started)
+
     def report(self, message: str) -> None:
         if not self.quiet:
             log.warning(message)
@@ -110,7 +116,7 @@ class Scheduler:
 
     @property
     def _can_act(self) -> bool:
-        return bool(self._ready) and not any(job.pool.lockstep for job in self._running.values())
+        return bool(self._ready) and not any(job.is_awaited for job in self._running.values())
 
     def _catch_up(self) -> None:
         """Moves rollouts on for as long as their environments have answered, without waiting for any."""

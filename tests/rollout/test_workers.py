@@ -29,6 +29,18 @@ def events(log):
     return [line.split(" ", 3) for line in log.read_text().splitlines()]
 
 
+def test_in_the_deterministic_mode_a_group_takes_each_turn_in_one_batch(tiny):
+    batches = []
+    with runner_for(tiny(), SCRIPTED, workers=2, deterministic=True, max_steps=3) as runner:
+
+        def act(ready):
+            batches.append([rollout.turn for rollout in ready])
+            return [runner.renderer.write("go") for _ in ready]
+
+        runner.scheduler.run([[runner.new_rollout(live(settings=runner.settings)) for _ in range(2)]], act)
+    assert batches == [[0, 0], [1, 1], [2, 2]]
+
+
 @pytest.mark.parametrize(
     ("fault", "said"),
     [("hang", "passed its deadline of 1.5 s"), ("exit", "exited with status 3"), ("raise", "raised KeyError at")],
