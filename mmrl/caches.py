@@ -20,8 +20,12 @@ _SUFFIX = ".mmrl-cache"  # nothing else is ever deleted, whatever folder is name
 _BLOCK = 4096  # bytes, the least that a file takes
 
 
+def cache_folder(kind: str) -> Path:
+    return user_cache_path("mmrl") / kind
+
+
 def cache_file(kind: str, key: str) -> Path:
-    return user_cache_path("mmrl") / kind / hashlib.sha256(key.encode()).hexdigest()
+    return cache_folder(kind) / hashlib.sha256(key.encode()).hexdigest()
 
 
 def read_note(kind: str, key: str) -> str:

@@ -29,9 +29,18 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory):
-    return tmp_path_factory.mktemp("caches")
+    os.environ["XDG_CACHE_HOME"] = str(folder := tmp_path_factory.mktemp("caches"))
+    return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cache_of_shared_fixtures(caches):
+    """Fixtures that outlast a test are made before `own_cache`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", tempfile.mkdtemp(dir=caches))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -128,7 +128,7 @@ class DataConfig(Reading):
     modalities: list[str] = []
     """Your own kinds of input, each a `mmrl.Modality` named `file.py:Class`."""
     cache_mb: Count = 1024
-    """Host memory for prepared images and frozen vision features."""
+    """Host memory for prepared images and frozen vision features. Those of held-out tasks get as much again."""
 
     @field_validator("train", "eval", mode="before")
     @classmethod

@@ -167,6 +167,10 @@ class EvalConfig(Section):
     """Sample so many answers about a video, and double its frames until they agree (Video-RTS). 1 is greedy."""
     save_videos: Count = 8
     """How many episodes in a live environment are saved as videos of what the policy saw."""
+    cache_gb: Amount = 10.0
+    """Disk for the frozen features of held-out tasks and the untrained model's responses to them. 0 turns that off."""
+    cache_dir: Path | None = None
+    """The folder for those, which all runs share. By default `mmrl/evaluation` in the user's cache folder."""
 
 
 class CheckpointConfig(Section):

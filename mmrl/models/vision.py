@@ -75,21 +75,21 @@ class ImageEncoder:
 
     def features_of(self, images: Iterable[Media]) -> dict[str, Tensor]:
         """The features of each distinct image, by its key. Those that are not cached go through the tower together."""
+        return dict(self.each_features(images))
+
+    def each_features(self, images: Iterable[Media]) -> Iterator[tuple[str, Tensor]]:
+        """`features_of`, in any order and as they are made, so that the device need not hold them all."""
         distinct = list({media.key: media for media in images}.values())
-        if self._tower_trained or (self._is_any_trained and not self.family.splits_at_connector):
-            found = {media.key: own for media, (own,) in self._encode("features", distinct, self.pixels)}
-        elif self._connector_trained:
-            states = self._frozen("tower", distinct)
-            found = {media.key: self.family.connect(states[media.key], media) for media in distinct}
-        else:
-            found = {key: own for key, (own,) in self._frozen("features", distinct).items()}
-        for media in distinct:
-            if (count := found[media.key].shape[1]) != len(media.slots):
+        is_trained = self._tower_trained or (self._is_any_trained and not self.family.splits_at_connector)
+        stage: Stage = "tower" if self._connector_trained and not is_trained else "features"
+        for media, found in self._encode(stage, distinct, self.pixels) if is_trained else self._frozen(stage, distinct):
+            features = self.family.connect(found, media) if stage == "tower" else found[0]
+            if features.shape[1] != len(media.slots):
                 raise RunError(
-                    f"The model made {count} features of an image, where its processor wrote "
+                    f"The model made {features.shape[1]} features of an image, where its processor wrote "
                     f"{len(media.slots)} tokens. Check that they come from the same checkpoint."
                 )
-        return found
+            yield media.key, features
 
     def language_inputs(self, tokens: Tensor, images: Sequence[Media], places: Sequence[int]) -> dict[str, Any]:
         """The language model's arguments, with the features of `images` at rising `places` of the flattened tokens."""
@@ -111,21 +111,24 @@ class ImageEncoder:
         if self._tower_trained:
             ((_, states),) = self._encode("tower", [media], self.pixels)
         elif cached:
-            states = self._frozen("tower", [media])[media.key]
+            ((_, states),) = self._frozen("tower", [media])
         else:
             with torch.no_grad():
                 ((_, states),) = self._encode("tower", [media], self._load)
         return self.family.patches(states[0], media)
 
-    def _frozen(self, stage: Stage, images: Sequence[Media]) -> dict[str, list[Tensor]]:
+    @torch.no_grad()
+    def _frozen(self, stage: Stage, images: Sequence[Media]) -> Iterator[tuple[Media, list[Tensor]]]:
         """What the frozen layers up to `stage` make of each image, from the cache where it is there."""
-        cached = {media.key: self.cache.find(stage, media) for media in images}
-        found = {key: [tensor.to(self.device) for tensor in own] for key, own in cached.items() if own}
-        with torch.no_grad():
-            for media, tensors in self._encode(stage, [own for own in images if own.key not in found], self._load):
-                self.cache.add(stage, media, tensors)
-                found[media.key] = tensors
-        return found
+        missing = []
+        for media in images:
+            if cached := self.cache.find(stage, media):
+                yield media, [tensor.to(self.device) for tensor in cached]
+            else:
+                missing.append(media)
+        for media, tensors in self._encode(stage, missing, self._load):
+            self.cache.add(stage, media, tensors)
+            yield media, tensors
 
     def _encode(
         self, stage: Stage, images: Sequence[Media], load: Callable[[Media], dict[str, Tensor]]

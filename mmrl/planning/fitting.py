@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from mmrl.config.schema import Config
 from mmrl.errors import InputError, Problem
 from mmrl.log import log
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.memory import NO_LIMITS, BatchLimits, Phase
-from mmrl.planning.planner import CONTEXT_BYTES, MemoryPlan, Planner
+from mmrl.planning.planner import CONTEXT_BYTES, SPARE, MemoryPlan, Planner
 from mmrl.planning.report import as_text, describe, summary
 from mmrl.planning.suggestions import Advisor
 from mmrl.planning.workload import Batches, Lengths
@@ -62,10 +63,8 @@ def fit_card(
     """Plans a run for this process's GPU. `contexts` include the longest that the tasks have."""
     if (card := Card.find(config.model.device)) is None:
         return Fit()
-    auto = choose_dtype("auto", choose_device(config.model.device), config.model.name)
-    turns = max((task.max_steps for task in tasks), default=1)
     try:
-        measured = Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto)
+        measured = _measured(config, tasks, contexts, gpus)
     except InputError as error:  # the model may train all the same
         return Fit(problem=Problem(f"{error} The run goes on without a memory plan.", "warning"))
     planner = measured.changed(config, measured.lengths.grown(config))
@@ -86,6 +85,27 @@ def fit_without_launcher(config: Config, tasks: Sequence[Task], contexts: Sequen
     fit = fit_card(config, tasks, contexts, max(1, torch.cuda.device_count()))
     note = "That is with the GPUs of this machine. For others, run `mmrl plan` with --gpus."
     return replace(fit, problem=fit.problem and Problem(f"{fit.problem.message}\n{note}", "warning"))
+
+
+def fit_evaluation(config: Config, tasks: Sequence[Task], contexts: Sequence[Context], model: nn.Module) -> BatchLimits:
+    """The limit on the batches of `mmrl eval`: what this process's GPU has room for beside the loaded `model`."""
+    if config.rollout.sampler == "vllm" or (card := Card.find(config.model.device)) is None:
+        return NO_LIMITS
+    try:
+        planner = _measured(config, tasks, contexts, gpus=1)
+    except InputError:  # batches then shrink when memory runs out
+        return NO_LIMITS
+    planner = planner.changed(config, planner.lengths.grown(config))
+    held = sum(weight.nbytes for weight in model.parameters()) + CONTEXT_BYTES * planner.evaluation.on_gpu
+    rows = planner.evaluation_rows_within(int((1 - SPARE) * card.free) - held, config.train.pass_tokens)
+    return BatchLimits(cached_tokens={"evaluation": planner.evaluation.cached_tokens(rows)})
+
+
+def _measured(config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int) -> Planner:
+    """A planner for this process's GPU, and for the lengths of the tasks' first turns."""
+    auto = choose_dtype("auto", choose_device(config.model.device), config.model.name)
+    turns = max((task.max_steps for task in tasks), default=1)
+    return Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto)
 
 
 def _refusal(planner: Planner, card: Card, resuming: bool) -> Problem | None:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -132,11 +132,15 @@ class Planner:
     def evaluation_rows(self, plan: MemoryPlan) -> int:
         """The most rows, each with a prompt of its own, that an evaluation can decode within the run's peak."""
         held = sum(self._held(self.evaluation, plan.card, is_sampling=True).values())
+        return self.evaluation_rows_within(plan.peak - held, plan.batches.tokens)
+
+    def evaluation_rows_within(self, room: int, pass_tokens: int) -> int:
+        """The most rows that an evaluation can decode in so many bytes beside the weights, and at least one."""
 
         def total(rows: int) -> int:
-            return held + sum(sampling_parts(self.evaluation, replace(plan.batches, rows=rows)).values())
+            return sum(sampling_parts(self.evaluation, Batches(rows, pass_tokens)).values())
 
-        return max(1, bisect_right(range(1, self.config.rollout.rows + 1), plan.peak, key=total))
+        return max(1, bisect_right(range(1, self.config.rollout.rows + 1), room, key=total))
 
     def _held(self, work: Workload, card: int, is_sampling: bool = False) -> Parts:
         parts = self._trainer(work, is_sampling)

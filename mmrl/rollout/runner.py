@@ -97,11 +97,16 @@ class RolloutRunner:
         places: Sequence[int] = (),
         exchange: Exchange | None = None,
         phase: Phase = "rollout",
+        sampler: Sampler | None = None,
     ) -> list[Group]:
-        """Samples unscored groups on this rank alone: for the tasks at the indices `places`, or else for all."""
+        """Samples unscored groups on this rank alone: for the tasks at the indices `places`, or else for all.
+
+        A `sampler` takes the place of the runner's own.
+        """
         sizes, limits = (np.broadcast_to(counts, len(tasks)).astype(int).tolist() for counts in (group_size, max_steps))
         begun = [self.new_group(tasks[n], sizes[n], limits[n], seed, n) for n in places or range(len(tasks))]
-        self.scheduler.run([rollouts for _, rollouts in begun], partial(self.act, exchange=exchange, phase=phase))
+        actor = partial(self.act, exchange=exchange, phase=phase, sampler=sampler)
+        self.scheduler.run([rollouts for _, rollouts in begun], actor)
         return [group for group, _ in begun]
 
     def score(self, groups: list[Group], progress: float | None = None) -> list[Group]:
@@ -158,6 +163,7 @@ class RolloutRunner:
         exchange: Exchange | None = None,
         phase: Phase = "rollout",
         pause: Pause | None = None,
+        sampler: Sampler | None = None,
     ) -> list[Action]:
         """Samples each rollout's next action. With an `exchange`, the policy is shown other tasks' media."""
         shown = {rollout.transcript.context: rollout for rollout in rollouts}
@@ -167,7 +173,7 @@ class RolloutRunner:
             seed = None if rollout.seed is None else derive_seed(rollout.seed, rollout.turn)
             limit, episode = rollout.task.settings.max_new_tokens, rollout.key if rollout.max_steps > 1 else None
             requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit, rollout.paused, episode))
-        return self.sampler.sample(requests, pause)
+        return (sampler or self.sampler).sample(requests, pause)
 
     def interface(self, task: Task) -> Interface:
         env = task.settings.env

@@ -58,7 +58,8 @@ _FREE = (
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "timeout", "start_timeout", "max_growth_mb")),
     *("env.batch", "env.ray", "env.ray_options", "video.cache_mb", "video.timeout", "tools.timeout"),
     "algorithm.timeout",
-    *("eval.every", "eval.save_videos", "checkpoint.", "run.loggers", "run.link_timeout"),
+    *("eval.every", "eval.save_videos", "eval.cache_gb", "eval.cache_dir"),
+    *("checkpoint.", "run.loggers", "run.link_timeout"),
 )
 _SCORING = ("rewards", "tools.use", "env.options", "env.history", "env.describe_actions", "model.dtype")
 RATES = tuple(f"train.{part}learning_rate" for part in ("", "connector_", "tower_", "head_", "value_"))

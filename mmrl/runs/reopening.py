@@ -46,7 +46,8 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     stored = folder.config()
     # It opens without its GPU, and without its server or cluster unless they are named again.
     on_any_device = {"model.device": "auto"} if stored.model.device == "cuda" else {}
-    overrides = {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device, **overrides}
+    own_cache = {} if all(map(trust.is_trusted, trust.cache_risks(stored))) else {"eval.cache_dir": None}
+    overrides = {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device, **own_cache, **overrides}
     trained, config = without_secrets(stored.flat()), folder.config(overrides)
     for key, value in without_secrets(config.flat()).items():
         if value != trained.get(key) and not key.startswith(_FREE_IN_EVALUATION):

@@ -22,6 +22,7 @@ MODEL_CODE = ("model.family", "model.trust_remote_code")
 def trust(config: Config) -> None:
     """Records that this user has trained with a recipe's risks, without secrets, which a digest would let one guess."""
     risks = [*_model_risks(config.model).values(), *config.data.modalities, *download_risks(config)]
+    risks += cache_risks(config)
     for settings in (config.task_settings(), *all_settings(config)):
         risks += [*own_code(settings.tools.use), *reward_risks(settings), *env_risks(settings)]
     for risk in set(risks):
@@ -67,6 +68,11 @@ def env_risks(settings: TaskSettings) -> list[str]:
 def download_risks(config: Config) -> list[str]:
     sources = [*config.data.sources("train"), *config.data.sources("eval")]
     return [f"the URLs in {source.path}" for source in sources if source.allow_urls]
+
+
+def cache_risks(config: Config) -> list[str]:
+    """The folder that evaluations would take features and responses from, if the recipe names one."""
+    return [f"the cache in {config.eval.cache_dir}"] if config.eval.cache_dir else []
 
 
 def _model_risks(model: ModelConfig) -> dict[str, str]:

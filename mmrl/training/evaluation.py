@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -21,6 +21,7 @@ from mmrl.modalities import timed
 from mmrl.models.memory import explaining_out_of_memory
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
+from mmrl.planning.fitting import fit_evaluation
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.robots.embodiment import Embodiment
@@ -39,12 +40,15 @@ from mmrl.runs.summary import by_source, constant_baseline, exchanged_baseline
 from mmrl.runs.videos import save_video
 from mmrl.seeds import derive_seed
 from mmrl.training.baseline import blind_predictions
+from mmrl.training.evaluation_cache import EvaluationCache, open_cache
 from mmrl.training.metrics import episode_metrics, mean_scores
 from mmrl.training.preflight.screening import screen
 from mmrl.training.preflight.success import check_success
 from mmrl.training.scores import content_score, counted_scores
 from mmrl.training.voting import by_agreement
-from mmrl.types import Ending, Episode, Group, Task
+from mmrl.types import Ending, Episode, Group, Image, Task
+
+_FIRST_ROWS = 32  # the responses before an evaluation's first line of progress
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Evaluator:
     runner: RolloutRunner
     config: Config
     train: Sequence[Task] = ()  # to mark the tasks that share a unit with them
+    cache: EvaluationCache | None = None
 
     def validate(self, tasks: Sequence[Task], out: Path) -> dict[str, Any]:
         """Scores the validation tasks, on which checkpoints are chosen."""
@@ -133,21 +138,40 @@ class Evaluator:
     def _sample(
         self, tasks: Sequence[Task], size: int, is_sampled: bool, exchange: Exchange | None = None
     ) -> list[Group]:
-        """Samples four steps' prompts at once: with no activations to keep, they fit where a step does."""
-        at_once, seed = 4 * self.config.rollout.prompts_per_step, derive_seed(self.config.run.seed, "eval")
+        runner, seed = self.runner, derive_seed(self.config.run.seed, "eval") if is_sampled else None
+        is_repeatable = all(task.settings.env.deterministic for task in tasks if task.is_live)
         groups: list[Group] = []
         started = reported = time.monotonic()
-        for first in range(0, len(tasks), at_once):
-            own = tasks[first : first + at_once]
-            groups += self.runner.sample(own, size, seed if is_sampled else None, exchange=exchange, phase="evaluation")
-            if (now := time.monotonic()) - reported > 15 and len(groups) < len(tasks):
-                left = (now - started) / len(groups) * (len(tasks) - len(groups))
-                log.info(f"  {len(groups)}/{len(tasks)} tasks, {duration(left)} left")
-                reported = now
+        with self.cache.around(runner.sampler, is_repeatable) if self.cache else nullcontext(None) as sampler:
+            for places in self._portions(tasks, size):
+                groups += runner.sample(tasks, size, seed, 0, places, exchange, "evaluation", sampler)
+                if (now := time.monotonic()) - reported > 15 and len(groups) < len(tasks):
+                    left = (now - started) / len(groups) * (len(tasks) - len(groups))
+                    log.info(f"  {len(groups)}/{len(tasks)} tasks, {duration(left)} left")
+                    reported = now
         if exchange is None:
             return self.runner.score(groups)
         self.runner.scorers.apply([episode for group in groups for episode in group.episodes])  # a fault stops nothing
         return groups
+
+    def _portions(self, tasks: Sequence[Task], size: int) -> Iterator[range]:
+        """The indices of the tasks that the sampler is given together. They never depend on time.
+
+        Each portion ends with a batch that is nearly empty, so there should be few. The first is small, for an early
+        line of progress, and the others grow to several batches.
+        """
+        rollout, done = self.config.rollout, 0
+        batches = 2 if rollout.sampler == "vllm" else 4  # vLLM is sent all their features at once
+        least = max(4 * rollout.prompts_per_step, _FIRST_ROWS // size)
+        most = max(least, batches * rollout.rows // size)
+        if not all(isinstance(part, Image) for task in tasks for part in task.media):
+            # Decoded frames and drawn pages must last in their caches until the tower has them.
+            least = most = 4 * rollout.prompts_per_step
+        while left := len(tasks) - done:
+            count = min(max(least, 3 * done), most)
+            count = left if left <= min(2 * count, most) else count
+            yield range(done, done + count)
+            done += count
 
 
 def _save(
@@ -199,10 +223,12 @@ def evaluate_alone(
         usable = screen(tasks, RolloutRunner(policy.renderer, envs, scorers), config.data)
         choose_path(policy, config.train.shared_context, usable.probe)
         log.info(f"Evaluating {len(usable.tasks)} tasks.")
-        with closing(open_sampler(policy, config, ranks)) as sampler:
+        limits = fit_evaluation(config, usable.tasks, usable.extremes, policy.model)
+        with closing(open_sampler(policy, config, ranks, limits=limits)) as sampler:
             damaged = DamagedImages(config.data.max_damaged * len(tasks))
             runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
-            result = Evaluator(runner, config, splits.train).test(usable.tasks, out, exchanging=True)
+            evaluator = Evaluator(runner, config, splits.train, open_cache(policy, config))
+            result = evaluator.test(usable.tasks, out, exchanging=True)
         saved = files.read_json_lines(out / PREDICTIONS)
         constants = blind_predictions(runner, usable.tasks, splits.train, saved)
         return {**result, "baseline": constant_baseline(constants)}

@@ -39,6 +39,7 @@ from mmrl.syntax.commands import Actions
 from mmrl.training.backends import check_backend, open_backend, will_shard
 from mmrl.training.baseline import blind_predictions
 from mmrl.training.evaluation import Evaluator
+from mmrl.training.evaluation_cache import open_cache
 from mmrl.training.loop import run_loop
 from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.dry_run import DryRun
@@ -102,7 +103,7 @@ def train(
             folder.save_first_views({"played": usable.seen, "demonstrated": shown.seen})
 
         ranks.first(begin)
-        evaluator = Evaluator(runner, config, splits.train)
+        evaluator = Evaluator(runner, config, splits.train, open_cache(policy, config) if splits.eval else None)
         tracking = stack.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
         run = Progress(folder, config, policy, total_steps, evaluator, splits, tracking, ranks)
         if start:

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 import mmrl
+from mmrl import api
 from mmrl.errors import InputError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.planning import fitting
@@ -111,3 +112,16 @@ def test_auto_is_suggested_only_where_it_gives_16_bits(auto, settings, card, mon
     advice = "".join(problem["message"] for problem in mmrl.check("image_qa", settings)["problems"])
     assert "does not fit" in advice
     assert ("model.dtype=auto" in advice) == (auto == torch.float16)
+
+
+def test_eval_decodes_as_many_rows_as_the_card_has_room_for(settings, card, largest):
+    def rows(total):
+        card(total)
+        largest.clear()
+        asked = {"data.eval": settings["data.train"], "eval.limit": 24, "eval.cache_gb": 0}
+        result = api.evaluate("image_qa", settings | LONGER | asked)
+        return largest["rows"], result["score"]
+
+    weights = Path(settings["model.name"], "model.safetensors").stat().st_size
+    (roomy, score), (tight, same) = rows(GB), rows(weights)
+    assert (roomy, tight, same) == (24, 1, score)

@@ -242,7 +242,7 @@ def test_an_agent_sees_what_training_saw_and_acts_in_pixels(lock, cli, tmp_path,
     """The model's words are injected, as no random model writes an action."""
     contexts, sample = [], LocalSampler.sample
     monkeypatch.setattr(
-        LocalSampler, "sample", lambda self, rs: contexts.extend(r.context for r in rs) or sample(self, rs)
+        LocalSampler, "sample", lambda self, rs, *_: contexts.extend(r.context for r in rs) or sample(self, rs)
     )
     monkeypatch.setattr("mmrl.models.renderer.PromptRenderer.response", lambda *_: "click(point='500 20')")
     rows = [{"seed": 3, "prompt": "Quickly."}]

@@ -34,7 +34,7 @@ def rows(colours, tmp_path):
 def requests(monkeypatch):
     """Every request that is sampled from here on."""
     seen, sample = [], LocalSampler.sample
-    monkeypatch.setattr(LocalSampler, "sample", lambda self, own: seen.extend(own) or sample(self, own))
+    monkeypatch.setattr(LocalSampler, "sample", lambda self, own, *rest: seen.extend(own) or sample(self, own, *rest))
     return seen
 
 

@@ -42,11 +42,11 @@ class PromptBuilder:
 
     def features(self, contexts: Sequence[Context]) -> dict[str, Tensor]:
         """Each distinct image's features [tokens, connectors * hidden], on the host until their request runs."""
-        distinct = {media.key: media for context in contexts for media in context.media}
+        images = [media for context in contexts for media in context.media]
         with torch.no_grad(), self._policy.autocast():
             return {
-                key: torch.cat(self._vision.features(media).unbind(), dim=-1).to("cpu", self._policy.dtype)
-                for key, media in distinct.items()
+                key: torch.cat(features.unbind(), dim=-1).to("cpu", self._policy.dtype)
+                for key, features in self._vision.each_features(images)
             }
 
 
