@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3  # from malloc.h
-LARGEST_REUSED = 2**25  # bytes. glibc maps a larger block anew each time, and allows no higher threshold
+_LARGEST_REUSED = 2**25  # bytes. glibc maps a larger block anew each time, and allows no higher threshold
 
 
 def keep_freed_memory() -> None:
@@ -14,6 +14,6 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_MXFAST, 0)  # or the scraps beside aligned blocks would keep those from joining once they are free

@@ -1,20 +1,19 @@
 """The action head for language: the one definition of the token distribution, for sampling and training alike."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from mmrl.config.schema import RolloutConfig
 from mmrl.models.families import Family
-from mmrl.models.heap import LARGEST_REUSED
+from mmrl.models.frozen_output import chosen_log_probs
 from mmrl.models.lean_layers import recomputed
 
 LOGITS_AT_ONCE = 2**22  # 16 MB in float32
-# Where no logit is saved, a CPU multiplies more at once, since each product reads the whole output layer. It then
-# takes their softmax in pieces that stay in its cache.
-PRODUCT_BYTES, LOGITS_IN_CACHE = LARGEST_REUSED - 2**20, 2**19
+# For a frozen output layer, a CPU takes the vocabulary in slices too: many tokens then share each reading of the
+# layer, and their logits still fit the cache.
+TOKENS_AT_ONCE, SLICE = 256, 2048
 LOGITS_ON_A_GPU = 2**26  # where launching so many small chunks would take longer than computing them
 WRITTEN = -1  # stands for the place of a demonstration's token, to which no sampling setting applies
 _RESOLUTION = 2**40
@@ -36,17 +35,20 @@ class TokenHead:
 
     def distribution(self, hidden: Tensor, places: Tensor) -> Tensor:
         """Log-probs [T, vocabulary] from states [T, hidden] and each token's index in its response [T]."""
-        return self._log_probs(self._output_layer(hidden), places)
-
-    def _log_probs(self, raw_logits: Tensor, places: Tensor) -> Tensor:
-        logits = self._finish(raw_logits.float())
+        logits = self._finish(self._output_layer(hidden).float())
         if self.settings.temperature != 1:
             logits /= self._temperatures(places)
+        return self._ban(logits, self._is_early(places)).log_softmax(-1)
+
+    def _ban(self, logits: Tensor, is_early: Tensor) -> Tensor:
+        """Sets to minus infinity the logits [T, vocabulary] of tokens that may not come."""
         logits.index_fill_(1, self.banned, -math.inf)
         if self.settings.min_new_tokens:
-            is_early = (places != WRITTEN) & (places < self.settings.min_new_tokens)
             logits.index_add_(1, self._stops, torch.where(is_early, -math.inf, 0)[:, None].expand(-1, len(self._stops)))
-        return logits.log_softmax(-1)
+        return logits
+
+    def _is_early(self, places: Tensor) -> Tensor:
+        return (places != WRITTEN) & (places < self.settings.min_new_tokens)
 
     def _temperatures(self, places: Tensor) -> Tensor:
         return torch.where(places == WRITTEN, 1.0, self.settings.temperature)[:, None]
@@ -70,31 +72,20 @@ class TokenHead:
 
     def score(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> tuple[Tensor, Tensor | None]:
         """Log-probs [T] and entropies [T]. Logits exist a chunk at a time, and none is kept for the backward pass."""
-        if entropies or not self._is_linear or self._output_layer.weight.requires_grad:
-            chunks = self._chunks(LOGITS_AT_ONCE, hidden, places, tokens)
-            found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
-            return found[:, 0], found[:, 1] if entropies else None
-        chunks = self._chunks(PRODUCT_BYTES // self._output_layer.weight.element_size(), hidden, places, tokens)
-        scored = (self._score_frozen(*chunk, hidden.requires_grad) for chunk in chunks)
-        log_probs, *slopes = map(torch.cat, zip(*scored, strict=True))
-        return log_probs + ((hidden - hidden.detach()).float() * slopes[0]).sum(-1) if slopes else log_probs, None
+        is_frozen = self._is_linear and not (entropies or self._output_layer.weight.requires_grad)
+        rows, width = chunk_shape(len(self.is_stop), hidden.is_cuda, is_frozen)
+        count = math.ceil(len(hidden) / rows)
+        chunks = zip(*(own.tensor_split(count) for own in (hidden, places, tokens)), strict=True)
+        if is_frozen:
+            return torch.cat([self._score_frozen(*chunk, width) for chunk in chunks]), None
+        found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
+        return found[:, 0], found[:, 1] if entropies else None
 
-    def _chunks(self, logits_on_a_cpu: int, *by_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Splits the tensors into equal chunks, whose tokens have at most so many logits."""
-        rows = max(1, (LOGITS_ON_A_GPU if by_token[0].is_cuda else logits_on_a_cpu) // len(self.is_stop))
-        return zip(*(own.tensor_split(math.ceil(len(own) / rows)) for own in by_token), strict=True)
-
-    @torch.no_grad()
-    def _score_frozen(self, hidden: Tensor, places: Tensor, tokens: Tensor, slopes: bool) -> tuple[Tensor, ...]:
-        """Log-probs [T], and if asked the gradient [T, hidden] of each by its state, so that no logit is made twice."""
-        logits, chosen = self._output_layer(hidden), []
-        for own, own_places, own_tokens in self._chunks(LOGITS_IN_CACHE, logits, places, tokens[:, None]):
-            log_probs = self._log_probs(own, own_places)
-            chosen.append(log_probs.gather(-1, own_tokens))
-            if slopes:  # the logits give way to the probabilities, less 1 for the token
-                own.copy_(log_probs.softmax(-1).scatter_(-1, own_tokens, chosen[-1].expm1()))
-        found = torch.cat(chosen)[:, 0]
-        return (found, -(logits @ self._output_layer.weight) / self._temperatures(places)) if slopes else (found,)
+    def _score_frozen(self, hidden: Tensor, places: Tensor, tokens: Tensor, width: int) -> Tensor:
+        late_and_early = torch.arange(2, device=hidden.device).bool()
+        bans = self._ban(torch.zeros(2, len(self.is_stop), device=hidden.device), late_and_early)
+        kinds, temperatures = self._is_early(places).long(), self._temperatures(places)
+        return chosen_log_probs(self._output_layer, hidden, tokens, temperatures, bans, kinds, width)
 
     def _score_chunk(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> Tensor:
         log_probs = self.distribution(hidden, places)
@@ -102,6 +93,13 @@ class TokenHead:
         if not entropies:
             return chosen
         return torch.cat([chosen, -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1, keepdim=True)], dim=-1)
+
+
+def chunk_shape(vocabulary: int, on_gpu: bool, is_frozen: bool) -> tuple[int, int]:
+    """The most tokens, and the most of the vocabulary, whose logits `score` makes at once."""
+    if is_frozen and not on_gpu:
+        return TOKENS_AT_ONCE, min(SLICE, vocabulary)
+    return max(1, (LOGITS_ON_A_GPU if on_gpu else LOGITS_AT_ONCE) // vocabulary), vocabulary
 
 
 def _nucleus(mass: Tensor, top_p: float) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 
 from mmrl.models.tiled_attention import KEYS_AT_ONCE, TILE
-from mmrl.models.token_head import LOGITS_AT_ONCE, LOGITS_IN_CACHE, LOGITS_ON_A_GPU, PRODUCT_BYTES
+from mmrl.models.token_head import chunk_shape
 from mmrl.planning.activations import FLOAT, Activations, feature_bytes, mask_bytes, tower_forward
 from mmrl.planning.sampling import fullest
 from mmrl.planning.weights import Parts, WeightMemory, robot_features
@@ -105,17 +105,13 @@ def _logit_chunks(work: Workload, largest: Pass) -> tuple[int, int]:
     tokens = largest.answers * work.response
     if not tokens:
         return 0, 0
-
-    def chunks(tokens: int, logits_on_a_cpu: int) -> tuple[int, int]:
-        """Their number, and the tokens of each."""
-        count = math.ceil(tokens / max(1, (LOGITS_ON_A_GPU if work.on_gpu else logits_on_a_cpu) // shape.vocabulary))
-        return count, math.ceil(tokens / count)
-
-    if algorithm.needs("entropy") or shape.language.is_full:
-        count, rows = chunks(tokens, LOGITS_AT_ONCE)
-        return count, rows * shape.vocabulary * FLOAT * (5 if algorithm.needs("entropy") else 3)
-    count, rows = chunks(tokens, PRODUCT_BYTES // work.value_bytes)
-    return count, shape.vocabulary * (rows * work.value_bytes + chunks(rows, LOGITS_IN_CACHE)[1] * 2 * FLOAT)
+    is_frozen = not (algorithm.needs("entropy") or shape.language.is_full)
+    rows, width = chunk_shape(shape.vocabulary, work.on_gpu, is_frozen)
+    chunks = math.ceil(tokens / rows)
+    # Past the first slice, the probabilities of the one before are still held.
+    frozen = (2 + (width < shape.vocabulary)) * FLOAT + work.value_bytes * (work.value_bytes < FLOAT)
+    a_logit = frozen if is_frozen else FLOAT * (5 if algorithm.needs("entropy") else 3)
+    return chunks, math.ceil(tokens / chunks) * width * a_logit
 
 
 def _unpacked_bytes(work: Workload) -> int:

@@ -6,9 +6,9 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from mmrl.errors import RunError
-from mmrl.models import device
+from mmrl.models import device, token_head
 from mmrl.models.request import Request
-from mmrl.models.token_head import PRODUCT_BYTES
+from mmrl.models.token_head import LOGITS_AT_ONCE
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.types import Step
 from tests.support.policies import (
@@ -28,7 +28,7 @@ PROMPT = ask("Colour?", picture())
 def favour(policy, tokens, by):
     bias = torch.zeros(len(policy.head.is_stop), device=policy.device)
     bias[list(tokens)] = by
-    policy.model.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits + bias)
+    policy.model.get_output_embeddings().bias = torch.nn.Parameter(bias, requires_grad=False)
 
 
 def gap(policy, steps):
@@ -130,24 +130,32 @@ def test_a_model_that_gives_nan_stops_the_run(tiny):
         sample(policy, PROMPT)
 
 
-def test_logits_exist_only_a_chunk_at_a_time(tiny):
+@pytest.mark.parametrize("entropies", [False, True])
+def test_logits_exist_only_a_chunk_at_a_time(tiny, monkeypatch, entropies):
     vocabulary = 150_000
     policy = make_policy(tiny("qwen2_5_vl", vocab_size=vocabulary))
     steps = steps_of(make_groups(policy, [ask("ab" * 1850)], lengths=(100, 100, 100)))
     assert policy.path.cost(steps) > 4000
-    saved, made = [], []
-    policy.model.get_output_embeddings().register_forward_hook(lambda module, inputs, out: made.append(out.numel()))
+    saved, made, real = [], [], torch.nn.functional.linear
+    table = policy.model.get_output_embeddings().weight.untyped_storage().data_ptr()
+
+    def linear(states, weight, bias=None):
+        made.extend([len(states) * len(weight)] * (weight.untyped_storage().data_ptr() == table))
+        return real(states, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        log_probs = policy.log_probs(steps)
+        log_probs = policy.score(steps, entropies).log_probs
     assert sum(made) == 300 * vocabulary
     log_probs.sum().backward()
-    assert 4 * max(made) <= PRODUCT_BYTES or policy.device.type == "cuda"
-    assert 300 * vocabulary > PRODUCT_BYTES
+    assert max(made) <= LOGITS_AT_ONCE or policy.device.type == "cuda"
+    assert 300 * vocabulary / 4 > LOGITS_AT_ONCE
     assert not [shape for shape in saved if vocabulary in shape]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
-def test_a_frozen_output_layers_gradient_is_autograds(tiny, dtype, tolerance):
+def test_a_frozen_output_layers_gradient_is_autograds(tiny, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr(token_head, "SLICE", 3)  # so that some slices hold only banned tokens
     policy = make_policy(tiny(), {"rollout.temperature": 0.6, "rollout.min_new_tokens": 3, "model.dtype": dtype})
     steps = [*sample(policy, PROMPT), Step(policy.renderer.start(PROMPT), policy.renderer.write("a"))]
     found = []
