@@ -6,7 +6,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PARTS = ("correctness", "speed", "memory", "modalities")
+PARTS = ("correctness", "decoding", "speed", "memory", "modalities")
 
 # The parts use the tests' tiny models. `tests` has no __init__.py, so a stray installed package of that name would win.
 _tests = ModuleSpec("tests", None, is_package=True)

@@ -1,4 +1,4 @@
-"""Part 3: the peak memory of whole runs beside what `mmrl plan` says of them."""
+"""Part 4: the peak memory of whole runs beside what `mmrl plan` says of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,4 +1,4 @@
-"""Part 4: short runs on videos, on episodes of several turns and with each robot head."""
+"""Part 5: short runs on videos, on episodes of several turns and with each robot head."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Part 2: a step beside TRL's at Qwen3-VL-4B's shape, on large images and on long answers, and a profile."""
+"""Part 3: a step beside TRL's at Qwen3-VL-4B's shape, on large images and on long answers, and a profile."""
 
 import argparse
 import json
@@ -62,7 +62,7 @@ def _prepare(trial: Trial, workload: Workload, *more: str) -> tuple[argparse.Nam
     bench = trial.bench
     words = [f"--model={random_qwen(bench)}", f"--device={bench.device}", "--dtype=bfloat16", "--trl-autocast"]
     words += [f"--image-size={workload.image_size}", f"--response-tokens={workload.response_tokens}"]
-    words += [f"--prompts={bench.size(8, 2)}", "--group-size=8", *more]
+    words += [f"--prompts={bench.size(8, 2)}", "--group-size=8", "--no-trl-vllm", *more]
     options = versus_trl.parse_options([*words, "train.micro_batch_tokens=null", "data.cache_mb=1024"])
     return options, write_rows(trial.folder, options.prompts * workload.steps, options.image_size)
 
