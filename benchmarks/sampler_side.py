@@ -69,7 +69,9 @@ def main() -> None:
     given = Namespace(**json.loads(sys.argv[1]))
     kernels = {}
     if given.has_stand_ins:
-        from tests.support.vllm_cpu import KERNELS as kernels
+        from tests.support.vllm_cpu import KERNELS, UNSIZED
+
+        kernels, given.settings["vllm.options"] = KERNELS, UNSIZED
     stand_ins = StandIns(kernels)
     policy = LanguagePolicy(config := load_config("reference", given.settings | parse_overrides(given.overrides)))
     policy.share_context(True)

@@ -1,4 +1,4 @@
-"""TRL's half of versus_trl.py: an unmodified GRPOTrainer, set up to be as fast as it can be without vLLM."""
+"""TRL's half of versus_trl.py: an unmodified GRPOTrainer, set up to be as fast as it can be."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ from typing import Any
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
+import trl_vllm
 import versus_trl as work
 from datasets import Dataset
 from peft import LoraConfig
@@ -128,7 +129,7 @@ class Recorder(TrainerCallback):
     def __init__(self, model: Any, rollouts: int) -> None:
         self.steps: list[dict[str, float]] = []
         self.rollouts, self.tokens_before = rollouts, 0
-        model.get_decoder().norm.register_forward_hook(self.count_tokens)
+        model.get_decoder().norm.register_forward_hook(lambda _, __, states: self.count_tokens(states[..., 0].numel()))
         self.start_step()
 
     def start_step(self) -> None:
@@ -147,8 +148,8 @@ class Recorder(TrainerCallback):
 
         return marking
 
-    def count_tokens(self, module: Any, inputs: Any, states: torch.Tensor) -> None:
-        self.tokens_read += states.shape[:-1].numel()
+    def count_tokens(self, count: int) -> None:
+        self.tokens_read += count
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.start_step()
@@ -192,6 +193,9 @@ def main() -> None:
     settings, processor = trainer_settings(options) | options.trl_config, processor_settings(model, options.image_size)
     if unwritable := model.generation_config.suppress_tokens:  # TRL would replace them with the image token alone
         settings["generation_kwargs"]["suppress_tokens"] = unwritable
+    if options.trl_vllm:
+        settings |= trl_vllm.settings(options, model) | options.trl_config
+        trl_vllm.configure_engine(options, processor)
     recorder = Recorder(model, options.prompts * options.group_size)
     trainer = GRPOTrainer(
         model=model,
@@ -202,7 +206,9 @@ def main() -> None:
         reward_funcs=recorder.timed(reward),
         callbacks=[recorder],
     )
-    if len(set(options.lengths)) > 1:
+    if options.trl_vllm:
+        trl_vllm.adapt_requests(trainer, options.lengths, recorder.count_tokens)
+    elif len(set(options.lengths)) > 1:
         end_answers_at(model, options.lengths, trainer.eos_token_ids[0])
     try:
         trainer.train()

@@ -6,7 +6,8 @@ Further options change the workload. Each run has a process of its own, and they
 quiet machine. TRL is tried at each of `--micro-batches`, and its fastest is the one compared. A run that did other
 work than was asked fails the benchmark. A ratio on a CPU says little about the ratio on a GPU.
 
-Answers end at the workload's lengths: in TRL by a forced stop token, and in mmrl by a limit on each request.
+Answers end at the workload's lengths: in transformers by a forced stop token, and in mmrl and vLLM by a limit on each
+request. On a CPU, vLLM runs as cpu_vllm.py says.
 
 This file must not import torch: on Linux a child's peak memory starts from its parent's.
 """
@@ -27,6 +28,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cpu_vllm
 import psutil
 import yaml
 from workloads import WORKLOADS, BenchmarkError, add_options, recipe_settings, resolve, write_rows
@@ -74,10 +76,10 @@ def descendants_memory(pid: int) -> int:
     return 0
 
 
-def run_python(name: str, arguments: list[str]) -> int:
+def run_python(name: str, arguments: list[str], variables: dict[str, str] | None = None) -> int:
     """Runs a fresh interpreter and returns its peak resident bytes, plus that of its workers."""
     print(f"== {name}", file=sys.stderr, flush=True)
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"} | (variables or {})
     workers = 0
     with subprocess.Popen([sys.executable, *arguments], stdout=sys.stderr, env=environment) as process:
         # The kernel's own high-water mark, from wait4, cannot miss a short peak as sampling would.
@@ -151,7 +153,10 @@ def run_trl(options: argparse.Namespace, rows: Path, steps: int, micro_batch: in
     output = rows.parent / f"trl-{micro_batch}-{steps}.json"
     arguments = [script("trl_side.py"), str(rows), str(output)]
     arguments.append(json.dumps(vars(options) | {"steps": steps, "micro_batch": micro_batch}))
-    peak_bytes = run_python(f"TRL with micro-batches of {micro_batch}", arguments)
+    launch, variables = [], {"VLLM_HOST_IP": "127.0.0.1"}  # or vLLM finds its address by connecting to a public one
+    if options.trl_vllm and options.device == "cpu":
+        launch, variables = cpu_vllm.launcher(options.vllm_packages, rows.parent / "vllm")
+    peak_bytes = run_python(f"TRL with micro-batches of {micro_batch}", [*launch, *arguments], variables)
     return Measurement(peak_bytes=peak_bytes, **json.loads(output.read_text()))
 
 
@@ -176,10 +181,11 @@ def verify_trl(trl: Measurement, mmrl: Measurement, options: argparse.Namespace,
     if trl.trained_parameters != mmrl.trained_parameters:
         raise BenchmarkError(f"TRL trained {trl.trained_parameters:,} parameters and mmrl {mmrl.trained_parameters:,}.")
     prompt = mmrl.steps[-1]["prompt_tokens"]
-    # Sampling reads every row to the end of the longest, less its last token. The update sorts the rows by length, and
-    # pads each micro-batch to its longest. Any more would mean more padding, or decoding without the cache.
+    # transformers samples every row to the end of the longest, and vLLM each to its own. The update sorts the rows by
+    # length, and pads each micro-batch. Any more would mean more padding, or decoding without the cache.
     lengths, size = sorted(options.lengths * options.prompts), trl.config["grpo"]["per_device_train_batch_size"]
-    tokens_read = len(lengths) * (2 * prompt + lengths[-1] - 1) + size * sum(lengths[size - 1 :: size])
+    sampled = sum(lengths) if options.trl_vllm else len(lengths) * lengths[-1]
+    tokens_read = len(lengths) * (2 * prompt - 1) + sampled + size * sum(lengths[size - 1 :: size])
     verify("TRL", trl, options, steps, prompt_tokens=prompt, tokens_read=tokens_read)
 
 
@@ -230,7 +236,8 @@ def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
 def render(result: dict[str, Any]) -> str:
     mmrl, trl, trials = result["mmrl"], result.get("trl"), result.get("trl_trials", [])
     runs = {"mmrl": mmrl} | ({"mmrl's plain path": result["plain"]} if result["plain"] else {})
-    runs |= {f"TRL, micro-batches of {trl['micro_batch']}": trl} if trl else {}
+    with_vllm = " with vLLM" if trl and trl["config"]["grpo"].get("use_vllm") else ""
+    runs |= {f"TRL{with_vllm}, micro-batches of {trl['micro_batch']}": trl} if trl else {}
     runs |= {f"TRL trial, micro-batches of {trial['micro_batch']}": trial for trial in trials}
     table = [["", "Seconds a step", "Over mmrl", *PHASES.values(), "Peak memory", "mmrl's over this"]]
     table.append(["---", *["---:"] * (len(table[0]) - 1)])
@@ -278,12 +285,20 @@ def parse_options(words: list[str] | None = None) -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help="bfloat16 autocast for TRL (default: with bfloat16 weights, unless they are emulated)",
     )
+    parser.add_argument(
+        "--trl-vllm",
+        action=argparse.BooleanOptionalAction,
+        help="TRL samples with vLLM (default: on a CPU, where that is known to be faster for the workload)",
+    )
+    cpu_vllm.add_option(parser)
     parser.add_argument("--trl-cudnn-attention", action="store_true", help="as torch prefers on an H100")
     parser.add_argument("--trl-config", type=json.loads, default={}, help="more of GRPOConfig's arguments, as JSON")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     given = parser.parse_intermixed_args(words)
     options = resolve(parser, given, given.workload)
     rollouts = options.prompts * options.group_size
+    if options.trl_vllm is None:
+        options.trl_vllm = options.device == "cpu" and WORKLOADS[options.workload].trl_vllm
     if options.micro_batches is None:
         sizes = [size for size in range(1, rollouts + 1) if rollouts % size == 0]
         known = math.gcd(WORKLOADS[options.workload].trl_micro_batch, rollouts)

@@ -6,7 +6,8 @@ Each sampler has a process of its own, and warms up on short answers. Images are
 
 On a CPU it takes the vLLM that `scripts/test.sh --all` puts in .venv/vllm. That wheel has GPU kernels only, and plain
 PyTorch stands in for the CPU's, attention above all. So vLLM's seconds are also given as if those kernels took no time.
-Neither figure says how fast vLLM is on a GPU.
+Its LoRA layers are slow there, so it gets none, while the default sampler keeps its own. They start at zero, so both
+sample one distribution. No figure from a CPU says how fast vLLM is on a GPU.
 """
 
 import argparse
@@ -19,20 +20,17 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import cpu_vllm
 from common import print_header, print_row
 from workloads import WORKLOADS, BenchmarkError, add_options, recipe_settings, resolve
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))  # the tests' plugin is not installed with mmrl
-
-from tests.support import vllm_cpu
-
-PACKAGES = vllm_cpu.ROOT / ".venv/vllm"
+WITHOUT_LORA = {"model.language": "frozen", "model.connector": "full"}
 
 
-def run_side(name: str, given: dict[str, Any], variables: dict[str, str]) -> dict[str, Any]:
+def run_side(name: str, given: dict[str, Any], launch: list[str], variables: dict[str, str]) -> dict[str, Any]:
     print(f"== {name}", file=sys.stderr, flush=True)
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables
-    command = [sys.executable, Path(__file__).with_name("sampler_side.py"), json.dumps(given)]
+    command = [sys.executable, *launch, Path(__file__).with_name("sampler_side.py"), json.dumps(given)]
     ended = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     if ended.returncode:
         raise BenchmarkError(f"{name} failed (see above).")
@@ -45,14 +43,11 @@ def compare(options: argparse.Namespace, works: dict[str, argparse.Namespace], f
     largest.prompts = max(work.prompts for work in works.values())
     settings, on_cpu = recipe_settings(largest), options.device == "cpu"
     given = {"workloads": {name: vars(work) for name, work in works.items()}, "overrides": options.overrides}
-    local = run_side("The default sampler", given | {"settings": settings, "has_stand_ins": False}, {})
+    local = run_side("The default sampler", given | {"settings": settings, "has_stand_ins": False}, [], {})
 
-    settings, variables = settings | {"rollout.sampler": "vllm"}, {}
-    if on_cpu:
-        variables = vllm_cpu.variables(folder) | {"GLOO_SOCKET_IFNAME": "lo"}
-        variables["PYTHONPATH"] = os.pathsep.join([str(options.vllm_packages), variables["PYTHONPATH"]])
-        settings["vllm.options"] = vllm_cpu.UNSIZED
-    vllm = run_side("vLLM", given | {"settings": settings, "has_stand_ins": on_cpu}, variables)
+    settings = settings | {"rollout.sampler": "vllm"} | ({} if options.vllm_lora or not on_cpu else WITHOUT_LORA)
+    launch, variables = cpu_vllm.launcher(options.vllm_packages, folder) if on_cpu else ([], {})
+    vllm = run_side("vLLM", given | {"settings": settings, "has_stand_ins": on_cpu}, launch, variables)
     for key in ("dtype", "threads") if on_cpu else ("dtype",):
         if local[key] != vllm[key]:
             raise BenchmarkError(f"The two differ in their {key}: {local[key]} and {vllm[key]}.")
@@ -73,11 +68,9 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     add_options(parser)
-    parser.add_argument("--vllm-packages", type=Path, default=PACKAGES, help="the folder of vLLM, for a CPU")
+    cpu_vllm.add_option(parser)
+    parser.add_argument("--vllm-lora", action="store_true", help="vLLM runs the LoRA layers on a CPU too")
     options = parser.parse_intermixed_args(words)
-    if options.device == "cpu" and not (options.vllm_packages / "vllm").is_dir():
-        parser.error(f"there is no vLLM in {options.vllm_packages}. Run scripts/test.sh --all, or give --vllm-packages")
-    options.vllm_packages = str(options.vllm_packages.resolve())
     works = {name: resolve(parser, options, name) for name in options.workloads}
     try:
         with tempfile.TemporaryDirectory(prefix="versus-vllm-") as folder:

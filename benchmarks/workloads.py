@@ -26,13 +26,14 @@ class Workload(NamedTuple):
     response_tokens: tuple[int, ...]  # of every answer, or of each answer of a group
     steps: int  # that are timed, after one to warm up
     trl_micro_batch: int  # TRL's fastest on a CPU
+    trl_vllm: bool  # whether TRL is faster there with vLLM
     overrides: tuple[str, ...] = ()  # for mmrl's recipe
 
 
 WORKLOADS = {
-    "reference": Workload(2, (32,), 2, 1),
-    "long": Workload(1, (256,), 1, 1, ("train.micro_batch_tokens=600",)),
-    "unequal": Workload(1, (512, 256, 128, 96, 64, 32, 16, 8), 1, 1, ("train.micro_batch_tokens=600",)),
+    "reference": Workload(2, (32,), 2, 1, True),
+    "long": Workload(1, (256,), 1, 1, False, ("train.micro_batch_tokens=600",)),
+    "unequal": Workload(1, (512, 256, 128, 96, 64, 32, 16, 8), 1, 1, True, ("train.micro_batch_tokens=600",)),
 }
 
 

@@ -51,7 +51,8 @@ def test_turns_counts_each_turns_work(benchmark, tiny, capsys):
 def test_both_trainers_take_a_step_on_answers_of_the_given_lengths(benchmark, tiny, tmp_path):
     versus = benchmark("versus_trl")
     small = ["--image-size=64", "--group-size=4", "--response-tokens=3,9,2,5", "--dtype=float32", "--no-trl-autocast"]
-    options = versus.parse_options([f"--model={tiny()}", *small, "--steps=0", "--micro-batches=2", "--without-limit"])
+    brief = ["--steps=0", "--micro-batches=2", "--without-limit", "--no-trl-vllm"]
+    options = versus.parse_options([f"--model={tiny()}", *small, *brief])
     result = versus.compare(options, tmp_path)
     assert [result[side]["steps"][0]["trained_tokens"] for side in ("mmrl", "trl")] == [2 * 19] * 2
     assert "| TRL, micro-batches of 2 |" in versus.render(result)
