@@ -86,6 +86,7 @@ def main() -> None:
                 requests, stand_ins.seconds = new_requests(policy, work, f"{name} {step}", lengths), 0.0
                 seconds = time_sampling(policy, sampler, requests)
                 found[name].append({"seconds": seconds, "stand_in_seconds": stand_ins.seconds})
+                print(f"{name}, step {step}: {seconds:.2f} s", file=sys.stderr, flush=True)
     print(json.dumps({"dtype": str(policy.dtype), "threads": torch.get_num_threads(), "steps": found}))
 
 
