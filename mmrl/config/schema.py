@@ -101,6 +101,10 @@ class RolloutConfig(Section):
     """The most responses decoded at once. By default the memory plan chooses it on a GPU, and elsewhere it is 128."""
     cuda_graphs: bool = True
     """On a GPU, replay each step of decoding as a CUDA graph."""
+    compile: bool = False
+    """Fuse the layers of decoding with `torch.compile`, for models like Llama and Qwen. It is meant for a GPU."""
+    cpu_kernel: bool = True
+    """On a CPU, decode such models with mmrl's own kernel, if gcc can build it."""
 
     @property
     def rows(self) -> int:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from mmrl.config.schema import RolloutConfig
 from mmrl.models.decoding.batch import Decoder
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.types import Context, Step
@@ -19,7 +20,7 @@ class ForwardPath(Protocol):
     def context_states(self, contexts: Sequence[Context]) -> Sequence[Tensor]:
         """The hidden states [tokens, hidden] of each context."""
 
-    def decoder(self, cache: EpisodeCache) -> Decoder:
+    def decoder(self, cache: EpisodeCache, settings: RolloutConfig) -> Decoder:
         """An empty batch to decode in. It may use the `cache` for episodes' contexts."""
 
     def cost(self, steps: Sequence[Step]) -> int:

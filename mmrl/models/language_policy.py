@@ -100,7 +100,7 @@ class LanguagePolicy(Policy):
                 return pause({n: self.action(requests[n], own, self.version) for n, own in finished.items()})
 
         with torch.no_grad(), self.autocast(cache=True):
-            decoder = self.path.decoder(cache)
+            decoder = self.path.decoder(cache, self.rollout)
             is_captured = decoder.is_static and self.device.type == "cuda" and self.rollout.cuda_graphs
             prepare = self._graphs.captured if is_captured else None
             responses = DecodingLoop(decoder, self.head, rows, seeds or None, capacity, prepare).run(pause and report)

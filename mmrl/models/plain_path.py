@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mmrl.config.schema import RolloutConfig
 from mmrl.models.decoding.batch import Row, Shape, sources, upload
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.families import Family
@@ -50,7 +51,7 @@ class PlainPath:
         hidden = self._run(rows, self._inputs(rows), use_cache=False).last_hidden_state
         return [row[-len(context.tokens) :] for row, context in zip(hidden, contexts, strict=True)]
 
-    def decoder(self, cache: EpisodeCache) -> "PlainDecoder":
+    def decoder(self, cache: EpisodeCache, settings: RolloutConfig) -> "PlainDecoder":
         return PlainDecoder(self._family.backbone, self._prefill, self._device)
 
     def _prefill(self, rows: Rows) -> tuple[dict[str, Tensor], Any]:
@@ -112,6 +113,7 @@ class PlainDecoder:
     """Decodes with transformers' own cache, which holds a copy of the prompt for each row. Rows start together."""
 
     is_static = False
+    output_layer: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self, backbone: Any, prefill: Callable[[Rows], tuple[dict[str, Tensor], Any]], device: torch.device

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mmrl.config.schema import RolloutConfig
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.models.decoding.batch import Row, Shape, upload
@@ -125,7 +126,7 @@ def _scored(path: PlainPath, steps: Sequence[Step], device: torch.device) -> Ten
 def _decoded(path: PlainPath, steps: Sequence[Step], device: torch.device) -> Tensor:
     """Hidden states from cached decoding. Each prompt has two rows, of which one leaves, as in sampling."""
     rows = [Row(number, TokenSequence(steps[number // 2].context), limit=1) for number in range(2 * len(steps))]
-    decoder = path.decoder(EpisodeCache(0))
+    decoder = path.decoder(EpisodeCache(0), RolloutConfig())
     first = decoder.arrange(rows, Shape(len(rows)))
     assert first is not None
     decoder.arrange(rows[::2], Shape(len(steps)))

@@ -7,10 +7,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from mmrl.config.schema import RolloutConfig
 from mmrl.models.attention_patterns import attention_patterns, reused_keys
+from mmrl.models.decoding.cpu_step import CpuStep
 from mmrl.models.decoding.prefill import ContinuedLayout, EpisodeCache, FreshLayout, Prefix, Reading, read_prompts
 from mmrl.models.decoding.shared import SharedDecoder
-from mmrl.models.decoding.step import EagerStep, FusedStep
+from mmrl.models.decoding.step import DecodingStep, EagerStep, FusedStep
 from mmrl.models.families import Family
 from mmrl.models.linear_attention import accept_layouts
 from mmrl.models.memory import TokenBudget
@@ -49,11 +51,20 @@ class SharedPath:
         hidden = self._run(tree.segments, self._packed(tree), _Positions(self._family))
         return torch.split(hidden.index_select(0, wanted), [len(seq.tokens) for seq in seqs])
 
-    def decoder(self, cache: EpisodeCache) -> SharedDecoder:
+    def decoder(self, cache: EpisodeCache, settings: RolloutConfig) -> SharedDecoder:
+        read, step = partial(read_prompts, cache=cache, read=self._read), self._step(settings)
+        decoder = SharedDecoder(read, step, self._patterns, self._reused, self._device)
+        if isinstance(step, CpuStep):
+            decoder.output_layer = step.output_layer(self._family.model.get_output_embeddings())
+        return decoder
+
+    def _step(self, settings: RolloutConfig) -> DecodingStep:
         family, dtype = self._family, self._fused_in
-        step = FusedStep(family, dtype) if dtype else EagerStep(family)
-        read = partial(read_prompts, cache=cache, read=self._read)
-        return SharedDecoder(read, step, self._patterns, self._reused, self._device)
+        if dtype is None:
+            return EagerStep(family)
+        if self._device.type == "cpu" and settings.cpu_kernel and CpuStep.suits(family, dtype):
+            return CpuStep(family, dtype)
+        return FusedStep(family, dtype, settings.compile)
 
     def _read(self, readings: Sequence[Reading]) -> Iterator[list[tuple[TokenSequence, Prefix]]]:
         """Reads prompts, and yields what the model remembers of them, one pass at a time."""

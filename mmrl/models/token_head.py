@@ -1,9 +1,12 @@
 """The action head for language: the one definition of the token distribution, for sampling and training alike."""
 
 import math
+from collections.abc import Callable
+from copy import copy
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mmrl.config.schema import RolloutConfig
 from mmrl.models.families import Family
@@ -17,6 +20,7 @@ TOKENS_AT_ONCE, SLICE = 256, 2048
 LOGITS_ON_A_GPU = 2**26  # where launching so many small chunks would take longer than computing them
 WRITTEN = -1  # stands for the place of a demonstration's token, to which no sampling setting applies
 _RESOLUTION = 2**40
+_BLOCK = 128  # tokens. A draw finds its block first, so that no running sum is as long as the vocabulary
 
 
 class TokenHead:
@@ -32,6 +36,12 @@ class TokenHead:
         media = torch.tensor(sorted(family.media_token_ids()), device=device)
         self.banned = ids[torch.isin(ids, media) | (ids >= len(family.processor.tokenizer))]
         self._stops = ids[self.is_stop]
+
+    def through(self, output_layer: Callable[[Tensor], Tensor] | None) -> "TokenHead":
+        """A copy to sample with, which computes logits by this function if one is given."""
+        head = copy(self)
+        head._output_layer = output_layer or self._output_layer
+        return head
 
     def distribution(self, hidden: Tensor, places: Tensor) -> Tensor:
         """Log-probs [T, vocabulary] from states [T, hidden] and each token's index in its response [T]."""
@@ -63,11 +73,7 @@ class TokenHead:
         if uniforms is None:
             tokens = log_probs.argmax(-1, keepdim=True)
         else:
-            # Sums of integers are exact on every device, so a banned token is never reached.
-            mass = log_probs.exp().nan_to_num_().mul_(_RESOLUTION).long()
-            totals = _nucleus(mass, self.settings.top_p).cumsum_(-1)
-            targets = torch.minimum((uniforms[:, None] * totals[:, -1:]).long(), totals[:, -1:] - 1)
-            tokens = torch.searchsorted(totals, targets, right=True)
+            tokens = _drawn(_nucleus(log_probs.exp(), self.settings.top_p), uniforms[:, None])
         return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
 
     def score(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> tuple[Tensor, Tensor | None]:
@@ -102,9 +108,30 @@ def chunk_shape(vocabulary: int, on_gpu: bool, is_frozen: bool) -> tuple[int, in
     return max(1, (LOGITS_ON_A_GPU if on_gpu else LOGITS_AT_ONCE) // vocabulary), vocabulary
 
 
-def _nucleus(mass: Tensor, top_p: float) -> Tensor:
+def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
     if top_p == 1:
-        return mass
-    ranked, order = mass.sort(dim=-1, descending=True, stable=True)
-    outside = ranked.cumsum(-1) - ranked >= top_p * _RESOLUTION
-    return mass.scatter(-1, order, ranked.masked_fill(outside, 0))
+        return probabilities
+    ranked, order = probabilities.sort(dim=-1, descending=True, stable=True)
+    return probabilities.scatter_(-1, order, ranked.masked_fill_(ranked.cumsum(-1).sub_(ranked) >= top_p, 0))
+
+
+def _drawn(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """The tokens [T, 1] at which the running sums of `probabilities` [T, vocabulary] pass the `uniforms` [T, 1]."""
+    if padding := -probabilities.shape[1] % _BLOCK:
+        probabilities = functional.pad(probabilities, (0, padding))
+    blocks = probabilities.unflatten(1, (-1, _BLOCK))
+    masses = _integers(blocks.sum(-1))
+    totals = masses.cumsum(-1)
+    targets = (uniforms * totals[:, -1:]).long()
+    block = _first_past(totals, targets)
+    inside = _integers(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0]).cumsum(-1)
+    return block * _BLOCK + _first_past(inside, targets - (totals - masses).gather(1, block))
+
+
+def _integers(probabilities: Tensor) -> Tensor:
+    """Sums of integers are exact on every device, and only 0 becomes 0. So a banned token is never reached."""
+    return (probabilities.nan_to_num() * _RESOLUTION).ceil_().long()
+
+
+def _first_past(totals: Tensor, targets: Tensor) -> Tensor:
+    return torch.searchsorted(totals, torch.minimum(targets, totals[:, -1:] - 1), right=True)

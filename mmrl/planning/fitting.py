@@ -75,7 +75,10 @@ def fit_card(
         if plan.batches.rows < planner.wanted.rows:
             cached["rollout"] = max(work.cached_tokens(plan.batches.rows) for work in planner.stages)
     problem = None if plan.fits else _refusal(measured, card, resuming) or _warning(planner, plan, resuming)
-    return Fit(describe(planner, plan), problem, BatchLimits(plan.batches.tokens, cached, plan.tensors("sampling")))
+    # Episodes' caches get what sampling leaves. With staleness they are held during updates too.
+    left = int((1 - SPARE) * card.free) - (plan.peak if config.rollout.staleness else plan.total("sampling"))
+    limits = BatchLimits(plan.batches.tokens, cached, plan.tensors("sampling"), max(0, left))
+    return Fit(describe(planner, plan), problem, limits)
 
 
 def fit_without_launcher(config: Config, tasks: Sequence[Task], contexts: Sequence[Context]) -> Fit:
@@ -97,8 +100,10 @@ def fit_evaluation(config: Config, tasks: Sequence[Task], contexts: Sequence[Con
         return NO_LIMITS
     planner = planner.changed(config, planner.lengths.grown(config))
     held = sum(weight.nbytes for weight in model.parameters()) + CONTEXT_BYTES * planner.evaluation.on_gpu
-    rows = planner.evaluation_rows_within(int((1 - SPARE) * card.free) - held, config.train.pass_tokens)
-    return BatchLimits(cached_tokens={"evaluation": planner.evaluation.cached_tokens(rows)})
+    room = int((1 - SPARE) * card.free) - held
+    episodes = max(0, room // 3) if planner.lengths.turns > 1 else 0  # a running episode's cache is in the batch too
+    rows = planner.evaluation_rows_within(room - episodes, config.train.pass_tokens)
+    return BatchLimits(cached_tokens={"evaluation": planner.evaluation.cached_tokens(rows)}, episode_bytes=episodes)
 
 
 def _measured(config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int) -> Planner:

@@ -1,10 +1,11 @@
 """What sampling adds to the trainer's own tensors, at its fullest moment."""
 
+from mmrl.models.decoding.loop import LEAST_ROOM_ON_A_CPU, LEAST_ROOM_ON_A_GPU
 from mmrl.planning.activations import FLOAT, Activations, feature_bytes, mask_bytes, tower_forward
 from mmrl.planning.weights import Parts
 from mmrl.planning.workload import Batches, Workload
 
-_LOGIT_BYTES, _SORTED_LOGIT_BYTES = 16, 45  # log-probs and their integer masses; for top-p also their order and sums
+_LOGIT_BYTES, _SORTED_LOGIT_BYTES = 12, 28  # log-probs and probabilities; for top-p also their order and sums
 
 
 def sampling_parts(work: Workload, batches: Batches) -> Parts:
@@ -15,50 +16,64 @@ def sampling_parts(work: Workload, batches: Batches) -> Parts:
         return {"activations": tower_forward(work, at_once) + feature_bytes(work, at_once)}
     if not work.config.writes_text:
         return _acting(work, rows)
-    moments = [_reading_images(work, prompts), _prefill(work, prompts, batches.tokens), _decoding(work, prompts, rows)]
-    return fullest(moments)
+    moments = [_reading_images(work, prompts, rows), _prefill(work, prompts, rows, batches.tokens)]
+    return fullest([*moments, _decoding(work, prompts, rows)])
 
 
 def fullest(moments: list[Parts]) -> Parts:
     return max(moments, key=lambda parts: sum(parts.values()))
 
 
-def _reading_images(work: Workload, prompts: int) -> Parts:
+def _reading_images(work: Workload, prompts: int, rows: int) -> Parts:
     lengths = work.lengths
     waiting = prompts * lengths.images
     at_once = work.tower_tokens(waiting) if work.shape.reuses_features else waiting
     return {
-        "cache": _prompt_cache(work, prompts) if work.shape.is_shared and prompts > 1 else 0,
+        "cache": _held_while_reading(work, prompts, rows) if work.shape.is_shared and prompts > 1 else 0,
         "activations": tower_forward(work, at_once) + feature_bytes(work, lengths.images),
         "cast weights": _casts(work, "tower", "connector"),
     }
 
 
-def _prefill(work: Workload, prompts: int, budget: int) -> Parts:
+def _prefill(work: Workload, prompts: int, rows: int, budget: int) -> Parts:
     """The memory of reading prompts: a micro-batch at a time on the shared path, and all at once on the plain one."""
     lengths, is_shared = work.lengths, work.shape.is_shared
     tokens = prompts * lengths.prompt
     tokens = max(lengths.prompt, min(budget, tokens)) if is_shared else tokens
     language = Activations(work, work.shape.language, masked=0 if is_shared else lengths.prompt)
     inputs = feature_bytes(work, tokens * lengths.images // lengths.prompt) + mask_bytes(work, tokens // lengths.prompt)
+    read, activations = _prompt_cache(work, tokens // lengths.prompt), language.forward(tokens) + inputs
+    held = _held_while_reading(work, prompts, rows) if is_shared else 0
+    # The batch's buffers are made after the first pass, and each pass's keys and values are then copied into them.
+    is_only_pass = tokens >= prompts * lengths.prompt and rows >= work.requests
+    if is_only_pass:
+        held, activations = (held, 0) if held > activations else (0, activations)
     return {
-        "cache": _prompt_cache(work, prompts),
-        "activations": language.forward(tokens) + inputs,
+        "cache": read + held,
+        "activations": activations,
         "cast weights": _casts(work, "tower", "connector", "language"),
     }
 
 
+def _held_while_reading(work: Workload, prompts: int, rows: int) -> int:
+    """The batch's buffers. The answers' are still short, unless requests wait and join it later."""
+    least = LEAST_ROOM_ON_A_GPU if work.on_gpu else LEAST_ROOM_ON_A_CPU
+    return _batch_cache(work, prompts, rows, work.response if rows < work.requests else min(least, work.response))
+
+
+def _batch_cache(work: Workload, prompts: int, rows: int, room: int) -> int:
+    cache = work.shape.cache
+    return _prompt_cache(work, prompts) + (rows - prompts) * cache.state_bytes + rows * room * cache.token_bytes
+
+
 def _decoding(work: Workload, prompts: int, rows: int) -> Parts:
     """The memory at the moment when the last token of every answer is chosen."""
-    shape, cache, prompt = work.shape, work.shape.cache, work.cached_prompt
+    shape, cache = work.shape, work.shape.cache
     widest = max(layer.token_bytes for layer in cache.layers)
-    heads = max(layer.heads for layer in shape.language.layers)
-    if shape.is_shared:  # one layer's keys and values are copied to float32, or copied as their room grows
-        held = prompts * prompt + rows * work.response
-        cached = _prompt_cache(work, prompts) + rows * (cache.state_bytes + work.response * cache.token_bytes)
+    if shape.is_shared:  # one layer's keys and values are copied as the batch changes shape
+        cached = _batch_cache(work, prompts, rows, work.response)
         states = 3 * rows * max(layer.state_bytes for layer in cache.layers)  # the old, the decayed and the new
-        copied = held * widest * FLOAT // work.value_bytes if work.value_bytes < FLOAT else 0
-        attending = max(copied + 3 * FLOAT * rows * heads * work.sequence, 2 * rows * work.response * widest, states)
+        attending = max(rows * work.response * widest, states)
     else:  # one layer's are repeated for each head
         cached = rows * cache.sequence_bytes(work.sequence)
         attending = rows * work.sequence * 2 * work.value_bytes * max(layer.queries for layer in shape.language.layers)

@@ -69,7 +69,8 @@ class LocalSampler(Sampler):
             phase: TokenBudget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
             for phase in get_args(Phase)
         }
-        self._episodes = EpisodeCache(limits.episode_bytes or spare_bytes(policy.device))
+        planned = limits.episode_bytes
+        self._episodes = EpisodeCache(spare_bytes(policy.device) if planned is None else planned)
         self._revision = policy.revision
 
     def sample(self, requests: Sequence[Request], pause: Pause | None = None) -> list[Action]:

@@ -53,7 +53,7 @@ _FREE = (
     *_LENGTHS,
     *("data.max_damaged", "data.skip_bad_rows", "data.cache_mb", _REWARD_LIMITS),
     *("train.micro_batch_tokens", "train.activation_checkpointing", "train.backend", "train.shared_context"),
-    *("rollout.batch_size", "rollout.sampler", "rollout.cuda_graphs"),
+    *("rollout.batch_size", "rollout.sampler", "rollout.cuda_graphs", "rollout.compile", "rollout.cpu_kernel"),
     *("vllm.", "model.device", "model.trust_remote_code"),
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "timeout", "start_timeout", "max_growth_mb")),
     *("env.batch", "env.ray", "env.ray_options", "video.cache_mb", "video.timeout", "tools.timeout"),

@@ -62,7 +62,7 @@ def waits_of(gpu, policy, steps):
     with gpu.recording(policy.layers) as scoring:
         assert policy.score(steps, entropies=True).log_probs.device == CUDA
     with torch.no_grad(), gpu.recording(policy.layers) as prefill:
-        assert policy.path.decoder(EpisodeCache(0)).arrange(rows, shape).device == CUDA
+        assert policy.path.decoder(EpisodeCache(0), policy.rollout).arrange(rows, shape).device == CUDA
     return scoring, prefill
 
 

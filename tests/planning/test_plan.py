@@ -66,10 +66,12 @@ def test_lora_on_qwen3_vl_4b_fits_24_gb_beside_vllm_only_because_that_sleeps(pla
 
 
 def test_weights_and_caches_are_those_of_the_real_model(planner):
-    sampling = planner(FIXED).plan(24 * GB).phases["sampling"]
+    sampling = planner(FIXED | {"rollout.prompts_per_step": 4}).plan(24 * GB).phases["sampling"]
     assert sampling["frozen weights"] == 2 * WEIGHTS[QWEN]
     assert sampling["optimiser"] == 2 * sampling["trained weights"] == 8 * 33_030_144  # as PEFT counts rank 16
     assert sampling["cache"] == (4 * 1024 + 32 * 256) * 144 * 1024
+    refilled = planner(FIXED).plan(24 * GB).phases["sampling"]  # where a pass of prompts is read beside a full batch
+    assert refilled["cache"] == sampling["cache"] + 4096 * 144 * 1024
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_weights_and_caches_are_those_of_the_real_model(planner):
     ],
 )
 def test_a_setting_changes_the_part_that_it_should(base, change, phase, part, low, high, planner):
-    base = FIXED | {"rollout.prompts_per_step": 32} | base
+    base = FIXED | {"rollout.prompts_per_step": 16} | base
     before, after = (planner(own, gpus=4).plan(80 * GB).phases[phase][part] for own in (base, base | change))
     assert low <= after / before <= high
 

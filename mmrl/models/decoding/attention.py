@@ -24,15 +24,17 @@ class Partial(NamedTuple):
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     """0 where `allowed`, and elsewhere very low but finite, so that a query may see none of a part."""
     width = allowed.shape[-1]
-    shape = (*allowed.shape[:-1], math.ceil(width / _ALIGNMENT) * _ALIGNMENT)
+    shape = (*allowed.shape[:-1], math.ceil(width / _ALIGNMENT) * _ALIGNMENT if allowed.is_cuda else width)
     return allowed.new_full(shape, torch.finfo(dtype).min / 2, dtype=dtype)[..., :width].masked_fill_(allowed, 0)
 
 
-def attend_partly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Partial:
-    """For queries [batch, heads, queries, head size], as many heads of keys, and a mask [batch, 1, 1 or queries, keys].
+def attend_partly(query: Tensor, cache: Tensor, mask: Tensor, scale: float) -> Partial:
+    """For queries [batch, heads, queries, head size] and a cache [2, batch, heads, keys, head size].
 
-    `scaled_dot_product_attention` does not return the log-sum-exp, so this calls the kernels behind it.
+    The mask is [batch, 1, 1 or queries, keys]. `scaled_dot_product_attention` does not return the log-sum-exp, so
+    this calls the kernels behind it.
     """
+    key, value = cache.unbind()
     if query.is_cpu:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         return Partial(*kernel(query, key, value, attn_mask=mask, scale=scale))

@@ -43,6 +43,7 @@ class Decoder(Protocol):
     """The KV cache of a batch, and the step that extends it."""
 
     is_static: bool  # its buffers are fixed for each shape, and new rows can join while others decode
+    output_layer: Callable[[Tensor], Tensor] | None  # a faster one than the model's own
 
     def arrange(self, rows: Sequence[Row | None], shape: Shape) -> Tensor | None:
         """Takes this order of rows, where None is padding, and reads the prompts of those that are new.

@@ -18,6 +18,7 @@ from mmrl.models.token_head import TokenHead
 
 Step = Callable[[], None]
 _FIRST_LOOK, _BETWEEN_LOOKS = 2, 16  # steps on a GPU. The first look is early, as many answers are one word
+LEAST_ROOM_ON_A_GPU, LEAST_ROOM_ON_A_CPU = 128, 16  # tokens in the answers' cache
 _REFILL_SHARE = 8  # waiting requests join once 1 in so many rows is free, as a pass for fewer is mostly overhead
 
 
@@ -90,7 +91,7 @@ class DecodingLoop:
     ) -> None:
         """Without `seeds` it is greedy. `prepare` is given the step anew for each shape, and may capture it."""
         self._decoder, self._prepare, self._device = decoder, prepare, head.is_stop.device
-        self._responses, self._count = _Responses(head, rows, seeds), len(rows)
+        self._responses, self._count = _Responses(head.through(decoder.output_layer), rows, seeds), len(rows)
         self._waiting = deque(rows)
         self._running: dict[Row, int] = {}  # with the steps that each has taken
         self._seats: list[Row | None] = []
@@ -155,7 +156,8 @@ class DecodingLoop:
         running = self._running
         # On a CPU, padding costs time and a new shape next to none. On a GPU, each shape must be captured anew.
         on_cpu = self._device.type == "cpu"
-        least_room, slack, round_up = (16, 2 if self._waiting else 1, bucket) if on_cpu else (128, 4, power_of_two)
+        slack, round_up = (2 if self._waiting else 1, bucket) if on_cpu else (4, power_of_two)
+        least_room = LEAST_ROOM_ON_A_CPU if on_cpu else LEAST_ROOM_ON_A_GPU
         room = max(least_room, *(min(row.limit, taken + steps + 1) for row, taken in running.items()))
         prompts = Counter(row.prompt for row in running)
         needed = Shape(

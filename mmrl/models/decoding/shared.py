@@ -2,48 +2,28 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from mmrl.models.attention_patterns import AttentionPattern
-from mmrl.models.decoding.attention import Partial, additive_mask, attend_partly, joined
 from mmrl.models.decoding.batch import Row, Shape, reseated, sources, upload
+from mmrl.models.decoding.layout import LayerCache, Seating, StepLayout
 from mmrl.models.decoding.prefill import Prefix
 from mmrl.models.decoding.step import DecodingStep
 from mmrl.models.packing import TokenSequence
 from mmrl.models.request import EpisodeKey
-from mmrl.models.shared_attention import Recurrence, State
+from mmrl.models.shared_attention import State
 
 Reader = Callable[[Mapping[TokenSequence, Sequence[EpisodeKey]]], Iterator[tuple[TokenSequence, Prefix]]]
-
-
-@dataclass
-class _Cache:
-    """One layer's keys and values."""
-
-    prompts: Tensor  # [2, prompts, key heads, prompt tokens, head size]. A sliding layer has the last window only
-    answers: Tensor  # [2, rows, key heads, answer tokens, head size]
-    window: int | None
-
-
-@dataclass
-class _Seating:
-    """Where each row's prompt is. To meet it in one product, rows take places in a grid [prompts, group size]."""
-
-    slots: Tensor  # [rows]
-    members: Tensor  # [rows]: its place in the slot's line of the grid
-    grid: Tensor  # [prompts, group size]: rows, of which the first fills the empty places
-    lengths: Tensor  # [prompts]
-    first_positions: Tensor  # [prompts]: of the answers' first tokens
 
 
 class SharedDecoder:
     """The shared-context path's `Decoder`. A new token attends to its prompt and to its answer apart."""
 
     is_static = True
+    output_layer: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -58,9 +38,9 @@ class SharedDecoder:
         self._rows: Sequence[Row | None] = []
         self._prompts: Sequence[TokenSequence | None] = []
         self._first_positions: dict[TokenSequence, int] = {}
-        self._caches: dict[int, _Cache] = {}
+        self._caches: dict[int, LayerCache] = {}
         self._states: dict[int, State] = {}  # of the layers of linear attention, [rows, ...] each
-        self._seating: _Seating
+        self._seating: Seating
 
     def arrange(self, rows: Sequence[Row | None], shape: Shape) -> Tensor | None:
         prompts = reseated(self._prompts, list(dict.fromkeys(row.prompt for row in rows if row)), shape.prompts)
@@ -73,13 +53,13 @@ class SharedDecoder:
         if is_resized:
             self._seating = seating
         else:
-            for name, tensor in vars(seating).items():
-                getattr(self._seating, name).copy_(tensor)
+            for held, new in zip(self._seating, seating, strict=True):
+                held.copy_(new)
         return hidden
 
     def advance(self, tokens: Tensor, places: Tensor) -> Tensor:
         seating = self._seating
-        layout = _StepLayout(self._caches, self._states, self._reused, seating, places)
+        layout = StepLayout(self._caches, self._states, self._reused, seating, places)
         return self._step(tokens, seating.first_positions[seating.slots] + places, layout)
 
     def _resize(self, shape: Shape, rows: Tensor, slots: Tensor) -> None:
@@ -113,7 +93,7 @@ class SharedDecoder:
             if layer not in self._caches:
                 prompts = states.new_zeros(2, shape.prompts, heads, _kept(shape.prompt_tokens, window), size)
                 answers = states.new_zeros(2, shape.rows, heads, shape.answer_tokens, size)
-                self._caches[layer] = _Cache(prompts, answers, window)
+                self._caches[layer] = LayerCache(prompts, answers, window)
             self._caches[layer].prompts[:, slot, :, :tokens] = states
         for layer, state in prefix.recurrent.items():
             if layer not in self._states:
@@ -121,7 +101,7 @@ class SharedDecoder:
             for held, part in zip(self._states[layer], state, strict=True):
                 held[rows] = part
 
-    def _seat(self) -> _Seating:
+    def _seat(self) -> Seating:
         shape, slot_of = self._shape, {prompt: slot for slot, prompt in enumerate(self._prompts)}
         slots, members, grid = [0] * shape.rows, [0] * shape.rows, [0] * (shape.prompts * shape.group_size)
         taken: Counter[int] = Counter()
@@ -132,61 +112,8 @@ class SharedDecoder:
                 taken[slot] += 1
         lengths = [len(prompt.tokens) if prompt else 1 for prompt in self._prompts]
         positions = [self._first_positions[prompt] if prompt else 0 for prompt in self._prompts]
-        seating = _Seating(*upload(self._device, slots, members, grid, lengths, positions))
-        seating.grid = seating.grid.view(shape.prompts, shape.group_size)
-        return seating
-
-
-class _StepLayout:
-    """The `AttentionLayout` of one step."""
-
-    def __init__(
-        self,
-        caches: Mapping[int, _Cache],
-        states: Mapping[int, State],
-        reused: Mapping[int, int],
-        seating: _Seating,
-        places: Tensor,
-    ) -> None:
-        self._caches, self._states, self._reused, self._seating, self._places = caches, states, reused, seating, places
-        self._rows = torch.arange(len(places), device=places.device)
-        self._masks: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}  # alike layers share them
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        cache, seating = self._caches[self._reused.get(layer, layer)], self._seating
-        (rows, heads, _, size), group_size = key.shape, seating.grid.shape[1]
-        keys, values = cache.answers.unbind()
-        if layer not in self._reused:
-            keys[self._rows, :, self._places], values[self._rows, :, self._places] = key[:, :, 0], value[:, :, 0]
-        # The query heads that share a key head stand as its queries, so that it is read once.
-        queries = query.reshape(rows, heads, -1, size)
-        if (kind := (cache.window, queries.shape[2])) not in self._masks:
-            self._masks[kind] = self._masks_for(cache, queries.shape[2])
-        prompt_mask, answer_mask = self._masks[kind]
-
-        in_grid = queries[seating.grid].transpose(1, 2).flatten(2, 3)
-        on_grid = attend_partly(in_grid, cache.prompts[0], cache.prompts[1], prompt_mask, scale)
-        by_member = (part.unflatten(2, (group_size, -1)) for part in on_grid)
-        on_prompt = Partial(*(part[seating.slots, :, seating.members] for part in by_member))
-        return joined(on_prompt, attend_partly(queries, keys, values, answer_mask, scale)).reshape(query.shape)
-
-    def recur(self, layer: int, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
-        output, state = recurrence(self._states[layer], None, *inputs)
-        for held, part in zip(self._states[layer], state, strict=True):
-            held.copy_(part)
-        return output
-
-    def _masks_for(self, cache: _Cache, queries: int) -> tuple[Tensor, Tensor]:
-        """The masks over a layer's prompts and over its answers, where a row has so many queries a key head."""
-        seating, pattern, dtype = self._seating, AttentionPattern(cache.window), cache.answers.dtype
-        in_prompt, in_answer = (torch.arange(own.shape[3], device=own.device) for own in (cache.prompts, cache.answers))
-        lengths = seating.lengths.clamp(max=len(in_prompt))[:, None, None]
-        allowed = in_prompt < lengths
-        if cache.window:
-            places = self._places[seating.grid][:, :, None].expand(-1, -1, queries).flatten(1)
-            allowed = allowed & pattern.allows(places[:, :, None] + lengths - in_prompt)
-        on_answer = pattern.allows(self._places[:, None, None] - in_answer)
-        return additive_mask(allowed[:, None], dtype), additive_mask(on_answer[:, None], dtype)
+        seating = Seating(*upload(self._device, slots, members, grid, lengths, positions))
+        return seating._replace(grid=seating.grid.view(shape.prompts, shape.group_size))
 
 
 def _kept(tokens: int, window: int | None) -> int:
