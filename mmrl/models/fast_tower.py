@@ -35,7 +35,7 @@ def speed_up_tower(family: Family, device: torch.device, dtype: torch.dtype) -> 
         return
     for module in tower.modules():
         if dict(module.named_children()).keys() == _MLP_PARTS and type(module.activation_fn) is GELUTanh:
-            module.__class__ = with_mixin(_FusedMlp, type(module))
+            module.__class__ = with_mixin(_FusedMlp, module.__class__)
     # Without AMX, PyTorch's fused attention multiplies bfloat16 no faster than float32.
     if tower.config._attn_implementation == "sdpa" and not capabilities.get("amx_bf16"):
         tower.set_attn_implementation(BLOCKED_ATTENTION)

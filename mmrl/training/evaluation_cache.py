@@ -95,10 +95,10 @@ class _CachingSampler(Sampler):
         missing = [own for key, batch in zip(keys, batches, strict=True) if key not in saved for own in batch]
         sampled = iter(self._sampler.sample(missing, None) if missing else ())
         self.found += len(requests) - len(missing)
-        actions = []
+        actions: list[Action] = []
         for key, batch in zip(keys, batches, strict=True):
             if key in saved:
-                responses = [Response(*own, is_finished=True) for own in json.loads(saved[key])]
+                responses = [Response(tokens, log_probs, True) for tokens, log_probs in json.loads(saved[key])]
                 actions += map(partial(self._owner.policy.action, version=0), batch, responses)
             else:
                 actions += (new := [next(sampled) for _ in batch])

@@ -88,7 +88,7 @@ def _efficient_attention(query, key, value, mask, with_log_sum, scale):
 def with_card(monkeypatch, capability=(9, 0)):
     """Replaces what torch says of the machine, so that it seems to have one GPU of 80 GB."""
     memory = 80 * 10**9
-    card = SimpleNamespace(total_memory=memory, memory_clock_rate=2_619_000, memory_bus_width=5120)
+    card = SimpleNamespace(name="Fake", total_memory=memory, memory_clock_rate=2_619_000, memory_bus_width=5120)
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": capability}
     answers |= {"get_device_properties": card, "mem_get_info": (memory, memory), "is_bf16_supported": True}
     answers |= dict.fromkeys(("memory_reserved", "max_memory_reserved", "max_memory_allocated"), 0)
