@@ -4,6 +4,7 @@
 
 The trainer is the real one. The model is the tests' tiny one, which stands for a large one on a GPU in that it leaves
 most of the time to the environments, and in that a step of decoding takes about as long for many rows as for one.
+It is so small that sampling and updating take turns at Python's lock, so the count of decoding steps is given too.
 """
 
 import argparse
@@ -12,13 +13,16 @@ import shutil
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from itertools import count
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 import torch
 from common import print_header, print_row, tuned
 
 import mmrl
+from mmrl.models.decoding.loop import DecodingLoop
 
 ROOT = Path(__file__).resolve().parents[1]
 DELAYS = {
@@ -65,7 +69,14 @@ WORKLOADS = {
 
 
 def measure(recipe: str, settings: dict) -> tuple[float, list[str]]:
-    run = mmrl.train(recipe, settings)
+    decoded, decode = count(), DecodingLoop.step
+
+    def counted(loop: DecodingLoop) -> None:
+        next(decoded)
+        decode(loop)
+
+    with patch.object(DecodingLoop, "step", counted):
+        run = mmrl.train(recipe, settings)
     history = [json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()]
     timed = [step for step in history if step["reward"] is not None]
     assert not any(step["lost_episodes"] for step in timed)
@@ -75,7 +86,12 @@ def measure(recipe: str, settings: dict) -> tuple[float, list[str]]:
     paused = fmean(step.get("paused_responses", 0) for step in timed)
     score = f"{after['score']:.0%}" if (after := run.summary["eval_after"]) else ""
     cells = [str(episodes), f"{fmean(step['response_tokens'] for step in timed):.0f}", f"{paused:.0%}"]
-    return episodes / sum(step["seconds"] for step in timed), [*cells, f"{first:.2f} to {last:.2f}", score]
+    return episodes / sum(step["seconds"] for step in timed), [
+        *cells,
+        str(next(decoded)),
+        f"{first:.2f} to {last:.2f}",
+        score,
+    ]
 
 
 def main() -> None:
@@ -88,7 +104,7 @@ def main() -> None:
     from tests.support.tiny_models import build, stop_more_often
 
     torch.set_num_threads(1)
-    counts = "Episodes", "Tokens each", "Paused"
+    counts = "Episodes", "Tokens each", "Paused", "Decoding steps"
     print_header("Workload", "Seed", "Staleness", "Episodes a second", "Ratio", *counts, "Reward", "Greedy score")
     with tempfile.TemporaryDirectory() as scratch:
         (model := Path(scratch, "model")).mkdir()
