@@ -17,7 +17,7 @@ from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.device import autocast, choose_device, choose_dtype
 from mmrl.models.fast_tower import speed_up_tower
 from mmrl.models.forward_path import ForwardPath
-from mmrl.models.heap import keep_freed_memory
+from mmrl.models.heap import keep_freed_memory, limit_kernel_caches
 from mmrl.models.loading import load_model, load_on_meta
 from mmrl.models.lora import lora_layers, modules_by_part, save_adapter, vision_lora_layers
 from mmrl.models.memory import TokenBudget
@@ -53,6 +53,7 @@ class Policy(ABC):
         loaded = load_model(config, self.dtype, self._layer_names(config) if will_shard else (), trainable)
         if self.device.type == "cpu":
             keep_freed_memory()
+            limit_kernel_caches()
         self.deferred = loaded.deferred
         self.deferred.move_to(self.device)
         self.family, self.fingerprint, self._lora = loaded.family, loaded.fingerprint, loaded.lora
