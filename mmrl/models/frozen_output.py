@@ -43,5 +43,5 @@ def chosen_log_probs(
         log_probs = functional.logsigmoid(chosen - rivals).masked_fill(chosen <= _NEVER, -math.inf)
         if not hidden.requires_grad:
             return log_probs[:, 0]
-        slopes = (layer.weight.index_select(0, tokens[:, 0]) - mean) * (-log_probs.expm1() / temperatures)
+        slopes: Tensor = (layer.weight.index_select(0, tokens[:, 0]) - mean) * (-log_probs.expm1() / temperatures)
     return log_probs[:, 0] + ((hidden - hidden.detach()).float() * slopes).sum(-1)

@@ -65,7 +65,8 @@ class _NormBackward:
     def __init__(self, norm: Any, states: Tensor) -> None:
         lengths = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
         self._factors = lengths.square_().div_(states.shape[-1]).add_(norm.variance_epsilon).rsqrt_().to(states.dtype)
-        self._weight, self._unit = norm.weight, states * self._factors
+        self._weight: Tensor = norm.weight
+        self._unit: Tensor = states * self._factors
 
     def output(self) -> Tensor:
         return self._unit * self._weight
@@ -174,7 +175,8 @@ class _FusedLayer(nn.Module):
 
 def fuse_layers(language: nn.Module) -> None:
     """Fuses the layers of a Llama-like decoder for which `fuses_layers` holds."""
-    for layer in language.get_submodule("layers").children():
+    layers: Any = language.get_submodule("layers")
+    for layer in layers:
         layer.__class__ = with_mixin(_FusedLayer, layer.__class__)
 
 

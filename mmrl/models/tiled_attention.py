@@ -102,7 +102,7 @@ class _Attend(torch.autograd.Function):
                 torch.bmm(_scores(tile, own, seen, offset, scale).softmax(-1), _seen(values, tile), out=output)
         ctx.plan, ctx.scale = plan, scale
         ctx.save_for_backward(query, key, value, offsets)
-        return outputs.index_select(0, order.untiled).unflatten(0, query.shape[:2])
+        return outputs.index_select(0, order.untiled).view(*query.shape[:2], -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

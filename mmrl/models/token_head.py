@@ -83,11 +83,11 @@ class TokenHead:
         count = math.ceil(len(hidden) / rows)
         chunks = zip(*(own.tensor_split(count) for own in (hidden, places, tokens)), strict=True)
         if is_frozen:
-            return torch.cat([self._score_frozen(*chunk, width) for chunk in chunks]), None
+            return torch.cat([self._score_frozen(width, *chunk) for chunk in chunks]), None
         found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
         return found[:, 0], found[:, 1] if entropies else None
 
-    def _score_frozen(self, hidden: Tensor, places: Tensor, tokens: Tensor, width: int) -> Tensor:
+    def _score_frozen(self, width: int, hidden: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
         late_and_early = torch.arange(2, device=hidden.device).bool()
         bans = self._ban(torch.zeros(2, len(self.is_stop), device=hidden.device), late_and_early)
         kinds, temperatures = self._is_early(places).long(), self._temperatures(places)
