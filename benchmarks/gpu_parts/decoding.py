@@ -114,6 +114,7 @@ def check_turns(policy: LanguagePolicy, sizes: Sizes, trial: Trial) -> None:
     steps = measured("", [EpisodeKey() for _ in range(GROUP_SIZE)])
     _compare(policy, sizes, steps, uncached, trial)
     once = sum(len(step.context.tokens) for step in steps[-GROUP_SIZE:])
+    once += sum(len(step.context.begun) for step in steps)  # an opening <think>, which the next turn drops
     require(figures["tokens_read"] <= once, "Some turns read their episode's history again.")
 
 
