@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
+from torch._dynamo.utils import counters
 from workloads import with_lengths
 
 from gpu_parts.checks import Bench, Check, Trial, require
@@ -21,9 +23,14 @@ from tests.support.rows import picture
 from tests.support.tiny_models import build
 
 FAMILIES = ("qwen3_vl", "qwen3_5", "gemma4")  # a fused step, linear attention, and sliding windows with reused keys
-EAGER = {"cuda_graphs": False}
-WAYS = {"captured": {"cuda_graphs": True}}
+EAGER = {"cuda_graphs": False, "compile": False, "cpu_kernel": False}
+WAYS = {
+    "captured": {"cuda_graphs": True},
+    "compiled": {"compile": True},
+    "compiled and captured": {"compile": True, "cuda_graphs": True},
+}
 GROUP_SIZE, REPLY_TOKENS = 8, 16
+SECONDS = 180
 
 
 class Sizes(NamedTuple):
@@ -45,13 +52,14 @@ def checks(bench: Bench) -> Iterator[Check]:
         settings |= {"rollout.min_new_tokens": max(sizes.lengths), "rollout.max_new_tokens": max(sizes.lengths)}
         check(make_policy(settings["model.name"], settings | {"data.max_pixels": sizes.image_size**2}), sizes, trial)
 
-    models = {family: (partial(_tiny, family), SMALL, 60) for family in FAMILIES}
-    large = "Qwen3-VL-4B's shape", (lambda _: random_qwen(bench), SMALL if bench.is_dry_run else LARGE, 180)
-    first, *others = models.items()
-    for name, (model, sizes, seconds) in (first, large, *others):
-        yield Check(f"episodes' cache, {name}", partial(with_model, model, sizes, check_turns), seconds)
-        for way in WAYS:
-            yield Check(f"{way}, {name}", partial(with_model, model, sizes, partial(check_way, way)), seconds)
+    large = "Qwen3-VL-4B's shape", lambda _: random_qwen(bench), SMALL if bench.is_dry_run else LARGE
+    first, *others = ((family, partial(_tiny, family), SMALL) for family in FAMILIES)
+    for name, model, sizes in (first, large, *others):
+        yield Check(f"episodes' cache, {name}", partial(with_model, model, sizes, check_turns), SECONDS)
+        yield Check(f"captured, {name}", partial(with_model, model, sizes, partial(check_way, "captured")), SECONDS)
+    # Only the fused step is compiled. That takes longest, so it comes last.
+    for (name, model, sizes), way in product((first, large), ("compiled and captured", "compiled")):
+        yield Check(f"{way}, {name}", partial(with_model, model, sizes, partial(check_way, way)), SECONDS)
 
 
 def _tiny(family: str, trial: Trial) -> str:
@@ -74,12 +82,14 @@ def check_way(way: str, policy: LanguagePolicy, sizes: Sizes, trial: Trial) -> N
     replay = torch.cuda.CUDAGraph.replay
     with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
         _, figures["first_seconds"] = _timed(partial(sample, WAYS[way]))
-    figures["replays"] = replays.call_count
+    figures.update(replays=replays.call_count, compiled_graphs=counters["stats"]["unique_graphs"])
     replays.reset_mock()  # or its record of calls would keep the graphs' memory
     steps, figures["seconds"] = _timed(partial(sample, WAYS[way]))
     _compare(policy, sizes, steps, eager, trial)
     if policy.rollout.cuda_graphs and policy.device.type == "cuda":
         require(figures["replays"], "No CUDA graph was replayed. log.txt says why.")
+    if policy.rollout.compile:
+        require(figures["compiled_graphs"], "Nothing was compiled in this process.")
 
 
 def check_turns(policy: LanguagePolicy, sizes: Sizes, trial: Trial) -> None:
