@@ -19,7 +19,7 @@ from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
-from mmrl.models.request import Request
+from mmrl.models.request import EpisodeKey, Request
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
@@ -49,6 +49,7 @@ class Agent:
         self._runner = RolloutRunner(policy.renderer, EnvPools(), Scorers([]), LocalSampler(policy))
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
+        self._episode = EpisodeKey()
 
     def for_source(self, name: str) -> "Agent":
         """The same model, asked with the prompts, tools and limits of one training source. By default, the first's."""
@@ -93,7 +94,7 @@ class Agent:
     def reset(self, prompt: str = "", **columns: Any) -> None:
         """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
         task = self._prompting.task({**columns, "prompt": prompt}, self._settings, live=True)
-        self._task, self._latest = self._toolsets.attach(task), None
+        self._task, self._latest, self._episode = self._toolsets.attach(task), None, EpisodeKey()
 
     def act(self, observation: Any) -> Action:
         """The greedy action after an observation, which is anything that an `Env` may return.
@@ -117,7 +118,7 @@ class Agent:
 
     def _past_tool_calls(self, transcript: Transcript) -> tuple[Transcript, Action]:
         while True:
-            request = Request(transcript.context, max_new_tokens=self._settings.max_new_tokens)
+            request = Request(transcript.context, max_new_tokens=self._settings.max_new_tokens, episode=self._episode)
             if not (action := transcript.read(self._runner.sampler.sample([request])[0])).is_call:
                 return transcript, action
             if sum(earlier.is_call for earlier in transcript.taken) >= self._settings.tools.max_calls:
