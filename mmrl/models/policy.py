@@ -108,8 +108,7 @@ class Policy(ABC):
 
     def act(self, contexts: Sequence[Context], seeds: Sequence[int] | None, limit: int | None = None) -> list[Action]:
         """Samples an action of at most `limit` tokens for each context, in one batch: by its seed, or else greedily."""
-        pairs = zip(contexts, seeds or [None] * len(contexts), strict=True)
-        requests = [Request(context, seed, max_new_tokens=limit) for context, seed in pairs]
+        requests = [Request(own, seeds[n] if seeds else None, max_new_tokens=limit) for n, own in enumerate(contexts)]
         return self.generate(requests, Capacity(len(requests), len(requests)), EpisodeCache(0))
 
     def score(self, steps: Sequence[Step], entropies: bool = False) -> TokenScores:

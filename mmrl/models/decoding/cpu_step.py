@@ -72,8 +72,9 @@ class CpuStep:
     @staticmethod
     def suits(family: Family, dtype: torch.dtype) -> bool:
         """For a model on a CPU that `FusedStep` suits."""
-        text, layer = family.config.get_text_config(), next(family.language.get_submodule("layers").children())
-        sizes = text.hidden_size, text.intermediate_size, layer.get_submodule("self_attn").head_dim
+        text = family.config.get_text_config()
+        attention: Any = family.language.get_submodule("layers.0.self_attn")
+        sizes = text.hidden_size, text.intermediate_size, attention.head_dim
         is_usual = text.hidden_act == "silu" and all(size % _BLOCK == 0 for size in sizes)
         return is_usual and dtype in (torch.float32, torch.bfloat16) and _library(dtype) is not None
 
@@ -143,7 +144,8 @@ class CpuStep:
         return _Layer((_Linear * 7)(*map(self._linear, linears)), *weights, attention.scaling)
 
     def _linear(self, layer: Any) -> _Linear:
-        base, rank, scale, lora = getattr(layer, "base_layer", layer), 0, 0.0, [None, None]
+        base, rank, scale = getattr(layer, "base_layer", layer), 0, 0.0
+        lora: list[Tensor | None] = [None, None]
         if hasattr(layer, "lora_A"):
             down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight.t()
             padding = -len(down) % _RANK_BLOCK

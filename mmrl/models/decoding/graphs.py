@@ -23,7 +23,7 @@ class CudaGraphs:
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        return torch.cuda.Stream(self._device)
 
     def captured(self, step: Callable[[], None]) -> Callable[[], None]:
         """A function that does what `step` does. That must always run the same kernels on the same memory."""
