@@ -27,13 +27,13 @@ class Workload(NamedTuple):
     steps: int  # that are timed, after one to warm up
     trl_micro_batch: int  # TRL's fastest on a CPU
     trl_vllm: bool  # whether TRL is faster there with vLLM
-    overrides: tuple[str, ...] = ()  # for mmrl's recipe
+    overrides: tuple[str, ...] = ()  # for mmrl's recipe. As in `reference`, a pass holds one group
 
 
 WORKLOADS = {
     "reference": Workload(2, (32,), 2, 1, True),
-    "long": Workload(1, (256,), 1, 1, False, ("train.micro_batch_tokens=600",)),
-    "unequal": Workload(1, (512, 256, 128, 96, 64, 32, 16, 8), 1, 1, True, ("train.micro_batch_tokens=600",)),
+    "long": Workload(1, (256,), 2, 1, False, ("train.micro_batch_tokens=2200",)),
+    "unequal": Workload(1, (512, 256, 128, 96, 64, 32, 16, 8), 1, 1, True, ("train.micro_batch_tokens=2200",)),
 }
 
 

@@ -1,5 +1,9 @@
 """Chooses where and in what precision the model runs."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import psutil
 import torch
 from torch.nn import functional
@@ -36,17 +40,17 @@ def choose_dtype(name: str, device: torch.device, model_name: str | None = None)
 
     On a GPU that has tensor cores for float16 alone, such as a T4 or a V100, `auto` takes that if the model allows.
     """
-    if name == "bfloat16" and device.type != "mps" and not _has_bfloat16(device):
+    if name == "bfloat16" and device.type != "mps" and not has_bfloat16(device):
         log.warning("This device only emulates bfloat16, which is several times slower. Set model.dtype=auto.")
     if name != "auto":
         return getattr(torch, name)  # type: ignore[no-any-return]
-    if _has_bfloat16(device):
+    if has_bfloat16(device):
         return torch.bfloat16
     is_fast = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
     return torch.float16 if is_fast and not (model_name and outgrows_float16(model_name)) else torch.float32
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(flag) for flag in ("amx_bf16", "avx512_bf16"))
@@ -88,7 +92,15 @@ def card_bytes(device: torch.device) -> int | None:
 
 def spare_bytes(device: torch.device) -> int:
     """What a cache may take where no memory plan says: an eighth of the device's memory."""
-    return (card_bytes(device) or int(psutil.virtual_memory().total)) // 8
+    return (card_bytes(device) or _host_bytes()) // 8
+
+
+def _host_bytes() -> int:
+    """This rank's share of the host's memory, or of its container's."""
+    total = int(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):  # it says "max" where there is no limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def device_memory(device: torch.device) -> dict[str, int]:

@@ -192,13 +192,14 @@ def attend_after(
     """`AttentionLayout.attend` for one segment, whose keys and values begin with those of its prefix."""
     images = _image_numbers([segment], device) if any(pattern.whole_images for pattern in patterns) else None
     masks: dict[AttentionPattern, Tensor | None] = {}
-    tiled = TiledAttention([Span(range(segment.end), range(segment.length))]) if device.type == "cpu" else None
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if tiled and _is_plain(patterns[layer]):
-            return tiled(query, key, value, scale)
         if (pattern := patterns[layer]) not in masks:
             masks[pattern] = _mask([segment], images, pattern, query)
+            if masks[pattern] is None and not query.is_cuda:  # or it would be made again in every layer
+                masks[pattern] = query.new_full((segment.length, key.shape[2]), -math.inf).triu_(
+                    key.shape[2] - segment.length + 1
+                )
         return _dot_product(query, key, value, masks[pattern], scale)
 
     return attend

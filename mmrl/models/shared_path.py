@@ -62,7 +62,7 @@ class SharedPath:
         family, dtype = self._family, self._fused_in
         if dtype is None:
             return EagerStep(family)
-        if self._device.type == "cpu" and settings.cpu_kernel and CpuStep.suits(family, dtype):
+        if self._device.type == "cpu" and settings.cpu_kernel and not settings.compile and CpuStep.suits(family, dtype):
             return CpuStep(family, dtype)
         return FusedStep(family, dtype, settings.compile)
 

@@ -17,7 +17,11 @@ def sampling_parts(work: Workload, batches: Batches) -> Parts:
     if not work.config.writes_text:
         return _acting(work, rows)
     moments = [_reading_images(work, prompts, rows), _prefill(work, prompts, rows, batches.tokens)]
-    return fullest([*moments, _decoding(work, prompts, rows)])
+    decoding = _decoding(work, prompts, rows)
+    if work.on_gpu and work.shape.is_shared and work.config.rollout.cuda_graphs and rows < work.requests:
+        # A graph keeps its logits' memory while waiting requests are read.
+        moments = [own | {"logits": decoding.get("logits", 0)} for own in moments]
+    return fullest([*moments, decoding])
 
 
 def fullest(moments: list[Parts]) -> Parts:

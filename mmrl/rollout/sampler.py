@@ -12,6 +12,7 @@ import torch
 
 from mmrl.config.schema import RolloutConfig
 from mmrl.errors import RunError
+from mmrl.log import log
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.device import float16_overflow, spare_bytes
 from mmrl.models.memory import NO_LIMITS, BatchLimits, Phase, TokenBudget
@@ -64,19 +65,20 @@ class LocalSampler(Sampler):
 
     def __init__(self, policy: Policy, limits: BatchLimits = NO_LIMITS, ranks: int = 1) -> None:
         self._policy, self._ranks = policy, ranks
+        spare, tokens = spare_bytes(policy.device), dict(limits.cached_tokens)
+        if policy.device.type != "cuda":  # where running out of memory is no error to recover from
+            tokens.setdefault("evaluation", 2 * spare // _token_bytes(policy))
         # One for each phase, since an evaluation's prompts all differ and a training step's come in groups.
         self._budgets = {
-            phase: TokenBudget(f"the {phase} batch's tokens", limits.cached_tokens.get(phase, sys.maxsize))
+            phase: TokenBudget(f"the {phase} batch's tokens", tokens.get(phase, sys.maxsize))
             for phase in get_args(Phase)
         }
-        planned = limits.episode_bytes
-        self._episodes = EpisodeCache(spare_bytes(policy.device) if planned is None else planned)
-        self._revision = policy.revision
+        self._episode_bytes = spare if limits.episode_bytes is None else limits.episode_bytes
+        self._episodes, self._revision = EpisodeCache(self._episode_bytes), policy.revision
 
     def sample(self, requests: Sequence[Request], pause: Pause | None = None) -> list[Action]:
         if self._revision != self._policy.revision:
-            self._revision = self._policy.revision
-            self._episodes.clear()
+            self._episodes, self._revision = EpisodeCache(self._episode_bytes), self._policy.revision
         actions: list[Action] = []
         for (phase, _), alike in groupby(requests, key=lambda own: (own.phase, own.seed is None)):
             budget = self._budgets[phase]
@@ -98,15 +100,18 @@ class LocalSampler(Sampler):
         rollout = self._policy.rollout
         rows = min(rollout.rows, rows_of_a_step(rollout, self._ranks)) if pause else rollout.rows
         capacity, cache = self._capacity(requests, rows, budget), self._episodes
-        while True:
-            held = cache.nbytes
-            try:
-                return self._policy.generate(requests, capacity, cache, pause)
-            except torch.OutOfMemoryError:
-                if not (held := max(held, cache.nbytes)):
-                    raise
-            cache.clear()
-            cache.capacity = held // 2
+        held = cache.nbytes
+        try:
+            return self._policy.generate(requests, capacity, cache, pause)
+        except torch.OutOfMemoryError:
+            if not (held := max(held, cache.nbytes)):
+                raise
+        cache.clear()
+        cache.capacity = 0  # until the weights change
+        actions = self._policy.generate(requests, capacity, cache, pause)
+        self._episode_bytes = cache.capacity = held // 2  # since the batch fits without them
+        log.warning(f"The device ran out of memory. Episodes' KV caches now take at most {held // 2 >> 20} MB.")
+        return actions
 
     def _capacity(self, requests: Sequence[Request], most_rows: int, budget: TokenBudget) -> Capacity:
         """As many rows as the budget allows, and at least one. Prompts and responses are padded to the longest."""
@@ -122,6 +127,12 @@ class LocalSampler(Sampler):
             budget.note_division()
         budget.spend(sizes[-1], divisible=rows > 1, least=alone)
         return Capacity(rows, max(1, min(rows, (budget.size - rows * response) // max(1, prompt))))
+
+
+def _token_bytes(policy: Policy) -> int:
+    """About what a token takes in the KV cache. A model that names its layers otherwise gets no limit from it."""
+    layers = (own for name, own in policy.family.language.named_modules() if name.endswith(("k_proj", "v_proj")))
+    return max(1, sum(getattr(layer, "out_features", 0) for layer in layers) * policy.dtype.itemsize)
 
 
 def _share_prompt(first: Request, second: Request) -> bool:

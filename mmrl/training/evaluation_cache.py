@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -46,6 +47,7 @@ class EvaluationCache:
             bool(policy.trained),
             policy.path.reuses_features if isinstance(policy.path, PlainPath) else "shared",
             policy.micro_batch.size,
+            shutil.which("gcc"),  # which builds the CPU's kernel
         )
 
     @property

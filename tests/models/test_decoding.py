@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mmrl.models import device
 from mmrl.models.decoding.batch import Shape, bucket
 from mmrl.models.decoding.shared import SharedDecoder
 from mmrl.models.language_policy import LanguagePolicy
@@ -149,6 +150,16 @@ def test_caches_stay_within_their_limit_and_end_with_their_episodes(tiny):
         assert roomy._episodes.nbytes == 0
     finally:
         gc.enable()
+
+
+def test_an_evaluation_on_a_cpu_keeps_its_batch_within_the_hosts_memory(tiny, monkeypatch):
+    policy, generate, rows = make_policy(tiny(), {"rollout.max_new_tokens": 2}), LanguagePolicy.generate, []
+    requests = [Request(policy.renderer.start(ask(f"{n}?")), phase="evaluation") for n in range(9)]
+    a_row = (len(requests[0].context.tokens) + 2) * 2 * 2 * 2 * 16 * 4  # keys and values, layers, heads, size, bytes
+    monkeypatch.setattr(device, "_host_bytes", lambda: 4 * 3 * a_row)
+    monkeypatch.setattr(LanguagePolicy, "generate", lambda *given: rows.append(given[2].rows) or generate(*given))
+    assert len(LocalSampler(policy).sample(requests)) == 9
+    assert rows == [3 if policy.device.type == "cpu" else 9]
 
 
 def test_caches_give_way_when_memory_runs_out(tiny, monkeypatch):

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmrl.models.device import has_bfloat16
+
 _ALIGNMENT = 16  # of a mask's rows, for CUDA's kernel
 _HEAD_ALIGNMENT = 8
 
@@ -38,13 +40,19 @@ def attend_partly(query: Tensor, cache: Tensor, mask: Tensor, scale: float) -> P
     if query.is_cpu:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         return Partial(*kernel(query, key, value, attn_mask=mask, scale=scale))
-    if query.is_cuda and query.shape[-1] % _HEAD_ALIGNMENT == 0:
+    if query.is_cuda and query.shape[-1] % _HEAD_ALIGNMENT == 0 and _has_kernel(query.device, query.dtype):
         kernel, mask = torch.ops.aten._scaled_dot_product_efficient_attention.default, mask.expand(*query.shape[:3], -1)
         output, log_sum, *_ = kernel(query, key, value, mask, True, scale=scale)
         return Partial(output, log_sum[..., : query.shape[2]])  # which the kernel pads
     with torch.autocast(query.device.type, enabled=False):
         scores = query.float() @ key.float().mT * scale + mask
         return Partial(scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1))
+
+
+@torch.compiler.assume_constant_result
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Cards that only emulate bfloat16 have none for it."""
+    return dtype != torch.bfloat16 or has_bfloat16(device)
 
 
 def joined(first: Partial, second: Partial) -> Tensor:

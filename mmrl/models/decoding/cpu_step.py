@@ -59,10 +59,12 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
         source, built = Path(__file__).with_suffix(".c"), f"{folder}/cpu_step.so"
         flags = [*_FLAGS, f"-DBFLOAT16={dtype == torch.bfloat16:d}"]
         try:
-            subprocess.run(["gcc", *flags, source, "-o", built, "-lm"], check=True, capture_output=True)
+            subprocess.run(["gcc", *flags, source, "-o", built, "-lm"], check=True, capture_output=True, text=True)
             return ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError):
-            log.info("Decoding is several times slower than it could be: gcc could not build mmrl's CPU kernel.")
+        except (OSError, subprocess.CalledProcessError) as error:
+            lines = (getattr(error, "stderr", "") or str(error)).splitlines()
+            cause = next((line for line in lines if "error" in line), lines[0])
+            log.info(f"Decoding is several times slower, since gcc could not build mmrl's CPU kernel: {cause}")
             return None
 
 
