@@ -49,7 +49,7 @@ def attend_partly(query: Tensor, cache: Tensor, mask: Tensor, scale: float) -> P
         return Partial(scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Cards that only emulate bfloat16 have none for it."""
     return dtype != torch.bfloat16 or has_bfloat16(device)
