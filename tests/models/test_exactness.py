@@ -274,7 +274,7 @@ def test_operator_calls_do_not_grow_with_the_group(tiny, family):
     policy = make_policy(tiny(family))
 
     def calls(size):
-        steps = steps_of(make_groups(policy, mixed_prompts()[:1], lengths=(40,) * size))
+        steps = steps_of(make_groups(policy, mixed_prompts()[:1], lengths=(15,) * size))  # one chunk of logits
         policy.log_probs(steps)  # fills the cache
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             policy.log_probs(steps)

@@ -113,7 +113,10 @@ def live_bytes():
     gc.collect()
     plain = (own for own in gc.get_objects() if issubclass(type(own), torch.Tensor))
     local = (getattr(own, "_local_tensor", own) for own in plain)
-    storages = (own.untyped_storage() for own in local if own.is_cpu and type(own).__name__ != "CausalBias")
+    local = (own for own in local if not torch._is_functional_tensor(own))  # which torch.compile leaves behind
+    storages = (
+        own.untyped_storage() for own in local if own.is_cpu and type(own) in (torch.Tensor, torch.nn.Parameter)
+    )
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

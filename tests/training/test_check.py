@@ -6,7 +6,7 @@ import pytest
 
 import mmrl
 from mmrl.errors import InputError
-from mmrl.models.shared_path import SharedPath
+from mmrl.models.language_policy import LanguagePolicy
 from tests.support.rows import picture, read_rows, write_rows
 from tests.support.runs import metrics
 from tests.support.shared import shared_data
@@ -148,10 +148,8 @@ def test_an_agent_asks_as_training_did(settings, tmp_path, monkeypatch, jinja):
     rows = [{"prompt": "How long?", "unit": "cm", "answer": "1", "images": [picture()]}]
     asking = {"data.system_prompt": "Be brief.", "data.prompt_template": str(file) if jinja else "{prompt} In {unit}."}
     contexts = []
-    real = SharedPath.prefill
-    monkeypatch.setattr(
-        "mmrl.models.shared_path.SharedPath.prefill", lambda path, c, o: contexts.extend(c) or real(path, c, o)
-    )
+    real = LanguagePolicy.generate
+    monkeypatch.setattr(LanguagePolicy, "generate", lambda *given: contexts.append(given[1][0].context) or real(*given))
     run = mmrl.train("image_qa", settings | asking | {"data.train": rows, "train.steps": 1})
     file.unlink()
     agent = mmrl.load_agent(run.dir)

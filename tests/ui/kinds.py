@@ -27,6 +27,8 @@ def image(folder):
         shown = ["zoom([10, 10, 80, 80])", str(box)]
         rows.append({"prompt": f"Box? {MARKUP}", "images": [f"{number}.png"], "answer": box, "demonstration": shown})
     data = {"data.train": str(write_rows(folder / "<b>rows.jsonl", rows)), "data.holdout": 0.4, "data.verifier": "iou"}
+    # At a constant rate, the last step can undo what it has learned by heart.
+    data["stages"] = [{"steps": 30, "algorithm": "sft", "train": {"learning_rate": 8e-3, "schedule": "linear"}}, {}]
     return "visual_tools", data | {"rewards": ["verifier", {"name": "tool_cost", "weight": 0.1}]}
 
 
