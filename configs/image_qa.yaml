@@ -1,16 +1,23 @@
 # Questions about your own images. Name your rows: data.train=rows.jsonl
+# Each `auto` is derived from the rows, and printed.
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+  connector: auto
 data:
   train: null
-algorithm: grpo
+  prompt_template: auto
+algorithm: auto
 rollout:
   prompts_per_step: 4
   group_size: 8
-  max_new_tokens: 32
+  max_new_tokens: auto
 train:
-  steps: 50
-  learning_rate: 1.0e-4
+  steps: auto
+  patience: 3
+  learning_rate: auto
+  connector_learning_rate: auto
+  schedule: auto
   micro_batch_tokens: 1024
 eval:
+  validate_every: auto
   limit: 200

@@ -35,6 +35,8 @@ from mmrl.runs.reopening import beside_training, held_out, scoring_config
 from mmrl.runs.selection import step_to_use
 from mmrl.runs.shared_folder import require_shared
 from mmrl.runs.trust import trust
+from mmrl.training.auto.choices import announced, as_trained, with_choices
+from mmrl.training.auto.prompts import choose_prompting
 from mmrl.training.task_setup import TaskSetup, check_rewards
 
 _LARGEST_CARD_GB = 4096  # more is a size in MB or in bytes
@@ -74,6 +76,9 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     require_device(config.model.device)
     require_shared(folder.path, config.run.link_timeout, ranks)
     config = with_own_parts(config)
+    if folder.split() is not None:
+        config = as_trained(config, folder.trained_config())
+    config = announced(config, choose_prompting(config, given.rows))
     setup = TaskSetup(config, given)
     splits = setup.load(folder.split())
     with folder.locked() if ranks.is_first else nullcontext():
@@ -102,6 +107,7 @@ def check(
     if rollouts:
         require_device(config.model.device)
     config = with_own_parts(config)
+    config = with_choices(config, choices := choose_prompting(config, given.rows))
     setup = TaskSetup(config, given)
     splits = {"train": load_split(config, "train", given.rows)}
     if config.data.eval is not None:
@@ -113,7 +119,7 @@ def check(
 
     require_folder(config.model.name)
     with EnvPools() as envs:
-        return preflight.check(config, setup, splits, envs, rollouts)
+        return preflight.check(config, setup, splits, envs, rollouts, choices)
 
 
 @redacting_errors()
@@ -175,7 +181,7 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
         config = scoring_config(folder, overrides)
     else:
         config, step = with_secrets(load_config(target, overrides)), 0
-        folder = _folder(config)
+        folder, config = _folder(config), announced(config, choose_prompting(config))
     require_device(config.model.device)
     if config.eval.limit == 0:
         raise InputError("eval.limit is 0, so there is nothing to evaluate. Set it, and data.eval if need be.")

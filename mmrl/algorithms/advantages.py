@@ -41,6 +41,15 @@ def ngrpo(rewards: Tensor) -> Tensor:
 
 
 @needs("group")
+def maxrl(rewards: Tensor) -> Tensor:
+    """Centred rewards over their mean, so that a rare success weighs much (MaxRL, Tajwar et al. 2026).
+
+    It is defined for rewards of 0 and 1. Where one is negative, the mean is counted from the lowest.
+    """
+    return centred(rewards) / (rewards.mean() - rewards.min().clamp(max=0) + EPSILON)
+
+
+@needs("group")
 def lite_ppo(groups: Sequence[Group]) -> list[Tensor]:
     """Rewards centred within their group, and divided by the whole step's deviation (Tricks or Traps)."""
     spread = _std(_joined(map(rewards_of, groups)))

@@ -8,12 +8,13 @@ from mmrl.algorithms.aggregations import response_mean
 from mmrl.algorithms.annotations import Config, SamplingContext
 from mmrl.algorithms.batch import LossTerm, Memory, Sampling, UpdateStats
 from mmrl.config.needs import needs
-from mmrl.config.section import Amount, Positive
+from mmrl.config.section import Amount, Count, Positive
 from mmrl.errors import MendableError
 from mmrl.types import Group, Observation, Task, Text
 from mmrl.user_code import finite
 
 HINT, HINT_SHARES = "\nA solution begins like this:\n", (0.25, 0.5, 0.75)
+_SAMPLED_FIRST = 5  # steps, so that a run shows how its model starts
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,50 @@ def gated(gate: Callable[[Group], float], sample: Sampling, context: SamplingCon
 
     weighted = [(group, weight(group) if group.scored else 0.0) for group in sample()]
     return [context.demonstrate(group, own) if own else group for group, own in weighted]
+
+
+@dataclass(frozen=True)
+class Failures:
+    """Imitates a task's demonstration where rollouts fail, and samples seldom while they teach nothing beyond it.
+
+    The weight is the share that failed. Where the label is the one right answer, of probability p, that adds
+    (1 - p) ∇log p to the policy gradient ∇p. The sum is SFT's gradient, which SFT alone gets with less noise and work.
+    """
+
+    sft_burst: Count = 4
+    """The steps of SFT alone that follow a step whose rollouts taught nothing new. The more did, the fewer follow."""
+
+    needs = ("demonstrations", "failed_groups", "text")
+
+    def wrap_sampling(self, sample: Sampling, context: SamplingContext, memory: Memory) -> list[Group]:
+        if context.stage_step <= memory.get("burst_end", 0):
+            tasks = context.draw_from("tasks" if context.shows_every_task else "shown")
+            return [context.demonstrate(Group(task)) for task in tasks]
+        groups = sample()
+        if context.stage_step >= _SAMPLED_FIRST and not context.config.rollout.staleness:
+            memory["burst_end"] = context.stage_step + int(self.sft_burst * (1 - _novelty(groups, context)))
+        shares = [1 - group.solved / len(group.scored) if group.scored else 0.0 for group in groups]
+        if not any(shares):
+            return groups
+        if not context.shows_every_task:
+            return groups + Demonstrations()(context, weight=fmean(shares))
+        shown = fmean(share > 0 for share in shares)  # the loss is a mean over those alone
+        return [context.demonstrate(g, share * shown) if share else g for g, share in zip(groups, shares, strict=True)]
+
+
+def _novelty(groups: Sequence[Group], context: SamplingContext) -> float:
+    """The share of rollouts that succeeded otherwise than their demonstration.
+
+    Where some tasks have none, only rollouts can teach them, so it is 1 as soon as any rollout succeeds or stands out.
+    """
+    if not context.shows_every_task:
+        return float(any(group.useful or group.solved for group in groups))
+    new = [
+        episode.solved and not (group.task.is_single_step and episode.response == context.demonstrator.text(group.task))
+        for group in groups
+        for episode in group.scored
+    ]
+    return fmean(new or [0])
 
 
 @dataclass(frozen=True)

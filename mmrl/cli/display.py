@@ -5,11 +5,14 @@ import shutil
 import sys
 from operator import itemgetter
 from pathlib import Path
+from textwrap import indent
 
 from mmrl.log import duration
 from mmrl.runs.verdict import Result, describe_baseline, describe_choice, describe_tasks, last_stage_part, verdict
+from mmrl.training.auto.choices import Choice
 
 _MOST_PROBLEMS, _MOST_SOURCES = 50, 20
+_PROMPT_END = 1000  # characters that are shown of each end of a long prompt
 
 
 def run_report(folder: Path, summary: Result) -> str:
@@ -58,6 +61,13 @@ def check_report(report: Result) -> str:
         *report["notes"],
         *(f"{name}: {c['usable']} of {c['rows']} rows usable" for name, c in report["splits"].items()),
     ]
+    if (split := report["split"]) and split["test"]:
+        lines.append(_smallest_gain_line(split["smallest_gain"]))
+    lines += [str(Choice(key, **chosen)) for key, chosen in report["chosen"].items()]
+    if prompt := report["prompt"]:
+        text = prompt["text"]
+        text = text if len(text) <= 2 * _PROMPT_END else f"{text[:_PROMPT_END]} [...] {text[-_PROMPT_END:]}"
+        lines += ["", f"{prompt['row']}, as the model sees it:", indent(text, "  | ", lambda _: True), ""]
     if report["longest_prompt"]:
         lines.append(f"The longest prompt has {report['longest_prompt']} tokens.")
     if report["memory"]:
@@ -89,6 +99,15 @@ def check_report(report: Result) -> str:
         counts.insert(0, f"{len(messages)} {level}{'' if len(messages) == 1 else 's'}")
     hint = "" if report["rollouts"] else " Add --rollouts to see how the model does."
     return "\n".join([*lines, f"{', '.join(counts)}.{hint if counts[0].startswith('0') else ''}"])
+
+
+def _smallest_gain_line(gain: Result | None) -> str:
+    if gain is None:
+        return "The test tasks are too few to show any gain. Give more in data.eval."
+    return (
+        f"The smallest gain that the test tasks can show is about {gain['typical']:.2f}, "
+        f"or {gain['at_best']:.2f} if no answer turns wrong."
+    )
 
 
 def _rollout_lines(trial: Result) -> list[str]:

@@ -33,6 +33,10 @@ RUN_RECIPES = ("config.yaml", ".trained_config.yaml")  # in a run folder: its re
 _MAPPING_KEYS = ("data.columns", "env.options", "model.chat_template_kwargs")
 _TRL_NAMES = {"beta": "kl", "epsilon": "clip", "epsilon_high": "clip_high", "num_generations": "group_size"}
 _LENGTH_KEYS = ("train.steps", "train.epochs")
+AUTO_KEYS = (  # these may be `auto`, and have their defaults until they are derived from the rows
+    *("data.prompt_template", "rollout.max_new_tokens", "algorithm.name", "model.connector", "train.schedule"),
+    *("train.learning_rate", "train.connector_learning_rate", "train.steps", "eval.validate_every"),
+)
 RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here. `RunFolder.embodiment` reads it
 
 
@@ -67,14 +71,24 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     elif "algorithm.own_needs" not in values:  # the first release listed every option, and gave users' parts none
         values = without_defaults(values)
     if any(given.get(key) is not None for key in _LENGTH_KEYS):
-        values = {key: value for key, value in values.items() if key not in _LENGTH_KEYS}
+        values = {key: value for key, value in values.items() if key not in (*_LENGTH_KEYS, "train.patience")}
     if given.get("algorithm.name") not in (None, values.get("algorithm.name")):
         values = without_defaults(values)  # a run's own recipe spells its preset out, which would hide the new one
-    config = build_config(overridden(values, given))
+    config = build_config(_setting_auto_aside(overridden(values, given)))
     if config.run.dir is None:
         folder = Path.cwd() / "runs" / f"{path.stem}-seed{config.run.seed}"
         config = derive(config, {"run.dir": folder})
     return config
+
+
+def _setting_auto_aside(values: Mapping[str, Any]) -> dict[str, Any]:
+    auto = [key for key in AUTO_KEYS if values.get(key) == "auto"]
+    if "train.steps" in auto and values.get("train.epochs") is not None:
+        raise InputError("give train.steps or train.epochs, not both.")
+    values = {key: value for key, value in values.items() if key not in auto}
+    if "algorithm.name" in auto and any(f"algorithm.{kind}" in values for kind in KINDS):  # they are put on plain GRPO
+        auto.remove("algorithm.name")
+    return {**values, "run.auto": auto}
 
 
 def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

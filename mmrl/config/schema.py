@@ -119,6 +119,8 @@ class TrainConfig(Section):
     """The run's length. Give this or `train.epochs`; with neither, it is one epoch."""
     epochs: Rate | None = None
     """The run's length in passes over the training rows."""
+    patience: Positive | None = None
+    """Stop once so many validations in a row have not beaten the best. Giving a length in the command unsets it."""
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps AdamW's two moments in a quarter of the memory. It needs bitsandbytes."""
     learning_rate: Rate = 1e-4
@@ -163,6 +165,8 @@ class EvalConfig(Section):
 
     every: Count = 0
     """Evaluate after every so many steps, besides before and after the run."""
+    validate_every: Count = 0
+    """Score the validation tasks alone after every so many steps. The best of these steps is tested at the end."""
     limit: Count = 500
     """The most tasks evaluated. 0 turns evaluation and the held-out split off."""
     pass_k: Count = 0
@@ -197,6 +201,8 @@ class RunConfig(Section):
     """Where metrics, sample rollouts and videos also go."""
     accept_changes: bool = False
     """Resume although code, rewards, training rows or rates changed, and record that. It holds for one command."""
+    auto: list[str] = []
+    """The keys that are still `auto`. mmrl writes it, and empties it as it derives them from the rows."""
     link_timeout: Annotated[Positive, Field(ge=2, le=86400)] = 60
     """Seconds of silence from another host before its link counts as lost. A host that is only busy is not silent."""
 

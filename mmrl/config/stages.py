@@ -128,10 +128,12 @@ def all_settings(config: Config) -> list[TaskSettings]:
 def _conflicts(config: Config, run: Config) -> Iterator[str]:
     algorithm, rollout = config.algorithm, config.rollout
     samples_otherwise = (rollout.temperature, rollout.top_p) != (run.rollout.temperature, run.rollout.top_p)
-    if rollout.staleness and algorithm.is_rl and config.eval.every and samples_otherwise:
+    evaluates_between = config.eval.every or config.eval.validate_every
+    if rollout.staleness and algorithm.is_rl and evaluates_between and samples_otherwise:
         yield (
             "with rollout.staleness, evaluations share the sampler with episodes that go on. Set "
-            "rollout.temperature and rollout.top_p for the whole run and not for a stage, or set eval.every=0."
+            "rollout.temperature and rollout.top_p for the whole run and not for a stage, or set eval.every=0 and "
+            "eval.validate_every=0."
         )
     if algorithm.correction_cap and algorithm.correction == "none":
         yield "algorithm.correction_cap does nothing while no correction is made. Set algorithm.correction."

@@ -22,7 +22,7 @@ from mmrl.types import Task
 
 Given = Mapping[str, Rows]  # rows passed from Python, by the source path that stands for them
 _Parts = list[tuple[SourceConfig, Loaded]]
-_NOTHING: Given = MappingProxyType({})
+NO_ROWS: Given = MappingProxyType({})
 _MOST_SHOWN = 5
 
 
@@ -74,19 +74,19 @@ class Splits:
         return replace(self, staged={}).mapped(lambda task: task if task.trajectory else staged.get(task.id))
 
 
-def load_split(config: Config, split: Purpose, given: Given = _NOTHING) -> Loaded:
+def load_split(config: Config, split: Purpose, given: Given = NO_ROWS) -> Loaded:
     """All the rows of the split's sources, before any is held out. Nothing is logged."""
     return _joined(_load_parts(config, split, given))
 
 
-def load_splits(config: Config, given: Given = _NOTHING, record: SplitRecord | None = None) -> Splits:
+def load_splits(config: Config, given: Given = NO_ROWS, record: SplitRecord | None = None) -> Splits:
     """`record` is the split of a run that has begun, which it keeps."""
     parts = _usable_parts(config, "train", given, record)
     others = _usable_parts(config, "eval", given, record) if config.eval.limit and config.data.eval is not None else []
     return with_demonstrations(_divided(config, parts, others, record), config)
 
 
-def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Splits:
+def with_stages(splits: Splits, config: Config, given: Given = NO_ROWS) -> Splits:
     """Reads the training rows again for each stage that changes how a source's tasks are posed."""
     staged, usual = {}, {task.id: task for task in splits.train}
     unchanged = config.without_eval().source_settings()
@@ -100,7 +100,7 @@ def with_stages(splits: Splits, config: Config, given: Given = _NOTHING) -> Spli
     return replace(splits, staged=staged)
 
 
-def load_eval_tasks(config: Config, given: Given = _NOTHING, record: SplitRecord | None = None) -> list[Task]:
+def load_eval_tasks(config: Config, given: Given = NO_ROWS, record: SplitRecord | None = None) -> list[Task]:
     """Reads the training rows only if the evaluation tasks are held out from them."""
     if config.data.eval is None:
         return _divided(config, _usable_parts(config, "train", given, record), [], record).eval

@@ -50,6 +50,8 @@ class PromptRenderer:
         self._processor, self._tokenizer = family.processor, family.processor.tokenizer
         self.max_tokens: int = getattr(family.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         self.shape_syntax, self.sees_images = family.shape_syntax, family.sees_images
+        self.hidden_size: int = family.config.get_text_config().hidden_size
+        self.has_connector = any(True for module in family.connectors for _ in module.parameters())
         self._budget = Budget(
             config,
             family.max_pixels,
@@ -193,6 +195,10 @@ class PromptRenderer:
 
     def _spoken(self, tokens: Sequence[int]) -> str:
         return self._markup.to_standard(self._tokenizer.decode([own for own in tokens if own not in self._unspoken]))
+
+    def spelled_out(self, tokens: Sequence[int]) -> str:
+        """The text of tokens, with those that frame a turn."""
+        return str(self._tokenizer.decode(list(tokens)))
 
     def _refuse_enormous(self, *texts: str) -> None:
         if (length := sum(map(len, texts))) > _CHARACTERS_A_TOKEN * self.max_tokens:

@@ -135,6 +135,7 @@ class RunFolder:
             files.write_json(self._embodiment_file, embodiment.model_dump())
         values = without_secrets(config.model_dump(mode="json"))
         values["run"]["dir"] = "."  # so that the folder can be moved
+        del values["run"]["auto"]
         del values["run"]["accept_changes"]  # or resuming by this recipe would accept every later change too
         for file in (self.config_file, self._trained_config_file):
             files.write_text(file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
@@ -280,12 +281,12 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return list(self._by_step("checkpoints"))
 
-    def best_step(self) -> int | None:
-        """The step with the best validation score, among step 0 and the checkpoints. The latest wins a tie.
+    def best_step(self, untested_too: bool = False) -> int | None:
+        """The step with the best validation score, among step 0 and the tested checkpoints. The latest wins a tie.
 
-        None where no checkpoint was validated. Test scores never take part.
+        None where no checkpoint was validated. Test scores never take part. A run tests its best step before it ends.
         """
-        kept = {0, *self.checkpoint_steps()}
+        kept = {0, *(step for step in self.checkpoint_steps() if untested_too or self.eval_dir(step).exists())}
         scores = {step: result["score"] for step, result in self.validations().items() if step in kept}
         return max(scores, key=lambda step: (scores[step], step)) if any(scores) else None
 
@@ -331,8 +332,9 @@ class RunFolder:
         if (best := self.best_step()) is None:
             scores = {step: own["score"] for step, own in self.evaluations().items() if step}
             best = max(scores, key=lambda step: (scores[step], step), default=None)
+        spared = best, self.best_step(untested_too=True)
         for step in self.checkpoint_steps()[:-keep]:
-            if step != best:
+            if step not in spared:
                 self.remove_checkpoint(step)
 
     def _at(self, kind: str, step: int) -> Path:

@@ -43,7 +43,7 @@ _NOT_COMPARED = (
     *MODEL_LOCATION,
     *("data.train", "data.eval", "data.media_dir", "data.prompt_template"),
     *("data.encoding", "data.verifier", "data.allow_urls", "train.steps", "train.epochs", "run.dir"),
-    *("run.accept_changes", "algorithm.own_needs"),
+    *("train.patience", "run.auto", "run.accept_changes", "algorithm.own_needs"),
 )
 _REWARD_LIMITS = "the time limits and retries of rewards"
 # Limits on an episode.
@@ -58,7 +58,7 @@ _FREE = (
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "timeout", "start_timeout", "max_growth_mb")),
     *("env.batch", "env.ray", "env.ray_options", "video.cache_mb", "video.timeout", "tools.timeout"),
     "algorithm.timeout",
-    *("eval.every", "eval.save_videos", "eval.cache_gb", "eval.cache_dir"),
+    *("eval.every", "eval.validate_every", "eval.save_videos", "eval.cache_gb", "eval.cache_dir"),
     *("checkpoint.", "run.loggers", "run.link_timeout"),
 )
 _SCORING = ("rewards", "tools.use", "env.options", "env.history", "env.describe_actions", "model.dtype")

@@ -12,6 +12,7 @@ from mmrl.runs.changes import Prediction, PredictionPair
 Units = Sequence[Hashable] | None  # one for each value. Without them, each value is a unit of its own
 
 _UPPER = 0.975
+_TURNING_WRONG = 0.1
 _LEAST_CHANGED = 6  # units. Fewer all go one way by chance more than 2.5% of the time
 
 
@@ -67,6 +68,24 @@ def mean_gain(changes: Sequence[PredictionPair]) -> dict[str, Any] | None:
     if all(0 <= row["score"] <= 1 for change in changes for row in (change.before, change.after)):
         low, high = max(low, -1.0), min(high, 1.0)  # such scores cannot change by more
     return {"score": fmean(gains), "interval": [low, high], "count": len(gains), "units": len(groups)}
+
+
+def smallest_clear_gain(units: Sequence[Hashable]) -> dict[str, float] | None:
+    """The least gain in a score of 0 or 1 that these tasks, given by their units, can show. None if none can be clear.
+
+    `at_best` is where no answer turns wrong, and `typical` where a tenth of them do. Units count by Kish's number.
+    """
+    from scipy import stats
+
+    sizes = Counter(units).values()
+    if len(sizes) < _LEAST_CHANGED:
+        return None
+    count = len(units) ** 2 / sum(size**2 for size in sizes)
+    k = float(stats.t.ppf(_UPPER, len(sizes) - 1)) ** 2 / max(count - 1, 1)
+    # A gain g is clear once g² > k (g + 2w - g²), where the share w turns wrong.
+    typical = (k + math.sqrt(k**2 + 8 * k * (1 + k) * _TURNING_WRONG)) / (2 * (1 + k))
+    at_best = _LEAST_CHANGED / len(sizes)
+    return {"at_best": at_best, "typical": max(typical, at_best)}
 
 
 def is_collapse(gain: Prediction, before: float) -> bool:

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from mmrl.config.schema import RolloutConfig
+from mmrl.data.answers import asks_for_reasoning
 from mmrl.errors import MendableError
 from mmrl.runs.identity import RATES
 from mmrl.training.metrics import Metrics
-from mmrl.types import Ending, Group
+from mmrl.types import Ending, Group, Task
 
 WINDOW = 5
 MASTERED = 0.8  # the share solved
 MAX_SAMPLER_GAP = 0.1
 MAX_PAST_CAP = 0.1
 MAX_SKIPPED_STEPS = 3
+MAX_USEFUL, MIN_FAILED, MAX_ENTROPY = 0.25, 0.1, 0.25  # of a collapse: two shares of the groups, and nats a token
 
 
 def diagnose(
@@ -55,10 +57,12 @@ def diagnose(
             f"Nearly every rollout of the last {len(recent)} steps was right, so they taught nothing new. "
             "To gain more, add harder rows or raise rollout.temperature."
         )
+    elif _has_collapsed(history):
+        warnings["collapse"] = _collapse(history, groups)
     elif idle:
         warnings["flat"] = (
             f"Nothing was learned in the last {len(recent)} steps: within each group, every rollout got the same "
-            "reward. If they are all wrong, check the reward or try the recipe hybrid; if they are all "
+            "reward. If they are all wrong, check the reward or try algorithm=guided; if they are all "
             f"alike, raise rollout.temperature.{_examples(groups)}"
         )
     cut = [group for group in groups if any(episode.cut_off for episode in group.episodes)]
@@ -75,6 +79,38 @@ def diagnose(
             f"(env.describe_actions).{_examples(groups)}"
         )
     return warnings
+
+
+def _has_collapsed(history: Sequence[Metrics]) -> bool:
+    """Whether a policy that writes text has become sure of wrong answers, with no demonstration to correct them."""
+    if any(metrics["demonstrations"] or metrics.get("commonest_response") is None for metrics in history[-WINDOW:]):
+        return False
+    useful, failed, entropy, commonest = _signs_of_collapse(history)
+    peak = max(metrics["entropy"] or 0 for metrics in history)
+    is_certain = failed >= MIN_FAILED and entropy < min(MAX_ENTROPY, peak / 4)
+    return useful <= MAX_USEFUL and (is_certain or min(failed, commonest) > 0.5)
+
+
+def _signs_of_collapse(history: Sequence[Metrics]) -> list[float]:
+    names = ("useful_groups", "failed_groups", "entropy", "commonest_response")
+    return [fmean(metrics[name] or 0 for metrics in history[-WINDOW:]) for name in names]
+
+
+def _collapse(history: Sequence[Metrics], groups: Sequence[Group]) -> str:
+    useful, failed, entropy, commonest = _signs_of_collapse(history)
+    remedy = "Train anew with algorithm=guided, which trains on the label where rollouts fail."
+    if not all(_has_a_label_to_imitate(group.task) for group in groups):
+        remedy = "Give some rows a `demonstration`, and train anew with algorithm=guided, which imitates them."
+    wrong = [group for group in groups if not group.solved]
+    return (
+        f"The policy has collapsed. In the last {WINDOW} steps, its entropy was {entropy:.2f} and {commonest:.0%} of a "
+        f"step's responses were the same. {failed:.0%} of the groups were all wrong, which RL cannot correct, and only "
+        f"{useful:.0%} taught anything. {remedy}{_examples(wrong)}"
+    )
+
+
+def _has_a_label_to_imitate(task: Task) -> bool:
+    return task.answer is not None and task.is_single_step and not asks_for_reasoning(task)
 
 
 def _examples(groups: Sequence[Group]) -> str:

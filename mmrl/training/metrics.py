@@ -1,7 +1,8 @@
 """The numbers of one step, and the line that shows them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
@@ -33,6 +34,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
     metrics = {
         "reward": _mean(episode.reward for episode in episodes),
         "useful_groups": _mean(_usefulness(groups)),
+        "failed_groups": _mean(not (group.solved or group.useful) for group in groups if group.scored),
         "solved": _mean(episode.solved for episode in episodes),
         **{f"reward/{name}": score for name, score in mean_scores(episodes).items()},
         **{f"source/{source}": fmean(e.score or 0 for e in by_source[source]) for source in sorted(by_source)},
@@ -43,6 +45,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         **episode_metrics(episodes),
         "lost_episodes": sum(len(group.episodes) for group in groups) - len(episodes),
         "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs),
+        "commonest_response": _commonest([step.action.tokens for step in steps if step.action.tokens]),
         **{name: total / max(len(stats.grad_norms), 1) for name, total in stats.losses.items()},
         **logged_metrics(stats),
         "grad_norm": _mean(stats.grad_norms),
@@ -85,6 +88,11 @@ def _staleness_metrics(steps: Sequence[Step], ages: Sequence[int]) -> dict[str, 
         return {}
     paused = _mean(len(set(step.versions)) > 1 for step in steps)
     return {"staleness": fmean(ages), "max_staleness": max(ages), "paused_responses": paused}
+
+
+def _commonest(responses: Sequence[Hashable]) -> float:
+    """The share of the responses that are the commonest one."""
+    return max(Counter(responses).values()) / len(responses) if responses else math.nan
 
 
 def _usefulness(groups: Sequence[Group]) -> list[bool]:

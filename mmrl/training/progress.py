@@ -24,6 +24,7 @@ from mmrl.training.health import diagnose
 from mmrl.training.metrics import Metrics, progress_line
 from mmrl.training.schedule import Stage
 from mmrl.training.signals import StopSignals
+from mmrl.training.stopping import has_stalled
 from mmrl.types import Group
 
 _RECENT = 20  # steps, which is as far as the pace and the warnings look back
@@ -51,6 +52,7 @@ class Progress:
         self._signals = StopSignals(ranks)
         self._warned = ranks.first(lambda: {warning["kind"] for warning in folder.warnings()})
         self._between_steps = True  # the weights are those of a finished, recorded step
+        self._has_stalled = False
         self._started = 0.0
 
     @contextmanager
@@ -70,9 +72,14 @@ class Progress:
     def remaining_steps(self) -> Iterator[int]:
         self.save_and_evaluate()  # the untrained model, or an evaluation that a stop cut short
         for step in range(self._policy.version + 1, self._total_steps + 1):
+            if self._has_stalled:
+                patience = self._config.train.patience
+                log.info(f"Stopping after step {step - 1}: the last {patience} validations did not beat the best.")
+                break
             self._ranks.each(lambda: None)  # a chance to stop
             self._started = time.perf_counter()
             yield step
+        self._test_best()
 
     @contextmanager
     def changing_weights(self) -> Iterator[None]:
@@ -106,42 +113,72 @@ class Progress:
 
     def save_and_evaluate(self) -> None:
         """Saves and evaluates when due, in that order, so that an interrupted evaluation can be done again."""
-        step, every = self._policy.version, self._config.eval.every
+        step, settings = self._policy.version, self._config.eval
         at_end = step == self._total_steps or step in self._stage_ends
-        evaluating = bool(self._splits.eval) and (step == 0 or at_end or (every > 0 and step % every == 0))
-        if not (evaluating or at_end or step % self._config.checkpoint.every == 0):
+        testing = bool(self._splits.eval) and (step == 0 or at_end or _is_due(step, settings.every))
+        validating = bool(self._splits.validation) and (testing or _is_due(step, settings.validate_every))
+        if not (testing or validating or at_end or _is_due(step, self._config.checkpoint.every)):
             return
         with self._signals.deferred():
             self._save()
-        if evaluating and not self._ranks.first(partial(self._is_evaluated, step)):
-            self._evaluate(step)
+        if validating:
+            self._validate(step)
+            self._has_stalled = self._ranks.first(partial(self._is_stalled, step))
+        if (testing or self._has_stalled) and not self._ranks.first(partial(self._is_tested, step)):
+            self._test(step)
         self._ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
 
     def repeat_superseded_evaluations(self) -> None:
         """Evaluates old checkpoints again after scoring changed. The policy must still be untrained."""
         for step in self._ranks.first(self._folder.superseded_steps) if self._splits.eval else ():
-            if step:
-                self._policy.load_weights(read_tensors(self._folder.checkpoint_dir(step), WEIGHTS))
-            self._policy.version = step
-            self._evaluate(step)
+            self._load(step)
+            if self._splits.validation:
+                self._validate(step)
+            self._test(step)
 
-    def _is_evaluated(self, step: int) -> bool:
+    def _test_best(self) -> None:
+        """Tests the step that is best on the validation tasks, if it has only been validated."""
+        last, best = self._policy.version, self._ranks.first(partial(self._folder.best_step, untested_too=True))
+        if best and not self._ranks.first(partial(self._is_tested, best)):
+            self._load(self._ranks.first(partial(self._folder.find_step, best)))
+            try:
+                self._test(best)
+            finally:
+                self._policy.version = last
+            self._load(last)
+            self._ranks.first(lambda: self._folder.prune(self._config.checkpoint.keep))
+
+    def _load(self, step: int) -> None:
+        if step:
+            self._policy.load_weights(read_tensors(self._folder.checkpoint_dir(step), WEIGHTS))
+        self._policy.version = step
+
+    def _is_stalled(self, step: int) -> bool:
+        """Whether to stop early. Only the last stage does, and by its own validations."""
+        patience, since = self._config.train.patience, max(self._stage_ends)
+        scores = {own: result["score"] for own, result in self._folder.validations().items()}
+        return patience is not None and step < self._total_steps and has_stalled(scores, since, patience)
+
+    def _is_tested(self, step: int) -> bool:
         """Whether the evaluation is saved. A final one must also have exchanged the media."""
         if not self._folder.eval_dir(step).exists():
             return False
         is_judged = step == self._total_steps and not self._splits.validation
         return not is_judged or "exchanged" in files.read_json(self._folder.eval_dir(step) / RESULT)
 
-    def _evaluate(self, step: int) -> None:
-        """Validates and then tests, since the test folder marks the evaluation as done."""
-        folder, validation = self._folder, self._splits.validation
-        self._policy.sample_with(self._config.rollout)  # not the stage's, so that evaluations compare
+    def _validate(self, step: int) -> None:
+        if not self._ranks.first((out := self._folder.validation_dir(step)).exists):
+            self._policy.sample_with(self._config.rollout)  # not the stage's, so that evaluations compare
+            log.info(f"Validating after step {step}." if step else "Validating before training.")
+            log.info(f"Validation score: {self._evaluator.validate(self._splits.validation, out)['score']:.3f}")
+
+    def _test(self, step: int) -> None:
+        folder = self._folder
+        self._policy.sample_with(self._config.rollout)
         log.info(f"Evaluating after step {step}." if step else "Evaluating before training.")
         may_be_best = step == self._total_steps
-        if validation:
-            folder_of_step = folder.validation_dir(step)
-            log.info(f"Validation score: {self._evaluator.validate(validation, folder_of_step)['score']:.3f}")
-            may_be_best = self._ranks.first(folder.best_step) == step
+        if self._splits.validation:
+            may_be_best = self._ranks.first(partial(folder.best_step, untested_too=True)) == step
         result = self._evaluator.test(self._splits.eval, folder.eval_dir(step), exchanging=step > 0 and may_be_best)
         self._tracking.evaluation(step, result, folder.eval_dir(step))
         log.info(f"Score: {result['score']:.3f}" + (f", with {result['lost']} tasks lost" if result["lost"] else ""))
@@ -152,3 +189,7 @@ class Progress:
             stage, state = self._unsaved
             stage.checkpoint(state).save(path, self._ranks)
         self._unsaved = None
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

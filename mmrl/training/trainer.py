@@ -4,6 +4,7 @@ import platform
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -36,6 +37,8 @@ from mmrl.runs.resuming import Inputs
 from mmrl.runs.summary import summarise
 from mmrl.runs.tracking import Tracking, check_loggers
 from mmrl.syntax.commands import Actions
+from mmrl.training.auto.choices import announced
+from mmrl.training.auto.training import choose_training
 from mmrl.training.backends import check_backend, open_backend, will_shard
 from mmrl.training.baseline import blind_predictions
 from mmrl.training.evaluation import Evaluator
@@ -63,7 +66,11 @@ def train(
     check_sampler(_on_own_device(config, ranks), ranks)
     with ExitStack() as stack:
         envs = stack.enter_context(EnvPools(lambda env: _own_instances(env, ranks), ranks.gpu))
-        embodiment, splits, usable, shown = _screen(folder, config, splits, scorers, envs, ranks)
+        outline, embodiment, splits, usable, shown = _screen(folder, config, splits, scorers, envs, ranks)
+        config = announced(config, ranks.first(partial(choose_training, config, splits, outline)))
+        for problem in check_stages(config, splits, outline, resuming=folder.has_trained()):
+            log.warning(problem.message)
+        del outline
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
@@ -131,8 +138,11 @@ def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
 
 def _screen(
     folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, envs: EnvPools, ranks: Ranks
-) -> tuple[Embodiment | None, Splits, Screening, Screening]:
-    """Checks every task before any weights load, so that a wrong row is reported before a download."""
+) -> tuple[RolloutRunner, Embodiment | None, Splits, Screening, Screening]:
+    """Checks every task before any weights load, so that a wrong row is reported before a download.
+
+    The runner that it returns has no model.
+    """
 
     def resolve() -> tuple[Embodiment | None, Splits]:
         if not folder.has_trained():
@@ -154,9 +164,7 @@ def _screen(
         splits = replace(splits, staged={**splits.staged, number: [*found.tasks, *stage.imitated]})
     kept = [task.id for task in splits.in_any_stage]
     ranks.agree(kept, "The ranks could use different rows. Run `mmrl check` on each node to see which fail there.")
-    for problem in check_stages(config, splits, runner, resuming=folder.has_trained()):
-        log.warning(problem.message)
-    return embodiment, splits, usable, shown
+    return runner, embodiment, splits, usable, shown
 
 
 def _load(

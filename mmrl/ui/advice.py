@@ -44,7 +44,7 @@ def _of_evaluations(run: Results) -> Iterator[str]:
     if best and run.evaluations[best]["interval"][0] > after["score"]:
         yield (
             f"The score was clearly higher after step {best} ({run.evaluations[best]['score']:.3f}). "
-            "Try a lower train.learning_rate, and set eval.every so that more checkpoints are validated."
+            "Try a lower train.learning_rate, and set eval.validate_every so that more checkpoints are validated."
         )
     stages = run.summary["stages"]
     if len(stages) > 1 and (gain := stages[-1]["gain"]) and gain["interval"][0] <= 0:

@@ -17,7 +17,7 @@ from mmrl.ui.pages import render
 from mmrl.ui.results import Results
 
 MOST_RUNS = 64
-_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.save_videos")
+_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.validate_every", "eval.save_videos")
 
 
 @dataclass(frozen=True)

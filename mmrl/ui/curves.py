@@ -19,6 +19,7 @@ _MORE = {
     "episode_steps": ("Episode length", "Actions an episode."),
     "tool_calls": ("Tool calls", "Calls an episode."),
     "invalid_actions": ("Invalid actions", "Those that could not be carried out."),
+    "failed_groups": ("Failed groups", "All wrong, with equal rewards. Only a demonstration can correct them."),
     "cut_off": ("Cut off", "Responses that reached the token limit."),
     "unparsable": ("Unparsable", "Responses with no single answer."),
     "grad_norm": ("Gradient norm", "Before clipping."),
@@ -31,7 +32,7 @@ _FAMILIES = {
     "reward/": ("The reward's parts", "Each before its weight."),
     "source/": ("Score by source", "On the training tasks."),
 }
-SHARES = ("useful_groups", "invalid_actions", "cut_off", "unparsable")
+SHARES = ("useful_groups", "failed_groups", "invalid_actions", "cut_off", "unparsable")
 
 
 def curves(run: Results) -> list[Chart]:
@@ -46,6 +47,12 @@ def _held_out(run: Results) -> Iterator[Chart]:
         baseline = run.summary["baseline"] and run.summary["baseline"]["score"]
         line = Line("score", points, band=band, dots=len(points) < 30)
         yield Chart("Held-out score", "With its 95% interval.", [line], run.stage_ends, baseline)
+    with run.optional("The validations"):
+        validations = run.folder.validations()
+        points = [(step, float(result["score"])) for step, result in spread(validations.items(), MOST_POINTS)]
+        if validations.keys() - run.evaluations.keys():
+            line = Line("score", points, dots=len(points) < 30)
+            yield Chart("Validation score", "The best checkpoint is chosen on it.", [line], run.stage_ends)
 
 
 def _of_metrics(run: Results, named: dict[str, tuple[str, str]]) -> Iterator[Chart]:

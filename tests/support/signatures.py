@@ -90,6 +90,12 @@ def imitates_where_few_succeed(run):
     return all((solved(group) < 2) == (group[-1].kind == "demonstration") for group in run.groups)
 
 
+def imitates_by_the_share_that_failed(run):
+    shares = np.array([1 - solved(group) / 6 for group in run.batches[0].groups])
+    expected = shares[shares > 0] * np.mean(shares > 0)
+    return len(run.imitation(1)) == len(expected) and np.allclose(run.imitation(1), expected)
+
+
 SIGNATURES = {
     "grpo": lambda run: run.advantages_are(standardised) and run.weights_are([1 / 2, 1 / 4]),
     "dr_grpo": lambda run: run.advantages_are(centred) and run.weights_are([1 / 4, 1 / 4]),
@@ -98,6 +104,8 @@ SIGNATURES = {
     "reinforce_pp": lambda run: is_whitened_by_token(run) and run.weights_are([1 / 3, 1 / 3]),
     "lite_ppo": lambda run: run.advantages_are(lambda r: centred(r) / r.std(ddof=1)),
     "ngrpo": lambda run: run.advantages_are(lambda r: standardised(np.c_[r, np.ones(4)])[:, :-1]),
+    "maxrl": lambda run: run.advantages_are(lambda r: centred(r) / (r.mean(1, keepdims=True) + 1e-6)),
+    "guided": imitates_by_the_share_that_failed,
     "bnpo": lambda run: run.advantages_are(beta_normalised),
     "spo": lambda run: run.advantages_are(lambda r: (r - r.mean()) / r.std(ddof=1)) and len(run.groups) == 11 * 24,
     "ppo": lambda run: all(run.has("value_loss")) and np.mean([s.value for s in run.batches[-1].samples]) > 0.3,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -19,10 +20,13 @@ from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.policies import outline_renderer
 from mmrl.runs.records import describe_episode
+from mmrl.runs.statistics import smallest_clear_gain
 from mmrl.runs.summary import constant_baseline
 from mmrl.runs.verdict import describe_baseline
 from mmrl.seeds import sample
 from mmrl.syntax.coordinates import find_shapes
+from mmrl.training.auto.choices import Choice, with_choices
+from mmrl.training.auto.training import choose_training
 from mmrl.training.baseline import blind_predictions
 from mmrl.training.preflight.demonstrations import check_stages
 from mmrl.training.preflight.screening import Screening, examine
@@ -36,9 +40,17 @@ _HIGH_BASELINE = 0.9
 
 
 def check(
-    config: Config, setup: TaskSetup, splits: Mapping[str, Loaded], envs: EnvPools, rollouts: bool
+    config: Config,
+    setup: TaskSetup,
+    splits: Mapping[str, Loaded],
+    envs: EnvPools,
+    rollouts: bool,
+    choices: Sequence[Choice],
 ) -> dict[str, Any]:
-    """Checks the rows of `splits` (`train`, and perhaps `eval`), and reports. Only `rollouts` loads any weights."""
+    """Checks the rows of `splits` (`train`, and perhaps `eval`), and reports. Only `rollouts` loads any weights.
+
+    `choices` are those that were made before the rows were read.
+    """
     if not splits["train"].tasks:  # then their problems are all that there is to say
         splits = {"train": splits["train"]}
     read = Splits(splits["train"].tasks, splits.get("eval", Loaded()).tasks)
@@ -58,26 +70,30 @@ def check(
     notes = [note for loaded in splits.values() for note in loaded.notes]
 
     rewards: dict[str, dict[str, float | None]] = {}
-    baseline = trial = None
+    baseline = trial = split = None
     fit = Fit()
     if found["train"].extremes:
         rewards, reward_problems = probe_sources(runner.scorers, train)
-        fit = fit_without_launcher(config, train, found["train"].extremes)
-        obstacles = [*reward_problems, *([fit.problem] if fit.problem else [])]
-        problems += obstacles
+        problems += reward_problems
         parts = staged = Splits(train, held_out)
         try:
             division = divide(config, {"train": train, "eval": held_out}, attrgetter("source"))
             parts = Splits(division.on("train"), division.on("test"), [], resolved.imitated, division.on("validation"))
             notes += [*division.notes, *([division.describe()] if parts.eval else [])]
             problems += [Problem(warning, "warning") for warning in division.warnings]
+            split = _split(parts)
             staged = setup.with_stages(with_demonstrations(parts, config))
             for own in (examine(staged.in_stage(number).train, runner, thorough=True) for number in staged.staged):
                 in_stage = (*own.wrong, *own.too_long, *own.warnings, *probe_sources(runner.scorers, own.tasks)[1])
                 problems += [problem for problem in in_stage if problem not in problems]
+            choices = [*choices, *(later := choose_training(config, staged, runner))]
+            config = with_choices(config, later)
             problems += check_stages(config, staged, runner)
         except InputError as error:
             problems.append(Problem(str(error)))
+        fit = fit_without_launcher(config, train, found["train"].extremes)
+        problems += [fit.problem] if fit.problem else []
+        obstacles = [*reward_problems, *filter(None, [fit.problem])]
         baseline = _baseline(parts.eval or train, parts.train, runner)
         if baseline and baseline["score"] > _HIGH_BASELINE:
             message = f"Ignoring the input scores {baseline['score']:.2f} ({describe_baseline(baseline)})."
@@ -92,6 +108,9 @@ def check(
         "usable": sum(count["usable"] for count in counts.values()),
         "splits": counts,
         "notes": list(dict.fromkeys(notes)) + describe_thinking(runner.renderer, config, train),
+        "chosen": {choice.key: {"value": choice.value, "reason": choice.reason} for choice in choices},
+        "split": split,
+        "prompt": _prompt(train[0], runner) if train and not (train[0].has_env or train[0].trajectory) else None,
         "longest_prompt": max((len(own.longest.tokens) for own in found.values() if own.extremes), default=None),
         "memory": fit.report,
         "rewards": rewards,
@@ -100,6 +119,23 @@ def check(
         "rollouts": trial,
         "problems": [{k: v for k, v in asdict(problem).items() if v is not None} for problem in problems],
     }
+
+
+def _split(splits: Splits) -> dict[str, Any]:
+    sides = {"train": splits.train, "validation": splits.validation, "test": splits.eval}
+    gain = smallest_clear_gain([task.unit for task in splits.eval])
+    return {**{side: len(tasks) for side, tasks in sides.items()}, "smallest_gain": gain}
+
+
+def _prompt(task: Task, runner: RolloutRunner) -> dict[str, Any]:
+    """The text that the model is given, in which a medium's tokens are counted and not spelled out."""
+    context = runner.renderer.task_context(task)
+    slots = {slot for media in context.media for slot in media.slots}
+    pieces = []
+    for is_medium, places in groupby(range(len(context.tokens)), slots.__contains__):
+        tokens = [context.tokens[place] for place in places]
+        pieces.append(f"[{len(tokens)} image tokens]" if is_medium else runner.renderer.spelled_out(tokens))
+    return {"row": task.name, "text": "".join(pieces), "tokens": len(context.tokens)}
 
 
 def _baseline(tasks: Sequence[Task], train: Sequence[Task], runner: RolloutRunner) -> dict[str, Any] | None:

@@ -120,7 +120,7 @@ def _advice(result: dict[str, Any], config: Config, episodes: Sequence[Episode])
         yield f"{result['unparsable']:.0%} of responses hold no answer. Show its form in data.prompt_template."
     guided = any(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
     if result["useful_groups"] < 0.25 and rollout.group_size > 1 and not guided:
-        remedy = "The rows are too hard for RL alone: start from demonstrations, as the recipe hybrid does."
+        remedy = "The rows are too hard for RL alone: set algorithm=guided, which also trains on demonstrations."
         if result["solved"] > 0.9:
             remedy = "The model already solves these rows: add harder ones."
         elif result["solved"] > 0.1:

@@ -1,0 +1,113 @@
+"""Chooses the method, the learning rates and the run's length, from the tasks that it will train on."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from mmrl.config.schema import Config
+from mmrl.config.stages import plan_stages, refuse_idle_settings
+from mmrl.data.answers import asks_for_reasoning, asks_for_tags
+from mmrl.data.loading import Splits
+from mmrl.errors import InputError
+from mmrl.models.renderer import PromptRenderer
+from mmrl.rewards.forms import Form, best_form
+from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.tool_use import evidence_of
+from mmrl.rollout.demonstrator import Demonstrator
+from mmrl.rollout.runner import RolloutRunner
+from mmrl.seeds import sample
+from mmrl.syntax import thoughts
+from mmrl.training.auto.choices import RL_ALONE, WITH_DEMONSTRATIONS, Choice, with_choices
+from mmrl.types import Task
+
+_TRIED = 8  # tasks, on whose labels the rewards are tried
+_MOST_EPOCHS, _STEPS_A_CUBE_ROOT = 3, 16
+_VALIDATIONS, _TRAINED_A_VALIDATED = 8, 2
+_SMALL = 1024  # the largest hidden size that takes the high rates, which were chosen on SmolVLM2-256M
+# With demonstrations, and in RL alone.
+_SMALL_LORA_RATES, _LORA_RATES, _FULL_RATES = (4e-4, 1e-4), (1e-4, 1e-5), (1e-5, 1e-6)
+_CONNECTOR_RATE = 1e-4
+
+
+def choose_training(config: Config, splits: Splits, runner: RolloutRunner) -> list[Choice]:
+    """`runner` needs no model."""
+    if not config.run.auto:
+        return []
+    choices = [_algorithm(config, splits, runner)] if "algorithm.name" in config.run.auto else []
+    choices += _optimisation(with_choices(config, choices), splits, runner.renderer)
+    choices += _length(config, splits)
+    return [choice for choice in choices if choice.key in config.run.auto]
+
+
+def _algorithm(config: Config, splits: Splits, runner: RolloutRunner) -> Choice:
+    demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
+    shown = list(filter(demonstrator.has, splits.trained))
+    labelled = [task for task in shown if not (task.demonstration or task.has_env or task.trajectory)]
+    obstacles = (why for scorer, own in runner.scorers.split(labelled) for why in _obstacles(scorer, own, runner))
+    if obstacle := next(obstacles, None) if shown else "no row has a label or a demonstration":
+        choice = Choice("algorithm.name", RL_ALONE, f"RL alone, since {obstacle}")
+    else:
+        what = "labels" if labelled else "demonstrations"
+        choice = Choice("algorithm.name", WITH_DEMONSTRATIONS, f"RL, and SFT on the {what} where rollouts fail")
+    try:
+        plan_stages(chosen := with_choices(config, [choice]))
+        refuse_idle_settings(chosen)
+    except InputError:
+        return Choice("algorithm.name", RL_ALONE, f"the other settings rule {WITH_DEMONSTRATIONS} out")
+    return choice
+
+
+def _obstacles(scorer: Scorer, tasks: Sequence[Task], runner: RolloutRunner) -> Iterator[str]:
+    """Why imitating these tasks' bare labels would teach something else than the recipe asks for."""
+    if any(task.tools and not evidence_of(task) for task in tasks):
+        yield "a label would teach the model to do without its tools"
+    if any(asks_for_reasoning(task) or thoughts.mode_of(runner.renderer.begun(task)) == "open" for task in tasks):
+        yield "a label would teach the model to skip its reasoning"
+    if "format" not in scorer.rewards and any(map(asks_for_tags, tasks)):
+        yield "a label lacks the tags that the prompt asks for"
+    writer, tried = Demonstrator(runner, "labels", ()), sample(tasks, _TRIED, "labels")
+    written = [(task, writer.text(task) or "") for task in tried]
+    if scorer.rewards[scorer.main] is not scorer.verifier_reward:
+        scores = zip(tried, scorer.try_responses(written), strict=True)
+        if not all(score is not None and score >= scorer.success(task) for task, score in scores):
+            yield f"the reward {scorer.main} does not count the labels as solved"
+    for name in scorer.digests:
+        if name != scorer.main and best_form(scorer, tasks, reward=name) != Form():
+            yield f"the reward {name} wants more than the bare label"
+
+
+def _optimisation(config: Config, splits: Splits, renderer: PromptRenderer) -> Iterator[Choice]:
+    """Demonstrations give a steady gradient, which bears a higher rate and more trained weights than RL's does."""
+    imitates = all(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
+    use, is_small = "with demonstrations" if imitates else "in RL alone", renderer.hidden_size <= _SMALL
+    if config.model.language == "full":
+        rates, trained = _FULL_RATES, "full fine-tuning"
+    else:
+        rates, trained = (_SMALL_LORA_RATES, "a small model's LoRA") if is_small else (_LORA_RATES, "LoRA")
+    rate = rates[0 if imitates else 1] if "train.learning_rate" in config.run.auto else config.train.learning_rate
+    yield Choice("train.learning_rate", rate, f"for {trained} {use}")
+    yield Choice("train.schedule", "linear" if imitates else "constant", f"for a run {use}")
+
+    sees = renderer.has_connector and any(task.media or task.has_env for task in splits.train)
+    if sees and is_small and imitates:
+        yield Choice("model.connector", "full", "a small model learns to see your images through it")
+        yield Choice("train.connector_learning_rate", min(rate, _CONNECTOR_RATE), "for a small model's connector")
+    else:
+        yield Choice("model.connector", "frozen", "only a small model with images and demonstrations trains it")
+        yield Choice("train.connector_learning_rate", None, "it needs no rate of its own")
+
+
+def _length(config: Config, splits: Splits) -> Iterator[Choice]:
+    rows, each_step = len(splits.train), config.rollout.prompts_per_step
+    steps = config.total_steps(rows)
+    if "train.steps" in config.run.auto:
+        in_last_stage = math.ceil(min(_MOST_EPOCHS * rows / each_step, _STEPS_A_CUBE_ROOT * math.cbrt(rows)))
+        steps = plan_stages(config)[-1].first_step - 1 + max(1, in_last_stage)
+        yield Choice("train.steps", steps, f"{steps * each_step / max(rows, 1):.2g} epochs of {rows:,} training rows")
+    if count := len(splits.validation):
+        # Validating must not take longer than the training between.
+        times = max(1, min(_VALIDATIONS, steps * each_step // (_TRAINED_A_VALIDATED * count)))
+        patience = config.train.patience
+        stop = f", and a stop after {patience} without a gain" if patience and patience < times else ""
+        yield Choice("eval.validate_every", math.ceil(steps / times), f"validation on {count} tasks as it goes{stop}")
+    else:
+        yield Choice("eval.validate_every", 0, "there are no validation tasks")

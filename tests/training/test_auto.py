@@ -1,0 +1,211 @@
+"""The keys that a recipe sets to `auto`, validation as it goes, and early stopping."""
+
+import math
+from pathlib import Path
+
+import pytest
+import yaml
+
+import mmrl
+from mmrl.config.recipes import load_config
+from mmrl.errors import InputError
+from mmrl.runs.changes import paired
+from mmrl.runs.statistics import mean_gain, smallest_clear_gain
+from mmrl.training.stopping import has_stalled
+from tests.support.rows import colour_rows
+from tests.support.runs import metrics, outcome
+
+DERIVED = ("rewards", "rollout.max_new_tokens", "train.steps", "train.learning_rate")
+
+
+@pytest.fixture
+def bare(settings):
+    return {key: value for key, value in settings.items() if key not in DERIVED}
+
+
+def chosen(settings, recipe="image_qa", **options):
+    return {key: own["value"] for key, own in mmrl.check(recipe, settings, **options)["chosen"].items()}
+
+
+def test_a_run_prints_and_stores_what_it_chose_and_learns_from_its_labels(bare, cli):
+    result = cli("train", "image_qa", bare | {"train.learning_rate": 3e-3, "eval.limit": 6})
+    stored = yaml.safe_load(Path(bare["run.dir"], "config.yaml").read_text())
+    assert stored["data"]["prompt_template"] == "{prompt}\nAnswer with one of: blue, red."
+    assert (stored["algorithm"]["name"], stored["rollout"]["max_new_tokens"]) == ("guided", 16)
+    assert "auto" not in stored["run"]
+    assert f"Chose train.steps={stored['train']['steps']}: " in result.err
+    assert 'Chose algorithm="guided"' in result.err
+    assert "Chose train.learning_rate=" not in result.err
+    assert (stored["model"]["connector"], stored["train"]["schedule"]) == ("full", "linear")
+    history = metrics(bare["run.dir"])
+    assert len(history) == stored["train"]["steps"]
+    assert history[-1]["sft_loss"] < history[0]["sft_loss"]
+    # Every rollout of this random model fails, so after five steps only one in five samples.
+    assert [step["step"] for step in history[:10] if step["reward"] is not None] == [1, 2, 3, 4, 5, 10]
+
+
+def test_a_run_resumes_exactly_within_a_burst_and_with_the_values_that_it_began_with(bare):
+    bare |= {"train.schedule": "constant"}
+    whole = mmrl.train("image_qa", bare | {"train.steps": 11, "run.dir": bare["run.dir"] + "-whole"}).dir
+    mmrl.train("image_qa", bare | {"train.steps": 7})
+    assert outcome(mmrl.train("image_qa", bare | {"train.steps": 11}).dir) == outcome(whole)
+
+
+def test_an_explicit_key_wins(bare):
+    given = {"data.prompt_template": None, "rollout.max_new_tokens": 5, "train.epochs": 1, "algorithm": "grpo"}
+    found = chosen(bare | given)
+    assert found.keys().isdisjoint({*given, "algorithm.name", "train.steps"})
+    assert [found[key] for key in ("model.connector", "train.schedule")] == ["frozen", "constant"]
+    config = load_config("image_qa", given)
+    assert (config.algorithm, config.train.patience) == (load_config("reference").algorithm, None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name"),
+    [
+        ({}, "guided"),
+        ({"algorithm.kl": 0.1}, "guided"),
+        ({"algorithm.advantage": "rloo"}, None),
+        ({"algorithm.sft": "none"}, None),
+        ({"stages": [{"steps": 1, "algorithm": "sft"}, {}]}, "guided"),
+        ({"stages": [{"steps": 1, "algorithm.sampling": "dynamic"}, {}]}, "grpo"),
+        ({"data.demonstrations": "rows"}, "grpo"),
+        ({"rewards": ["verifier", "format"]}, "grpo"),
+        ({"rewards": ["verifier", {"name": "format", "options": {"style": "answer"}}]}, "guided"),
+        ({"rewards": ["noise"]}, "grpo"),
+        ({"data.prompt_template": "{prompt} Think step by step."}, "grpo"),
+        ({"data.prompt_template": "{prompt} Put it in \\boxed{}."}, "grpo"),
+        ({"tools": ["zoom"]}, "grpo"),
+    ],
+)
+def test_labels_are_imitated_only_where_that_teaches_what_is_asked_for(bare, overrides, name):
+    assert chosen(bare | overrides).get("algorithm.name") == name
+
+
+def test_the_users_rewards_are_asked_whether_they_like_the_labels(bare):
+    def right(response, answer):
+        return float(response == answer)
+
+    def tagged(response):
+        return float("<answer>" in response)
+
+    assert chosen(bare, rewards=[right])["algorithm.name"] == "guided"
+    assert chosen(bare, rewards=[tagged])["algorithm.name"] == "grpo"
+    assert chosen(bare, rewards=[right, tagged])["algorithm.name"] == "grpo"
+    assert chosen(bare, rewards=[right])["data.prompt_template"] is None  # they may want any form
+
+
+def test_a_model_whose_prompt_opens_a_thought_is_not_taught_to_skip_it(bare):
+    begun = [{"role": "user", "content": "Colour?"}, {"role": "assistant", "content": "<think>"}]
+    assert chosen(bare | {"data.train": [{"prompt": begun, "answer": "red"}]})["algorithm.name"] == "grpo"
+
+
+def questions(*answers, prompt="What is item {}?", **columns):
+    return [{"prompt": prompt.format(n), "answer": answer, **columns} for n, answer in enumerate(answers)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "instruction", "limit"),
+    [
+        (questions(3, 4.5), "Answer with a number.", 16),
+        (questions("Yes", "no"), "Answer yes or no.", 16),
+        (questions("A", "B", prompt="{}? A. cat B. dog", verifier="choice"), "Answer with the option's letter.", 16),
+        (questions("Spain", "New Zealand"), "Answer the question using a single word or phrase.", 24),
+        (questions("Spain", "Peru", prompt="{}? Reply with one word."), None, 16),
+        (questions("It rises in spring and falls again later", "Peru", verifier="match"), None, 56),
+        (questions(3, 4, demonstration="One and two. " * 10 + "Answer: 3"), None, 152),
+        (questions(3, 4, prompt="{}? Explain your reasoning."), None, 512),
+    ],
+)
+def test_the_instruction_and_the_limit_follow_the_labels(bare, rows, instruction, limit):
+    found = chosen(bare | {"data.train": rows})
+    assert found["data.prompt_template"] == (instruction and f"{{prompt}}\n{instruction}")
+    assert found["rollout.max_new_tokens"] == limit
+
+
+def test_the_labels_of_the_test_rows_choose_nothing(bare):
+    rows = {"data.train": questions(1, 2), "data.eval": questions("x" * 80, prompt="Other {}?"), "eval.limit": 5}
+    assert chosen(bare | rows)["rollout.max_new_tokens"] == 16
+
+
+def test_the_length_follows_the_rows(bare):
+    steps = [chosen(bare | {"data.train": questions(*range(rows))})["train.steps"] for rows in (10, 100, 900)]
+    assert steps[0] == 15  # three epochs
+    assert steps[0] < steps[1] < steps[2]
+
+
+def test_auto_steps_and_epochs_are_not_both_taken():
+    with pytest.raises(InputError, match="not both"):
+        load_config("image_qa", {"train.steps": "auto", "train.epochs": 2})
+
+
+def test_check_shows_a_prompt_the_split_and_the_smallest_gain(bare, cli):
+    bare |= {"data.holdout": 0.5, "eval.limit": 10}
+    report, shown = mmrl.check("image_qa", bare), cli("check", "image_qa", bare).out
+    assert "image tokens]" in report["prompt"]["text"]
+    assert "  | Answer with one of: blue, red." in shown
+    assert (report["split"]["test"], report["split"]["smallest_gain"]["at_best"]) == (10, 0.6)
+    assert "The smallest gain that the test tasks can show is about 0.6" in shown
+    assert "too few to show any gain" in cli("check", "image_qa", bare | {"eval.limit": 5}).out
+
+
+@pytest.mark.parametrize(
+    ("scores", "since", "stalled"),
+    [
+        ([0.1, 0.5, 0.5, 0.4], 0, True),
+        ([0.1, 0.5, 0.4, 0.6], 0, False),
+        ([0.9, 0.5], 0, False),
+        ([0.9, 0.5, 0.6], 0, True),
+        ([0.9, 0.5, 0.6, 0.7], 1, False),
+        ([0, 0, 0, 0], 0, False),
+    ],
+)
+def test_a_run_stalls_once_its_patience_is_spent(scores, since, stalled):
+    assert has_stalled(dict(enumerate(scores)), since, 2) is stalled
+
+
+def test_a_run_that_stalls_stops_and_is_judged_by_its_best_step(settings, tmp_path, cli):
+    def peaking(episode):
+        return {0: 0.1, 2: 0.9}.get(episode.steps[0].action.version, 0.5)
+
+    rows = {"data.train": str(colour_rows(tmp_path / "rows", 80)), "data.validation": 0.5, "eval.limit": 20}
+    settings |= rows | {"train.steps": 20, "train.patience": 2, "eval.validate_every": 2, "checkpoint.keep": 1}
+    run = mmrl.train("image_qa", settings, rewards=[peaking, "noise"])
+    summary = run.summary
+    assert (summary["steps"], summary["best_step"], summary["last"]["step"]) == (6, 2, 6)
+    assert summary["eval_after"]["score"] == pytest.approx(0.9)
+    assert summary["exchanged"] is not None
+    assert [len(list((run.dir / kind).iterdir())) for kind in ("validation", "evals", "checkpoints")] == [4, 3, 2]
+    assert mmrl.train("image_qa", settings, rewards=[peaking, "noise"]).summary["steps"] == 6
+    assert cli("report", run.dir).status == 0
+    assert "Validation score" in (run.dir / "report.html").read_text()
+
+    longer = mmrl.train(run.dir / "config.yaml", {"train.steps": 8}, rewards=[peaking, "noise"])
+    assert (longer.summary["steps"], longer.summary["best_step"]) == (8, 2)
+
+
+def test_the_best_step_is_tested_with_its_own_weights(settings, tmp_path):
+    def peaking(episode):
+        return float(episode.steps[0].action.version == 1)
+
+    rows = {"data.train": str(colour_rows(tmp_path / "rows", 80)), "data.validation": 0.5, "eval.limit": 20}
+    settings |= rows | {"train.steps": 3, "train.learning_rate": 0.1}
+    found = []
+    for key in ("eval.validate_every", "eval.every"):
+        run = mmrl.train("image_qa", settings | {key: 1, "run.dir": tmp_path / key}, rewards=[peaking, "noise"])
+        found.append([(run.dir / f"evals/step_{step:06}/predictions.jsonl").read_text() for step in (1, 3)])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("count", [50, 200, 1000])
+def test_the_smallest_gain_is_the_one_that_a_verdict_calls_clear(count):
+    def is_clear(fixed, broken):
+        pairs = [(0, 1)] * fixed + [(1, 0)] * broken + [(1, 1)] * (count - fixed - broken)
+        before, after = ([{"id": n, "score": pair[side]} for n, pair in enumerate(pairs)] for side in (0, 1))
+        return mean_gain(paired(before, after))["interval"][0] > 0
+
+    smallest = smallest_clear_gain(range(count))
+    for kind, broken in (("at_best", 0), ("typical", count // 10)):
+        gained = math.ceil(smallest[kind] * count - 1e-9)
+        assert is_clear(broken + gained, broken)
+        assert not is_clear(broken + gained - 1, broken)
