@@ -65,3 +65,13 @@ def print_row(*cells: object) -> None:
 def print_header(*cells: str) -> None:
     print_row(*cells)
     print_row(*["---"] * len(cells))
+
+
+CLICKS_BY_GRPO = {  # for timing `recipes/gui_agent.yaml` in steps of 32 episodes that are all rolled out
+    "algorithm": "grpo",
+    "env.workers": 8,
+    "rollout.prompts_per_step": 8,
+    "train.learning_rate": 3e-5,
+    "train.connector_learning_rate": 1e-4,
+    "train.schedule": "constant",
+}

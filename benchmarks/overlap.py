@@ -19,7 +19,7 @@ from statistics import fmean
 from unittest.mock import patch
 
 import torch
-from common import print_header, print_row, tuned
+from common import CLICKS_BY_GRPO, print_header, print_row, tuned
 
 import mmrl
 from mmrl.models.decoding.loop import DecodingLoop
@@ -41,7 +41,7 @@ DELAYS = {
     "train.learning_rate": 5e-3,
     "train.steps": 36,
 }
-BROWSER = {  # a cold start teaches it to click, and only the steps of RL are timed
+BROWSER = CLICKS_BY_GRPO | {  # a cold start teaches it to click, and only the steps of RL are timed
     "env.deterministic": False,
     "model.language": "full",
     "model.tower_layers": None,

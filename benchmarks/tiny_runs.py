@@ -34,6 +34,7 @@ def prepare(modality: str, folder: Path, device: str = "cpu") -> tuple[str, Sett
         # An environment's frames never repeat, and would take all of a short run to fill the default of 1 GB.
         "data.cache_mb": 1,
         "rewards": ["noise"],  # a hash of the response, so that a group's rewards differ
+        "algorithm": "grpo",
         "stages": [{}],
         "rollout.prompts_per_step": 1,
         "rollout.group_size": 4,

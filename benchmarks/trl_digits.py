@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import trl_side as trl
-from common import difference, print_header, print_row, scores, scores_at
+from common import difference, print_header, print_row, scores, scores_at, tuned
 from datasets import Dataset
 
 import mmrl
@@ -24,7 +24,7 @@ from mmrl.modalities.image import load_image
 from mmrl.models.loading import load_on_meta
 from mmrl.rewards.verifiers.numeric import number
 
-RECIPE = load_config("quickstart")
+RECIPE = load_config(FILE := tuned("digits_grpo"))
 
 
 def right(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
@@ -94,11 +94,11 @@ def main() -> None:
     if not (folder / "steps.json").exists():
         train_trl(folder, options.steps, options.micro_batch)
     if not (found := list(folder.rglob("predictions.jsonl"))):
-        found = [api.evaluate("quickstart", {"model.adapter": folder, "run.dir": folder / "scored"})["predictions"]]
+        found = [api.evaluate(FILE, {"model.adapter": folder, "run.dir": folder / "scored"})["predictions"]]
     theirs = scores(found[0])
     seconds = sum(step["seconds"] for step in json.loads((folder / "steps.json").read_text()))
 
-    run = mmrl.train("quickstart", {"eval.every": options.steps, "run.dir": options.runs / "quickstart-seed0"})
+    run = mmrl.train(FILE, {"eval.every": options.steps, "run.dir": options.runs / "digits-grpo"})
     history = [json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()]
     rows = [("TRL", options.steps, seconds, theirs)]
     for steps in [*range(options.steps, len(history), options.steps), len(history)]:

@@ -16,13 +16,19 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from common import print_header, print_row, tuned
+from common import CLICKS_BY_GRPO, print_header, print_row, tuned
 
 import mmrl
 from mmrl.config.recipes import load_config, parse_overrides
 from mmrl.rollout import scheduler
 
 RECIPES = ("gui_agent", "robot_maniskill")
+CLICKS_BY_SFT = {
+    "algorithm": "sft",
+    "rollout.prompts_per_step": 4,
+    "train.learning_rate": 2e-4,
+    "train.connector_learning_rate": 3e-4,
+}
 
 
 def timed_steps(recipe: str, cold_start: int, steps: int, overrides: dict, folder: Path) -> list[dict]:
@@ -36,7 +42,10 @@ def timed_steps(recipe: str, cold_start: int, steps: int, overrides: dict, folde
         waited[step] += time.perf_counter() - started
         return answered
 
-    stages = [{"steps": cold_start, **load_config(recipe, overrides).stages[0].settings}, {}]
+    imitation = load_config(recipe, overrides).stages[0].settings
+    if recipe == tuned("gui_agent"):
+        imitation, overrides = CLICKS_BY_SFT, CLICKS_BY_GRPO | overrides
+    stages = [{"steps": cold_start, **imitation}, {}]
     settings = {"stages": stages, "train.steps": cold_start + steps, "eval.limit": 0, "run.dir": folder}
     with patch.object(scheduler, "wait", timed_wait):
         mmrl.train(recipe, overrides | settings)

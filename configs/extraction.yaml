@@ -5,7 +5,7 @@ data:
   train: null
   verifier: json
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 stages:
   - {steps: 20, algorithm: sft, train: {learning_rate: 3.0e-4}} # the labels teach the keys, which RL would have to guess
   - {}

@@ -9,7 +9,7 @@ data:
   cache_mb: 8192
   verifier: json
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 stages:
   - {steps: 20, algorithm: sft, train: {learning_rate: 1.0e-4}} # the labels teach the keys
   - {}

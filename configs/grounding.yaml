@@ -5,7 +5,7 @@ model:
 data:
   train: null
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 stages:
   - steps: 450 # this model was never taught to box
     algorithm: sft

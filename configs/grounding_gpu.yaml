@@ -9,7 +9,7 @@ data:
   max_prompt_tokens: 1024
   cache_mb: 8192
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 stages:
   - {steps: 20, algorithm: sft, train: {learning_rate: 1.0e-4}} # the labels teach the form of an answer
   - {}

@@ -1,4 +1,4 @@
-# An agent in live Chromium: a short cold start on an expert's episodes, then RL. By default, MiniWoB's click-test.
+# An agent in live Chromium: RL, and SFT on an expert's episodes where it fails. By default, MiniWoB's click-test.
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   connector: full # a frozen one loses most of where things are
@@ -11,21 +11,16 @@ env:
   workers: 8
   deterministic: true # on a CPU the policy is the slow part, and it gains from full batches
 rewards: [success]
-algorithm: grpo
-stages:
-  - steps: 36
-    algorithm: sft
-    rollout: {prompts_per_step: 4}
-    train: {learning_rate: 2.0e-4, connector_learning_rate: 3.0e-4}
-  - {}
+algorithm: auto
 rollout:
-  prompts_per_step: 8
+  prompts_per_step: 4
   group_size: 4
   max_new_tokens: 64
 train:
-  steps: 66
-  learning_rate: 3.0e-5
-  connector_learning_rate: 1.0e-4
+  steps: 140
+  learning_rate: 3.0e-4
+  connector_learning_rate: 3.0e-4
+  schedule: linear
   warmup_steps: 5
   micro_batch_tokens: 1024
 eval:

@@ -10,17 +10,19 @@ data:
   cache_mb: 8192
   verifier: point
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 rollout:
   prompts_per_step: 8
   group_size: 8
   max_new_tokens: 64
 train:
-  steps: 200
-  learning_rate: 1.0e-5
+  steps: auto
+  patience: 3
+  learning_rate: auto
+  schedule: auto
   activation_checkpointing: true
 eval:
-  every: 50
+  validate_every: auto
   limit: 300
 checkpoint:
   every: 25

@@ -1,4 +1,4 @@
-# SmolVLM2-256M learns handwritten digits by RL alone, in minutes on a CPU.
+# SmolVLM2-256M learns handwritten digits in minutes on a CPU, by SFT on their labels and by RL.
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   connector: full
@@ -8,15 +8,15 @@ data:
   max_pixels: 65536 # 256 x 256, which is 16 image tokens
 rewards:
   - number
-  - {name: overlong, weight: 0.5, options: {buffer: 4}} # or it learns to talk on until it is cut off
-algorithm: grpo
+  - {name: overlong, weight: 0.5, options: {buffer: 4}} # or RL alone learns to talk on until it is cut off
+algorithm: auto
 rollout:
-  prompts_per_step: 8
+  prompts_per_step: 4
   group_size: 8
   max_new_tokens: 8
-  temperature: 0.7
 train:
-  steps: 36
-  learning_rate: 1.0e-4
-  connector_learning_rate: 5.0e-5
+  steps: 90
+  learning_rate: auto
+  connector_learning_rate: auto
+  schedule: auto
   micro_batch_tokens: 512

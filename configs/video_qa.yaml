@@ -6,7 +6,7 @@ model:
 data:
   train: builtin:digit_clips/train
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 stages:
   - steps: 80
     algorithm: sft

@@ -1,4 +1,4 @@
-# video_qa with Qwen3-VL-4B, by RL alone, sized for one 40 GB GPU. It has never been run on one.
+# video_qa with Qwen3-VL-4B, sized for one 40 GB GPU. It has never been run on one.
 model:
   name: Qwen/Qwen3-VL-4B-Instruct
   device: cuda
@@ -12,17 +12,19 @@ video:
   max_pixels: 131072 # 128 tokens for two frames, so up to 48 frames
   cache_mb: 4096
 rewards: [verifier]
-algorithm: grpo
+algorithm: auto
 rollout:
   prompts_per_step: 8
   group_size: 8
   max_new_tokens: 256
 train:
-  steps: 200
-  learning_rate: 1.0e-5
+  steps: auto
+  patience: 3
+  learning_rate: auto
+  schedule: auto
   activation_checkpointing: true
 eval:
-  every: 50
+  validate_every: auto
   limit: 300
 checkpoint:
   every: 25

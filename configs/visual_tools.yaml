@@ -9,7 +9,7 @@ tools: [zoom]
 rewards:
   - verifier
   - {name: evidence, weight: 0.2}
-algorithm: grpo
+algorithm: auto
 stages:
   - steps: 100
     algorithm: sft

@@ -13,7 +13,7 @@ rewards:
   - verifier
   - {name: tool_success, weight: 0.5} # or it learns to guess, which is shorter
   - {name: tool_cost, weight: 0.05}
-algorithm: grpo
+algorithm: auto
 rollout:
   prompts_per_step: 8
   group_size: 8

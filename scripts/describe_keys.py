@@ -23,6 +23,7 @@ OPENING = """\
 
 Every key of a recipe. [Training](training.md#recipes) says how to write recipes and overrides. The defaults are
 those of a key that the recipe leaves out, and for `algorithm` those of `grpo`: a [preset](#presets) changes some.
+A few keys also take [`auto`](training.md#keys-that-are-auto).
 
 `python scripts/describe_keys.py` writes this page from the docstrings in `mmrl/config` and `mmrl/algorithms`."""
 NAMES = {str: "text", int: "whole number", float: "number", bool: "`true`, `false`", Path: "path", NoneType: "`null`"}

@@ -14,24 +14,19 @@ env:
   history: 0
   syntax: ui_tars # the shorter one
   describe_actions: false # the demonstrations teach them, and the list would triple the prompt
-  workers: 8
+  workers: 4
   deterministic: true # on a CPU the policy is the slow part, and it gains from full batches
 rewards: [success]
-algorithm: grpo
-stages:
-  - steps: 36
-    algorithm: sft
-    rollout: {prompts_per_step: 4}
-    train: {learning_rate: 2.0e-4, connector_learning_rate: 3.0e-4}
-  - {}
+algorithm: auto
 rollout:
-  prompts_per_step: 8
+  prompts_per_step: 4
   group_size: 4
   max_new_tokens: 20
 train:
-  steps: 66
-  learning_rate: 3.0e-5
-  connector_learning_rate: 1.0e-4
+  steps: 140
+  learning_rate: 3.0e-4
+  connector_learning_rate: 3.0e-4
+  schedule: linear
   warmup_steps: 5
   micro_batch_tokens: 1024
 eval:
