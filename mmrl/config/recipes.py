@@ -86,9 +86,21 @@ def _setting_auto_aside(values: Mapping[str, Any]) -> dict[str, Any]:
     if "train.steps" in auto and values.get("train.epochs") is not None:
         raise InputError("give train.steps or train.epochs, not both.")
     values = {key: value for key, value in values.items() if key not in auto}
-    if "algorithm.name" in auto and any(f"algorithm.{kind}" in values for kind in KINDS):  # they are put on plain GRPO
-        auto.remove("algorithm.name")
-    return {**values, "run.auto": auto}
+    implied = {key: value for key, value in _implied(values).items() if key in auto}
+    return values | implied | {"run.auto": [key for key in auto if key not in implied]}
+
+
+def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that other settings leave to `auto` keys, whatever the rows."""
+    implied = {}
+    if any(f"algorithm.{kind}" in values for kind in KINDS):
+        implied["algorithm.name"] = "grpo"
+    elif "algorithm.sft_burst" in values or "algorithm.sft_weight" in values:
+        implied["algorithm.name"] = "guided"
+    is_all_frozen = values.get("model.language") == values.get("model.tower", "frozen") == "frozen"
+    if is_all_frozen or values.get("model.tower_layers"):
+        implied["model.connector"] = "full"
+    return implied
 
 
 def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -237,11 +237,11 @@ class RunFolder:
         if made := [path for kind in _EVALUATIONS for path in self._by_step(kind).values()]:
             log.info(f"The evaluations so far no longer compare, and are now in {self._set_aside(made)}.")
 
-    def superseded_steps(self) -> list[int]:
-        """The steps whose evaluation was set aside and can be made again."""
-        earlier = {path.name for path in self.path.glob(f"{_SET_ASIDE}/*/evals/*") if (path / RESULT).is_file()}
-        steps = (step for step in (0, *self.checkpoint_steps()) if self.eval_dir(step).name in earlier)
-        return [step for step in steps if not (self.eval_dir(step).exists() or (step and self._damage(step)))]
+    def superseded_steps(self, kind: str = "evals") -> list[int]:
+        """The steps whose evaluation, or `validation`, was set aside and can be made again."""
+        earlier = {path.name for path in self.path.glob(f"{_SET_ASIDE}/*/{kind}/*") if (path / RESULT).is_file()}
+        steps = (step for step in (0, *self.checkpoint_steps()) if self._at(kind, step).name in earlier)
+        return [step for step in steps if not (self._at(kind, step).exists() or (step and self._damage(step)))]
 
     def _remove(self, path: Path, is_ours: Callable[[str], object]) -> None:
         inside = (file for file in sorted(path.rglob("*")) if file.is_symlink() or not file.is_dir())

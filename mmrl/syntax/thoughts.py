@@ -8,6 +8,7 @@ Mode = Literal["open", "closed", "none"]  # how a prompt leaves the reply's thou
 OPEN, CLOSE = "<think>", "</think>"
 EMPTY = f"{OPEN}\n\n{CLOSE}\n\n"  # as Qwen's templates write it
 TAG = re.compile("</?think>", re.I)  # of chat templates
+ENOUGH_TO_THINK = 1024  # tokens
 ANY_TAG = re.compile(  # and those that other models, or a prompt, may use
     r"</?(?:(?:seed:)?think|thinking|thoughts?|reasoning|analysis|scratchpad|reflection)>|\u25c1/?think\u25b7"
     r"|\[/?think\]|<\|(?:begin|end)_of_thought\|>|<\|channel\|>(?:analysis|final)<\|message\|>",

@@ -110,7 +110,7 @@ def _collapse(history: Sequence[Metrics], groups: Sequence[Group]) -> str:
 
 
 def _has_a_label_to_imitate(task: Task) -> bool:
-    return task.answer is not None and task.is_single_step and not asks_for_reasoning(task)
+    return task.answer is not None and task.is_single_step and not asks_for_reasoning([task])
 
 
 def _examples(groups: Sequence[Group]) -> str:

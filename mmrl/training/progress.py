@@ -130,11 +130,14 @@ class Progress:
 
     def repeat_superseded_evaluations(self) -> None:
         """Evaluates old checkpoints again after scoring changed. The policy must still be untrained."""
-        for step in self._ranks.first(self._folder.superseded_steps) if self._splits.eval else ():
+        superseded = self._folder.superseded_steps
+        tested, validated = self._ranks.first(lambda: (superseded(), superseded("validation")))
+        for step in sorted({*tested, *validated}) if self._splits.eval else ():
             self._load(step)
             if self._splits.validation:
                 self._validate(step)
-            self._test(step)
+            if step in tested:
+                self._test(step)
 
     def _test_best(self) -> None:
         """Tests the step that is best on the validation tasks, if it has only been validated."""

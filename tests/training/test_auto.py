@@ -8,11 +8,12 @@ import yaml
 
 import mmrl
 from mmrl.config.recipes import load_config
-from mmrl.errors import InputError
+from mmrl.errors import InputError, RunError
 from mmrl.runs.changes import paired
 from mmrl.runs.statistics import mean_gain, smallest_clear_gain
+from mmrl.training.auto.prompts import choose_prompting
 from mmrl.training.stopping import has_stalled
-from tests.support.rows import colour_rows
+from tests.support.rows import colour_rows, read_rows, write_rows
 from tests.support.runs import metrics, outcome
 
 DERIVED = ("rewards", "rollout.max_new_tokens", "train.steps", "train.learning_rate")
@@ -97,7 +98,8 @@ def test_the_users_rewards_are_asked_whether_they_like_the_labels(bare):
 
 def test_a_model_whose_prompt_opens_a_thought_is_not_taught_to_skip_it(bare):
     begun = [{"role": "user", "content": "Colour?"}, {"role": "assistant", "content": "<think>"}]
-    assert chosen(bare | {"data.train": [{"prompt": begun, "answer": "red"}]})["algorithm.name"] == "grpo"
+    found = chosen(bare | {"data.train": [{"prompt": begun, "answer": "red"}]})
+    assert (found["algorithm.name"], found["rollout.max_new_tokens"]) == ("grpo", 1024)
 
 
 def questions(*answers, prompt="What is item {}?", **columns):
@@ -111,10 +113,15 @@ def questions(*answers, prompt="What is item {}?", **columns):
         (questions("Yes", "no"), "Answer yes or no.", 16),
         (questions("A", "B", prompt="{}? A. cat B. dog", verifier="choice"), "Answer with the option's letter.", 16),
         (questions("Spain", "New Zealand"), "Answer the question using a single word or phrase.", 24),
-        (questions("Spain", "Peru", prompt="{}? Reply with one word."), None, 16),
+        (questions("Spain", "Peru", prompt="{}? Reply with one word."), None, 32),
         (questions("It rises in spring and falls again later", "Peru", verifier="match"), None, 56),
         (questions(3, 4, demonstration="One and two. " * 10 + "Answer: 3"), None, 152),
         (questions(3, 4, prompt="{}? Explain your reasoning."), None, 512),
+        (questions(3, 4, prompt="{}? Think carefully, and show your work."), None, 512),
+        (questions(3, 4, prompt="{}? Describe what you see first, then give the count."), None, 512),
+        (questions(3, 4, prompt="{}? Give only the number. Do not explain."), None, 32),
+        ([*questions(*range(9)), *questions(5, prompt="What could explain the output?")], "Answer with a number.", 16),
+        (questions("x " * 4500, verifier="match"), None, 2048),
     ],
 )
 def test_the_instruction_and_the_limit_follow_the_labels(bare, rows, instruction, limit):
@@ -126,6 +133,31 @@ def test_the_instruction_and_the_limit_follow_the_labels(bare, rows, instruction
 def test_the_labels_of_the_test_rows_choose_nothing(bare):
     rows = {"data.train": questions(1, 2), "data.eval": questions("x" * 80, prompt="Other {}?"), "eval.limit": 5}
     assert chosen(bare | rows)["rollout.max_new_tokens"] == 16
+
+
+def test_held_out_rows_choose_nothing(bare, tmp_path):
+    rows = read_rows(path := colour_rows(tmp_path / "rows", 24))
+    bare |= {"data.train": str(path), "eval.limit": 10}
+    run = mmrl.train("image_qa", bare | {"train.steps": 1}).dir
+    held = int(read_rows(run / "evals/step_000000/predictions.jsonl")[0]["id"])
+    usual, rows[held - 1]["answer"] = chosen(bare), "a shade of green that is all its own"
+    write_rows(path, rows)
+    assert chosen(bare) == usual
+    alone = {"data.train": None, "data.eval": str(path)}
+    assert [own.value for own in choose_prompting(load_config("image_qa", bare | alone))] == [None, 64]
+
+
+def test_a_file_of_demonstrations_and_later_stages_count(bare, tmp_path):
+    worked = write_rows(tmp_path / "worked.jsonl", [{"id": "1", "demonstration": "It is warm. " * 10 + "Answer: red"}])
+    found = chosen(bare | {"data.demonstrations": str(worked)})
+    assert (found["data.prompt_template"], found["rollout.max_new_tokens"]) == (None, 144)
+    found = chosen(bare | {"stages": [{"steps": 1}, {"rewards": ["verifier", "format"]}]})
+    assert (found["data.prompt_template"], found["rollout.max_new_tokens"]) == (None, 512)
+
+
+def test_keys_that_need_one_choice_make_it():
+    config = load_config("image_qa", {"algorithm.sft_burst": 0, "model.language": "frozen"})
+    assert (config.algorithm.name, config.model.connector) == ("guided", "full")
 
 
 def test_the_length_follows_the_rows(bare):
@@ -143,7 +175,7 @@ def test_check_shows_a_prompt_the_split_and_the_smallest_gain(bare, cli):
     bare |= {"data.holdout": 0.5, "eval.limit": 10}
     report, shown = mmrl.check("image_qa", bare), cli("check", "image_qa", bare).out
     assert "image tokens]" in report["prompt"]["text"]
-    assert "  | Answer with one of: blue, red." in shown
+    assert "  | Answer the question using a single word or phrase." in shown
     assert (report["split"]["test"], report["split"]["smallest_gain"]["at_best"]) == (10, 0.6)
     assert "The smallest gain that the test tasks can show is about 0.6" in shown
     assert "too few to show any gain" in cli("check", "image_qa", bare | {"eval.limit": 5}).out
@@ -182,6 +214,23 @@ def test_a_run_that_stalls_stops_and_is_judged_by_its_best_step(settings, tmp_pa
 
     longer = mmrl.train(run.dir / "config.yaml", {"train.steps": 8}, rewards=[peaking, "noise"])
     assert (longer.summary["steps"], longer.summary["best_step"]) == (8, 2)
+
+
+def test_the_best_step_outlasts_a_change_that_has_the_scores_made_again(settings, tmp_path):
+    stops = [True]
+
+    def peaking(episode):
+        if (version := episode.steps[0].action.version) == 3 and stops:
+            raise ValueError("the service is down")
+        return float(version == 1)
+
+    rows = {"data.train": str(colour_rows(tmp_path / "rows", 80)), "data.validation": 0.5, "eval.limit": 20}
+    settings |= rows | {"train.steps": 4, "eval.validate_every": 1, "checkpoint.keep": 1}
+    with pytest.raises(RunError, match="service is down"):
+        mmrl.train("image_qa", settings, rewards=[peaking, "noise"])
+    stops.clear()
+    run = mmrl.train("image_qa", settings | {"rollout.max_new_tokens": 5}, rewards=[peaking, "noise"])
+    assert run.summary["best_step"] == 1
 
 
 def test_the_best_step_is_tested_with_its_own_weights(settings, tmp_path):

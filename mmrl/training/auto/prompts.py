@@ -1,24 +1,67 @@
 """Chooses the instruction and the token limit, which must be known before the rows become a run's tasks."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from operator import attrgetter
+
 from mmrl.config.schema import Config
+from mmrl.config.stages import plan_stages
 from mmrl.data import answers
-from mmrl.data.loading import NO_ROWS, Given, load_split
+from mmrl.data.loading import NO_ROWS, Given, Splits, load_split, with_demonstrations
+from mmrl.data.sides import divide
+from mmrl.errors import InputError
+from mmrl.syntax import thoughts
 from mmrl.training.auto.choices import Choice
+from mmrl.types import Task
 
 _TEMPLATE, _LIMIT = "data.prompt_template", "rollout.max_new_tokens"
+# The least limits: after an instruction, for other bare labels, for any other response, and for reasoning.
+_INSTRUCTED, _PLAIN, _OPEN, _REASONING = 16, 32, 64, 512
 
 
 def choose_prompting(config: Config, given: Given = NO_ROWS) -> list[Choice]:
-    """From the rows of `data.train`. Those of `data.eval` serve only an evaluation that has no others."""
     if {_TEMPLATE, _LIMIT}.isdisjoint(config.run.auto):
         return []
-    tasks = load_split(config, "eval" if config.data.eval and not config.data.train else "train", given).tasks
-    if sentence := answers.instruction([task for task in tasks if not task.settings.prompt_template]):
+    tasks = _training_tasks(config, given) if config.data.train else []
+    untemplated = [task for task in tasks if not task.settings.prompt_template]
+    sentence = answers.instruction(untemplated) if _TEMPLATE in config.run.auto else None
+    is_thinking = bool(sentence or _LIMIT in config.run.auto) and _opens_a_thought(config, tasks)
+    if sentence and not is_thinking:
         template = Choice(_TEMPLATE, f"{{prompt}}\n{sentence}", "the prompts do not say what form the labels have")
     else:
         template = Choice(_TEMPLATE, None, "the prompts stay as they are")
-    limit = answers.token_limit([task for task in tasks if "max_new_tokens" not in task.settings.own_keys])
-    reasons = any(map(answers.asks_for_reasoning, tasks))
-    reason = "it leaves room to reason" if reasons else "every label and demonstration fits"
-    choices = template, Choice(_LIMIT, max(limit, config.rollout.min_new_tokens), reason)
-    return [choice for choice in choices if choice.key in config.run.auto]
+
+    limited = [task for task in tasks if "max_new_tokens" not in task.settings.own_keys]
+    if is_thinking or answers.asks_for_reasoning(limited):
+        least, reason = thoughts.ENOUGH_TO_THINK if is_thinking else _REASONING, "it leaves room to reason"
+    elif limited and answers.are_plain(limited):
+        least, reason = _INSTRUCTED if sentence else _PLAIN, "it has room for the labels"
+    else:
+        least, reason = _OPEN, "it has room for a short response, and for any demonstration"
+    limit = max(least, config.rollout.min_new_tokens, *map(answers.tokens_needed, limited))
+    return [choice for choice in (template, Choice(_LIMIT, limit, reason)) if choice.key in config.run.auto]
+
+
+def _training_tasks(config: Config, given: Given) -> list[Task]:
+    """The rows of `data.train` that are not held out, with their demonstrations, as each stage poses them."""
+    tasks = load_split(config, "train", given).tasks
+    with suppress(InputError):  # loading the run's tasks meets the same fault, and reports it with the others
+        if config.data.eval is None:
+            tasks = divide(config, {"train": tasks, "eval": []}, attrgetter("source")).on("train")
+        else:
+            tasks = [task for task in tasks if task.split in (None, "train")] or tasks
+        trained, usual = {task.id for task in tasks}, config.without_eval().source_settings()
+        tasks = with_demonstrations(Splits(tasks, []), config).trained
+        for plan in plan_stages(config):
+            if plan.config.source_settings() != usual:
+                tasks += [task for task in load_split(plan.config, "train", given).tasks if task.id in trained]
+    return tasks
+
+
+def _opens_a_thought(config: Config, tasks: Sequence[Task]) -> bool:
+    from mmrl.models.renderer import PromptRenderer
+
+    with suppress(InputError):  # as above
+        if tasks and config.writes_text:
+            return thoughts.mode_of(PromptRenderer.without_weights(config).begun(tasks[0])) == "open"
+    return False

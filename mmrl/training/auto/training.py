@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages, refuse_idle_settings
@@ -47,7 +48,11 @@ def _algorithm(config: Config, splits: Splits, runner: RolloutRunner) -> Choice:
         choice = Choice("algorithm.name", RL_ALONE, f"RL alone, since {obstacle}")
     else:
         what = "labels" if labelled else "demonstrations"
-        choice = Choice("algorithm.name", WITH_DEMONSTRATIONS, f"RL, and SFT on the {what} where rollouts fail")
+        if len(shown) < len(splits.trained):
+            what += f" of {len(shown):,} of the {len(splits.trained):,} rows"
+        choice = Choice("algorithm.name", WITH_DEMONSTRATIONS, f"RL, and where it fails SFT on the {what}")
+        if not labelled and any(task.answer is not None and not demonstrator.has(task) for task in splits.train):
+            choice = replace(choice, reason=f"{choice.reason}. data.demonstrations=labels adds the others' labels")
     try:
         plan_stages(chosen := with_choices(config, [choice]))
         refuse_idle_settings(chosen)
@@ -60,9 +65,9 @@ def _obstacles(scorer: Scorer, tasks: Sequence[Task], runner: RolloutRunner) -> 
     """Why imitating these tasks' bare labels would teach something else than the recipe asks for."""
     if any(task.tools and not evidence_of(task) for task in tasks):
         yield "a label would teach the model to do without its tools"
-    if any(asks_for_reasoning(task) or thoughts.mode_of(runner.renderer.begun(task)) == "open" for task in tasks):
+    if asks_for_reasoning(tasks) or any(thoughts.mode_of(runner.renderer.begun(task)) == "open" for task in tasks):
         yield "a label would teach the model to skip its reasoning"
-    if "format" not in scorer.rewards and any(map(asks_for_tags, tasks)):
+    if "format" not in scorer.rewards and asks_for_tags(tasks):
         yield "a label lacks the tags that the prompt asks for"
     writer, tried = Demonstrator(runner, "labels", ()), sample(tasks, _TRIED, "labels")
     written = [(task, writer.text(task) or "") for task in tried]

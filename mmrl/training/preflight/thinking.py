@@ -14,10 +14,10 @@ from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.seeds import sample
 from mmrl.syntax import thoughts
+from mmrl.syntax.thoughts import ENOUGH_TO_THINK
 from mmrl.training.schedule import stage_tasks
 from mmrl.types import Task
 
-ENOUGH_TO_THINK = 1024  # tokens
 _TRIED = 4  # tasks
 _THOUGHTS = ("<think>Let me look.</think>", "<think>\nLet me look.\n</think>\n")
 _ANSWERS = ("{}", "<answer>{}</answer>", "<answer>\n{}\n</answer>", "\\boxed{{{}}}", "<answer>\\boxed{{{}}}</answer>")
