@@ -181,8 +181,9 @@ def evaluate(target: str, overrides: Mapping[str, Any], checkpoint: str | None =
         config = scoring_config(folder, overrides)
     else:
         config, step = with_secrets(load_config(target, overrides)), 0
-        folder, config = _folder(config), announced(config, choose_prompting(config))
+        folder = _folder(config)
     require_device(config.model.device)
+    config = announced(config, choose_prompting(config))
     if config.eval.limit == 0:
         raise InputError("eval.limit is 0, so there is nothing to evaluate. Set it, and data.eval if need be.")
     if is_run:

@@ -57,6 +57,8 @@ def test_a_model_with_no_family_learns_exports_and_loads_in_transformers(name, s
         "data.train": str(colour_rows(tmp_path / "data", 40)),
         "data.max_pixels": {"llava_next": 3 * 56**2, "mistral3": 56**2}[name],
         "rewards": ["match"],
+        "algorithm": "grpo",
+        "data.prompt_template": None,
         "rollout": {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 1},
         "train": {"steps": 24, "learning_rate": 2e-3},
         "stages": [{"steps": 8, "algorithm": "sft"}, {}],

@@ -104,11 +104,11 @@ def test_a_broken_reward_is_an_error_before_any_model_loads(check, settings):
 
 def test_a_task_that_needs_no_input_is_doubted(check):
     rows = [{"prompt": f"Is {n} a number?", "answer": "yes"} for n in range(5)]
-    assert "scores 1.00 (always answering 'yes')" in check({"data.train": rows})[1][0]
+    assert "scores 1.00 (always answering 'yes')" in check({"data.train": rows, "algorithm": "grpo"})[1][0]
 
 
 def test_rollouts_tell_what_to_change(cli, settings):
-    overrides = settings | {"rewards": [{"name": "match"}], "train.steps": 100}
+    overrides = settings | {"rewards": [{"name": "match"}], "train.steps": 100, "algorithm": "grpo"}
     report = json.loads(cli("check", "image_qa", "--rollouts", "--json", overrides).out)
     trial, advice = report["rollouts"], " ".join(problem["message"] for problem in report["problems"])
     assert (trial["useful_groups"], trial["score"], trial["blank_score"]) == (0, 0, 0)

@@ -76,7 +76,7 @@ def test_each_step_trains_on_exactly_the_context_that_it_was_sampled_from(
         LanguagePolicy, "score", lambda self, steps, *a: trained.extend(steps) or score(self, steps, *a)
     )
     overrides = {"model.name": tiny(family), "env.history": history, "rewards": ["success", "noise"]}
-    run = mmrl.train("image_qa", lock | overrides | {"rollout.group_size": 8}).dir
+    run = mmrl.train("image_qa", lock | overrides | {"rollout.group_size": 8, "algorithm": "grpo"}).dir
     steps = [step for step in trained if step.state]  # not the start-up's probes
     assert len(steps) == sum(round(16 * step["episode_steps"]) for step in metrics(run))
     assert all(sampled[step.action.log_probs] == step.context.key for step in steps)

@@ -87,7 +87,7 @@ def test_activations_beyond_float16_are_named_and_the_remedy_works(settings, mon
 def test_a_tiny_model_learns_in_float16(settings, tmp_path):
     settings |= FLOAT16 | {"data.train": str(colour_rows(tmp_path / "data", 100)), "rewards": ["match"]}
     settings |= {"rollout": {"prompts_per_step": 8, "group_size": 64, "max_new_tokens": 1, "batch_size": 512}}
-    settings |= {"train.steps": 28, "train.learning_rate": 2e-3, "algorithm.entropy": 0.05}
+    settings |= {"train.steps": 28, "train.learning_rate": 2e-3, "algorithm": "grpo", "algorithm.entropy": 0.05}
     run = mmrl.train("image_qa", settings | {"model.connector": "full", "eval.limit": 20})
     history = metrics(run.dir)
     assert history[0]["reward"] < 0.1 < 0.8 < history[-1]["reward"]

@@ -44,6 +44,7 @@ def starts_with_a_letter(response):
 def train(settings):
     rows = [{"prompt": f"{n}?", "answer": "red", "source": "ab"[n % 2]} for n in range(6)]
     sizes = {"rollout.prompts_per_step": 4, "rollout.group_size": 6, "rollout.max_new_tokens": 2}
+    settings["train.schedule"] = "constant"
 
     def run(overrides, name="run", rewards=(starts_with_a_letter,)):
         folder = {"run.dir": settings["run.dir"] + name}

@@ -34,6 +34,7 @@ def test_grpo_teaches_it_to_name_colours_that_were_never_rewarded(tmp_path):
         "rollout.prompts_per_step": 4,
         "rollout.group_size": 8,
         "rollout.max_new_tokens": 2,
+        "algorithm": "grpo",
         "train.steps": 8,
         "train.learning_rate": 2e-4,
         "run.dir": tmp_path / "run",

@@ -29,6 +29,7 @@ def test_a_tiny_model_learns_a_task_that_needs_the_image(tiny, settings, tmp_pat
         "rewards": ["match"],
         "rollout": {"prompts_per_step": 8, "group_size": 64, "max_new_tokens": 1, "batch_size": 512},
         "train": {"steps": 28, "learning_rate": 2e-3},
+        "algorithm": "grpo",
         "algorithm.entropy": 0.05,  # or a random model collapses to one colour before it has seen the other
         "model.connector": "full",
         "eval.limit": 20,

@@ -65,7 +65,7 @@ def test_a_run_resumes_within_and_across_stages(settings, monkeypatch):
 
 def test_a_cold_start_solves_what_rl_alone_cannot(settings):
     settings |= {"rewards": ["match"], "model.connector": "full", "eval.limit": 5, "rollout.prompts_per_step": 8}
-    settings |= {"train.steps": 24, "train.learning_rate": 1e-3, "rollout.group_size": 2}
+    settings |= {"train.steps": 24, "train.learning_rate": 1e-3, "rollout.group_size": 2, "algorithm": "grpo"}
     stages = [{"steps": 22, "algorithm": "sft", "train.learning_rate": 3e-3}, {}]
     hybrid = mmrl.train("image_qa", settings | {"stages": stages})
     alone = mmrl.train("image_qa", settings | {"run.dir": settings["run.dir"] + "-alone"})
