@@ -56,7 +56,7 @@ def test_a_source_inherits_what_it_does_not_set():
         ("train.steps=yes", "should be a number"),
         ("train.learning_rate=.nan", "finite"),
         ("rollout.min_new_tokens=999", "above max_new_tokens"),
-        ("model.language=frozen", "all frozen"),
+        ("model={language: frozen, connector: frozen}", "all frozen"),
         ("rewards=[{name: match, wieght: 2}]", "Did you mean weight?"),
         ("data.train=[{path: a, wieght: 2}]", "Did you mean weight?"),
         ("rewards=[match", "not valid YAML"),
