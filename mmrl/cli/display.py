@@ -104,10 +104,9 @@ def check_report(report: Result) -> str:
 def _smallest_gain_line(gain: Result | None) -> str:
     if gain is None:
         return "The test tasks are too few to show any gain. Give more in data.eval."
-    return (
-        f"The smallest gain that the test tasks can show is about {gain['typical']:.2f}, "
-        f"or {gain['at_best']:.2f} if no answer turns wrong."
-    )
+    typical, at_best = (f"{gain[kind]:.2f}" for kind in ("typical", "at_best"))
+    lucky = f", or {at_best} if no answer turns wrong" if at_best != typical else ""
+    return f"The smallest gain that the test tasks can show is about {typical}{lucky}."
 
 
 def _rollout_lines(trial: Result) -> list[str]:
