@@ -76,11 +76,11 @@ def _train(config: Config, given: Given, ranks: Ranks) -> Run:
     require_device(config.model.device)
     require_shared(folder.path, config.run.link_timeout, ranks)
     config = with_own_parts(config)
-    if folder.split() is not None:
+    if (record := folder.split()) is not None:
         config = as_trained(config, folder.trained_config())
     config = announced(config, choose_prompting(config, given.rows))
     setup = TaskSetup(config, given)
-    splits = setup.load(folder.split())
+    splits = setup.load(record)
     with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
             config = with_first_defaults(config, folder.trained_config(), folder.is_of_first_release)

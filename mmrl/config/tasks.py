@@ -168,6 +168,12 @@ class TaskSettings(Section):
             return self.env.max_steps
         return self.tools.max_calls + (self.env.max_steps if self.env.name else 1)
 
+    @property
+    def has_think_format(self) -> bool:
+        """Whether a reward `format` asks for a thought."""
+        styles = (own.options.get("style", "think_answer") for own in self.rewards if own.name == "format")
+        return any(str(style).startswith("think_") for style in styles)
+
     @cached_property
     def scoring(self) -> str:
         """A key that is equal for sources whose episodes are scored alike."""

@@ -28,8 +28,7 @@ _FORM = re.compile(r"\b(?:answer|respond|reply|output|json|format|give only|(?:o
 
 def asks_for_reasoning(tasks: Sequence[Task]) -> bool:
     """Whether the prompts of a source, or a reward `format`, want more than an answer."""
-    formats = (own for task in tasks for own in task.settings.rewards if own.name == "format")
-    if any(str(own.options.get("style", "think_answer")).startswith("think_") for own in formats):
+    if any(task.settings.has_think_format for task in tasks):
         return True
     return _is_usual(tasks, lambda text: "<think>" in text or _REASONING.search(_NEGATED.sub("", text)))
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from statistics import NormalDist, fmean
 from typing import Any
 
@@ -37,7 +37,7 @@ def interval(scores: Sequence[float], units: Units = None) -> tuple[float, float
         if min(scores) < 0 or max(scores) > 1:
             return low, high
         return (max(low, 0.0), min(high, 1.0)) if len(sizes) > 1 else (0.0, 1.0)
-    count, mean, z = len(scores) ** 2 / sum(size**2 for size in sizes), fmean(scores), NormalDist().inv_cdf(_UPPER)
+    count, mean, z = _effective_units(sizes), fmean(scores), NormalDist().inv_cdf(_UPPER)
     centre = (mean + z**2 / (2 * count)) / (1 + z**2 / count)
     spread = z * math.sqrt(mean * (1 - mean) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
     return max(0.0, min(mean, centre - spread)), min(1.0, max(mean, centre + spread))
@@ -80,8 +80,7 @@ def smallest_clear_gain(units: Sequence[Hashable]) -> dict[str, float] | None:
     sizes = Counter(units).values()
     if len(sizes) < _LEAST_CHANGED:
         return None
-    count = len(units) ** 2 / sum(size**2 for size in sizes)
-    k = float(stats.t.ppf(_UPPER, len(sizes) - 1)) ** 2 / max(count - 1, 1)
+    k = float(stats.t.ppf(_UPPER, len(sizes) - 1)) ** 2 / max(_effective_units(sizes) - 1, 1)
     # A gain g is clear once g² > k (g + 2w - g²), where the share w turns wrong.
     typical = (k + math.sqrt(k**2 + 8 * k * (1 + k) * _TURNING_WRONG)) / (2 * (1 + k))
     at_best = _LEAST_CHANGED / len(sizes)
@@ -94,6 +93,11 @@ def is_collapse(gain: Prediction, before: float) -> bool:
     The second holds on however few tasks, where no interval could be clear.
     """
     return bool(gain["interval"][1] < 0 or (before > 0 and -gain["score"] >= max(0.5, 0.75 * before)))
+
+
+def _effective_units(sizes: Collection[int]) -> float:
+    """Kish's effective number of units of these sizes."""
+    return sum(sizes) ** 2 / sum(size**2 for size in sizes)
 
 
 def _unit(row: Prediction) -> str:

@@ -158,9 +158,10 @@ class Progress:
 
     def _is_stalled(self, step: int) -> bool:
         """Whether to stop early. Only the last stage does, and by its own validations."""
-        patience, since = self._config.train.patience, max(self._stage_ends)
+        if (patience := self._config.train.patience) is None or step >= self._total_steps:
+            return False
         scores = {own: result["score"] for own, result in self._folder.validations().items()}
-        return patience is not None and step < self._total_steps and has_stalled(scores, since, patience)
+        return has_stalled(scores, max(self._stage_ends), patience)
 
     def _is_tested(self, step: int) -> bool:
         """Whether the evaluation is saved. A final one must also have exchanged the media."""

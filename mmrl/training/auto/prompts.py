@@ -26,20 +26,26 @@ def choose_prompting(config: Config, given: Given = NO_ROWS) -> list[Choice]:
     untemplated = [task for task in tasks if not task.settings.prompt_template]
     sentence = answers.instruction(untemplated) if _TEMPLATE in config.run.auto else None
     is_thinking = bool(sentence or _LIMIT in config.run.auto) and _opens_a_thought(config, tasks)
+    choices = []
     if sentence and not is_thinking:
-        template = Choice(_TEMPLATE, f"{{prompt}}\n{sentence}", "the prompts do not say what form the labels have")
-    else:
-        template = Choice(_TEMPLATE, None, "the prompts stay as they are")
+        choices.append(Choice(_TEMPLATE, f"{{prompt}}\n{sentence}", "the prompts do not say what form the labels have"))
+    elif _TEMPLATE in config.run.auto:
+        choices.append(Choice(_TEMPLATE, None, "the prompts stay as they are"))
+    if _LIMIT in config.run.auto:
+        choices.append(_limit(config, tasks, bool(sentence), is_thinking))
+    return choices
 
+
+def _limit(config: Config, tasks: Sequence[Task], is_instructed: bool, is_thinking: bool) -> Choice:
     limited = [task for task in tasks if "max_new_tokens" not in task.settings.own_keys]
     if is_thinking or answers.asks_for_reasoning(limited):
         least, reason = thoughts.ENOUGH_TO_THINK if is_thinking else _REASONING, "it leaves room to reason"
     elif limited and answers.are_plain(limited):
-        least, reason = _INSTRUCTED if sentence else _PLAIN, "it has room for the labels"
+        least, reason = _INSTRUCTED if is_instructed else _PLAIN, "it has room for the labels"
     else:
         least, reason = _OPEN, "it has room for a short response, and for any demonstration"
     limit = max(least, config.rollout.min_new_tokens, *map(answers.tokens_needed, limited))
-    return [choice for choice in (template, Choice(_LIMIT, limit, reason)) if choice.key in config.run.auto]
+    return Choice(_LIMIT, limit, reason)
 
 
 def _training_tasks(config: Config, given: Given) -> list[Task]:

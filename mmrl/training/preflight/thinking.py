@@ -115,9 +115,7 @@ def _has_thought(text: str) -> bool:
 
 def _rewarding_thought(settings: TaskSettings, scorer: Scorer, tasks: Sequence[Task]) -> str | None:
     """The reward that favours a thought: `format` in a think style, or a user's that does so on these tasks."""
-    if any(
-        r.name == "format" and r.options.get("style", "think_answer").startswith("think_") for r in settings.rewards
-    ):
+    if settings.has_think_format:
         return "format"
     tried = sample([task for task in tasks if not task.has_env], _TRIED, "thoughts")
     own = [name for name in scorer.digests if tried and not isinstance(scorer.rewards[name], VerifierReward)]
