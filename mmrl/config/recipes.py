@@ -36,7 +36,9 @@ _LENGTH_KEYS = ("train.steps", "train.epochs")
 AUTO_KEYS = (  # these may be `auto`, and have their defaults until they are derived from the rows
     *("data.prompt_template", "rollout.max_new_tokens", "algorithm.name", "model.connector", "train.schedule"),
     *("train.learning_rate", "train.connector_learning_rate", "train.steps", "eval.validate_every"),
+    *("model.tower_layers", "data.max_pixels", "model.coordinates"),
 )
+_AUTO_WORDS = {"model.coordinates": "coarsest"}  # its `auto` is the family's own frame
 RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here. `RunFolder.embodiment` reads it
 
 
@@ -82,7 +84,7 @@ def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
 
 
 def _setting_auto_aside(values: Mapping[str, Any]) -> dict[str, Any]:
-    auto = [key for key in AUTO_KEYS if values.get(key) == "auto"]
+    auto = [key for key in AUTO_KEYS if values.get(key) == _AUTO_WORDS.get(key, "auto")]
     if "train.steps" in auto and values.get("train.epochs") is not None:
         raise InputError("give train.steps or train.epochs, not both.")
     values = {key: value for key, value in values.items() if key not in auto}

@@ -51,7 +51,7 @@ class ModelConfig(Section):
     lora_variant: Literal["lora", "rslora", "dora"] = "lora"
     """`rslora` scales the update by alpha / sqrt(rank). `dora` also learns the length of each row of a weight."""
     coordinates: Literal["auto", "pixels", "resized"] | Positive = "auto"
-    """What the model's boxes and points count: the original's or the resized image's pixels, or 0 to N."""
+    """What the model's boxes and points count: the original's or the resized image's pixels, 0 to N or `coarsest`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`auto` takes CUDA, then an Apple GPU that passes a probe, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -46,7 +46,7 @@ def instruction(tasks: Sequence[Task]) -> str | None:
     """A sentence that asks for answers like these tasks' labels. None unless those are short, and no prompt says so."""
     if not (tasks and are_plain(tasks)) or _is_usual(tasks, _FORM.search):
         return None
-    verifiers, labels = {_verifier(task) for task in tasks}, [_label(task) for task in tasks]
+    verifiers, labels = {verifier_name(task) for task in tasks}, [_label(task) for task in tasks]
     if verifiers == {"choice"} and all(Question(task.turns).says(Cue.OPTIONS) for task in tasks):
         return "Answer with the option's letter."
     if not verifiers <= set(_WORDS) or fmean(len(label.split()) > _MOST_WORDS for label in labels) > 0.05:
@@ -87,7 +87,8 @@ def _is_usual(tasks: Sequence[Task], says: Callable[[str], object]) -> bool:
     return any(fmean(bool(says(Question(task.turns).text)) for task in own) > _USUAL for own in sources.values())
 
 
-def _verifier(task: Task) -> str | None:
+def verifier_name(task: Task) -> str | None:
+    """The verifier that the first reward names, or else the task's own."""
     return main if (main := task.settings.rewards[0].name) in VERIFIERS else task.verifier
 
 
@@ -95,6 +96,6 @@ def _label(task: Task) -> str:
     if task.answer is None:
         return ""
     try:
-        return VERIFIERS[_verifier(task) or ""].write(task.answer)
+        return VERIFIERS[verifier_name(task) or ""].write(task.answer)
     except (KeyError, ValueError):  # the preflight names the row, unless only the user's reward reads it
         return as_text(task.answer)

@@ -13,7 +13,7 @@ from mmrl.runs.changes import paired
 from mmrl.runs.statistics import mean_gain, smallest_clear_gain
 from mmrl.training.auto.prompts import choose_prompting
 from mmrl.training.stopping import has_stalled
-from tests.support.rows import colour_rows, read_rows, write_rows
+from tests.support.rows import colour_rows, picture, read_rows, write_rows
 from tests.support.runs import metrics, outcome
 
 DERIVED = ("rewards", "rollout.max_new_tokens", "train.steps", "train.learning_rate")
@@ -258,3 +258,36 @@ def test_the_smallest_gain_is_the_one_that_a_verdict_calls_clear(count):
         gained = math.ceil(smallest[kind] * count - 1e-9)
         assert is_clear(broken + gained, broken)
         assert not is_clear(broken + gained - 1, broken)
+
+
+FRAME = ("model.tower_layers", "data.max_pixels", "model.coordinates")
+
+
+def boxed(tiny, tmp_path, side, family="smolvlm", **columns):
+    picture(size=(400, 200)).save(tmp_path / "0.png")
+    row = {"prompt": "Box the cell.", "images": ["0.png"], "answer": [46, 23, 46 + 2 * side, 23 + side], **columns}
+    rows = write_rows(tmp_path / "rows.jsonl", [row])
+    return {"model.name": tiny(family), "data.train": str(rows), "eval.limit": 0, "run.dir": tmp_path / "run"}
+
+
+@pytest.mark.parametrize(
+    ("side", "pixels", "scale"), [(110, 64**2, 9), (14, 128**2, 99), (8, 256**2, 99), (1, None, "auto")]
+)
+def test_grounding_sees_and_writes_as_coarsely_as_its_boxes_allow(tiny, tmp_path, side, pixels, scale):
+    found = chosen(boxed(tiny, tmp_path, side), "grounding")
+    assert (found["data.max_pixels"], found["model.coordinates"]) == (pixels, scale)
+    assert 0 < found["model.tower_layers"] <= 4
+
+
+@pytest.mark.parametrize("other", [{"family": "qwen2_5_vl"}, {"verifier": "point"}, {"images": ["0.png"] * 2}])
+def test_grounding_leaves_other_models_and_tasks_as_they_are(tiny, tmp_path, other):
+    found = chosen(boxed(tiny, tmp_path, 110, **other), "grounding")
+    assert [found[key] for key in FRAME] == [None, None, "auto"]
+
+
+def test_a_grounding_run_keeps_its_frame_and_a_given_one_wins(tiny, tmp_path):
+    own = boxed(tiny, tmp_path, 110) | {"stages": [{"steps": 2, "algorithm": "sft"}, {}], "train.steps": 3}
+    assert chosen(own | {"model.coordinates": "auto"}, "grounding").keys() & FRAME == set(FRAME[:2])
+    mmrl.train("grounding", own)
+    stored = load_config(mmrl.train("grounding", own | {"train.steps": 4}).dir / "config.yaml")
+    assert (stored.data.max_pixels, stored.model.coordinates) == (64**2, 9)

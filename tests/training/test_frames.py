@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import mmrl
 from mmrl.errors import InputError
-from mmrl.rewards.verifiers.spatial import box_iou
+from mmrl.rewards.verifiers.spatial import best_iou, box_iou
 from mmrl.syntax.coordinates import Frame, find_shapes
-from mmrl.training.preflight.frames import best_iou, has_point_in
+from mmrl.training.preflight.frames import has_point_in
 from tests.support.rollouts import ROOT
 from tests.support.rows import picture, write_rows
 from tests.support.shared import shared_data

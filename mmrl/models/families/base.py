@@ -112,6 +112,11 @@ class Family:
         is_remote = not type(self.language).__module__.startswith("transformers.")
         return text.model_type in _USUAL_DECODERS and not is_remote and rotation not in ("dynamic", "longrope")
 
+    @property
+    def removable_layers(self) -> int | None:
+        """The depth of a tower that `shorten_tower` can cut."""
+        return None
+
     def shorten_tower(self, layers: int) -> None:
         """Keeps the tower's first layers, in the config too, so that an export loads as it was trained."""
         raise InputError("model.tower_layers is for SmolVLM. For this model, set it to null.")

@@ -30,6 +30,10 @@ class SmolVLM(Family):
         """The side in pixels of the square that becomes one token."""
         return int(self.model.config.vision_config.patch_size * self.model.config.scale_factor)
 
+    @property
+    def removable_layers(self) -> int:
+        return len(self.backbone.vision_model.encoder.layers)
+
     def shorten_tower(self, layers: int) -> None:
         encoder = self.backbone.vision_model.encoder
         if layers > len(encoder.layers):

@@ -5,15 +5,15 @@ Where a label names the page that its box lies on, only a response that names th
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rewards.parsing.shapes import Box, Item, centre, read_box, read_boxes, read_point
 from mmrl.rewards.verifiers.labels import check_flags, decoded, numbers_in, remember_last, unusable
-from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS, find_shapes, on_page, write_values
+from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS, Frame, find_shapes, on_page, write_values
 
 MAX_BOXES = 1000
 MAX_GUESSES = 20
@@ -88,6 +88,13 @@ def box_iou(a: Box, b: Box) -> float:
     if width <= 0 or (shared := width * height) <= 0:
         return 0.0
     return shared / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared)
+
+
+def best_iou(frame: Frame, box: Sequence[float]) -> float:
+    """The highest IoU with a box in pixels that can be written in the frame."""
+    exact = frame.in_steps(box)
+    nearest = product(*((math.floor(edge), math.ceil(edge)) for edge in exact))
+    return max(box_iou((x1, y1, x2, y2), exact) for x1, y1, x2, y2 in nearest)
 
 
 def best_matching(gains: list[list[float]]) -> float:

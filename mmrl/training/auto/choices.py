@@ -11,6 +11,7 @@ from mmrl.config.schema import Config
 from mmrl.log import log
 
 WITH_DEMONSTRATIONS, RL_ALONE = "guided", "grpo"  # the presets that `algorithm: auto` chooses between
+SMALL_HIDDEN_SIZE = 1024  # the largest that takes the settings which were chosen on SmolVLM2-256M
 _FOLLOWING_THE_ROWS = ("train.steps", "eval.validate_every")
 
 

@@ -1,4 +1,4 @@
-"""Chooses the instruction and the token limit, which must be known before the rows become a run's tasks."""
+"""Chooses the instruction, the token limit and the frame, which must be known before the rows become a run's tasks."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +11,7 @@ from mmrl.data.loading import NO_ROWS, Given, Splits, load_split, with_demonstra
 from mmrl.data.sides import divide
 from mmrl.errors import InputError
 from mmrl.syntax import thoughts
+from mmrl.training.auto import boxes
 from mmrl.training.auto.choices import Choice
 from mmrl.types import Task
 
@@ -20,13 +21,13 @@ _INSTRUCTED, _PLAIN, _OPEN, _REASONING = 16, 32, 64, 512
 
 
 def choose_prompting(config: Config, given: Given = NO_ROWS) -> list[Choice]:
-    if {_TEMPLATE, _LIMIT}.isdisjoint(config.run.auto):
+    if {_TEMPLATE, _LIMIT, *boxes.KEYS}.isdisjoint(config.run.auto):
         return []
     tasks = _training_tasks(config, given) if config.data.train else []
     untemplated = [task for task in tasks if not task.settings.prompt_template]
     sentence = answers.instruction(untemplated) if _TEMPLATE in config.run.auto else None
     is_thinking = bool(sentence or _LIMIT in config.run.auto) and _opens_a_thought(config, tasks)
-    choices = []
+    choices = boxes.choose_for_boxes(config, tasks)
     if sentence and not is_thinking:
         choices.append(Choice(_TEMPLATE, f"{{prompt}}\n{sentence}", "the prompts do not say what form the labels have"))
     elif _TEMPLATE in config.run.auto:

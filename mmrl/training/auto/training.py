@@ -17,13 +17,12 @@ from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.seeds import sample
 from mmrl.syntax import thoughts
-from mmrl.training.auto.choices import RL_ALONE, WITH_DEMONSTRATIONS, Choice, with_choices
+from mmrl.training.auto.choices import RL_ALONE, SMALL_HIDDEN_SIZE, WITH_DEMONSTRATIONS, Choice, with_choices
 from mmrl.types import Task
 
 _TRIED = 8  # tasks, on whose labels the rewards are tried
 _MOST_EPOCHS, _STEPS_A_CUBE_ROOT = 3, 16
 _VALIDATIONS, _TRAINED_A_VALIDATED = 8, 2
-_SMALL = 1024  # the largest hidden size that takes the high rates, which were chosen on SmolVLM2-256M
 # With demonstrations, and in RL alone.
 _SMALL_LORA_RATES, _LORA_RATES, _FULL_RATES = (4e-4, 1e-4), (1e-4, 1e-5), (1e-5, 1e-6)
 _CONNECTOR_RATE = 1e-4
@@ -83,7 +82,7 @@ def _obstacles(scorer: Scorer, tasks: Sequence[Task], runner: RolloutRunner) -> 
 def _optimisation(config: Config, splits: Splits, renderer: PromptRenderer) -> Iterator[Choice]:
     """Demonstrations give a steady gradient, which bears a higher rate and more trained weights than RL's does."""
     imitates = all(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
-    use, is_small = "with demonstrations" if imitates else "in RL alone", renderer.hidden_size <= _SMALL
+    use, is_small = "with demonstrations" if imitates else "in RL alone", renderer.hidden_size <= SMALL_HIDDEN_SIZE
     if config.model.language == "full":
         rates, trained = _FULL_RATES, "full fine-tuning"
     else:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
 from statistics import fmean
 
 from mmrl.errors import InputError, Problem
@@ -12,7 +11,7 @@ from mmrl.log import log
 from mmrl.modalities.image import view_size
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.rewards.verifiers.spatial import box_iou
+from mmrl.rewards.verifiers.spatial import best_iou
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import Frame, write_values
 from mmrl.types import Command, Episode, Observation, Task, Turn, View
@@ -35,13 +34,6 @@ class _Target:
 
     def is_in_reach(self, frame: Frame) -> bool:
         return self.best_score(frame) >= VERIFIERS["iou"].success
-
-
-def best_iou(frame: Frame, box: Sequence[float]) -> float:
-    """The highest IoU with a box in pixels that can be written in the frame."""
-    exact = frame.in_steps(box)
-    nearest = product(*((math.floor(edge), math.ceil(edge)) for edge in exact))
-    return max(box_iou((x1, y1, x2, y2), exact) for x1, y1, x2, y2 in nearest)
 
 
 def has_point_in(frame: Frame, box: Sequence[float]) -> bool:
