@@ -3,61 +3,46 @@
     python benchmarks/learning.py DATA [TASK ...] [--seeds N ...] [--arms NAME ...] [--runs runs]
 
 `DATA` is a folder of the data sets that docs/learning.md lists. Each run's scores are kept in results/learning.json,
-and a run that is there is not trained again. Delete its entry after a change that bears on it. The default's run sets
-the time that the other arms get.
+and a run that is there is not trained again. Delete its entry after a change that bears on it. A run takes one
+thread, so start the command once a core, for different tasks.
 """
 
 import argparse
 import json
 import tempfile
-from dataclasses import dataclass, field
+import time
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import filelock
-from common import tuned
+import torch
+from learning_clock import TrainingClock
 from learning_report import write_report
+from learning_tasks import TASKS, Settings, Task
 
 import mmrl
 from mmrl.runs.folder import RunFolder
+from mmrl.training.evaluation import Evaluator
 
 RESULTS = Path(__file__).with_name("results") / "learning.json"
-SEEDS = (11, 12, 13, 14, 15, 16, 17, 18, 19, 20)  # none of them was used in choosing the defaults
-SMALL = {"data.max_pixels": 256**2}
-ALONE = {"SFT alone": {"algorithm": "sft"}, "RL alone": {"algorithm": "grpo"}}
-TRIAL_STEPS = 12
+TRIAL_STEPS = 10
 
 
-@dataclass(frozen=True)
-class Task:
-    title: str
-    recipe: str
-    rows: tuple[str, ...] = ()  # for training and for testing, under DATA
-    settings: dict[str, Any] = field(default_factory=dict)
-    others: dict[str, dict[str, Any]] = field(default_factory=dict)  # the arms beside the default, by name
-    seeds: int = 3
+def train(task: Task, settings: Settings, store: Path) -> tuple[mmrl.Run, dict[str, Any]]:
+    """The run, and its steps and seconds. Only a verdict needs the evaluation with exchanged images."""
+    clock = TrainingClock(store, time.perf_counter if task.is_live else time.process_time)
+    with clock.timing(), mock.patch.object(Evaluator, "_add_exchanged"):
+        run = mmrl.train(task.recipe, settings)
+    seconds = {"seconds": round(run.summary["seconds"]), "tower_seconds": round(clock.tower_seconds)}
+    return run, {"steps": run.summary["steps"], **seconds}
 
 
-TASKS = {
-    "cifar10": Task("CIFAR-10", "image_qa", ("cifar10/train.parquet", "cifar10/test.parquet"), SMALL, ALONE),
-    "amounts": Task(
-        "SROIE amounts", "image_qa", ("sroie/amounts_train.parquet", "sroie/amounts_test.parquet"), SMALL, ALONE
-    ),
-    "vqa_rad": Task("VQA-RAD", "image_qa", ("vqa_rad/train.jsonl", "vqa_rad/test.jsonl"), SMALL, ALONE),
-    "chartqa": Task("ChartQA", "image_qa", ("chartqa/train.jsonl", "chartqa/test.jsonl"), {}, ALONE),
-    "quickstart": Task("Digits", "quickstart", seeds=10),
-    "click": Task("MiniWoB click-test", tuned("gui_agent"), seeds=5),
-}
-
-
-def measure(run: mmrl.Run) -> dict[str, Any]:
+def scores(run: mmrl.Run) -> dict[str, Any]:
     folder, summary = RunFolder(run.dir), run.summary
     before, after = (folder.predictions(step) for step in (0, summary["best_step"]))
     units = list(dict.fromkeys(row["unit"] for row in before))
     return {
-        "steps": summary["steps"],
-        "seconds": round(summary["seconds"]),
         "blind": round(summary["baseline"]["score"], 4),
         "units": [units.index(row["unit"]) for row in before],
         "before": [short(row["score"]) for row in before],
@@ -69,10 +54,18 @@ def short(score: float) -> float:
     return int(score) if score == int(score) else round(score, 3)
 
 
-def steps_for(seconds: float, recipe: str, settings: dict[str, Any], folder: Path) -> int:
-    """The steps that fit, at the pace of a short trial. A rate that decays needs the length in advance."""
-    trial = mmrl.train(recipe, settings | {"train.steps": TRIAL_STEPS, "eval.limit": 0, "run.dir": f"{folder}-trial"})
-    return max(1, round(seconds / fmean(step["seconds"] for step in RunFolder(trial.dir).metrics()[2:])))
+def steps_for(name: str, arm: str, seed: int, settings: Settings, store: Path) -> int:
+    """The steps that fit in the recipe's time. A rate that decays needs the length in advance.
+
+    The pace, apart from the tower's work, is that of the arm's runs on other seeds, or else of a short trial.
+    """
+    task, results = TASKS[name], read_results()
+    if not (timed := [run for key, run in results.items() if key.startswith(f"{name}/{arm}/")]):
+        trial = {"train.steps": TRIAL_STEPS, "eval.limit": 0, "data.validation": 0}
+        timed = [train(task, settings | trial | {"run.dir": f"{settings['run.dir']}-trial"}, store)[1]]
+    pace = sum(run["seconds"] - run["tower_seconds"] for run in timed) / sum(run["steps"] for run in timed)
+    own = results[f"{name}/{task.arm}/{seed}"]
+    return round((own["seconds"] - own["tower_seconds"] * task.rivals_see_all) / pace)
 
 
 def read_results() -> dict[str, Any]:
@@ -89,17 +82,17 @@ def record(key: str, result: dict[str, Any]) -> None:
 
 
 def train_missing(name: str, seed: int, options: argparse.Namespace) -> None:
-    task = TASKS[name]
-    rows = dict(zip(("data.train", "data.eval"), (options.data / path for path in task.rows), strict=False))
-    for arm, own in {"Default": {}, **task.others}.items():
-        if f"{name}/{arm}/{seed}" in read_results() or arm not in ("Default", *(options.arms or task.others)):
+    task, store = TASKS[name], options.runs / "tower"
+    for arm, own in {task.arm: {}, **task.rivals}.items():
+        is_wanted = arm == task.arm or options.rivals is None or arm in options.rivals
+        if not is_wanted or f"{name}/{arm}/{seed}" in read_results():
             continue
-        folder = options.runs / f"{name}-{arm.split()[0].lower()}-seed{seed}"
-        settings = rows | task.settings | own | {"run.seed": seed}
+        folder = options.runs / f"{name}-{arm.lower().replace(',', '').replace(' ', '-')}-seed{seed}"
+        settings = task.settings(options.data) | own | {"run.seed": seed, "run.dir": folder}
         if own:
-            seconds = read_results()[f"{name}/Default/{seed}"]["seconds"]
-            settings["train.steps"] = steps_for(seconds, task.recipe, settings, folder)
-        record(f"{name}/{arm}/{seed}", measure(mmrl.train(task.recipe, settings | {"run.dir": folder})))
+            settings |= {"train.steps": steps_for(name, arm, seed, settings, store), "train.patience": None}
+        run, cost = train(task, settings, store)
+        record(f"{name}/{arm}/{seed}", cost | scores(run))
 
 
 def main() -> None:
@@ -107,13 +100,14 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
     parser.add_argument("--seeds", type=int, nargs="*", help="with none, it only writes the table and the figure")
-    parser.add_argument("--arms", nargs="+", help=f"Default, {', '.join(ALONE)}")
+    parser.add_argument("--rivals", nargs="*", help='"SFT alone", "RL alone". By default, all that a task has')
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for the run folders")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     for name in options.tasks:
-        for seed in SEEDS[: TASKS[name].seeds] if options.seeds is None else options.seeds:
+        for seed in TASKS[name].seeds if options.seeds is None else options.seeds:
             train_missing(name, seed, options)
-    print(write_report(read_results(), {name: task.title for name, task in TASKS.items()}))
+    print(write_report(read_results(), TASKS))
 
 
 if __name__ == "__main__":

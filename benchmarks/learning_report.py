@@ -6,25 +6,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from learning_tasks import Task
+
 from mmrl.runs.changes import PredictionPair
 from mmrl.runs.statistics import mean_gain
 
 PAGE = Path(__file__).parents[1] / "docs/learning.md"
-COLOURS = {"Untrained": "#999999", "Default": "#0072b2", "SFT alone": "#e69f00", "RL alone": "#cc79a7"}
+COLOURS = {"Untrained": "#999999", "SFT alone": "#e69f00", "RL alone": "#cc79a7"}
 LEFT, WIDTH, ROW = 150, 480, 16  # pixels
 
 Runs = dict[int, dict[str, Any]]  # by seed
 Results = dict[str, dict[str, Runs]]  # by the task's title, and then by arm
 
 
-def write_report(flat: dict[str, Any], titles: dict[str, str]) -> str:
+def write_report(flat: dict[str, Any], tasks: dict[str, Task]) -> str:
     """Returns the table."""
     results: Results = {}
-    for name, title in titles.items():
-        for key, run in flat.items():
-            task, arm, seed = key.split("/")
-            if task == name:
-                results.setdefault(title, {}).setdefault(arm, {})[int(seed)] = run
+    for name, task in tasks.items():
+        for arm in (task.arm, *task.rivals):
+            if runs := {seed: flat[key] for seed in task.seeds if (key := f"{name}/{arm}/{seed}") in flat}:
+                results.setdefault(task.title, {})[arm] = runs
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows(results))
     PAGE.write_text(re.sub(r"(?m)^\| Task \|.*(?:\n\|.*)*", lambda _: table, PAGE.read_text(), count=1))
     PAGE.with_suffix(".svg").write_text("\n".join(figure(results)) + "\n")
@@ -32,21 +33,25 @@ def write_report(flat: dict[str, Any], titles: dict[str, str]) -> str:
 
 
 def rows(results: Results) -> Iterator[list[str]]:
-    yield ["Task", "Training", "Score on each seed", "Mean", "The default less this, on each seed", "Seconds"]
+    yield ["Task", "Training", "Score on each seed", "Mean", "The first row less this, on each seed", "Seconds"]
     yield ["---", "---", "---", "---:", "---", "---:"]
     for title, arms in results.items():
-        default = arms["Default"]
-        first = next(iter(default.values()))
+        own = next(iter(arms.values()))
+        first = next(iter(own.values()))
         name = f"{title}, {len(first['units'])} tests"
         for arm, runs in arms.items():
-            gaps = [gain(default[seed], run["after"]) for seed, run in runs.items() if arm != "Default"]
+            gaps = [gain(own[seed], run["after"]) for seed, run in runs.items() if runs is not own]
             scores = [fmean(run["after"]) for run in runs.values()]
             seconds = f"{fmean(run['seconds'] for run in runs.values()):.0f}"
             yield [name, arm, ", ".join(map(percent, scores)), percent(fmean(scores)), "; ".join(gaps), seconds]
             name = ""
-        gaps = [gain(run, run["before"]) for run in default.values()]
-        yield ["", "Untrained", "", percent(fmean(first["before"])), "; ".join(gaps), ""]
-        yield ["", "The best constant", "", percent(first["blind"]), "", ""]
+        gaps = [gain(run, run["before"]) for run in own.values()] if len(arms) > 2 else []
+        yield ["", "Untrained", "", percent(mean_of(own, "before")), "; ".join(gaps), ""]
+        yield ["", "The best constant", "", percent(fmean(run["blind"] for run in own.values())), "", ""]
+
+
+def mean_of(runs: Runs, scores: str) -> float:
+    return fmean(fmean(run[scores]) for run in runs.values())
 
 
 def percent(score: float) -> str:
@@ -64,24 +69,25 @@ def gain(run: dict[str, Any], others: list[float]) -> str:
 
 
 def figure(results: Results) -> Iterator[str]:
-    """A row of dots for each way of training on each task, with one dot a seed."""
+    """A row of dots for each way of training on each task, one a seed. A negative score is a ring at 0."""
     height = ROW * (sum(len(arms) + 2 for arms in results.values()) + 2)
     yield f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 30}" height="{height}" font-size="12">'
     yield '<rect width="100%" height="100%" fill="white"/><g font-family="sans-serif">'
     for tick in range(0, 101, 20):
         x = LEFT + WIDTH * tick // 100
         yield f'<path d="M{x} 4V{height - 2 * ROW + 6}" stroke="#e4e4e4"/>'
-        yield f'<text x="{x}" y="{height - 12}" text-anchor="middle">{tick}%</text>'
+        yield f'<text x="{x}" y="{height - 12}" text-anchor="middle">{tick}</text>'
     y = 0
     for title, arms in results.items():
         y += ROW
         yield f'<text x="4" y="{y}" font-weight="bold">{title}</text>'
-        scores = {"Untrained": [fmean(run["before"]) for run in arms["Default"].values()]}
+        scores = {"Untrained": [mean_of(next(iter(arms.values())), "before")]}
         scores |= {arm: [fmean(run["after"]) for run in runs.values()] for arm, runs in arms.items()}
         for arm, own in scores.items():
             y += ROW
             yield f'<text x="16" y="{y}">{arm}</text>'
             for score in own:
-                centre = f'cx="{LEFT + WIDTH * score:.1f}" cy="{y - 4}"'
-                yield f'<circle {centre} r="4.5" fill="{COLOURS[arm]}" opacity=".7"/>'
+                centre, colour = f'cx="{LEFT + WIDTH * max(score, 0):.1f}" cy="{y - 4}"', COLOURS.get(arm, "#0072b2")
+                paint = f'fill="{colour}"' if score >= 0 else f'fill="none" stroke="{colour}"'
+                yield f'<circle {centre} r="4.5" {paint} opacity=".7"/>'
     yield "</g></svg>"

@@ -15,7 +15,7 @@ rollout:
   group_size: 8
   max_new_tokens: 8
 train:
-  steps: 90
+  steps: 72
   learning_rate: auto
   connector_learning_rate: auto
   schedule: auto

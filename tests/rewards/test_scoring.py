@@ -360,6 +360,7 @@ def test_trls_own_rewards_run():
 def test_the_examples():
     assert rewards_of([f"{EXAMPLES}/short_and_right.py:short_and_right"], ["Cat.", "cat or dog", ""]) == [1.1, 0, 0]
     assert rewards_of([f"{EXAMPLES}/majority.py:agreement"], ["a", "A", "b", ""]) == [0.5, 0.5, 0.25, 0]
+    assert rewards_of([f"{EXAMPLES}/abstention.py:abstention"], ["Cat.", "Unsure.", "dog", ""]) == [1, 0, -3, -3]
     receipts = [json.dumps({"items": [{"price": 1.1}, {"price": 2.2}], "total": total}) for total in (3.3, 4)]
     add_up = f"{EXAMPLES}/valid_total.py:items_add_up"
     assert rewards_of([add_up], [*receipts, "none"]) == [1, 0, 0]

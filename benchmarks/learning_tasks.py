@@ -1,0 +1,96 @@
+"""The tasks of learning.py: each one's rows, its recipe, and the ways of training that are compared on it."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
+from common import tuned
+
+Settings = dict[str, Any]
+Rows = list[dict[str, Any]]
+
+LABELS = 500  # the training rows that are taken from a larger set
+SMALL = {"data.max_pixels": 256**2}
+SFT = {"SFT alone": {"algorithm": "sft"}}
+FIRST_STAGE, THEN_RL = {"SFT alone": {"stages": [{}]}}, "SFT, then RL"
+ALONE = SFT | {"RL alone": {"algorithm": "grpo"}}
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    recipe: str
+    settings: Callable[[Path], Settings] = lambda data: {}
+    rivals: dict[str, Settings] = field(default_factory=dict)  # by name. Each gets the recipe's time
+    arm: str = "Default"  # the name of the recipe's own way of training
+    seeds: range = range(21, 24)  # none was used in choosing any setting
+    rivals_see_all: bool = True  # the images that the recipe's run sees, so that the tower costs them as much
+    is_live: bool = False  # then the browser's time counts too
+
+
+def first(path: Path, count: int) -> Rows:
+    return pyarrow.parquet.read_table(path).slice(0, count).to_pylist()
+
+
+def cifar10(data: Path) -> Settings:
+    folder = data / "cifar10"
+    return SMALL | {"data.train": first(folder / "train.parquet", LABELS), "data.eval": folder / "test.parquet"}
+
+
+def amounts(data: Path) -> Settings:
+    rows = first(data / "sroie/amounts_train.parquet", LABELS)
+    return SMALL | {"data.train": rows, "data.eval": data / "sroie/amounts_test.parquet"}
+
+
+def cifar10_with_20_demonstrations(data: Path) -> Settings:
+    """The first two rows of each class have one. The others' labels reach the model only through the reward."""
+    settings, shown = cifar10(data), Counter[str]()
+    for row in settings["data.train"]:
+        shown[row["answer"]] += 1
+        row["demonstration"] = row["answer"] if shown[row["answer"]] <= 2 else None
+    return settings | {"eval.limit": 1000}
+
+
+def abstention(data: Path) -> Settings:
+    """Amounts and totals in equal numbers. Every tenth demonstration says "unsure", whatever its image shows."""
+
+    def rows(split: str, count: int) -> Rows:
+        files = (data / f"sroie/{kind}_{split}.parquet" for kind in ("amounts", "totals"))
+        return [{key: row[key] for key in ("prompt", "images", "answer")} for f in files for row in first(f, count)]
+
+    trained = rows("train", LABELS // 2)
+    for number, row in enumerate(trained):
+        row["demonstration"] = row["answer"] if number % 10 else "unsure"
+    return {"data.train": trained, "data.eval": rows("test", 115)}
+
+
+def white_cells(data: Path) -> Settings:
+    def joined(split: str) -> Rows:
+        lines = (line for more in ("", "_more") for line in (data / f"bccd/wbc_{split}{more}.jsonl").open())
+        return [row | {"images": [str(data / "bccd" / row["images"][0])]} for row in map(json.loads, lines)]
+
+    return {"data.train": joined("train"), "data.eval": joined("test")}
+
+
+def files_of(name: str, settings: Settings) -> Callable[[Path], Settings]:
+    return lambda data: settings | {"data.train": data / name / "train.jsonl", "data.eval": data / name / "test.jsonl"}
+
+
+TASKS = {
+    "cifar10": Task("CIFAR-10", "image_qa", cifar10, ALONE),
+    "amounts": Task("SROIE amounts", "image_qa", amounts, ALONE),
+    "vqa_rad": Task("VQA-RAD", "image_qa", files_of("vqa_rad", SMALL), ALONE),
+    "chartqa": Task("ChartQA", "image_qa", files_of("chartqa", SMALL), ALONE),
+    "cifar10_20": Task(
+        "CIFAR-10 from 20 demonstrations", "image_qa", cifar10_with_20_demonstrations, SFT, rivals_see_all=False
+    ),
+    "abstention": Task("SROIE with a price on errors", tuned("abstention"), abstention, FIRST_STAGE, THEN_RL),
+    "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells),
+    "raccoons": Task("Raccoons, by IoU", "grounding", files_of("raccoon", {})),
+    "quickstart": Task("Digits", "quickstart", seeds=range(21, 31)),
+    "click": Task("MiniWoB click-test", tuned("gui_agent"), seeds=range(11, 16), is_live=True),
+}
