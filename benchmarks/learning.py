@@ -1,6 +1,6 @@
 """Trains on real data sets, and writes the table and the figure of docs/learning.md.
 
-    python benchmarks/learning.py DATA [TASK ...] [--seeds N ...] [--arms NAME ...] [--runs runs]
+    python benchmarks/learning.py DATA [TASK ...] [--seeds N ...] [--rivals NAME ...] [--runs runs]
 
 `DATA` is a folder of the data sets that docs/learning.md lists. Each run's scores are kept in results/learning.json,
 and a run that is there is not trained again. Delete its entry after a change that bears on it. A run takes one
@@ -9,8 +9,10 @@ thread, so start the command once a core, for different tasks.
 
 import argparse
 import json
+import shutil
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,12 +29,14 @@ from mmrl.training.evaluation import Evaluator
 
 RESULTS = Path(__file__).with_name("results") / "learning.json"
 TRIAL_STEPS = 10
+AIMED_TIME, LEAST_TIME = 1.05, 0.95  # of a rival, over the recipe's. A run that falls short is repeated with more steps
 
 
 def train(task: Task, settings: Settings, store: Path) -> tuple[mmrl.Run, dict[str, Any]]:
-    """The run, and its steps and seconds. Only a verdict needs the evaluation with exchanged images."""
+    """The run, and its steps and seconds."""
+    shutil.rmtree(settings["run.dir"], ignore_errors=True)  # or it would resume
     clock = TrainingClock(store, time.perf_counter if task.is_live else time.process_time)
-    with clock.timing(), mock.patch.object(Evaluator, "_add_exchanged"):
+    with clock.timing(), nullcontext() if task.exchanges else mock.patch.object(Evaluator, "_add_exchanged"):
         run = mmrl.train(task.recipe, settings)
     seconds = {"seconds": round(run.summary["seconds"]), "tower_seconds": round(clock.tower_seconds)}
     return run, {"steps": run.summary["steps"], **seconds}
@@ -44,6 +48,7 @@ def scores(run: mmrl.Run) -> dict[str, Any]:
     units = list(dict.fromkeys(row["unit"] for row in before))
     return {
         "blind": round(summary["baseline"]["score"], 4),
+        "over_blind": (gain := summary["gain_over_blind"]) and [short(x) for x in (gain["score"], *gain["interval"])],
         "units": [units.index(row["unit"]) for row in before],
         "before": [short(row["score"]) for row in before],
         "after": [short(row["score"]) for row in after],
@@ -54,18 +59,29 @@ def short(score: float) -> float:
     return int(score) if score == int(score) else round(score, 3)
 
 
-def steps_for(name: str, arm: str, seed: int, settings: Settings, store: Path) -> int:
-    """The steps that fit in the recipe's time. A rate that decays needs the length in advance.
+def steps_for(task: Task, own: dict[str, Any], timed: list[dict[str, Any]]) -> int:
+    """The steps that fit in the time of the recipe's `own` run, at the pace of the `timed` ones.
 
-    The pace, apart from the tower's work, is that of the arm's runs on other seeds, or else of a short trial.
+    The tower costs each step as it did there, until it has seen all the images.
     """
+    steps, seconds, tower = (sum(run[key] for run in timed) for key in ("steps", "seconds", "tower_seconds"))
+    allowed = AIMED_TIME * own["seconds"]
+    beside_tower = allowed - own["tower_seconds"] * task.rivals_see_all
+    return round(steps * max(allowed / seconds, beside_tower / (seconds - tower)))
+
+
+def train_rival(name: str, arm: str, settings: Settings, store: Path) -> tuple[mmrl.Run, dict[str, Any]]:
+    """A rate that decays needs the length in advance, so the pace is that of other seeds, or of a short trial."""
     task, results = TASKS[name], read_results()
+    own = results[f"{name}/{task.arm}/{settings['run.seed']}"]
     if not (timed := [run for key, run in results.items() if key.startswith(f"{name}/{arm}/")]):
-        trial = {"train.steps": TRIAL_STEPS, "eval.limit": 0, "data.validation": 0}
-        timed = [train(task, settings | trial | {"run.dir": f"{settings['run.dir']}-trial"}, store)[1]]
-    pace = sum(run["seconds"] - run["tower_seconds"] for run in timed) / sum(run["steps"] for run in timed)
-    own = results[f"{name}/{task.arm}/{seed}"]
-    return round((own["seconds"] - own["tower_seconds"] * task.rivals_see_all) / pace)
+        timed = [train(task, settings | {"train.steps": TRIAL_STEPS, "eval.limit": 0, "data.validation": 0}, store)[1]]
+    while True:
+        length = {"train.steps": steps_for(task, own, timed), "train.patience": None}
+        run, cost = train(task, settings | length, store)
+        if cost["seconds"] >= LEAST_TIME * own["seconds"]:
+            return run, cost
+        timed = [cost]
 
 
 def read_results() -> dict[str, Any]:
@@ -89,9 +105,7 @@ def train_missing(name: str, seed: int, options: argparse.Namespace) -> None:
             continue
         folder = options.runs / f"{name}-{arm.lower().replace(',', '').replace(' ', '-')}-seed{seed}"
         settings = task.settings(options.data) | own | {"run.seed": seed, "run.dir": folder}
-        if own:
-            settings |= {"train.steps": steps_for(name, arm, seed, settings, store), "train.patience": None}
-        run, cost = train(task, settings, store)
+        run, cost = train_rival(name, arm, settings, store) if own else train(task, settings, store)
         record(f"{name}/{arm}/{seed}", cost | scores(run))
 
 

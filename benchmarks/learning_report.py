@@ -45,9 +45,10 @@ def rows(results: Results) -> Iterator[list[str]]:
             seconds = f"{fmean(run['seconds'] for run in runs.values()):.0f}"
             yield [name, arm, ", ".join(map(percent, scores)), percent(fmean(scores)), "; ".join(gaps), seconds]
             name = ""
-        gaps = [gain(run, run["before"]) for run in own.values()] if len(arms) > 2 else []
+        gaps = [gain(run, run["before"]) for run in own.values()]
         yield ["", "Untrained", "", percent(mean_of(own, "before")), "; ".join(gaps), ""]
-        yield ["", "The best constant", "", percent(fmean(run["blind"] for run in own.values())), "", ""]
+        gaps = [in_points(*run["over_blind"]) for run in own.values() if run.get("over_blind")]
+        yield ["", "The best constant", "", percent(fmean(run["blind"] for run in own.values())), "; ".join(gaps), ""]
 
 
 def mean_of(runs: Runs, scores: str) -> float:
@@ -65,7 +66,11 @@ def gain(run: dict[str, Any], others: list[float]) -> str:
         for own, other, unit in zip(run["after"], others, run["units"], strict=True)
     ]
     found = mean_gain(pairs)
-    return "{:+.0f} ({:.0f} to {:.0f})".format(*(100 * value for value in (found["score"], *found["interval"])))
+    return in_points(found["score"], *found["interval"])
+
+
+def in_points(gain: float, low: float, high: float) -> str:
+    return f"{100 * gain:+.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
 def figure(results: Results) -> Iterator[str]:

@@ -30,6 +30,7 @@ class Task:
     seeds: range = range(21, 24)  # none was used in choosing any setting
     rivals_see_all: bool = True  # the images that the recipe's run sees, so that the tower costs them as much
     is_live: bool = False  # then the browser's time counts too
+    exchanges: bool = False  # it is also scored with exchanged images, for its gain over being blind
 
 
 def first(path: Path, count: int) -> Rows:
@@ -89,8 +90,8 @@ TASKS = {
         "CIFAR-10 from 20 demonstrations", "image_qa", cifar10_with_20_demonstrations, SFT, rivals_see_all=False
     ),
     "abstention": Task("SROIE with a price on errors", tuned("abstention"), abstention, FIRST_STAGE, THEN_RL),
-    "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells),
-    "raccoons": Task("Raccoons, by IoU", "grounding", files_of("raccoon", {})),
+    "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells, exchanges=True),
+    "raccoons": Task("Raccoons, by IoU", "grounding", files_of("raccoon", {}), exchanges=True),
     "quickstart": Task("Digits", "quickstart", seeds=range(21, 31)),
     "click": Task("MiniWoB click-test", tuned("gui_agent"), seeds=range(11, 16), is_live=True),
 }

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,11 +88,11 @@ def _setting_auto_aside(values: Mapping[str, Any]) -> dict[str, Any]:
     if "train.steps" in auto and values.get("train.epochs") is not None:
         raise InputError("give train.steps or train.epochs, not both.")
     values = {key: value for key, value in values.items() if key not in auto}
-    implied = {key: value for key, value in _implied(values).items() if key in auto}
+    implied = {key: value for key, value in _implied(values, auto).items() if key in auto}
     return values | implied | {"run.auto": [key for key in auto if key not in implied]}
 
 
-def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
+def _implied(values: Mapping[str, Any], auto: Sequence[str]) -> dict[str, Any]:
     """The values that other settings leave to `auto` keys, whatever the rows."""
     implied = {}
     if any(f"algorithm.{kind}" in values for kind in KINDS):
@@ -100,7 +100,7 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
     elif "algorithm.sft_burst" in values or "algorithm.sft_weight" in values:
         implied["algorithm.name"] = "guided"
     is_all_frozen = values.get("model.language") == values.get("model.tower", "frozen") == "frozen"
-    if is_all_frozen or values.get("model.tower_layers"):
+    if is_all_frozen or values.get("model.tower_layers") or "model.tower_layers" in auto:
         implied["model.connector"] = "full"
     return implied
 

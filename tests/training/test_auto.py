@@ -285,6 +285,14 @@ def test_grounding_leaves_other_models_and_tasks_as_they_are(tiny, tmp_path, oth
     assert [found[key] for key in FRAME] == [None, None, "auto"]
 
 
+def test_a_damaged_image_or_a_bad_box_leaves_the_frame_to_the_other_rows(tiny, tmp_path):
+    own = boxed(tiny, tmp_path, 110) | {"data.skip_bad_rows": True}
+    (tmp_path / "1.png").write_bytes(b"no picture")
+    (row,) = read_rows(Path(own["data.train"]))
+    write_rows(Path(own["data.train"]), [row] * 8 + [row | {"images": ["1.png"]}, row | {"answer": [9, 9, 1, 1]}])
+    assert chosen(own, "grounding")["model.coordinates"] == 9
+
+
 def test_a_grounding_run_keeps_its_frame_and_a_given_one_wins(tiny, tmp_path):
     own = boxed(tiny, tmp_path, 110) | {"stages": [{"steps": 2, "algorithm": "sft"}, {}], "train.steps": 3}
     assert chosen(own | {"model.coordinates": "auto"}, "grounding").keys() & FRAME == set(FRAME[:2])

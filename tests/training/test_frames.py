@@ -76,7 +76,7 @@ def test_a_coarse_frame_is_refused_and_the_default_is_not(tiny, tmp_path, kind):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Find the platelet.", **row}])
     own = {"model.name": tiny(), "data.train": str(rows), "eval.limit": 0, "run.dir": tmp_path / "run"}
     (message,) = errors(recipe, own | {"model.coordinates": 9})
-    assert re.search(r"0 to 9 are too coarse .* 1 of 1 boxes, .* at best 0\.\d\d .* model.coordinates=1000", message)
+    assert re.search(r"0 to 9 are too coarse .* 1 of 1 boxes, .* at best 0\.\d\d .* model.coordinates=99", message)
     with pytest.raises(InputError, match="too coarse"):
         mmrl.train(recipe, own | {"model.coordinates": 9})
     assert errors(recipe, own) == []

@@ -40,7 +40,9 @@ def _pixels(boxes: Sequence[Sequence[float]]) -> Choice:
     small = np.quantile([min(x2 - x1, y2 - y1) for x1, y1, x2, y2 in boxes], _SMALLEST_SHARE)
     if side := next((side for side in _SIDES if small * side >= _LEAST_PIXELS), None):
         return Choice(_PIXELS, side**2, f"at {side} x {side}, nine boxes in ten are {_LEAST_PIXELS} pixels across")
-    return Choice(_PIXELS, None, "the boxes are too small for fewer pixels than usual")
+    return Choice(
+        _PIXELS, None, "the boxes are too small for fewer, and for this model to learn soon. See grounding_gpu"
+    )
 
 
 def _scale(boxes: Sequence[Sequence[float]]) -> Choice:
@@ -53,18 +55,16 @@ def _scale(boxes: Sequence[Sequence[float]]) -> Choice:
 
 def _relative_boxes(tasks: Sequence[Task]) -> list[Sequence[float]]:
     """The labels' boxes in shares of their image's sides. None, unless each task asks for boxes on one image."""
-    with suppress(InputError, ValueError):  # the preflight names the row
-        if all(
-            verifier_name(task) in ("iou", "detection") and len(task.media) == len(task.images) == 1 for task in tasks
-        ):
-            return [box for task in tasks for box in _boxes_of(task)]
+    if all(verifier_name(task) in ("iou", "detection") and len(task.media) == len(task.images) == 1 for task in tasks):
+        return [box for task in tasks for box in _boxes_of(task)]
     return []
 
 
 def _boxes_of(task: Task) -> Iterator[Sequence[float]]:
-    width, height = image_size(task.images[0].source)
-    for item in VERIFIERS[verifier_name(task) or ""].shapes(task.answer):
-        yield [edge / side for edge, side in zip(item.box, (width, height) * 2, strict=True)]
+    with suppress(InputError, ValueError):  # the preflight names the row
+        width, height = image_size(task.images[0].source)
+        for item in VERIFIERS[verifier_name(task) or ""].shapes(task.answer):
+            yield [edge / side for edge, side in zip(item.box, (width, height) * 2, strict=True)]
 
 
 def _layers_to_cut(config: Config) -> int | None:

@@ -17,7 +17,7 @@ from mmrl.syntax.coordinates import Frame, write_values
 from mmrl.types import Command, Episode, Observation, Task, Turn, View
 
 _MOST_OUT_OF_REACH = 0.02  # of the boxes: a few specks among the labels are no reason to leave a model's own frame
-_FINER_SCALES = (1000, 10_000, 100_000)
+_FINER_SCALES = (99, 1000, 10_000, 100_000)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: 
     if not missed:
         log.info(f"With coordinates {unit}, a response scores {best}.")
         return []
-    scale = next((scale for scale in _FINER_SCALES if _all_in_reach(missed, scale)), None)
+    steps = max(frames[target].in_steps((0, 0, *view_size(target.view)))[2] for target in missed)
+    scale = next((scale for scale in _FINER_SCALES if scale > steps and _all_in_reach(missed, scale)), None)
     problem = missed[0].task.problem(
         f"coordinates {unit} are too coarse for the box {write_values([round(v, 2) for v in missed[0].box])}. "
         f"No response could solve {len(missed)} of {len(frames)} boxes, and one scores {best}. "
