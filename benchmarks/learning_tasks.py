@@ -1,6 +1,5 @@
 """The tasks of learning.py: each one's rows, its recipe, and the ways of training that are compared on it."""
 
-import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +8,8 @@ from typing import Any
 
 import pyarrow.parquet
 from common import tuned
+
+from mmrl.runs.files import read_json_lines
 
 Settings = dict[str, Any]
 Rows = list[dict[str, Any]]
@@ -71,8 +72,8 @@ def abstention(data: Path) -> Settings:
 
 def white_cells(data: Path) -> Settings:
     def joined(split: str) -> Rows:
-        lines = (line for more in ("", "_more") for line in (data / f"bccd/wbc_{split}{more}.jsonl").open())
-        return [row | {"images": [str(data / "bccd" / row["images"][0])]} for row in map(json.loads, lines)]
+        rows = (row for more in ("", "_more") for row in read_json_lines(data / f"bccd/wbc_{split}{more}.jsonl"))
+        return [row | {"images": [str(data / "bccd" / row["images"][0])]} for row in rows]
 
     return {"data.train": joined("train"), "data.eval": joined("test")}
 

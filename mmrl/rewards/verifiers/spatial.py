@@ -17,6 +17,7 @@ from mmrl.syntax.coordinates import BOX_KEYS, LABEL_KEYS, PAGE_KEYS, Frame, find
 
 MAX_BOXES = 1000
 MAX_GUESSES = 20
+MOST_OUT_OF_REACH = 0.02  # of the boxes: a few specks among the labels are no reason for a finer frame
 _A_BOX = "[x1, y1, x2, y2] in pixels, with x1 < x2 and y1 < y2 (corners, not a width and height)"
 
 

@@ -6,16 +6,16 @@ From a few hundred rows it learns a box only through few image tokens, few digit
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
+from mmrl.config.recipes import DEFAULTS
 from mmrl.config.schema import Config
 from mmrl.data.answers import verifier_name
 from mmrl.errors import InputError
 from mmrl.modalities.image import image_size
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.rewards.verifiers.spatial import best_iou
+from mmrl.rewards.verifiers.spatial import MOST_OUT_OF_REACH, best_iou
 from mmrl.syntax.coordinates import Frame
 from mmrl.training.auto.choices import SMALL_HIDDEN_SIZE, Choice
 from mmrl.types import Task
@@ -23,7 +23,7 @@ from mmrl.types import Task
 KEYS = _LAYERS, _PIXELS, _SCALE = "model.tower_layers", "data.max_pixels", "model.coordinates"
 _KEPT_LAYERS = 4
 _SIDES, _LEAST_PIXELS, _SMALLEST_SHARE = (64, 128, 256), 8, 0.1  # 8 pixels are half of a patch
-_SCALES, _LEAST_MEAN_IOU, _MOST_UNSOLVABLE = (9, 99), 0.7, 0.02
+_SCALES, _LEAST_MEAN_IOU = (9, 99), 0.7
 
 
 def choose_for_boxes(config: Config, tasks: Sequence[Task]) -> list[Choice]:
@@ -32,8 +32,8 @@ def choose_for_boxes(config: Config, tasks: Sequence[Task]) -> list[Choice]:
     if (boxes := _relative_boxes(tasks)) and (layers := _layers_to_cut(config)):
         kept = Choice(_LAYERS, min(layers, _KEPT_LAYERS), "later layers lose where things are")
         return [choice for choice in (kept, _pixels(boxes), _scale(boxes)) if choice.key in keys]
-    usual: dict[str, Any] = Config().flat()
-    return [Choice(key, usual[key], "only a small SmolVLM that learns boxes on images needs another") for key in keys]
+    reason = "only a small SmolVLM that learns boxes on images needs another"
+    return [Choice(key, DEFAULTS[key], reason) for key in keys]
 
 
 def _pixels(boxes: Sequence[Sequence[float]]) -> Choice:
@@ -48,7 +48,8 @@ def _pixels(boxes: Sequence[Sequence[float]]) -> Choice:
 def _scale(boxes: Sequence[Sequence[float]]) -> Choice:
     for scale in _SCALES:
         best = [best_iou(Frame(scale, scale), box) for box in boxes]
-        if fmean(best) >= _LEAST_MEAN_IOU and fmean(own < VERIFIERS["iou"].success for own in best) <= _MOST_UNSOLVABLE:
+        out_of_reach = fmean(own < VERIFIERS["iou"].success for own in best)
+        if fmean(best) >= _LEAST_MEAN_IOU and out_of_reach <= MOST_OUT_OF_REACH:
             return Choice(_SCALE, scale, f"these few digits allow a mean IoU of {fmean(best):.2f}")
     return Choice(_SCALE, "auto", "the boxes are too small for a coarser scale than the model's own")
 

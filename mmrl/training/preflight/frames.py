@@ -11,12 +11,11 @@ from mmrl.log import log
 from mmrl.modalities.image import view_size
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.rewards.verifiers import VERIFIERS
-from mmrl.rewards.verifiers.spatial import best_iou
+from mmrl.rewards.verifiers.spatial import MOST_OUT_OF_REACH, best_iou
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.syntax.coordinates import Frame, write_values
 from mmrl.types import Command, Episode, Observation, Task, Turn, View
 
-_MOST_OUT_OF_REACH = 0.02  # of the boxes: a few specks among the labels are no reason to leave a model's own frame
 _FINER_SCALES = (99, 1000, 10_000, 100_000)
 
 
@@ -62,7 +61,7 @@ def check_frame(tasks: Sequence[Task], demonstrated: Sequence[Episode], runner: 
         f"No response could solve {len(missed)} of {len(frames)} boxes, and one scores {best}. "
         + (f"Set model.coordinates={scale}." if scale else "Correct the boxes that are far smaller than a pixel.")
     )
-    if len(missed) > _MOST_OUT_OF_REACH * len(frames):
+    if len(missed) > MOST_OUT_OF_REACH * len(frames):
         raise InputError(problem.message)
     return [replace(problem, level="warning")]
 
