@@ -69,7 +69,7 @@ def tokens_needed(task: Task) -> int:
 
     No token is shorter than a byte, and those of a long text have two on average. Boxes grow in a model's own syntax.
     """
-    texts = [*demonstrated_turns(task.demonstration), _label(task)]
+    texts = [*demonstrated_turns(task), _label(task)]
     size = max(len(text.encode(errors="replace")) for text in texts) * (2 if task.spatial else 1)
     return min(_MOST_TOKENS, (min(size, max(_SURE_TOKENS, size // 2)) // 8 + 2) * 8)
 

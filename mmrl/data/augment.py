@@ -139,7 +139,7 @@ def _rewritten(task: Task, image: Image, move: Callable[[Values], Values]) -> Ta
 
     columns = {name: column(name, value) for name, value in task.columns.items()}
     *history, prompt = (Observation(tuple(part(p, turn.role) for p in turn.parts), turn.role) for turn in task.turns)
-    *calls, answer = demonstrated_turns(task.demonstration)
+    *calls, answer = demonstrated_turns(task)
     if calls:
         turns = [*map(call if task.tools else tagged, calls), response(answer)]
         demonstration: str | None = json.dumps(turns, ensure_ascii=False)

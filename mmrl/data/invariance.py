@@ -54,7 +54,7 @@ def safe_changes(task: Task, changes: Sequence[str]) -> list[str]:
     is_alone = len(task.images) == len(task.media) == 1  # or the question may compare them
     if not (is_understood and is_alone) or _DEPENDS_ON_DIRECTION.search(words) or _has_fixed_shapes(task):
         return []
-    label = demonstrated_turns(task.demonstration)[-1] if task.answer is None else as_text(task.answer).strip()
+    label = demonstrated_turns(task)[-1] if task.answer is None else as_text(task.answer).strip()
     is_shapes = task.spatial and (label == "[]" or bool(find_shapes(label)))
     if is_shapes and not _DEPENDS_ON_SURROUNDINGS.search(words):
         return list(changes)

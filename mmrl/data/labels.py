@@ -14,7 +14,7 @@ from mmrl.errors import InputError
 from mmrl.modalities import timed
 from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.syntax.calls import looks_like_call
-from mmrl.types import Medium
+from mmrl.types import Medium, Task
 from mmrl.values import as_text, may_mark_thousands, number_list, plain, structured, whole_text, with_decimal_point
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.I | re.S)
@@ -38,12 +38,14 @@ def read_answer(label: Any, label_key: str | None, reply: Any) -> tuple[Any, str
     return answer or None, demonstration or (text if worked else None)
 
 
-def demonstrated_turns(demonstration: str | None) -> list[str]:
-    """A question's demonstration as turns: one response, or its tool calls and then the answer."""
-    listed = structured(demonstration)
-    if not (isinstance(listed, list) and len(listed) > 1 and looks_like_call(str(listed[0]))):
-        return [demonstration or ""]
-    return list(map(as_text, listed))
+def demonstrated_turns(task: Task) -> list[str]:
+    """A question's demonstration as turns: one response, or a list of its tool calls and then the answer."""
+    match listed := structured(task.demonstration):
+        case [first, _, *_] if looks_like_call(str(first)):
+            return list(map(as_text, listed))
+        case [str() | int() | float()] if task.settings.tools.use and not isinstance(structured(task.answer), list):
+            return [as_text(listed[0])]  # after no call
+    return [task.demonstration or ""]
 
 
 def _no_answer(value: Any) -> NoReturn:

@@ -61,7 +61,7 @@ class Demonstrator:
     def text(self, task: Task, formatted: bool = True) -> str | None:
         """The answer, after any calls, in the user's pixels. Not `formatted`, it is the bare label."""
         if task.demonstration and formatted:
-            return demonstrated_turns(task.demonstration)[-1]
+            return demonstrated_turns(task)[-1]
         if task.answer is None or (formatted and not self.uses_label(task)):
             return None
         label = self._runner.scorers[task].right_answer(task)
@@ -106,7 +106,7 @@ def _script(task: Task) -> Script | None:
 def _calls(task: Task) -> Sequence[str | Command]:
     """Those of the demonstration. A row with only a label looks at its `evidence`, if a tool can."""
     if task.demonstration or not (evidence := evidence_of(task)):
-        return demonstrated_turns(task.demonstration)[:-1]
+        return demonstrated_turns(task)[:-1]
     able = ((tool.name, name) for tool in task.tools for name in tool.arguments_for(evidence))
     return [Command(tool, {argument: list(evidence)}) for tool, argument in islice(able, 1)]
 

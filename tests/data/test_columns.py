@@ -73,9 +73,9 @@ def test_augmenting_moves_every_box_that_the_model_is_told_in_its_own_frame(elem
 @pytest.mark.parametrize("turns", [["zoom([10, 20, 30, 40])", 7], ["`zoom([10, 20, 30, 40])`", "7"]])
 def test_a_demonstrated_call_moves_however_its_list_is_written(turns):
     task = task_of({"prompt": "<box>[10, 20, 30, 40]</box>", "image": IMAGE, "demonstration": turns})
-    assert len(demonstrated_turns(task.demonstration)) == 2
+    assert len(demonstrated_turns(task)) == 2
     task = flipped(task.with_tools(load_tools(ToolsConfig(use=["zoom"]))))
-    call, answer = demonstrated_turns(task.demonstration)
+    call, answer = demonstrated_turns(task)
     assert (read_call(call, task.tools)["box"], answer) == ([70, 20, 90, 40], "7")
 
 

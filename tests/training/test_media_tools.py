@@ -155,6 +155,14 @@ def test_labelled_evidence_is_demonstrated_as_a_call(settings, colours, tmp_path
     assert group["demonstration"] == f"zoom([125, 125, 375, 625])\n{group['answer']}"
 
 
+def test_a_demonstration_may_list_no_call_before_its_answer(settings, colours, tmp_path):
+    rows = [row | {"demonstration": [row["answer"]]} for row in read_rows(colours)[:4]]
+    settings |= {"data.train": str(write_rows(tmp_path / "rows.jsonl", rows)), "data.media_dir": str(colours.parent)}
+    settings |= {"tools": ["zoom"], "algorithm": "sft", "rewards": ["verifier"], "train.steps": 1, "env.workers": 1}
+    group = read_rows(next((mmrl.train("image_qa", settings).dir / "rollouts").iterdir()))[0]
+    assert group["demonstration"] == group["answer"]
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [

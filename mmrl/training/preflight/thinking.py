@@ -106,7 +106,7 @@ def _imitated(config: Config, splits: Splits, demonstrator: Demonstrator) -> Ite
 def _would_lose_thought(task: Task) -> bool:
     if task.recording:  # the other syntax writes its thoughts without tags
         return task.settings.env.syntax == "json" and any(step.command.thought for step in task.recording)
-    return not _has_thought(task.reply_start) and any(map(_has_thought, demonstrated_turns(task.demonstration)))
+    return not _has_thought(task.reply_start) and any(map(_has_thought, demonstrated_turns(task)))
 
 
 def _has_thought(text: str) -> bool:
