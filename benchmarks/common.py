@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import mmrl
-from mmrl import api
 from mmrl.runs.statistics import student_interval
 
 
@@ -38,7 +37,7 @@ def scores_at(run: mmrl.Run, step: int) -> list[float]:
 
 
 def evaluated(run: mmrl.Run, overrides: dict[str, Any]) -> list[float]:
-    return scores(api.evaluate(str(run.dir), overrides)["predictions"])
+    return scores(mmrl.evaluate(str(run.dir), overrides)["predictions"])
 
 
 def difference(first: list[float], second: list[float], unit: float = 100, decimals: int = 1) -> str:

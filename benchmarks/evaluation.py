@@ -22,7 +22,6 @@ from common import print_header, print_row
 from workloads import MODEL, BenchmarkError
 
 import mmrl
-from mmrl import api
 from mmrl.runs import files
 from mmrl.runs.folder import PREDICTIONS, RunFolder
 
@@ -47,7 +46,8 @@ def write_rows(path: Path, images: list[Path]) -> str:
 
 def evaluate_here(run: str, rows: str, steps: list[int], launched: float) -> list[dict[str, Any]]:
     """Evaluates the first step as the command does, and any others with the policy that it loaded."""
-    from mmrl.runs.checkpoints import WEIGHTS, read_tensors
+    from mmrl.runs.checkpoints import read_tensors
+    from mmrl.runs.checksums import WEIGHTS
     from mmrl.training.evaluation import Evaluator
 
     found: list[dict[str, Any]] = []
@@ -68,7 +68,7 @@ def evaluate_here(run: str, rows: str, steps: list[int], launched: float) -> lis
         return result
 
     Evaluator.test = timed  # type: ignore[method-assign,assignment]
-    api.evaluate(run, {"data.eval": rows, "eval.limit": 10**6}, str(steps[0]))
+    mmrl.evaluate(run, {"data.eval": rows, "eval.limit": 10**6}, checkpoint=steps[0])
     found[0]["command"] = time.time() - launched - sum(later["seconds"] for later in found[1:])
     return found
 

@@ -16,7 +16,6 @@ from statistics import fmean
 from common import difference, evaluated, print_header, print_row, scores, train_for, tuned
 
 import mmrl
-from mmrl import api
 from mmrl.data.digits import digit_rows
 
 WORDS = ("apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair", "ocean", "bread")
@@ -72,7 +71,7 @@ def main() -> None:
         print_row(name, run.summary["steps"], f"{run.summary['seconds']:.0f}", f"{fmean(found):.1%}", gap)
     if not options.tune:
         intact = TASK | {"model.tower_layers": None, "rollout.max_new_tokens": 16}
-        untrained = api.evaluate(tuned("hybrid"), intact | held_out | {"run.dir": folder / "untrained"})
+        untrained = mmrl.evaluate(tuned("hybrid"), intact | held_out, out=folder)
         found = scores(untrained["predictions"])
         print_row("untrained", 0, 0, f"{fmean(found):.1%}", difference(results[0], found))
         said = [json.loads(line) for line in Path(untrained["predictions"]).read_text().splitlines()]

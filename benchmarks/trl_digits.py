@@ -17,7 +17,6 @@ from common import difference, print_header, print_row, scores, scores_at, tuned
 from datasets import Dataset
 
 import mmrl
-from mmrl import api
 from mmrl.config.recipes import load_config
 from mmrl.data.digits import PROMPT, digit_rows
 from mmrl.modalities.image import load_image
@@ -94,7 +93,7 @@ def main() -> None:
     if not (folder / "steps.json").exists():
         train_trl(folder, options.steps, options.micro_batch)
     if not (found := list(folder.rglob("predictions.jsonl"))):
-        found = [api.evaluate(FILE, {"model.adapter": folder, "run.dir": folder / "scored"})["predictions"]]
+        found = [mmrl.evaluate(FILE, {"model.adapter": folder}, out=folder)["predictions"]]
     theirs = scores(found[0])
     seconds = sum(step["seconds"] for step in json.loads((folder / "steps.json").read_text()))
 

@@ -2,7 +2,12 @@
 
 # isort: skip_file
 from .agent import Agent as Agent, load_agent as load_agent
-from .api import Run as Run, check as check, export as export, plan as plan, train as train
+from .api.evaluating import compare as compare, evaluate as evaluate, score as score
+from .api.exporting import export as export, merge as merge, push as push
+from .api.pages import demo as demo, report as report
+from .api.predicting import predict as predict
+from .api.sweeping import sweep as sweep
+from .api.training import Run as Run, check as check, plan as plan, train as train
 from .algorithms.batch import TokenBatch as TokenBatch
 from .config.needs import needs as needs
 from .envs.base import Env as Env, Transition as Transition
@@ -16,6 +21,7 @@ from .models.families.generic import GenericFamily as GenericFamily
 from .models.families.text import TextFamily as TextFamily
 from .rewards.functions import reward as reward
 from .robots.envs.base import RobotEnv as RobotEnv
+from .runs.callbacks import Callback as Callback, Training as Training
 from .types import (
     Action as Action,
     Camera as Camera,

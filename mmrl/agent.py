@@ -1,39 +1,34 @@
 """Puts a trained model to use from Python."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import PIL.Image
 
-from mmrl.config.recipes import FROM_PYTHON, config_from, derive
+from mmrl.config.python_call import Tools
 from mmrl.config.schema import Config
 from mmrl.config.tasks import TaskSettings
+from mmrl.data.inputs import Inputs
 from mmrl.envs.observations import as_observation
 from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.definition import Toolsets
-from mmrl.errors import InputError, suggest
+from mmrl.errors import InputError
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
-from mmrl.models.path_choice import choose_path
 from mmrl.models.policy import Policy
 from mmrl.models.request import EpisodeKey, Request
+from mmrl.prediction import Asking, answered, portions
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.transcript import Transcript, open_interface
-from mmrl.runs.base_model import refuse_other_base
-from mmrl.runs.export import export_config
-from mmrl.runs.folder import RunFolder
-from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
-from mmrl.runs.policies import build_policy, open_policy
-from mmrl.runs.prompting import Prompting
-from mmrl.runs.selection import step_to_use
-from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
+from mmrl.runs.named_models import NamedModel
 from mmrl.syntax.commands import SCREEN_ACTIONS
-from mmrl.types import Action, Task
+from mmrl.types import Action, Episode, Task
+from mmrl.user_code import FROM_PYTHON
 
 Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 
@@ -42,10 +37,10 @@ class Agent:
     """A trained policy. It sees prompts and images exactly as it did in training."""
 
     def __init__(
-        self, policy: Policy, config: Config, prompting: Prompting, sources: Mapping[str, Prompting], toolsets: Toolsets
+        self, policy: Policy, config: Config, model: NamedModel, toolsets: Toolsets, source: str | None = None
     ) -> None:
-        self._policy, self._config, self._prompting, self._sources = policy, config, prompting, sources
-        self._settings, self._toolsets = prompting.settings(config), toolsets
+        self._policy, self._config, self._model, self._prompting = policy, config, model, model.prompting_of(source)
+        self._settings, self._toolsets = self._prompting.settings(config), toolsets
         self._runner = RolloutRunner(policy.renderer, EnvPools(), Scorers([]), LocalSampler(policy))
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
@@ -53,10 +48,7 @@ class Agent:
 
     def for_source(self, name: str) -> "Agent":
         """The same model, asked with the prompts, tools and limits of one training source. By default, the first's."""
-        if self._sources and name not in self._sources:
-            raise InputError(f"The model was trained on no source {name}. {suggest(name, self._sources)}")
-        prompting = self._sources.get(name, self._prompting)
-        return Agent(self._policy, self._config, prompting, self._sources, self._toolsets)
+        return Agent(self._policy, self._config, self._model, self._toolsets, name)
 
     def answer(
         self,
@@ -75,21 +67,43 @@ class Agent:
         `videos` and `documents` are given as in a row. The run's tools are called as the model asks, and if it is
         still calling at `tools.max_calls`, the response is empty.
         """
+        settings = self._asked_with(max_new_tokens)
+        pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
+        prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
+        row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
+        (episode,) = self.episodes([prompting.task(row, settings)])
+        if episode.fault:
+            raise InputError(episode.fault.removeprefix(f"{episode.task.name}: "))
+        return episode.response
+
+    def predict(
+        self, inputs: Inputs, prompt: str | None = None, *, max_new_tokens: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Yields the line of `mmrl predict` for each row, path or image, or for those in a folder or a file."""
+        for portion in portions(
+            Asking(Config(), self._prompting, self._asked_with(max_new_tokens), prompt).rows(inputs)
+        ):
+            yield from answered(portion, self.episodes)
+
+    def episodes(self, tasks: Sequence[Task]) -> list[Episode]:
+        """A greedy episode for each question, in batches. One that cannot be asked is lost, and has its `fault`."""
+        rollouts = [self._runner.new_rollout(self._toolsets.attach(task)) for task in tasks]
+        for rollout in rollouts:
+            try:
+                self._runner.check(rollout.task)
+            except InputError as error:
+                rollout.lose(rollout.task.problem(error).message)
+        ready = [[rollout] for rollout in rollouts if not rollout.is_over]
+        self._runner.scheduler.run(ready, partial(self._runner.act, phase="evaluation"), quiet=True)
+        return [rollout.episode for rollout in rollouts]
+
+    def _asked_with(self, max_new_tokens: int | None) -> TaskSettings:
         if not isinstance(self._policy, LanguagePolicy):
             raise InputError("This agent drives a robot, and writes no text. Call reset, and then act.")
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
-        prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
-        row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})
         limit = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
-        settings = TaskSettings.model_validate(dict(self._settings) | limit)
-        rollout = self._runner.new_rollout(self._toolsets.attach(prompting.task(row, settings)))
-        self._runner.scheduler.run([[rollout]], self._runner.act, quiet=True)
-        episode = rollout.episode
-        if episode.fault:
-            raise InputError(episode.fault)
-        return episode.response
+        return TaskSettings.model_validate(dict(self._settings) | limit)
 
     def reset(self, prompt: str = "", **columns: Any) -> None:
         """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
@@ -135,55 +149,34 @@ def load_agent(
     *,
     checkpoint: str | int = "best",
     device: str = "auto",
-    tools: Sequence[Callable[..., Any]] = (),
+    tools: Tools = (),
     base: str | os.PathLike[str] | None = None,
     family: str | None = None,
     trust_remote_code: bool = False,
 ) -> Agent:
-    """Open a run folder at `checkpoint` (`"best"`, `"last"` or a step), or an export.
+    """Open a run folder at `checkpoint` (`"best"`, `"last"` or a step), an export, or any other model.
 
     `"best"` is the checkpoint that the run's verdict is about, and is refused if that model has collapsed.
     Opening one runs no code of its own, so pass those of its `tools` that are not built in. `base` is the folder or
     Hub id of a run's or an adapter's base model, if it is no longer where it was. `family` (as `file.py:Class`) and
     `trust_remote_code` are needed where the run had them, unless it is a run that you trained on this machine.
     """
-    path, name = Path(path).expanduser(), None if base is None else os.path.expanduser(base)  # noqa: PTH111 - keeps ./
-    code = {key: value for key, value in zip(MODEL_CODE, (family, trust_remote_code), strict=True) if value}
-    if (path / EXPORT_MANIFEST).exists():
-        if checkpoint not in ("best", "last"):
-            raise InputError(f"{path} is an export, which holds one model. For another checkpoint, name the run.")
-        manifest = read_manifest(path / EXPORT_MANIFEST)
-        config, embodiment = export_config(path, manifest, device, name)
-        config = _with_code(config, manifest, code)
-        policy = build_policy(config, embodiment, trainable=False)
-        refuse_other_base(config.model.adapter, config.model.name, "Say where the original is with base=FOLDER.")
-        choose_path(policy, True)
-    else:
-        folder = RunFolder.existing(path)
-        manifest, step = folder.manifest(), step_to_use(folder, checkpoint)
-        config = folder.config({"model.device": device} | ({"model.name": name} if name else {}) | code)
-        refuse_untrusted_model(config.model, code)
-        policy = open_policy(folder, config, step)
-        policy.share_context(manifest["shared_context"])
-    first = Prompting(**manifest["prompting"])
-    sources = {name: Prompting(**own) for name, own in manifest.get("source_prompting", {}).items()}
-    toolsets = _toolsets([own.settings(config) for own in (first, *sources.values())], tools)
-    return Agent(policy, config, first, sources, toolsets)
+    model = NamedModel.find(path, checkpoint)
+    named: dict[str, Any] = {"model.name": base and os.path.expanduser(base), "model.family": family}  # noqa: PTH111 - keeps ./
+    named |= {"model.trust_remote_code": trust_remote_code, "model.device": device}
+    return open_agent(model, model.config({key: value for key, value in named.items() if value}), tools)
 
 
-def _with_code(config: Config, manifest: Mapping[str, Any], code: Mapping[str, Any]) -> Config:
-    """Adds the model code that the user named. An export says that it needs code, but never where that is."""
-    if (family := manifest.get("family")) and "model.family" not in code:
-        raise InputError(f"This model was trained with a family of your own. Pass family='file.py:{family}'.")
-    if manifest.get("remote_code") and "model.trust_remote_code" not in code:
-        raise InputError("This model runs code of its own. Read its Python files, and pass trust_remote_code=True.")
-    named = config_from(code).model
-    return derive(config, {"model.family": named.family, "model.trust_remote_code": named.trust_remote_code})
+def open_agent(model: NamedModel, config: Config, tools: Tools) -> Agent:
+    promptings = (model.prompting, *model.source_prompting.values())
+    toolsets = _toolsets([own.settings(config) for own in promptings], tools)
+    return Agent(model.acting_policy(config), config, model, toolsets)
 
 
-def _toolsets(settings: Sequence[TaskSettings], given: Sequence[Callable[..., Any]]) -> Toolsets:
+def _toolsets(settings: Sequence[TaskSettings], given: Tools) -> Toolsets:
+    """Each of the model's own tools is `given` as a function, or as `file.py:function`."""
     own = dict.fromkeys(name for source in settings for name in source.tools.use if ":" in name)
-    functions = {FROM_PYTHON + getattr(function, "__name__", repr(function)): function for function in given}
+    functions = {FROM_PYTHON + str(getattr(tool, "__name__", tool)).rpartition(":")[2]: tool for tool in given}
     if functions.keys() != own.keys():
         names = ", ".join(name.removeprefix(FROM_PYTHON) for name in own)
         raise InputError(f"This model was trained with {len(own)} tools of your own. Pass tools=[{names}].")

@@ -1,7 +1,7 @@
 """Distribution: the processes (ranks) that a launcher started for one run, and how they divide work.
 
 All ranks run the same loop on the same state. They diverge only to do their share of some work, and then all-gather
-its results. `api.train` makes the run's one `Ranks` and passes it to whatever needs it.
+its results. `mmrl.train` makes the run's one `Ranks` and passes it to whatever needs it.
 """
 
 import atexit

@@ -19,16 +19,16 @@ from mmrl.log import log
 from mmrl.modalities import row_modalities
 from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.rewards.probes import probe_sources
-from mmrl.rewards.scoring import Scorer, Scorers
+from mmrl.rewards.scoring import Functions, Scorer, Scorers
 from mmrl.types import Episode, Observation, Part, Task, Text
 from mmrl.values import as_text, listed
 
 _FIELDS = ("id", "prompt", "response", "answer", "verifier")
 
 
-def score_file(path: Path, config: Config) -> Iterator[dict[str, Any]]:
+def score_file(path: Path, config: Config, functions: Functions | None = None) -> Iterator[dict[str, Any]]:
     """One result a row. A row that cannot be scored has a null score and an `error`, and is raised at the end."""
-    scorers = Scorers([settings := config.task_settings()])
+    scorers = Scorers([settings := config.task_settings()], functions)
     records = list(read_records(str(path.expanduser().absolute()), encoding=config.data.encoding))
     tasks = {record.row: _task(record, config, settings) for record in records if isinstance(record, Record)}
     shown = {_as_shown(task): task for task in tasks.values()}
@@ -93,7 +93,8 @@ def _episode(task: Task, scorer: Scorer) -> Episode | Problem:
     except InputError as error:
         return task.problem(error)
     response = "" if row["response"] is None else row["response"]
-    return Episode.written(task, response if isinstance(response, str) else json.dumps(response, default=str))
+    text = response if isinstance(response, str) else json.dumps(response, default=str)
+    return Episode.written(task, text, is_probe=False)
 
 
 def _describe(result: Episode | Problem) -> dict[str, Any]:

@@ -408,6 +408,7 @@ class Episode:
     ending: Ending = Ending.FAILURE
     last_observation: Observation | None = None  # what a cut-off episode would have seen next
     last_context: Context | None = None  # and how the policy would have seen it, for a critic
+    final_view: Observation | None = None  # how it truly ended, for people to see. Only the demo asks for it
     response: str = ""  # the last action's text, with its coordinates in the user's pixels
     scores: dict[str, float] = field(default_factory=dict)  # by reward, or `reward/part`, before weighting
     score: float | None = None  # the first reward's, unless that abstained
@@ -416,12 +417,13 @@ class Episode:
     unparsable: bool = False  # a verifier found no answer in the response
     fault: str | None = None  # why it was lost
     lost_before_acting: bool = False  # so the fault cannot be the policy's
+    is_probe: bool = False  # mmrl made its response up, to try a reward
 
     @classmethod
-    def written(cls, task: Task, response: str) -> Episode:
+    def written(cls, task: Task, response: str, is_probe: bool = True) -> Episode:
         """An episode that no model sampled, for trying rewards. It has a made-up token for every four bytes."""
         action = Action((*response.encode(errors="replace")[::4], 0), text=response)
-        return cls(task, [Step(Context(task.turns, ()), action)], response=response)
+        return cls(task, [Step(Context(task.turns, ()), action)], response=response, is_probe=is_probe)
 
     @property
     def tokens(self) -> int:

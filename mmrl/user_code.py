@@ -4,7 +4,8 @@ import hashlib
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +14,21 @@ from typing import Any
 from mmrl.deadlines import Deadline, DeadlinePassed
 from mmrl.errors import InputError, suggest
 
+FROM_PYTHON = "<python>:"  # in a run's settings, stands for rows or code that were passed as objects
 IMPORT_SECONDS = 300.0  # a file may load a model as it is imported
 LARGEST_REWARD = 1e12  # its square, summed over a step, still fits in float32
+
+_provided: list[Mapping[str, Any]] = [{}]
+
+
+@contextmanager
+def providing(objects: Mapping[str, Any]) -> Iterator[None]:
+    """Lets `import_function` find these objects, by their names with `FROM_PYTHON`, on any thread."""
+    _provided.append(objects)
+    try:
+        yield
+    finally:
+        _provided.pop()
 
 
 def import_function(name: str, key: str, timeout: float = IMPORT_SECONDS) -> tuple[Callable[..., Any], str]:
@@ -23,6 +37,10 @@ def import_function(name: str, key: str, timeout: float = IMPORT_SECONDS) -> tup
     `key` is the recipe key that names it, and `timeout` the seconds that importing it may take.
     """
     place, _, attribute = name.rpartition(":")
+    if name.startswith(FROM_PYTHON):
+        if name not in _provided[-1]:
+            raise InputError(f"{key}: {attribute} was given from Python, and is not stored. Pass it again.")
+        return _provided[-1][name], code_digest(_provided[-1][name])
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"{key}: the file {place} does not exist.")
     remedy = "Download what it needs beforehand, and keep its own work under `if __name__ == '__main__'`."
@@ -63,7 +81,15 @@ def code_digest(function: Callable[..., Any]) -> str:
 
     The rest of its file is left out, since that is usually the script that also sets `train.steps`.
     """
-    return hashlib.sha256(repr(_describe(function, depth=3)).encode()).hexdigest()
+    described: Any = function
+    if inspect.isclass(function) or not callable(function):  # by its class, since an environment's state changes
+        kind = function if inspect.isclass(function) else type(function)
+        described = tuple(item for item in vars(kind).items() if _counts(*item))
+    return hashlib.sha256(repr(_describe(described, depth=3)).encode()).hexdigest()
+
+
+def _counts(name: str, value: Any) -> bool:
+    return inspect.isfunction(value) or not name.startswith("_")
 
 
 def _describe(value: Any, depth: int) -> Any:

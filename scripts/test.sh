@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the linters, the type checker and the quick tests.
-# --all adds the slow tests, the engines', vLLM's, the model tests on the oldest torch and transformers, and those in 4 bits.
+# --all adds the slow tests, the engines', vLLM's, lmms-eval's, the model tests on the oldest torch and transformers, and those in 4 bits.
 # Usage: scripts/test.sh [--all] [pytest arguments, with paths relative to the repository]
 set -euo pipefail
 
@@ -37,13 +37,14 @@ lint() {
 }
 
 test_four_bits() {
-    install_sets 4bit vllm oldest
+    install_sets 4bit vllm oldest lmms_eval
     # Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.
     HF_HUB_OFFLINE=1 test_with 4bit tests/training/test_small_device.py tests/training/test_eight_bit.py -k "four or eight"
 }
 
 test_engines() {
     "$python" -m pytest tests/engines tests/envs/test_maniskill.py -m engine
+    test_with lmms_eval tests/harness/with_lmms_eval.py
     test_with vllm tests/engines/with_vllm/launch.py tests/engines/two_hosts.py
 }
 

@@ -69,8 +69,9 @@ def colours(tmp_path_factory):
 
 
 @pytest.fixture
-def settings(tiny, colours, tmp_path):
+def settings(tiny, colours, tmp_path, monkeypatch):
     """Overrides for a run of a few tiny steps, in which every group is useful."""
+    monkeypatch.chdir(tmp_path)  # where `eval` and `compare` write by default
     return {
         "model.name": tiny(),
         "model.dtype": "float32",

@@ -195,7 +195,7 @@ def furnish(page, text, reader):
         )
         reader.names |= {"pixels": np.array(picture()), "state": np.zeros(2), "robot": Robot()}
     for recipe, seed in dict.fromkeys(re.findall(r"runs/(image_qa|video_qa|quickstart)-seed(\d)", text)):
-        if f"mmrl train {recipe} " not in text:
+        if f"mmrl train {recipe} " not in text.replace(f"{recipe} --from", ""):
             mmrl.train(recipe, {"run.seed": int(seed)} | ({"data.train": "rows.jsonl"} if recipe == "image_qa" else {}))
 
 

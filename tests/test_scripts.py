@@ -28,7 +28,7 @@ echo "${{0##*/}} $*${{PYTHONPATH:+ on $PYTHONPATH}}" >>"$CALLS"
 case "$*" in
     "-m venv --clear "*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; : >"$4/pyvenv.cfg" ;;
     "-m pip "*" uv") cp "$0" .venv/bin/uv ;;
-    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm ;;
+    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm .venv/lmms_eval ;;
     *"pip install "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
     "-m mmrl.robots.envs.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
@@ -282,11 +282,12 @@ def test_slow_tests_are_left_out_by_default(ready: Machine) -> None:
 
 def test_ci_runs_everything_and_the_other_sets_of_packages(ready: Machine) -> None:
     assert ready.run(".ci/run").returncode == 0
-    assert len(ready.calls("--target")) == 3
+    assert len(ready.calls("--target")) == 4
     assert {re.sub(r" -k .*(?= on .*/oldest$)", "", call) for call in ready.calls("-m pytest")} == {
         "python -m pytest -m not engine",
         "python -m pytest tests/engines tests/envs/test_maniskill.py -m engine",
         f"python -m pytest tests/engines/with_vllm/launch.py tests/engines/two_hosts.py on {ready.root}/.venv/vllm",
+        f"python -m pytest tests/harness/with_lmms_eval.py on {ready.root}/.venv/lmms_eval",
         f"python -m pytest tests/models -m not slow and not trl on {ready.root}/.venv/oldest",
         "python -m pytest tests/training/test_small_device.py tests/training/test_eight_bit.py "
         f"-k four or eight on {ready.root}/.venv/4bit",

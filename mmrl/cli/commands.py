@@ -4,6 +4,8 @@ Each sends what a user's reward or a library prints to standard error, so that s
 """
 
 import json
+import os
+import re
 import signal
 import sys
 from contextlib import redirect_stdout, suppress
@@ -13,8 +15,8 @@ from typing import Annotated, Any
 import typer
 
 import mmrl
-from mmrl.cli.display import check_report, evaluation_report, run_report
-from mmrl.errors import Interrupted
+from mmrl.cli.display import check_report, comparison_report, evaluation_report, run_report, sweep_report
+from mmrl.errors import Interrupted, explaining
 from mmrl.log import printable
 
 Overrides = Annotated[
@@ -22,6 +24,11 @@ Overrides = Annotated[
     typer.Argument(metavar="[key=value]...", help="Recipe keys to change. Each value is YAML."),
 ]
 Recipe = Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")]
+MODEL = "A run, RUN:STEP, an export, or any model's name or folder."
+Model = Annotated[str, typer.Argument(help=MODEL)]
+Parent = Annotated[
+    str | None, typer.Option("--from", metavar="RUN[:STEP]", help="Start a new run from another's weights.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 CHECKPOINT = typer.Option(
     "--checkpoint", metavar="best|last|N", help="By default the best on validation tasks, or else the last."
@@ -43,17 +50,42 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
 
 
 @app.command()
-def train(recipe: Recipe, overrides: Overrides = None) -> None:
+def train(recipe: Recipe, overrides: Overrides = None, parent: Parent = None) -> None:
     """Train a recipe. If its run.dir holds a run, resume it."""
     from mmrl.ranks import Ranks
 
     try:
         with redirect_stdout(sys.stderr):
-            run = mmrl.train(recipe, _parsed(overrides))
+            run = mmrl.train(recipe, _parsed(overrides), parent=parent)
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
     if Ranks.from_launcher().is_first:
         print(printable(run_report(run.dir, run.summary)))
+
+
+@app.command()
+def sweep(
+    recipe: Recipe,
+    over: Annotated[
+        list[str], typer.Option(metavar="key=[a,b]", help="A key's values. Repeat it, and give run.seed its own.")
+    ],
+    overrides: Overrides = None,
+    parent: Parent = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train every combination of some values and seeds, and choose on the validation tasks. It resumes."""
+    from mmrl.config.recipes import parse_overrides
+    from mmrl.ranks import Ranks
+
+    try:
+        with redirect_stdout(sys.stderr):
+            result = mmrl.sweep(recipe, parse_overrides(over, as_lists=True), _parsed(overrides), parent=parent)
+    except Interrupted as stop:
+        raise typer.Exit(128 + stop.signal_number) from None
+    if Ranks.from_launcher().is_first:
+        print(json.dumps(result) if as_json else printable(sweep_report(result)))
+    if any(setup["failures"] for setup in result["setups"]):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -105,22 +137,54 @@ def score(
 
 @app.command("eval")
 def evaluate(
-    target: Annotated[str, typer.Argument(metavar="RUN_OR_RECIPE", help="A run folder, or a recipe.")],
+    target: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL} Or a recipe, for its untrained model.")],
     overrides: Overrides = None,
     checkpoint: Annotated[str | None, CHECKPOINT] = None,
+    out: Annotated[Path | None, typer.Option("--out", help="By default RUN/evals, or else evals.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a run, or a recipe's untrained model, and save each prediction."""
-    from mmrl import api
-
+    """Score a model, and save each prediction."""
     with redirect_stdout(sys.stderr):
-        result = api.evaluate(target, _parsed(overrides), checkpoint)
+        result = mmrl.evaluate(target, _parsed(overrides), checkpoint=checkpoint, out=out)
     print(json.dumps(result) if as_json else printable(evaluation_report(result)))
 
 
 @app.command()
+def compare(
+    words: Annotated[list[str], typer.Argument(metavar="MODEL MODEL... [key=value]...", help=MODEL)],
+    out: Annotated[Path, typer.Option("--out", help="The page of where they differ.")] = Path("comparison.html"),
+    as_json: AsJson = False,
+) -> None:
+    """Score models on the same rows, with paired intervals against the first."""
+    from mmrl.runs.folder import with_checkpoint
+
+    overrides = [word for word in words if re.match(r"[\w.]+=", word) and not os.path.isdir(with_checkpoint(word)[0])]  # noqa: PTH112
+    with redirect_stdout(sys.stderr):
+        result = mmrl.compare([word for word in words if word not in overrides], _parsed(overrides), out=out)
+    print(json.dumps(result) if as_json else printable(comparison_report(result)))
+
+
+@app.command()
+def predict(
+    model: Model,
+    inputs: Annotated[str, typer.Argument(metavar="INPUT", help="A folder of media, one file, or rows.")],
+    out: Annotated[Path, typer.Option("--out", help="A .jsonl or .csv file. If it is unfinished, it is resumed.")],
+    overrides: Overrides = None,
+    prompt: Annotated[str | None, typer.Option(help="What to ask, in place of the rows' own prompts.")] = None,
+    source: Annotated[str | None, typer.Option(help="The training source whose way of asking holds.")] = None,
+) -> None:
+    """Write a model's answer to each row or file, in order. They need no labels."""
+    with redirect_stdout(sys.stderr):
+        result = mmrl.predict(model, inputs, out, _parsed(overrides), prompt=prompt, source=source)
+    failed = f" {result['failed']:,} of them have an `error` in place of a response." if result["failed"] else ""
+    print(printable(f"{out} has {result['rows']:,} rows.{failed}"))
+    if result["failed"] == result["rows"]:
+        raise typer.Exit(2)
+
+
+@app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, or RUN:STEP.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[model.name=FOLDER]", help="Where the base model is, if it moved.")
@@ -137,17 +201,48 @@ def export(
     ] = None,
 ) -> None:
     """Write a merged model that plain transformers loads and vLLM serves, with a model card."""
-    from mmrl.runs.folder import RunFolder
+    from mmrl.runs.folder import RunFolder, with_checkpoint
     from mmrl.runs.selection import step_to_use
 
-    folder = RunFolder.existing(run)
-    step = step_to_use(folder, checkpoint)
+    path, written = with_checkpoint(run)
+    folder = RunFolder.existing(path)
+    step = step_to_use(folder, written or checkpoint)
 
     from mmrl.runs.export import export
 
     with redirect_stdout(sys.stderr):
         serve = export(folder, out, step, adapter, _parsed(overrides), dtype)
     print(printable(f"Exported step {step} to {out}." + (f" To serve it:\n  {serve}" if serve else "")))
+
+
+@app.command()
+def merge(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL)],
+    out: Annotated[Path, typer.Option("--out", help="A new or empty folder for the model.")],
+    method: Annotated[str, typer.Option(metavar="mean|ram", help="ram averages only where updates overlap.")] = "mean",
+    weights: Annotated[str | None, typer.Option(metavar="W,W...", help="One for each model, in the mean.")] = None,
+    scale: Annotated[
+        str, typer.Option(metavar="S|S,S,S", help="Multiplies the update: all of it, or each third of the layers.")
+    ] = "1",
+) -> None:
+    """Average runs, checkpoints or exports of one base model into a new export."""
+    with explaining("--weights and --scale take numbers with commas between", ValueError):
+        shares, scales = ([float(own) for own in text.split(",")] if text else None for text in (weights, scale))
+    with redirect_stdout(sys.stderr):
+        mmrl.merge(models, out, method=method, weights=shares, scale=scales or 1.0)
+    print(printable(f"The merged model is in {out}. `mmrl compare` scores it beside the others."))
+
+
+@app.command()
+def push(
+    export: Annotated[Path, typer.Argument(help="An export's folder.")],
+    repository: Annotated[str, typer.Argument(help="Its name on the Hugging Face Hub, as org/name.")],
+    public: Annotated[bool, typer.Option("--public", help="By default a new repository is private.")] = False,
+) -> None:
+    """Upload an export, with a card that states its data, settings and scores."""
+    with redirect_stdout(sys.stderr):
+        address = mmrl.push(export, repository, public=public)
+    print(printable(f"It is at {address}"))
 
 
 @app.command()
@@ -166,11 +261,11 @@ def report(
 
 @app.command()
 def demo(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL)],
     overrides: Overrides = None,
     checkpoint: Annotated[str, CHECKPOINT] = "best",
 ) -> None:
-    """Try a run's model in your browser, before and after training."""
+    """Try a model in your browser. A run's answers before and after training."""
     from mmrl.ui.demo import serve
 
     serve(run, _parsed(overrides), checkpoint)

@@ -3,12 +3,22 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
 from textwrap import indent
 
 from mmrl.log import duration
-from mmrl.runs.verdict import Result, describe_baseline, describe_choice, describe_tasks, last_stage_part, verdict
+from mmrl.runs.verdict import (
+    Result,
+    describe_baseline,
+    describe_choice,
+    describe_gain,
+    describe_tasks,
+    forgotten,
+    last_stage_part,
+    verdict,
+)
 from mmrl.training.auto.choices import Choice
 
 _MOST_PROBLEMS, _MOST_SOURCES = 50, 20
@@ -30,11 +40,15 @@ def run_report(folder: Path, summary: Result) -> str:
             *_exchanged_lines(summary),
             "",
             *_source_lines(summary.get("by_source", {})),
+            *_watched_lines(summary.get("watched", {})),
         ]
-    lines += filter(None, [str(verdict(summary)), describe_choice(summary), last_stage_part(summary)])
+    lines += filter(
+        None, [str(verdict(summary)), describe_choice(summary), last_stage_part(summary), *forgotten(summary)]
+    )
     lines += ["", "Next:", f"  {program} report {run}", f"  {program} demo {run}"]
     if summary["eval_after"]:
         lines.append(f"  {program} eval {run} eval.pass_k=4")
+    lines.append(f"  {program} predict {run} INPUT --out predictions.jsonl")
     lines.append(f"  {program} export {run} {shlex.quote(f'exports/{folder.name}')}")
     lines.append(f"  {program} train {_shown(folder / 'config.yaml')} train.steps={2 * summary['steps']}")
     return "\n".join(lines)
@@ -54,6 +68,45 @@ def evaluation_report(result: Result) -> str:
         lines.append(f"{'Out of steps':<22} {result['timed_out']:.1%}")
     lines += [f"{'Frames a task':<22} {result['frames']:.1f}"] if "frames" in result else []
     return "\n".join([*lines, f"Predictions are in {_shown(Path(result['predictions']))}"])
+
+
+def comparison_report(result: Result) -> str:
+    rows = [["Model", "Score", "95% interval", "Against the first"]]
+    for own in result["models"]:
+        low, high = own["interval"]
+        gain = describe_gain(own["gain"]) if own.get("gain") else ""
+        rows.append([own["name"], f"{own['score']:.3f}", f"{low:.3f} to {high:.3f}", gain])
+    tasks, page = describe_tasks(result["models"][0]), _shown(Path(result["report"]))
+    return "\n".join([*_table(rows), "", f"On {tasks}: {result['verdict']}", f"The report is {page}"])
+
+
+def sweep_report(result: Result) -> str:
+    def over_seeds(scores: Result | None) -> str:
+        spread = f" ± {scores['deviation']:.3f}" if scores and scores["deviation"] is not None else ""
+        return f"{scores['score']:.3f}{spread}" if scores else "-"
+
+    rows = [["", *result["setups"][0]["settings"], "Seeds", "Validation", "Test"]]
+    for own in result["setups"]:
+        seeds = str(len(own["runs"])) + (f" ({len(own['failures'])} failed)" if own["failures"] else "")
+        mark = "*" if own["name"] == result["best"] else ""
+        rows.append([mark, *own["settings"].values(), seeds, over_seeds(own["validation"]), over_seeds(own["test"])])
+    lines = [*_table(rows), "", result["reason"]]
+    lines += [f"Its best run is {_shown(Path(result['best_run']))}"] if result["best_run"] else []
+    return "\n".join(lines + ([f"The report is {_shown(Path(result['report']))}"] if result["report"] else []))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [[" ".join(cell.split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _watched_lines(watched: Result) -> list[str]:
+    rows = [["Watched", "before", "after", "change"]]
+    for name, own in list(watched.items())[:_MOST_SOURCES]:
+        scores = (f"{own[key]['score']:.3f}" if own[key] else "-" for key in ("eval_before", "eval_after"))
+        rows.append([name, *scores, describe_gain(own["gain"]) if own["gain"] else ""])
+    return [*_table(rows), ""] if watched else []
 
 
 def check_report(report: Result) -> str:

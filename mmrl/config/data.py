@@ -21,6 +21,9 @@ from mmrl.text_files import known_encoding
 OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
 POSING = {"system_prompt", "prompt_template", "verifier", "spatial"}  # which its test rows share with it too
 SEEDS = {"train": "builtin:seeds/train", "eval": "builtin:seeds/test"}  # the rows of a source that has only an `env`
+# A watched source is of another skill, and takes none of the recipe's prompts, columns, tools or rewards.
+_PLAIN_QUESTIONS: dict[str, Any] = {"env": None, "tools": {"use": []}, "rewards": ["verifier"], "max_new_tokens": 64}
+Split = Literal["train", "eval", "watch"]
 
 
 class Reading(Section):
@@ -62,7 +65,7 @@ def _env_name(env: Any) -> Any:
 
 
 class SourceConfig(Reading):
-    """One entry of `data.train` or `data.eval`: some tasks, and how they are rolled out and rewarded."""
+    """One entry of `data.train`, `data.eval` or `data.watch`: some tasks, and how they are rolled out and rewarded."""
 
     path: str
     """A file, a folder or a `datasets` name, which `@split` may follow. A source with an `env` needs none."""
@@ -107,6 +110,8 @@ class DataConfig(Reading):
     """A file, a folder, a `datasets` name, `builtin:digits/train`, or a list of sources. An `env` can do without."""
     eval: Sources = None
     """Rows to evaluate on. Without them, a part of `data.train` is held out."""
+    watch: Sources = None
+    """Rows of other skills, scored at each evaluation to show forgetting. They take no part in the verdict."""
     demonstrations: str = "auto"
     """`rows`, `labels` (for rows that have none) or a file. `auto` is `rows` if any has one, and else `labels`."""
     augment: list[Literal["flip", "flip_vertical", "transpose", "crop"]] = []
@@ -130,7 +135,7 @@ class DataConfig(Reading):
     cache_mb: Count = 1024
     """Host memory for prepared images and frozen vision features. Those of held-out tasks get as much again."""
 
-    @field_validator("train", "eval", mode="before")
+    @field_validator("train", "eval", "watch", mode="before")
     @classmethod
     def _bare_paths(cls, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -142,12 +147,14 @@ class DataConfig(Reading):
         self.sources("eval")
         return self
 
-    def written(self, split: Literal["train", "eval"]) -> list[SourceConfig]:
+    def written(self, split: Split) -> list[SourceConfig]:
         """The split's sources, each with only the keys that it sets itself."""
-        given = self.train if split == "train" else self.eval
+        given: Sources = getattr(self, split)
         return [SourceConfig(path=given)] if isinstance(given, str) else given or []
 
-    def sources(self, split: Literal["train", "eval"]) -> list[SourceConfig]:
+    def sources(self, split: Split) -> list[SourceConfig]:
+        if split == "watch":
+            return [SourceConfig(**merged(_PLAIN_QUESTIONS, own.model_dump())) for own in self.written(split)]
         return [self.completed(own, self._inherited(own) if split == "eval" else {}) for own in self.written(split)]
 
     def completed(self, source: SourceConfig, inherited: Mapping[str, Any] | None = None) -> SourceConfig:

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from mmrl.config.algorithm import KINDS, OwnParts, option_defaults, without_defaults
 from mmrl.config.data import SourceConfig
+from mmrl.config.list_entries import list_of, with_entry
 from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, read_prompt_file
 from mmrl.config.schema import Config, StageConfig
 from mmrl.config.section import Section
@@ -18,15 +19,18 @@ from mmrl.config.tasks import EnvConfig, RewardConfig, ToolsConfig
 from mmrl.config.yaml_text import KEY_IN_TEXT, MAX_SIZE, parse_yaml
 from mmrl.errors import InputError, suggest
 from mmrl.text_files import read_text
+from mmrl.user_code import FROM_PYTHON
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any]  # a shipped one's name, a YAML file, or what such a file holds
 
 BUILTIN = "builtin:"
-FROM_PYTHON = "<python>:"  # in a run's settings, stands for rows or a function passed to `mmrl.train`
-_DATA_SET_NAME = re.compile(r"([\w-][\w.-]*)/(?!.*\.(?i:jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)(@|$))[\w.:@-]+")
+ROWS_FILE = re.compile(r"\.(?i:jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz)(?:@|$)")
+_DATA_SET_NAME = re.compile(rf"([\w-][\w.-]*)/(?!.*{ROWS_FILE.pattern})[\w.:@-]+")
 DEFAULTS = Config().flat() | {f"algorithm.{name}": value for name, value in option_defaults().items()}
 _KEYS = tuple(DEFAULTS)
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _SHORT_FOR = {key.split(".")[0]: key for key in _KEYS if key.endswith((".name", ".use"))}
-_SOURCE_KEYS = ("data.train", "data.eval")
+SOURCE_KEYS = ("data.train", "data.eval", "data.watch")
 _OF_A_SOURCE = {"path": "data.train", "rewards": "rewards", "env": "env", "tools": "tools"}  # the rest are `data.` keys
 _PATH_KEYS = ("model.adapter", "data.media_dir", "eval.cache_dir", "run.dir")
 RUN_RECIPES = ("config.yaml", ".trained_config.yaml")  # in a run folder: its recipe, and a copy that is not edited
@@ -38,6 +42,11 @@ AUTO_KEYS = (  # these may be `auto`, and have their defaults until they are der
     *("train.learning_rate", "train.connector_learning_rate", "train.steps", "eval.validate_every"),
     *("model.tower_layers", "data.max_pixels", "model.coordinates"),
 )
+ASKING_KEYS = (  # where a recipe leaves these unset, they are those of the export or the run that it starts from
+    *("data.prompt_template", "data.system_prompt", "rollout.max_new_tokens", "data.max_pixels", "model.coordinates"),
+    *("model.chat_template_kwargs", "video.frames", "video.fps", "video.max_tokens", "video.max_pixels"),
+)
+EXPORT_MANIFEST = "mmrl.json"
 _AUTO_WORDS = {"model.coordinates": "coarsest"}  # its `auto` is the family's own frame
 RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here. `RunFolder.embodiment` reads it
 
@@ -60,25 +69,37 @@ def find_recipe(recipe: str | os.PathLike[str]) -> Path:
     return path
 
 
-def load_config(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """A shipped recipe or a YAML file, with overrides by dotted key on top."""
+def recipe_name(recipe: Recipe) -> str:
+    return "recipe" if isinstance(recipe, Mapping) else find_recipe(recipe).stem
+
+
+def _read_recipe(recipe: Recipe) -> dict[str, Any]:
+    if isinstance(recipe, Mapping):
+        return _read_overrides(recipe, {})
     path = find_recipe(recipe)
     written = parse_yaml(read_text(path, MAX_SIZE), str(path))
     if not isinstance(written, dict):
         raise InputError(f"{path} must hold keys and values, such as `train: {{steps: 50}}`.")
     base = path.resolve().parent
-    values, given = _mapped(_anchor, _flattened(written, f"{path}: "), base), _read_overrides(overrides or {})
+    values = _mapped(_anchor, _flattened(written, f"{path}: "), base)
     if not (path.name in RUN_RECIPES and path.with_name("run.json").exists()):  # a run's own holds the very text
-        values = _mapped(read_prompt_file, values, base)
-    elif "algorithm.own_needs" not in values:  # the first release listed every option, and gave users' parts none
-        values = without_defaults(values)
+        return _mapped(read_prompt_file, values, base)
+    values = {key: DEFAULTS[key] for key in ASKING_KEYS} | values  # a key that its release lacked was not inherited
+    # The first release listed every option, and gave users' parts none.
+    return values if "algorithm.own_needs" in values else without_defaults(values)
+
+
+def load_config(recipe: Recipe, overrides: Mapping[str, Any] | None = None) -> Config:
+    """A recipe, with overrides by dotted key on top."""
+    values = _read_recipe(recipe)
+    given = _read_overrides(overrides or {}, values)
     if any(given.get(key) is not None for key in _LENGTH_KEYS):
         values = {key: value for key, value in values.items() if key not in (*_LENGTH_KEYS, "train.patience")}
     if given.get("algorithm.name") not in (None, values.get("algorithm.name")):
         values = without_defaults(values)  # a run's own recipe spells its preset out, which would hide the new one
     config = build_config(_setting_auto_aside(overridden(values, given)))
     if config.run.dir is None:
-        folder = Path.cwd() / "runs" / f"{path.stem}-seed{config.run.seed}"
+        folder = Path.cwd() / "runs" / f"{recipe_name(recipe)}-seed{config.run.seed}"
         config = derive(config, {"run.dir": folder})
     return config
 
@@ -87,9 +108,17 @@ def _setting_auto_aside(values: Mapping[str, Any]) -> dict[str, Any]:
     auto = [key for key in AUTO_KEYS if values.get(key) == _AUTO_WORDS.get(key, "auto")]
     if "train.steps" in auto and values.get("train.epochs") is not None:
         raise InputError("give train.steps or train.epochs, not both.")
+    if values.get("run.parent") or starting_export(values.get("model.name"), values.get("model.adapter")):
+        auto += [key for key in ASKING_KEYS if key not in values]
     values = {key: value for key, value in values.items() if key not in auto}
     implied = {key: value for key, value in _implied(values, auto).items() if key in auto}
     return values | implied | {"run.auto": [key for key in auto if key not in implied]}
+
+
+def starting_export(name: Any, adapter: Any) -> Path | None:
+    """The export that `model.adapter` or `model.name` names, if either does."""
+    folders = (Path(own) for own in (adapter, name) if isinstance(own, str | Path))
+    return next((own for own in folders if os.path.isfile(own / EXPORT_MANIFEST)), None)  # noqa: PTH113 - Path's can raise
 
 
 def _implied(values: Mapping[str, Any], auto: Sequence[str]) -> dict[str, Any]:
@@ -118,21 +147,26 @@ def overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
 
 def config_from(overrides: Mapping[str, Any]) -> Config:
     """Overrides on top of the defaults, for commands that take no recipe."""
-    return build_config(_read_overrides(overrides))
+    return build_config(_read_overrides(overrides, {}))
 
 
-def _read_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    return _mapped(read_prompt_file, _mapped(_anchor, _flattened(overrides, ""), Path.cwd()), Path.cwd())
+def _read_overrides(overrides: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """One that points into a list gives that whole list: the `recipe`'s, unless another override replaces it."""
+    given = _flattened({key: value for key, value in overrides.items() if not list_of(str(key))}, "")
+    for key, value in overrides.items():
+        if name := list_of(str(key)):
+            given |= _flattened({name: with_entry({**DEFAULTS, **recipe, **given}[name], key, value)}, "")
+    return _mapped(read_prompt_file, _mapped(_anchor, given, Path.cwd()), Path.cwd())
 
 
-def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """`key=value` words from the command line. Each value is YAML."""
+def parse_overrides(arguments: Iterable[str], as_lists: bool = False) -> dict[str, Any]:
+    """`key=value` words from the command line. Each value is YAML. `as_lists`, even a path's or a prompt's is."""
     overrides = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals or not key:
             raise InputError(f"{argument!r} is not an override. Write key=value, as in train.steps=50.")
-        overrides[key] = text if _is_verbatim(key, text) else parse_yaml(text, f"The value of {key}")
+        overrides[key] = text if not as_lists and _is_verbatim(key, text) else parse_yaml(text, f"The value of {key}")
     return overrides
 
 
@@ -140,7 +174,18 @@ def _is_verbatim(key: str, text: str) -> bool:
     """Whether to skip YAML, which would misread the folders 007 and `take #2`, or the template `{prompt} Answer:`."""
     if text.strip() in ("", "~", "null") or text.startswith(("'", '"')):
         return False
-    return key in _PATH_KEYS + TEXT_KEYS or (key in _SOURCE_KEYS and not text.startswith(("[", "{")))
+    if list_of(key):
+        return key.endswith((".path", ".prompt_template", ".system_prompt"))
+    return key in _PATH_KEYS + TEXT_KEYS or (key in SOURCE_KEYS and not text.startswith(("[", "{")))
+
+
+def dotted(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The overrides with each section that is given as a mapping spelled out, as `run: {dir: x}` is in `run.dir`."""
+    values: dict[str, Any] = {}
+    for key, value in (overrides or {}).items():
+        is_section = key in _SECTIONS and isinstance(value, Mapping)
+        values |= {f"{key}.{inner}": item for inner, item in value.items()} if is_section else {key: value}
+    return values
 
 
 def _flattened(written: Mapping[Any, Any], where: str) -> dict[str, Any]:
@@ -177,8 +222,8 @@ def _unknown_key(key: str) -> str:
     section, _, leaf = key.rpartition(".")
     if key in _SECTIONS:
         return f"{key} is a section. Set a key in it: {', '.join(k for k in _KEYS if k.startswith(key))}."
-    if key.startswith("stages."):
-        return f"Unknown key {key}. Give the whole list, as in 'stages=[{{steps: 5, algorithm: sft}}, {{}}]'."
+    if list_of(numbered := f"{section}.0.{leaf}"):
+        return f"Unknown key {key}. Name the entry by its place, as in {numbered}, or give the whole list."
     elsewhere = [known for known in _KEYS if known.endswith(f".{_TRL_NAMES.get(leaf, leaf)}")]
     if len(elsewhere) == 1:
         return f"Unknown key {key}. Did you mean {elsewhere[0]}?"
@@ -189,13 +234,13 @@ def _mapped(change: Callable[[str, Any, Path], Any], values: Mapping[str, Any], 
     """Applies `change` to each setting. One within a source or a stage is given the recipe's key that it stands for."""
 
     def visit(key: str, value: Any) -> Any:
-        if key in (*_SOURCE_KEYS, "stages") and isinstance(value, list | tuple):
+        if key in (*SOURCE_KEYS, "stages") and isinstance(value, list | tuple):
             return [visit(key, entry) for entry in value]
         if key == "stages" and isinstance(value, Mapping):
             return {name: visit(name, item) for name, item in value.items()}
         if key == "sources" and isinstance(value, Mapping):  # of a stage
             return {str(name): visit("data.train", source) for name, source in value.items()}
-        if key in _SOURCE_KEYS and isinstance(value, Mapping):
+        if key in SOURCE_KEYS and isinstance(value, Mapping):
             return {name: visit(_OF_A_SOURCE.get(name, f"data.{name}"), item) for name, item in value.items()}
         if key in ("env", "tools") and isinstance(value, Mapping):
             return {name: visit(f"{key}.{name}", item) for name, item in value.items()}
@@ -206,7 +251,7 @@ def _mapped(change: Callable[[str, Any, Path], Any], values: Mapping[str, Any], 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:
     """A setting with its relative paths taken from `base`. Built-in rows and data sets on the Hub stay as they are."""
-    if key in ("rewards", "tools.use", "data.modalities") and value is not None:
+    if key in ("rewards", "tools.use", "data.modalities", "run.callbacks") and value is not None:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
     if key.startswith("algorithm.") or key in ("env.name", "model.family"):
         return _anchor_code(value, base)
@@ -214,7 +259,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return {name: _absolute(item, base) if _names_a_file(item, base) else item for name, item in value.items()}
     if not isinstance(value, str | os.PathLike):
         return value
-    if key in _SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
+    if key in SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
         name = _DATA_SET_NAME.fullmatch(value) if isinstance(value, str) else None
         is_named = str(value).startswith((BUILTIN, FROM_PYTHON)) or (name and not (base / name[1]).exists())
         return value if is_named else _absolute(value, base)
@@ -261,7 +306,7 @@ def build_config(values: Mapping[str, Any], parts: OwnParts | None = None) -> Co
         # A list of sources with one mistake in it also fails to be a single path, which is beside the point.
         problems = [p for p in error.errors() if not (p["loc"][-1:] == ("str",) and isinstance(p["input"], list))]
         raise InputError("\n".join(map(_explain, problems or error.errors()))) from None
-    for source in (None, *config.data.sources("train"), *config.data.sources("eval")):
+    for source in (None, *config.data.sources("train"), *config.data.sources("eval"), *config.data.sources("watch")):
         try:
             mistakes = [f"{reason}." for reason in (config.conflicts_with(source) if source else config.conflicts())]
         except ValidationError as error:

@@ -15,6 +15,7 @@ from mmrl.config.section import Amount, Count, Positive, Rate, Section
 from mmrl.config.tasks import EnvConfig, Limits, RewardConfig, Rewards, TaskSettings, ToolsConfig
 from mmrl.config.video import VideoConfig
 from mmrl.config.vllm import VllmConfig
+from mmrl.user_code import FROM_PYTHON
 
 _UNLIMITED = 10_000
 ONE_CLUSTER = "a run has one Ray cluster. Set it up in the recipe's own env.ray and env.ray_options"
@@ -197,8 +198,12 @@ class RunConfig(Section):
     """Decides the task order, the samples and LoRA's first weights, but not the held-out split."""
     dir: Path | None = None
     """The run folder. By default `runs/RECIPE-seedSEED`."""
-    loggers: list[Literal["wandb", "tensorboard"]] = []
+    parent: str | None = None
+    """The run and the step whose weights this one starts from. `--from RUN[:STEP]` sets it."""
+    loggers: list[Literal["wandb", "tensorboard", "mlflow"]] = []
     """Where metrics, sample rollouts and videos also go."""
+    callbacks: list[str] = []
+    """Your own subclasses of `mmrl.Callback`, each as `file.py:Class`."""
     accept_changes: bool = False
     """Resume although code, rewards, training rows or rates changed, and record that. It holds for one command."""
     auto: list[str] = []
@@ -271,6 +276,8 @@ class Config(Section):
             yield ONE_CLUSTER
         if env.ray and env.name and env.workers == 0:
             yield "env.ray places an environment's workers. Set env.workers above 0"
+        if env.ray and env.name and env.name.startswith(FROM_PYTHON):
+            yield "a Ray node imports the environment itself. Name it as file.py:Class"
         if env.batch and self.robot.head is None:
             yield "env.batch is for a robot's simulator. Set robot.head, or use env.workers"
         if settings.tools.use and self.robot.head:
@@ -350,13 +357,16 @@ class Config(Section):
         trained = list(map(self.task_settings, self.data.sources("train"))) or [self.task_settings()]
         return [*trained, *map(self.task_settings, self.data.sources("eval"))]
 
+    def watched_settings(self) -> list[TaskSettings]:
+        return list(map(self.task_settings, self.data.sources("watch")))
+
     def without_eval(self) -> Self:
-        """The recipe without `data.eval`, whose sources' settings must have no bearing on training."""
-        return self.model_copy(update={"data": self.data.model_copy(update={"eval": None})})
+        """The recipe without `data.eval` and `data.watch`, whose sources' settings must have no bearing on training."""
+        return self.model_copy(update={"data": self.data.model_copy(update={"eval": None, "watch": None})})
 
     @property
     def limits(self) -> Limits:
-        return Limits.of(self.source_settings())
+        return Limits.of([*self.source_settings(), *self.watched_settings()])
 
     @property
     def correction(self) -> tuple[str, float]:

@@ -122,7 +122,8 @@ def _with_sources(config: Config, changes: Mapping[str, Mapping[str, Any]]) -> C
 def all_settings(config: Config) -> list[TaskSettings]:
     """Those of every source, in the recipe itself and in each of its stages."""
     configs = [config, *(plan.config for plan in plan_stages(config))]
-    return list({repr(settings): settings for own in configs for settings in own.source_settings()}.values())
+    found = [*(settings for own in configs for settings in own.source_settings()), *config.watched_settings()]
+    return list({repr(settings): settings for settings in found}.values())
 
 
 def _conflicts(config: Config, run: Config) -> Iterator[str]:

@@ -127,6 +127,8 @@ class RewardConfig(Section):
     """The least score of the first reward that counts as solved. By default the verifier's own, or else 1."""
     timeout: Rate | None = None
     """Seconds for a call of your own reward, by default 60. Set for one from a file, it runs in a separate process."""
+    probes: Count | None = None
+    """The most made-up responses that your own reward is tried on. Past it, checks and the baseline go without."""
 
 
 def _as_entries(value: Any) -> Any:

@@ -7,13 +7,15 @@ from functools import cache
 from pathlib import Path
 from types import MappingProxyType
 
-from mmrl.config.data import SEEDS, SourceConfig
+from mmrl.config.data import SEEDS, SourceConfig, Split
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.demonstrations import read_demonstrations
-from mmrl.data.readers.splits import Purpose
+from mmrl.data.lineage import NONE_USED, UsedRows
 from mmrl.data.sides import RENAMED, SplitRecord, divide
 from mmrl.data.sources import Loaded, Rows, default_name, load_source, with_unique_ids
+from mmrl.data.split import at_most
+from mmrl.data.units import find_units
 from mmrl.errors import InputError, summarise
 from mmrl.grouping import grouped
 from mmrl.log import log
@@ -37,10 +39,11 @@ class Splits:
     validation: list[Task] = field(default_factory=list)  # taken out of the training rows, to choose a checkpoint on
     record: SplitRecord = field(default_factory=dict)  # for the run folder
     staged: Mapping[int, list[Task]] = field(default_factory=dict)  # by stage, if it changes its sources' settings
+    watched: list[Task] = field(default_factory=list)  # scored at each evaluation, outside the verdict
 
     @property
     def tasks(self) -> list[Task]:
-        return [*self.train, *self.validation, *self.eval, *self.imitated]
+        return [*self.train, *self.validation, *self.eval, *self.imitated, *self.watched]
 
     @property
     def in_any_stage(self) -> list[Task]:
@@ -61,7 +64,7 @@ class Splits:
         train, held_out, imitated, validation = map(renewed, (self.train, self.eval, self.imitated, self.validation))
         weights = [(weight, renewed(tasks)) for weight, tasks in self.weights]
         staged = {number: renewed(tasks) for number, tasks in self.staged.items()}
-        return Splits(train, held_out, weights, imitated, validation, self.record, staged)
+        return Splits(train, held_out, weights, imitated, validation, self.record, staged, renewed(self.watched))
 
     def replacing(self, changed: Mapping[Task, Task]) -> "Splits":
         return self.mapped(lambda task: changed.get(task, task))
@@ -74,16 +77,26 @@ class Splits:
         return replace(self, staged={}).mapped(lambda task: task if task.trajectory else staged.get(task.id))
 
 
-def load_split(config: Config, split: Purpose, given: Given = NO_ROWS) -> Loaded:
+def load_split(config: Config, split: Split, given: Given = NO_ROWS) -> Loaded:
     """All the rows of the split's sources, before any is held out. Nothing is logged."""
     return _joined(_load_parts(config, split, given))
 
 
-def load_splits(config: Config, given: Given = NO_ROWS, record: SplitRecord | None = None) -> Splits:
-    """`record` is the split of a run that has begun, which it keeps."""
+def load_splits(
+    config: Config, given: Given = NO_ROWS, record: SplitRecord | None = None, used: UsedRows = NONE_USED
+) -> Splits:
+    """`record` is the split of a run that has begun, which it keeps. Its ancestors have `used` some rows."""
     parts = _usable_parts(config, "train", given, record)
     others = _usable_parts(config, "eval", given, record) if config.eval.limit and config.data.eval is not None else []
-    return with_demonstrations(_divided(config, parts, others, record), config)
+    return with_demonstrations(_divided(config, parts, others, record, used), config)
+
+
+def load_watched(config: Config, given: Given = NO_ROWS) -> list[Task]:
+    """Up to `eval.limit` tasks of each source of `data.watch`."""
+    parts = _usable_parts(config, "watch", given, None) if config.eval.limit else []
+    tasks = [task for _, part in parts for task in at_most(config.eval.limit, part.tasks)]
+    units = find_units(tasks, config.data.near_copies)
+    return [replace(task, unit=units[task]) for task in tasks]
 
 
 def with_stages(splits: Splits, config: Config, given: Given = NO_ROWS) -> Splits:
@@ -107,11 +120,13 @@ def load_eval_tasks(config: Config, given: Given = NO_ROWS, record: SplitRecord 
     return _divided(config, [], _usable_parts(config, "eval", given, record), record).eval
 
 
-def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord | None) -> Splits:
+def _divided(
+    config: Config, parts: _Parts, others: _Parts, record: SplitRecord | None, used: UsedRows = NONE_USED
+) -> Splits:
     rows = {"train": _joined(parts).tasks, "eval": _joined(others).tasks}
     # A file may hold several sources, and a source may lie in several files. Each pairing counts.
     files = {task: number for number, (_, part) in enumerate([*parts, *others]) for task in part.tasks}
-    division = divide(config, rows, lambda task: (files[task], task.source), record)
+    division = divide(config, rows, lambda task: (files[task], task.source), record, used)
     for note in division.notes:
         log.info(note)
     for warning in division.warnings:
@@ -125,13 +140,13 @@ def _divided(config: Config, parts: _Parts, others: _Parts, record: SplitRecord 
     return Splits(train, test, _weights(parts, train), [], division.on("validation"), record)
 
 
-def _renamed(parts: _Parts, split: Purpose) -> dict[str, list[str]]:
+def _renamed(parts: _Parts, split: Split) -> dict[str, list[str]]:
     """The ids that were numbered to make them unique, as `7#2` is, by the place of their row."""
     places = ((f"{split} {number} {task.row}", task) for number, (_, part) in enumerate(parts) for task in part.tasks)
     return {place: [task.id] for place, task in places if "#" in task.id and task.row}
 
 
-def _with_recorded_ids(parts: _Parts, split: Purpose, renamed: Mapping[str, Sequence[str]]) -> _Parts:
+def _with_recorded_ids(parts: _Parts, split: Split, renamed: Mapping[str, Sequence[str]]) -> _Parts:
     """`7#2` stays `7#2` when the first 7 is skipped as bad. It would otherwise take that row's side."""
 
     def as_recorded(task: Task, number: int) -> Task:
@@ -153,7 +168,7 @@ def with_demonstrations(splits: Splits, config: Config) -> Splits:
     return replace(splits.replacing(changed), imitated=imitated)
 
 
-def _load_parts(config: Config, split: Purpose, given: Given) -> _Parts:
+def _load_parts(config: Config, split: Split, given: Given) -> _Parts:
     sources = config.data.sources(split)
     if not sources and split == "train":
         raise InputError("data.train is not set. Name your rows: data.train=rows.jsonl.")
@@ -184,7 +199,7 @@ def _refuse_stray_questions(parts: _Parts) -> None:
                 )
 
 
-def _usable_parts(config: Config, split: Purpose, given: Given, record: SplitRecord | None) -> _Parts:
+def _usable_parts(config: Config, split: Split, given: Given, record: SplitRecord | None) -> _Parts:
     """Logs what reading the split's sources found, and refuses bad rows unless they may be skipped."""
     parts = _load_parts(config, split, given)
     loaded = _joined(parts)

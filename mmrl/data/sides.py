@@ -1,11 +1,12 @@
 """Assigns each task to training, validation or test: by its `split` column or its file, or else at random."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mmrl.config.schema import Config
 from mmrl.data import unrecorded_split
+from mmrl.data.lineage import NONE_USED, UsedRows
 from mmrl.data.marks import refuse_unclear
 from mmrl.data.split import SourceOf, at_most, can_choose_on, hold_out, validation_tasks
 from mmrl.data.units import find_units
@@ -44,9 +45,16 @@ class Division:
 
 
 def divide(
-    config: Config, rows: Mapping[str, Sequence[Task]], source_of: SourceOf, record: SplitRecord | None = None
+    config: Config,
+    rows: Mapping[str, Sequence[Task]],
+    source_of: SourceOf,
+    record: SplitRecord | None = None,
+    used: UsedRows = NONE_USED,
 ) -> Division:
-    """Splits `rows`, the tasks of `data.train` and `data.eval`. Those in a run's `record` stay where they were."""
+    """Splits `rows`, the tasks of `data.train` and `data.eval`. Those in a run's `record` stay where they were.
+
+    None that the run's ancestors `used` is tested on.
+    """
     tasks = [*rows["train"], *rows["eval"]]
     known = {
         task: found for key, own in rows.items() for task in own if (found := (record or {}).get(key, {}).get(task.id))
@@ -60,7 +68,7 @@ def divide(
             if limit and not test:
                 _, test = unrecorded_split.hold_out(rows["train"], config.data.holdout, source_of)
         else:
-            test = _assign(division, config, rows["train"], test, source_of)
+            test = _assign(division, config, rows["train"], test, source_of, used)
         division.sides |= dict.fromkeys(test, "spare")
         held = [task for task, side in division.sides.items() if side == "spare"]  # in the order of the rows
         division.sides |= dict.fromkeys(at_most(limit, held, source_of), "test")
@@ -79,7 +87,7 @@ def with_spare_tests(record: SplitRecord) -> SplitRecord:
 
 
 def _assign(
-    division: Division, config: Config, rows: Sequence[Task], given: Sequence[Task], source_of: SourceOf
+    division: Division, config: Config, rows: Sequence[Task], given: Sequence[Task], source_of: SourceOf, used: UsedRows
 ) -> list[Task]:
     """Sets the sides of the training and validation tasks, and returns the test tasks. `given` is `data.eval`."""
     units, limit = division.units, config.eval.limit
@@ -99,6 +107,7 @@ def _assign(
             if not test or len({units[task] for task in rest}) > 1:
                 test += hold_out(rest, units, config.data.holdout, source_of)
     _refuse_trajectories(test)
+    test = _unused(division, test, used.used_units(units))
     held = set(test)
     train = _apart(division, [task for task in train if task not in held], test)
 
@@ -108,8 +117,20 @@ def _assign(
         tested_units = {units[task] for task in test}
         untested = [task for task in train if units[task] not in tested_units]
         validation = validation_tasks(untested, units, config.data.validation, limit)
+    if inherited := used.trained_units(units):
+        validation = [task for task in validation if units[task] not in inherited]
+        validation = validation if can_choose_on(validation, units) else []
     division.sides |= dict.fromkeys(train, "train") | dict.fromkeys(validation, "validation")
     return test
+
+
+def _unused(division: Division, test: list[Task], used: Container[str]) -> list[Task]:
+    fresh = [task for task in test if division.units[task] not in used]
+    if test and not fresh:
+        raise InputError("The parent trained or validated on every test row. Name others in data.eval.")
+    if left_out := len(test) - len(fresh):
+        division.warnings.append(f"{left_out:,} rows are not tested on, since the parent trained or validated on them.")
+    return fresh
 
 
 def _marked(tasks: Sequence[Task], *splits: str | None) -> list[Task]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.columns import Columns
-from mmrl.config.data import SourceConfig
-from mmrl.config.recipes import BUILTIN, FROM_PYTHON
+from mmrl.config.data import SourceConfig, Split
+from mmrl.config.recipes import BUILTIN
 from mmrl.config.tasks import TaskSettings
 from mmrl.data.built_in import built_in_records
 from mmrl.data.fingerprints import FileName
@@ -18,7 +18,7 @@ from mmrl.data.layouts import LAYOUTS
 from mmrl.data.marks import with_marks
 from mmrl.data.media import stow
 from mmrl.data.readers import read_records
-from mmrl.data.readers.records import Record
+from mmrl.data.readers.records import Record, Records
 from mmrl.data.readers.splits import Purpose
 from mmrl.data.rows import TaskMaker
 from mmrl.errors import InputError, Problem
@@ -29,6 +29,7 @@ from mmrl.registry import Registry
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Observation, Task, Text
+from mmrl.user_code import FROM_PYTHON
 
 Rows = Iterable[Mapping[str, Any]]
 Episodes = Iterator[Task | Problem]
@@ -62,7 +63,7 @@ def load_source(
     source: SourceConfig,
     rows: Rows | None = None,
     *,
-    split: Purpose = "train",
+    split: Split = "train",
     with_folder: bool = False,
     settings: TaskSettings | None = None,
 ) -> Loaded:
@@ -74,7 +75,14 @@ def load_source(
     settings = settings or TaskSettings()
     if rows is None and (episodes := open_episodes(source.path)):
         return _load_episodes(source, episodes, settings)
-    records, problems = _read(source, rows, split)
+    return load_records(source, _read(source, rows, split), settings, with_folder)
+
+
+def load_records(
+    source: SourceConfig, items: Iterable[Record | Problem], settings: TaskSettings, with_folder: bool = False
+) -> Loaded:
+    """The tasks of some or all of a source's records."""
+    records, problems = _stowed(items)
     if with_folder and Path(source.path).is_file():
         folder = Path(source.path).parent.name
         records = [replace(record, origin=f"{folder}/{record.origin}") for record in records]
@@ -159,15 +167,18 @@ def _title(path: str, with_folder: bool) -> str:
     return "/".join(Path(path).parts[-2 if with_folder or path.startswith(BUILTIN) else -1 :])
 
 
-def _read(source: SourceConfig, rows: Rows | None, split: Purpose) -> tuple[list[Record], list[Problem]]:
+def _read(source: SourceConfig, rows: Rows | None, split: Split) -> Records:
+    purpose: Purpose = "train" if split == "train" else "eval"
     if rows is not None:
-        items = read_records(rows, purpose=split)
-    elif source.path.startswith(FROM_PYTHON):
+        return read_records(rows, purpose=purpose)
+    if source.path.startswith(FROM_PYTHON):
         raise InputError(f"The rows of data.{split} were passed from Python. Pass them again, or name a file of them.")
-    elif source.path.startswith(BUILTIN):
-        items = built_in_records(source.path)
-    else:
-        items = read_records(source.path, purpose=split, encoding=source.encoding)
+    if source.path.startswith(BUILTIN):
+        return built_in_records(source.path)
+    return read_records(source.path, purpose=purpose, encoding=source.encoding)
+
+
+def _stowed(items: Iterable[Record | Problem]) -> tuple[list[Record], list[Problem]]:
     records, problems = [], []
     for item in items:
         if isinstance(item, Problem):

@@ -54,6 +54,10 @@ class Env:
         """The expert's next action, if one is known. Demonstrations are made of these."""
         return None
 
+    def final_view(self) -> Any:
+        """What the demo shows after the last action, if its transition had no observation."""
+        return None
+
     def end_episode(self) -> None:
         """Called after each episode, however it ended, unless its worker was killed."""
 

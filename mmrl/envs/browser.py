@@ -57,6 +57,9 @@ class BrowserEnv(Env):
             **settings,
         ).new_page()
 
+    def final_view(self) -> Screenshot:
+        return self._screenshot()
+
     def _screenshot(self) -> Screenshot:
         picture = capture(self.page)  # first, since it may wait
         marks = tuple(tuple(value * self._scale for value in box) for box in self.page.evaluate(_CONTROLS))

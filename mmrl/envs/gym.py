@@ -54,7 +54,7 @@ class Gym(Env):
     def step(self, action: Action) -> Transition:
         seen, reward, terminated, truncated, info = self._env.step(self._read(answer_span(action.text) or ""))
         if self._success(info):
-            return Transition(None, float(reward), Ending.SUCCESS)
+            return Transition(self._shown(seen), float(reward), Ending.SUCCESS)
         ending = Ending.FAILURE if terminated else Ending.CUT_OFF if truncated else None
         return Transition(self._shown(seen), float(reward), ending)
 

@@ -10,6 +10,7 @@ from mmrl.envs.base import Env
 from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import InputError
 from mmrl.registry import Registry
+from mmrl.user_code import FROM_PYTHON
 
 ENVS: Registry[Any] = Registry(
     "env",
@@ -27,19 +28,21 @@ def make_env(name: str, options: Mapping[str, Any]) -> EnvWrapper:
     if name.endswith(".py"):
         raise InputError(f"name the class too, as in {name}:MyEnv.")
     place, _, attribute = name.rpartition(":")
-    if name not in ENVS and not (place and attribute.isidentifier()):
+    if name not in ENVS and not (name.startswith(FROM_PYTHON) or (place and attribute.isidentifier())):
         return EnvWrapper(_from_gymnasium(name, options))
     kind = ENVS.load(name, timeout=math.inf)  # env.start_timeout covers it
-    if not inspect.isclass(kind) or not issubclass(kind, Env):
-        if any(base.__module__.startswith("gymnasium.") for base in getattr(kind, "__mro__", ())):
-            return EnvWrapper(_from_gymnasium(kind, options))
+    make: Any = kind if inspect.isclass(kind) else lambda: kind  # an object from Python takes no options
+    bases = (kind if inspect.isclass(kind) else type(kind)).__mro__
+    if Env not in bases:
+        if any(base.__module__.startswith("gymnasium.") for base in bases):
+            return EnvWrapper(_from_gymnasium(make, options))
         raise InputError(f"{attribute} must be a subclass of mmrl.Env or of gymnasium.Env.")
     try:
-        inspect.signature(kind).bind(**options)
+        inspect.signature(make).bind(**options)
     except TypeError as error:
-        raise InputError(f"env.options do not fit {attribute}{inspect.signature(kind)}: {error}.") from None
+        raise InputError(f"env.options do not fit {attribute}{inspect.signature(make)}: {error}.") from None
     wrapper: type[EnvWrapper] = resolve_name(kind.wrapper_class)
-    return wrapper(kind(**options))
+    return wrapper(make(**options))
 
 
 def _from_gymnasium(kind: Any, options: Mapping[str, Any]) -> Env:

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
+import cloudpickle
 import psutil
 
 from mmrl.envs.loading import make_env
 from mmrl.envs.wrapper import EnvWrapper
+from mmrl.errors import explaining
+from mmrl.user_code import FROM_PYTHON, import_function, providing
 from mmrl.workers import Worker, WorkerLost
 
 
@@ -41,10 +44,11 @@ class Machine:
 
     def __init__(self, env: str, start_deadline: float, gpu: str | None = None) -> None:
         self._env, self._start_deadline, self._gpu = env, start_deadline, gpu
+        self._given = _pickled(env) if env.startswith(FROM_PYTHON) else None
         self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
 
     def worker(self, name: str, options: Mapping[str, Any]) -> EnvWorker:
-        place = self._scratch.name, self._gpu
+        place = self._scratch.name, self._gpu, self._given
         return _Process(name, _serve, self._env, options, *place, start_deadline=self._start_deadline)
 
     def close(self) -> None:
@@ -64,9 +68,16 @@ class _Process(Worker):
         return True
 
 
-def _serve(name: str, options: Mapping[str, Any], scratch: str, gpu: str | None) -> EnvWrapper:
+def _pickled(name: str) -> bytes:
+    cause = f"The environment {name.removeprefix(FROM_PYTHON)} cannot be sent to its workers"
+    with explaining(cause, Exception, remedy="Pass its class, or set env.workers=0."):
+        return bytes(cloudpickle.dumps(import_function(name, "env")[0]))
+
+
+def _serve(name: str, options: Mapping[str, Any], scratch: str, gpu: str | None, given: bytes | None) -> EnvWrapper:
     """Builds the environment in a worker. Temporary files, like a killed browser's profile, go to `scratch`."""
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     if gpu:  # or the simulators of all ranks would take the first
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    return make_env(name, options)
+    with providing({name: cloudpickle.loads(given)} if given else {}):
+        return make_env(name, options)

@@ -41,6 +41,7 @@ class StepResult:
     correction: Command | None = None
     expert_action: Command | str | None = None  # the next one, if `reset` asked for them
     move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
+    final_view: Observation | None = None  # once the episode has truly ended, if `reset` asked for it
 
 
 class EnvWrapper:
@@ -48,7 +49,7 @@ class EnvWrapper:
 
     def __init__(self, env: Env, to_observation: Callable[[Any], Observation] = as_observation) -> None:
         self._env, self._to_observation = env, to_observation
-        self._in_episode = self._with_expert = False
+        self._in_episode = self._with_expert = self._with_final = False
         self._state = ""
 
     def __call__(self, method: str, *arguments: Any) -> Any:
@@ -70,10 +71,10 @@ class EnvWrapper:
     def reports_success(self) -> bool:
         return self._env.reports_success()
 
-    def reset(self, task: Task, with_expert: bool) -> StepResult:
+    def reset(self, task: Task, with_expert: bool, with_final: bool = False) -> StepResult:
         """Starts an episode. A task that is already solved ends at once."""
         self._end()
-        self._in_episode, self._with_expert = True, with_expert
+        self._in_episode, self._with_expert, self._with_final = True, with_expert, with_final
         observation = self._to_observation(self._env.reset(task))
         self._state = observation_digest(observation)
         if self._env.solved_at_reset():
@@ -101,7 +102,10 @@ class EnvWrapper:
         correction = outcome.correction if isinstance(outcome, Corrected) else None
         result = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction)
         if ending not in (None, Ending.CUT_OFF):
-            return result
+            if not self._with_final:
+                return result
+            shown = self._env.final_view() if outcome.observation is None else outcome.observation
+            return result if shown is None else replace(result, final_view=self._to_observation(shown))
         observation = Observation(()) if outcome.observation is None else self._to_observation(outcome.observation)
         if not (ending or observation.parts):
             raise InputError("step gave neither an observation nor an ending.")

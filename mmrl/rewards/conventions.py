@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from mmrl.errors import InputError, suggest
+from mmrl.modalities.image import load_image
 from mmrl.types import Episode, Task
 
 BATCHED = "_mmrl_batched"  # the attribute that `@mmrl.reward(batched=True)` sets
@@ -33,6 +34,7 @@ class Convention:
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._names = [p.name for p in named]
         self._required = [p.name for p in named if p.default is p.empty]
+        self._pictures = [name for name in ("image", "images") if name in self._names and name not in options]
         for option in options:
             if option not in self._names and not self._takes_all:
                 raise InputError(f"The reward {name} has no option {option}. {suggest(option, self._names)}")
@@ -40,6 +42,10 @@ class Convention:
     @property
     def batched(self) -> bool:
         return getattr(self._function, BATCHED, False) or "responses" in self._names
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self._takes_all or not {"episode", "episodes", "completion_ids"}.isdisjoint(self._names)
 
     def alternative(self) -> "Convention | None":
         """Another way to call the function, to try if this one fails on every response."""
@@ -49,17 +55,25 @@ class Convention:
         """Raises `InputError` if the function asks for something that this row does not have."""
         available = self._arguments([Episode.written(task, "")], None)
         for name in self._required:
-            if name not in available:
+            if name not in (*available, *self._pictures):
                 raise InputError(
                     f"the reward {self._name} asks for `{name}`, which this row does not have. "
                     f"{suggest(name, available)}"
                 )
 
     def call(self, episodes: Sequence[Episode], progress: float | None) -> Any:
-        arguments = self._arguments(episodes, progress)
+        arguments = self._arguments(episodes, progress) | self._decoded(episodes)
         if not self._takes_all:
             arguments = {name: arguments[name] for name in self._names if name in arguments}
         return self._function(**arguments)
+
+    def _decoded(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """The rows' pictures as Pillow images, for a function that names them."""
+        if not self._pictures:
+            return {}
+        images = [[load_image(image.source) for image in episode.task.images] for episode in episodes]
+        found: dict[str, list[Any]] = {"images": images, "image": [next(iter(own), None) for own in images]}
+        return {name: found[name] if self.batched else found[name][0] for name in self._pictures}
 
     def _arguments(self, episodes: Sequence[Episode], progress: float | None) -> dict[str, Any]:
         rows = [self._row(episode) for episode in episodes]
@@ -73,7 +87,7 @@ class Convention:
 
     def _row(self, episode: Episode) -> dict[str, Any]:
         task, text = episode.task, episode.task.prompt.text
-        row = {"prompt": text, "source": task.source, **({} if self._built_in else task.columns)}
+        row = {"prompt": text, **({} if self._built_in else task.columns), "source": task.source}
         row |= {"response": episode.response, "task": task, "episode": episode}
         if task.answer is None:
             return row
@@ -108,6 +122,8 @@ class VerlConvention(Convention):
 
 class EasyR1Convention(Convention):
     """Calls an EasyR1 reward, which takes one dict, or a list of them, as its module's `REWARD_TYPE` says."""
+
+    reads_tokens = True  # for their number
 
     @property
     def batched(self) -> bool:
@@ -166,7 +182,7 @@ class TrlConvention(Convention):
     def _row(self, episode: Episode) -> dict[str, Any]:
         task, text = episode.task, _as_written(episode)
         row = {"solution": task.answer, "answer": task.answer} if task.answer is not None else {}
-        row |= task.columns
+        row |= {**task.columns, "source": task.source}
         prompt = row.pop("prompt", None)
         is_chat = isinstance(prompt, list) or self._wants_messages
         if not isinstance(prompt, list):

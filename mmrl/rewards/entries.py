@@ -4,17 +4,17 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.rewards.functions import IsolatedFunction, Outcome, RewardFunction, Score
+from mmrl.rewards.own import OwnReward, Probing
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
 from mmrl.types import Episode, Task
-from mmrl.user_code import LARGEST_REWARD, code_digest, import_function
+from mmrl.user_code import FROM_PYTHON, LARGEST_REWARD, code_digest, import_function
 
 OWN_VERIFIER = "verifier"
 _SUPPLIED = {"response", "responses", "answer", "answers", "prompt", "progress"}
@@ -33,7 +33,7 @@ class Reward(Protocol):
 
 
 def build_reward(
-    config: RewardConfig, max_new_tokens: int, functions: Mapping[str, Callable[..., Any]]
+    config: RewardConfig, max_new_tokens: int, functions: Mapping[str, Callable[..., Any]], probing: Probing
 ) -> tuple[Reward, str | None]:
     """The reward, and a digest of its code unless it is built in. `functions` were given from Python."""
     name, options = config.name, config.options
@@ -41,6 +41,8 @@ def build_reward(
         raise InputError(
             f"rewards: {name} can take no timeout. That is for your own. Those of math and judge go under `options`."
         )
+    if config.probes is not None and ":" not in name:
+        raise InputError(f"rewards: {name} takes no `probes`. That is for your own.")
     if abs(config.weight) > LARGEST_REWARD:
         raise InputError(f"rewards: {name} has the weight {config.weight:g}. Give at most {LARGEST_REWARD:g}.")
     if name == OWN_VERIFIER or name in VERIFIERS:
@@ -61,14 +63,14 @@ def build_reward(
     if not name.startswith(FROM_PYTHON):
         function, digest = import_function(name, "rewards")
         if config.timeout:
-            return IsolatedFunction(function, options, name, config.timeout), digest
-        return RewardFunction(function, options), digest
+            return OwnReward(IsolatedFunction(function, options, name, config.timeout), config.probes, probing), digest
+        return OwnReward(RewardFunction(function, options), config.probes, probing), digest
     if name not in functions:
         raise InputError(
             f"rewards: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again as rewards=[...]."
         )
-    function = functions[name]
-    return RewardFunction(function, options, timeout=config.timeout), code_digest(function)
+    given = RewardFunction(functions[name], options, timeout=config.timeout)
+    return OwnReward(given, config.probes, probing), code_digest(functions[name])
 
 
 class VerifierReward:

@@ -53,8 +53,8 @@ def reward(*, batched: bool = False) -> Callable[[Function], Function]: ...
 def reward(function: Any = None, /, *, batched: bool = False) -> Any:
     """Mark a plain or async function as a reward, and check at once that mmrl can call it.
 
-    It asks for what it needs by parameter name: `response`, `answer`, `task`, `episode`, `progress`, or any
-    column of the row. It returns a number, a dict of named parts, or None where it does not apply.
+    It asks for what it needs by parameter name: `response`, `answer`, `task`, `episode`, `progress`, `image`,
+    `images` or any column of the row. It returns a number, a dict of named parts, or None where it does not apply.
     With `batched=True`, or a parameter named `responses`, it is given lists and returns a list.
     """
 
@@ -84,6 +84,10 @@ class RewardFunction:
         self._convention: Convention = choose_convention(self.name, function, options, built_in)
         self._timeout = math.inf if built_in else timeout
         self._overruns: list[float] = []  # the deadlines that it has passed since it last answered
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self._convention.reads_tokens
 
     def check(self, task: Task) -> None:
         self._convention.check(task)

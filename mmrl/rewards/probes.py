@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 from statistics import fmean
 
 from mmrl.errors import InputError, Problem
+from mmrl.grouping import grouped
 from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.functions import Failure
@@ -14,7 +16,7 @@ from mmrl.seeds import sample
 from mmrl.types import Episode, Task
 
 Table = dict[str, dict[str, float | None]]
-PROBED_TASKS = 8
+PROBED_TASKS, _MOST_SOURCES = 8, 32
 _MOST_WORDS = 6  # of a label that a model can be expected to repeat exactly
 _JUNK = {"an empty response": "", "a refusal": "I do not know.", "nonsense": "xq zzv wrp kkj"}
 
@@ -59,6 +61,8 @@ def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Pr
     if not tasks:
         return {}, []
     every, tasks = tasks, sample(tasks, PROBED_TASKS, "probe")
+    unseen = grouped((task for task in every if all(task.source != own.source for own in tasks)), attrgetter("source"))
+    tasks += [own[0] for own in unseen.values()][:_MOST_SOURCES] if scorer.digests else []
     # Each reward may insist on a form of its own, and one that serves several sources on a form for each.
     sources = {task.source: [other for other in every if other.source == task.source] for task in tasks}
     forms = [{s: best_form(scorer, own, reward=name) for s, own in sources.items()} for name in scorer.rewards]
@@ -69,7 +73,7 @@ def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Pr
     if len(spellings := sorted(set(right.values()))) > 1:
         on_junk["a list of every answer"] = _scored(scorer, dict.fromkeys(tasks, " or ".join(spellings)))
 
-    table, problems = {}, []
+    table, problems, idle = {}, [], []
     for name in scorer.rewards:
         best = max((mean for trial in on_right if (mean := _mean(trial, name)) is not None), default=None)
         junk = {kind: mean for kind, trial in on_junk.items() if (mean := _mean(trial, name)) is not None}
@@ -80,11 +84,19 @@ def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Pr
             problems.append(Problem(f"No response could be scored: {faults[0]}"))
         elif faults:
             problems.append(Problem(f"Some episodes will be left out: {faults[0]}", "warning"))
+        if name in scorer.digests and best is None and not (junk or faults or scorer.is_spent(name) or tasks[0].tools):
+            idle.append(name)
         judges_answers = name in scorer.digests or name not in WITHOUT_ANSWER
         if name == scorer.main and judges_answers and best is not None:
             problems += [Problem(message, "warning") for message in _doubts(name, best, junk)]
-    if not problems and all(scores == {"right": None, "junk": None} for scores in table.values()):
+    is_unscored = all(scores == {"right": None, "junk": None} for scores in table.values())
+    if is_unscored and not problems and not any(map(scorer.is_spent, scorer.rewards)):
         problems.append(Problem("Every reward returned None for every response tried, so nothing could be learned."))
+    elif not is_unscored:
+        tried = f"all {len(tasks)} rows tried, whose `source` is {', '.join(sorted(sources)[:5])}"
+        problems += [
+            Problem(f"The reward {name} applies to none: it gave None on {tried}.", "warning") for name in idle
+        ]
     return table, problems + _sentence_labels(scorer, tasks)
 
 

@@ -11,6 +11,7 @@ from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
 from mmrl.rewards.functions import Failure, Outcome, Score
+from mmrl.rewards.own import OwnReward, Probing, Tokenize
 from mmrl.rewards.shaping import RETURN
 from mmrl.rewards.tool_use import Ask, SelfVerification, evidence_of
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
@@ -23,7 +24,9 @@ Functions = Mapping[str, Callable[..., Any]]
 class Scorer:
     """The weighted sum of several rewards. The first is the main one: the score, and what success means."""
 
-    def __init__(self, config: TaskSettings, functions: Functions | None = None) -> None:
+    def __init__(
+        self, config: TaskSettings, functions: Functions | None = None, probing: Probing | None = None
+    ) -> None:
         """`functions` are the rewards that were given from Python, by the names that stand for them."""
         if (first := config.rewards[0].name) in ("laser", "tool_success", SelfVerification.name):
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
@@ -35,7 +38,7 @@ class Scorer:
         self.digests: dict[str, str] = {}  # of the code that is not built in
         self._weights: dict[str, float] = {}
         for number, entry in enumerate(config.rewards, start=1):
-            reward, digest = build_reward(entry, config.max_new_tokens, functions or {})
+            reward, digest = build_reward(entry, config.max_new_tokens, functions or {}, probing or Probing())
             name = f"{reward.name}_{number}" if reward.name in self.rewards else reward.name
             self.rewards[name], self._weights[name] = reward, entry.weight
             if digest:
@@ -49,6 +52,10 @@ class Scorer:
             raise InputError(
                 "rewards: return counts the steps' rewards always, and env.step_rewards is gated. Use success."
             )
+
+    def is_spent(self, reward: str | None = None) -> bool:
+        """Whether the reward, by default the main one, has passed its limit on made-up responses."""
+        return isinstance(own := self.rewards[reward or self.main], OwnReward) and own.is_spent
 
     def check(self, task: Task) -> None:
         """Raises `InputError` if the task could never be scored."""
@@ -131,9 +138,12 @@ class Scorer:
 class Scorers:
     """The `Scorer` of each of a run's sources. Those with the same rewards share one."""
 
-    def __init__(self, settings: Iterable[TaskSettings], functions: Functions | None = None) -> None:
-        distinct = {own.scoring: own for own in settings}
-        self._scorers = {key: Scorer(own, functions) for key, own in distinct.items()}
+    def __init__(
+        self, settings: Iterable[TaskSettings], functions: Functions | None = None, tokenize: Tokenize | None = None
+    ) -> None:
+        """`tokenize` gives the ids of a made-up response, for a reward that reads them."""
+        distinct, probing = {own.scoring: own for own in settings}, Probing(tokenize)
+        self._scorers = {key: Scorer(own, functions, probing) for key, own in distinct.items()}
 
     def __getitem__(self, task: Task) -> Scorer:
         return self._scorers[task.settings.scoring]

@@ -30,6 +30,7 @@ class Rollout:
     seed: int | None = None  # None decodes greedily
     script: Script | None = None  # given actions, in place of a policy's
     expert: bool = False  # ask the environment for its expert's actions
+    with_final: bool = False  # ask it how things look once the episode has ended
     place: int = 0  # in the queues for workers and for actions: the lowest goes first
     transcript: Transcript = field(init=False)
     seen: StepResult = field(init=False)  # what its next action answers
@@ -151,6 +152,7 @@ class Rollout:
 
     def _finish(self, ending: Ending, result: StepResult) -> None:
         self.episode.ending, self.episode.last_observation = ending, result.observation
+        self.episode.final_view = result.final_view
         self.is_over, self.key = True, None
 
 

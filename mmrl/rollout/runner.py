@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from mmrl.envs.pools import EnvPools
+from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.models.memory import Phase
 from mmrl.models.renderer import PromptRenderer
@@ -22,7 +23,7 @@ from mmrl.models.request import Pause, Request
 from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.background import BackgroundScheduler
-from mmrl.rollout.damage import DamagedImages
+from mmrl.rollout.damage import DamagedImages, check_media
 from mmrl.rollout.exchange import Exchange
 from mmrl.rollout.rollout import Rollout
 from mmrl.rollout.sampler import Sampler
@@ -184,6 +185,16 @@ class RolloutRunner:
     def max_context(self, task: Task) -> int:
         """The most tokens that the policy may be shown, leaving room for its response."""
         return min(task.settings.max_prompt_tokens, self.renderer.max_tokens - task.settings.max_new_tokens)
+
+    def check(self, task: Task) -> None:
+        """Raises `InputError` unless the task's media can be read, and a question's prompt fits."""
+        check_media(task, self.renderer)
+        if not task.has_env:
+            self.check_length(task, len(self.renderer.task_context(task).tokens))
+
+    def check_length(self, task: Task, tokens: int) -> None:
+        if tokens > (most := self.max_context(task)):
+            raise InputError(f"The prompt has {tokens} tokens with its pictures, and the limit is {most}. Shorten it.")
 
     def damage(self, task: Task) -> str | None:
         return self._damaged.find(task, self.renderer)

@@ -133,7 +133,8 @@ class Scheduler:
         for job in waiting:
             if job.pool not in full and (lease := job.pool.lease()):
                 job.lease, job.resets = lease, job.resets + 1
-                self._running[lease.call("reset", job.rollout.task.without_settings(), job.rollout.expert)] = job
+                asked = job.rollout.task.without_settings(), job.rollout.expert, job.rollout.with_final
+                self._running[lease.call("reset", *asked)] = job
             else:
                 full.add(job.pool)
                 self._waiting.append(job)

@@ -12,9 +12,10 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 
 from mmrl.caches import read_note, write_note
+from mmrl.config.recipes import EXPORT_MANIFEST
 from mmrl.data.file_digests import cached_digest, sha256_of
 from mmrl.errors import InputError, parse_object
-from mmrl.runs.formats import EXPORT_MANIFEST, read_manifest
+from mmrl.runs.formats import RUN_MANIFEST, read_manifest
 
 Fingerprint = Mapping[str, str]  # of `weights`, and of each file of settings by its name
 WEIGHTS = "weights"
@@ -51,6 +52,8 @@ def changed_parts(recorded: Fingerprint | None, name: str) -> list[str]:
 def require_folder(name: str, remedy: str = "Say where it is now with model.name=FOLDER.") -> None:
     """Refuses a missing model folder, which transformers would take for a malformed Hub id."""
     is_path = Path(name).is_absolute() or name.startswith((".", "~")) or name.count("/") > 1
+    if Path(name, RUN_MANIFEST).is_file():
+        raise InputError(f"model.name: {name} is a run. Train on from it with --from {name}, or name its export.")
     if is_path and not Path(name).is_dir():
         raise InputError(f"The model's folder {name} does not exist. {remedy}")
 

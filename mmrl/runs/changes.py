@@ -32,11 +32,20 @@ def paired(before: Sequence[Prediction], after: Sequence[Prediction]) -> list[Pr
     ]
 
 
+def is_solved(record: Prediction) -> bool:
+    """A right answer is solved also if it was cut off."""
+    return bool(record.get("solved") or record["ending"] == Ending.SUCCESS)
+
+
 def by_kind(changes: Sequence[PredictionPair]) -> dict[str, list[PredictionPair]]:
-    """The fixed, broken and unsolved tasks, each with the largest changes first."""
-    ranked = sorted(changes, key=lambda change: -abs(change.gain))
-    return {
-        "fixed": [change for change in ranked if change.gain > 0],
-        "broken": [change for change in ranked if change.gain < 0],
-        "unsolved": [change for change in ranked if not change.gain and change.after["ending"] != Ending.SUCCESS],
-    }
+    """The tasks that were fixed or broken, whose score alone rose or fell, and that are as unsolved as before.
+
+    Each kind has its largest changes first.
+    """
+    kinds: dict[str, list[PredictionPair]] = {kind: [] for kind in ("fixed", "broken", "better", "worse", "unsolved")}
+    for change in sorted(changes, key=lambda change: -abs(change.gain)):
+        if (solved := is_solved(change.after)) != is_solved(change.before):
+            kinds["fixed" if solved else "broken"].append(change)
+        elif change.gain or not solved:
+            kinds["better" if change.gain > 0 else "worse" if change.gain else "unsolved"].append(change)
+    return {kind: own for kind, own in kinds.items() if own or kind not in ("better", "worse")}

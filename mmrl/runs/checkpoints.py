@@ -13,10 +13,8 @@ from mmrl.errors import RunError, explaining
 from mmrl.models.tensor_files import LazyTensors, write_tensors
 from mmrl.ranks import Ranks
 from mmrl.runs import files
-from mmrl.runs.checksums import write_checksums
+from mmrl.runs.checksums import OPTIMIZER, REFERENCE, WEIGHTS, write_checksums
 from mmrl.runs.state import read_state, write_state
-
-WEIGHTS, OPTIMIZER, REFERENCE = "weights.safetensors", "optimizer.safetensors", "reference.safetensors"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 from mmrl.errors import InputError, explaining_access
 from mmrl.runs.formats import CHECKPOINT_MANIFEST, read_manifest, write_manifest
 
+WEIGHTS, OPTIMIZER, REFERENCE = "weights.safetensors", "optimizer.safetensors", "reference.safetensors"
+
 
 def write_checksums(checkpoint: Path) -> None:
     paths = filter(Path.is_file, sorted(checkpoint.rglob("*")))

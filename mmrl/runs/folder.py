@@ -1,6 +1,7 @@
 """The run folder: where each file lies, and how a run is rewound to its last checkpoint."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from mmrl.config.recipes import load_config
 from mmrl.config.schema import Config
 from mmrl.config.secrets import without_secrets
 from mmrl.config.yaml_text import parse_yaml
+from mmrl.data.lineage import UsedRows
 from mmrl.data.sides import UNRECORDED, SplitRecord
 from mmrl.errors import InputError, explaining
 from mmrl.log import log
@@ -30,13 +32,22 @@ from mmrl.text_files import read_text
 from mmrl.types import Action, Context, Group
 
 RESULT, PREDICTIONS, PICTURES = "result.json", "predictions.jsonl", "pictures.json"  # in an evaluation's folder
+PARENT = "parent.json"  # in a branch's `start`
 _PICTURED_STEPS, _PICTURED_GROUPS = 12, 3
 _STEP = re.compile(r"step_(\d{6,})")
 _SUFFIXES = {"rollouts": ".jsonl", "pictures": ".json"}  # the other kinds have a folder for each step
-_EVALUATIONS = ("evals", "validation")
+_EVALUATIONS = ("evals", "validation", "watched")
 _IN_EVALUATION = re.compile("|".join([*map(re.escape, (RESULT, PREDICTIONS, PICTURES)), r"videos/\d{4,}\.mp4"]))
-_UNTRAINED_EVALUATION = re.compile(r"\.?step_000000-[0-9a-f]{8}.*")  # `mmrl eval RECIPE` writes these
+_UNTRAINED_EVALUATION = re.compile(r"\.?step_000000-[0-9a-f]{8}.*")  # the first release's `mmrl eval RECIPE`
 _SET_ASIDE, _LOCK = "set_aside", ".lock"
+
+
+def with_checkpoint(name: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """The folder and the checkpoint in `RUN:STEP`, `RUN:best` or `RUN:last`, unless a folder has that whole name."""
+    found, whole = re.fullmatch(r"(.+):(best|last|\d+)", os.fspath(name)), os.path.expanduser(name)  # noqa: PTH111
+    if found and not os.path.exists(whole):  # noqa: PTH110 - Path's methods raise for odd names
+        return Path(whole.rpartition(":")[0]), found[2]
+    return Path(whole), None
 
 
 class RunFolder:
@@ -55,6 +66,10 @@ class RunFolder:
         self.summary_file = path / "summary.json"
         self.changes_file = path / "changes.jsonl"
         self.row_fingerprints_file = path / "row_fingerprints.json"
+        self._used_rows_file = path / "used_rows.json"
+        self._kept_file = path / "kept_steps.jsonl"
+        self.stop_file = path / "stopped.json"  # the step at which a callback ended the run, and its length then
+        self.start_dir = path / "start"  # a branch's weights at its step 0
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
@@ -151,6 +166,21 @@ class RunFolder:
         known = files.read_json(self.split_file) if self.has_trained() and self.split_file.exists() else {}
         merged = {key: {**known.get(key, {}), **own} for key, own in record.items()}
         files.write_text(self.split_file, json.dumps(merged))
+
+    def used_rows(self) -> UsedRows | None:
+        """The rows that the run and its ancestors trained or validated on. The first release recorded none."""
+        if not self._used_rows_file.exists():
+            return None
+        return UsedRows(**{side: frozenset(keys) for side, keys in files.read_json(self._used_rows_file).items()})
+
+    def write_used_rows(self, used: UsedRows) -> None:
+        files.write_text(self._used_rows_file, json.dumps({side: sorted(keys) for side, keys in vars(used).items()}))
+
+    def parent(self) -> dict[str, Any] | None:
+        """A branch's record of its parent: the `name`, the `step`, and the `metrics` up to it, which end at step 0."""
+        if not (self.start_dir.exists() and self.trained_config().run.parent):
+            return None
+        return dict(files.read_json(self.start_dir / PARENT))
 
     def save_first_views(self, contexts: Mapping[str, Sequence[Context]]) -> None:
         """Saves the first observation of each kind, to show which way up the policy sees it."""
@@ -273,7 +303,17 @@ class RunFolder:
     def validations(self) -> dict[int, dict[str, Any]]:
         return {step: files.read_json(path / RESULT) for step, path in self._by_step("validation").items()}
 
+    def watched_dir(self, step: int) -> Path:
+        return self._at("watched", step)
+
+    def watched(self) -> dict[int, dict[str, Any]]:
+        return {step: files.read_json(path / RESULT) for step, path in self._by_step("watched").items()}
+
     # Checkpoints
+
+    def keep(self, step: int) -> None:
+        """Spares a checkpoint from `prune`."""
+        files.append_line(self._kept_file, {"step": step})
 
     def checkpoint_dir(self, step: int) -> Path:
         return self._at("checkpoints", step)
@@ -332,7 +372,11 @@ class RunFolder:
         if (best := self.best_step()) is None:
             scores = {step: own["score"] for step, own in self.evaluations().items() if step}
             best = max(scores, key=lambda step: (scores[step], step), default=None)
-        spared = best, self.best_step(untested_too=True)
+        spared = (
+            best,
+            self.best_step(untested_too=True),
+            *(own["step"] for own in files.read_json_lines(self._kept_file)),
+        )
         for step in self.checkpoint_steps()[:-keep]:
             if step not in spared:
                 self.remove_checkpoint(step)

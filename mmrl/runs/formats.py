@@ -15,7 +15,7 @@ from mmrl.redaction import map_texts, redact_urls, redact_values
 from mmrl.runs import files
 
 FORMAT_VERSION = 1
-RUN_MANIFEST, CHECKPOINT_MANIFEST, EXPORT_MANIFEST = "run.json", "checkpoint.json", "mmrl.json"
+RUN_MANIFEST, CHECKPOINT_MANIFEST = "run.json", "checkpoint.json"
 _FOR_THE_MODEL = ("prompting", "source_prompting", "chat_template_kwargs")
 
 

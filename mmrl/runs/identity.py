@@ -9,13 +9,14 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from mmrl.config.recipes import DEFAULTS, FROM_PYTHON
+from mmrl.config.recipes import DEFAULTS
 from mmrl.config.schema import Config
 from mmrl.config.secrets import without_secrets
 from mmrl.config.stages import all_settings, own_parts, with_own_parts
 from mmrl.errors import InputError
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.privacy import shareable
+from mmrl.user_code import FROM_PYTHON
 
 
 class Terms(Enum):
@@ -41,11 +42,11 @@ MODEL_LOCATION = ("model.name", "model.adapter")
 # These are not compared. Most say where or how something is read, which the fingerprint of what is read covers.
 _NOT_COMPARED = (
     *MODEL_LOCATION,
-    *("data.train", "data.eval", "data.media_dir", "data.prompt_template"),
+    *("data.train", "data.eval", "data.watch", "data.media_dir", "data.prompt_template"),
     *("data.encoding", "data.verifier", "data.allow_urls", "train.steps", "train.epochs", "run.dir"),
     *("train.patience", "run.auto", "run.accept_changes", "algorithm.own_needs"),
 )
-_REWARD_LIMITS = "the time limits and retries of rewards"
+_REWARD_LIMITS = "the time limits, retries and probes of rewards"
 # Limits on an episode.
 _LENGTHS = ("data.max_prompt_tokens", "rollout.max_new_tokens", "env.max_steps", "tools.max_calls")
 # Tolerances, and what changes where a run runs, what it saves and how much memory it takes.
@@ -59,7 +60,7 @@ _FREE = (
     *("env.batch", "env.ray", "env.ray_options", "video.cache_mb", "video.timeout", "tools.timeout"),
     "algorithm.timeout",
     *("eval.every", "eval.validate_every", "eval.save_videos", "eval.cache_gb", "eval.cache_dir"),
-    *("checkpoint.", "run.loggers", "run.link_timeout"),
+    *("checkpoint.", "run.loggers", "run.callbacks", "run.link_timeout"),
 )
 _SCORING = ("rewards", "tools.use", "env.options", "env.history", "env.describe_actions", "model.dtype")
 RATES = tuple(f"train.{part}learning_rate" for part in ("", "connector_", "tower_", "head_", "value_"))
@@ -71,7 +72,7 @@ _CODE_PLACE = re.compile(r'(?<=")/[^"]*/(?=[^/"]+\.py:)|(?<=[\w>])#\d+(?=")')
 
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
 DEMONSTRATIONS, PART, ENV, TOOL = "demonstrations", "part:", "environment", "tool:"
-FAMILY, MODALITY, STAGED = "family", "modality", "staged_data"
+FAMILY, MODALITY, STAGED, WATCHED = "family", "modality", "staged_data", "watched_data"
 IMPORT = "import:"  # followed by the recipe key that names the importing code, a colon, and the module
 _CODE_KEYS = {REWARD: "rewards", TOOL: "tools.use", ENV: "env.name", PART: "algorithm", FAMILY: "model.family"}
 MEANINGS = {
@@ -80,6 +81,7 @@ MEANINGS = {
     MODEL: "the starting weights (model.name, model.adapter)",
     TRAIN_DATA: "the training rows, their template or their images (data.train)",
     STAGED: "the rows as a stage poses them (stages)",
+    WATCHED: "the watched rows or their images (data.watch)",
     EVAL_DATA: "the evaluation rows or their images (data.eval)",
 }
 
@@ -144,7 +146,7 @@ def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _take_limits(reward: dict[str, Any]) -> dict[str, Any]:
     """Removes the time limits and retries from a reward's entry, and returns them. A built-in one's are options."""
-    limits = {"timeout": reward.pop("timeout")}
+    limits = {key: reward.pop(key) for key in ("timeout", "probes")}
     if ":" not in reward["name"]:
         nested = [own for own in reward["options"].values() if isinstance(own, dict)]
         for options in (reward["options"], *nested):
@@ -165,7 +167,8 @@ def changed_fingerprints(folder: RunFolder, fingerprints: Mapping[str, str]) -> 
 
 def _change_of(name: str) -> Change:
     if name in MEANINGS:
-        return Change(name, f"{MEANINGS[name]} changed", Terms.NEVER if name in (MODEL, EVAL_DATA) else Terms.ASKED)
+        terms = Terms.NEVER if name in (MODEL, EVAL_DATA) else Terms.ASKED
+        return Change(name, f"{MEANINGS[name]} changed", terms, alters_scores=name == WATCHED)
     if name.startswith(IMPORT):
         key, _, module = name.removeprefix(IMPORT).partition(":")
         what = f"the module {module}, which the code in {key} uses,"
@@ -185,12 +188,20 @@ def comparable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str
         return dict(fingerprints)
     named = [(REWARD, reward.name) for own in all_settings(config) for reward in own.rewards]
     named += [(TOOL, name) for own in all_settings(config) for name in own.tools.use]
+    named += [(PART, name) for name in own_parts(config)]
     passed = tuple(kind + name.removeprefix(FROM_PYTHON) for kind, name in named if name.startswith(FROM_PYTHON))
+    passed += (ENV,) if any((own.env.name or "").startswith(FROM_PYTHON) for own in all_settings(config)) else ()
     return {name: value for name, value in fingerprints.items() if not name.startswith(passed)}
+
+
+def ways_out(folder: RunFolder) -> str:
+    if folder.start_dir.exists():  # the same command with other settings is meant for a sibling
+        return "Undo that, or set a new run.dir for another branch."
+    return f"Undo that, or set a new run.dir. To go on from its weights in a new run, add --from {folder.path}."
 
 
 def refuse(folder: RunFolder, changes: list[str], remedy: str | None = None) -> None:
     if changes:
-        remedy = remedy or f"Undo that, or set a new run.dir. The run's own recipe is {folder.config_file}."
+        remedy = remedy or f"{ways_out(folder)} The run's own recipe is {folder.config_file}."
         listed = "".join(f"  {change}\n" for change in changes)
         raise InputError(f"This is not what the run in {folder.path} was trained with:\n{listed}{remedy}")

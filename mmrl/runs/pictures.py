@@ -47,6 +47,9 @@ class Album:
             sights[turn] = sight = self._sight(contexts[turn], _pages_named(episode))
             if turn < len(episode.task.recording):
                 sight["target"] = episode.task.recording[turn].command.target
+        if final := episode.final_view:
+            shown = [(View(image), f"final/{id(image)}") for image in final.images]
+            sights.append({"text": redact(final.text)[:MOST_TEXT], "frames": self._frames(shown[:MOST_FRAMES])})
         return sights
 
     def _sight(self, context: Context, pages: Set[int]) -> Sight:
@@ -58,13 +61,16 @@ class Album:
         ]
         named = [place for place, (view, _) in enumerate(shown) if view.page in pages][:MOST_FRAMES]
         others = spread((place for place in range(len(shown)) if place not in named), MOST_FRAMES - len(named))
-        frames = [
-            {"picture": number, "time": view.time} | ({"page": view.page, "label": view.label} if view.label else {})
-            for view, key in (shown[place] for place in sorted(named + others))
-            if (number := self._keep(view, key)) is not None
-        ]
+        frames = self._frames(shown[place] for place in sorted(named + others))
         texts = [turn.text for turn in context.turns[-1:] if isinstance(turn, Observation)]
         return {"text": redact("".join(texts))[:MOST_TEXT], "frames": frames}
+
+    def _frames(self, shown: Iterable[tuple[View, str]]) -> list[dict[str, Any]]:
+        return [
+            {"picture": number, "time": view.time} | ({"page": view.page, "label": view.label} if view.label else {})
+            for view, key in shown
+            if (number := self._keep(view, key)) is not None
+        ]
 
     def _keep(self, view: View, digest: str) -> int | None:
         side = int(self._side * (modality_of(view.image).preview_scale if view.time is None else 0.5))

@@ -1,21 +1,25 @@
 """Builds the policy that a recipe describes, and opens a run's policy at one of its checkpoints."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from mmrl.config.schema import Config
+from mmrl.errors import InputError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.loading import load_on_meta
-from mmrl.models.policy import Policy
+from mmrl.models.policy import VALUE_HEAD, Policy
 from mmrl.models.renderer import PromptRenderer
+from mmrl.models.tensor_files import LazyTensors
 from mmrl.models.vision import ImageEncoder
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.policy import RobotPolicy
 from mmrl.robots.policy.renderer import RobotRenderer
 from mmrl.runs import identity
 from mmrl.runs.base_model import changed_parts, refuse_other_base, require_folder
-from mmrl.runs.checkpoints import WEIGHTS, read_tensors
+from mmrl.runs.checkpoints import read_tensors
+from mmrl.runs.checksums import WEIGHTS, find_damage
 from mmrl.runs.folder import RunFolder
 
 _WHERE = "Say where it is now with model.name=FOLDER, or in Python with load_agent(..., base=FOLDER)."
@@ -44,7 +48,7 @@ def starting_policy(config: Config, embodiment: Embodiment | None, **options: An
     """The policy before any training. An exported adapter is merged only into the model that it was trained on."""
     require_folder(config.model.name, _WHERE)
     policy = build_policy(config, embodiment, **options)
-    refuse_other_base(config.model.adapter, config.model.name, "Set model.name to the original.")
+    refuse_other_base(config.model.adapter, config.model.name, "Set model.name to the original, or in Python `base`.")
     return policy
 
 
@@ -63,4 +67,15 @@ def open_policy(folder: RunFolder, config: Config, step: int) -> Policy:
     if step:
         policy.load_weights(read_tensors(folder.checkpoint_dir(step), WEIGHTS))
         policy.version = step
+    elif config.run.parent:
+        load_start(policy, folder)
     return policy
+
+
+def load_start(policy: Policy, branch: RunFolder) -> None:
+    """Gives the policy the weights that a branch starts from. A critic that the parent lacked stays as it is."""
+    if damage := find_damage(branch.start_dir):
+        raise InputError(f"{branch.start_dir} is damaged: {damage}. Restore it from a copy.")
+    saved, fresh = read_tensors(branch.start_dir, WEIGHTS), policy.gathered()
+    owners = {name: fresh if policy.parts[name] == VALUE_HEAD and name not in set(saved) else saved for name in fresh}
+    policy.load_weights(LazyTensors({name: partial(owner.__getitem__, name) for name, owner in owners.items()}))

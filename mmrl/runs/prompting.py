@@ -8,21 +8,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mmrl.caches import cache_file
 from mmrl.columns import Row
 from mmrl.config.data import SourceConfig
 from mmrl.config.prompt_files import JINJA_SUFFIXES
-from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config
-from mmrl.config.tasks import TaskSettings
+from mmrl.config.tasks import RECIPE_KEYS, TaskSettings
 from mmrl.data.media import media_columns
 from mmrl.data.sources import load_source
 from mmrl.errors import InputError
 from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.redaction import is_redacted
+from mmrl.runs import files
 from mmrl.syntax.commands import Actions
 from mmrl.text_files import read_text
 from mmrl.types import Task
+from mmrl.user_code import FROM_PYTHON
 
 PROMPTING_KEYS = ("prompting", "source_prompting")  # in a manifest
 
@@ -39,6 +41,7 @@ class Prompting:
     actions: Actions | None = None  # if it trained on screens
     reply_start: str = ""  # if all tasks began the reply alike
     own_settings: Mapping[str, Any] = field(default_factory=dict)  # its `portable_settings` that are not the recipe's
+    prompt: str | None = None  # before the template, if all rows had the same
 
     def __post_init__(self) -> None:
         if is_redacted(f"{self.system_prompt} {self.template}"):
@@ -52,6 +55,8 @@ class Prompting:
         systems = {task.turns[0].text if task.turns[0].role == "system" else None for task in tasks}
         shown = {name.lower() for name in re.findall(r"\{(\w+)\}", "" if is_jinja else template or "")}
         starts = {task.reply_start for task in tasks}
+        asked = (task.columns.get("prompt") if template else task.prompt.text for task in tasks)
+        prompts = {own if isinstance(own, str) else None for own in asked}
         return cls(
             system_prompt=systems.pop() if len(systems) == 1 else tasks[0].settings.system_prompt,
             template=read_text(Path(template)) if template and is_jinja else template,
@@ -61,7 +66,27 @@ class Prompting:
             actions=actions,
             reply_start=starts.pop() if len(starts) == 1 else "",
             own_settings={key: own for key, own in portable_settings(tasks[0].settings).items() if own != usual[key]},
+            prompt=prompts.pop() or None if len(prompts) == 1 < len(tasks) else None,
         )
+
+    @property
+    def shows_the_prompt(self) -> bool:
+        """Whether the template shows a row's prompt. For a folder of images it may be the whole question."""
+        if not (template := self.template):
+            return True
+        if not self.is_jinja:
+            return "{prompt}" in template.lower()
+        code = " ".join(re.findall(r"\{\{.*?\}\}|\{%.*?%\}", template, re.DOTALL))
+        return bool(re.search(r"\b(content|prompt)\b", code, re.IGNORECASE))
+
+    def as_source(self, folder: Path | None = None) -> dict[str, Any]:
+        """The keys of a source that is asked so. A Jinja template is written to `folder`, by default in the cache."""
+        template = self.template
+        if self.is_jinja and template is not None:
+            file = (folder / "prompt" if folder else cache_file("templates", template)).with_suffix(".jinja")
+            files.write_text(file, template)
+            template = str(file)
+        return {"system_prompt": self.system_prompt, "prompt_template": template, **self.own_settings}
 
     def settings(self, config: Config) -> TaskSettings:
         """The source's limits, tools and way of showing an episode. The user's own tools are only named."""
@@ -81,23 +106,42 @@ class Prompting:
             method = "reset" if live else "answer"
             raise InputError(f"{unused[0]} is no argument of `{method}`, and the run's template does not show it.")
         with TemporaryDirectory() as folder:
-            template = self.template
-            if self.is_jinja and template is not None:
-                (file := Path(folder, "prompt.jinja")).write_text(template, encoding="utf-8")
-                template = str(file)
-            source = SourceConfig(
-                path=FROM_PYTHON,
-                layout="mmrl",
-                system_prompt=self.system_prompt,
-                prompt_template=template,
-                spatial=self.spatial,
-            )
+            source = SourceConfig(path=FROM_PYTHON, layout="mmrl", spatial=self.spatial, **self.as_source(Path(folder)))
             values = dict(settings or TaskSettings())
             values["env"] = values["env"].overridden({"name": FROM_PYTHON if live else None})
             loaded = load_source(source, [row], settings=TaskSettings(**values))
         if not loaded.tasks:
             raise InputError(loaded.problems[0].message.removeprefix("row 1: ").removesuffix(" Set data.media_dir."))
         return replace(loaded.tasks[0], reply_start=self.reply_start)
+
+
+UNTRAINED = Prompting(None, None, is_jinja=False, columns=(), spatial=False)
+
+
+def asking_settings(export: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe keys that ask an export as it was trained, from its manifest."""
+    limit = {"rollout.max_new_tokens": export["rollout"]["max_new_tokens"]}
+    return limit | seeing_settings(export) | shared_prompts(export)
+
+
+def shared_prompts(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe keys of the prompts and the limit that a model was trained with, unless its sources differ in them."""
+    if manifest.get("source_prompting"):
+        return {}
+    source = Prompting(**manifest["prompting"]).as_source()
+    return {
+        RECIPE_KEYS[key]: source[key] for key in ("system_prompt", "prompt_template", "max_new_tokens") if key in source
+    }
+
+
+def seeing_settings(export: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that do not depend on the source."""
+    return {
+        "data.max_pixels": export["max_pixels"],
+        "model.coordinates": export["coordinates"],
+        "model.chat_template_kwargs": export.get("chat_template_kwargs", {}),
+        **{f"video.{key}": value for key, value in export["video"].items()},
+    }
 
 
 def describe_prompting(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmrl.modalities import modality_of
-from mmrl.types import Action, Command, Episode, Given, Group, Image, Script, Step, Task
+from mmrl.types import Action, Command, Ending, Episode, Given, Group, Image, Script, Step, Task
 
 
 def identify(task: Task) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def describe_episode(episode: Episode) -> dict[str, Any]:
         "reward": episode.reward,
         "scores": episode.scores,
         "ending": episode.ending,
+        **({"solved": True} if episode.solved and episode.ending is not Ending.SUCCESS else {}),
         "unparsable": episode.unparsable,
         "fault": episode.fault,
         **({} if episode.task.is_single_step else {"steps": list(map(_describe_step, episode.steps))}),

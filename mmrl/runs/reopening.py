@@ -1,18 +1,20 @@
 """Reopens a run's settings and held-out tasks, running no code and contacting no host that the user did not choose."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from mmrl.config.data import SourceConfig
-from mmrl.config.recipes import FROM_PYTHON, derive
+from mmrl.config.recipes import derive
 from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets, without_secrets
 from mmrl.config.stages import changes_no_source
 from mmrl.config.tasks import TaskSettings
 from mmrl.config.vllm import LOCAL_SAMPLING
 from mmrl.data.fingerprints import fingerprint_like
-from mmrl.data.loading import Splits, load_eval_tasks, load_splits
+from mmrl.data.lineage import NONE_USED
+from mmrl.data.loading import NO_ROWS, Given, Splits, load_eval_tasks, load_splits
 from mmrl.data.sides import with_spare_tests
 from mmrl.data.split import at_most
 from mmrl.data.units import find_units
@@ -22,6 +24,7 @@ from mmrl.rewards.entries import OWN_VERIFIER
 from mmrl.runs import files, identity, trust
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.row_fingerprints import RowFingerprints
+from mmrl.user_code import FROM_PYTHON
 
 _FREE_IN_EVALUATION = (
     "data.",
@@ -49,6 +52,8 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     own_cache = {} if all(map(trust.is_trusted, trust.cache_risks(stored))) else {"eval.cache_dir": None}
     overrides = {**LOCAL_SAMPLING, "env.ray": None, "env.ray_options": {}, **on_any_device, **own_cache, **overrides}
     trained, config = without_secrets(stored.flat()), folder.config(overrides)
+    for key in config.run.auto:
+        raise InputError(f"{key} is derived from the rows only as a run begins. Give a value, or leave it as trained.")
     for key, value in without_secrets(config.flat()).items():
         if value != trained.get(key) and not key.startswith(_FREE_IN_EVALUATION):
             raise InputError(f"{key} belongs to the run's training, and cannot change when it is evaluated.")
@@ -124,7 +129,7 @@ def _not_named_again(config: Config, overrides: Mapping[str, Any], key: str) -> 
                 yield config.task_settings(completed), f"data.{split}"
 
 
-def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) -> Splits:
+def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any], given: Given = NO_ROWS) -> Splits:
     """The tasks to evaluate a run on: `data.eval`, or its own test tasks if its other rows are unchanged."""
     trained, record = folder.config(), folder.split()
     if "data.allow_urls" not in overrides:
@@ -132,8 +137,8 @@ def held_out(folder: RunFolder, config: Config, overrides: Mapping[str, Any]) ->
         trust.refuse_untrusted("Reading this run's rows would download", trust.download_risks(trained), remedy)
     is_as_trained = (config.data.eval, config.eval.limit) == (trained.data.eval, trained.eval.limit)
     if config.data.eval is not None:
-        return Splits([], load_eval_tasks(config, record=record if is_as_trained else None))
-    splits = load_splits(config, record=record if is_as_trained else record and with_spare_tests(record))
+        return Splits([], load_eval_tasks(config, given, record=record if is_as_trained else None))
+    splits = load_splits(config, given, record=record if is_as_trained else record and with_spare_tests(record))
     changes = _other_rows(folder, config, splits)
     if not splits.eval:
         changes.append("no row was held out")
@@ -157,13 +162,12 @@ def beside_training(folder: RunFolder, splits: Splits, near_copies: bool) -> Spl
     """Adds the run's training tasks where they can still be read, and warns of test tasks that overlap them."""
     if splits.train:
         return splits
-    try:
-        trained = folder.config({"data.demonstrations": "auto", "data.modalities": []})
+    with suppress(InputError):  # they may be gone, or have come from Python
+        trained = folder.config({"data.demonstrations": "auto", "data.modalities": [], "data.watch": None})
         splits = replace(splits, train=load_splits(trained, record=folder.split()).train)
-    except InputError:  # they may be gone, or have come from Python
-        return splits
     units = find_units(splits.tasks, near_copies)
-    if seen := len({units[task] for task in splits.train} & {units[task] for task in splits.eval}):
+    used = {units[task] for task in splits.train} | (folder.used_rows() or NONE_USED).trained_units(units)
+    if seen := len(used & {units[task] for task in splits.eval}):
         log.warning(
             f"{seen} of the pictures, prompts or groups to evaluate were trained on, so the score will flatter."
         )

@@ -11,6 +11,7 @@ from mmrl.config.python_call import Given
 from mmrl.config.schema import Config
 from mmrl.config.stages import all_settings, own_parts
 from mmrl.data.fingerprints import fingerprint, fingerprint_like
+from mmrl.data.lineage import UsedRows
 from mmrl.data.loading import Splits
 from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import MendableError
@@ -25,7 +26,7 @@ from mmrl.runs.identity import Change, Terms
 from mmrl.runs.imported_code import imported_by_function, imported_by_name
 from mmrl.runs.row_fingerprints import RowChange, RowFingerprints, RowRecord
 from mmrl.types import Task
-from mmrl.user_code import file_digest, import_function
+from mmrl.user_code import FROM_PYTHON, file_digest, import_function
 
 _MENDABLE = "mendable"  # in the manifest of a run that an error stopped: the keys under which its cause lies
 _SIDES = {
@@ -43,6 +44,7 @@ class Inputs:
     fingerprints: Mapping[str, str]
     rows: RowRecord
     changes: list[Change]
+    used: UsedRows  # by the run and its ancestors
 
     def evaluates_again(self, folder: RunFolder) -> bool:
         return any(change.alters_scores for change in self.changes) or bool(folder.superseded_steps())
@@ -59,10 +61,17 @@ class Inputs:
 
     def record_rows(self, folder: RunFolder) -> None:
         files.write_text(folder.row_fingerprints_file, json.dumps(self.rows))
+        folder.write_used_rows(self.used)
 
 
 def prepare(
-    folder: RunFolder, config: Config, splits: Splits, given: Given, scorers: Scorers, toolsets: Toolsets
+    folder: RunFolder,
+    config: Config,
+    splits: Splits,
+    given: Given,
+    scorers: Scorers,
+    toolsets: Toolsets,
+    used: UsedRows,
 ) -> Inputs:
     """Fingerprints a run's rows and code. Raises `InputError` if the folder holds a run that they cannot resume."""
     by_name = grouped(_code_digests(config, splits, given, scorers, toolsets), itemgetter(0))
@@ -71,8 +80,9 @@ def prepare(
     fingerprints = {name: fingerprint(tasks) for name, tasks in _sides(splits).items()} | code
     rows = RowFingerprints(config, splits, given.rows)
     record = RowRecord(digests=rows.digests, skipped={})
+    used = used.with_tasks(splits.trained, splits.validation)
     if not folder.has_trained():
-        return Inputs(fingerprints, record, [])
+        return Inputs(fingerprints, record, [], used)
     changes = identity.changed_settings(folder, config)
     changes += identity.changed_fingerprints(folder, identity.comparable(folder, config, code))
     if folder.row_fingerprints_file.exists():
@@ -81,7 +91,7 @@ def prepare(
     else:
         changes += changed_sides(folder, config, splits)
     _refuse(folder, changes, config.run.accept_changes)
-    return Inputs(fingerprints, record, changes)
+    return Inputs(fingerprints, record, changes, used)
 
 
 def changed_sides(folder: RunFolder, config: Config, splits: Splits) -> Iterator[Change]:
@@ -149,10 +159,12 @@ def _code_digests(
         yield identity.PART + name.rpartition(":")[2], file_digest(name) or import_function(name, "algorithm")[1]
     yield from ((identity.REWARD + name, digest) for name, digest in scorers.digests)
     yield from ((identity.TOOL + name, digest) for name, digest in toolsets.digests)
-    yield from ((identity.ENV, file_digest(name)) for name in _code_names(config)["env.name"])
+    for name in _code_names(config)["env.name"]:
+        yield identity.ENV, import_function(name, "env")[1] if name.startswith(FROM_PYTHON) else file_digest(name)
     yield from ((identity.FAMILY, file_digest(name)) for name in filter(None, [config.model.family]))
     yield from ((identity.MODALITY, file_digest(name)) for name in config.data.modalities)
     yield from ((identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values())
+    yield from [(identity.WATCHED, fingerprint(splits.watched))] if splits.watched else []
     for key, names in _code_names(config).items():
         for name in dict.fromkeys(names):
             modules = imported_by_function(given.functions[name]) if name in given.functions else imported_by_name(name)
@@ -172,7 +184,7 @@ def _refuse(folder: RunFolder, changes: list[Change], accepted: bool) -> None:
     if never := [change for change in changes if change.terms is Terms.NEVER]:
         identity.refuse(folder, [change.message for change in never + asked])
     remedy = (
-        "Undo that, or set a new run.dir. To go on with it, add run.accept_changes=true, and the run records the "
-        f"change. The run's own recipe is {folder.config_file}."
+        f"{identity.ways_out(folder)} To go on in its own folder, add run.accept_changes=true, and the run records "
+        f"the change. The run's own recipe is {folder.config_file}."
     )
     identity.refuse(folder, [change.message for change in asked], remedy)

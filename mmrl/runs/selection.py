@@ -15,7 +15,9 @@ def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
     step = folder.find_step(checkpoint)
     if checkpoint != "best":
         return step
-    anyway = f"To use it anyway, name it: --checkpoint {step}, or checkpoint={step} in Python."
+    anyway = (
+        f"To use it anyway, name it: {folder.path.name}:{step}, --checkpoint {step}, or in Python checkpoint={step}."
+    )
     tested = max((own for own in folder.evaluations() if own <= step), default=0)  # a stop saves, and does not test
     if tested < step and 0 in folder.evaluations():
         unknown = f"Step {step} of {folder.path} has not been evaluated"
@@ -30,8 +32,9 @@ def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
             f"Train anew with a lower train.learning_rate. {anyway}"
         )
     if not step:
+        start = "the parent" if folder.parent() else "the untrained model"
         log.warning(
-            "No checkpoint beat the untrained model on the validation tasks, so this is the untrained model. "
+            f"No checkpoint beat {start} on the validation tasks, so this is {start}. "
             "For the trained one, name the checkpoint `last`."
         )
     elif step < (last := folder.checkpoint_steps()[-1]):

@@ -9,10 +9,11 @@ from statistics import fmean
 from typing import Any
 
 from mmrl.grouping import grouped
+from mmrl.runs import files
 from mmrl.runs.changes import Prediction, paired
-from mmrl.runs.folder import RunFolder
+from mmrl.runs.folder import PREDICTIONS, RunFolder
 from mmrl.runs.statistics import estimate, mean_gain
-from mmrl.runs.verdict import source_verdict, verdict
+from mmrl.runs.verdict import describe_start, source_verdict, verdict
 from mmrl.types import Ending
 
 Rows = Sequence[Prediction]
@@ -44,12 +45,31 @@ def summarise(folder: RunFolder, step: int, constants: Rows = (), finished: bool
             for before, last in pairwise([0, *ends])
         ],
     }
+    if parent := folder.parent():
+        summary["parent"] = {key: parent[key] for key in ("name", "step", "keeps_optimizer")}
+    if watched := _watched(folder, step):
+        summary["watched"] = watched
+    if not finished:
+        summary["total_steps"] = folder.manifest().get("total_steps")
     if "exchanged" not in results.get(step, {}):  # constants alone cannot show that it uses its media
         for figures in (summary, *summary["by_source"].values()):
             figures["gain_over_blind"] = None
     for figures in summary["by_source"].values():
-        figures["verdict"] = asdict(source_verdict(figures, finished))
+        figures["verdict"] = asdict(source_verdict(figures, finished, describe_start(summary)))
     return {**summary, "verdict": asdict(verdict(summary, finished))}
+
+
+def _watched(folder: RunFolder, step: int) -> dict[str, Any]:
+    """Each watched source's scores before training and after `step`, with the change."""
+    before, after = (by_source(files.read_json_lines(folder.watched_dir(own) / PREDICTIONS)) for own in (0, step))
+    return {
+        name: {
+            "eval_before": estimate(before.get(name, [])),
+            "eval_after": estimate(rows),
+            "gain": mean_gain(paired(before.get(name, []), rows)),
+        }
+        for name, rows in after.items()
+    }
 
 
 def assess(before: Rows, after: Rows, constants: Rows) -> dict[str, Any]:

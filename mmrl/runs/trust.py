@@ -9,12 +9,12 @@ from collections.abc import Container, Iterable
 from itertools import filterfalse
 
 from mmrl.caches import cache_file, write_note
-from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.config.stages import all_settings
 from mmrl.config.tasks import TaskSettings
 from mmrl.errors import InputError
 from mmrl.redaction import redact_urls
+from mmrl.user_code import FROM_PYTHON
 
 MODEL_CODE = ("model.family", "model.trust_remote_code")
 

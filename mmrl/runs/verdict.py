@@ -8,6 +8,7 @@ from mmrl.runs.statistics import is_collapse
 
 Result = Mapping[str, Any]
 _LOWER_RATE = "Try a lower train.learning_rate."
+_UNTRAINED, _TOO_EARLY = "the untrained model", "It is too early to tell"
 _MOST_NAMED = 3
 _LARGE_GAIN = 0.25
 
@@ -26,11 +27,16 @@ class Verdict:
 
 def verdict(summary: Result, finished: bool = True) -> Verdict:
     """The verdict on a run's `summary.json`. Until the run has finished, it has no baseline."""
-    if summary["steps"] and not summary["trained_tokens"]:
+    is_idle, start = summary["steps"] and not summary["trained_tokens"], describe_start(summary)
+    if not finished and (is_idle or not summary["gain"]):
+        where = f"The run is at step {summary['steps']}" + (f" of {n}" if (n := summary.get("total_steps")) else "")
+        so_far = "no group's rewards have differed yet" if is_idle else "has not been evaluated since it began"
+        return Verdict("unclear", _TOO_EARLY, f"{where}, and {so_far}.")
+    if is_idle:
         return Verdict("bad", "It learned nothing", "In no group did the rollouts' rewards differ. Check the reward.")
     if (last := summary.get("last")) and not summary["best_step"]:
-        return _of_untrained(last, summary["eval_before"]["score"])
-    overall, sources = source_verdict(summary, finished), summary.get("by_source", {})
+        return _of_untrained(last, summary["eval_before"]["score"], start)
+    overall, sources = source_verdict(summary, finished, start), summary.get("by_source", {})
     behind = [name for name, own in sources.items() if _is_behind(own)]
     if overall.tone == "good" and behind:
         named = ", ".join(behind[:_MOST_NAMED]) + (" and others" if behind[_MOST_NAMED:] else "")
@@ -39,15 +45,20 @@ def verdict(summary: Result, finished: bool = True) -> Verdict:
     return overall
 
 
-def source_verdict(figures: Result, finished: bool = True) -> Verdict:
+def describe_start(summary: Result) -> str:
+    """What the run's step 0 is."""
+    return "the parent" if summary.get("parent") else _UNTRAINED
+
+
+def source_verdict(figures: Result, finished: bool = True, start: str = _UNTRAINED) -> Verdict:
     """The verdict on the figures of one source, or of all together."""
     if not (gain := figures["gain"]):
         if not finished:
             reason = "The model has not been evaluated since training began."
-            return Verdict("unclear", "It is too early to tell", reason)
+            return Verdict("unclear", _TOO_EARLY, reason)
         reason = "There was too little to evaluate. Set eval.limit and data.eval."
         return Verdict("unclear", "Whether it learned is unknown", reason)
-    change = f"Against the untrained model, the score changed by {describe_gain(gain)}"
+    change = f"Against {start}, the score changed by {describe_gain(gain)}"
     if is_collapse(gain, figures["eval_before"]["score"]):
         return Verdict("bad", "It got worse", f"{change}. {_LOWER_RATE}")
     if not finished:
@@ -62,21 +73,21 @@ def source_verdict(figures: Result, finished: bool = True) -> Verdict:
         return Verdict("unclear", "It improved, perhaps by guessing", reason)
     blind = _describe_blind(figures)
     if not _is_clear(margin):
-        reason = f"{change}, but is not clearly above {blind}.{_format_remark(figures)}"
+        reason = f"{change}, but is not clearly above {blind}.{_format_remark(figures, start)}"
         return Verdict("unclear", "It may only have learned to guess", reason)
     if seen := figures["trained_on"]:
         reason = f"{change}, but {seen} of the test tasks share their media, prompt or group with training rows."
         return Verdict("unclear", "It may only have memorised", f"{reason} Evaluate on other rows.")
     if figures["eval_before"]["lost"] and not _is_clear(figures["gain_without_lost"]):
-        reason = f"{change}, but only by counting as unsolved the tasks that faults cost the untrained model."
+        reason = f"{change}, but only by counting as unsolved the tasks that faults cost {start}."
         return Verdict("unclear", "No clear change", f"{reason} See `fault` in its predictions.jsonl.")
     if _is_only_form(figures):
-        return Verdict("unclear", "It gained only in format or length", f"{change}.{_format_remark(figures)}")
-    return Verdict("good", "It learned", f"{change}, and is clearly above {blind}.{_format_remark(figures)}")
+        return Verdict("unclear", "It gained only in format or length", f"{change}.{_format_remark(figures, start)}")
+    return Verdict("good", "It learned", f"{change}, and is clearly above {blind}.{_format_remark(figures, start)}")
 
 
-def _of_untrained(last: Result, before: float) -> Verdict:
-    kept = "No checkpoint beat the untrained model on the validation tasks, so that is the one that the run gives."
+def _of_untrained(last: Result, before: float, start: str) -> Verdict:
+    kept = f"No checkpoint beat {start} on the validation tasks, so that is the one that the run gives."
     if not (gain := last["gain"]):
         return Verdict("unclear", "No clear change", kept)
     reason = f"By step {last['step']} the score changed by {describe_gain(gain)}. {kept}"
@@ -100,15 +111,15 @@ def _is_only_form(figures: Result) -> bool:
     return bool(content and not _is_clear(content) and content["score"] < figures["gain"]["score"] / 2)
 
 
-def _format_remark(figures: Result) -> str:
+def _format_remark(figures: Result, start: str) -> str:
     if _is_only_form(figures):
         gain = describe_gain(figures["gain_in_content"])
         return f" The gain is one of format or length: right answers in any form changed by {gain}."
     readable = figures["gain_where_readable"]
     if (others := figures["gain"]["count"] - (readable["count"] if readable else 0)) and not _is_clear(readable):
         return (
-            f" The gain may be one of format or length: it is clear only with the {others} tasks on which the "
-            "untrained model was cut off or gave no single answer."
+            f" The gain may be one of format or length: it is clear only with the {others} tasks on which "
+            f"{start} was cut off or gave no single answer."
         )
     return ""
 
@@ -122,6 +133,12 @@ def _describe_blind(figures: Result) -> str:
 def describe_gain(gain: Result) -> str:
     low, high = gain["interval"]
     return f"{gain['score']:+.3f} (paired 95% interval {low:+.3f} to {high:+.3f})"
+
+
+def forgotten(summary: Result) -> list[str]:
+    """A sentence for each watched source on which the score clearly fell."""
+    gains = {name: own["gain"] for name, own in summary.get("watched", {}).items() if own["gain"]}
+    return [f"On {name} it forgot: {describe_gain(gain)}." for name, gain in gains.items() if gain["interval"][1] < 0]
 
 
 def last_stage_part(summary: Result) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from mmrl.grouping import grouped
+from mmrl.log import log
 from mmrl.rewards.baseline import best_constants
 from mmrl.rollout.blind import script_of
 from mmrl.rollout.runner import RolloutRunner
@@ -22,6 +23,9 @@ def blind_predictions(
     for scorer, questions in runner.scorers.split(task for task in tasks if not (task.has_env or task.trajectory)):
         known = [task for task in train if task.settings.scoring == questions[0].settings.scoring]
         constants = best_constants(scorer, questions, known, {row["id"]: row["response"] for row in model})
+        if scorer.is_spent():  # a baseline of some tasks or candidates would be too low
+            log.warning(f"There is no input-blind baseline: the reward {scorer.main} has had all its `probes`.")
+            return []
         rows += [{**identify(task), "response": text, "score": score} for task, (text, score) in constants.items()]
     in_env = grouped((task for task in tasks if task.has_env), lambda task: (task.source, task.settings.kind))
     for own in in_env.values():

@@ -60,16 +60,21 @@ class Evaluator:
     train: Sequence[Task] = ()  # to mark the tasks that share a unit with them
     cache: EvaluationCache | None = None
 
-    def validate(self, tasks: Sequence[Task], out: Path) -> dict[str, Any]:
-        """Scores the validation tasks, on which checkpoints are chosen."""
+    def validate(self, tasks: Sequence[Task], home: RunFolder, out: Path) -> dict[str, Any]:
+        """Scores tasks that get no verdict, such as those for validation. `out` lies in `home`."""
         episodes = self._answers(tasks)
         predictions = self._predictions(episodes)
         result = self._result(episodes, predictions)
-        self.runner.ranks.first(lambda: _save(out, result, predictions))
+        self.runner.ranks.first(lambda: _save(home, out, result, predictions))
         return result
 
-    def test(self, tasks: Sequence[Task], out: Path, exchanging: bool) -> dict[str, Any]:
-        """Scores the test tasks, and if `exchanging`, again with the media exchanged among them."""
+    def test(
+        self, tasks: Sequence[Task], home: RunFolder, out: Path, exchanging: bool, before: Sequence[Prediction] = ()
+    ) -> dict[str, Any]:
+        """Scores the test tasks, and if `exchanging`, again with the media exchanged among them.
+
+        Pictures are kept of the tasks that changed most from the predictions `before`.
+        """
         episodes, k = self._answers(tasks), self.config.eval.pass_k
         predictions = self._predictions(episodes)
         sampled = self._among_ranks(tasks, partial(self._sample, size=k, is_sampled=True)) if k else []
@@ -83,7 +88,8 @@ class Evaluator:
             self._add_exchanged(tasks, episodes, predictions)
             result["exchanged"] = exchanged_baseline(predictions)
         result["pass_at_k"] = _pass_rates(sampled, k)
-        self.runner.ranks.first(lambda: _save(out, result, predictions, episodes, self.config.eval.save_videos))
+        videos = self.config.eval.save_videos
+        self.runner.ranks.first(lambda: _save(home, out, result, predictions, episodes, videos, before))
         return result
 
     def _answers(self, tasks: Sequence[Task], exchange: Exchange | None = None) -> list[Episode]:
@@ -175,14 +181,16 @@ class Evaluator:
 
 
 def _save(
+    home: RunFolder,
     out: Path,
     result: dict[str, Any],
     predictions: Sequence[dict[str, Any]],
     shown: Sequence[Episode] = (),
     videos: int = 0,
+    before: Sequence[Prediction] = (),
 ) -> None:
     """Writes the result and predictions, with pictures and videos of the `shown` episodes, in the same order."""
-    RunFolder(out.parents[1]).remove_evaluation(out)
+    home.remove_evaluation(out)
     with files.atomically(out) as draft:
         for line in [line for line, episode in enumerate(shown) if episode.task.is_live][:videos]:
             if save_video(shown[line], draft / (video := f"videos/{line + 1:04}.mp4")):
@@ -190,13 +198,13 @@ def _save(
         files.write_json(draft / RESULT, result)
         files.write_text(draft / PREDICTIONS, files.json_lines(predictions))
         if shown:
-            album = album_of({line: [shown[line]] for line in _pictured_lines(out, predictions)})
+            album = album_of({line: [shown[line]] for line in _pictured_lines(before, predictions)})
             files.write_text(draft / PICTURES, json.dumps(album))
 
 
-def _pictured_lines(out: Path, predictions: Sequence[Prediction]) -> list[int]:
+def _pictured_lines(before: Sequence[Prediction], predictions: Sequence[Prediction]) -> list[int]:
     """The lines of the predictions that a report shows. Before training, the first ones."""
-    if not (changes := paired(RunFolder(out.parents[1]).predictions(0), predictions)):
+    if not (changes := paired(before, predictions)):
         return list(range(len(predictions))[: 5 * EXAMPLES])
     in_turn = zip_longest(*(own[:EXAMPLES] for own in by_kind(changes).values()))
     return [change.after_line for row in in_turn for change in row if change]
@@ -208,8 +216,10 @@ def evaluate_alone(
     scorers: Scorers,
     splits: Splits,
     config: Config,
+    home: RunFolder,
     out: Path,
     known: Embodiment | None,
+    before: Sequence[Prediction],
 ) -> dict[str, Any]:
     """An evaluation of `splits.eval` outside training. The training tasks, if known, serve the baseline."""
     tasks, ranks = splits.eval, Ranks()
@@ -228,7 +238,7 @@ def evaluate_alone(
             damaged = DamagedImages(config.data.max_damaged * len(tasks))
             runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
             evaluator = Evaluator(runner, config, splits.train, open_cache(policy, config))
-            result = evaluator.test(usable.tasks, out, exchanging=True)
+            result = evaluator.test(usable.tasks, home, out, True, before)
         saved = files.read_json_lines(out / PREDICTIONS)
         constants = blind_predictions(runner, usable.tasks, splits.train, saved)
         return {**result, "baseline": constant_baseline(constants)}

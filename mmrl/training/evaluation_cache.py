@@ -40,7 +40,7 @@ class EvaluationCache:
     def __init__(self, policy: LanguagePolicy, config: Config) -> None:
         """Made once the policy has its path, and while the files that it was loaded from are as they were."""
         self.policy, self.disk = policy, _open_disk(policy, config)
-        self._revision = policy.revision
+        self._revision = None if config.run.parent else policy.revision  # a branch is never untrained
         settings = {key: value for key, value in config.flat().items() if key not in _NOT_OF_RESPONSES}
         self.sampling = _digest(
             {key: value for key, value in settings.items() if key.startswith(("model.", "rollout.", "vllm."))},

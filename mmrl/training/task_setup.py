@@ -1,15 +1,19 @@
 """Loads what a recipe's sources name, which needs no model: their rewards, their tools and their tasks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 
 from mmrl.config.python_call import Given
 from mmrl.config.schema import Config
 from mmrl.config.stages import all_settings
-from mmrl.data.loading import Splits, load_splits, with_stages
+from mmrl.data.lineage import NONE_USED, UsedRows
+from mmrl.data.loading import Splits, load_splits, load_watched, with_stages
 from mmrl.data.sides import SplitRecord
 from mmrl.envs.tools.definition import Toolsets
 from mmrl.errors import InputError, summarise
 from mmrl.log import log
+from mmrl.rewards.own import Tokenize
 from mmrl.rewards.probes import label_problems, probe_sources
 from mmrl.rewards.scoring import Scorers
 from mmrl.types import Task
@@ -20,13 +24,17 @@ class TaskSetup:
 
     def __init__(self, config: Config, given: Given) -> None:
         self._config, self._given, settings = config, given, all_settings(config)
-        self.scorers, self.toolsets = Scorers(settings, given.functions), Toolsets(settings, given.functions)
+        self.scorers, self.toolsets = (
+            Scorers(settings, given.functions, tokenizer(config)),
+            Toolsets(settings, given.functions),
+        )
 
-    def load(self, record: SplitRecord | None) -> Splits:
+    def load(self, record: SplitRecord | None, used: UsedRows = NONE_USED) -> Splits:
         """The run's tasks, each with its tools and checked against its rewards. `record` is a begun run's split."""
-        splits = self.with_stages(load_splits(self._config, self._given.rows, record))
+        splits = load_splits(self._config, self._given.rows, record, used)
+        splits = self.with_stages(replace(splits, watched=load_watched(self._config, self._given.rows)))
         skip_bad_rows = self._config.data.skip_bad_rows
-        check_rewards(self.scorers, splits.train, [*splits.validation, *splits.eval], skip_bad_rows)
+        check_rewards(self.scorers, splits.train, [*splits.validation, *splits.eval, *splits.watched], skip_bad_rows)
         for number in splits.staged:
             check_rewards(self.scorers, splits.in_stage(number).train, [], skip_bad_rows)
         return splits
@@ -38,6 +46,19 @@ class TaskSetup:
         splits = splits.mapped(self.toolsets.attach)
         self.toolsets.refuse_unused(splits.in_any_stage)
         return splits
+
+
+def tokenizer(config: Config) -> Tokenize:
+    """Gives the ids with which the model would write a response. Its tokenizer loads on the first call."""
+
+    @cache
+    def loaded() -> Tokenize:
+        from mmrl.models.renderer import PromptRenderer
+
+        renderer = PromptRenderer.without_weights(config)
+        return lambda text: renderer.write(text).tokens
+
+    return lambda text: loaded()(text)
 
 
 def check_rewards(scorers: Scorers, tasks: Sequence[Task], others: Sequence[Task], skip_bad_rows: bool) -> None:

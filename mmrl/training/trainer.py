@@ -1,8 +1,8 @@
 """Assembles a run from its recipe, and trains it from its last checkpoint."""
 
 import platform
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -29,13 +29,16 @@ from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.samplers import check_sampler, open_sampler
 from mmrl.runs import files, identity
 from mmrl.runs.base_model import model_fingerprint, require_folder
-from mmrl.runs.checkpoints import Checkpoint
+from mmrl.runs.branching import Parent
+from mmrl.runs.callbacks import Callback
+from mmrl.runs.checkpoints import Checkpoint, read_tensors
+from mmrl.runs.checksums import OPTIMIZER
 from mmrl.runs.folder import RunFolder
-from mmrl.runs.policies import outline_renderer, refuse_other_model, starting_policy
+from mmrl.runs.policies import load_start, outline_renderer, refuse_other_model, starting_policy
 from mmrl.runs.prompting import describe_prompting
 from mmrl.runs.resuming import Inputs
 from mmrl.runs.summary import summarise
-from mmrl.runs.tracking import Tracking, check_loggers
+from mmrl.runs.tracking import Loggers, check_loggers
 from mmrl.syntax.commands import Actions
 from mmrl.training.auto.choices import announced
 from mmrl.training.auto.training import choose_training
@@ -56,9 +59,19 @@ _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft
 
 @explaining_out_of_memory()
 def train(
-    folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, inputs: Inputs, ranks: Ranks
+    folder: RunFolder,
+    config: Config,
+    splits: Splits,
+    scorers: Scorers,
+    inputs: Inputs,
+    ranks: Ranks,
+    callbacks: Sequence[Callback],
+    parent: Parent | None,
 ) -> dict[str, Any]:
-    """Trains the run and returns its summary. The first rank holds the lock, and all have compared settings."""
+    """Trains the run and returns its summary. The first rank holds the lock, and all have compared settings.
+
+    Only a branch that has yet to train has a `parent`.
+    """
     check_backend(config, ranks)
     check_loggers(config)
     ranks.agree(dict(inputs.fingerprints), "The ranks read different rows or code. Give every node the same files.")
@@ -66,7 +79,7 @@ def train(
     check_sampler(_on_own_device(config, ranks), ranks)
     with ExitStack() as stack:
         envs = stack.enter_context(EnvPools(lambda env: _own_instances(env, ranks), ranks.gpu))
-        outline, embodiment, splits, usable, shown = _screen(folder, config, splits, scorers, envs, ranks)
+        outline, embodiment, splits, usable, shown = _screen(folder, parent, config, splits, scorers, envs, ranks)
         config = announced(config, ranks.first(partial(choose_training, config, splits, outline)))
         for problem in check_stages(config, splits, outline, resuming=folder.has_trained()):
             log.warning(problem.message)
@@ -74,7 +87,9 @@ def train(
         contexts = [*usable.extremes, *shown.extremes]
         fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, resuming=folder.has_trained())
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
-        policy = _load(folder, config, embodiment, fit.limits.pass_tokens, usable, ranks)
+        policy = _load(config, embodiment, fit.limits.pass_tokens, usable, ranks)
+        if trained := parent.folder if parent else folder if folder.has_trained() else None:
+            refuse_other_model(trained, config.model.name, policy)
         total_steps = config.total_steps(len(splits.train))
         start = ranks.first(folder.last_step)
         if start > total_steps:
@@ -102,17 +117,24 @@ def train(
 
         def begin() -> None:
             inputs.record_changes(folder, start)
-            manifest = _manifest(config, policy, inputs.fingerprints, ranks)
+            manifest = _manifest(config, policy, inputs.fingerprints, ranks) | {"total_steps": total_steps}
             _write_settings(folder, config, manifest | describe_prompting(config, splits.train, actions), embodiment)
             inputs.record_rows(folder)
+            if parent:
+                parent.copy_into(folder, config)
             folder.write_split(splits.record)
             folder.rewind(start)
             folder.save_first_views({"played": usable.seen, "demonstrated": shown.seen})
 
         ranks.first(begin)
         evaluator = Evaluator(runner, config, splits.train, open_cache(policy, config) if splits.eval else None)
-        tracking = stack.enter_context(closing(Tracking(folder, config, config.run.loggers if ranks.is_first else ())))
-        run = Progress(folder, config, policy, total_steps, evaluator, splits, tracking, ranks)
+        run = Progress(folder, config, policy, total_steps, evaluator, splits, [*callbacks, Loggers()], ranks)
+        stack.enter_context(run.with_callbacks(start))
+        if config.run.parent:
+            load_start(policy, folder)
+            if not start and (folder.start_dir / OPTIMIZER).exists():
+                schedule.current(1)  # which resets the optimiser
+                backend.load_state(read_tensors(folder.start_dir, OPTIMIZER))
         if start:
             log.info(f"Resuming {folder.path} after step {start}.")
             run.repeat_superseded_evaluations()
@@ -137,7 +159,13 @@ def _own_instances(env: EnvConfig, ranks: Ranks) -> EnvConfig:
 
 
 def _screen(
-    folder: RunFolder, config: Config, splits: Splits, scorers: Scorers, envs: EnvPools, ranks: Ranks
+    folder: RunFolder,
+    parent: Parent | None,
+    config: Config,
+    splits: Splits,
+    scorers: Scorers,
+    envs: EnvPools,
+    ranks: Ranks,
 ) -> tuple[RolloutRunner, Embodiment | None, Splits, Screening, Screening]:
     """Checks every task before any weights load, so that a wrong row is reported before a download.
 
@@ -147,7 +175,7 @@ def _screen(
     def resolve() -> tuple[Embodiment | None, Splits]:
         if not folder.has_trained():
             files.remove(folder.demonstrations_file)  # the settings may have changed
-        known = folder.embodiment() if folder.has_trained() else None
+        known = folder.embodiment() if folder.has_trained() else parent.folder.embodiment() if parent else None
         return resolve_embodiment(config, splits, envs, known, folder.demonstrations_file)
 
     embodiment, splits = ranks.first(resolve, splits.in_any_stage)
@@ -157,6 +185,7 @@ def _screen(
     validation = screen(splits.validation, runner, config.data).tasks if splits.validation else []
     shown = screen(splits.imitated, runner, config.data, rewarded=False) if splits.imitated else Screening()
     splits = replace(splits, train=usable.tasks, eval=held_out, imitated=shown.tasks, validation=validation)
+    splits = replace(splits, watched=screen(splits.watched, runner, config.data).tasks) if splits.watched else splits
     for number in splits.staged:
         stage = splits.in_stage(number)
         found = screen(stage.train, runner, config.data)
@@ -168,20 +197,13 @@ def _screen(
 
 
 def _load(
-    folder: RunFolder,
-    config: Config,
-    embodiment: Embodiment | None,
-    pass_tokens: int | None,
-    usable: Screening,
-    ranks: Ranks,
+    config: Config, embodiment: Embodiment | None, pass_tokens: int | None, usable: Screening, ranks: Ranks
 ) -> Policy:
     log.info(f"Loading {config.model.name}.")
     policy = starting_policy(
         _on_own_device(config, ranks), embodiment, will_shard=will_shard(config, ranks), pass_tokens=pass_tokens
     )
     ranks.agree(policy.fingerprint, "The ranks loaded different weights. Give every node the same model.")
-    if folder.has_trained():
-        refuse_other_model(folder, config.model.name, policy)
     choose_path(policy, config.train.shared_context, usable.probe)
     if len(set(ranks.gather(policy.shares_context))) > 1:
         policy.share_context(False)
@@ -225,6 +247,7 @@ def _write_settings(
     else:
         folder.remove_evaluation(folder.eval_dir(0))
         files.remove(folder.validation_dir(0))
+        files.remove(folder.watched_dir(0))
     folder.write_settings(config, manifest, embodiment)
 
 

@@ -23,6 +23,7 @@ class Line:
     band: Sequence[Range] = ()
     dots: bool = False
     colour: int = 0
+    exact: Mapping[float, float] = field(default_factory=dict)  # each step's own value, where `points` are smoothed
 
 
 @dataclass(frozen=True)
@@ -104,4 +105,4 @@ def smoothed(points: Sequence[Point]) -> list[Point]:
 
 def curve(name: str, points: Sequence[Point], colour: int = 0, alone: bool = True) -> Line:
     faint = spread(points, MOST_POINTS) if alone else ()
-    return Line(name, smoothed(points), faint, dots=len(points) < 8, colour=colour)
+    return Line(name, smoothed(points), faint, dots=len(points) < 8, colour=colour, exact=dict(points))

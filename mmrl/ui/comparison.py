@@ -1,50 +1,23 @@
 """The report that compares several runs."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from statistics import fmean, stdev
-from typing import Any
+from statistics import fmean
 
-from mmrl.runs import identity
-from mmrl.runs.privacy import shareable
 from mmrl.runs.statistics import welch_interval
 from mmrl.runs.verdict import Verdict
 from mmrl.ui.charts import Axis, Chart, Line, Point, points_of, smoothed
 from mmrl.ui.curves import MAIN, SHARES
 from mmrl.ui.pages import render
 from mmrl.ui.results import Results
+from mmrl.ui.setups import Setup, differences, find_setups
 
 MOST_RUNS = 64
-_INCIDENTAL = ("run.", "checkpoint.", "eval.every", "eval.validate_every", "eval.save_videos")
 
 
-@dataclass(frozen=True)
-class Setup:
-    """The runs that differ only in their seeds."""
-
-    name: str
-    settings: dict[str, Any]
-    runs: list[Results]
-
-    def scores(self) -> list[float]:
-        """One score for each seed that finished. A seed that was run twice is no second sample."""
-        ended = (run for run in self.runs if run.finished and run.summary["eval_after"])
-        return list({run.config.run.seed: run.summary["eval_after"]["score"] for run in ended}.values())
-
-    def mean(self) -> float | None:
-        return fmean(scores) if (scores := self.scores()) else None
-
-    @property
-    def deviation(self) -> float | None:
-        return stdev(scores) if len(scores := self.scores()) > 1 else None
-
-
-def compare(runs: Sequence[Results]) -> tuple[str, Verdict]:
-    setups = _setups(runs)
-    verdict = _verdict(setups)
-    keys = [key for key in setups[0].settings if any(own.settings[key] != setups[0].settings[key] for own in setups)]
+def compare(runs: Sequence[Results], choice: Verdict | None = None) -> tuple[str, Verdict]:
+    setups = find_setups(runs)
+    verdict = choice or _verdict(setups)
     page = render(
         "comparison.html",
         runs=runs,
@@ -52,21 +25,9 @@ def compare(runs: Sequence[Results]) -> tuple[str, Verdict]:
         verdict=verdict,
         scale=Axis.around([0, 1, *(score for setup in setups for score in setup.scores())]),
         charts=list(_charts(setups)),
-        differences={key: [shareable(key, setup.settings[key]) for setup in setups] for key in keys},
+        differences=differences(setups),
     )
     return page, verdict
-
-
-def _setups(runs: Sequence[Results]) -> list[Setup]:
-    alike = defaultdict(list)
-    for run in runs:
-        settings = {key: value for key, value in run.config.flat().items() if not key.startswith(_INCIDENTAL)}
-        settings["training rows"] = str(run.manifest["fingerprints"][identity.TRAIN_DATA])[:8]
-        settings["evaluation rows"] = str(run.manifest["fingerprints"][identity.EVAL_DATA])[:8]
-        alike[json.dumps(settings)].append(run)
-    stems = [own[0].name.removesuffix(f"-seed{own[0].config.run.seed}") for own in alike.values()]
-    names = [stem if stems.count(stem) == 1 else f"{stem} ({number})" for number, stem in enumerate(stems, start=1)]
-    return [Setup(name, json.loads(settings), own) for name, (settings, own) in zip(names, alike.items(), strict=True)]
 
 
 def _verdict(setups: Sequence[Setup]) -> Verdict:
@@ -75,10 +36,12 @@ def _verdict(setups: Sequence[Setup]) -> Verdict:
         return Verdict("unclear", "There is nothing to compare yet", "Too few of the runs have ended with a score.")
     if len(ranked) == 1:
         return _over_seeds(ranked[0])
-    if len({_yardstick(setup) for setup in ranked}) > 1:
+    if len({setup.yardstick for setup in ranked}) > 1:
         reason = "They were measured on different tasks, or by different rewards. Each run's own verdict is below."
         return Verdict("unclear", "These scores do not compare", reason)
     best, second = ranked[:2]
+    if best.mean() == second.mean():
+        return Verdict("unclear", "They are level", f"{best.name} and {second.name} both score {best.mean():.3f}.")
     lead = f"{best.name} scores {best.mean():.3f}, and {second.name} {second.mean():.3f}"
     if min(len(best.scores()), len(second.scores())) < 2:
         reason = f"{lead}. With one seed, that may be chance. Train each again with another run.seed."
@@ -91,17 +54,13 @@ def _verdict(setups: Sequence[Setup]) -> Verdict:
 
 
 def _over_seeds(setup: Setup) -> Verdict:
-    tones = list({run.config.run.seed: run.verdict.tone for run in setup.runs}.values())
+    tones = [run.verdict.tone for run in setup.finished]
     learned, scores = tones.count("good"), setup.scores()
     reason = f"The score after training is {setup.mean():.3f} on average, from {min(scores):.3f} to {max(scores):.3f}."
+    if going := len({run.config.run.seed for run in setup.runs}) - len(tones):
+        reason += f" {going} more {'is' if going == 1 else 'are'} unfinished."
     headline = f"It learned on {learned} of {len(tones)} seeds"
     return Verdict("good" if learned == len(tones) else "unclear", headline, reason)
-
-
-def _yardstick(setup: Setup) -> str:
-    settings = setup.settings
-    reward = settings["rewards"][0]
-    return json.dumps([settings["evaluation rows"], settings["env.name"], settings["env.options"], reward["name"]])
 
 
 def _charts(setups: Sequence[Setup]) -> Iterator[Chart]:
@@ -123,4 +82,5 @@ def _over_runs(name: str, curves: Iterable[Sequence[Point]], colour: int) -> Lin
         by_step[step].append(value)
     means, lows, highs = (smoothed([(s, of(own)) for s, own in by_step.items()]) for of in (fmean, min, max))
     band = [(step, low, high) for (step, low), (_, high) in zip(lows, highs, strict=True)]
-    return Line(name, means, band=band, dots=len(means) < 8, colour=colour)
+    exact = {step: fmean(own) for step, own in by_step.items()}
+    return Line(name, means, band=band, dots=len(means) < 8, colour=colour, exact=exact)

@@ -53,25 +53,35 @@ def _held_out(run: Results) -> Iterator[Chart]:
         if validations.keys() - run.evaluations.keys():
             line = Line("score", points, dots=len(points) < 30)
             yield Chart("Validation score", "The best checkpoint is chosen on it.", [line], run.stage_ends)
+    with run.optional("The watched scores"):
+        watched = spread(run.folder.watched().items(), MOST_POINTS)
+        names = list(dict.fromkeys(name for _, result in watched for name in result["by_source"]))[:MOST_LINES]
+        scores = [
+            [(n, float(own["by_source"][name]["score"])) for n, own in watched if name in own["by_source"]]
+            for name in names
+        ]
+        if len(watched) > 1:
+            lines = [Line(name, scores[n], dots=len(watched) < 30, colour=n) for n, name in enumerate(names)]
+            yield Chart("Watched scores", "A fall is forgetting.", lines, run.stage_ends)
 
 
 def _of_metrics(run: Results, named: dict[str, tuple[str, str]]) -> Iterator[Chart]:
     for name, (title, note) in named.items():
-        points = points_of(run.metrics, name)
+        points = points_of(run.lineage, name)
         if any(value for _, value in points) or (points and name in MAIN):
             yield Chart(title, note, [curve(title, points)], run.stage_ends, is_share=name in SHARES)
 
 
 def _seconds(run: Results) -> Iterator[Chart]:
-    if known := [(label, points) for name, label in _SECONDS.items() if (points := points_of(run.metrics, name))]:
+    if known := [(label, points) for name, label in _SECONDS.items() if (points := points_of(run.lineage, name))]:
         lines = [curve(label, points, n, alone=len(known) == 1) for n, (label, points) in enumerate(known)]
         yield Chart("Seconds a step", "Without evaluation.", lines, run.stage_ends)
 
 
 def _of_families(run: Results) -> Iterator[Chart]:
     for prefix, (title, note) in _FAMILIES.items():
-        names = list(dict.fromkeys(name for row in run.metrics for name in row if name.startswith(prefix)))
-        known = [(name, points) for name in names[:MOST_LINES] if (points := points_of(run.metrics, name))]
+        names = list(dict.fromkeys(name for row in run.lineage for name in row if name.startswith(prefix)))
+        known = [(name, points) for name in names[:MOST_LINES] if (points := points_of(run.lineage, name))]
         if len(known) > 1:
             lines = [curve(name.removeprefix(prefix), own, n, alone=False) for n, (name, own) in enumerate(known)]
             left_out = f" The first {MOST_LINES} of {len(names)}." if len(names) > MOST_LINES else ""

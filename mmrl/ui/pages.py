@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from mmrl.log import duration, printable
+from mmrl.runs.changes import is_solved
 from mmrl.runs.pictures import MOST_TEXT
 from mmrl.runs.privacy import shareable_text
 
@@ -42,6 +43,7 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_ENVIRONMENT.tests["solved"] = is_solved
 _ENVIRONMENT.filters |= {
     "clip": clip,
     "duration": duration,

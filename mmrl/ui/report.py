@@ -10,7 +10,15 @@ from mmrl.errors import InputError, explaining_access
 from mmrl.runs import files
 from mmrl.runs.changes import EXAMPLES
 from mmrl.runs.privacy import shareable
-from mmrl.runs.verdict import Result, Verdict, describe_baseline, describe_choice, describe_tasks, last_stage_part
+from mmrl.runs.verdict import (
+    Result,
+    Verdict,
+    describe_baseline,
+    describe_choice,
+    describe_tasks,
+    forgotten,
+    last_stage_part,
+)
 from mmrl.ui import samples
 from mmrl.ui.advice import advice
 from mmrl.ui.charts import Axis
@@ -34,20 +42,28 @@ class Bar(NamedTuple):
     result: Result
 
 
-def write_report(paths: Sequence[Path], out: Path | None = None) -> tuple[Path, Verdict]:
-    """Writes the report of one run, or the comparison of several. Returns its file and its verdict."""
+def write_report(paths: Sequence[Path], out: Path | None = None, choice: Verdict | None = None) -> tuple[Path, Verdict]:
+    """Writes the report of one run, or the comparison of several. Returns its file and its verdict.
+
+    A sweep's `choice` takes the place of a comparison's verdict, which is from the test scores.
+    """
     if len(distinct := {path.expanduser().resolve(): path for path in paths}) > MOST_RUNS:
         raise InputError(f"A report compares at most {MOST_RUNS} runs, and {len(distinct)} were named.")
-    if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"--out is {out}. Name a file that ends in .html.")
+    if out:
+        require_report_path(out)
     first, *others = runs = [Results(path) for path in distinct.values()]
     with reading("One of the runs" if others else first.folder.path):
-        page, verdict = compare(runs) if others else (_fitting_page(first), first.verdict)
-    out = out or (Path("comparison.html") if others else first.folder.path / "report.html")
-    if out.exists() and not _is_report(out):
-        raise InputError(f"{out} exists and is not a report of mmrl's. Name another file with --out.")
+        page, verdict = compare(runs, choice) if others else (_fitting_page(first), first.verdict)
+    require_report_path(out := out or (Path("comparison.html") if others else first.folder.path / "report.html"))
     files.write_text(out, page)
     return out, verdict
+
+
+def require_report_path(out: Path) -> None:
+    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out is {out}. Name a file that ends in .html.")
+    if out.exists() and not _is_report(out):
+        raise InputError(f"{out} exists and is not a report of mmrl's. Name another file with --out.")
 
 
 def _is_report(path: Path) -> bool:
@@ -70,7 +86,9 @@ def _page(run: Results, examples: int, groups: int, steps: int) -> str:
         "report.html",
         run=run,
         methods=[plan.config.algorithm.name for plan in plan_stages(run.config)],
-        remarks=" ".join(filter(None, [describe_choice(run.summary), last_stage_part(run.summary)])),
+        remarks=" ".join(
+            filter(None, [describe_choice(run.summary), last_stage_part(run.summary), *forgotten(run.summary)])
+        ),
         tasks=bars and describe_tasks(bars[-1].result),
         bars=bars,
         scale=Axis.around([0, 1, *(end for bar in bars for end in bar.result["interval"])]),
@@ -89,7 +107,7 @@ def _bars(run: Results) -> list[Bar]:
     bars = [
         Bar("blind", "Ignoring the input", baseline and describe_baseline(baseline), baseline),
         Bar("blind", "Media exchanged", "the trained model, shown other tasks' media", summary.get("exchanged") or {}),
-        Bar("before", "Untrained", "before step 1", summary["eval_before"]),
+        Bar("before", "The parent" if run.parent else "Untrained", "before step 1", summary["eval_before"]),
         *(
             Bar("stage", f"After stage {number}", f"step {stage['last_step']}", stage["eval_after"])
             for number, stage in enumerate(summary["stages"][:-1][:8], start=1)

@@ -26,7 +26,11 @@ class Results:
             self.manifest, self.config = self.folder.manifest(), self.folder.config()
             self.metrics, self.evaluations = self.folder.metrics(), self.folder.evaluations()
             self.finished = self.folder.summary_file.exists()
-            self.stage_ends = list({row["stage"]: row["step"] for row in self.metrics}.values())[:-1]
+            self.parent = self.folder.parent()
+            self.lineage = [*(self.parent["metrics"] if self.parent else ()), *self.metrics]  # a parent's end at 0
+            self.stage_ends = [0] * bool(self.parent) + list(
+                {row["stage"]: row["step"] for row in self.metrics}.values()
+            )[:-1]
             latest = max(self.evaluations, default=0)
             if self.finished:
                 self.summary = files.read_json(self.folder.summary_file)

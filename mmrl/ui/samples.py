@@ -1,12 +1,12 @@
 """The episodes that a report shows: held-out tasks before and after training, and whole groups from its steps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mmrl.runs import files
-from mmrl.runs.changes import by_kind
+from mmrl.runs.changes import PredictionPair, by_kind
 from mmrl.runs.folder import PICTURES
 from mmrl.runs.pictures import MOST_EPISODES, spread
 from mmrl.ui.drawing import Canvas, Drawn, Record, prompt_of
@@ -30,23 +30,29 @@ class Sample:
         return max(abs(own.record.get("advantage") or 0.0) for own in self.episodes)
 
 
-def examples(run: Results, canvas: Canvas, most: int) -> dict[str, tuple[int, list[Sample]]]:
-    """For each kind of change, the number of tasks and up to `most` of them."""
-    found = {}
+Gallery = dict[str, tuple[int, list[Sample]]]  # for each kind of change, the number of tasks and some of them
+
+
+def examples(run: Results, canvas: Canvas, most: int) -> Gallery:
     with run.optional("The examples"):
         first, last = (_album(run, run.folder.eval_dir(step) / PICTURES) for step in (0, run.shown_step))
-        for kind, changes in by_kind(run.changes).items() if run.changes else ():
-            samples = []
-            for change in changes[:most]:
-                (sights,) = last["seen"].get(str(change.after_line), [[]])
-                after = canvas.draw(change.after, change.after, sights, last["pictures"])
-                if earlier := first["seen"].get(str(change.before_line)):
-                    before = canvas.draw(change.before, change.before, earlier[0], first["pictures"])
-                else:  # both began with the same sight
-                    before = canvas.draw(change.before, change.before, sights[:1], last["pictures"])
-                samples.append(Sample(change.after, prompt_of(change.after, sights), [before, after]))
-            found[kind] = len(changes), samples
-    return found
+        return gallery(canvas, run.changes, first, last, most) if run.changes else {}
+    return {}
+
+
+def gallery(canvas: Canvas, changes: Sequence[PredictionPair], first: Record, last: Record, most: int) -> Gallery:
+    """Up to `most` tasks of each kind. `first` and `last` are the two evaluations' albums."""
+
+    def sample(change: PredictionPair) -> Sample:
+        (sights,) = last["seen"].get(str(change.after_line), [[]])
+        after = canvas.draw(change.after, change.after, sights, last["pictures"])
+        if earlier := first["seen"].get(str(change.before_line)):
+            before = canvas.draw(change.before, change.before, earlier[0], first["pictures"])
+        else:  # both began with the same sight
+            before = canvas.draw(change.before, change.before, sights[:1], last["pictures"])
+        return Sample(change.after, prompt_of(change.after, sights), [before, after])
+
+    return {kind: (len(own), list(map(sample, own[:most]))) for kind, own in by_kind(changes).items()}
 
 
 def groups(run: Results, canvas: Canvas, most: int, steps: int) -> dict[int, list[Sample]]:

@@ -9,7 +9,6 @@ import torch
 import yaml
 
 import mmrl
-from mmrl import api
 from mmrl.errors import InputError
 from mmrl.models.language_policy import LanguagePolicy
 from mmrl.planning import fitting
@@ -119,7 +118,7 @@ def test_eval_decodes_as_many_rows_as_the_card_has_room_for(settings, card, larg
         card(total)
         largest.clear()
         asked = {"data.eval": settings["data.train"], "eval.limit": 24, "eval.cache_gb": 0}
-        result = api.evaluate("image_qa", settings | LONGER | asked)
+        result = mmrl.evaluate("image_qa", settings | LONGER | asked)
         return largest["rows"], result["score"]
 
     weights = Path(settings["model.name"], "model.safetensors").stat().st_size

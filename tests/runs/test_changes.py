@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 import mmrl
-from mmrl import api
 from mmrl.config.recipes import config_from
 from mmrl.data import file_digests
 from mmrl.data.fingerprints import fingerprint, row_fingerprint
@@ -190,7 +189,7 @@ def test_limits_may_be_raised(settings, tmp_path):
     raised = {"data.max_damaged": 0.5, "data.max_prompt_tokens": 5000, "rollout.max_new_tokens": 5, "env.timeout": 99}
     run = mmrl.train("image_qa", settings | raised | {"rewards": [{"name": f"{code}:score", "timeout": 90}]}).dir
     keys = [change["key"] for change in read_rows(run / "changes.jsonl")]
-    assert sorted(keys) == sorted([*raised, "the time limits and retries of rewards"])
+    assert sorted(keys) == sorted([*raised, "the time limits, retries and probes of rewards"])
 
 
 def test_a_lower_rate_goes_on_after_gradients_that_are_not_finite(settings, monkeypatch):
@@ -234,7 +233,7 @@ def test_held_out_rows_keep_their_side_when_one_is_skipped_and_never_change(sett
     run = mmrl.train("image_qa", settings).dir
     gone, *others = (row["id"] for row in read_rows(run / "evals/step_000000/predictions.jsonl"))
     (rows.parent / f"{int(gone) - 1}.png").unlink()
-    assert api.evaluate(str(run), {"data.skip_bad_rows": True})["count"] == len(others)
+    assert mmrl.evaluate(str(run), {"data.skip_bad_rows": True})["count"] == len(others)
     mmrl.train("image_qa", settings | {"data.skip_bad_rows": True})
     for step in (0, 1):
         assert [row["id"] for row in read_rows(run / f"evals/step_{step:06}/predictions.jsonl")] == others

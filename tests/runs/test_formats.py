@@ -10,7 +10,6 @@ import torch
 import yaml
 
 import mmrl
-from mmrl import api
 from mmrl.errors import InputError
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
@@ -53,7 +52,7 @@ def test_the_present_format_has_fixtures():
 @by_kind
 def test_a_run_evaluates_as_it_did_and_has_a_report(old, cli, kind):
     run = old / kind
-    found = read_rows(Path(api.evaluate(str(run), {})["predictions"]))
+    found = read_rows(Path(mmrl.evaluate(str(run), {})["predictions"]))
     assert same(found, predictions(run, 3))
     assert not same(found, predictions(run, 0))
     assert cli("report", run)[::2] == (0, "")

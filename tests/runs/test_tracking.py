@@ -89,3 +89,19 @@ def test_a_failing_logger_never_stops_training(settings, cli, tmp_path, monkeypa
     result = cli("train", "image_qa", settings | {"run.loggers": ["wandb"]})
     assert (result.status, result.err.count("Training goes on without wandb")) == (0, 1)
     assert len(metrics(settings["run.dir"])) == 2
+
+
+@pytest.mark.slow
+def test_mlflow_continues_one_run_after_a_resume(settings, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    import mlflow
+
+    for steps in (1, 2):
+        run = mmrl.train("image_qa", settings | {"run.loggers": ["mlflow"], "eval.limit": 2, "train.steps": steps})
+    client, name = mlflow.MlflowClient(f"sqlite:///{run.dir}/mlflow/runs.db"), (run.dir / "mlflow/id").read_text()
+    history = {own.step: own.value for own in client.get_metric_history(name, "train/reward")}
+    assert history == {step["step"]: step["reward"] for step in metrics(run.dir)}
+    assert {own.step for own in client.get_metric_history(name, "eval/score")} == {0, 1, 2}
+    assert client.get_run(name).data.params["rollout.group_size"] == "4"
+    assert [own.path for own in client.list_artifacts(name, "rollouts")] == ["rollouts/step_000001.txt"]

@@ -10,7 +10,6 @@ import safetensors.torch
 import torch
 
 import mmrl
-from mmrl import api
 from mmrl.caches import cache_folder
 from mmrl.modalities.image import png_bytes
 from mmrl.models.language_policy import LanguagePolicy
@@ -224,18 +223,18 @@ def test_a_second_run_is_the_first_with_fewer_images_encoded_and_its_own_rewards
 def test_a_strangers_run_does_not_choose_the_cache(settings, tmp_path, monkeypatch):
     run = mmrl.train("image_qa", settings | {"eval.limit": 2, "eval.cache_dir": (moved := tmp_path / "cache")})
     shutil.rmtree(moved)
-    api.evaluate(str(run.dir), {})
+    mmrl.evaluate(str(run.dir), {})
     assert (moved.exists(), cache_folder("evaluation").exists()) == (True, False)
     shutil.rmtree(moved)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another user"))
-    api.evaluate(str(run.dir), {})
+    mmrl.evaluate(str(run.dir), {})
     assert (moved.exists(), cache_folder("evaluation").exists()) == (False, True)
 
 
 def test_sampled_responses_do_not_depend_on_how_many_tasks_go_together(settings):
     def samples(overrides):
         asked = {"data.eval": settings["data.train"], "eval.limit": 20, "eval.pass_k": 4, "eval.cache_gb": 0}
-        rows = read_rows(Path(api.evaluate("image_qa", settings | asked | overrides)["predictions"]))
+        rows = read_rows(Path(mmrl.evaluate("image_qa", settings | asked | overrides)["predictions"]))
         return [[own["response"] for own in row["samples"]] for row in rows]
 
     assert samples({"rollout.prompts_per_step": 1, "rollout.batch_size": 1}) == samples({"rollout.prompts_per_step": 8})

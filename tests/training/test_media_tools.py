@@ -12,6 +12,7 @@ from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import Sampler
+from mmrl.runs.folder import RunFolder
 from mmrl.training.evaluation import Evaluator
 from mmrl.types import Observation, Task, Text, Video
 from tests.support.policies import configure
@@ -69,7 +70,7 @@ def test_evaluation_adds_frames_until_the_answers_agree(tiny, tmp_path):
     tasks = [Task(needs, Observation((video, Text(needs))), "7", "number") for needs in ("1", "8", "99")]
     with EnvPools() as envs:
         runner = RolloutRunner(renderer, envs, Scorers([tasks[0].settings]), Undecided(renderer))
-        result = Evaluator(runner, config).test(tasks, tmp_path / "evals/eval", exchanging=False)
+        result = Evaluator(runner, config).test(tasks, RunFolder(tmp_path), tmp_path / "evals/eval", exchanging=False)
     assert runner.sampler.seen == [[2, 2, 2], [4, 4], [8, 8], [12]]
     assert (result["score"], result["frames"]) == (1, pytest.approx((2 + 8 + 12) / 3))
 
@@ -85,7 +86,12 @@ def test_voting_never_reads_the_label(tiny, tmp_path):
         runner = RolloutRunner(
             renderer, envs, Scorers([task.settings], {"<python>:is_right": is_right}), Undecided(renderer)
         )
-        assert Evaluator(runner, config).test([task], tmp_path / "evals/eval", exchanging=False)["score"] == 0
+        assert (
+            Evaluator(runner, config).test([task], RunFolder(tmp_path), tmp_path / "evals/eval", exchanging=False)[
+                "score"
+            ]
+            == 0
+        )
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from urllib.request import Request, urlopen
 import PIL.Image
 import pytest
 
+import mmrl
 from mmrl.envs.chromium import origin_of, start_chromium
 from mmrl.ui.demo import running_demo
 from mmrl.ui.report import write_report
@@ -49,8 +50,14 @@ def visiting(address):
 
 
 def photograph(page, name):
-    if folder := os.environ.get("MMRL_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+    """At a phone's width too, where the columns must stack and nothing may run off the screen."""
+    for width in (390, 1240):
+        page.set_viewport_size({"width": width, "height": 900})
+        if width < 720 and (pair := page.locator(".pair:visible").first.locator("> div").all())[1:]:
+            assert pair[0].bounding_box()["x"] == pair[1].bounding_box()["x"]
+        if folder := os.environ.get("MMRL_SCREENSHOTS"):
+            page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def press(page, name):
@@ -177,6 +184,9 @@ def test_the_demo_steps_through_a_gui_episode_and_acts_on_an_upload(trained, tmp
         press(page, "Next example")
         expect(page.locator("#result .task")).to_contain_text(evaluated(run, -1, line=1)["row"])
         expect(page.locator("#result output")).to_have_text("4 of 4")
+        assert evaluated(run, -1, line=1)["ending"] != "cut_off"
+        expect(page.locator("#after .now .eyebrow")).to_have_text("End")  # the screen after its last action
+        assert page.locator("#after .now figure").count() == 1
         page.get_by_role("slider").fill("1")
         expect(page.locator("#after .now .eyebrow")).to_have_text("Step 1")
         point = page.locator("#after .now .point.said circle").first
@@ -204,3 +214,20 @@ def test_the_demo_plays_a_robot_as_its_evaluations_did(trained):
         photograph(page, "demo-robot")
         press(page, "Play")
         expect(page.locator("#after .now .eyebrow")).to_have_text("End")
+
+
+def test_the_demo_of_an_export_answers_alone_and_says_what_it_lacks(trained, tmp_path):
+    run = trained("video")
+    mmrl.export(run, tmp_path / "export", checkpoint="last")
+    rows = {"data.eval": str(run.with_name("rows.jsonl")), "data.verifier": "temporal_iou"}
+    with running_demo(tmp_path / "export", rows) as address, visiting(address) as page:
+        press(page, "Compare")
+        expect(page.locator("#after .side")).to_contain_text("The model")
+        assert page.locator("#before").count() == 0
+        photograph(page, "demo-export")
+        page.get_by_role("listbox").or_(page.get_by_role("combobox")).first.click()
+        page.get_by_role("option").last.click()
+        expect(page.locator("#result")).to_have_text("Press Compare.")
+        page.get_by_role("tab", name="Your own").click()
+        press(page, "Compare")
+        expect(page.locator("#result .message")).to_contain_text("No file was uploaded")

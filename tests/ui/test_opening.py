@@ -96,7 +96,8 @@ def test_an_upload_past_a_limit_is_refused(tmp_path, prompt, files, message):
 def test_an_upload_needs_a_prompt_only_if_the_template_shows_one(tmp_path, template, is_jinja, typed, asked):
     picture().save(tmp_path / "part.png")
     run = open_run(run_with(tmp_path), {}, "last")
-    run = replace(run, prompting=replace(run.prompting, template=template, is_jinja=is_jinja))
+    prompting = run.model.manifest["prompting"] | {"template": template, "is_jinja": is_jinja}
+    run = replace(run, model=replace(run.model, manifest={"prompting": prompting}))
     task = uploaded_task(run, typed, [tmp_path / "part.png"], {}, False)
     assert (task.prompt.text.strip(), len(task.images)) == (asked, 1)
     with pytest.raises(InputError, match="Write a prompt" if typed else "Upload a file"):

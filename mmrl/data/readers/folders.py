@@ -11,7 +11,7 @@ from mmrl.data.readers.splits import Split, is_split_name, split_kind
 from mmrl.errors import InputError, Problem
 from mmrl.grouping import grouped
 from mmrl.modalities import row_modalities
-from mmrl.modalities.files import BY_NAME, any_medium, kind_of_file, listing
+from mmrl.modalities.files import BY_NAME, any_medium, kind_of, kind_of_file, listing
 
 _PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _SHARD_SUFFIXES = (*ROW_SUFFIXES, *SPREADSHEET_SUFFIXES, *_PACKED_SUFFIXES)  # the first that a folder has is read
@@ -46,6 +46,20 @@ def read_folder(folder: Path, split: Split, encoding: str | None) -> Records:
     else:
         split.check_unsplit(folder.name, folder.name)
         yield from _classes(folder, files, subfolders)
+
+
+def holds_rows(folder: Path) -> bool:
+    """Whether it is a data set with files of rows, and not bare media with perhaps some notes beside them."""
+    files, subfolders = listing(folder)
+    if any(kind_of(file.name) in row_modalities() for file in files):
+        return any(file.stem.lower() == "metadata" and _holds_rows(file) for file in files)
+    within = (own for own in subfolders if is_split_name(own.name) or own.name == "data")
+    return any(file.suffix.lower() in ROW_SUFFIXES for file in files) or any(map(holds_rows, within))
+
+
+def media_files(folder: Path) -> Iterator[Path]:
+    """The files in it and below it, but for notes that lie beside them."""
+    return (file for file in _walk(folder) if file.suffix.lower() not in _NOTE_SUFFIXES)
 
 
 def _metadata(folder: Path, files: list[Path], splits: list[str], split: Split, encoding: str | None) -> Records:

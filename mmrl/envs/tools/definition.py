@@ -8,11 +8,10 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import cloudpickle
 import pydantic
 
-from mmrl.config.recipes import FROM_PYTHON
 from mmrl.config.tasks import TaskSettings, ToolsConfig
 from mmrl.errors import InputError, suggest
 from mmrl.types import Task, Tool
-from mmrl.user_code import code_digest, import_function
+from mmrl.user_code import FROM_PYTHON, code_digest, import_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
@@ -50,7 +49,7 @@ class Toolsets:
     """The tools of all of a run's sources."""
 
     def __init__(
-        self, settings: Iterable[TaskSettings], functions: Mapping[str, Callable[..., Any]] | None = None
+        self, settings: Iterable[TaskSettings], functions: Mapping[str, Callable[..., Any] | str] | None = None
     ) -> None:
         """`functions` are those given from Python, by the names that stand for them."""
         configs = {repr(own.tools): own.tools for own in settings}
@@ -72,14 +71,14 @@ class Toolsets:
                 raise InputError(f"tools: no row has the image or video that {tool.name} needs. Remove it.")
 
 
-def load_tools(config: ToolsConfig, functions: Mapping[str, Callable[..., Any]] | None = None) -> dict[Tool, str]:
+def load_tools(config: ToolsConfig, functions: Mapping[str, Callable[..., Any] | str] | None = None) -> dict[Tool, str]:
     """The tools, each with a digest of its code unless it is built in."""
     tools = {}
-    for name in config.use:
-        if name.startswith(FROM_PYTHON):
-            if (function := (functions or {}).get(name)) is None:
-                raise InputError(f"tools: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again.")
-            tools[describe(function, _pickled(function), config.timeout)] = code_digest(function)
+    for name in ((functions or {}).get(own, own) for own in config.use):
+        if not isinstance(name, str):
+            tools[describe(name, _pickled(name), config.timeout)] = code_digest(name)
+        elif name.startswith(FROM_PYTHON):
+            raise InputError(f"tools: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again.")
         elif ":" in (code := BUILT_IN.get(name, name)):
             function, digest = import_function(code, "tools")
             tools[describe(function, code, config.timeout)] = "" if name in BUILT_IN else digest

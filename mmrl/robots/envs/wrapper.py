@@ -50,10 +50,10 @@ class RobotEnvWrapper(EnvWrapper):
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
         return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, tuple(env.warnings))
 
-    def reset(self, task: Task, with_expert: bool) -> StepResult:
+    def reset(self, task: Task, with_expert: bool, with_final: bool = False) -> StepResult:
         self._end()
         self._in_episode = True
-        if isinstance(reply := self.reset_slots({0: (task, with_expert)})[0], InputError):
+        if isinstance(reply := self.reset_slots({0: (task, with_expert, with_final)})[0], InputError):
             raise reply
         return reply
 
@@ -62,10 +62,11 @@ class RobotEnvWrapper(EnvWrapper):
             self._end()
         return reply
 
-    def reset_slots(self, calls: Mapping[int, tuple[Task, bool]]) -> dict[int, StepResult | InputError]:
+    def reset_slots(self, calls: Mapping[int, tuple[Task, bool, bool]]) -> dict[int, StepResult | InputError]:
         """Starts a task in each slot. One that the simulator refuses gets the error, and the others go on."""
         replies: dict[int, StepResult | InputError] = {}
-        for slot, (task, _) in calls.items():
+        for slot, (task, _, with_final) in calls.items():
+            self._with_final = with_final
             try:
                 self._env.start_slot(slot, task)
             except InputError as error:
@@ -91,7 +92,8 @@ class RobotEnvWrapper(EnvWrapper):
                     going.remove(slot)
             # At once, since a batched simulator goes on moving a slot that was cut off while the others finish.
             stopped = [slot for slot in outcomes if slot not in going]
-            seen |= self._observe([slot for slot in stopped if outcomes[slot].ending in (None, Ending.CUT_OFF)])
+            shown = [slot for slot in stopped if self._with_final or outcomes[slot].ending in (None, Ending.CUT_OFF)]
+            seen |= self._observe(shown)
         replies = {}
         for slot, own in done.items():
             rewards = tuple(float(outcome.reward) for outcome in own)

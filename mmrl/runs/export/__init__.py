@@ -2,33 +2,35 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import EXPORT_MANIFEST, derive, starting_export
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.log import log
-from mmrl.models.device import outgrows_float16
+from mmrl.models.architecture import open_architecture
+from mmrl.models.device import choose_device, outgrows_float16
 from mmrl.models.linear_attention import delta_nets
 from mmrl.models.lora import vision_lora_layers
 from mmrl.models.policy import Policy
 from mmrl.models.precision import cast_model
-from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import read_robot
 from mmrl.runs import files
-from mmrl.runs.base_model import describe_base, find_base, model_fingerprint, require_folder
+from mmrl.runs.base_model import WEIGHTS, describe_base, find_base, model_fingerprint, require_folder
+from mmrl.runs.branching import training_data
 from mmrl.runs.export.card import model_card
 from mmrl.runs.export.fitting import fit_server
 from mmrl.runs.export.rounding import TOLERATED_LOSS, share_lost
 from mmrl.runs.export.serving import BASE, SERVED_NAME, TEMPLATE, Server, can_serve_unmerged, serving_template
 from mmrl.runs.folder import RunFolder
-from mmrl.runs.formats import EXPORT_MANIFEST, write_manifest
+from mmrl.runs.formats import read_manifest, write_manifest
 from mmrl.runs.identity import MODEL_LOCATION
 from mmrl.runs.policies import open_policy
 from mmrl.runs.privacy import remove_local_paths
-from mmrl.runs.prompting import PROMPTING_KEYS, Prompting, portable_settings
+from mmrl.runs.prompting import PROMPTING_KEYS, Prompting, portable_settings, seeing_settings
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
 
 _PEFT_SETTINGS = "adapter_config.json"
@@ -62,7 +64,10 @@ def export(
     _warn_of_rounding(config, run, dtype)
     template = None if adapter or config.robot.head else serving_template(policy, Prompting(**run["prompting"]))
     server = _server(policy, config, run, dtype, is_unmerged) if template else None
-    manifest = _manifest(config, policy) | {"step": step} | {key: run[key] for key in PROMPTING_KEYS if key in run}
+    manifest = (
+        describe_inputs(config, policy) | {"step": step} | {key: run[key] for key in PROMPTING_KEYS if key in run}
+    )
+    manifest |= {"origin": origin_of(folder, config), "data": training_data(folder)}
     manifest["dtype"] = "float32" if adapter or is_unmerged else dtype  # that it is merged and run in
 
     with files.filling(out.resolve(), last=EXPORT_MANIFEST) as draft:
@@ -73,7 +78,7 @@ def export(
             _save_unmerged(policy, config, draft, dtype)
             manifest |= {"base": BASE, "base_fingerprint": model_fingerprint(str(draft / BASE))}
         else:
-            _save_model(policy, config, draft, dtype)
+            save_model(policy, config, draft, dtype)
         del policy  # so that two copies of the model are never held
         if server and server.adapter == _FOR_SERVING:
             served = open_policy(folder, config, step)
@@ -90,11 +95,35 @@ def export(
     return server.command(out) if server else None
 
 
+def plain_model(folder: RunFolder, step: int, device: str) -> tuple[Any, Any]:
+    """The model and the processor that transformers would load from an export. None of mmrl's layers is in them."""
+    config = folder.config({"model.dtype": "float32", "model.device": "cpu"})
+    refuse_untrusted_model(config.model, ())
+    if config.robot.head:
+        raise InputError("A robot's policy is more than a transformers model. Open it with mmrl.load_agent.")
+    with TemporaryDirectory() as scratch:
+        save_model(open_policy(folder, config, step), config, Path(scratch), "float32")
+        saved = open_architecture(derive(config, {"model.name": scratch, "model.adapter": None}))
+        return saved.load(torch.float32).to(choose_device(device)), saved.processor()
+
+
+def origin_of(folder: RunFolder, config: Config) -> str | None:
+    """A digest of the pretrained weights that a run descends from, through any exports. Merging compares it."""
+    if export := starting_export(config.model.name, config.model.adapter):
+        return read_manifest(export / EXPORT_MANIFEST).get("origin")
+    recorded: Mapping[str, str] = folder.manifest().get("base_model", {})
+    return recorded.get(WEIGHTS)
+
+
+def require_new(out: Path) -> None:
+    if out.exists() and not files.is_empty(out):
+        raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
+
+
 def _check(overrides: Mapping[str, Any], out: Path, adapter: bool, dtype: str | None) -> None:
     for key in overrides.keys() - (allowed := MODEL_LOCATION + MODEL_CODE):
         raise InputError(f"{key} cannot change in an export. Only {', '.join(allowed)} can be given.")
-    if out.exists() and not files.is_empty(out):
-        raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
+    require_new(out)
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"An export's dtype cannot be {dtype}. Choose from: {', '.join(_DTYPES)}.")
     if adapter and dtype not in (None, "float32"):
@@ -148,7 +177,7 @@ def _server(policy: Policy, config: Config, run: Mapping[str, Any], dtype: str, 
     return Server(config, served, max_tokens, size, adapter)
 
 
-def _save_model(policy: Policy, config: Config, folder: Path, dtype: str, without_lora: bool = False) -> None:
+def save_model(policy: Policy, config: Config, folder: Path, dtype: str, without_lora: bool = False) -> None:
     policy.merge_lora(discard=without_lora)
     cast_model(policy.model, getattr(torch, dtype))
     _save(policy, config, folder)
@@ -166,7 +195,7 @@ def _save_unmerged(policy: Policy, config: Config, folder: Path, dtype: str) -> 
     for name, weight in policy.trained.items():
         weight.requires_grad_("lora_" in name)
     _save_adapter(policy, config, folder, BASE)
-    _save_model(policy, config, folder / BASE, dtype, without_lora=True)
+    save_model(policy, config, folder / BASE, dtype, without_lora=True)
 
 
 def _save(policy: Policy, config: Config, folder: Path) -> None:
@@ -176,30 +205,25 @@ def _save(policy: Policy, config: Config, folder: Path) -> None:
     remove_local_paths(folder)
 
 
-def export_config(
-    path: Path, manifest: Mapping[str, Any], device: str, base: str | None = None
-) -> tuple[Config, Embodiment | None]:
-    """The settings and the embodiment that run an export as it was trained. `base` is where an adapter's base is."""
+def export_recipe(path: Path, manifest: Mapping[str, Any], base: str | None = None) -> dict[str, Any]:
+    """The settings that run an export as it was trained, but for its prompts. `base` is where an adapter's base is."""
     # Where bfloat16 would be emulated, `auto` takes a dtype that holds the same weights.
-    dtype = "auto" if manifest["dtype"] == "bfloat16" else manifest["dtype"]
-    values = {"model.name": str(path), "model.device": device, "model.dtype": dtype}
+    values = {"model.name": str(path), "model.dtype": "auto" if manifest["dtype"] == "bfloat16" else manifest["dtype"]}
     if "base" in manifest:
         values |= {"model.name": base or find_base(path, manifest), "model.adapter": str(path)}
         require_folder(values["model.name"], "Correct `base`.")
     elif base:
         raise InputError(f"{path} is a merged model, which needs no base.")
-    values |= {"model.coordinates": manifest["coordinates"], "data.max_pixels": manifest["max_pixels"]}
-    values["data.max_prompt_tokens"] = manifest["max_prompt_tokens"]
-    values["model.chat_template_kwargs"] = manifest.get("chat_template_kwargs", {})
-    sections = ("rollout", "env", "video", "tools")
+    values |= seeing_settings(manifest) | {"data.max_prompt_tokens": manifest["max_prompt_tokens"]}
+    sections = ("rollout", "env", "tools")
     values |= {f"{section}.{key}": value for section in sections for key, value in manifest[section].items()}
-    robot, embodiment = read_robot(path) or (None, None)
-    if robot:  # a head that reads only the tower is valid only beside a frozen language model
-        values |= {f"robot.{key}": value for key, value in robot} | {"model.language": "frozen"}
-    return build_config(values), embodiment
+    if robot := read_robot(path):  # a head that reads only the tower is valid only beside a frozen language model
+        values |= {f"robot.{key}": value for key, value in robot[0].model_dump().items()} | {"model.language": "frozen"}
+    return values
 
 
-def _manifest(config: Config, policy: Policy) -> dict[str, Any]:
+def describe_inputs(config: Config, policy: Policy) -> dict[str, Any]:
+    """The entries of an export's manifest that say how the model is loaded, and what it is shown."""
     return {
         "family": config.model.family and config.model.family.rpartition(":")[2],  # its class, and not where it is
         "remote_code": config.model.trust_remote_code,

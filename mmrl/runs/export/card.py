@@ -1,19 +1,25 @@
 """An export's model card. It names no folder of the machine that trained it."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from mmrl.config.recipes import DEFAULTS
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.runs import files
+from mmrl.runs.branching import source_names
 from mmrl.runs.export.serving import BASE, SERVED_NAME, Server
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.privacy import shareable
 from mmrl.runs.verdict import describe_tasks
 
+_SIDES = {"train": "training", "validation": "validation", "test": "testing"}
+_NOT_SETTINGS = ("model.name", "data.train", "data.eval", "data.watch", "run.dir", "run.parent", "eval.cache", "vllm.")
 _FRAMES = {"pixels": "pixels of the upright image", "resized": "pixels of the image as the processor resizes it"}
 
 
@@ -21,28 +27,64 @@ def model_card(
     folder: RunFolder, config: Config, manifest: Mapping[str, Any], server: Server | None, has_base: bool
 ) -> str:
     """The export's README. An adapter `has_base` if the model that it adapts lies in its folder."""
-    name, is_adapter = config.model.name, "base" in manifest
-    on_hub = not Path(name).is_absolute()
-    pipeline = "image-text-to-text" if manifest["max_pixels"] else "text-generation"
-    header = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "robotics" if config.robot.head else pipeline,
-        "tags": ["mmrl", "reinforcement-learning"],
-        **({"base_model": name} if on_hub else {}),
-    }
     plans = [plan for plan in plan_stages(config) if plan.first_step <= max(manifest["step"], 1)]
-    methods = ", then ".join(plan.config.algorithm.name for plan in plans)
-    base = _code(name if on_hub else Path(name).name)
+    methods, parent = ", then ".join(plan.config.algorithm.name for plan in plans), folder.parent()
+    start = f", from step {parent['step']} of the run {_code(parent['name'])}" if parent else ""
+    kind = "An adapter" if "base" in manifest else "A merged model"
     paragraphs = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {base}, fine-tuned with mmrl",
-        f"{'An adapter' if is_adapter else 'A merged model'} after {manifest['step']} steps of {methods}. "
-        "The base model's licence and limits still apply.",
+        *_heading(config, manifest, f"{kind} after {manifest['step']} steps of {methods}{start}."),
         *_results(folder, manifest["step"]),
+        *_training(folder, config),
         *_use(config, manifest, server, has_base),
         *_inputs(config, manifest),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def merged_card(config: Config, manifest: Mapping[str, Any]) -> str:
+    """The README of several models' average."""
+    merged = manifest["merged"]
+    how = "".join(f", with the {key} {merged[key]}" for key in ("weights", "scale") if merged[key] not in (None, [1]))
+    paragraphs = [
+        *_heading(config, manifest, f"The `{merged['method']}` of {', '.join(map(_code, merged['models']))}{how}."),
+        "## Data",
+        f"They were trained on {', '.join(map(_code, manifest['data'])) or 'rows that they do not name'}.",
+        "## Results",
+        "It has not been evaluated. `mmrl compare` scores it beside those models.",
+        *_use(config, manifest, None, has_base=False),
+        *_inputs(config, manifest),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _heading(config: Config, manifest: Mapping[str, Any], what: str) -> Iterator[str]:
+    name = config.model.name
+    on_hub = not Path(name).is_absolute()
+    pipeline = "image-text-to-text" if manifest["max_pixels"] else "text-generation"
+    header = {
+        "library_name": "peft" if "base" in manifest else "transformers",
+        "pipeline_tag": "robotics" if config.robot.head else pipeline,
+        "tags": ["mmrl", "reinforcement-learning"],
+        **({"base_model": name} if on_hub else {}),
+    }
+    yield f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
+    yield f"# {_code(name if on_hub else Path(name).name)}, fine-tuned with mmrl"
+    yield f"{what} The base model's licence and limits still apply."
+
+
+def _training(folder: RunFolder, config: Config) -> Iterator[str]:
+    yield "## Data"
+    sides = Counter(side for key in ("train", "eval") for side, _ in (folder.split() or {}).get(key, {}).values())
+    counts = "".join(f" {sides[side]:,} rows were for {use}." for side, use in _SIDES.items() if sides[side])
+    tested = ", ".join(map(_code, source_names(config, "eval"))) or "a held-out part of that"
+    yield f"It was trained on {', '.join(map(_code, source_names(config, 'train')))}, and tested on {tested}.{counts}"
+    if parent := folder.parent():
+        yield f"Before that, its ancestors were trained on {', '.join(map(_code, parent['data']))}."
+    yield "## Settings"
+    yield "These differ from mmrl's defaults:"
+    changed = {key: own for key, own in folder.config().flat().items() if own != DEFAULTS.get(key)}
+    shown = {key: shareable(key, own) for key, own in changed.items() if not key.startswith(_NOT_SETTINGS)}
+    yield _block(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, default_flow_style=None).rstrip(), "yaml")
 
 
 def _results(folder: RunFolder, step: int) -> Iterator[str]:
@@ -53,11 +95,13 @@ def _results(folder: RunFolder, step: int) -> Iterator[str]:
         return
     summary = files.read_json(folder.summary_file) if folder.summary_file.exists() else {}
     rows = {
-        "Untrained": evaluations.get(0),
+        "Its parent" if folder.parent() else "Untrained": evaluations.get(0),
         "This model": evaluations[step],
         "This model, with the media exchanged among tasks": evaluations[step].get("exchanged"),
         "Input-blind": summary.get("baseline"),
     }
+    for name, result in folder.watched().get(step, {}).get("by_source", {}).items():
+        rows[f"This model on {_code(name.replace('|', ' '))}, which was watched"] = result
     lines = ["| Policy | Held-out score | 95% interval | Tasks |", "| --- | --- | --- | --- |"]
     for label, result in ((label, result) for label, result in rows.items() if result):
         low, high = result["interval"]

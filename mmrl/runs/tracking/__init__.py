@@ -1,4 +1,4 @@
-"""Sends a run's progress to wandb and TensorBoard.
+"""Sends a run's progress to wandb, TensorBoard and MLflow.
 
 Each logger has a process of its own, fed by a thread, so one that fails, hangs or lags costs training nothing.
 """
@@ -6,18 +6,17 @@ Each logger has a process of its own, fed by a thread, so one that fails, hangs 
 import threading
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from mmrl.config.schema import Config
 from mmrl.errors import InputError, RunError
 from mmrl.log import log
+from mmrl.runs.callbacks import Callback, Training
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.privacy import shareable
 from mmrl.runs.tracking.entries import Entry, evaluation_entry, step_entry
 from mmrl.runs.tracking.loggers import LOGGERS
-from mmrl.types import Group
 from mmrl.workers import Worker
 
 DEADLINE = 120.0  # seconds, for each call and for finishing
@@ -31,29 +30,33 @@ def check_loggers(config: Config) -> None:
             raise InputError(f"run.loggers: {name} is not installed. Run: pip install {name}")
 
 
-class Tracking:
-    """Sends metrics and samples to the loggers. Make it after the folder is rewound: a new one gets the history."""
+class Loggers(Callback):
+    """Sends metrics and samples to the loggers of `run.loggers`. One that is new to a run gets its history."""
 
-    def __init__(self, folder: RunFolder, config: Config, names: Sequence[str]) -> None:
-        history, settings = folder.metrics(), {key: shareable(key, value) for key, value in config.flat().items()}
-        self._feeds = []
-        for name in dict.fromkeys(names):
+    def __init__(self) -> None:
+        self._feeds: list[_Feed] = []
+
+    def on_start(self, training: Training) -> None:
+        folder, settings = RunFolder(training.dir), {k: shareable(k, value) for k, value in training.settings.items()}
+        history = folder.metrics()
+        for name in dict.fromkeys(training.settings["run.loggers"]):
             is_new = not (folder.path / name).exists()
             self._feeds.append(feed := _Feed(name, folder.path / name, settings, len(history)))
             if is_new and history:
-                evaluations = [evaluation_entry(n, found, None) for n, found in folder.evaluations().items()]
-                feed.put(sorted([*(step_entry(m, ()) for m in history), *evaluations], key=lambda entry: entry.step))
+                tests = [evaluation_entry(n, own | {"split": "test"}) for n, own in folder.evaluations().items()]
+                feed.put(sorted([*(step_entry(m, ()) for m in history), *tests], key=lambda entry: entry.step))
 
-    def step(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        shown = metrics["step"] == 1 or metrics["step"] % _SAMPLES_EVERY == 0
+    def on_step(self, training: Training, metrics: Mapping[str, Any]) -> None:
+        shown = training.step == 1 or training.step % _SAMPLES_EVERY == 0
         for feed in self._feeds:
-            feed.put([step_entry(metrics, groups if shown else ())])
+            feed.put([step_entry(metrics, training.groups if shown else ())])
 
-    def evaluation(self, step: int, result: Mapping[str, Any], saved: Path) -> None:
+    def on_evaluation(self, training: Training, result: Mapping[str, Any]) -> None:
+        saved = RunFolder(training.dir).eval_dir(training.step) if result["split"] == "test" else None
         for feed in self._feeds:
-            feed.put([evaluation_entry(step, result, saved)])
+            feed.put([evaluation_entry(training.step, result, saved)])
 
-    def close(self) -> None:
+    def on_end(self, training: Training) -> None:
         for feed in self._feeds:
             feed.close()
 

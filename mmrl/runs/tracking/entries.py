@@ -36,12 +36,13 @@ def step_entry(metrics: Mapping[str, Any], groups: Sequence[Group]) -> Entry:
     return Entry(metrics["step"], numbers, list(map(_rollouts, [g for g in groups if g.scored][:_GROUPS])))
 
 
-def evaluation_entry(step: int, result: Mapping[str, Any], saved: Path | None) -> Entry:
+def evaluation_entry(step: int, result: Mapping[str, Any], saved: Path | None = None) -> Entry:
+    kind = "eval" if result["split"] == "test" else result["split"]
     numbers = _numbers(result)
     numbers |= {f"source/{shareable_text(name)}": own["score"] for name, own in result["by_source"].items()}
-    numbers |= {f"pass@{k}": rate for k, rate in result["pass_at_k"].items()}
+    numbers |= {f"pass@{k}": rate for k, rate in result.get("pass_at_k", {}).items()}
     videos = sorted(saved.glob("videos/*.mp4"))[:_VIDEOS] if saved else []
-    return Entry(step, {f"eval/{name}": value for name, value in numbers.items()}, videos=videos)
+    return Entry(step, {f"{kind}/{name}": value for name, value in numbers.items()}, videos=videos)
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

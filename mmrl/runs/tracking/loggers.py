@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import secrets
 import textwrap
 import time
@@ -95,6 +96,44 @@ class TensorBoard(_Logger):
         self._writer.close()
 
 
+class MLflow(_Logger):
+    """Logs to the server or the store in MLFLOW_TRACKING_URI, and to the experiment in MLFLOW_EXPERIMENT_NAME."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], steps_done: int) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        folder.mkdir(exist_ok=True)
+        self._client = client = mlflow.MlflowClient(
+            os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/runs.db")
+        )
+        self._metric, known = mlflow.entities.Metric, folder / "id"
+        if not known.exists():
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "mmrl")
+            artifacts = None if "MLFLOW_TRACKING_URI" in os.environ else str(folder)
+            found = client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else client.create_experiment(name, artifacts)
+            run = client.create_run(experiment, run_name=folder.parent.name).info.run_id
+            client.log_batch(run, params=[mlflow.entities.Param(key, str(own)[:6000]) for key, own in settings.items()])
+            files.write_text(known, run)
+        self._run = known.read_text().strip()
+        client.update_run(self._run, "RUNNING")
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            named = ((re.sub(r"[^\w /-]", "_", name), value) for name, value in entry.numbers.items())
+            now = round(1000 * time.time())
+            self._client.log_batch(self._run, [self._metric(name, value, now, entry.step) for name, value in named])
+            if entry.samples:
+                text = "\n\n".join(map(_listed, entry.samples))
+                self._client.log_text(self._run, text, f"rollouts/step_{entry.step:06}.txt")
+            for video in entry.videos:
+                self._client.log_artifact(self._run, str(video), f"episodes/step_{entry.step:06}")
+
+    def close(self) -> None:
+        self._client.set_terminated(self._run)
+
+
 def _listed(own: Rollouts) -> str:
     lines = [own.prompt, *[f"Answer: {own.answer}"] * bool(own.answer), ""]
     return "\n".join(lines + [f"{reward:7.3f}  {response}" for response, reward in own.responses])
@@ -123,4 +162,4 @@ def _as_gif(video: Path) -> bytes:
     return file.getvalue()
 
 
-LOGGERS = {"wandb": Wandb, "tensorboard": TensorBoard}
+LOGGERS = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": MLflow}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmrl.config.algorithm import without_defaults
-from mmrl.config.recipes import build_config
+from mmrl.config.recipes import AUTO_KEYS, DEFAULTS, build_config
 from mmrl.config.schema import Config
 from mmrl.log import log
 
@@ -35,7 +35,7 @@ def with_choices(config: Config, choices: Iterable[Choice]) -> Config:
 
 
 def announced(config: Config, choices: Sequence[Choice]) -> Config:
-    for choice in choices:
+    for choice in (own for own in choices if own.key in AUTO_KEYS or own.value != DEFAULTS[own.key]):
         log.info(str(choice))
     return with_choices(config, choices)
 

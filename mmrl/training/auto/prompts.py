@@ -12,7 +12,8 @@ from mmrl.data.sides import divide
 from mmrl.errors import InputError
 from mmrl.syntax import thoughts
 from mmrl.training.auto import boxes
-from mmrl.training.auto.choices import Choice
+from mmrl.training.auto.choices import Choice, with_choices
+from mmrl.training.auto.inherited import inherited_settings
 from mmrl.types import Task
 
 _TEMPLATE, _LIMIT = "data.prompt_template", "rollout.max_new_tokens"
@@ -21,6 +22,13 @@ _INSTRUCTED, _PLAIN, _OPEN, _REASONING = 16, 32, 64, 512
 
 
 def choose_prompting(config: Config, given: Given = NO_ROWS) -> list[Choice]:
+    inherited = inherited_settings(config)
+    least_tokens = inherited.pop(_LIMIT, 0)
+    choices = [Choice(key, value, "the model was trained so") for key, value in inherited.items()]
+    return choices + _from_the_rows(with_choices(config, choices), given, least_tokens)
+
+
+def _from_the_rows(config: Config, given: Given, least_tokens: int) -> list[Choice]:
     if {_TEMPLATE, _LIMIT, *boxes.KEYS}.isdisjoint(config.run.auto):
         return []
     tasks = _training_tasks(config, given) if config.data.train else []
@@ -33,7 +41,9 @@ def choose_prompting(config: Config, given: Given = NO_ROWS) -> list[Choice]:
     elif _TEMPLATE in config.run.auto:
         choices.append(Choice(_TEMPLATE, None, "the prompts stay as they are"))
     if _LIMIT in config.run.auto:
-        choices.append(_limit(config, tasks, bool(sentence), is_thinking))
+        needed = max([least_tokens, *map(answers.tokens_needed, tasks)])
+        inherited = Choice(_LIMIT, needed, "it has room for the labels, and for what the model was trained to write")
+        choices.append(inherited if least_tokens else _limit(config, tasks, bool(sentence), is_thinking))
     return choices
 
 

@@ -72,7 +72,9 @@ def _obstacles(scorer: Scorer, tasks: Sequence[Task], runner: RolloutRunner) -> 
     written = [(task, writer.text(task) or "") for task in tried]
     if scorer.rewards[scorer.main] is not scorer.verifier_reward:
         scores = zip(tried, scorer.try_responses(written), strict=True)
-        if not all(score is not None and score >= scorer.success(task) for task, score in scores):
+        if scorer.is_spent():
+            yield f"the reward {scorer.main} has too few `probes` left to be tried on the labels"
+        elif not all(score is not None and score >= scorer.success(task) for task, score in scores):
             yield f"the reward {scorer.main} does not count the labels as solved"
     for name in scorer.digests:
         if name != scorer.main and best_form(scorer, tasks, reward=name) != Form():

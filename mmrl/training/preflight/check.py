@@ -47,7 +47,7 @@ def check(
     rollouts: bool,
     choices: Sequence[Choice],
 ) -> dict[str, Any]:
-    """Checks the rows of `splits` (`train`, and perhaps `eval`), and reports. Only `rollouts` loads any weights.
+    """Checks the rows of `splits` (`train`, `eval` and `watched`), and reports. Only `rollouts` loads any weights.
 
     `choices` are those that were made before the rows were read.
     """
@@ -55,7 +55,7 @@ def check(
         splits = {"train": splits["train"]}
     read = Splits(splits["train"].tasks, splits.get("eval", Loaded()).tasks)
     embodiment, resolved = resolve_embodiment(config, read, envs)
-    resolved = setup.with_tools(replace(resolved, eval=read.eval))
+    resolved = setup.with_tools(replace(resolved, eval=read.eval, watched=splits.get("watched", Loaded()).tasks))
     runner = RolloutRunner(outline_renderer(config, embodiment), envs, setup.scorers)
 
     problems: list[Problem] = []

@@ -1,21 +1,21 @@
-"""`mmrl demo`: a run's model before and after training, side by side."""
+"""`mmrl demo`: a run's model before and after training, side by side, or any other model alone."""
 
 import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.runs.named_models import ModelName
 from mmrl.ui.demo.access import Access
 from mmrl.ui.demo.opening import open_run
 
 
 @contextmanager
-def running_demo(run: Path, overrides: Mapping[str, Any], checkpoint: str = "last") -> Iterator[str]:
+def running_demo(run: ModelName, overrides: Mapping[str, Any], checkpoint: str | int = "last") -> Iterator[str]:
     """Serves the demo and yields its address. It checks all that it can before torch is imported."""
     if find_spec("gradio") is None:
         raise InputError("The demo needs Gradio. Run `pip install gradio`.")
@@ -35,7 +35,7 @@ def running_demo(run: Path, overrides: Mapping[str, Any], checkpoint: str = "las
         yield address
 
 
-def serve(run: Path, overrides: Mapping[str, Any], checkpoint: str) -> None:
+def serve(run: ModelName, overrides: Mapping[str, Any], checkpoint: str) -> None:
     with running_demo(run, overrides, checkpoint) as address, suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploads are deleted then too
         print(f"The demo is at {address}  (Ctrl-C stops it)", flush=True)

@@ -14,11 +14,12 @@ from mmrl.runs.records import describe_episode, describe_task
 from mmrl.types import Episode, Task
 from mmrl.ui.demo.models import BeforeAndAfter
 from mmrl.ui.demo.opening import OpenedRun
-from mmrl.ui.demo.uploads import MOST_BYTES, shows_the_prompt, uploaded_task
+from mmrl.ui.demo.uploads import MOST_BYTES, uploaded_task
 from mmrl.ui.drawing import Canvas, prompt_of
 from mmrl.ui.pages import clip, render
 
 MOST_STEPS = 150
+_NO_FILE = "No file was uploaded, so the model saw only the prompt."
 _PRIVATE: dict[str, Any] = {"api_visibility": "private"}
 
 
@@ -26,7 +27,8 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     def compare(make_task: Callable[[], Task], files: list[Path] | None = None) -> str:
         is_upload = files is not None
         try:
-            return _side_by_side(models.run_both(make_task(), is_upload), is_upload)
+            episodes = models.run_both(make_task(), is_upload)
+            return _side_by_side(episodes, is_upload, _NO_FILE if files == [] and models.sees_images else "")
         except (InputError, RunError) as error:
             return _message(_for_the_page(str(error), files or []))
 
@@ -42,7 +44,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
         columns = {name: value or "" for name, value in zip(run.prompting.columns, values, strict=True)}
         return compare(lambda: uploaded_task(run, prompt or "", files, columns, spatial), files)
 
-    name, app = run.folder.path.resolve().name, gr.Blocks(title="mmrl demo", analytics_enabled=False)
+    name, app = Path(run.model.place).resolve().name, gr.Blocks(title="mmrl demo", analytics_enabled=False)
     with app:
         gr.HTML(render("demo_heading.html", run=run, name=name), apply_default_css=False)
         result = gr.HTML(_message("Press Compare.", "quiet"), elem_id="result", apply_default_css=False, render=False)
@@ -51,6 +53,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
                 choices = [(_title(task), number) for number, task in enumerate(run.examples)]
                 chosen = gr.Dropdown(choices, value=0, label="Example", container=False, scale=5)
                 this, following = gr.Button("Compare", variant="primary"), gr.Button("Next example")
+            chosen.input(lambda: _message("Press Compare.", "quiet"), None, result, **_PRIVATE)
             this.click(example, chosen, result, **_PRIVATE)
             following.click(next_example, chosen, [chosen, result], show_progress_on=result, **_PRIVATE)
         if not run.config.robot.head:
@@ -61,7 +64,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     return app
 
 
-def _side_by_side(episodes: Sequence[Episode], is_upload: bool) -> str:
+def _side_by_side(episodes: Sequence[Episode], is_upload: bool, hint: str) -> str:
     """The episodes as HTML. It holds every step, so the browser replays them with no further request."""
     album, canvas = Album(1024, MOST_STEPS, most_pictures=2000, most_bytes=40_000_000), Canvas(MOST_STEPS)
     task = describe_task(episodes[0].task) | ({"row": "", "answer": None, "verifier": None} if is_upload else {})
@@ -73,6 +76,7 @@ def _side_by_side(episodes: Sequence[Episode], is_upload: bool) -> str:
     return render(
         "demo.html",
         task=task,
+        hint=hint,
         prompt=prompt_of(task, sights[0]),
         episodes=drawn,
         length=max(len(own.moments) for own in drawn) if episodes[0].task.has_env and not is_upload else 1,
@@ -87,7 +91,7 @@ def _message(text: str, tone: str = "bad") -> str:
 
 def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
     what = "A screenshot" if run.prompting.actions else any_medium().capitalize()
-    is_free = shows_the_prompt(run.prompting)
+    is_free = run.prompting.shows_the_prompt
     usual = _usual_prompt(run) if is_free else run.prompting.template
     is_mixed = not run.prompting.spatial and any(task.spatial for task in run.examples)
     with gr.Row():
@@ -104,7 +108,7 @@ def _upload_form(run: OpenedRun) -> tuple[gr.Button, list[Any]]:
 
 def _usual_prompt(run: OpenedRun) -> str:
     if not run.examples:
-        return ""
+        return run.prompting.prompt or ""
     written = run.examples[0].columns.get("prompt") if run.prompting.template else run.examples[0].prompt.text
     return written.strip() if isinstance(written, str) else ""
 

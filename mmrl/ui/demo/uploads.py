@@ -1,6 +1,5 @@
 """Turns an upload and its prompt into a task."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,28 +8,17 @@ from mmrl.errors import InputError
 from mmrl.modalities import row_modalities
 from mmrl.modalities.files import any_medium, first_bytes, kind_of
 from mmrl.modalities.image import load_image
-from mmrl.runs.prompting import Prompting
 from mmrl.types import Screenshot, Task
 from mmrl.ui.demo.opening import OpenedRun
 
 MOST_BYTES, MOST_FILES, MOST_CHARACTERS = 200_000_000, 8, 20_000
 
 
-def shows_the_prompt(prompting: Prompting) -> bool:
-    """Whether the template shows the user's prompt. For a folder of images it may be the whole question."""
-    if not (template := prompting.template):
-        return True
-    if not prompting.is_jinja:
-        return "{prompt}" in template.lower()
-    code = " ".join(re.findall(r"\{\{.*?\}\}|\{%.*?%\}", template, re.DOTALL))
-    return bool(re.search(r"\b(content|prompt)\b", code, re.IGNORECASE))
-
-
 def uploaded_task(
     run: OpenedRun, prompt: str, files: Sequence[Path], columns: Mapping[str, str], spatial: bool
 ) -> Task:
     """A task that is asked as the run's rows were. On a screen, it is for an episode's first action."""
-    if not shows_the_prompt(run.prompting):
+    if not run.prompting.shows_the_prompt:
         prompt = ""
         if not (files or columns):
             raise InputError("Upload a file to ask about.")

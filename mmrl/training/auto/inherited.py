@@ -1,0 +1,28 @@
+"""How the export or the parent that a recipe starts from was asked, for the keys that the recipe leaves open."""
+
+from typing import Any
+
+from mmrl.config.recipes import ASKING_KEYS, DEFAULTS, EXPORT_MANIFEST, starting_export
+from mmrl.config.schema import Config
+from mmrl.log import log
+from mmrl.runs.branching import Parent
+from mmrl.runs.formats import read_manifest
+from mmrl.runs.prompting import asking_settings, shared_prompts
+
+
+def inherited_settings(config: Config) -> dict[str, Any]:
+    """By dotted key, for those that are still `auto`."""
+    if not config.run.auto:
+        return {}
+    if config.run.parent:
+        folder = Parent.named(config.run.parent).folder
+        trained, manifest = folder.trained_config().flat(), folder.manifest()
+        known = {key: trained[key] for key in ASKING_KEYS} | shared_prompts(manifest)
+    elif export := starting_export(config.model.name, config.model.adapter):
+        manifest = read_manifest(export / EXPORT_MANIFEST)
+        known = {key: DEFAULTS[key] for key in (*ASKING_KEYS, "model.tower_layers")} | asking_settings(manifest)
+    else:
+        return {}
+    if manifest.get("source_prompting") and config.data.train and len(config.data.written("train")) < 2:
+        log.warning("The model's sources had prompts of their own. Set those that you want for these rows.")
+    return {key: value for key, value in known.items() if key in config.run.auto}
