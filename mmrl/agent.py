@@ -1,6 +1,7 @@
 """Puts a trained model to use from Python."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -67,7 +68,7 @@ class Agent:
         `videos` and `documents` are given as in a row. The run's tools are called as the model asks, and if it is
         still calling at `tools.max_calls`, the response is empty.
         """
-        settings = self._asked_with(max_new_tokens)
+        settings = self._asked_with(max_new_tokens).model_copy(update={"max_prompt_tokens": sys.maxsize})
         pictures = images if isinstance(images, Sequence) and not isinstance(images, str | bytes) else [images]
         prompting = self._prompting if spatial is None else replace(self._prompting, spatial=spatial)
         row = {**columns, "prompt": prompt, "images": list(pictures)} | ({"videos": videos} if videos else {})

@@ -194,7 +194,7 @@ class RolloutRunner:
 
     def check_length(self, task: Task, tokens: int) -> None:
         if tokens > (most := self.max_context(task)):
-            raise InputError(f"The prompt has {tokens} tokens with its pictures, and the limit is {most}. Shorten it.")
+            raise InputError(f"The prompt is too long: {tokens} tokens with its pictures, where the limit is {most}.")
 
     def damage(self, task: Task) -> str | None:
         return self._damaged.find(task, self.renderer)

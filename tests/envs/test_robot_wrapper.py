@@ -21,9 +21,9 @@ class Lockstep(Reach):
 
 def test_a_slot_that_runs_out_of_time_within_a_chunk_is_seen_as_it_was_then():
     host = RobotEnvWrapper(Lockstep(time_limit=6, slots=2))
-    host.reset_slots({0: (live(seed=0), False)})
+    host.reset_slots({0: (live(seed=0), False, False)})
     host.step_slots({0: CREEP})
-    host.reset_slots({1: (live(seed=1), False)})
+    host.reset_slots({1: (live(seed=1), False, False)})
     early, late = host.step_slots({0: CREEP, 1: CREEP}).values()
     assert [(own.ending, len(own.move_rewards)) for own in (early, late)] == [(Ending.CUT_OFF, 2), (None, 4)]
     assert state_of(early.observation) == pytest.approx(state_of(late.observation) * 6 / 4)
@@ -31,8 +31,8 @@ def test_a_slot_that_runs_out_of_time_within_a_chunk_is_seen_as_it_was_then():
 
 def test_a_refused_task_gets_its_error_and_the_others_start():
     host = RobotEnvWrapper(Crashing(slots=2))
-    replies = host.reset_slots({0: (live(seed=13), False), 1: (live(seed=1), False)})
+    replies = host.reset_slots({0: (live(seed=13), False, False), 1: (live(seed=1), False, False)})
     assert isinstance(replies[0], InputError)
     assert replies[1].observation
     with pytest.raises(InputError, match="no such scene"):
-        host.reset(live(seed=13), False)
+        host.reset(live(seed=13), False, False)

@@ -148,7 +148,7 @@ def test_the_manuals_family_trains_and_runs_only_for_those_who_name_it(settings,
     assert not witness.exists()
     assert cli("export", run.dir, tmp_path / "out", f"model.family={family}").status == 0
     assert not any(str(tmp_path).encode() in own.read_bytes() for own in (tmp_path / "out").iterdir())
-    with pytest.raises(InputError, match=r"Pass family='file\.py:Idefics2'"):
+    with pytest.raises(InputError, match=r"in Python family='file\.py:Idefics2'"):
         mmrl.load_agent(tmp_path / "out")
     assert mmrl.load_agent(tmp_path / "out", family=family).answer("Colours?", pictures) == expected
 
@@ -178,6 +178,6 @@ def test_a_models_own_code_runs_only_for_those_who_allow_it(
     become_a_stranger()
     assert "add model.trust_remote_code=true" in cli("export", run.dir, tmp_path / "out").err
     assert cli("export", run.dir, tmp_path / "out", "model.trust_remote_code=true").status == 0
-    with pytest.raises(InputError, match="pass trust_remote_code=True"):
+    with pytest.raises(InputError, match="in Python trust_remote_code=True"):
         mmrl.load_agent(tmp_path / "out")
     assert mmrl.load_agent(tmp_path / "out", trust_remote_code=True).answer("7 + 1?") == expected

@@ -64,7 +64,7 @@ def build_app(run: OpenedRun, models: BeforeAndAfter) -> gr.Blocks:
     return app
 
 
-def _side_by_side(episodes: Sequence[Episode], is_upload: bool, hint: str) -> str:
+def _side_by_side(episodes: Sequence[Episode], is_upload: bool, hint: str = "") -> str:
     """The episodes as HTML. It holds every step, so the browser replays them with no further request."""
     album, canvas = Album(1024, MOST_STEPS, most_pictures=2000, most_bytes=40_000_000), Canvas(MOST_STEPS)
     task = describe_task(episodes[0].task) | ({"row": "", "answer": None, "verifier": None} if is_upload else {})
