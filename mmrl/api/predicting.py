@@ -89,7 +89,8 @@ def _config(model: NamedModel, overrides: Mapping[str, Any]) -> Config:
     for key in (key for key in overrides if not key.startswith((*_READING, *_ASKING, *_FREE))):
         config_from({key: overrides[key]})  # which names a misspelt one
         raise InputError(f"{key} has no bearing on `predict`, which asks as the model was trained. Remove it.")
-    named = model.config({"model.device": "auto", "data.cache_mb": 256, **overrides})
+    # Each image is seen once, or by rows near each other, so a large cache would only fill.
+    named = model.config({"model.device": "auto", "data.cache_mb": 32, **overrides})
     reading = config_from({key: value for key, value in overrides.items() if key.startswith(_READING)}).flat()
     require_device(named.model.device)
     return derive(named, {key: reading[key] for key in _READING})
