@@ -47,6 +47,16 @@ def gui(folder):
     return "gui_agent", env | {"data.train": str(rows), "data.holdout": 0.4, "rollout.prompts_per_step": 1}
 
 
+def recorded(folder):
+    rows = []
+    for number in range(6):
+        square(number).save(folder / f"{number}.png")
+        step = {"image": f"{number}.png", "action": {"action": "click", "point": [40, 40]}, "box": [20, 20, 60, 60]}
+        rows.append({"prompt": "Press it twice.", "steps": [step, step]})
+    data = {"data.train": str(write_rows(folder / "rows.jsonl", rows)), "data.holdout": 0.4, "data.near_copies": False}
+    return "gui_recorded", data | {"model.coordinates": 9, "rollout.prompts_per_step": 1}
+
+
 def robot(folder):
     rows = [{"seed": seed} for seed in range(16)]
     cloning = {"steps": 6, "algorithm": "sft", "train": {"learning_rate": 2e-3, "minibatches": 1, "update_epochs": 1}}

@@ -231,3 +231,15 @@ def test_the_demo_of_an_export_answers_alone_and_says_what_it_lacks(trained, tmp
         page.get_by_role("tab", name="Your own").click()
         press(page, "Compare")
         expect(page.locator("#result .message")).to_contain_text("No file was uploaded")
+
+
+def test_both_pages_show_a_recorded_episode(trained):
+    run = trained("recorded")
+    with visiting(write_report([run])[0].as_uri()) as page:
+        assert page.locator("#examples .panel:visible .box.label").count()
+        photograph(page, "report-recorded")
+    with running_demo(run, {}) as address, visiting(address) as page:
+        press(page, "Compare")
+        expect(page.locator("#after .now .eyebrow")).to_have_text("Step 2")
+        assert page.locator("#after .now .box.label").count() == 1
+        photograph(page, "demo-recorded")
