@@ -20,10 +20,11 @@ Results = dict[str, dict[str, Runs]]  # by the task's title, and then by arm
 
 
 def write_report(flat: dict[str, Any], tasks: dict[str, Task]) -> str:
-    """Returns the table."""
+    """Returns the table, which has the tasks whose own recipe has run on every seed."""
     results: Results = {}
     for name, task in tasks.items():
-        for arm in (task.arm, *task.rivals):
+        is_whole = all(f"{name}/{task.arm}/{seed}" in flat for seed in task.seeds)
+        for arm in (task.arm, *task.rivals) if is_whole else ():
             if runs := {seed: flat[key] for seed in task.seeds if (key := f"{name}/{arm}/{seed}") in flat}:
                 results.setdefault(task.title, {})[arm] = runs
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows(results))
@@ -48,7 +49,12 @@ def rows(results: Results) -> Iterator[list[str]]:
         gaps = [gain(run, run["before"]) for run in own.values()]
         yield ["", "Untrained", "", percent(mean_of(own, "before")), "; ".join(gaps), ""]
         gaps = [in_points(*run["over_blind"]) for run in own.values() if run.get("over_blind")]
-        yield ["", "The best constant", "", percent(fmean(run["blind"] for run in own.values())), "; ".join(gaps), ""]
+        yield ["", "Input-blind", "", percent(fmean(map(blind_score, own.values()))), "; ".join(gaps), ""]
+
+
+def blind_score(run: dict[str, Any]) -> float:
+    """The best constant's, or the model's own with exchanged images where that was measured and is higher."""
+    return fmean(run["after"]) - run["over_blind"][0] if run.get("over_blind") else run["blind"]
 
 
 def mean_of(runs: Runs, scores: str) -> float:

@@ -86,9 +86,15 @@ TASKS = {
     "cifar10": Task("CIFAR-10", "image_qa", cifar10, ALONE),
     "amounts": Task("SROIE amounts", "image_qa", amounts, ALONE),
     "vqa_rad": Task("VQA-RAD", "image_qa", files_of("vqa_rad", SMALL), ALONE),
-    "chartqa": Task("ChartQA", "image_qa", files_of("chartqa", SMALL), ALONE),
+    "chartqa": Task("ChartQA", "image_qa", files_of("chartqa", {}), ALONE),
     "cifar10_20": Task(
-        "CIFAR-10 from 20 demonstrations", "image_qa", cifar10_with_20_demonstrations, SFT, rivals_see_all=False
+        "CIFAR-10 from 20 demonstrations",
+        tuned("few_demonstrations"),
+        cifar10_with_20_demonstrations,
+        FIRST_STAGE,
+        THEN_RL,
+        seeds=range(24, 27),
+        rivals_see_all=False,
     ),
     "abstention": Task("SROIE with a price on errors", tuned("abstention"), abstention, FIRST_STAGE, THEN_RL),
     "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells, exchanges=True),
