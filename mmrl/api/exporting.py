@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmrl.redaction import redacting_errors
-from mmrl.runs.folder import RunFolder, with_checkpoint
 from mmrl.runs.named_models import ModelName, NamedModel
-from mmrl.runs.selection import step_to_use
+from mmrl.runs.selection import run_and_step
 
 
 @redacting_errors()
@@ -24,9 +23,8 @@ def export(
 
     `dtype` is `"float32"`, `"bfloat16"` or `"float16"`. `base` is where the base model is now, if it has moved.
     """
-    path, written = with_checkpoint(run)
-    folder = RunFolder.existing(path)
-    step, moved = step_to_use(folder, written or checkpoint), {} if base is None else {"model.name": os.fspath(base)}
+    folder, step = run_and_step(run, checkpoint)
+    moved = {} if base is None else {"model.name": os.fspath(base)}
 
     from mmrl.runs import export as exports
 

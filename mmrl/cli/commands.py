@@ -201,12 +201,9 @@ def export(
     ] = None,
 ) -> None:
     """Write a merged model that plain transformers loads and vLLM serves, with a model card."""
-    from mmrl.runs.folder import RunFolder, with_checkpoint
-    from mmrl.runs.selection import step_to_use
+    from mmrl.runs.selection import run_and_step
 
-    path, written = with_checkpoint(run)
-    folder = RunFolder.existing(path)
-    step = step_to_use(folder, written or checkpoint)
+    folder, step = run_and_step(run, checkpoint)
 
     from mmrl.runs.export import export
 

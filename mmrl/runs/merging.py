@@ -27,7 +27,6 @@ from mmrl.runs.export.serving import TEMPLATE, serving_template
 from mmrl.runs.formats import write_manifest
 from mmrl.runs.named_models import NamedModel
 from mmrl.runs.privacy import remove_local_paths
-from mmrl.runs.prompting import PROMPTING_KEYS
 
 Update = Mapping[str, Tensor]  # a model's weights less the base's, for the tensors that differ
 METHODS = ("mean", "ram")
@@ -181,7 +180,7 @@ def _origin(model: NamedModel, config: Config) -> str | None:
 
 def _prompting(models: Sequence[NamedModel], first: NamedModel) -> dict[str, Any]:
     """The first's by default, and each source's or model's by its name where they differ."""
-    usual, _ = (first.manifest.get(key) for key in PROMPTING_KEYS)
+    usual = first.manifest["prompting"]
     sources: dict[str, Any] = {}
     for own in (own for own in models if own.manifest):
         sources = (own.manifest.get("source_prompting") or {Path(own.place).name: own.manifest["prompting"]}) | sources

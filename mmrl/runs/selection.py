@@ -1,13 +1,21 @@
 """Chooses the checkpoint that `export`, `demo` and `load_agent` use."""
 
+import os
 from statistics import fmean
 
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.runs.changes import paired
-from mmrl.runs.folder import RunFolder
+from mmrl.runs.folder import RunFolder, with_checkpoint
 from mmrl.runs.resuming import was_stopped_by_error
 from mmrl.runs.statistics import is_collapse, mean_gain
+
+
+def run_and_step(name: str | os.PathLike[str], checkpoint: str | int = "best") -> tuple[RunFolder, int]:
+    """The folder and the step to use of `RUN:STEP`, or of `RUN` at `checkpoint`."""
+    path, written = with_checkpoint(name)
+    folder = RunFolder.existing(path)
+    return folder, step_to_use(folder, written or checkpoint)
 
 
 def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
