@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from mmrl.errors import InputError
+from mmrl.modalities.video.timeline import Timeline
 from mmrl.rewards.functions import Failure, Outcome, Score
-from mmrl.rewards.verifiers.labels import decoded, numbers_in
+from mmrl.rewards.verifiers.labels import column_of, decoded, numbers_in
 from mmrl.rewards.verifiers.spatial import box_iou
 from mmrl.rewards.verifiers.temporal import span_iou
 from mmrl.types import Context, Episode, Observation, Task, Text
@@ -28,27 +30,54 @@ def tool_cost(episode: Episode) -> float:
 
 
 def evidence(episode: Episode) -> float | None:
-    """The best IoU between the row's `evidence` and a box or span that a tool was called on."""
-    if not (label := evidence_of(episode.task)):
+    """The best IoU between the row's `evidence` and a box or span that a tool was called on. Of several, the mean."""
+    if not (labels := all_evidence(episode.task)):
         return None
-    named = {tool.name: tool.arguments_for(label) for tool in episode.task.tools}
+    named = {tool.name: tool.arguments_for(labels[0]) for tool in episode.task.tools}
     looked = episode.steps[:-1]  # the policy never sees the result of its last step
     calls = [step.action.command for step in looked if step.action.command and not step.invalid]
     seen = [numbers_in(call[name]) for call in calls for name in named[call.name] if name in call.arguments]
-    iou = box_iou if len(label) == 4 else span_iou
-    return max((iou(own, label) for own in seen if len(own) == len(label)), default=0.0)
+    iou = box_iou if len(labels[0]) == 4 else span_iou
+    return fmean(max((iou(own, label) for own in seen if len(own) == len(label)), default=0.0) for label in labels)
+
+
+def evidence_purity(episode: Episode) -> float | None:
+    """For a right answer, the share of the distinct frames from its calls that show the evidence, after EARL."""
+    if not (spans := evidence_spans(episode.task)):
+        return None
+    returned = episode.steps[-1].context.media[len(episode.steps[0].context.media) :]
+    if not (episode.solved and (times := {time for media in returned for time in media.times})):
+        return 0.0
+    timeline = Timeline.of(episode.task.videos[0])
+    return fmean(any(timeline.shown_since(start) <= time <= end for start, end in spans) for time in times)
+
+
+def evidence_spans(task: Task) -> list[tuple[float, ...]]:
+    """The spans of the row's `evidence` that a tool could show."""
+    return [span for span in all_evidence(task) if len(span) == 2] if task.tools and task.videos else []
 
 
 def evidence_of(task: Task) -> tuple[float, ...]:
-    """The row's `evidence` as a box or a span. It is empty if the row has none, or has a quotation there."""
-    written = next((value for key, value in task.columns.items() if key.lower() == "evidence"), None)
+    """The row's `evidence` as a box or its first span. It is empty if the row has none, or has a quotation there."""
+    return next(iter(all_evidence(task)), ())
+
+
+def all_evidence(task: Task) -> list[tuple[float, ...]]:
+    """The row's `evidence`: a box, or one or more spans of its video."""
+    written = column_of(task, "evidence")
     if written is None or not re.fullmatch(r"[][(), '\"]*+[-.\d][][(), '\"\d.eE+-]*", str(written)):
-        return ()
-    values = numbers_in(decoded(written))
-    half = len(values) // 2
-    if len(values) not in (2, 4) or any(low >= high for low, high in zip(values[:half], values[half:], strict=True)):
-        raise InputError(f"`evidence` is {written!r:.60}. Give [x1, y1, x2, y2] in pixels, or [start, end] in seconds.")
-    return values
+        return []
+    value = decoded(written)
+    are_spans = task.videos and isinstance(value, list | tuple) and all(len(numbers_in(own)) == 2 for own in value)
+    labels = list(map(numbers_in, value if are_spans else [value]))
+    for label in labels:
+        half = len(label) // 2
+        if len(label) not in (2, 4) or any(low >= high for low, high in zip(label[:half], label[half:], strict=True)):
+            raise InputError(
+                f"`evidence` is {written!r:.60}. Give [x1, y1, x2, y2] in pixels, or [start, end] in seconds, or a "
+                "list of such spans."
+            )
+    return labels
 
 
 class SelfVerification:

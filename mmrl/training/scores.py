@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from mmrl.errors import InputError
 from mmrl.grouping import grouped
+from mmrl.rewards.abstention import abstaining_phrase
 from mmrl.rewards.entries import OWN_VERIFIER, VerifierReward
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.functions import Score
@@ -60,12 +61,13 @@ def _unsolved(scorer: Scorer, episodes: Sequence[Episode]) -> float:
 def content_score(scorer: Scorer, episode: Episode) -> float | None:
     """The rule verifier's best score on the response or its first sentence, inside a thought or not.
 
-    It forgives what only format and length cost. None is for a task that has no such verifier.
+    It forgives what only format and length cost. None is for a task that has no such verifier, or on which
+    abstaining is a gain.
     """
     task, reward = episode.task, scorer.verifier_reward or VerifierReward(OWN_VERIFIER, {})
     with suppress(InputError):  # a label that only the user's own reward reads
         reward.check(task)
-        if not task.has_env and reward.verifier(task).is_rule:
+        if not (task.has_env or abstaining_phrase(task)) and reward.verifier(task).is_rule:
             aloud = _THOUGHT_TAG.sub("\n", episode.response).strip()
             readings = dict.fromkeys([episode.response, aloud, _SENTENCE_END.split(aloud, maxsplit=1)[0]])
             outcomes = reward.score([Episode.written(task, reading) for reading in readings], None)

@@ -48,6 +48,22 @@ def test_evidence_is_the_best_overlap_of_what_was_looked_at(tiny):
         scored(tiny(), ["verifier", "evidence"], ["7"], evidence=[6, 2])
 
 
+def test_evidence_purity_gives_earls_worked_example(tiny):
+    rewards = ["verifier", {"name": "evidence_purity", "weight": 0.5}]
+    calls = "frames([2, 6], 2)", "frames([6, 10], 2)", "frames([5, 7], 2)"  # the last shows nothing new
+    episodes = scored(tiny(), rewards, [*calls, "7"], [*calls, "8"], [calls[2], "7"], ["7"], evidence=[4, 7])
+    assert sorted(set(episodes[0].frame_times[2:])) == [2, 5, 6, 9]
+    assert [episode.reward for episode in episodes] == [1.25, 0, 1.5, 1]
+
+
+def test_evidence_may_be_several_spans_that_begin_between_frames(tiny):
+    scripts = ["frames([1.5, 3])", "7"], ["frames([1.5, 3])", "frames([6, 10])", "7"]
+    episodes = scored(tiny(), ["verifier", "evidence", "evidence_purity"], *scripts, evidence="[[1.5, 3], [8, 10]]")
+    assert [episode.scores["evidence"] for episode in episodes] == pytest.approx([1 / 2, 3 / 4])
+    assert [episode.scores["evidence_purity"] for episode in episodes] == pytest.approx([1, 4 / 6])
+    assert episodes[0].frame_times == [0, 9, 1, 2]  # the call shows frames from between those of the prompt
+
+
 def test_a_span_without_an_end_is_no_evidence():
     tool = Tool("frames", "", {"properties": {"span": {"format": "span"}}}, (), "", 1)
     task = Task("a", Observation((VIDEO,)), tools=(tool,), columns={"evidence": [2, 2.5]})

@@ -56,6 +56,10 @@ class Timeline:
             moments = np.linspace(self.times[first], self.times[last], wanted)
         return [min(self._on_screen(moment), last) for moment in moments]
 
+    def shown_since(self, moment: float) -> float:
+        """The time of the frame that is on screen at a moment."""
+        return float(self.times[self._on_screen(moment)])
+
     def _on_screen(self, moment: float) -> int:
         return max(0, int(np.searchsorted(self.times, moment + _ROUNDING)) - 1)
 

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from mmrl.rewards.parsing.documents import MAX_CHARACTERS, read_document, read_field, read_json
+from mmrl.rewards.verifiers.details import read_weights, with_details
 from mmrl.rewards.verifiers.labels import check_flags, decoded, remember_last, unusable
 from mmrl.rewards.verifiers.spatial import best_matching
 
@@ -18,15 +19,24 @@ _NESTED = {dict, list}
 
 
 def json_fields(
-    response: str, answer: Any, *, day_first: bool | None = None, decimal_comma: bool = False
+    response: str,
+    answer: Any,
+    *,
+    progress: float | None = None,
+    day_first: bool | None = None,
+    decimal_comma: bool = False,
+    detail: float | None = None,
+    weights: Mapping[str, float] | None = None,
 ) -> float | None:
     """F1 over the leaf fields of the response's one JSON document, each compared as text, a number or a date.
 
     Null, empty and absent fields are all alike: they neither gain nor cost, and a value in their place is invented.
     The order of a list and the letter case of a key do not matter. `day_first` says how to read 03/04/2024, and
-    `decimal_comma` that 1.234 is above a thousand.
+    `decimal_comma` that 1.234 is above a thousand. In training, `detail` or `weights` gives RewardMap's reward, in
+    whose F1 a leaf counts by the product of the weights of the keys above it.
     """
     check_flags(day_first=False if day_first is None else day_first, decimal_comma=decimal_comma)
+    by_key = read_weights(detail, weights)
     label, wanted = _label(answer, day_first, decimal_comma)
     said = _Reader(day_first, decimal_comma)
     if (document := read_document(response)) is None:
@@ -36,7 +46,11 @@ def json_fields(
     except ValueError:
         return None
     total = wanted + said.leaves
-    return 2 * _agreeing(label, fields) / total if total else 1.0
+    score = 2 * _agreeing(label, fields, {}) / total if total else 1.0
+    if progress is None or by_key is None:
+        return score
+    weight = _weight(label, by_key) + _weight(fields, by_key)
+    return with_details(score == 1, 2 * _agreeing(label, fields, by_key) / weight if weight else 0.0, detail)
 
 
 def write_json(answer: Any) -> str:
@@ -109,13 +123,21 @@ def _plain(value: Any) -> Any:
     return _plain(float(value)) if isinstance(value, float | Decimal) else str(value)
 
 
-def _agreeing(truth: Any, said: Any) -> float:
-    """The number of leaves that agree, with the items of lists paired so as to make it largest."""
+def _weight(value: Any, weights: Mapping[str, float]) -> float:
+    """The summed weight of a document's leaves."""
+    if isinstance(value, dict):
+        return sum(weights.get(key, 1) * _weight(field, weights) for key, field in value.items())
+    return sum(_weight(item, weights) for item in value) if isinstance(value, list) else value is not None
+
+
+def _agreeing(truth: Any, said: Any, weights: Mapping[str, float]) -> float:
+    """The summed weight of the leaves that agree, with the items of lists paired so as to make it largest."""
     if type(truth) is type(said) is dict:  # the commonest case, whose leaves need no call of their own
         total = 0.0
         for key, field in truth.items():
             if field is not None and (other := said.get(key)) is not None:
-                total += _agreeing(field, other) if type(field) in _NESTED or type(other) in _NESTED else field == other
+                is_nested = type(field) in _NESTED or type(other) in _NESTED
+                total += weights.get(key, 1) * (_agreeing(field, other, weights) if is_nested else field == other)
         return total
     if isinstance(truth, list):
         items = said if isinstance(said, list) else [said]
@@ -123,7 +145,7 @@ def _agreeing(truth: Any, said: Any) -> float:
             return 0
         if _NESTED.isdisjoint(map(type, truth + items)):
             return (Counter(item for item in truth if item is not None) & Counter(items)).total()
-        return best_matching([[_agreeing(wanted, item) for item in items] for wanted in truth])
+        return best_matching([[_agreeing(wanted, item, weights) for item in items] for wanted in truth])
     if isinstance(said, list):  # several values in the place of one are a hedge
-        return _agreeing(truth, said[0]) if len(said) == 1 else 0
+        return _agreeing(truth, said[0], weights) if len(said) == 1 else 0
     return truth is not None and truth == said

@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 
 from mmrl.rewards.parsing.documents import MAX_CHARACTERS
 from mmrl.syntax.coordinates import LARGEST
+from mmrl.types import Task
 from mmrl.values import structured
 
 Given = ParamSpec("Given")
@@ -35,6 +36,12 @@ def check_flags(**options: Any) -> None:
             raise ValueError(f"The option {name} is {value!r}. Give true or false.")
 
 
+def check_amounts(**options: Any) -> None:
+    for name, value in options.items():
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise ValueError(f"The option {name} is {value!r}. Give a number from 0 up.")
+
+
 def remember_last(read: Callable[Given, Read]) -> Callable[Given, Read]:
     """Caches a function's latest result, since a group's responses share one label. Do not change the result."""
     return cached(LRUCache(1), key=_pickled, lock=threading.Lock())(read)
@@ -46,6 +53,12 @@ def _pickled(*args: Any, **kwargs: Any) -> Hashable:
         return pickle.dumps((args, kwargs))
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
         return object()
+
+
+def column_of(task: Task, name: str) -> Any:
+    """The row's value in a column of this name in any letter case, or None if its cell is empty."""
+    value = next((value for key, value in task.columns.items() if key.lower() == name), None)
+    return None if isinstance(value, str | float) and (value == "" or value != value) else value
 
 
 def decoded(answer: Any) -> Any:

@@ -13,6 +13,7 @@ from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rewards.verifiers.labels import accepted_texts, unusable
 from mmrl.rewards.verifiers.text import match
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_CHARACTERS = 2000  # of an answer span or a label
 _MAX_TOKENS = 256
 
@@ -47,7 +48,7 @@ def semantic(
     answers: Sequence[Any],
     *,
     progress: float | None = None,
-    model: str = "sentence-transformers/all-MiniLM-L6-v2",
+    model: str = ENCODER,
     text_weight: float = 0.5,
 ) -> list[float | None]:
     """A score in [0, 1] for each response, against its label or the best of its list of labels.
@@ -55,8 +56,7 @@ def semantic(
     `text_weight` goes to the F1 of shared words and the rest to cosine similarity. In training, similarities are
     stretched over this batch's own range: there is no memory of earlier ones, so a resumed run is exact.
     """
-    if not 0 <= text_weight <= 1:
-        raise ValueError(f"text_weight is {text_weight}. Give a share from 0 to 1.")
+    _check_share(text_weight)
     if len(responses) != len(answers):
         raise ValueError(f"There are {len(responses)} responses and {len(answers)} answers. Give one answer for each.")
     scores: list[float | None] = []
@@ -71,10 +71,29 @@ def semantic(
     if progress is not None:  # an exact match tops the range, so that the best of the wrong answers does not
         similarities = stretch(similarities + [1.0] * (1.0 in scores))[: len(pairs)]
     for (row, said, label), similarity in zip(pairs, similarities, strict=True):
-        blend = text_weight * _word_f1(said, label) + (1 - text_weight) * similarity
+        blend = text_weight * _word_f1(said.words, label.words) + (1 - text_weight) * similarity
         # A list of k guesses scores at most 1/k, which is no more than guessing once.
         scores[row] = max(scores[row] or 0.0, blend * min(1.0, len(label.words) / len(said.words)))
     return scores
+
+
+def similarities_of(pairs: Sequence[tuple[str, str]], model: str, text_weight: float) -> list[float]:
+    """Word F1 and cosine similarity, blended, for texts of any length, each with its reference.
+
+    A text that is longer than its reference is discounted, since the encoder reads only its start.
+    """
+    _check_share(text_weight)
+    cosines = _cosines(pairs, model) if pairs and text_weight < 1 else [0.0] * len(pairs)
+    words = ([_content(text.casefold()) for text in pair] for pair in pairs)
+    return [
+        text_weight * _word_f1(own, other) + (1 - text_weight) * cosine * min(1, len(other) / len(own)) if own else 0.0
+        for (own, other), cosine in zip(words, cosines, strict=True)
+    ]
+
+
+def _check_share(text_weight: float) -> None:
+    if not 0 <= text_weight <= 1:
+        raise ValueError(f"text_weight is {text_weight}. Give a share from 0 to 1.")
 
 
 def stretch(scores: Sequence[float]) -> list[float]:
@@ -134,8 +153,8 @@ def _contradicts(said: _Phrase, label: _Phrase) -> bool:
     return False
 
 
-def _word_f1(said: _Phrase, label: _Phrase) -> float:
-    return 2 * (Counter(said.words) & Counter(label.words)).total() / (len(said.words) + len(label.words))
+def _word_f1(said: Sequence[str], label: Sequence[str]) -> float:
+    return 2 * (Counter(said) & Counter(label)).total() / (len(said) + len(label))
 
 
 def _cosines(pairs: Sequence[tuple[str, str]], model: str) -> list[float]:
@@ -161,6 +180,6 @@ def _load(model: str) -> tuple[Any, Any]:
             return AutoTokenizer.from_pretrained(model, trust_remote_code=False), encoder.eval()
     except (OSError, ValueError) as error:
         raise InputError(
-            f"The semantic verifier cannot load {model}. Set its option `model` to a sentence encoder's name or "
+            f"A semantic comparison cannot load {model}. Set its option `model` to a sentence encoder's name or "
             f"folder. The cause: {error}"
         ) from error

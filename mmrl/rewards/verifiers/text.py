@@ -1,19 +1,23 @@
 """Verifiers for answers in words: a phrase, an option, or a list of items."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from rapidfuzz.distance import Levenshtein
+from rapidfuzz.distance import Indel, Levenshtein
 
+from mmrl.errors import suggest
 from mmrl.grouping import grouped
 from mmrl.rewards.parsing.commitment import answer_span
 from mmrl.rewards.parsing.items import Items, read_items, split_items
 from mmrl.rewards.parsing.letters import parse_option, read_option
 from mmrl.rewards.parsing.phrases import normalise, read_phrase
 from mmrl.rewards.parsing.yes_no import read_yes_no
+from mmrl.rewards.verifiers.details import read_weights, with_details
 from mmrl.rewards.verifiers.labels import accepted_texts, decoded, unusable
 
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3}(?!\d))")  # the no-break space of a spreadsheet's 1 250
+_ORDER_DETAILS = {"first": 1.0, "last": 1.0, "items": 1.0, "length": 1.0}  # and their usual weights
 _VERDICTS = {"yes": True, "true": True, "是": True, "no": False, "false": False, "否": False}
 
 
@@ -68,10 +72,38 @@ def same_set(response: str, answer: Any) -> float | None:
     return float(set(label) in map(set, said)) if (said := _lists(response, label)) else None
 
 
-def same_order(response: str, answer: Any) -> float | None:
-    """Whether the response lists every item of the label and no other, in the label's order."""
-    label = _label_items("order", answer)
-    return float(label in said) if (said := _lists(response, label)) else None
+def same_order(
+    response: str,
+    answer: Any,
+    *,
+    progress: float | None = None,
+    detail: float | None = None,
+    weights: Mapping[str, float] | None = None,
+) -> float | None:
+    """Whether the response lists every item of the label and no other, in the label's order.
+
+    In training, `detail` or `weights` gives RewardMap's part credit for its first and last item, the items that are
+    in order, and its length.
+    """
+    label, named = _label_items("order", answer), read_weights(detail, weights)
+    for name in (named or {}).keys() - _ORDER_DETAILS.keys():
+        raise ValueError(f"The order verifier has no detail {name} to weigh. {suggest(name, _ORDER_DETAILS)}")
+    if not (said := _lists(response, label)):
+        return None
+    if progress is None or named is None:
+        return float(label in said)
+    return with_details(label in said, _right_details(said[0], label, _ORDER_DETAILS | named), detail)
+
+
+def _right_details(items: Items, label: Items, weights: Mapping[str, float]) -> float:
+    """The weighted share of a list's details that are right."""
+    right = {
+        "first": items[0] == label[0],
+        "last": items[-1] == label[-1],
+        "items": Indel.normalized_similarity(items, label),  # F1 of the longest common subsequence
+        "length": len(items) == len(label),
+    }
+    return sum(weight * right[name] for name, weight in weights.items()) / (sum(weights.values()) or 1)
 
 
 def write_list(verifier: str, answer: Any) -> str:

@@ -10,6 +10,7 @@ from mmrl.data.answers import asks_for_reasoning, asks_for_tags
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError
 from mmrl.models.renderer import PromptRenderer
+from mmrl.rewards.abstention import abstaining_phrase
 from mmrl.rewards.forms import Form, best_form
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.tool_use import evidence_of
@@ -64,6 +65,8 @@ def _obstacles(scorer: Scorer, tasks: Sequence[Task], runner: RolloutRunner) -> 
     """Why imitating these tasks' bare labels would teach something else than the recipe asks for."""
     if any(task.tools and not evidence_of(task) for task in tasks):
         yield "a label would teach the model to do without its tools"
+    if any(map(abstaining_phrase, tasks)):
+        yield "a label would teach the model never to abstain"
     if asks_for_reasoning(tasks) or any(thoughts.mode_of(runner.renderer.begun(task)) == "open" for task in tasks):
         yield "a label would teach the model to skip its reasoning"
     if "format" not in scorer.rewards and asks_for_tags(tasks):

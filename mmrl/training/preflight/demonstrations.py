@@ -9,10 +9,12 @@ from mmrl.data.augment import spared_rows
 from mmrl.data.loading import Splits
 from mmrl.errors import InputError, Problem
 from mmrl.grouping import grouped
+from mmrl.rewards.abstention import abstaining_phrase, is_phrase
 from mmrl.rollout.demonstrator import Demonstrator, has_bad_calls
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.seeds import sample
 from mmrl.training.preflight.frames import check_frame
+from mmrl.training.preflight.shaping import check_shaping
 from mmrl.training.preflight.success import check_selectors, check_success
 from mmrl.training.preflight.thinking import check_thinking
 from mmrl.training.schedule import stage_tasks
@@ -33,6 +35,8 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
     with _refusing(resuming, problems):
         check_success(posed, runner.envs, any(plan.config.algorithm.needs("success") for plan in plans))
         check_selectors(posed)
+    with _refusing(resuming, problems):
+        problems += check_shaping(plans, splits)
     demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
     with _refusing(resuming, problems):
         problems += check_thinking(config, splits, runner.scorers, runner.renderer, demonstrator)
@@ -73,6 +77,7 @@ def _try_demonstrations(
     unrewarded = {task.id for task in splits.imitated}
     runner.scorers.apply(episodes := [episode for episode in [*written, *tried] if episode.task.id not in unrewarded])
     wrong = [episode.task for episode in episodes if episode.score is not None and not episode.solved]
+    wrong = [task for task in wrong if not is_phrase(demonstrator.text(task) or "", abstaining_phrase(task) or "")]
     reward = wrong and runner.scorers[wrong[0]].main
     findings = {
         "makes a call that fails, or more than tools.max_calls, so it is not imitated.": [
