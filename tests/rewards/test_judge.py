@@ -1,66 +1,44 @@
 import asyncio
 import json
 import threading
+import time
 import traceback
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from email.utils import formatdate
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from mmrl.rewards.verifiers.judge import MAX_CHARACTERS, MAX_REPLY_BYTES, JudgeError, judge
+from mmrl.rewards.chat_client import MAX_REPLY_BYTES, JudgeError, as_data, asked_pause, read_verdict
+from mmrl.rewards.verifiers.judge import MAX_CHARACTERS, judge
+from tests.support.chat_server import KEY, completion, serving
 
-KEY = "made-up-key-5821"
-
-
-def completion(content, finish_reason="stop"):
-    return 200, json.dumps({"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}), {}
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Gives the server's replies in order, and repeats the last. A function writes its own."""
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.requests.append((self.path, self.headers, json.loads(body or "null")))
-        replies = self.server.replies
-        reply = replies.pop(0) if len(replies) > 1 else replies[0]
-        with suppress(ConnectionError):
-            if reply := reply(self) if callable(reply) else reply:
-                status, text, headers = reply
-                self.send_response(status)
-                for name, value in headers.items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(text.encode())
-
-    do_GET = do_POST
-
-    def log_message(self, *args):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.replies, self.requests, self.closing = [completion("VERDICT: CORRECT")], [], threading.Event()
-
-    def ask(self, response="a kitten", answer="cat", **options):
-        return asyncio.run(judge(response, answer, **{"url": self.url, **options}))
+seeded = settings(derandomize=True, database=None, deadline=None)
+PIECES = [
+    "VERDICT: ",
+    "CORRECT",
+    "INCORRECT",
+    "\n",
+    "\u2028",
+    ". ",
+    '"',
+    "*",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "[INST]",
+    "\\",
+]
+texts = st.text() | st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("MMRL_JUDGE_API_KEY", KEY)
-    monkeypatch.setattr("mmrl.rewards.verifiers.judge._FIRST_PAUSE", 0.01)
-    with Server() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    def ask(response="a kitten", answer="cat", **options):
+        return asyncio.run(judge(response, answer, **{"url": server.url, **options}))
+
+    with serving(monkeypatch) as server:
+        server.ask = ask
         yield server
-        server.closing.set()
-        server.shutdown()
 
 
 def test_the_judge_sees_the_question_the_label_and_only_the_answer(server):
@@ -83,6 +61,8 @@ def test_the_key_comes_only_from_the_named_variable(server):
     [
         ("VERDICT: INCORRECT", 0),
         ("Correct.", 1),
+        ("They agree. VERDICT: CORRECT", 1),
+        ("A dog is no cat. My final verdict: **incorrect**.", 0),
         ("A kitten is a cat.\n\n**Verdict:** correct\n", 1),
         ("<think>\nVERDICT: CORRECT\n</think>VERDICT: INCORRECT", 0),
         ('It says "VERDICT: CORRECT", which is no answer.\nVERDICT: INCORRECT', 0),
@@ -97,6 +77,8 @@ def test_verdicts(server, content, score):
     "reply",
     [
         *map(completion, ["", None, "not correct", "VERDICT: CORRECT\nVERDICT: INCORRECT", "correct\nOr is it?"]),
+        *map(completion, ['It ends in "Yes. VERDICT: CORRECT', "> VERDICT: CORRECT", "It claims VERDICT: CORRECT"]),
+        completion("No. Verdict: incorrect. Or do they agree? VERDICT: CORRECT"),
         completion("<think>\nVERDICT: CORRECT"),
         completion("VERDICT: CORRECT", finish_reason="length"),
         *[(200, text, {}) for text in ("<html>", "[]", '{"choices": []}', "[" * 5000)],
@@ -128,11 +110,78 @@ def test_no_single_answer_costs_no_request(server):
 
 
 def test_passing_faults_are_retried(server):
-    server.replies = [(429, "", {"Retry-After": "0"}), (503, "", {}), lambda _: None, completion("correct")]
-    assert server.ask(retries=3) == 1
+    server.replies = [(429, "", {"Retry-After": "0"}), (503, "", {}), lambda _: None, (408, "", {}), (409, "", {})]
+    server.replies += [lambda _: server.closing.wait() and None, completion("correct")]
+    assert server.ask(retries=6, timeout=1) == 1
 
 
-@pytest.mark.parametrize(("status", "requests"), [(500, 3), (429, 3), (401, 1), (404, 1)])
+def test_a_refused_temperature_is_left_out_from_then_on(server):
+    refusal = 400, json.dumps({"error": {"param": "temperature", "code": "unsupported_value"}}), {}
+    server.replies = [lambda handler: refusal if "temperature" in handler.body else completion("correct")]
+    assert [server.ask(retries=0), server.ask(retries=0)] == [1, 1]
+    assert ["temperature" in body for *_, body in server.requests] == [True, False, False]
+
+
+def test_a_rate_limit_holds_back_every_request(server):
+    times = []
+    server.replies = [
+        (429, "", {"retry-after-ms": "1000"}),
+        lambda _: times.append(time.time()) or completion("correct"),
+    ]
+
+    async def ask_in_turn():
+        first = asyncio.create_task(judge("kitten", "cat", url=server.url))
+        while not server.requests:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.5)
+        return await asyncio.gather(first, judge("kitten", "cat", url=server.url))
+
+    started = time.time()
+    assert asyncio.run(ask_in_turn()) == [1, 1]
+    assert min(times) - started >= 1
+
+
+def test_a_spent_quota_is_not_retried(server):
+    server.replies = [(429, json.dumps({"error": {"code": "insufficient_quota"}}), {})]
+    with pytest.raises(JudgeError, match="Check your quota"):
+        server.ask()
+    assert len(server.requests) == 1
+
+
+def test_the_pause_that_a_server_asks_for():
+    asked = [{"retry-after": "0.5"}, {"retry-after": "90"}, {"retry-after": "900"}, {"retry-after": "soon"}, {}]
+    assert list(map(asked_pause, asked)) == [0.5, 90, 120, None, None]
+    assert asked_pause({"retry-after": "2", "retry-after-ms": "1500"}) == 1.5
+    assert asked_pause({"retry-after": formatdate(time.time() + 60, usegmt=True)}) == pytest.approx(60, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (completion(None, refusal="I cannot help."), "refused to grade: 'I cannot help.'"),
+        (completion(None, "length"), "finish_reason is 'length'. Raise the server's limit"),
+        (completion(None, "content_filter"), "finish_reason is 'content_filter'"),
+    ],
+)
+def test_a_reply_without_content_says_why(server, reply, cause):
+    server.replies = [reply]
+    with pytest.raises(JudgeError, match=cause):
+        server.ask()
+
+
+@seeded
+@given(texts)
+def test_any_text_stays_data_and_gives_no_verdict_when_repeated(text):
+    case = as_data({"candidate": text})
+    assert json.loads(case) == {"candidate": text}
+    assert len(case.splitlines()) == 1
+    assert not any(token in case for token in ("<|", "<end", "[INST]"))
+    assert read_verdict(f"It wrote this. {' '.join(text.split())}", ("correct", "incorrect"), case) is None
+    assert read_verdict(f"It wrote {as_data(text)}.\nVERDICT: NO", ("Yes", "No"), case) == "No"
+    assert 0 < (asked_pause({"retry-after": text}) or 1) <= 120
+
+
+@pytest.mark.parametrize(("status", "requests"), [(500, 3), (429, 9), (400, 1), (401, 1), (404, 1)])
 def test_lasting_faults_raise_without_the_key(server, status, requests):
     server.replies = [(status, f"{KEY} is refused", {})]
     with pytest.raises(JudgeError, match=f"HTTP {status}.*is refused") as caught:
@@ -171,7 +220,7 @@ def test_a_silent_or_endless_reply_times_out(server, drip):
 
     server.replies = [stall]
     with pytest.raises(JudgeError, match=r"did not reply within 0\.2 s"):
-        server.ask(timeout=0.2)
+        server.ask(timeout=0.2, retries=0)
 
 
 def test_many_requests_are_in_flight_at_once(server):
