@@ -15,6 +15,7 @@ from mmrl.config.section import Amount, Count, Positive, Rate, Section
 from mmrl.config.tasks import EnvConfig, Limits, RewardConfig, Rewards, TaskSettings, ToolsConfig
 from mmrl.config.video import VideoConfig
 from mmrl.config.vllm import VllmConfig
+from mmrl.errors import suggest
 from mmrl.user_code import FROM_PYTHON
 
 _UNLIMITED = 10_000
@@ -68,6 +69,16 @@ class ModelConfig(Section):
         if family is not None and not re.fullmatch(r".+:\w+", family):
             raise ValueError("write it as file.py:Class or module:Class")
         return family
+
+    @field_validator("coordinates", mode="before")
+    @classmethod
+    def _names_a_frame(cls, frame: Any) -> Any:
+        if frame == "coarsest":
+            raise ValueError("only a new run derives `coarsest`, from its rows. Here, give that run's number")
+        if not (frame in (words := ("auto", "pixels", "resized")) or re.fullmatch(r"[1-9]\d*(\.0)?", str(frame))):
+            hint = suggest(str(frame), [*words, "coarsest"]).removesuffix(".")
+            raise ValueError(f"it is neither a frame's name nor a whole number N > 0, for 0 to N. {hint}")
+        return frame
 
     @field_validator("lora_targets")
     @classmethod

@@ -53,6 +53,8 @@ def test_a_source_inherits_what_it_does_not_set():
         ("steps=3", "Did you mean train.steps?"),
         ("train.steps", "Write key=value"),
         ("train.steps=0", "train.steps: Input should be greater than 0"),
+        ("model.coordinates=coarsets", "for 0 to N. Did you mean coarsest? (got 'coarsets')"),
+        ("model.coordinates=0", "Choose from: auto, coarsest, pixels, resized"),
         ("train.steps=yes", "should be a number"),
         ("train.learning_rate=.nan", "finite"),
         ("rollout.min_new_tokens=999", "above max_new_tokens"),
