@@ -182,6 +182,9 @@ def furnish(page, text, reader):
     if page.stem == "tools":
         clips = [write_video(Path(f"{frames}.mp4"), frames) for frames in range(4, 9)]
         write_rows(Path("clips.jsonl"), [{"prompt": "When?", "videos": [clip.name], "answer": 1} for clip in clips])
+    if page.stem == "experiments":
+        for name in ("counting", "colours"):
+            write_rows(Path(f"{name}.jsonl"), [{"prompt": f"{name} {n}?", "answer": n % 2} for n in range(200)])
     if page.stem == "documents":
         Path("invoice.pdf").write_bytes(pdf(*["/MediaBox [0 0 612 792]"] * 3))
         Path("scan.tif").write_bytes(scan([None, (10, 50, 50, 70)]))
@@ -206,7 +209,8 @@ def test_examples_run(page, followed, cli, tiny, tmp_path, monkeypatch):
         written = load_config(recipe, overrides)
         model = {"model.name": tiny(), "model.tower_layers": written.model.tower_layers and 1}
         browser = {"env.workers": 1, "env.max_steps": 2} if written.env.name == "miniwob" else {}
-        return load_config(recipe, {**overrides, **TINY, **model, **browser})
+        validated = {"eval.limit": 20} if "data.train.0.weight" in overrides else {}  # a mixture is fitted on those
+        return load_config(recipe, {**overrides, **TINY, **model, **browser, **validated})
 
     monkeypatch.setattr(python_call, "load_config", made_tiny)
     (tmp_path / "work").mkdir()

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +16,14 @@ from typing import Annotated, Any
 import typer
 
 import mmrl
-from mmrl.cli.display import check_report, comparison_report, evaluation_report, run_report, sweep_report
+from mmrl.cli.display import (
+    check_report,
+    comparison_report,
+    evaluation_report,
+    mixture_report,
+    run_report,
+    sweep_report,
+)
 from mmrl.errors import Interrupted, explaining
 from mmrl.log import printable
 
@@ -75,15 +83,36 @@ def sweep(
 ) -> None:
     """Train every combination of some values and seeds, and choose on the validation tasks. It resumes."""
     from mmrl.config.recipes import parse_overrides
+
+    values = parse_overrides(over, as_lists=True)
+    _sweeping(lambda: mmrl.sweep(recipe, values, _parsed(overrides), parent=parent), sweep_report, as_json)
+
+
+@app.command()
+def fit_mixture(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    seeds: Annotated[str | None, typer.Option(metavar="N,N...", help="Train each mixture on these seeds.")] = None,
+    parent: Parent = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find weights for the training sources from pilot runs, on the validation tasks. It resumes."""
+    with explaining("--seeds takes whole numbers with commas between", ValueError):
+        listed = [int(own) for own in seeds.split(",")] if seeds else None
+    given = _parsed(overrides)
+    _sweeping(lambda: mmrl.fit_mixture(recipe, given, seeds=listed, parent=parent), mixture_report, as_json)
+
+
+def _sweeping(run: Callable[[], dict[str, Any]], describe: Callable[[dict[str, Any]], str], as_json: bool) -> None:
     from mmrl.ranks import Ranks
 
     try:
         with redirect_stdout(sys.stderr):
-            result = mmrl.sweep(recipe, parse_overrides(over, as_lists=True), _parsed(overrides), parent=parent)
+            result = run()
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
     if Ranks.from_launcher().is_first:
-        print(json.dumps(result) if as_json else printable(sweep_report(result)))
+        print(json.dumps(result) if as_json else printable(describe(result)))
     if any(setup["failures"] for setup in result["setups"]):
         raise typer.Exit(1)
 

@@ -95,6 +95,23 @@ def sweep_report(result: Result) -> str:
     return "\n".join(lines + ([f"The report is {_shown(Path(result['report']))}"] if result["report"] else []))
 
 
+def mixture_report(result: Result) -> str:
+    titles, fitted = [f"{place}: {title}" for place, title in enumerate(result["sources"])], result["fitted"]
+    setups = [
+        own | {"settings": {title: f"{weight:g}" for title, weight in zip(titles, own["weights"], strict=True)}}
+        for own in result["setups"]
+    ]
+    lines = [
+        f"The fit predicts a validation score of {fitted['predicted']:.3f} for {fitted['name']}."
+        if fitted
+        else "Nothing was fitted, since the pilots gave no validation scores that differ and compare.",
+        result["reason"],
+    ]
+    if result["overrides"]:
+        lines.append("To train with it, add " + " ".join(f"{key}={own:g}" for key, own in result["overrides"].items()))
+    return sweep_report({**result, "setups": setups, "reason": "\n".join(lines)})
+
+
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     rows = [[" ".join(cell.split()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
