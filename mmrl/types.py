@@ -79,6 +79,7 @@ class Video(Medium):
     span: Span | None = None
     times: tuple[float, ...] = ()  # when each of a list's frames is shown. By default, one a second
     frames: int | None = None  # how many to show, in place of the recipe's count or rate
+    zoomed: bool = False  # its frames are shown at `video.zoom_pixels`
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Clip:
     frames: tuple[Image, ...]
     times: tuple[float, ...]
     span: Span
+    max_pixels: int | None = None  # of a frame, in place of the usual limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +108,7 @@ class View:
     page: int | None = None  # the number by which boxes and points name it
     label: str = ""  # shown before it, and as its caption
     size: tuple[int, int] | None = None  # in the pixels of the user's boxes, if those are not the picture's own
+    max_pixels: int | None = None  # of a frame, in place of the usual limit
 
 
 Part: TypeAlias = Text | Medium
@@ -196,6 +199,7 @@ class Media:
     times: tuple[float, ...] = ()  # of frames
     later: tuple[Image, ...] = ()  # the frames after `image`
     view: View | None = field(default=None, compare=False)  # of a single picture
+    max_pixels: int | None = None  # of a frame, in place of the usual limit
 
     @property
     def images(self) -> tuple[Image, ...]:

@@ -45,6 +45,7 @@ AUTO_KEYS = (  # these may be `auto`, and have their defaults until they are der
 ASKING_KEYS = (  # where a recipe leaves these unset, they are those of the export or the run that it starts from
     *("data.prompt_template", "data.system_prompt", "rollout.max_new_tokens", "data.max_pixels", "model.coordinates"),
     *("model.chat_template_kwargs", "video.frames", "video.fps", "video.max_tokens", "video.max_pixels"),
+    "video.zoom_pixels",
 )
 EXPORT_MANIFEST = "mmrl.json"
 _AUTO_WORDS = {"model.coordinates": "coarsest"}  # its `auto` is the family's own frame

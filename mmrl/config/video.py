@@ -3,6 +3,7 @@
 from mmrl.config.section import Count, Positive, Rate, Section
 
 USUAL_FPS = 2.0
+MOST_FRAMES = 16  # that one call of the tool `frames` returns
 
 
 class VideoConfig(Section):
@@ -16,6 +17,8 @@ class VideoConfig(Section):
     """The most image tokens of one video. Past it, fewer frames are spread over the same time."""
     max_pixels: Positive | None = None
     """The most pixels of one frame, if fewer than `data.max_pixels`. Qwen and GLM-V make fewer tokens of it."""
+    zoom_pixels: Positive | None = None
+    """The same for the frames that the tool `frames` returns, so that a call shows detail that the prompt's lack."""
     shuffle: bool = False
     """Show the frames out of order. A score that does not fall in evaluation owes nothing to their order."""
     cache_mb: Count = 512

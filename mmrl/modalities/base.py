@@ -32,7 +32,8 @@ class Budget:
     max_pixels: int  # of a single picture
     frame_pixels: int  # of a frame
     frames_at_once: int  # that the model encodes together
-    frame_tokens: Callable[[Image], int]  # that so many frames of this size take
+    frame_tokens: Callable[[Image, int | None], int]  # that so many frames take, by their size and their own limit
+    zoom_pixels: int | None = None  # of a frame that a tool returns
 
 
 class Modality(Generic[P]):

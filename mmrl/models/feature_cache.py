@@ -78,7 +78,7 @@ class FeatureCache:
 def media_digest(media: Media) -> str:
     """Names an image or frames beyond one run. `Media.key` would not do, since a video's is of parts of its file."""
     digests = [exact_digest(image.source) for image in media.images]
-    return hashlib.sha256(repr((digests, bool(media.times))).encode()).hexdigest()
+    return hashlib.sha256(repr((digests, bool(media.times), media.max_pixels)).encode()).hexdigest()
 
 
 def host_copies(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from mmrl.models.loading import load_on_meta
 from mmrl.models.markup import paired_tags
 from mmrl.models.prompt_check import checked_probes
 from mmrl.models.tool_syntax import ToolSyntax
-from mmrl.models.vision import ImageEncoder
+from mmrl.models.vision import ImageEncoder, ImageLayout
 from mmrl.syntax import thoughts
 from mmrl.syntax.calls import TAGS
 from mmrl.syntax.coordinates import Frame
@@ -57,7 +57,8 @@ class PromptRenderer:
             family.max_pixels,
             vision.frame_pixels,
             family.frames_at_once,
-            frame_tokens=lambda frame: vision.layout(frame, is_frame=True).tokens,
+            frame_tokens=lambda frame, limit: vision.layout(frame, is_frame=True, max_pixels=limit).tokens,
+            zoom_pixels=vision.zoom_pixels(config.video.zoom_pixels),
         )
         self.template = ChatTemplate(self._processor, config.model.chat_template_kwargs, family.markup)
         self._markup = family.markup
@@ -290,24 +291,29 @@ class PromptRenderer:
         return tuple(tokens), tuple(placed for visual in visuals for placed in self._place(visual, slots))
 
     def _clip(self, part: Medium) -> Clip:
-        frames, times = zip(*((view.image, view.time) for view in self.views(part)), strict=True)
-        return Clip(frames, times, modality_of(part).span(part))
+        views = self.views(part)
+        frames, times = zip(*((view.image, view.time) for view in views), strict=True)
+        return Clip(frames, times, modality_of(part).span(part), views[0].max_pixels)
+
+    def _frame_layout(self, clip: Clip) -> ImageLayout:
+        return self._vision.layout(clip.frames[0], is_frame=True, max_pixels=clip.max_pixels)
 
     def _placeholder(self, visual: View | Clip) -> str:
         if isinstance(visual, View):
             return self._vision.layout(visual.image).placeholder
-        return self._family.video_prompt(visual, self._vision.layout(visual.frames[0], is_frame=True).placeholder)
+        return self._family.video_prompt(visual, self._frame_layout(visual).placeholder)
 
     def _place(self, visual: View | Clip, slots: Iterator[int]) -> Iterator[Media]:
         if isinstance(visual, View):
             layout, key = self._vision.layout(visual.image), image_digest(visual.image.source)
             yield Media(visual.image, key, tuple(islice(slots, layout.tokens)), layout.grid, view=visual)
             return
-        layout, at_once = self._vision.layout(visual.frames[0], is_frame=True), self._family.frames_at_once
+        layout, at_once, limit = self._frame_layout(visual), self._family.frames_at_once, visual.max_pixels
         for first in range(0, len(visual.frames), at_once):
             frames, times = visual.frames[first : first + at_once], visual.times[first : first + at_once]
-            key = hashlib.sha256(repr([image_digest(frame.source) for frame in frames]).encode()).hexdigest()
-            yield Media(frames[0], key, tuple(islice(slots, layout.tokens)), layout.grid, times, frames[1:])
+            key = hashlib.sha256(repr([limit, *(image_digest(frame.source) for frame in frames)]).encode()).hexdigest()
+            places = tuple(islice(slots, layout.tokens))
+            yield Media(frames[0], key, places, layout.grid, times, frames[1:], max_pixels=limit)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         first, *rest = _ESCAPED.split(text)

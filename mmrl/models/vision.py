@@ -32,6 +32,7 @@ class ImageEncoder:
     def __init__(self, family: Family, device: torch.device, cache_bytes: int, frame_pixels: int | None = None) -> None:
         self.family, self.device = family, device
         self.frame_pixels = max(min(frame_pixels or family.max_pixels, family.max_pixels), family.least_pixels())
+        self._usual_frame_pixels = min(self.frame_pixels, family.usual_frame_pixels)
         self.cache = FeatureCache(cache_bytes)
         self.images_encoded = 0
         self._layouts: dict[Hashable, ImageLayout] = {}
@@ -51,11 +52,23 @@ class ImageEncoder:
         """The tensors that `compute` returns, kept in host memory."""
         return self.cache.recent.get(key, lambda: host_copies(compute()))
 
-    def layout(self, image: Image, is_frame: bool = False) -> ImageLayout:
+    def zoom_pixels(self, asked: int | None) -> int | None:
+        """The limit on a zoomed frame's pixels, given `video.zoom_pixels`."""
+        if asked is None:
+            return None
+        if (most := min(asked, self.family.max_pixels)) <= self._usual_frame_pixels:
+            raise InputError(
+                f"video.zoom_pixels makes no frame sharper: it and data.max_pixels allow {most} pixels, and other "
+                f"frames have {self._usual_frame_pixels}. Raise those, or lower video.max_pixels."
+            )
+        return most
+
+    def layout(self, image: Image, is_frame: bool = False, max_pixels: int | None = None) -> ImageLayout:
+        """`max_pixels` is a frame's own limit, if it has one."""
         family, size = self.family, image_size(image.source)
-        key = ("frame", size) if is_frame else family.layout_key(size)
+        key = ("frame", size, max_pixels) if is_frame else family.layout_key(size)
         if key not in self._layouts:
-            blank = self._prepare([PIL.Image.new("RGB", size)] * family.frames_at_once, is_frame)
+            blank = self._prepare([PIL.Image.new("RGB", size)] * family.frames_at_once, is_frame, max_pixels)
             processor, placeholder = family.processor, blank.placeholder
             if is_frame and family.has_video_token:
                 placeholder = placeholder.replace(processor.image_token, processor.video_token)
@@ -147,12 +160,10 @@ class ImageEncoder:
             return self.family.connect(output.states, output.media)
         return self.family.stack_features(output.projected, output.media)
 
-    def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool) -> ProcessedImage:
-        image = images[0]
+    def _prepare(self, images: Sequence[PIL.Image.Image], are_frames: bool, max_pixels: int | None) -> ProcessedImage:
+        image, limit = images[0], max_pixels or self._usual_frame_pixels
         with torch.device("cpu"):
-            prepared = (
-                self.family.prepare_frames(images, self.frame_pixels) if are_frames else self.family.prepare(image)
-            )
+            prepared = self.family.prepare_frames(images, limit) if are_frames else self.family.prepare(image)
         if prepared.pixels > self.family.max_pixels:
             raise RunError(
                 f"The processor made {prepared.pixels} pixels of a {image.width} x {image.height} image, "
@@ -162,7 +173,8 @@ class ImageEncoder:
         return prepared
 
     def _load(self, media: Media) -> dict[str, Tensor]:
-        return self._prepare([load_image(image.source) for image in media.images], bool(media.times)).tensors
+        images = [load_image(image.source) for image in media.images]
+        return self._prepare(images, bool(media.times), media.max_pixels).tensors
 
 
 def _trained(modules: Iterable[nn.Module]) -> set[nn.Parameter]:

@@ -67,7 +67,7 @@ def fit_card(
         measured = _measured(config, tasks, contexts, gpus)
     except InputError as error:  # the model may train all the same
         return Fit(problem=Problem(f"{error} The run goes on without a memory plan.", "warning"))
-    planner = measured.changed(config, measured.lengths.grown(config))
+    planner = measured.changed(config, measured.lengths.grown(config, measured.shape))
     plan = planner.plan(card.free)
     cached: dict[Phase, int] = {}
     if planner.samples_here:
@@ -98,7 +98,7 @@ def fit_evaluation(config: Config, tasks: Sequence[Task], contexts: Sequence[Con
         planner = _measured(config, tasks, contexts, gpus=1)
     except InputError:  # batches then shrink when memory runs out
         return NO_LIMITS
-    planner = planner.changed(config, planner.lengths.grown(config))
+    planner = planner.changed(config, planner.lengths.grown(config, planner.shape))
     held = sum(weight.nbytes for weight in model.parameters()) + CONTEXT_BYTES * planner.evaluation.on_gpu
     room = int((1 - SPARE) * card.free) - held
     episodes = max(0, room // 3) if planner.lengths.turns > 1 else 0  # a running episode's cache is in the batch too

@@ -8,6 +8,7 @@ from typing import Self
 from mmrl.config.schema import Config
 from mmrl.config.stages import all_settings
 from mmrl.config.tasks import Limits
+from mmrl.config.video import MOST_FRAMES
 from mmrl.models.tower_passes import VALUES_ON_A_CPU, VALUES_ON_A_GPU
 from mmrl.planning.shape import Shape
 from mmrl.types import Context
@@ -46,15 +47,19 @@ class Lengths:
         longest = max(len(context.tokens) for context in contexts)
         return cls(longest, max(map(sum, slots)), max(max(own, default=0) for own in slots), turns)
 
-    def grown(self, config: Config) -> Self:
+    def grown(self, config: Config, shape: Shape) -> Self:
         """The lengths at an episode's last turn, if these are those of its first. A robot sees no earlier turn."""
         if self.turns == 1 or not config.writes_text:
             return self
-        limits = Limits.of(all_settings(config))
-        limit, images = limits.max_prompt_tokens, min(limits.kept_turns, self.turns - 1) * self.image
+        limits = Limits.of(settings := all_settings(config))
+        image = each_turn = self.image
+        if any("frames" in own.tools.use for own in settings):
+            image = max(image, shape.images.tokens) if config.video.zoom_pixels else image
+            each_turn = max(image, min(config.video.max_tokens, MOST_FRAMES * image))
+        limit, images = limits.max_prompt_tokens, min(limits.kept_turns, self.turns - 1) * each_turn
         text = (self.turns - 1) * (limits.max_new_tokens + _TURN_TOKENS)
         prompt = max(self.prompt, min(limit, self.prompt + images + text))
-        return replace(self, prompt=prompt, images=min(prompt, self.images + images))
+        return replace(self, prompt=prompt, images=min(prompt, self.images + images), image=min(image, prompt))
 
 
 @dataclass(frozen=True)

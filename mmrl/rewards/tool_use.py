@@ -45,8 +45,8 @@ def evidence_purity(episode: Episode) -> float | None:
     """For a right answer, the share of the distinct frames from its calls that show the evidence, after EARL."""
     if not (spans := evidence_spans(episode.task)):
         return None
-    returned = episode.steps[-1].context.media[len(episode.steps[0].context.media) :]
-    if not (episode.solved and (times := {time for media in returned for time in media.times})):
+    in_prompt = sum(len(set(media.times)) for media in episode.steps[0].context.media)
+    if not (episode.solved and (times := set(episode.frame_times[in_prompt:]))):
         return 0.0
     timeline = Timeline.of(episode.task.videos[0])
     return fmean(any(timeline.shown_since(start) <= time <= end for start, end in spans) for time in times)

@@ -61,10 +61,10 @@ def _unit(episode: Episode) -> str:
 def _in_place_of(own: Media, other: Media) -> Media:
     """The other picture as it is, with its cached features, if it fills the same tokens. Otherwise it is resized."""
     if (len(own.slots), own.grid, len(own.times)) == (len(other.slots), other.grid, len(other.times)):
-        return replace(own, image=other.image, key=other.key, later=other.later)
+        return replace(own, image=other.image, key=other.key, later=other.later, max_pixels=other.max_pixels)
     size = image_size(own.image.source)
     first, *later = (Image(_Resized(other.images[n % len(other.images)].source, size)) for n in range(len(own.images)))
-    key = hashlib.sha256(repr((other.key, size, len(own.times))).encode()).hexdigest()
+    key = hashlib.sha256(repr((other.key, size, len(own.times), own.max_pixels)).encode()).hexdigest()
     return replace(own, image=first, key=key, later=tuple(later))
 
 

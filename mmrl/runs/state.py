@@ -53,7 +53,7 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
 
 
 def _describe_media(media: Media) -> list[Any]:
-    return [media.key, media.slots, media.grid, media.times]
+    return [media.key, media.slots, media.grid, media.times, media.max_pixels]
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -61,9 +61,9 @@ def read_state(folder: Path) -> dict[str, Any]:
     def image(key: str) -> Image:
         return Image((folder / IMAGES / Path(key).name).read_bytes())
 
-    def media(key: str, slots: list[int], grid: list[int], times: list[float]) -> Media:
+    def media(key: str, slots: list[int], grid: list[int], times: list[float], max_pixels: int | None = None) -> Media:
         first, *later = (image(f"{key}-{number}") for number in range(len(times) or 1))
-        return Media(first, key, tuple(slots), tuple(grid), tuple(times), tuple(later))
+        return Media(first, key, tuple(slots), tuple(grid), tuple(times), tuple(later), max_pixels=max_pixels)
 
     contexts: list[Context] = []
     for saved in files.read_json(folder / CONTEXTS) if (folder / CONTEXTS).exists() else []:

@@ -14,7 +14,9 @@ from mmrl.models.language_policy import LanguagePolicy
 from mmrl.planning import fitting
 from mmrl.planning.fitting import Card
 from tests.support import DEVICE
+from tests.support.rows import write_rows
 from tests.support.runs import metrics
+from tests.support.videos import write_video
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the made-up cards have no room for CUDA's context")
 GB = 2**30
@@ -124,3 +126,17 @@ def test_eval_decodes_as_many_rows_as_the_card_has_room_for(settings, card, larg
     weights = Path(settings["model.name"], "model.safetensors").stat().st_size
     (roomy, score), (tight, same) = rows(GB), rows(weights)
     assert (roomy, tight, same) == (24, 1, score)
+
+
+def test_the_plan_has_room_for_the_frames_that_calls_return(settings, card, tiny, tmp_path):
+    write_video(tmp_path / "a.mp4", size=(128, 128))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "When?", "videos": ["a.mp4"], "answer": 1}])
+    settings |= {"model.name": tiny("qwen3_vl"), "data.train": str(rows), "data.max_pixels": 128**2}
+    settings |= {"tools": ["frames"], "tools.max_calls": 2, "video.frames": 2, "video.max_pixels": 64**2}
+    card(GB)
+    usual, zoomed = (
+        mmrl.check("image_qa", settings | {"video.zoom_pixels": pixels, "video.max_tokens": 100})["memory"]["lengths"]
+        for pixels in (None, 128**2)
+    )
+    assert (usual["image"], zoomed["image"]) == (4, 16)
+    assert 4 + 2 * 8 * 4 <= usual["images"] < zoomed["images"] == 4 + 2 * 100

@@ -7,6 +7,7 @@ from typing import Annotated
 import PIL.Image
 from pydantic import Field
 
+from mmrl.config.video import MOST_FRAMES
 from mmrl.envs.tools.definition import Box, Span
 from mmrl.errors import InvalidAction
 from mmrl.types import Video
@@ -20,9 +21,9 @@ def zoom(box: Box, image: PIL.Image.Image) -> PIL.Image.Image:
     return image.crop((math.floor(x1), math.floor(y1), math.ceil(x2), math.ceil(y2)))
 
 
-def frames(span: Span, video: Video, count: Annotated[int, Field(ge=1, le=16)] = 4) -> Video:
+def frames(span: Span, video: Video, count: Annotated[int, Field(ge=1, le=MOST_FRAMES)] = 4) -> Video:
     """Show frames from a part of the video."""
     first, last = video.span or (0, math.inf)
     if (start := max(span[0], first)) >= (end := min(span[1], last)):
         raise InvalidAction("The span holds nothing of the video. It needs start < end.")
-    return replace(video, span=(start, end), frames=count)
+    return replace(video, span=(start, end), frames=count, zoomed=True)

@@ -108,21 +108,22 @@ class VideoModality(Modality[Video]):
 
     def views(self, part: Video, budget: Budget) -> list[View]:
         """Frames of one size. The last is repeated if the model takes them in pairs and it has no partner."""
-        config, pixels = budget.config.video, budget.frame_pixels
+        config, limit = budget.config.video, budget.zoom_pixels if part.zoomed else None
         decoding.configure_decoding(config.cache_mb << 20, config.timeout)
-        tokens = budget.frame_tokens(sample_video(part, count=2, fps=None, most=2, max_pixels=pixels).frames[0])
-        if tokens > config.max_tokens:
-            raise InputError(f"one frame takes {tokens} tokens, and video.max_tokens is {config.max_tokens}. Raise it.")
-        most = config.max_tokens // tokens * budget.frames_at_once
+        # A zoomed frame that cannot be shown is refused with its row, and not at some later call.
+        tokens = {own: _frame_tokens(part, budget, own) for own in {limit, budget.zoom_pixels}}
+        if (least := max(tokens.values())) > config.max_tokens:
+            raise InputError(f"one frame takes {least} tokens, and video.max_tokens is {config.max_tokens}. Raise it.")
+        most = config.max_tokens // tokens[limit] * budget.frames_at_once
         count = part.frames or (None if config.fps else config.frames)
         if config.frames and not count:  # beside a rate, it is a limit
             most = min(most, config.frames)
-        clip = sample_video(part, count=count, fps=config.fps, most=most, max_pixels=pixels)
+        clip = sample_video(part, count=count, fps=config.fps, most=most, max_pixels=limit or budget.frame_pixels)
         size = image_size(clip.frames[0].source)
         frames = [_at_size(frame, size) for frame in clip.frames]
         if config.shuffle:
             frames = [frames[index] for index in generator("shuffle", self.digest(part)).permutation(len(frames))]
-        views = [View(frame, time=time) for frame, time in zip(frames, clip.times, strict=True)]
+        views = [View(frame, time=time, max_pixels=limit) for frame, time in zip(frames, clip.times, strict=True)]
         return views + views[-1:] * (-len(views) % budget.frames_at_once)
 
     def span(self, part: Video) -> Span:
@@ -133,7 +134,7 @@ class VideoModality(Modality[Video]):
 
     def blank(self, part: Video, views: Sequence[View]) -> Video:
         times = tuple(dict.fromkeys(view.time or 0.0 for view in views))
-        return Video((blank_image(views[0].image),) * len(times), times=times, frames=len(times))
+        return Video((blank_image(views[0].image),) * len(times), times=times, frames=len(times), zoomed=part.zoomed)
 
     def close(self) -> None:
         decoding.close_decoder()
@@ -151,6 +152,11 @@ def sample_video(video: Video, *, count: int | None, fps: float | None, most: in
     else:
         frames = decoding.lazy_frames(video.source, numbers, max_pixels)
     return Clip(frames, tuple(timeline.times[numbers].tolist()), timeline.span)
+
+
+def _frame_tokens(video: Video, budget: Budget, limit: int | None) -> int:
+    clip = sample_video(video, count=2, fps=None, most=2, max_pixels=limit or budget.frame_pixels)
+    return budget.frame_tokens(clip.frames[0], limit)
 
 
 def _frames_in(folder: Path) -> list[Path]:

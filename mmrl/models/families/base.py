@@ -259,6 +259,11 @@ class Family:
     def frame_token_id(self) -> int:
         return int(self.config.video_token_id) if self.has_video_token else self.image_token_id
 
+    @property
+    def usual_frame_pixels(self) -> int:
+        """The most pixels that the checkpoint gives a frame. Only a zoomed one has more."""
+        return self.max_pixels
+
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
         """Processes `frames_at_once` video frames of one size."""
         return self.prepare(frames[0], **self.untiled)

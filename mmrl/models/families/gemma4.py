@@ -80,15 +80,24 @@ class Gemma4(AnyShape):
         columns, rows = (output["image_position_ids"][0].amax(0) + 1).tolist()
         return self._processed(output, "image_position_ids", (1, rows, columns))
 
+    def join_images(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Pads frames to the longest budget among them as the processor does: pixels with 0, and positions with -1."""
+        if tensors[0].ndim == 1:  # counts of frames
+            return super().join_images(tensors)
+        padding = 0 if tensors[0].is_floating_point() else -1
+        return nn.utils.rnn.pad_sequence([own[0] for own in tensors], batch_first=True, padding_value=padding)
+
     def patches(self, tower_output: Tensor, media: Media) -> Tensor:
         return tower_output
 
     # Videos
 
+    @property
+    def usual_frame_pixels(self) -> int:
+        return int(self.processor.video_processor.max_soft_tokens) * self._token_side**2
+
     def prepare_frames(self, frames: Sequence[PIL.Image.Image], max_pixels: int) -> ProcessedImage:
-        """Processes a frame, into no more tokens than the checkpoint gives one."""
-        tokens = min(self._tokens(max_pixels), self.processor.video_processor.max_soft_tokens)
-        return self.prepare(frames[0], max_soft_tokens=tokens)
+        return self.prepare(frames[0], max_soft_tokens=self._tokens(max_pixels))
 
     def video_prompt(self, clip: Clip, placeholder: str) -> str:
         return " ".join(f"{clock(time)} {placeholder}" for time in clip.times)
