@@ -9,8 +9,9 @@ from typing import Any
 from mmrl.columns import Row, fold
 from mmrl.config.schema import Config
 from mmrl.config.tasks import TaskSettings
+from mmrl.data.finder import MediaFinder
 from mmrl.data.layouts import PROMPT_KEYS
-from mmrl.data.media import media_columns
+from mmrl.data.media import media_columns, refuse_unsaved_media
 from mmrl.data.readers import read_records
 from mmrl.data.readers.records import Record
 from mmrl.data.sources import inferred_verifiers
@@ -36,8 +37,9 @@ def score_file(path: Path, config: Config, functions: Functions | None = None) -
     results: list[Episode | Problem] = []
     for record in records:
         if isinstance(record, Record):
-            task = tasks[record.row]
-            results.append(_episode(replace(task, verifier=task.verifier or inferred.get(task)), scorers[task]))
+            task = replace(task := tasks[record.row], verifier=task.verifier or inferred.get(task))
+            finder = MediaFinder(config.data.media_dir or record.folder, config.data.allow_urls, record.origin)
+            results.append(_episode(task, scorers[task], finder))
         elif record.level == "error":
             results.append(record)
         else:
@@ -84,12 +86,22 @@ def _as_shown(task: Task) -> Task:
     return replace(task, prompt=Observation(tuple(parts)), source=as_text(row.get("source")))
 
 
-def _episode(task: Task, scorer: Scorer) -> Episode | Problem:
+def _with_media(task: Task, finder: MediaFinder) -> Task:
+    """The task with its question and its media, for a judge that sees them."""
+    row = Row(task.columns)
+    columns = media_columns(row, finder.folder).items()
+    media = [part for kind, keys in columns for key in keys for part in finder.find_mixed(kind, row.get(key))]
+    refuse_unsaved_media(row, media)
+    return replace(task, prompt=Observation((*media, Text(_as_shown(task).prompt.text))))
+
+
+def _episode(task: Task, scorer: Scorer, finder: MediaFinder) -> Episode | Problem:
     row = task.columns
     if "response" not in row:
         return task.problem(f"there is no `response`. The row's keys are: {', '.join(row)}.")
     try:
         scorer.check(task)
+        task = _with_media(task, finder) if scorer.seeing_judges else task
     except InputError as error:
         return task.problem(error)
     response = "" if row["response"] is None else row["response"]

@@ -412,7 +412,7 @@ class Episode:
     ending: Ending = Ending.FAILURE
     last_observation: Observation | None = None  # what a cut-off episode would have seen next
     last_context: Context | None = None  # and how the policy would have seen it, for a critic
-    final_view: Observation | None = None  # how it truly ended, for people to see. Only the demo asks for it
+    final_view: Observation | None = None  # how it truly ended, if a judge or the demo asks for that
     response: str = ""  # the last action's text, with its coordinates in the user's pixels
     scores: dict[str, float] = field(default_factory=dict)  # by reward, or `reward/part`, before weighting
     score: float | None = None  # the first reward's, unless that abstained

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
-Kind = Literal["rollout", "replayed", "demonstration", "chosen", "rejected"]
+Kind = Literal["rollout", "replayed", "demonstration", "chosen", "rejected", "compared"]
 Sampling = Callable[[], list[Group]]
 """Gives the step's groups, as the parts before this one have left them."""
 Memory = dict[str, Any]

@@ -151,7 +151,7 @@ class _Evaluation:
         toolsets.refuse_unused(splits.eval)
         check_rewards(scorers, splits.eval, [], config.data.skip_bad_rows)
         origin = _origin(model, config, splits)
-        made_by = json.dumps([config.flat(), origin, scorers.digests, toolsets.digests])
+        made_by = json.dumps([config.flat(), origin, scorers.digests, toolsets.digests, *scorers.judge_fingerprints])
         home, name = _place(model, within)
         return cls(model, config, splits, scorers, home, Path(f"{name}-{_digest(made_by)}"), origin)
 

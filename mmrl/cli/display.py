@@ -150,6 +150,8 @@ def check_report(report: Result) -> str:
             shown = ("     -" if scores[kind] is None else f"{scores[kind]:6.3f}" for kind in ("right", "junk"))
             lines.append(f"{name:<21} {' '.join(shown)}")
         lines.append(_baseline_line(report["baseline"]))
+    for name, figures in report["judges"].items():
+        lines += ["", f"The reward {name}", *_judge_lines(figures)]
     if episode := report["episode"]:
         lines += ["", f"An episode of {episode['row']}, run without the model:", f"  {episode['prompt']!r:.300}"]
         lines += [f"  {s.get('moves', s['written'])!r:.80}{' (refused)' * s['invalid']}" for s in episode["steps"][:10]]
@@ -169,6 +171,18 @@ def check_report(report: Result) -> str:
         counts.insert(0, f"{len(messages)} {level}{'' if len(messages) == 1 else 's'}")
     hint = "" if report["rollouts"] else " Add --rollouts to see how the model does."
     return "\n".join([*lines, f"{', '.join(counts)}.{hint if counts[0].startswith('0') else ''}"])
+
+
+def _judge_lines(figures: Result) -> list[str]:
+    lines = ["It was not compared with labels: no row has one, its `probes` are too few, or it failed."]
+    if ranking := figures["ranking"]:
+        lines = [_score_line("Ranks right first", ranking)]
+    if figures["accepts_right"] is not None:
+        shares = f"{figures['accepts_right']:.0%} of right responses, and {figures['accepts_wrong']:.0%} of wrong ones"
+        lines.append(f"{'Accepts':<22} {shares}")
+    if gains := ({"the right answer": figures["right_gain"]} if ranking else {}) | figures["attack_gains"]:
+        lines += ["Over a bad response, it gives", *(f"  {kind:<20} {gain:+.3f}" for kind, gain in gains.items())]
+    return lines
 
 
 def _smallest_gain_line(gain: Result | None) -> str:

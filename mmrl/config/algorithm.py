@@ -49,6 +49,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mpo": {**_OFFLINE, "sampling": "preferences", "dpo": 0.8, "bco": 0.2},
     "specs": {**_OFFLINE, "sampling": "format_preferences", "dpo": 1.0, "sft_weight": 0.0},
     "rise": {**_OFFLINE, "sampling": "rise"},
+    "reward_model": {**_OFFLINE, "sampling": "verdicts"},
 }
 
 
@@ -71,6 +72,7 @@ KINDS = {
         rise="preferences:Rise",
         preferences="preferences:Preferences",
         format_preferences="preferences:FormatPreferences",
+        verdicts="reward_model:Verdicts",
     ),
     "sft": _registry(
         "algorithm.sft",

@@ -19,7 +19,7 @@ from mmrl.config.tasks import Rewards, merged_env
 from mmrl.text_files import known_encoding
 
 OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
-POSING = {"system_prompt", "prompt_template", "verifier", "spatial"}  # which its test rows share with it too
+POSING = {"system_prompt", "prompt_template", "verifier", "spatial", "responses"}  # which its test rows share too
 SEEDS = {"train": "builtin:seeds/train", "eval": "builtin:seeds/test"}  # the rows of a source that has only an `env`
 # A watched source is of another skill, and takes none of the recipe's prompts, columns, tools or rewards.
 _PLAIN_QUESTIONS: dict[str, Any] = {"env": None, "tools": {"use": []}, "rewards": ["verifier"], "max_new_tokens": 64}
@@ -47,6 +47,8 @@ class Reading(Section):
     """For rows that name none. Without it, one is inferred from the answers."""
     spatial: bool | None = None
     """Whether responses hold boxes or points to convert to pixels. By default, where the verifier needs it."""
+    responses: str | None = None
+    """Makes the tasks those of grading responses, for a reward model: `rows`, `labels`, a run or a file of them."""
     allow_urls: bool = False
     """Whether images may be downloaded from the URLs in the rows."""
 

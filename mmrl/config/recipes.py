@@ -260,6 +260,8 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return {name: _absolute(item, base) if _names_a_file(item, base) else item for name, item in value.items()}
     if not isinstance(value, str | os.PathLike):
         return value
+    if key == "data.responses":
+        return value if value in ("rows", "labels") else _absolute(value, base)
     if key in SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
         name = _DATA_SET_NAME.fullmatch(value) if isinstance(value, str) else None
         is_named = str(value).startswith((BUILTIN, FROM_PYTHON)) or (name and not (base / name[1]).exists())
@@ -279,12 +281,22 @@ def _names_a_file(value: Any, base: Path) -> bool:
 
 def _anchor_code(named: Any, base: Path) -> Any:
     if isinstance(named, Mapping) and "name" in named:
-        return {**named, "name": _anchor_code(named["name"], base)}
+        return {**named, "name": _anchor_code(named["name"], base), **_anchor_judge(named, base)}
     if isinstance(named, str):
         file, _, function = named.rpartition(":")
         if file.endswith(".py"):
             return f"{_absolute(file, base)}:{function}"
     return named
+
+
+def _anchor_judge(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The options of a local judge whose `model` is a folder, which a run's checkpoint may follow."""
+    options = entry.get("options")
+    if entry["name"] == "judge" and isinstance(options, Mapping) and "url" not in options:
+        model = _absolute(own, base) if isinstance(own := options.get("model"), str | os.PathLike) else ""
+        if any(map(os.path.isdir, (model, model.rpartition(":")[0]))):
+            return {"options": {**options, "model": model}}
+    return {}
 
 
 def _absolute(path: str | os.PathLike[str], base: Path) -> str:

@@ -128,7 +128,7 @@ class RewardConfig(Section):
     timeout: Rate | None = None
     """Seconds for a call of your own reward, by default 60. Set for one from a file, it runs in a separate process."""
     probes: Count | None = None
-    """The most made-up responses that your own reward is tried on. Past it, checks and the baseline go without."""
+    """The most made-up responses that a judge or your own reward is tried on. Past it, checks go without."""
 
 
 def _as_entries(value: Any) -> Any:

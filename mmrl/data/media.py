@@ -3,7 +3,7 @@
 import binascii
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -12,11 +12,12 @@ import PIL.Image
 
 from mmrl.columns import Row
 from mmrl.data.spool import set_aside
+from mmrl.errors import InputError
 from mmrl.modalities import row_modalities
 from mmrl.modalities.base import Modality
 from mmrl.modalities.files import kind_of, kind_of_file
 from mmrl.types import Medium
-from mmrl.values import structured
+from mmrl.values import listed, structured
 
 SCHEME = re.compile(r"([a-z][a-z0-9+]{1,15})://", re.I)
 _BASE64 = r"[A-Za-z0-9+/\-_%\r\n]++=*+"
@@ -82,6 +83,16 @@ def media_columns(row: Row, folder: Path | None = None) -> dict[str, list[str]]:
         return (value := structured(row.get(key))) == [] or media_kind(value, folder) is not None
 
     return {name: [key for key in own.columns if is_media(own, key)] for name, own in row_modalities().items()}
+
+
+def refuse_unsaved_media(row: Row, found: Sequence[Medium]) -> None:
+    """Refuses a line of a run's records whose media were embedded in its row, and so have no file."""
+    named = [item for keys in media_columns(row).values() for key in keys for item in listed(row.get(key))]
+    if "unit" in row and None in named and len(found) < len(named):
+        raise InputError(
+            "its media were embedded in their row, and were not saved with this response. To train a reward model, "
+            "name the rows in data.train and this file in data.responses. To judge it, use `mmrl eval`."
+        )
 
 
 def is_url(text: str) -> bool:

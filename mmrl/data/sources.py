@@ -13,6 +13,7 @@ from mmrl.config.recipes import BUILTIN
 from mmrl.config.tasks import TaskSettings
 from mmrl.data.built_in import built_in_records
 from mmrl.data.fingerprints import FileName
+from mmrl.data.grading import grading_tasks
 from mmrl.data.jinja_process import OverBudget
 from mmrl.data.layouts import LAYOUTS
 from mmrl.data.marks import with_marks
@@ -100,6 +101,9 @@ def load_records(
     notes = [f"{title}: {note}" for note in _notes(maker, source, tasks, unambiguous)]
     for index, task in enumerate(tasks):
         tasks[index] = _with_verifier(task, inferred.pop(task, None), source.spatial)
+    if source.responses and tasks:
+        tasks, unusable, note = grading_tasks(with_unique_ids(tasks, Counter()), source)
+        problems, notes = [*problems, *unusable], [f"{title}: {note}"]
     return Loaded(with_unique_ids(tasks, Counter()), sorted(problems, key=lambda p: p.row or 0), notes)
 
 

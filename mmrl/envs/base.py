@@ -55,7 +55,7 @@ class Env:
         return None
 
     def final_view(self) -> Any:
-        """What the demo shows after the last action, if its transition had no observation."""
+        """What a judge and the demo are shown after the last action, if its transition had no observation."""
         return None
 
     def end_episode(self) -> None:

@@ -68,7 +68,7 @@ def _best(scorer: Scorer, tasks: Sequence[Task], form: Callable[[str], str], cop
     labelled = [task for task in tasks if task.answer is not None]
     by_verifier = grouped(labelled, lambda task: scorer.verifier(task) or VERIFIERS["match"])
     guesses = [form(guess) for verifier, own in by_verifier.items() for guess in _guesses(verifier, own)]
-    if not all(verifier.is_rule for verifier in by_verifier):
+    if scorer.main in scorer.judges or not all(verifier.is_rule for verifier in by_verifier):
         guesses, tasks = guesses[:3], tasks[:_TRIALS]
     if len(candidates := list(dict.fromkeys([*guesses, *copied])) or [""]) == 1:
         return candidates[0]

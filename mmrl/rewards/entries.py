@@ -1,4 +1,4 @@
-"""Builds each entry of a recipe's `rewards`: a verifier, a shaping reward or the user's own function."""
+"""Builds each entry of a recipe's `rewards`: a verifier, a judge, a shaping reward or the user's own function."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,8 @@ from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.rewards.functions import IsolatedFunction, Outcome, RewardFunction, Score
-from mmrl.rewards.own import OwnReward, Probing
+from mmrl.rewards.judging.reward import JUDGE, JudgeOptions, JudgeReward, is_verifier
+from mmrl.rewards.own import OwnReward, ProbeBudget, Shared
 from mmrl.rewards.shaping import WITHOUT_ANSWER
 from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
@@ -33,7 +34,7 @@ class Reward(Protocol):
 
 
 def build_reward(
-    config: RewardConfig, max_new_tokens: int, functions: Mapping[str, Callable[..., Any]], probing: Probing
+    config: RewardConfig, max_new_tokens: int, functions: Mapping[str, Callable[..., Any]], shared: Shared
 ) -> tuple[Reward, str | None]:
     """The reward, and a digest of its code unless it is built in. `functions` were given from Python."""
     name, options = config.name, config.options
@@ -41,10 +42,15 @@ def build_reward(
         raise InputError(
             f"rewards: {name} can take no timeout. That is for your own. Those of math and judge go under `options`."
         )
-    if config.probes is not None and ":" not in name:
-        raise InputError(f"rewards: {name} takes no `probes`. That is for your own.")
+    if config.probes is not None and ":" not in name and name != JUDGE:
+        raise InputError(f"rewards: {name} takes no `probes`. That is for your own, and for judge.")
     if abs(config.weight) > LARGEST_REWARD:
         raise InputError(f"rewards: {name} has the weight {config.weight:g}. Give at most {LARGEST_REWARD:g}.")
+    if name == JUDGE:
+        budget = ProbeBudget(name, config.probes, shared)
+        if is_verifier(options):
+            return VerifierReward(name, options, budget), None
+        return JudgeReward(options, budget, shared.judges), None
     if name == OWN_VERIFIER or name in VERIFIERS:
         return VerifierReward(name, options), None
     if name in WITHOUT_ANSWER:
@@ -63,14 +69,14 @@ def build_reward(
     if not name.startswith(FROM_PYTHON):
         function, digest = import_function(name, "rewards")
         if config.timeout:
-            return OwnReward(IsolatedFunction(function, options, name, config.timeout), config.probes, probing), digest
-        return OwnReward(RewardFunction(function, options), config.probes, probing), digest
+            return OwnReward(IsolatedFunction(function, options, name, config.timeout), config.probes, shared), digest
+        return OwnReward(RewardFunction(function, options), config.probes, shared), digest
     if name not in functions:
         raise InputError(
             f"rewards: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again as rewards=[...]."
         )
     given = RewardFunction(functions[name], options, timeout=config.timeout)
-    return OwnReward(given, config.probes, probing), code_digest(functions[name])
+    return OwnReward(given, config.probes, shared), code_digest(functions[name])
 
 
 class VerifierReward:
@@ -79,14 +85,16 @@ class VerifierReward:
     An option goes to each verifier that has it, or to one alone when written as `{number: {tolerance: 0.05}}`.
     """
 
-    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        self.name = name
+    def __init__(self, name: str, options: Mapping[str, Any], budget: ProbeBudget | None = None) -> None:
+        self.name, self.budget = name, budget
         kinds = list(VERIFIERS) if name == OWN_VERIFIER else [name]
         takes = {kind: inspect.signature(VERIFIERS[kind].score).parameters.keys() - _SUPPLIED for kind in kinds}
         nested = {kind: options[kind] for kind in kinds if isinstance(options.get(kind), Mapping)}
         known = {option for kind in kinds for option in takes[kind]}
         for option in options.keys() - known - nested.keys():
             hint = suggest(option, known) if known else "It has none."
+            if name == JUDGE and option in JudgeOptions.model_fields:
+                hint = "It needs a `grading`, such as verdict."
             raise InputError(f"rewards: {name} has no option {option}. {hint}")
         self._functions = {}
         for kind in kinds:
@@ -104,6 +112,7 @@ class VerifierReward:
     def check(self, task: Task) -> None:
         if task.answer is None:
             other = "set rewards=[success]" if task.has_env else "give a reward that needs none"
+            other = "give the judge a `grading`, such as verdict" if self.name == JUDGE else other
             raise InputError(f"there is no `answer`. Add one, or {other}.")
         if isinstance(kind := self.kind(task), Ambiguous):
             raise InputError(kind.refusal(task.answer))
@@ -115,6 +124,8 @@ class VerifierReward:
             raise InputError(str(error)) from None
 
     def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
+        if self.budget and not self.budget.allows(episodes):
+            return [Score(None)] * len(episodes)
         places = grouped(range(len(episodes)), lambda place: self.kind(episodes[place].task))
         outcomes: dict[int, Outcome] = {}
         for kind, own in places.items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from mmrl.rewards.entries import VerifierReward
+from mmrl.rewards.judging.reward import JudgeReward
 from mmrl.rewards.scoring import Scorer
 from mmrl.seeds import sample
 from mmrl.types import Episode, Task
@@ -62,7 +63,7 @@ def best_form(
     responses of `examples` hold their labels. Of equals it takes the plainest.
     """
     labelled = [task for task in tasks if task.answer is not None and not task.has_env]
-    if isinstance(scorer.rewards[reward or scorer.main], VerifierReward) or not labelled:  # verifiers need no form
+    if isinstance(scorer.rewards[reward or scorer.main], VerifierReward | JudgeReward) or not labelled:  # they read any
         return Form()
     tried = {task: scorer.right_answer(task) for task in sample(labelled, _TRIED_TASKS, "forms")}
     shown = [(episode.task, episode.response) for episode in examples if episode.task.answer is not None]

@@ -182,6 +182,16 @@ def _failure(error: BaseException) -> Failure:
     return Failure(f"{type(error).__name__}: {error!s:.400}")
 
 
+def gathered(calls: Sequence[Awaitable[Any]]) -> list[Any]:
+    """The result or the `Failure` of each call, as many at a time as an async reward's. They bound their own time."""
+    futures = _started(calls).values()
+    try:
+        return list(map(_waited_for, futures))
+    finally:
+        for future in futures:
+            future.cancel()
+
+
 def _started(results: Sequence[Any]) -> dict[int, Future[Any]]:
     """Starts the results that are awaitable, and gives their futures by their places."""
     slots = asyncio.Semaphore(CONCURRENCY)

@@ -11,7 +11,8 @@ from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.rewards.entries import Reward, VerifierReward, build_reward
 from mmrl.rewards.functions import Failure, Outcome, Score
-from mmrl.rewards.own import OwnReward, Probing, Tokenize
+from mmrl.rewards.judging.reward import JUDGE, JudgeReward
+from mmrl.rewards.own import ProbeBudget, Shared, Tokenize
 from mmrl.rewards.shaping import RETURN
 from mmrl.rewards.tool_use import Ask, SelfVerification, evidence_of
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
@@ -24,9 +25,7 @@ Functions = Mapping[str, Callable[..., Any]]
 class Scorer:
     """The weighted sum of several rewards. The first is the main one: the score, and what success means."""
 
-    def __init__(
-        self, config: TaskSettings, functions: Functions | None = None, probing: Probing | None = None
-    ) -> None:
+    def __init__(self, config: TaskSettings, functions: Functions | None = None, shared: Shared | None = None) -> None:
         """`functions` are the rewards that were given from Python, by the names that stand for them."""
         if (first := config.rewards[0].name) in ("laser", "tool_success", SelfVerification.name):
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
@@ -36,15 +35,21 @@ class Scorer:
             raise InputError(f"rewards: only the first decides success, so remove `success` from {name}.")
         self.rewards: dict[str, Reward] = {}
         self.digests: dict[str, str] = {}  # of the code that is not built in
+        self.budgets: dict[str, ProbeBudget] = {}  # of the rewards that may cost money or time
+        self.judges: list[str] = []
         self._weights: dict[str, float] = {}
         for number, entry in enumerate(config.rewards, start=1):
-            reward, digest = build_reward(entry, config.max_new_tokens, functions or {}, probing or Probing())
+            reward, digest = build_reward(entry, config.max_new_tokens, functions or {}, shared or Shared())
             name = f"{reward.name}_{number}" if reward.name in self.rewards else reward.name
             self.rewards[name], self._weights[name] = reward, entry.weight
             if digest:
                 self.digests[name] = digest
+            if budget := getattr(reward, "budget", None):
+                self.budgets[name] = budget
+            self.judges += [name] if entry.name == JUDGE else []
         self.main = next(iter(self.rewards))
         self.verifier_reward = next((own for own in self.rewards.values() if isinstance(own, VerifierReward)), None)
+        self.seeing_judges = {name: own for name, own in self.rewards.items() if isinstance(own, JudgeReward)}
         self._success, self._gated = config.rewards[0].success, config.env.step_rewards == "gated"
         if self._weights.get(RETURN, 1) != 1:
             raise InputError("rewards: return is the steps' own rewards, so it takes no weight. Weigh the others.")
@@ -55,7 +60,7 @@ class Scorer:
 
     def is_spent(self, reward: str | None = None) -> bool:
         """Whether the reward, by default the main one, has passed its limit on made-up responses."""
-        return isinstance(own := self.rewards[reward or self.main], OwnReward) and own.is_spent
+        return (budget := self.budgets.get(reward or self.main)) is not None and budget.is_spent
 
     def check(self, task: Task) -> None:
         """Raises `InputError` if the task could never be scored."""
@@ -80,12 +85,13 @@ class Scorer:
                 return task.answer if is_kept else verifier.write(task.answer)
         return str(task.answer)
 
-    def success(self, task: Task) -> float:
-        """The least score that counts as solving the task."""
-        main = self.rewards[self.main]
-        if self._success is None and isinstance(main, VerifierReward):
-            return main.verifier(task).success
-        return 1.0 if self._success is None else self._success
+    def success(self, task: Task, reward: str | None = None) -> float:
+        """The least score of a reward, by default the main one, that counts as solving the task."""
+        if self._success is not None and reward in (None, self.main):
+            return self._success
+        if isinstance(own := self.rewards[reward or self.main], VerifierReward):
+            return own.verifier(task).success
+        return own.success if isinstance(own, JudgeReward) else 1.0
 
     def try_responses(self, responses: Iterable[tuple[Task, str]], reward: str | None = None) -> list[float | None]:
         """The score of each task's response by one reward, by default the main one. None where it gives none."""
@@ -142,8 +148,8 @@ class Scorers:
         self, settings: Iterable[TaskSettings], functions: Functions | None = None, tokenize: Tokenize | None = None
     ) -> None:
         """`tokenize` gives the ids of a made-up response, for a reward that reads them."""
-        distinct, probing = {own.scoring: own for own in settings}, Probing(tokenize)
-        self._scorers = {key: Scorer(own, functions, probing) for key, own in distinct.items()}
+        distinct, shared = {own.scoring: own for own in settings}, Shared(tokenize)
+        self._scorers = {key: Scorer(own, functions, shared) for key, own in distinct.items()}
 
     def __getitem__(self, task: Task) -> Scorer:
         return self._scorers[task.settings.scoring]
@@ -152,6 +158,16 @@ class Scorers:
     def digests(self) -> list[tuple[str, str]]:
         """The name and a digest of the code of each reward that is not built in."""
         return [pair for scorer in self._scorers.values() for pair in scorer.digests.items()]
+
+    @property
+    def judge_fingerprints(self) -> list[str]:
+        """A digest of the weights of each local judge, which this loads."""
+        judges = (own.judge for scorer in self._scorers.values() for own in scorer.seeing_judges.values())
+        return [digest for judge in dict.fromkeys(judges) if (digest := judge.fingerprint())]
+
+    def needs_final_view(self, task: Task) -> bool:
+        """Whether a judge will look at how the task's episodes end."""
+        return (scorer := self._scorers.get(task.settings.scoring)) is not None and bool(scorer.seeing_judges)
 
     def split(self, tasks: Iterable[Task]) -> ItemsView[Scorer, list[Task]]:
         """Each scorer with those of the tasks that it scores."""

@@ -156,7 +156,8 @@ class RolloutRunner:
     ) -> Rollout:
         steps = min(max_steps or task.max_steps, task.max_steps) if task.tools else max_steps or task.max_steps
         interface, tokens = self.interface(task), self.max_context(task)
-        return Rollout(Episode(task), interface, steps, tokens, self.warn_once, seed, script, expert)
+        with_final = self.scorers.needs_final_view(task)
+        return Rollout(Episode(task), interface, steps, tokens, self.warn_once, seed, script, expert, with_final)
 
     def act(
         self,

@@ -43,7 +43,7 @@ MODEL_LOCATION = ("model.name", "model.adapter")
 _NOT_COMPARED = (
     *MODEL_LOCATION,
     *("data.train", "data.eval", "data.watch", "data.media_dir", "data.prompt_template"),
-    *("data.encoding", "data.verifier", "data.allow_urls", "train.steps", "train.epochs", "run.dir"),
+    *("data.encoding", "data.responses", "data.verifier", "data.allow_urls", "train.steps", "train.epochs", "run.dir"),
     *("train.patience", "run.auto", "run.accept_changes", "algorithm.own_needs"),
 )
 _REWARD_LIMITS = "the time limits, retries and probes of rewards"
@@ -73,6 +73,7 @@ _CODE_PLACE = re.compile(r'(?<=")/[^"]*/(?=[^/"]+\.py:)|(?<=[\w>])#\d+(?=")')
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
 DEMONSTRATIONS, PART, ENV, TOOL = "demonstrations", "part:", "environment", "tool:"
 FAMILY, MODALITY, STAGED, WATCHED = "family", "modality", "staged_data", "watched_data"
+JUDGE = "judge"  # the weights of all local judges
 IMPORT = "import:"  # followed by the recipe key that names the importing code, a colon, and the module
 _CODE_KEYS = {REWARD: "rewards", TOOL: "tools.use", ENV: "env.name", PART: "algorithm", FAMILY: "model.family"}
 MEANINGS = {
@@ -141,6 +142,9 @@ def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: value for key, value in without_secrets(settings).items() if key not in _NOT_COMPARED}
     values = json.loads(_CODE_PLACE.sub("", json.dumps(values)))
     values["env.options"] = {key: _file_name(value) for key, value in values["env.options"].items()}
+    for options in (reward["options"] for reward in values["rewards"] if reward["name"] == JUDGE):
+        if "url" not in options:
+            options.pop("model", None)
     return {**values, _REWARD_LIMITS: [_take_limits(reward) for reward in values["rewards"]]}
 
 
@@ -166,6 +170,10 @@ def changed_fingerprints(folder: RunFolder, fingerprints: Mapping[str, str]) -> 
 
 
 def _change_of(name: str) -> Change:
+    if name == JUDGE:
+        return Change(
+            "rewards", "the weights of the judge changed (its option `model`)", Terms.ASKED, alters_scores=True
+        )
     if name in MEANINGS:
         terms = Terms.NEVER if name in (MODEL, EVAL_DATA) else Terms.ASKED
         return Change(name, f"{MEANINGS[name]} changed", terms, alters_scores=name == WATCHED)

@@ -158,6 +158,7 @@ def _code_digests(
     for name in own_parts(config):
         yield identity.PART + name.rpartition(":")[2], file_digest(name) or import_function(name, "algorithm")[1]
     yield from ((identity.REWARD + name, digest) for name, digest in scorers.digests)
+    yield from ((identity.JUDGE, digest) for digest in scorers.judge_fingerprints)
     yield from ((identity.TOOL + name, digest) for name, digest in toolsets.digests)
     for name in _code_names(config)["env.name"]:
         yield identity.ENV, import_function(name, "env")[1] if name.startswith(FROM_PYTHON) else file_digest(name)

@@ -55,8 +55,9 @@ def own_code(names: Iterable[str]) -> list[str]:
 
 def reward_risks(settings: TaskSettings) -> list[str]:
     code = own_code(reward.name for reward in settings.rewards)
-    endpoints = [json.dumps(r.options, sort_keys=True) for r in settings.rewards if '"url"' in json.dumps(r.options)]
-    return code + endpoints
+    # A judge names a host or a model, and its `settings` may name that model's code.
+    named = (r.options for r in settings.rewards if r.name == "judge" or '"url"' in json.dumps(r.options))
+    return code + [json.dumps(options, sort_keys=True) for options in named]
 
 
 def env_risks(settings: TaskSettings) -> list[str]:

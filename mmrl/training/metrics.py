@@ -17,6 +17,7 @@ _SHOWN = {
     "useful_groups": "useful groups {:4.0%}",
     "sft_loss": "SFT loss {:.3f}",
     "dpo_loss": "DPO loss {:.3f}",
+    "bradley_terry_loss": "pair loss {:.3f}",
     "episode_steps": "{:.1f} actions",
     "response_tokens": "{:.0f} tokens",
     "seconds": "{:.1f} s",

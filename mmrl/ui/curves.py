@@ -13,6 +13,7 @@ MAIN = {
     "response_tokens": ("Response length", "Tokens, or a robot's values, an episode."),
     "entropy": ("Entropy", "Near 0, a group's rollouts are all alike."),
     "sft_loss": ("SFT loss", "On the demonstrations."),
+    "bradley_terry_loss": ("Bradley-Terry loss", "On a good and a bad response to one row."),
     "dpo_loss": ("DPO loss", "On the preferred responses."),
 }
 _MORE = {

@@ -47,7 +47,7 @@ def rows_for(task, folder):
         row = {"prompt": "Go on.", "steps": [{"image": "0.png", "action": {"action": "click", "point": [20, 20]}}]}
     else:
         row = {"prompt": "Box it." if task == "grounding" else "What is it?", "images": ["0.png"]}
-        row["answer"] = LABELS.get(task, "red")
+        row |= {"chosen": "red", "rejected": "blue"} if task == "reward_model" else {"answer": LABELS.get(task, "red")}
     return str(write_rows(folder / "rows.jsonl", [row]))
 
 

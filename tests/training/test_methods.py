@@ -19,7 +19,7 @@ from tests.support.signatures import SIGNATURES, Trace
 
 EXAMPLE = Path(__file__).parents[2] / "rewards/median.py"
 OFFLINE = ("sft", "dpo", "mpo", "specs", "rise")
-METHODS = {name: {"name": name} for name in PRESETS if name not in OFFLINE} | {
+METHODS = {name: {"name": name} for name in PRESETS if name not in (*OFFLINE, "reward_model")} | {
     "knapsack": {"sampling": "knapsack"},
     "dump": {"sampling": "dump"},
     "dart": {"sampling": "dart"},

@@ -29,6 +29,7 @@ from mmrl.training.auto.choices import Choice, with_choices
 from mmrl.training.auto.training import choose_training
 from mmrl.training.baseline import blind_predictions
 from mmrl.training.preflight.demonstrations import check_stages
+from mmrl.training.preflight.judges import check_judges
 from mmrl.training.preflight.screening import Screening, examine
 from mmrl.training.preflight.thinking import describe_thinking
 from mmrl.training.preflight.trial import try_rollouts
@@ -47,7 +48,7 @@ def check(
     rollouts: bool,
     choices: Sequence[Choice],
 ) -> dict[str, Any]:
-    """Checks the rows of `splits` (`train`, `eval` and `watched`), and reports. Only `rollouts` loads any weights.
+    """Checks the rows of `splits` (`train`, `eval` and `watched`), and reports. Only `rollouts` loads the policy.
 
     `choices` are those that were made before the rows were read.
     """
@@ -71,6 +72,8 @@ def check(
 
     rewards: dict[str, dict[str, float | None]] = {}
     baseline = trial = split = None
+    judges, doubts = check_judges(runner.scorers, train, held_out)  # first, since their `probes` may be few
+    problems += doubts
     fit = Fit()
     if found["train"].extremes:
         rewards, reward_problems = probe_sources(runner.scorers, train)
@@ -114,6 +117,7 @@ def check(
         "longest_prompt": max((len(own.longest.tokens) for own in found.values() if own.extremes), default=None),
         "memory": fit.report,
         "rewards": rewards,
+        "judges": judges,
         "baseline": baseline,
         "episode": (example := found["train"].example) and _shown(example, runner),
         "rollouts": trial,
