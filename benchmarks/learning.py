@@ -105,6 +105,9 @@ def train_missing(name: str, seed: int, options: argparse.Namespace) -> None:
             continue
         folder = options.runs / f"{name}-{arm.lower().replace(',', '').replace(' ', '-')}-seed{seed}"
         settings = task.settings(options.data) | own | {"run.seed": seed, "run.dir": folder}
+        if prepare := task.prepared.get(arm):
+            with TrainingClock(store, time.process_time).timing():  # for the tower's outputs alone
+                settings |= prepare(options.data, options.runs)
         run, cost = train_rival(name, arm, settings, store) if own else train(task, settings, store)
         record(f"{name}/{arm}/{seed}", cost | scores(run))
 

@@ -46,7 +46,8 @@ class TrainingClock:
         self, passes: TowerPasses, images: Sequence[Media], load: Callable[[Media], Pixels]
     ) -> Iterator[TowerOutput]:
         family = passes._family
-        tower = f"{sum(weight.numel() for weight in family.tower.parameters())}-{family.tower.dtype}"
+        weights = list(family.tower.parameters())  # two models' towers may differ only in their values
+        tower = f"{sum(map(torch.numel, weights))}-{weights[0].double().sum():.6f}-{family.tower.dtype}"
         for media in images:
             started, path = self.now(), self.store / f"{tower}-{family.max_pixels}-{media.key}.safetensors"
             if not path.exists():

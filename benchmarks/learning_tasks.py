@@ -1,5 +1,6 @@
 """The tasks of learning.py: each one's rows, its recipe, and the ways of training that are compared on it."""
 
+import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import pyarrow.parquet
 from common import tuned
+from learning_teachers import answered_by, reward_model, teacher
 
 from mmrl.runs.files import read_json_lines
 
@@ -32,6 +34,8 @@ class Task:
     rivals_see_all: bool = True  # the images that the recipe's run sees, so that the tower costs them as much
     is_live: bool = False  # then the browser's time counts too
     exchanges: bool = False  # it is also scored with exchanged images, for its gain over being blind
+    # By arm, the settings that name another model, from the folders of the data and the runs. Its time is not charged.
+    prepared: dict[str, Callable[[Path, Path], Settings]] = field(default_factory=dict)
 
 
 def first(path: Path, count: int) -> Rows:
@@ -70,6 +74,49 @@ def abstention(data: Path) -> Settings:
     return {"data.train": trained, "data.eval": rows("test", 115)}
 
 
+def amounts_as_json(data: Path) -> Settings:
+    """In a schema of the user's own, which the untrained model never writes."""
+
+    def asked(rows: Rows) -> Rows:
+        prompt = 'Give the amount as JSON with the keys "ringgit" and "sen".'
+        labels = (
+            dict(zip(("ringgit", "sen"), divmod(round(100 * float(r["answer"])), 100), strict=True)) for r in rows
+        )
+        pairs = zip(rows, labels, strict=True)
+        return [row | {"prompt": prompt, "answer": json.dumps(label), "verifier": "json"} for row, label in pairs]
+
+    settings = amounts(data)
+    rows = {"data.train": asked(settings["data.train"]), "data.eval": asked(first(settings["data.eval"], 200))}
+    return settings | rows | {"algorithm": "luffy", "train.steps": 60, "data.validation": 0}
+
+
+def unlabelled(path: Path) -> Rows:
+    """As many rows again as have labels."""
+    return [{key: row[key] for key in ("prompt", "images")} for row in first(path, 2 * LABELS)[LABELS:]]
+
+
+def unlabelled_cifar10(data: Path) -> Settings:
+    return cifar10(data) | {"data.train": unlabelled(data / "cifar10/train.parquet"), "data.validation": 0}
+
+
+def with_teacher(data: Path, runs: Path) -> Settings:
+    return {"teacher.name": teacher(cifar10(data), runs)}
+
+
+def with_teachers_answers(data: Path, runs: Path) -> Settings:
+    return {"data.train": answered_by(teacher(cifar10(data), runs), unlabelled_cifar10(data)["data.train"], runs)}
+
+
+def unlabelled_amounts(data: Path) -> Settings:
+    tests = [{"path": data / "sroie/amounts_test.parquet", "rewards": ["verifier"]}]
+    rows = {"data.train": unlabelled(data / "sroie/amounts_train.parquet"), "data.eval": tests, "data.validation": 0}
+    return SMALL | rows | {"rollout.max_new_tokens": 16, "train.steps": 50}
+
+
+def with_reward_model(data: Path, runs: Path) -> Settings:
+    return {"rewards": [{"name": "judge", "options": {"model": reward_model(amounts(data), runs)}}]}
+
+
 def white_cells(data: Path) -> Settings:
     def joined(split: str) -> Rows:
         rows = (row for more in ("", "_more") for row in read_json_lines(data / f"bccd/wbc_{split}{more}.jsonl"))
@@ -97,6 +144,22 @@ TASKS = {
         rivals_see_all=False,
     ),
     "abstention": Task("SROIE with a price on errors", tuned("abstention"), abstention, FIRST_STAGE, THEN_RL),
+    "distill": Task(
+        "CIFAR-10 from a teacher, with no labels",
+        "distill",
+        unlabelled_cifar10,
+        {"SFT on its answers": {"algorithm": "sft"}},
+        "Distillation",
+        prepared={"Distillation": with_teacher, "SFT on its answers": with_teachers_answers},
+    ),
+    "luffy": Task("SROIE amounts as JSON", "image_qa", amounts_as_json, {"GRPO": {"algorithm": "grpo"}}, "LUFFY"),
+    "reward_model": Task(
+        "SROIE amounts from a reward model, with no labels",
+        "image_qa",
+        unlabelled_amounts,
+        arm="GRPO",
+        prepared={"GRPO": with_reward_model},
+    ),
     "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells, exchanges=True),
     "raccoons": Task("Raccoons, by IoU", "grounding", files_of("raccoon", {}), exchanges=True),
     "quickstart": Task("Digits", "quickstart", seeds=range(21, 31)),

@@ -27,7 +27,7 @@ from transformers import (
     LogitsProcessorList,
     TrainerCallback,
 )
-from trl import GRPOConfig, GRPOTrainer
+from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 from workloads import TILE
 
 from mmrl.rewards.shaping import noise
@@ -52,7 +52,7 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
     return {
         "use_cpu": options.device == "cpu",
         "max_steps": options.steps,
-        "num_generations": options.group_size,
+        **({"beta": 1.0} if options.teacher else {"beta": 0.0, "num_generations": options.group_size}),
         "per_device_train_batch_size": options.micro_batch,
         "gradient_accumulation_steps": options.prompts * options.group_size // options.micro_batch,
         "max_completion_length": max(options.lengths),
@@ -61,7 +61,6 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
         # On a CPU, a cache that grows at each token nearly doubles the time of decoding.
         "cache_implementation": "static" if options.device == "cpu" else None,
         "temperature": 1.0,
-        "beta": 0.0,
         "learning_rate": 1e-4,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
@@ -78,7 +77,7 @@ def trainer_settings(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def load_dataset(rows: Path, prompts: int) -> Dataset:
+def load_dataset(rows: Path, prompts: int, repeats: int) -> Dataset:
     # TRL fetches the whole batch for each micro-batch, and would decode a column of images each time.
     @lru_cache(maxsize=2 * prompts)
     def decode(name: str) -> Image.Image:
@@ -90,7 +89,7 @@ def load_dataset(rows: Path, prompts: int) -> Dataset:
             "images": [[decode(name) for name in names] for names in batch["images"]],
         }
 
-    records = [json.loads(line) for line in rows.read_text().splitlines()]
+    records = [json.loads(line) for line in rows.read_text().splitlines() for _ in range(repeats)]
     return Dataset.from_list(records).with_transform(as_conversations)
 
 
@@ -148,6 +147,16 @@ class Recorder(TrainerCallback):
 
         return marking
 
+    def sampling(self, sample: Callable[..., Any]) -> Callable[..., Any]:
+        """Distillation has no reward, so the end of its sampling is marked here."""
+
+        def marking(*arguments: Any) -> Any:
+            batch = sample(*arguments)
+            self.sampled = self.rewarded = time.perf_counter()
+            return batch
+
+        return marking
+
     def count_tokens(self, count: int) -> None:
         self.tokens_read += count
 
@@ -155,7 +164,7 @@ class Recorder(TrainerCallback):
         self.start_step()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "reward" not in logs:  # the summary at the end of training
+        if "num_tokens" not in logs or "train_runtime" in logs:  # the summary at the end of training
             return
         tokens = logs["num_tokens"] - self.tokens_before
         self.tokens_before = logs["num_tokens"]
@@ -170,7 +179,7 @@ class Recorder(TrainerCallback):
                 "prompt_tokens": tokens / self.rollouts - response_tokens,
                 "response_tokens": response_tokens,
                 "trained_tokens": response_tokens * self.rollouts if logs["grad_norm"] > 0 else 0,
-                "useful_groups": 1 - logs["frac_reward_zero_std"],
+                "useful_groups": 1 - logs.get("frac_reward_zero_std", 0),
                 "device_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0,
                 "tokens_read": self.tokens_read,
             }
@@ -197,15 +206,21 @@ def main() -> None:
         settings |= trl_vllm.settings(options, model) | options.trl_config
         trl_vllm.configure_engine(options, processor)
     recorder = Recorder(model, options.prompts * options.group_size)
-    trainer = GRPOTrainer(
-        model=model,
-        processing_class=AutoProcessor.from_pretrained(options.model, padding_side="left", **processor),
-        peft_config=LoraConfig(**LORA),
-        args=GRPOConfig(output_dir=str(given.output.with_suffix("")), **settings),
-        train_dataset=load_dataset(given.rows, options.prompts),
-        reward_funcs=recorder.timed(reward),
-        callbacks=[recorder],
-    )
+    folder = str(given.output.with_suffix(""))
+    common = {
+        "model": model,
+        "processing_class": AutoProcessor.from_pretrained(options.model, padding_side="left", **processor),
+        "peft_config": LoraConfig(**LORA),
+        # The DistillationTrainer has no groups, and samples once from each row.
+        "train_dataset": load_dataset(given.rows, options.prompts, options.group_size if options.teacher else 1),
+        "callbacks": [recorder],
+    }
+    if options.teacher:
+        teacher = AutoModelForImageTextToText.from_pretrained(options.teacher, **loading)
+        trainer = DistillationTrainer(args=DistillationConfig(folder, **settings), teacher_model=teacher, **common)
+        trainer._generate_and_score_completions = recorder.sampling(trainer._generate_and_score_completions)
+    else:
+        trainer = GRPOTrainer(args=GRPOConfig(folder, **settings), reward_funcs=recorder.timed(reward), **common)
     if options.trl_vllm:
         trl_vllm.adapt_requests(trainer, options.lengths, recorder.count_tokens)
     elif len(set(options.lengths)) > 1:

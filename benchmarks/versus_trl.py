@@ -2,6 +2,8 @@
 
     python benchmarks/versus_trl.py [--workload reference|long|unequal] [--without-trl] [--json] [key=value ...]
 
+With `--teacher MODEL`, both distil from it, and TRL's side is its DistillationTrainer.
+
 Further options change the workload. Each run has a process of its own, and they run one after the other: use a
 quiet machine. TRL is tried at each of `--micro-batches`, and its fastest is the one compared. A run that did other
 work than was asked fails the benchmark. A ratio on a CPU says little about the ratio on a GPU.
@@ -129,6 +131,7 @@ def run_mmrl(options: argparse.Namespace, rows: Path, steps: int, shared: bool =
         "train.shared_context": shared,
         "run.dir": str(run_dir),
     }
+    overrides |= {"algorithm": "distill", "teacher.name": options.teacher} if options.teacher else {}
     # JSON is YAML, so this quotes any path.
     arguments = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
     command = (
@@ -167,7 +170,7 @@ def verify(name: str, run: Measurement, options: argparse.Namespace, steps: int,
     expected |= {
         "response_tokens": statistics.fmean(options.lengths),
         "trained_tokens": options.prompts * sum(options.lengths),
-        "useful_groups": 1,
+        **({} if options.teacher else {"useful_groups": 1}),
     }
     for step in run.timed_steps:
         for key, value in expected.items():
@@ -271,6 +274,7 @@ def parse_options(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--workload", default="reference", choices=WORKLOADS)
     add_options(parser)
+    parser.add_argument("--teacher", help="distil from this model, over the whole vocabulary")
     parser.add_argument("--plain", action="store_true", help="also time mmrl's plain path")
     parser.add_argument("--without-trl", dest="trl", action="store_false", help="time mmrl alone, as in tuning it")
     parser.add_argument("--without-limit", dest="limit", action="store_false", help="do not measure the machine")
@@ -298,7 +302,8 @@ def parse_options(words: list[str] | None = None) -> argparse.Namespace:
     options = resolve(parser, given, given.workload)
     rollouts = options.prompts * options.group_size
     if options.trl_vllm is None:
-        options.trl_vllm = options.device == "cpu" and WORKLOADS[options.workload].trl_vllm
+        options.trl_vllm = options.device == "cpu" and WORKLOADS[options.workload].trl_vllm and not options.teacher
+    options.limit = options.limit and not options.teacher  # it counts no teacher's work
     if options.micro_batches is None:
         sizes = [size for size in range(1, rollouts + 1) if rollouts % size == 0]
         known = math.gcd(WORKLOADS[options.workload].trl_micro_batch, rollouts)

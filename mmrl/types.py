@@ -178,6 +178,8 @@ class Action:
     thought: str = ""  # for an environment, whose `text` is only what was said outside it
     paused: bool = False  # it is unfinished, and a later request goes on from it
     versions: tuple[int, ...] = ()  # one a token, or none if all are of `version`
+    forced: int = 0  # how many of its first tokens or values were given to the policy, and are not trained on
+    guided: bool = False  # its log-probs are not those of its step's context: the sampler saw a hint, say
 
     @property
     def written(self) -> bool:
@@ -389,8 +391,14 @@ class Step:
         return self.action.log_probs[: self.length]
 
     @property
+    def sampled(self) -> list[bool]:
+        """For each of those, whether the policy drew it in this very context."""
+        action = self.action
+        return [place >= action.forced and not (action.written or action.guided) for place in range(self.length)]
+
+    @property
     def versions(self) -> tuple[int, ...]:
-        """The version of the policy that sampled each of those."""
+        """The version of the policy that sampled each token or value."""
         return self.action.versions or (self.action.version,) * self.length
 
 

@@ -8,6 +8,7 @@ a function or a dataclass, called as its kind is:
     loss(tokens: TokenBatch)        -> [T], a loss for each token
     aggregation(lengths)            -> the weight of each response's tokens
     sft(group)                      -> the weight of its demonstration
+    generator(group)                -> variations of its task, which join the stage's tasks
 
 A parameter named `context`, `config`, `memory` or `log` is given the `SamplingContext`, the recipe, the part's state,
 or a function that logs the metric KIND/name. The other parameters, or the fields, are its options: `algorithm.NAME`.

@@ -5,11 +5,13 @@ tensor for each group. All are float64.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from mmrl.algorithms.annotations import Tensor
+from mmrl.algorithms.annotations import Config, Tensor
 from mmrl.config.needs import needs
-from mmrl.types import Group
+from mmrl.config.section import Positive
+from mmrl.types import Episode, Group
 
 EPSILON = 1e-6
 
@@ -47,6 +49,28 @@ def maxrl(rewards: Tensor) -> Tensor:
     It is defined for rewards of 0 and 1. Where one is negative, the mean is counted from the lowest.
     """
     return centred(rewards) / (rewards.mean() - rewards.min().clamp(max=0) + EPSILON)
+
+
+@dataclass(frozen=True)
+class PassK:
+    """Each rollout's advantage for the best of k, which leaves alone a task that is often solved (Chen et al. 2025)."""
+
+    pass_k: Positive = 4
+    """The tries of which one must succeed."""
+
+    needs = ("group",)
+
+    def __call__(self, episodes: Sequence[Episode]) -> Tensor:
+        size, failures, k = len(episodes), sum(not episode.solved for episode in episodes), self.pass_k
+        if not k <= failures < size:
+            return as_tensor([0] * size)
+        missed, after_a_failure = (math.comb(failures - n, k - n) / math.comb(size - n, k - n) for n in (0, 1))
+        spread = math.sqrt(missed * (1 - missed)) + EPSILON
+        return as_tensor([(missed - after_a_failure * (not episode.solved)) / spread for episode in episodes])
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if self.pass_k >= config.rollout.group_size:
+            yield f"algorithm.pass_k is {self.pass_k}, so no rollout has an advantage. Raise rollout.group_size."
 
 
 @needs("group")

@@ -16,6 +16,7 @@ import torch
 from mmrl.algorithms.advantages import rewards_of
 from mmrl.algorithms.batch import Batch, LossTerm, Memory, Sample, TokenBatch, UpdateStats
 from mmrl.algorithms.losses import corrected
+from mmrl.algorithms.new_tasks import read_variation
 from mmrl.algorithms.sampling import SamplingContext
 from mmrl.algorithms.sft import gated
 from mmrl.config.algorithm import KINDS, Part
@@ -24,6 +25,7 @@ from mmrl.deadlines import Deadline, paused
 from mmrl.errors import MendableError
 from mmrl.options import call
 from mmrl.types import Group
+from mmrl.values import listed
 
 
 class Algorithm:
@@ -49,14 +51,31 @@ class Algorithm:
             sample = partial(gated, self._bound(sft), sample, self._context)
         for hook in self._hooks("wrap_sampling"):
             sample = partial(hook, paused()(sample))
-        return list(sample())
+        groups = list(sample())
+        if generator := self._parts.get("generator"):
+            self._generate(generator, groups)
+        return groups
+
+    def _generate(self, part: Part, groups: Sequence[Group]) -> None:
+        """On one rank, since a generator may ask a model and get another answer each time."""
+        assert self._context
+
+        def variations() -> tuple[list[tuple[str, Any]], Memory]:
+            given = ((group.task.id, self._bound(part)(group)) for group in groups if group.scored)
+            pairs = [(name, read_variation(own)) for name, made in given for own in listed(made)]
+            return pairs, self.memory[part.key]
+
+        made, self.memory[part.key] = self._context.runner.ranks.first(variations)
+        for parent, variation in made:
+            self._context.add_task(parent, variation)
+        _log(self._logged, part.key, "tasks", len(made))
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
         """The groups' rollouts with their advantages, their demonstrations, and the loss terms."""
         scored = [group for group in groups if group.scored and self._config.algorithm.is_rl]
         rollouts = dict(zip(map(id, scored), map(_samples, scored, self._advantages(scored)), strict=True))
         samples = [[*rollouts.get(id(group), []), *_written(group)] for group in groups]
-        batch = Batch([own for own in samples if own], self._terms)
+        batch = Batch(samples, self._terms).keeping(lambda own: not 0 < own.length <= own.step.action.forced)
         for hook in self._hooks("revise"):
             batch = hook(batch)
         return batch
@@ -76,8 +95,8 @@ class Algorithm:
         return {key: deepcopy(own) if self._parts[key].is_own else dict(own) for key, own in self.memory.items()}
 
     def _advantages(self, groups: Sequence[Group]) -> list[Any]:
-        if not groups:
-            return []
+        if not groups or "advantage" not in self._parts:  # then a teacher gives the whole loss
+            return [[0.0] * len(group.scored) for group in groups]
         advantage = self._bound(part := self._parts["advantage"])
         if "groups" in inspect.signature(part.body).parameters:
             return list(advantage(groups, groups=groups))

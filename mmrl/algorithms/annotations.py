@@ -5,12 +5,12 @@ Reading a recipe imports the parts for their options, and must not wait for torc
 
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Config", "SamplingContext", "Tensor"]
+__all__ = ["Config", "SamplingContext", "Teacher", "Tensor"]
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mmrl.algorithms.sampling import SamplingContext
+    from mmrl.algorithms.sampling import SamplingContext, Teacher
     from mmrl.config.schema import Config
 else:
-    Config = SamplingContext = Tensor = Any
+    Config = SamplingContext = Teacher = Tensor = Any

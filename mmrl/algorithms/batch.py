@@ -14,12 +14,16 @@ from mmrl.types import Episode, Group, Step, Task
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from mmrl.models.token_scores import Divergence
+
 MAX_LOG_RATIO = 20.0
-Kind = Literal["rollout", "replayed", "demonstration", "chosen", "rejected", "compared"]
+Kind = Literal["rollout", "replayed", "expert", "demonstration", "chosen", "rejected", "compared"]
 Sampling = Callable[[], list[Group]]
 """Gives the step's groups, as the parts before this one have left them."""
+Log = Callable[[str, Any], None]
+"""Adds a number, or several, to those whose mean over the step is a metric."""
 Memory = dict[str, Any]
-"""A part's state between steps, as JSON values and `Step`s. Checkpoints hold it.
+"""A part's state between steps, as JSON values, `Step`s and tensors. Checkpoints hold it.
 
 A built-in part's is copied shallowly for them, so it replaces the values and never edits one.
 """
@@ -90,6 +94,11 @@ class TokenBatch:
         return self._needed("critic")
 
     @property
+    def divergences(self) -> Tensor:
+        """What the term's `divergence` made of each token's whole distribution."""
+        return self._needed("divergence")
+
+    @property
     def tasks(self) -> list[Task]:
         """The task of each sample."""
         return [sample.task for sample in self.samples]
@@ -127,13 +136,15 @@ class LossTerm:
     kinds: tuple[Kind, ...] = ("rollout",)
     needs: tuple[str, ...] = ()  # among only_nonzero_advantage, reference, entropy and critic
     over_tasks: bool = False  # the mean also counts the update's tasks that have no sample of these kinds
-    selection: Callable[[Sequence[Tensor]], list[Tensor]] | None = None  # each sample's entropies, to its mask
+    selection: Callable[..., list[Tensor]] | None = None  # each sample's entropies, and the samples, to its mask
     calibration: Callable[[TokenBatch], Mapping[str, float]] | None = None  # a whole update, to arguments of the loss
+    applies: Callable[[Sample], bool] = lambda sample: True  # the others' loss is 0, and they still count in the mean
+    divergence: Callable[[Sequence[Sample]], Divergence] | None = None  # for a pass. The loss reads its `divergences`
 
     def can_move(self, sample: Sample) -> bool:
         """False where the sample's loss is exactly zero, so that its passes can be skipped."""
         is_idle = "only_nonzero_advantage" in self.needs and not (sample.advantage or any(sample.token_advantages))
-        return sample.kind in self.kinds and sample.weight != 0 and not is_idle
+        return sample.kind in self.kinds and sample.weight != 0 and not is_idle and self.applies(sample)
 
 
 @dataclass(frozen=True)
@@ -150,6 +161,10 @@ class Batch:
     @property
     def rollouts(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.kind == "rollout"]
+
+    def keeping(self, is_kept: Callable[[Sample], bool]) -> Batch:
+        """Without the other samples, which then count in no mean."""
+        return Batch([kept for group in self.groups if (kept := list(filter(is_kept, group)))], self.terms)
 
 
 @dataclass

@@ -30,7 +30,7 @@ class Care:
         for group in (group for group in groups if group.scored):
             actions = [episode.steps[-1].action for episode in group.scored]
             confidences = [
-                math.exp(fmean(reference[a][_answer_start(a, context) :])) if a in reference else 0 for a in actions
+                math.exp(fmean(reference[a][answer_start(a, context) :])) if a in reference else 0 for a in actions
             ]
             bonuses = self.bonuses([episode.score or 0.0 for episode in group.scored], confidences)
             for episode, bonus in zip(group.scored, bonuses, strict=True):
@@ -46,13 +46,11 @@ class Care:
         return [self.care * score * (is_good and confidence >= usual - 0.01) for score, confidence, is_good in rows]
 
     def observe(self, context: SamplingContext) -> None:
-        policy = context.learner.policy
         if context.stage_step % AVERAGE_EVERY == 0:
-            for name, weight in context.learner.reference.items():
-                weight.lerp_(policy.store.local(policy.trained[name]).detach(), AVERAGE_RATE)
+            context.average_reference(AVERAGE_RATE)
 
 
-def _answer_start(action: Action, context: SamplingContext) -> int:
+def answer_start(action: Action, context: SamplingContext) -> int:
     """The first token after the reasoning. A response that shows none is all answer."""
     decode, tokens = context.runner.renderer.decode, action.tokens
     for marker in (marker for marker in ("<answer>", "</think>") if marker in action.text):

@@ -9,9 +9,8 @@ import numpy as np
 
 from mmrl.algorithms.annotations import Config, SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sampling
-from mmrl.config.needs import needs
-from mmrl.config.section import Positive
-from mmrl.types import Group
+from mmrl.config.section import Positive, Rate
+from mmrl.types import Group, Task
 
 DART_MARGIN = 2  # steps
 
@@ -42,19 +41,41 @@ def dump_probabilities(mean_advantages: Sequence[float], seen: Sequence[int]) ->
     return list(map(float, weights / weights.sum()))
 
 
-@needs("synchronous")
+@dataclass(frozen=True)
+class Difficulty:
+    """Draws most the tasks that were solved least when they were last rolled out (after VLA-RL)."""
+
+    difficulty_temperature: Rate = 0.5
+    """A task of success rate p has the weight exp((0.5 - p) / this). An unseen one has p = 0.5."""
+
+    needs = ("unweighted",)
+
+    def __call__(self, context: SamplingContext, memory: Memory) -> list[Group]:
+        def draw(count: int) -> list[Task]:
+            tasks = context.tasks
+            chances = self.chances([memory.get(task.id, 0.5) for task in tasks])
+            return context.augment([tasks[n] for n in context.rng().choice(len(tasks), count, p=chances)])
+
+        groups = context.play_next(draw)
+        memory |= {group.task.id: group.solved / len(group.scored) for group in groups if group.scored}
+        return groups
+
+    def chances(self, rates: Sequence[float]) -> list[float]:
+        weights = np.exp((min(rates) - np.array(rates)) / self.difficulty_temperature)
+        return list(map(float, weights / weights.sum()))
+
+
 def dart(context: SamplingContext, memory: Memory) -> list[Group]:
     """Gives a task that is mostly solved fewer rollouts, which are little longer than its longest success (DART)."""
-    tasks = context.draw()
-    known = [memory.get(task.id, (0.0, 0)) for task in tasks]
-    counts = [dart_count(rate, context.config.rollout.group_size) for rate, _ in known]
-    usual = context.step_limits(tasks)
-    limits = [min(n + DART_MARGIN, most) if n else most for (_, n), most in zip(known, usual, strict=True)]
-    groups = context.play(tasks, counts, limits)
-    for group, (_, longest) in zip(groups, known, strict=True):
-        if group.scored:
-            lengths = [len(episode.steps) for episode in group.scored if episode.solved]
-            memory[group.task.id] = group.solved / len(group.scored), max([longest, *lengths])
+
+    def budget(task: Task, size: int, most: int) -> tuple[int, int]:
+        rate, longest = memory.get(task.id, (0.0, 0))
+        return dart_count(rate, size), min(longest + DART_MARGIN, most) if longest else most
+
+    groups = context.play_next(budget=budget)
+    for group in (group for group in groups if group.scored):
+        lengths = [len(episode.steps) for episode in group.scored if episode.solved]
+        memory[group.task.id] = group.solved / len(group.scored), max([memory.get(group.task.id, (0, 0))[1], *lengths])
     return groups
 
 

@@ -40,7 +40,7 @@ class HighEntropy:
     def terms(self, terms: list[LossTerm]) -> list[LossTerm]:
         return [replace(terms[0], selection=self.masks), *terms[1:]]
 
-    def masks(self, entropies: Sequence[Tensor]) -> list[Tensor]:
+    def masks(self, entropies: Sequence[Tensor], *_: object) -> list[Tensor]:
         import torch
 
         threshold = torch.cat(list(entropies)).quantile(1 - self.entropy_tokens)

@@ -1,13 +1,17 @@
-"""Add-ons that train again on the samples or successes of earlier steps."""
+"""Parts that train again on the samples or successes of earlier steps."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
 from typing import Any
 
+from mmrl.algorithms.aggregations import Fraction
 from mmrl.algorithms.annotations import SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sample, Sampling
 from mmrl.config.section import Count
+from mmrl.redaction import redact
 from mmrl.types import Action, Ending, Episode, Group, Step
 
 
@@ -72,7 +76,7 @@ class Arpo:
     successes: Count = 0
     """Keep this many successes of each task, to put one in a group that has none."""
 
-    needs, provides = ("failed_groups",), ("old_samples",)
+    needs, provides, prevents = ("failed_groups",), ("old_samples",), ("whole_contexts",)
 
     def wrap_sampling(self, sample: Sampling, context: SamplingContext, memory: Memory) -> list[Group]:
         groups = sample()
@@ -90,3 +94,63 @@ def _with_success(group: Group, kept: list[dict[str, Any]], context: SamplingCon
         return group
     earlier = Episode(group.task, ending=Ending.SUCCESS, **kept[context.rng().integers(len(kept))])
     return replace(group, episodes=[earlier, *group.scored[1:]])
+
+
+@dataclass(frozen=True)
+class ExGrpo:
+    """Half of a step is earlier tasks of middling difficulty, each with its surest success in its group (ExGRPO)."""
+
+    replay_after: Fraction = 0.35
+    """The replay of `exgrpo` begins once so much of a step has been solved."""
+
+    KEPT = 4  # successes of a task
+    needs, provides = ("group", "single_step", "synchronous", "text"), ("old_samples",)
+
+    def __call__(self, context: SamplingContext, memory: Memory) -> list[Group]:
+        rollout = context.config.rollout
+        store = {name: own for name, own in memory.get("tasks", {}).items() if name in context.by_id}
+        count = min(len(store), rollout.prompts_per_step // 2) * memory.get("has_begun", False)
+        names, chances = list(store), bucket_chances([own["solved"] for own in store.values()], rollout.group_size)
+        chosen = [names[n] for n in context.rng().choice(len(names), count, replace=False, p=chances)] if count else []
+        tasks = [context.revive(name, store[name]["seed"]) for name in chosen]
+        fresh = context.draw(rollout.prompts_per_step - count)
+        played = context.play(tasks + fresh, [rollout.group_size - 1] * count + [rollout.group_size] * len(fresh))
+        groups = [*self._with_surest(played[:count], store, context), *played[count:]]
+        for group, own in zip(groups, played, strict=True):
+            known = store.pop(group.task.id, None)
+            kept = known["successes"] if known and known["seed"] == group.task.seed else []
+            if 0 < group.solved < len(group.scored):
+                successes = [*kept, *(_described(episode) for episode in own.scored if episode.solved)][-self.KEPT :]
+                store[group.task.id] = {"seed": group.task.seed, "solved": group.solved, "successes": successes}
+        rate = fmean([episode.solved for group in played for episode in group.scored] or [0])
+        memory |= {"tasks": store, "has_begun": memory.get("has_begun", False) or rate > self.replay_after}
+        return groups
+
+    def _with_surest(self, groups: list[Group], store: Memory, context: SamplingContext) -> list[Group]:
+        stored = [
+            Group(g.task, [_success(g, own) for own in store[g.task.id]["successes"] if g.scored]) for g in groups
+        ]
+        log_probs = context.log_probs(stored)
+        surest = (sorted(own.episodes, key=lambda e: -fmean(log_probs[e.steps[0].action]))[:1] for own in stored)
+        return [replace(group, episodes=group.episodes + own) for group, own in zip(groups, surest, strict=True)]
+
+
+def bucket_chances(solved: list[int], group_size: int) -> list[float]:
+    """Of each task. Those with the same count of successes share a weight, which is highest at half of a group."""
+    sizes = Counter(solved)
+    weights = [max(math.exp(-((count - group_size / 2) ** 2) / 2), 1e-12) / sizes[count] for count in solved]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def _described(episode: Episode) -> list[Any]:
+    action = episode.steps[0].action
+    return [action.tokens, action.log_probs, action.version, redact(episode.response), episode.score, episode.reward]
+
+
+def _success(group: Group, described: list[Any]) -> Episode:
+    """The stored episode, on the prompt that the group's rollouts share."""
+    tokens, log_probs, version, response, score, reward = described
+    action = Action(tuple(tokens), log_probs=tuple(log_probs), version=version, text=response)
+    steps = [Step(group.scored[0].steps[0].context, action)]
+    return Episode(group.task, steps, Ending.SUCCESS, response=response, score=score, solved=True, reward=reward)

@@ -1,12 +1,15 @@
 """Sampling strategies that roll out the next tasks: once, or until their groups have something to teach."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Literal
 
 from mmrl.algorithms.annotations import SamplingContext
 from mmrl.config.section import Positive
-from mmrl.types import Group
+from mmrl.grouping import grouped
+from mmrl.types import Ending, Group, Task
 
 
 def fresh(context: SamplingContext) -> list[Group]:
@@ -49,6 +52,55 @@ class Ada:
                 for group, more in zip(lopsided, context.play([g.task for g in lopsided]), strict=True):
                     group.episodes = group.episodes + more.episodes
         return [_thinned(group, size) if group.scored else group for group in groups]
+
+
+@dataclass(frozen=True)
+class Dars:
+    """Gives a task that is seldom solved more rollouts, so that it weighs as much as others (DARS)."""
+
+    dars: Literal["equal", "hardness"] = "equal"
+    """Whether hard tasks come to weigh as much as one that is solved half the time, or more."""
+    most_rollouts: Positive = 32
+    """The most that are added to a group."""
+
+    needs = ("group",)
+
+    def __call__(self, context: SamplingContext) -> list[Group]:
+        groups = context.play_next()
+        counts = [self.added(group.solved, len(group.scored)) if group.scored else 0 for group in groups]
+        more = context.play_more(groups, counts)
+        return [replace(group, episodes=group.episodes + own) for group, own in zip(groups, more, strict=True)]
+
+    def added(self, solved: int, size: int) -> int:
+        rate = (solved or 0.5) / size
+        weight = size / 2 if self.dars == "equal" else (1 - rate) * size
+        return min(self.most_rollouts, math.ceil(weight / (2 * rate * (1 - rate)) - size - 1e-9)) if rate < 0.5 else 0
+
+
+class Variants:
+    """Rolls out a problem's variants together, and gives their i-th rollouts their mean reward (after We-Math 2.0)."""
+
+    needs, prevents = ("variants", "synchronous"), ("fixed_rewards",)
+
+    def __call__(self, context: SamplingContext) -> list[Group]:
+        problems, size = grouped(context.tasks, _problem), context.config.rollout.prompts_per_step
+        tasks: dict[str, Task] = {}
+        for task in context.draw():
+            variants = problems[_problem(task)]
+            if len(tasks) < size:
+                tasks |= {variants[n].id: variants[n] for n in context.rng().permutation(len(variants))[:size]}
+        groups = context.play(context.augment(list(tasks.values())))
+        for own in grouped(groups, lambda group: _problem(group.task)).values():
+            for alike in zip(*(group.episodes for group in own), strict=True):
+                scored = [episode for episode in alike if episode.ending is not Ending.LOST]
+                mean = fmean([episode.reward for episode in scored] or [0])
+                for episode in scored:
+                    episode.add_reward("variants", mean - episode.reward)
+        return groups
+
+
+def _problem(task: Task) -> tuple[bool, str]:
+    return task.group is None, task.group or task.id
 
 
 def _thinned(group: Group, size: int) -> Group:

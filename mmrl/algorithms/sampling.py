@@ -1,25 +1,31 @@
 """What the parts of an algorithm are given to draw tasks, roll them out and score them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from mmrl.algorithms.batch import Sample
+from mmrl.algorithms.batch import LossTerm, Sample
+from mmrl.algorithms.new_tasks import read_variation, varied
 from mmrl.config.schema import Config
 from mmrl.data.augment import augmented
 from mmrl.data.order import Mixture
 from mmrl.deadlines import paused
+from mmrl.errors import InputError, MendableError
 from mmrl.models.policy import Policy
 from mmrl.models.token_scores import TokenScores
-from mmrl.rollout.demonstrator import Demonstrator
+from mmrl.rollout import altered
+from mmrl.rollout.demonstrator import Demonstrator, rooted
+from mmrl.rollout.rollout import Rollout, Shown
 from mmrl.rollout.runner import PerTask, RolloutRunner, held_by
 from mmrl.rollout.stream import RolloutStream
 from mmrl.seeds import derive_seed, generator
-from mmrl.types import Action, Group, Step, Task
+from mmrl.types import Action, Context, Episode, Group, Step, Task
+
+Starts = Sequence[Sequence[Action]]  # for each task, the actions that its rollouts begin with
 
 
 class Learner(Protocol):
@@ -30,6 +36,16 @@ class Learner(Protocol):
 
     def score(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
     def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
+    def gradient(self, term: LossTerm, samples: Sequence[Sample]) -> dict[str, torch.Tensor]: ...
+
+
+class Teacher(Protocol):
+    """A frozen model's view of the samples' tokens. `added` gives the text that only it sees after a prompt."""
+
+    def log_probs(self, samples: Sequence[Sample], added: Callable[[Sample], str]) -> torch.Tensor: ...
+    def distributions(
+        self, samples: Sequence[Sample], added: Callable[[Sample], str]
+    ) -> Callable[[slice], torch.Tensor]: ...
 
 
 @dataclass
@@ -48,19 +64,26 @@ class SamplingContext:
     learner: Learner
     total_steps: int
     last_step: int  # of the stage, counted as the run's are
+    teachers: Mapping[str, Any] = field(default_factory=dict)  # by the need that each meets
+    set_aside: Collection[str] = ()  # the ids of the tasks in the order of that name, which are not among `tasks`
     step: int = 0  # of the run
     stage_step: int = 0  # of the stage
     rolled_out: list[Group] = field(default_factory=list)  # in this step, whether or not they are trained on
     max_steps: int = 0  # a limit on episodes' steps below their own, or 0 for none
     _calls: int = 0
     _resumed: list[Task] = field(default_factory=list)  # those that a stop left unfinished
+    _made: list[Task] = field(default_factory=list)  # by the generator
+    _variations: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # their parents' ids, and their changes
 
     def begin(self, step: int, stage_step: int) -> None:
         self.step, self.stage_step, self.rolled_out, self._calls = step, stage_step, [], 0
 
     def draw(self, count: int | None = None) -> list[Task]:
         """The next tasks, by default a step's worth."""
-        return self.draw_from("tasks", count)
+        count = self.config.rollout.prompts_per_step if count is None else count
+        picks = self.rng().integers(len(self.tasks), size=count) if self._made else ()
+        made = [self._made[pick] for pick in picks if pick < len(self._made)]
+        return self.draw_from("tasks", count - len(made)) + made
 
     def draw_from(self, order: str, count: int | None = None) -> list[Task]:
         return self.augment(self.orders[order].draw(self.config.rollout.prompts_per_step if count is None else count))
@@ -72,41 +95,108 @@ class SamplingContext:
 
     @paused()
     def play(
-        self, tasks: Sequence[Task], group_size: PerTask | None = None, max_steps: PerTask | None = None
+        self,
+        tasks: Sequence[Task],
+        group_size: PerTask | None = None,
+        max_steps: PerTask | None = None,
+        starts: Starts = (),
     ) -> list[Group]:
         """A scored group for each task. By default, the recipe says how many episodes it has, and how long they are."""
-        sizes = self.config.rollout.group_size if group_size is None else group_size
-        limits = self.step_limits(tasks) if max_steps is None else max_steps
-        groups = self.runner.run(tasks, sizes, self._seed(), self.step / self.total_steps, limits)
+        groups = self._run(tasks, group_size, max_steps, None, starts)
         self.rolled_out += groups
         return list(groups)
+
+    @paused()
+    def play_more(
+        self, groups: Sequence[Group], count: PerTask | None = None, shown: Shown | None = None, starts: Starts = ()
+    ) -> list[list[Episode]]:
+        """More scored episodes for each group, which share its prompt. The step's metrics leave them out."""
+        played = self._run([group.task for group in groups], count, None, shown, starts) if groups else []
+        firsts = (group.scored[0].steps[0].context if group.scored else None for group in groups)
+        return [
+            [replace(episode, steps=list(rooted(episode.steps, first))) for episode in more.scored]
+            for more, first in zip(played, firsts, strict=True)
+        ]
+
+    def _run(
+        self, tasks: Sequence[Task], sizes: PerTask | None, limits: PerTask | None, shown: Shown | None, starts: Starts
+    ) -> list[Group]:
+        sizes = self.config.rollout.group_size if sizes is None else sizes
+        limits = self.step_limits(tasks) if limits is None else limits
+        starts = [[replace(action, version=self.learner.policy.version) for action in own] for own in starts]
+        return self.runner.run(tasks, sizes, self._seed(), self.step / self.total_steps, limits, shown, starts)
+
+    def with_added_text(self, added: Callable[[Task], str]) -> Shown:
+        """Shows rollouts this text after their prompt, where there is room for it."""
+        rendered = altered.rendering_again(self.runner.renderer)
+
+        def shown(rollout: Rollout) -> Context:
+            longer = rendered(rollout.task, own := rollout.transcript.context, added(rollout.task))
+            if len(longer.tokens) <= rollout.max_context:
+                return longer
+            key = rollout.task.settings.key("max_prompt_tokens")
+            self.runner.warn_once(f"its hint is left out, as is any that passes {key}. Raise that.", rollout.task)
+            return own
+
+        return shown
+
+    def with_altered_pictures(self, change: Callable[..., Any]) -> Callable[[Context], Context]:
+        """Copies contexts with each picture changed by a function of it, a `seed` and the model's `max_pixels`."""
+        max_pixels = self.learner.policy.family.max_pixels
+        return altered.with_altered_pictures(self._seed(), partial(change, max_pixels=max_pixels))
 
     def step_limits(self, tasks: Sequence[Task]) -> list[int]:
         return [min(self.max_steps or task.max_steps, task.max_steps) for task in tasks]
 
     @paused()
-    def play_next(self) -> list[Group]:
-        """A step's worth of the next tasks. With `rollout.staleness`, of those that are first to finish."""
-        rollout, stream = self.config.rollout, self._stream
+    def play_next(
+        self,
+        draw: Callable[[int], list[Task]] | None = None,
+        budget: Callable[[Task, int, int], tuple[int, int]] = lambda task, size, max_steps: (size, max_steps),
+    ) -> list[Group]:
+        """A step's worth of the next tasks. With `rollout.staleness`, of those that are first to finish.
+
+        `budget` may change a task's number of rollouts and their limit, which are fixed as the task begins.
+        """
+        rollout, stream, draw = self.config.rollout, self._stream, draw or self.draw
+        ahead = min(rollout.staleness, self.last_step - self.step) if stream else 0
+        tasks, self._resumed = (self._resumed, []) if stream else ([], self._resumed)
+        missing = (1 + ahead) * rollout.prompts_per_step - len(tasks) - len(stream.unfinished if stream else ())
+        tasks += draw(missing) if missing > 0 else []
+        budgets = [budget(t, rollout.group_size, most) for t, most in zip(tasks, self.step_limits(tasks), strict=True)]
+        sizes, limits = [size for size, _ in budgets], [limit for _, limit in budgets]
         if stream is None:
-            return self.play(self.draw())
-        wanted = (1 + min(rollout.staleness, self.last_step - self.step)) * rollout.prompts_per_step
-        tasks, self._resumed = self._resumed, []
-        if (missing := wanted - len(stream.unfinished) - len(tasks)) > 0:
-            tasks += self.draw(missing)
-        stream.begin(self.learner.policy.version, tasks, rollout.group_size, self.step_limits(tasks), self._seed())
+            return self.play(tasks, sizes, limits)
+        stream.begin(self.learner.policy.version, tasks, sizes, limits, self._seed())
         groups = stream.take(rollout.prompts_per_step, self.step / self.total_steps)
         self.rolled_out += groups
         return groups
 
+    def add_task(self, parent: str, variation: Any) -> None:
+        """Adds a variation of the task of this id to those that are drawn."""
+        task = varied(self.by_id[parent], changes := read_variation(variation), len(self._made) + 1)
+        try:
+            self.runner.scorers[task].check(task)
+            self.runner.check(task)
+        except InputError as error:
+            cause = f"algorithm.generator gave {changes!r:.100}, which cannot be used: {error}"
+            raise MendableError(cause, "algorithm") from None
+        self._made.append(task)
+        self._variations.append((parent, changes))
+        self.tasks, self.by_id[task.id] = [*self.tasks, task], task
+
     def state(self) -> dict[str, Any]:
         unfinished = [*self._resumed, *(self._stream.unfinished.values() if self._stream else ())]
         orders = {name: order.state() for name, order in self.orders.items()}
-        return {"orders": orders, "unfinished": [(task.id, task.seed) for task in unfinished]}
+        generated = {"generated": list(self._variations)} if self._variations else {}
+        return {"orders": orders, "unfinished": [(task.id, task.seed) for task in unfinished], **generated}
 
     def load(self, state: Mapping[str, Any]) -> None:
         for name, order in self.orders.items():
             order.load(state["orders"][name])
+        for parent, changes in state.get("generated", ()):
+            if parent in self.by_id:  # a resumed run may have skipped the row
+                self.add_task(parent, changes)
         self._resumed = [self.revive(*task) for task in state["unfinished"] if task[0] in self.by_id]
 
     def revive(self, name: str, seed: int) -> Task:
@@ -140,6 +230,12 @@ class SamplingContext:
         samples = [Sample(group.task, step) for group in groups for episode in group.scored for step in episode.steps]
         scores = self.learner.score_as_reference(samples) if as_reference else self.learner.score(samples)
         return {sample.step.action: found.log_probs.tolist() for sample, found in scores.items()}
+
+    def average_reference(self, rate: float) -> None:
+        """Moves the reference so much of the way towards the policy."""
+        policy = self.learner.policy
+        for name, weight in self.learner.reference.items():
+            weight.lerp_(policy.store.local(policy.trained[name]).detach(), rate)
 
     def values(self, samples: Sequence[Sample]) -> list[float]:
         """The critic's value of each sample's context."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import ClassVar
 
 from mmrl.algorithms.aggregations import response_mean
 from mmrl.algorithms.annotations import Config, SamplingContext
@@ -46,7 +47,7 @@ class Demonstrations:
 class Constant:
     """Adds demonstrations to every step of RL (RL-Co)."""
 
-    needs = ("demonstrations",)
+    needs: ClassVar[tuple[str, ...]] = ("demonstrations",)
 
     def weight(self, step: int) -> float:
         return 1.0

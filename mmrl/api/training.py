@@ -28,6 +28,7 @@ from mmrl.runs.folder import RunFolder
 from mmrl.runs.given_model import saved_model
 from mmrl.runs.named_models import NamedModel
 from mmrl.runs.shared_folder import require_shared
+from mmrl.runs.teacher import teacher_config, teacher_rows
 from mmrl.runs.trust import trust
 from mmrl.training.auto.choices import announced, as_trained, with_choices
 from mmrl.training.auto.prompts import choose_prompting
@@ -103,7 +104,7 @@ def _train(config: Config, given: Given, callbacks: Sequence[Callback], ranks: R
         (parent := Parent.named(config.run.parent)).check(config)
     config = announced(config, choose_prompting(config, given.rows))
     setup = TaskSetup(config, given)
-    inherited = parent.used_rows() if parent else NONE_USED
+    inherited = (parent.used_rows() if parent else NONE_USED) | teacher_rows(config)
     splits = setup.load(record, inherited)
     with folder.locked() if ranks.is_first else nullcontext():
         if folder.has_trained():
@@ -176,7 +177,8 @@ def plan(
     require_folder(config.model.name)
     with providing(given.functions):
         # The question is about a GPU, even for a recipe that was written for a CPU.
-        return for_card(Planner(derive(with_own_parts(config), {"model.device": "cuda"}), int(gpus)), float(gpu_memory))
+        config = derive(with_own_parts(config), {"model.device": "cuda"})
+        return for_card(Planner(config, int(gpus), teacher=teacher_config(config)), float(gpu_memory))
 
 
 def _refuse_later_format(recipe: Recipe) -> None:

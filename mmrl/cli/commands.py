@@ -303,18 +303,20 @@ def serve(
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="Beyond loopback, it needs a key in MMRL_SERVE_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    teacher: Annotated[bool, typer.Option("--teacher", help="Serve the recipe's teacher, for teacher.url.")] = False,
 ) -> None:
     """Start a vLLM server for a recipe's rollouts. Train with rollout.sampler=vllm and its address as vllm.url."""
     from mmrl.config.recipes import load_config
 
-    config = load_config(recipe, _parsed(overrides) | {"rollout.sampler": "vllm"})
+    config = load_config(recipe, _parsed(overrides) | ({} if teacher else {"rollout.sampler": "vllm"}))
 
     from mmrl.rollout.vllm import server
+    from mmrl.training.teachers import served
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
-            server.serve(config, host, port)
+            (served.serve if teacher else server.serve)(config, host, port)
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -21,6 +21,7 @@ from mmrl.options import Option, build, options_of, validated
 from mmrl.registry import Registry
 
 _OFFLINE = {"loss": "none", "advantage": "none"}
+_TAUGHT = {"advantage": "none", "aggregation": "token_mean"}
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"advantage": "centred", "aggregation": "constant"},
@@ -44,6 +45,32 @@ PRESETS: dict[str, dict[str, Any]] = {
     "guided": {"advantage": "centred", "sft": "failures"},
     "maxrl": {"advantage": "maxrl"},
     "rl_co": {"sft": "constant", "sft_weight": 0.1},
+    "distill": {**_TAUGHT, "distill": 1.0},
+    "gkd": {**_TAUGHT, "distill": 1.0, "distill_beta": 0.5, "sft": "constant", "sft_weight": 0.0},
+    "sdft": {**_TAUGHT, "self_distill": 1.0, "distill_loss": "top_k", "distill_beta": 0.5},
+    "sdpo": {**_TAUGHT, "self_distill": 1.0, "distill_loss": "sampled", "privileged": "rollout", "teacher_rate": 0.05},
+    "guide": {"sft": "guide"},
+    "luffy": {"sft": "luffy", "advantage": "centred", "aggregation": "constant", "entropy": 0.001},
+    "ampo": {"sft": "ampo", "advantage": "centred", "aggregation": "token_mean"},
+    "dr_po": {"sampling": "prefix"},
+    "seele": {"sampling": "seele"},
+    "chord": {"sft": "chord"},
+    "chord_phi": {"sft": "chord_phi"},
+    "amft": {"sft": "amft"},
+    "segment_po": {"advantage": "segments", "aggregation": "token_mean"},
+    "prime": {"advantage": "prime", "aggregation": "token_mean"},
+    "oprl": {"advantage": "oprl"},
+    "spa_rl": {"advantage": "spa"},
+    "pass_k": {"advantage": "pass_k"},
+    "dars": {"sampling": "dars", "advantage": "centred", "aggregation": "constant"},
+    "d3s": {"down_sample": True},
+    "exgrpo": {"sampling": "exgrpo", "advantage": "centred", "aggregation": "constant"},
+    "noisy_rollout": {"sampling": "noisy"},
+    "papo": {"papo": 0.01},
+    "autothink": {"autothink": 1},
+    "adapt_think": {"sampling": "adapt_think", "advantage": "baseline", "loss": "gspo"},
+    "laser_d": {"laser_d": 0.5},
+    "drpo": {"advantage": "drpo", "loss": "drpo"},
     "sft": {**_OFFLINE, "sampling": "demonstrations"},
     "dpo": {**_OFFLINE, "sampling": "preferences", "dpo": 1.0, "sft_weight": 0.0},
     "mpo": {**_OFFLINE, "sampling": "preferences", "dpo": 0.8, "bco": 0.2},
@@ -67,6 +94,14 @@ KINDS = {
         knapsack="knapsack:Knapsack",
         dump="curricula:Dump",
         dart="curricula:dart",
+        difficulty="curricula:Difficulty",
+        dars="resampling:Dars",
+        variants="resampling:Variants",
+        exgrpo="replay:ExGrpo",
+        prefix="prefixes:Prefix",
+        seele="prefixes:Seele",
+        noisy="perception:Noisy",
+        adapt_think="thinking:AdaptThink",
         spo="spo:SingleStream",
         demonstrations="sft:Demonstrations",
         rise="preferences:Rise",
@@ -83,18 +118,31 @@ KINDS = {
         failures="sft:Failures",
         sasr="sft:Sasr",
         ghpo="sft:Ghpo",
+        guide="hints:Guide",
+        egsr="hints:Egsr",
+        luffy="experts:Luffy",
+        ampo="experts:Ampo",
+        chord="sft_weights:Chord",
+        chord_phi="sft_weights:ChordPhi",
+        amft="sft_weights:Amft",
     ),
     "advantage": _registry(
         "algorithm.advantage",
         none=None,
         **{name: f"advantages:{name}" for name in ("grpo", "centred", "rloo", "reinforce_pp", "lite_ppo", "ngrpo")},
         maxrl="advantages:maxrl",
+        pass_k="advantages:PassK",
         bnpo="advantages:bnpo",
         baseline="advantages:baseline",
         spo="spo:advantage",
         gae="ppo:Gae",
         gigpo="step_advantages:Gigpo",
         ui_s1="step_advantages:UiS1",
+        segments="branches:Segments",
+        prime="step_rewards:Prime",
+        oprl="step_rewards:Oprl",
+        spa="step_rewards:Spa",
+        drpo="lengths:drpo",
     ),
     "loss": _registry(
         "algorithm.loss",
@@ -104,12 +152,14 @@ KINDS = {
         cispo="losses:Cispo",
         bapo="losses:Bapo",
         clip_cov="spear:ClipCov",
+        drpo="lengths:Drpo",
     ),
     "aggregation": _registry(
         "algorithm.aggregation",
         **{name: f"aggregations:{name}" for name in ("response_mean", "token_mean", "response_sum", "constant")},
         episode_mean="aggregations:EpisodeMean",
     ),
+    "generator": _registry("algorithm.generator", none=None),
 }
 # Each is switched on by setting the option of its name. They act in this order, after the parts above.
 ADD_ONS = _registry(
@@ -118,6 +168,9 @@ ADD_ONS = _registry(
     success_range="aggregations:SuccessFilter",
     horizons="curricula:Horizons",
     exploration="spear:Exploration",
+    autothink="thinking:AutoThink",
+    laser_d="lengths:LaserD",
+    down_sample="down_sampling:DownSampling",
     entropy_tokens="entropy:HighEntropy",
     entropy_steps="entropy:HighEntropy",
     kl="kl:Kl",
@@ -126,6 +179,9 @@ ADD_ONS = _registry(
     successes="replay:Arpo",
     self_imitation="spear:SelfImitation",
     replay="replay:Replay",
+    distill="distillation:Distill",
+    self_distill="distillation:SelfDistill",
+    papo="perception:Papo",
 )
 _IMITATION = "mmrl.algorithms.sft:Imitation"  # the SFT loss, which comes with any part that may give demonstrations
 SUPPLIED = ("context", "config", "memory", "log", "rewards", "episodes", "groups")  # to parameters of these names
@@ -215,7 +271,7 @@ class AlgorithmConfig(Section):
     name: str = "grpo"
     """The preset, which gives the other keys their defaults."""
     advantage: str = "grpo"
-    """How rewards become advantages. This and the next four may be `file.py:name`."""
+    """How rewards become advantages. This and the next five may be `file.py:name`."""
     loss: str = "clipped"
     """The policy loss of each token."""
     aggregation: str = "response_mean"
@@ -224,6 +280,8 @@ class AlgorithmConfig(Section):
     """Where each step's groups come from."""
     sft: str = "none"
     """When RL leans on demonstrations."""
+    generator: str = "none"
+    """Your own function that makes new tasks from each group that was rolled out."""
     timeout: Rate = 60.0
     """Seconds that a call of your own part may take, apart from the rollouts that it asks for."""
     own_needs: list[str] = []

@@ -18,13 +18,17 @@ def algorithm_conflicts(config: Config, own: OwnParts) -> Iterator[str]:
     """Of the parts with each other, and with the rest of the recipe."""
     algorithm, rollout = config.algorithm, config.rollout
     parts = list((algorithm.load(own) if own else algorithm.parts).values())
-    if algorithm.is_rl and algorithm.advantage == "none":
+    if algorithm.is_rl and algorithm.advantage == "none" and not algorithm.provides("teaching"):
         yield f"the loss {algorithm.loss} needs an advantage. Set algorithm.advantage."
+    if algorithm.generator != "none" and config.data.augment:
+        yield "algorithm.generator would be shown changed images and labels. Unset data.augment."
     lacking = {
         "rollouts": not algorithm.is_rl and "algorithm.loss is none. Unset it, or set it in a stage of RL.",
         "group": rollout.group_size == 1 and "rollout.group_size is 1. Raise it, or use spo.",
         "batch": rollout.group_size * rollout.prompts_per_step == 1 and "there is 1. Raise rollout.prompts_per_step.",
         "synchronous": rollout.staleness and algorithm.is_rl and "rollout.staleness starts them early. Unset it.",
+        "teacher": not config.teacher.name and "teacher.name is not set. Name a run, an export or a model.",
+        "gradients": config.train.backend != "ddp" and f"{config.train.backend} shards them. Set train.backend=ddp.",
         "text": config.robot.head and "robot.head makes it a robot's. Unset one of them.",
     }
     yield from unmet(parts, lacking)

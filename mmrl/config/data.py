@@ -19,7 +19,8 @@ from mmrl.config.tasks import Rewards, merged_env
 from mmrl.text_files import known_encoding
 
 OWNED = {"env", "tools", "rewards", "max_new_tokens", "max_prompt_tokens"}  # by a source, beside how its rows are read
-POSING = {"system_prompt", "prompt_template", "verifier", "spatial", "responses"}  # which its test rows share too
+# Keys of a source that its test rows share.
+POSING = {"system_prompt", "prompt_template", "reply_start", "verifier", "spatial", "responses"}
 SEEDS = {"train": "builtin:seeds/train", "eval": "builtin:seeds/test"}  # the rows of a source that has only an `env`
 # A watched source is of another skill, and takes none of the recipe's prompts, columns, tools or rewards.
 _PLAIN_QUESTIONS: dict[str, Any] = {"env": None, "tools": {"use": []}, "rewards": ["verifier"], "max_new_tokens": 64}
@@ -43,6 +44,8 @@ class Reading(Section):
     """Text, or a file of it, for rows that have none of their own."""
     prompt_template: str | None = None
     """Text with `{prompt}` and other `{column}`s in it, a file of such text, or a Jinja file that uses `content`."""
+    reply_start: str = ""
+    """Words that every reply begins with, such as `<think>`, in rows that do not begin it themselves."""
     verifier: str | None = None
     """For rows that name none. Without it, one is inferred from the answers."""
     spatial: bool | None = None

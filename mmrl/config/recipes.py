@@ -44,9 +44,22 @@ AUTO_KEYS = (  # these may be `auto`, and have their defaults until they are der
 )
 ASKING_KEYS = (  # where a recipe leaves these unset, they are those of the export or the run that it starts from
     *("data.prompt_template", "data.system_prompt", "rollout.max_new_tokens", "data.max_pixels", "model.coordinates"),
-    *("model.chat_template_kwargs", "video.frames", "video.fps", "video.max_tokens", "video.max_pixels"),
+    *(
+        "model.chat_template_kwargs",
+        "video.frames",
+        "video.fps",
+        "video.max_tokens",
+        "video.max_pixels",
+        "data.reply_start",
+    ),
     "video.zoom_pixels",
 )
+PROMPT_KEYS = (
+    "data.prompt_template",
+    "data.system_prompt",
+    "data.reply_start",
+    "rollout.max_new_tokens",
+)  # a teacher's
 EXPORT_MANIFEST = "mmrl.json"
 _AUTO_WORDS = {"model.coordinates": "coarsest"}  # its `auto` is the family's own frame
 RETIRED_KEYS = ("robot.embodiment",)  # the first release's runs kept state here. `RunFolder.embodiment` reads it
@@ -111,6 +124,8 @@ def _setting_auto_aside(values: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("give train.steps or train.epochs, not both.")
     if values.get("run.parent") or starting_export(values.get("model.name"), values.get("model.adapter")):
         auto += [key for key in ASKING_KEYS if key not in values]
+    elif values.get("teacher.name"):
+        auto += [key for key in PROMPT_KEYS if key not in values]
     values = {key: value for key, value in values.items() if key not in auto}
     implied = {key: value for key, value in _implied(values, auto).items() if key in auto}
     return values | implied | {"run.auto": [key for key in auto if key not in implied]}
@@ -129,6 +144,8 @@ def _implied(values: Mapping[str, Any], auto: Sequence[str]) -> dict[str, Any]:
         implied["algorithm.name"] = "grpo"
     elif "algorithm.sft_burst" in values or "algorithm.sft_weight" in values:
         implied["algorithm.name"] = "guided"
+    elif values.get("teacher.name") and "algorithm.distill" not in values:
+        implied["algorithm.name"] = "distill"
     is_all_frozen = values.get("model.language") == values.get("model.tower", "frozen") == "frozen"
     if is_all_frozen or values.get("model.tower_layers") or "model.tower_layers" in auto:
         implied["model.connector"] = "full"
@@ -177,7 +194,9 @@ def _is_verbatim(key: str, text: str) -> bool:
         return False
     if list_of(key):
         return key.endswith((".path", ".prompt_template", ".system_prompt"))
-    return key in _PATH_KEYS + TEXT_KEYS or (key in SOURCE_KEYS and not text.startswith(("[", "{")))
+    return key in (*_PATH_KEYS, *TEXT_KEYS, "data.reply_start") or (
+        key in SOURCE_KEYS and not text.startswith(("[", "{"))
+    )
 
 
 def dotted(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -254,7 +273,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
     """A setting with its relative paths taken from `base`. Built-in rows and data sets on the Hub stay as they are."""
     if key in ("rewards", "tools.use", "data.modalities", "run.callbacks") and value is not None:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
-    if key.startswith("algorithm.") or key in ("env.name", "model.family"):
+    if key.startswith("algorithm.") or key in ("env.name", "model.family", "teacher.family"):
         return _anchor_code(value, base)
     if key == "env.options" and isinstance(value, Mapping):
         return {name: _absolute(item, base) if _names_a_file(item, base) else item for name, item in value.items()}
@@ -266,7 +285,8 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         name = _DATA_SET_NAME.fullmatch(value) if isinstance(value, str) else None
         is_named = str(value).startswith((BUILTIN, FROM_PYTHON)) or (name and not (base / name[1]).exists())
         return value if is_named else _absolute(value, base)
-    is_model_folder = key == "model.name" and (base / Path(value).expanduser()).is_dir()
+    folder = re.sub(r":\w+$", "", os.fspath(value))  # a run may be named with its step
+    is_model_folder = key in ("model.name", "teacher.name") and (base / Path(folder).expanduser()).is_dir()
     is_template_file = key == "data.prompt_template" and str(value).endswith(JINJA_SUFFIXES)
     is_statistics = key == "robot.statistics" and value not in ("auto", "demonstrations", "bounds")
     is_path = key in _PATH_KEYS or is_model_folder or is_template_file or is_statistics

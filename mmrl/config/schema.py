@@ -13,6 +13,7 @@ from mmrl.config.data import SEEDS, DataConfig, SourceConfig, with_env_defaults
 from mmrl.config.robot import RobotConfig
 from mmrl.config.section import Amount, Count, Positive, Rate, Section
 from mmrl.config.tasks import EnvConfig, Limits, RewardConfig, Rewards, TaskSettings, ToolsConfig
+from mmrl.config.teacher import TeacherConfig
 from mmrl.config.video import VideoConfig
 from mmrl.config.vllm import VllmConfig
 from mmrl.errors import suggest
@@ -256,6 +257,7 @@ class Config(Section):
     rewards: Rewards = [RewardConfig(name="verifier")]
     """Their weighted sum is the reward. The first one is the score that evaluation reports."""
     algorithm: AlgorithmConfig = AlgorithmConfig.model_validate({})
+    teacher: TeacherConfig = TeacherConfig()
     stages: Annotated[list[StageConfig], Field(min_length=1)] = [StageConfig()]
     """The run's parts, in order. Each is the recipe with some keys changed."""
     rollout: RolloutConfig = RolloutConfig()

@@ -1,8 +1,9 @@
 """The base class and the number types of a recipe's sections."""
 
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -11,6 +12,14 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
+def _is_an_address(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+        raise ValueError("give an address such as http://127.0.0.1:8000")
+    return url
+
+
+Address = Annotated[str, AfterValidator(_is_an_address)] | None
 Number = BeforeValidator(_not_a_boolean)
 Positive = Annotated[int, Field(gt=0), Number]
 Count = Annotated[int, Field(ge=0), Number]

@@ -11,6 +11,7 @@ from mmrl.config.prompt_files import JINJA_SUFFIXES
 from mmrl.config.recipes import build_config, derive, overridden
 from mmrl.config.schema import ONE_CLUSTER, Config
 from mmrl.config.tasks import RECIPE_KEYS, TaskSettings
+from mmrl.config.teacher import TeacherConfig
 from mmrl.errors import InputError, suggest
 from mmrl.user_code import import_function
 
@@ -78,6 +79,10 @@ def refuse_idle_settings(config: Config) -> None:
     for plan in plans:
         for reason in idle_settings(plan.config):
             raise InputError(f"Stage {plan.number}: {reason}" if len(plans) > 1 else reason)
+    if config.teacher != TeacherConfig() and not any(plan.config.algorithm.needs("teacher") for plan in plans):
+        raise InputError(
+            "The section teacher does nothing. Set algorithm=distill, or add algorithm.distill=1 to a method."
+        )
     is_weighted = any(source.weight for source in config.data.sources("train"))
     if is_weighted and all(plan.config.algorithm.needs("unweighted") for plan in plans):
         parts = plans[0].config.algorithm.parts.values()
@@ -123,6 +128,7 @@ def all_settings(config: Config) -> list[TaskSettings]:
     """Those of every source, in the recipe itself and in each of its stages."""
     configs = [config, *(plan.config for plan in plan_stages(config))]
     found = [*(settings for own in configs for settings in own.source_settings()), *config.watched_settings()]
+    found += [settings.unrewarded for settings in found if config.teacher.name]
     return list({repr(settings): settings for settings in found}.values())
 
 

@@ -141,6 +141,9 @@ def _as_entries(value: Any) -> Any:
 Rewards = Annotated[list[RewardConfig], Field(min_length=1), BeforeValidator(_as_entries)]
 
 
+NO_REWARD = "none"
+
+
 class TaskSettings(Section):
     """How one source's tasks are rolled out and rewarded: the source's own keys, over the recipe's.
 
@@ -175,6 +178,15 @@ class TaskSettings(Section):
         """Whether a reward `format` asks for a thought."""
         styles = (own.options.get("style", "think_answer") for own in self.rewards if own.name == "format")
         return any(str(style).startswith("think_") for style in styles)
+
+    @property
+    def is_rewarded(self) -> bool:
+        return self.rewards[0].name != NO_REWARD
+
+    @cached_property
+    def unrewarded(self) -> "TaskSettings":
+        """For the rows that have no label, in a run whose teacher needs none."""
+        return TaskSettings.model_validate(dict(self) | {"rewards": [RewardConfig(name=NO_REWARD)]})
 
     @cached_property
     def scoring(self) -> str:

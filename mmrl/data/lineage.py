@@ -22,6 +22,9 @@ class UsedRows:
 
         return UsedRows(added(self.trained, trained), added(self.validated, validated))
 
+    def __or__(self, other: "UsedRows") -> "UsedRows":
+        return UsedRows(self.trained | other.trained, self.validated | other.validated)
+
     def trained_units(self, units: Mapping[Task, str]) -> set[str]:
         return _touched(units, self.trained)
 

@@ -134,7 +134,11 @@ def _divided(
     train, test = division.on("train"), division.on("test")
     tested = {key for task in test for key in (task.settings.kind, task.source)}
     for kind, tasks in grouped(train if tested else (), lambda task: task.settings.kind).items():
-        if tested.isdisjoint((kind, tasks[0].source)) and len({source.title for source, _ in parts}) > 1:
+        if (
+            tasks[0].settings.is_rewarded
+            and tested.isdisjoint((kind, tasks[0].source))
+            and len({source.title for source, _ in parts}) > 1
+        ):
             log.warning(f"The source {tasks[0].source} has no test tasks, and so no verdict. Name it in data.eval.")
     record = {**division.record(rows), RENAMED: _renamed(parts, "train") | _renamed(others, "eval")}
     return Splits(train, test, _weights(parts, train), [], division.on("validation"), record)
@@ -180,9 +184,16 @@ def _load_parts(config: Config, split: Split, given: Given) -> _Parts:
     for source in sources:
         with_folder, settings = names[default_name(source)] > 1, config.task_settings(source)
         loaded = load_source(source, given.get(source.path), split=split, with_folder=with_folder, settings=settings)
-        parts.append((source, replace(loaded, tasks=with_unique_ids(loaded.tasks, ids))))
+        tasks = list(map(_for_a_teacher, loaded.tasks)) if split == "train" and config.teacher.name else loaded.tasks
+        parts.append((source, replace(loaded, tasks=with_unique_ids(tasks, ids))))
     _refuse_stray_questions(parts)
     return parts
+
+
+def _for_a_teacher(task: Task) -> Task:
+    """A row with no label for its verifier is trained on with no reward, and is never held out."""
+    is_unlabelled = task.answer is None and task.settings.rewards[0].name == "verifier"
+    return replace(task, settings=task.settings.unrewarded) if is_unlabelled else task
 
 
 def _refuse_stray_questions(parts: _Parts) -> None:

@@ -117,7 +117,7 @@ class TaskMaker:
             source=source.name or public_name(own_source),
             demonstration=self._text(row, "demonstration") or demonstration,
             history=tuple(history),
-            reply_start=reply_start,
+            reply_start=reply_start or source.reply_start,
             settings=self._settings,
             recording=recording,
             seed=_seed(row.get("seed")) if self._live else 0,

@@ -102,10 +102,13 @@ def _assign(
     test = _for_testing(given or marked) if limit else []
     if limit and not given:
         tested = set(map(source_of, test))
-        if rest := [task for task in train if source_of(task) not in tested and not (test and task.split)]:
+        scorable = [task for task in train if task.settings.is_rewarded]
+        if rest := [task for task in scorable if source_of(task) not in tested and not (test and task.split)]:
             _refuse_trajectories(rest)
             if not test or len({units[task] for task in rest}) > 1:
                 test += hold_out(rest, units, config.data.holdout, source_of)
+        if rows and not (test or scorable):
+            division.warnings.append("No row has a label, so nothing is evaluated. Name labelled rows in data.eval.")
     _refuse_trajectories(test)
     test = _unused(division, test, used.used_units(units))
     held = set(test)
@@ -127,9 +130,10 @@ def _assign(
 def _unused(division: Division, test: list[Task], used: Container[str]) -> list[Task]:
     fresh = [task for task in test if division.units[task] not in used]
     if test and not fresh:
-        raise InputError("The parent trained or validated on every test row. Name others in data.eval.")
+        raise InputError("The parent or the teacher trained or validated on every test row. Name others in data.eval.")
     if left_out := len(test) - len(fresh):
-        division.warnings.append(f"{left_out:,} rows are not tested on, since the parent trained or validated on them.")
+        cause = "the parent or the teacher trained or validated on them"
+        division.warnings.append(f"{left_out:,} rows are not tested on, since {cause}.")
     return fresh
 
 

@@ -44,9 +44,9 @@ def hold_out(tasks: Sequence[Task], units: Units, share: float, source_of: Sourc
 def validation_tasks(train: Sequence[Task], units: Units, share: float, most: int) -> list[Task]:
     """Whole units out of the training tasks, or none if they would be too few to choose a checkpoint on."""
     sizes, chosen, count = Counter(units[task] for task in train), set(), 0
-    shown = {units[task] for task in train if task.trajectory}  # a robot's demonstration cannot be evaluated on
+    unscorable = {units[task] for task in train if task.trajectory or not task.settings.is_rewarded}
     kinds = {units[task]: task.settings.kind for task in train}
-    drawn = sorted((_draw("validation", unit), unit) for unit in sizes.keys() - shown)
+    drawn = sorted((_draw("validation", unit), unit) for unit in sizes.keys() - unscorable)
     for unit in _in_turn([unit for draw, unit in drawn if draw < share], kinds.__getitem__):
         if count + sizes[unit] <= min(most, MOST_VALIDATION, len(train) // 2):
             chosen.add(unit)

@@ -1,6 +1,7 @@
 """A policy whose actions are text."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from mmrl.models.packing import TokenSequence
 from mmrl.models.policy import VALUE_HEAD, Policy
 from mmrl.models.renderer import TooLong
 from mmrl.models.request import Capacity, Pause, Request
-from mmrl.models.token_head import WRITTEN, TokenHead
-from mmrl.models.token_scores import TokenScores
+from mmrl.models.token_head import TokenHead, places_and_tokens
+from mmrl.models.token_scores import Divergence, TokenScores
 from mmrl.seeds import generator
 from mmrl.types import Action, Context, Step
 
@@ -68,18 +69,16 @@ class LanguagePolicy(Policy):
     def cost(self, steps: Sequence[Step]) -> int:
         return self.path.cost(steps)
 
-    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores:
+    def _score(self, steps: Sequence[Step], entropies: bool, divergence: Divergence | None) -> TokenScores:
         actions = [step.action for step in steps]
-        tokens = torch.tensor([token for action in actions for token in action.tokens], device=self.device)
-        places = torch.tensor([place for action in actions for place in range(len(action.tokens))], device=self.device)
-        written = torch.tensor([action.written for action in actions for _ in action.tokens], device=self.device)
         with self.autocast():
             hidden = self.path.hidden_states(steps)
-            log_probs, found = self.head.score(hidden, places.masked_fill(written, WRITTEN), tokens, entropies)
+            found = self.head.score(hidden, *places_and_tokens(actions, self.device), entropies, divergence)
         if self.value_head is None:
-            return TokenScores(log_probs, found)
-        firsts = torch.arange(len(places), device=self.device) - places
-        return TokenScores(log_probs, found, self.value_head(hidden.index_select(0, firsts)))
+            return found
+        lengths = torch.tensor([len(action.tokens) for action in actions], device=self.device)
+        firsts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths, output_size=len(hidden))
+        return found._replace(values=self.value_head(hidden.index_select(0, firsts)))
 
     def generate(
         self, requests: Sequence[Request], capacity: Capacity, cache: EpisodeCache, pause: Pause | None = None
@@ -111,8 +110,9 @@ class LanguagePolicy(Policy):
         before = request.resumed or Action()
         tokens, log_probs = [*before.tokens, *response.tokens], [*before.log_probs, *response.log_probs]
         versions = (before.versions or (before.version,) * len(before.tokens)) + (version,) * len(response.tokens)
-        return Action(
-            tuple(tokens),
+        return replace(
+            before,
+            tokens=tuple(tokens),
             log_probs=tuple(log_probs),
             version=min(versions, default=version),
             versions=versions if len(set(versions)) > 1 else (),

@@ -29,7 +29,7 @@ from mmrl.models.request import Capacity, Pause, Request
 from mmrl.models.shared_attention import SHARED_ATTENTION
 from mmrl.models.shared_path import SharedPath
 from mmrl.models.tensor_files import LazyTensors
-from mmrl.models.token_scores import TokenScores
+from mmrl.models.token_scores import Divergence, TokenScores
 from mmrl.models.vision import ImageEncoder
 from mmrl.types import Action, Context, Step
 
@@ -111,12 +111,14 @@ class Policy(ABC):
         requests = [Request(own, seeds[n] if seeds else None, max_new_tokens=limit) for n, own in enumerate(contexts)]
         return self.generate(requests, Capacity(len(requests), len(requests)), EpisodeCache(0))
 
-    def score(self, steps: Sequence[Step], entropies: bool = False) -> TokenScores:
-        """Log-probs, and if asked entropies, of the steps' actions. Every scoring pass goes through here."""
-        return self.store.run(partial(self._score, steps, entropies))
+    def score(
+        self, steps: Sequence[Step], entropies: bool = False, divergence: Divergence | None = None
+    ) -> TokenScores:
+        """Log-probs of the steps' actions, and what else is asked for. Every scoring pass goes through here."""
+        return self.store.run(partial(self._score, steps, entropies, divergence))
 
     @abstractmethod
-    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores: ...
+    def _score(self, steps: Sequence[Step], entropies: bool, divergence: Divergence | None) -> TokenScores: ...
 
     @property
     def layers(self) -> list[nn.Module]:

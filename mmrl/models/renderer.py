@@ -84,6 +84,10 @@ class PromptRenderer:
     def without_weights(cls, config: Config) -> "PromptRenderer":
         return cls(ImageEncoder(load_on_meta(config), torch.device("cpu"), 0, config.video.max_pixels), config)
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     @cached_property
     def tool_syntax(self) -> ToolSyntax:
         return ToolSyntax(self.template, self._family.tags_calls)

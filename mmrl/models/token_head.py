@@ -1,8 +1,10 @@
 """The action head for language: the one definition of the token distribution, for sampling and training alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
+from functools import partial
+from itertools import accumulate, pairwise, starmap
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from mmrl.config.schema import RolloutConfig
 from mmrl.models.families import Family
 from mmrl.models.frozen_output import chosen_log_probs
 from mmrl.models.lean_layers import recomputed
+from mmrl.models.token_scores import Divergence, TokenScores
+from mmrl.types import Action
 
 LOGITS_AT_ONCE = 2**22  # 16 MB in float32
 # For a frozen output layer, a CPU takes the vocabulary in slices too: many tokens then share each reading of the
@@ -19,6 +23,7 @@ LOGITS_AT_ONCE = 2**22  # 16 MB in float32
 TOKENS_AT_ONCE, SLICE = 256, 2048
 LOGITS_ON_A_GPU = 2**26  # where launching so many small chunks would take longer than computing them
 WRITTEN = -1  # stands for the place of a demonstration's token, to which no sampling setting applies
+LEAST_LOG_PROB = -1e4  # in place of minus infinity, which times a probability of 0 would be NaN
 _RESOLUTION = 2**40
 _BLOCK = 128  # tokens. A draw finds its block first, so that no running sum is as long as the vocabulary
 
@@ -76,16 +81,19 @@ class TokenHead:
             tokens = _drawn(_nucleus(log_probs.exp(), self.settings.top_p), uniforms[:, None])
         return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
 
-    def score(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> tuple[Tensor, Tensor | None]:
-        """Log-probs [T] and entropies [T]. Logits exist a chunk at a time, and none is kept for the backward pass."""
-        is_frozen = self._is_linear and not (entropies or self._output_layer.weight.requires_grad)
+    def score(
+        self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool, divergence: Divergence | None = None
+    ) -> TokenScores:
+        """Logits exist a chunk at a time, and none is kept for the backward pass."""
+        is_frozen = self._is_linear and not (entropies or divergence or self._output_layer.weight.requires_grad)
         rows, width = chunk_shape(len(self.is_stop), hidden.is_cuda, is_frozen)
         count = math.ceil(len(hidden) / rows)
-        chunks = zip(*(own.tensor_split(count) for own in (hidden, places, tokens)), strict=True)
+        chunks = list(zip(*(own.tensor_split(count) for own in (hidden, places, tokens)), strict=True))
         if is_frozen:
-            return torch.cat([self._score_frozen(width, *chunk) for chunk in chunks]), None
-        found = torch.cat([recomputed(self._score_chunk, *chunk, entropies) for chunk in chunks])
-        return found[:, 0], found[:, 1] if entropies else None
+            return TokenScores(torch.cat([self._score_frozen(width, *chunk) for chunk in chunks]))
+        spans = starmap(slice, pairwise(accumulate((len(chunk[0]) for chunk in chunks), initial=0)))
+        score = partial(recomputed, self._score_chunk, entropies, divergence)
+        return TokenScores.join([score(span, *chunk) for span, chunk in zip(spans, chunks, strict=True)])
 
     def _score_frozen(self, width: int, hidden: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
         late_and_early = torch.arange(2, device=hidden.device).bool()
@@ -93,12 +101,28 @@ class TokenHead:
         kinds, temperatures = self._is_early(places).long(), self._temperatures(places)
         return chosen_log_probs(self._output_layer, hidden, tokens, temperatures, bans, kinds, width)
 
-    def _score_chunk(self, hidden: Tensor, places: Tensor, tokens: Tensor, entropies: bool) -> Tensor:
+    def _score_chunk(
+        self,
+        entropies: bool,
+        divergence: Divergence | None,
+        span: slice,
+        hidden: Tensor,
+        places: Tensor,
+        tokens: Tensor,
+    ) -> TokenScores:
         log_probs = self.distribution(hidden, places)
-        chosen = log_probs.gather(-1, tokens[:, None])
-        if not entropies:
-            return chosen
-        return torch.cat([chosen, -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1, keepdim=True)], dim=-1)
+        return TokenScores(
+            log_probs.gather(-1, tokens[:, None])[:, 0],
+            -(log_probs.exp() * log_probs.clamp(min=LEAST_LOG_PROB)).sum(-1) if entropies else None,
+            divergences=divergence(log_probs, span) if divergence else None,
+        )
+
+
+def places_and_tokens(actions: Sequence[Action], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each token's index in its response, or `WRITTEN`, and its id. Both are [T]."""
+    places = [WRITTEN if action.written else place for action in actions for place in range(len(action.tokens))]
+    tokens = [token for action in actions for token in action.tokens]
+    return torch.tensor(places, device=device), torch.tensor(tokens, device=device)
 
 
 def chunk_shape(vocabulary: int, on_gpu: bool, is_frozen: bool) -> tuple[int, int]:

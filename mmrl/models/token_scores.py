@@ -1,18 +1,22 @@
 """The output of a policy's scoring pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+Divergence = Callable[[Tensor, slice], Tensor]
+"""Takes the log-probs [chunk, vocabulary] of a slice of a pass's tokens, and gives a number for each, [chunk]."""
+
 
 class TokenScores(NamedTuple):
-    """Per-token log-probs, entropies and critic values of several actions, concatenated. Each is [tokens]."""
+    """Per-token log-probs and what else was asked for, of several actions end to end. Each is [tokens]."""
 
     log_probs: Tensor
     entropies: Tensor | None = None
     values: Tensor | None = None  # of the action's context, so the same for all its tokens
+    divergences: Tensor | None = None  # from another distribution over the vocabulary
 
     @classmethod
     def join(cls, pieces: Sequence["TokenScores"]) -> "TokenScores":

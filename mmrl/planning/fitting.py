@@ -19,7 +19,7 @@ from mmrl.planning.workload import Batches, Lengths
 from mmrl.types import Context, Task
 
 _ERROR = 0.15  # of the plan's estimates, at most
-_COUNTED = ("frozen weights", "trained weights", "optimiser", "reference", "sampler's copy")  # and not estimated
+_COUNTED = ("frozen weights", "trained weights", "optimiser", "reference", "sampler's copy", "teacher")  # exactly
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,18 @@ class Fit:
 
 
 def fit_card(
-    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int = 1, resuming: bool = False
+    config: Config,
+    tasks: Sequence[Task],
+    contexts: Sequence[Context],
+    gpus: int = 1,
+    resuming: bool = False,
+    teacher: Config | None = None,
 ) -> Fit:
     """Plans a run for this process's GPU. `contexts` include the longest that the tasks have."""
     if (card := Card.find(config.model.device)) is None:
         return Fit()
     try:
-        measured = _measured(config, tasks, contexts, gpus)
+        measured = _measured(config, tasks, contexts, gpus, teacher)
     except InputError as error:  # the model may train all the same
         return Fit(problem=Problem(f"{error} The run goes on without a memory plan.", "warning"))
     planner = measured.changed(config, measured.lengths.grown(config, measured.shape))
@@ -81,11 +86,13 @@ def fit_card(
     return Fit(describe(planner, plan), problem, limits)
 
 
-def fit_without_launcher(config: Config, tasks: Sequence[Task], contexts: Sequence[Context]) -> Fit:
+def fit_without_launcher(
+    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], teacher: Config | None = None
+) -> Fit:
     """`fit_card` for `mmrl check`. A backend that shards is planned on this machine's GPUs, and is only warned."""
     if config.train.backend == "ddp":
-        return fit_card(config, tasks, contexts)
-    fit = fit_card(config, tasks, contexts, max(1, torch.cuda.device_count()))
+        return fit_card(config, tasks, contexts, teacher=teacher)
+    fit = fit_card(config, tasks, contexts, max(1, torch.cuda.device_count()), teacher=teacher)
     note = "That is with the GPUs of this machine. For others, run `mmrl plan` with --gpus."
     return replace(fit, problem=fit.problem and Problem(f"{fit.problem.message}\n{note}", "warning"))
 
@@ -106,11 +113,13 @@ def fit_evaluation(config: Config, tasks: Sequence[Task], contexts: Sequence[Con
     return BatchLimits(cached_tokens={"evaluation": planner.evaluation.cached_tokens(rows)}, episode_bytes=episodes)
 
 
-def _measured(config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int) -> Planner:
+def _measured(
+    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int, teacher: Config | None = None
+) -> Planner:
     """A planner for this process's GPU, and for the lengths of the tasks' first turns."""
     auto = choose_dtype("auto", choose_device(config.model.device), config.model.name)
     turns = max((task.max_steps for task in tasks), default=1)
-    return Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto)
+    return Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto, teacher=teacher)
 
 
 def _refusal(planner: Planner, card: Card, resuming: bool) -> Problem | None:

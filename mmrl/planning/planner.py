@@ -16,7 +16,7 @@ from mmrl.models.sizes import GIB, EngineSize, engine_size
 from mmrl.planning.sampling import fullest, sampling_parts
 from mmrl.planning.shape import Shape, family_on_meta
 from mmrl.planning.update import update_parts
-from mmrl.planning.weights import Parts, WeightMemory
+from mmrl.planning.weights import Parts, WeightMemory, frozen_bytes
 from mmrl.planning.workload import Batches, Lengths, Workload
 
 SPARE = 0.1  # of a card is left for the gaps between tensors, and for the plan's own error
@@ -66,16 +66,19 @@ class Planner:
         lengths: Lengths | None = None,
         family: Family | None = None,
         auto_dtype: torch.dtype = torch.bfloat16,
+        teacher: Config | None = None,
     ) -> None:
         """Without measured `lengths`, every input is as long as the recipe allows. `family` is on the meta device.
 
         `auto_dtype` is what `model.dtype=auto` gives on the card. Every GPU since the V100 has 16 bits.
+        `teacher` is the recipe of the model that `teacher.name` names.
         """
         self.config, self.gpus, self.auto_dtype = config, gpus, auto_dtype
         self._family = family or family_on_meta(config)
         dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
         with explaining(f"model.name: mmrl cannot work out the memory of {config.model.name}", *_UNUSUAL):
             self.shape = Shape(self._family, config, dtype)
+            self._teacher_bytes = frozen_bytes(teacher, dtype) if teacher and not config.teacher.url else 0
         self.lengths = lengths or Lengths.allowed(config, self.shape)
         self.stages = [Workload(stage.config, self.shape, self.lengths, gpus) for stage in plan_stages(config)]
         self.evaluation = Workload(self.stages[-1].config, self.shape, self.lengths, gpus, tested=config.limits)
@@ -84,7 +87,9 @@ class Planner:
 
     def changed(self, config: Config, lengths: Lengths | None = None) -> Self:
         """A planner for other settings of the same model, whose configuration is not read again."""
-        return type(self)(config, self.gpus, lengths or self.lengths, self._family, self.auto_dtype)
+        planner = type(self)(config, self.gpus, lengths or self.lengths, self._family, self.auto_dtype)
+        planner._teacher_bytes = self._teacher_bytes
+        return planner
 
     def plan(self, card: int, batches: Batches | None = None) -> MemoryPlan:
         """The plan for a card of so many bytes, by default with the batch sizes that `choose` gives."""
@@ -154,7 +159,9 @@ class Planner:
 
     def _trainer(self, work: Workload, is_sampling: bool) -> Parts:
         context = (CONTEXT_BYTES + _NCCL_BYTES * (self.gpus > 1)) * work.on_gpu
-        return WeightMemory(work).resident(is_sampling) | {CUDA: context}
+        weights = WeightMemory(work)
+        own_teacher = weights.replica() * any(own.config.algorithm.needs("own_teacher") for own in self.stages)
+        return weights.resident(is_sampling) | {"teacher": self._teacher_bytes + own_teacher, CUDA: context}
 
     def _loading(self, card: int) -> Parts:
         """The memory before the optimiser is made. vLLM has started by then."""

@@ -9,6 +9,8 @@ from mmrl.planning.sampling import fullest
 from mmrl.planning.weights import Parts, WeightMemory, robot_features
 from mmrl.planning.workload import Pass, Workload
 
+_COMPARING = 10  # tensors of a chunk's logits that a divergence from a teacher holds at once
+
 
 def update_parts(work: Workload, budget: int) -> Parts:
     """The update's peak memory. Activations peak as the backward pass begins, and gradients as it ends."""
@@ -105,12 +107,13 @@ def _logit_chunks(work: Workload, largest: Pass) -> tuple[int, int]:
     tokens = largest.answers * work.response
     if not tokens:
         return 0, 0
-    is_frozen = not (algorithm.needs("entropy") or shape.language.is_full)
+    compares = algorithm.provides("teaching") and algorithm.option("distill_loss") != "sampled"
+    is_frozen = not (algorithm.needs("entropy") or compares or shape.language.is_full)
     rows, width = chunk_shape(shape.vocabulary, work.on_gpu, is_frozen)
     chunks = math.ceil(tokens / rows)
     # Past the first slice, the probabilities of the one before are still held.
     frozen = (2 + (width < shape.vocabulary)) * FLOAT + work.value_bytes * (work.value_bytes < FLOAT)
-    a_logit = frozen if is_frozen else FLOAT * (5 if algorithm.needs("entropy") else 3)
+    a_logit = frozen if is_frozen else FLOAT * (_COMPARING if compares else 5 if algorithm.needs("entropy") else 3)
     return chunks, math.ceil(tokens / chunks) * width * a_logit
 
 

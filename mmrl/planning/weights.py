@@ -1,7 +1,10 @@
 """What a rank holds all the time, and what an update adds for its weights, under each backend."""
 
+import torch
+
+from mmrl.config.schema import Config
 from mmrl.planning.activations import FLOAT
-from mmrl.planning.shape import Weights
+from mmrl.planning.shape import Shape, Weights, family_on_meta
 from mmrl.planning.workload import Workload
 
 Parts = dict[str, int]  # bytes, by what takes them
@@ -44,6 +47,8 @@ class WeightMemory:
             "trained weights": FLOAT * own,
             "optimiser": moments if work.backend == "ddp" else moments // work.ranks,
             "reference": FLOAT * own * config.algorithm.needs("reference"),
+            # Its weights and two moments, twice over as they are replaced, or three gradients.
+            "the method's own": 7 * FLOAT * trained * config.algorithm.needs("gradients"),
             "sampler's copy": self._copy() if has_copy else 0,
         }
 
@@ -86,8 +91,12 @@ class WeightMemory:
         work, shape = self._work, self._work.shape
         if work.config.rollout.sampler == "vllm":
             return work.value_bytes * (shape.tower.weights.trained + shape.connector.weights.trained)
-        trained = work.value_bytes * self._narrow + FLOAT * (self._trained - self._narrow)
-        return trained + self._frozen(self._layered) * work.shards_weights
+        return self.replica()
+
+    def replica(self) -> int:
+        """A copy of the policy, which shares the frozen weights that are not sharded."""
+        trained = self._work.value_bytes * self._narrow + FLOAT * (self._trained - self._narrow)
+        return trained + self._frozen(self._layered) * self._work.shards_weights
 
     def _gathered_loose(self) -> int:
         """The trained weights outside the language model's layers. FSDP2 rounds those of linear layers."""
@@ -96,6 +105,12 @@ class WeightMemory:
 
     def _frozen(self, weights: Weights) -> int:
         return int(self._work.value_bytes * weights.frozen + _NF4 * weights.quantized)
+
+
+def frozen_bytes(config: Config, dtype: torch.dtype) -> int:
+    """The weights of a model that only runs, such as a teacher."""
+    weights = Shape(family_on_meta(config), config, dtype).weights
+    return int(dtype.itemsize * (weights.frozen + weights.trained) + _NF4 * weights.quantized)
 
 
 def robot_features(work: Workload) -> int:

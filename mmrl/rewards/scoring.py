@@ -161,7 +161,7 @@ class Scorers:
 
     @property
     def judge_fingerprints(self) -> list[str]:
-        """A digest of the weights of each local judge, which this loads."""
+        """A digest of the weights of each local judge."""
         judges = (own.judge for scorer in self._scorers.values() for own in scorer.seeing_judges.values())
         return [digest for judge in dict.fromkeys(judges) if (digest := judge.fingerprint())]
 

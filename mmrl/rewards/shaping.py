@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from mmrl.config.tasks import NO_REWARD
 from mmrl.errors import InputError
 from mmrl.rewards.abstention import ABSTENTION, abstention
 from mmrl.rewards.functions import reward
@@ -121,6 +122,7 @@ WITHOUT_ANSWER: dict[str, Callable[..., Any]] = {
     "difficulty": difficulty,
     "reasoning": reasoning,
     "noise": noise,
+    NO_REWARD: lambda response: 0.0,
     "tool_success": tool_success,
     "tool_cost": tool_cost,
     "evidence": evidence,

@@ -9,6 +9,7 @@ from mmrl.errors import InputError, suggest
 from mmrl.rewards.parsing.formats import STYLES
 from mmrl.rewards.tool_use import evidence_of
 from mmrl.rollout.runner import RolloutRunner
+from mmrl.syntax import thoughts
 from mmrl.syntax.coordinates import write_shapes
 from mmrl.types import Command, Context, Ending, Episode, Script, Step, Task
 from mmrl.values import as_text, structured
@@ -35,6 +36,10 @@ class Demonstrator:
             return _brings_its_own(task) or (self.uses_label(task) and envs.spec(task.settings.env).has_expert)
         return bool(self.text(task))
 
+    def opens_thought(self, task: Task) -> bool:
+        """Whether the task's responses begin inside a thought."""
+        return thoughts.mode_of(self._renderer.begun(task)) == "open"
+
     def steps(self, task: Task, context: Context | None = None, seed: int = 0) -> tuple[Step, ...]:
         """The whole demonstration, or nothing. Given the first `context` of the task's rollouts, it shares that."""
         if task.is_single_step:
@@ -50,8 +55,7 @@ class Demonstrator:
         if has_failed or has_bad_calls(episode):
             self._runner.warn_once("its demonstration does not succeed. No such one is imitated.", task)
             return ()
-        first = episode.steps[0].context
-        return _rooted(episode.steps, context) if context and context.key == first.key else tuple(episode.steps)
+        return rooted(episode.steps, context)
 
     def episodes(self, tasks: Sequence[Task], quiet: bool = False) -> list[Episode]:
         """Runs the demonstrations of tasks that have an environment or tools."""
@@ -115,8 +119,10 @@ def has_bad_calls(episode: Episode) -> bool:
     return bool(episode.task.tools) and (episode.timed_out or any(step.invalid for step in episode.steps))
 
 
-def _rooted(steps: Sequence[Step], first: Context) -> tuple[Step, ...]:
-    """With an equal first context in the place of their own."""
+def rooted(steps: Sequence[Step], first: Context | None) -> tuple[Step, ...]:
+    """With `first` in the place of their own first context, if the two are equal, so that they share it."""
+    if first is None or first.key != steps[0].context.key:
+        return tuple(steps)
     contexts: dict[Context | None, Context] = {steps[0].context: first}
     for context in (step.context for step in steps[1:]):
         contexts[context] = replace(context, earlier=contexts.get(context.earlier, context.earlier))

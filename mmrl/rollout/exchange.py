@@ -7,11 +7,13 @@ its media acts exactly as it did.
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from mmrl.modalities.image import content_digest, image_size, load_image, png_bytes
+from mmrl.modalities.image import image_size
+from mmrl.rollout.altered import Altered
+from mmrl.rollout.rollout import Rollout
 from mmrl.seeds import derive_seed
-from mmrl.types import Context, Episode, Image, ImageSource, Media
+from mmrl.types import Context, Episode, Image, Media
 
 
 class Exchange:
@@ -23,6 +25,9 @@ class Exchange:
             kinds = frozenset(bool(media.times) for media in _seen_at(episode, 0))
             alike.setdefault((episode.task.source, kinds), []).append(episode)
         self.donors: Mapping[str, Episode] = {name: donor for own in alike.values() for name, donor in _paired(own)}
+
+    def __call__(self, rollout: Rollout) -> Context:
+        return self.context(rollout.transcript.context, rollout.task.id, rollout.turn)
 
     def context(self, own: Context, task_id: str, turn: int) -> Context:
         """The context with what the donor had seen by the same turn."""
@@ -63,21 +68,7 @@ def _in_place_of(own: Media, other: Media) -> Media:
     if (len(own.slots), own.grid, len(own.times)) == (len(other.slots), other.grid, len(other.times)):
         return replace(own, image=other.image, key=other.key, later=other.later, max_pixels=other.max_pixels)
     size = image_size(own.image.source)
-    first, *later = (Image(_Resized(other.images[n % len(other.images)].source, size)) for n in range(len(own.images)))
+    sources = (other.images[n % len(other.images)].source for n in range(len(own.images)))
+    first, *later = (Image(Altered(source, str(size), lambda image: image.resize(size))) for source in sources)
     key = hashlib.sha256(repr((other.key, size, len(own.times), own.max_pixels)).encode()).hexdigest()
     return replace(own, image=first, key=key, later=tuple(later))
-
-
-@dataclass(frozen=True, eq=False)
-class _Resized:
-    """A picture at another size, made when it is needed."""
-
-    source: ImageSource
-    size: tuple[int, int]
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(f"{content_digest(self.source)} {self.size}".encode()).hexdigest()
-
-    def read_bytes(self) -> bytes:
-        return png_bytes(load_image(self.source).resize(self.size))

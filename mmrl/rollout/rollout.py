@@ -9,7 +9,7 @@ from mmrl.models.renderer import TooLong
 from mmrl.models.request import EpisodeKey
 from mmrl.rollout.damage import damaged_frames
 from mmrl.rollout.transcript import Interface, Transcript
-from mmrl.types import Action, Ending, Episode, Given, Script, Step, Task
+from mmrl.types import Action, Context, Ending, Episode, Given, Script, Step, Task
 
 SOLVED_AT_RESET = "it already succeeds at reset, so any action would be rewarded. Correct its set-up or success check."
 
@@ -29,6 +29,7 @@ class Rollout:
     warn: Callable[[str, Task], None]
     seed: int | None = None  # None decodes greedily
     script: Script | None = None  # given actions, in place of a policy's
+    given: Sequence[Action] = ()  # its first actions, from which the policy goes on. The last may be `paused`
     expert: bool = False  # ask the environment for its expert's actions
     with_final: bool = False  # ask it how things look once the episode has ended
     place: int = 0  # in the queues for workers and for actions: the lowest goes first
@@ -158,3 +159,5 @@ class Rollout:
 
 Actor = Callable[[Sequence[Rollout]], Sequence[Action | str]]
 """Gives each rollout its next action, or the reason why there is none."""
+Shown = Callable[[Rollout], Context]
+"""Gives the context that the sampler sees in place of a rollout's own, which its steps keep."""

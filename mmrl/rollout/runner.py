@@ -10,6 +10,7 @@ Calls go one way. The scheduler is only handed a function, an `Actor`, that choo
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,8 +25,7 @@ from mmrl.ranks import Ranks
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.background import BackgroundScheduler
 from mmrl.rollout.damage import DamagedImages, check_media
-from mmrl.rollout.exchange import Exchange
-from mmrl.rollout.rollout import Rollout
+from mmrl.rollout.rollout import Actor, Rollout, Shown
 from mmrl.rollout.sampler import Sampler
 from mmrl.rollout.scheduler import Scheduler
 from mmrl.rollout.transcript import Interface, open_interface
@@ -69,14 +69,17 @@ class RolloutRunner:
         seed: int | None,
         progress: float | None = None,
         max_steps: PerTask = 0,
+        shown: Shown | None = None,
+        starts: Sequence[Sequence[Action]] = (),
     ) -> list[Group]:
         """Samples and scores a group for each task, divided among the ranks. Without a seed, decoding is greedy.
 
         `progress` is the share of training that is done. `max_steps`, unless 0, replaces the tasks' own limits.
+        With `starts`, each task's rollouts begin with the given actions.
         """
 
         def run_own(places: list[int]) -> list[Group]:
-            return self.score(self.sample(tasks, group_size, seed, max_steps, places), progress)
+            return self.score(self.sample(tasks, group_size, seed, max_steps, places, shown, starts=starts), progress)
 
         return self.among_ranks(tasks, run_own)
 
@@ -96,18 +99,20 @@ class RolloutRunner:
         seed: int | None,
         max_steps: PerTask = 0,
         places: Sequence[int] = (),
-        exchange: Exchange | None = None,
+        shown: Shown | None = None,
         phase: Phase = "rollout",
         sampler: Sampler | None = None,
+        starts: Sequence[Sequence[Action]] = (),
     ) -> list[Group]:
         """Samples unscored groups on this rank alone: for the tasks at the indices `places`, or else for all.
 
         A `sampler` takes the place of the runner's own.
         """
         sizes, limits = (np.broadcast_to(counts, len(tasks)).astype(int).tolist() for counts in (group_size, max_steps))
-        begun = [self.new_group(tasks[n], sizes[n], limits[n], seed, n) for n in places or range(len(tasks))]
-        actor = partial(self.act, exchange=exchange, phase=phase, sampler=sampler)
-        self.scheduler.run([rollouts for _, rollouts in begun], actor)
+        places = places or range(len(tasks))
+        begun = [self.new_group(tasks[n], sizes[n], limits[n], seed, n, starts[n] if starts else ()) for n in places]
+        actor = partial(self.act, shown=shown, phase=phase, sampler=sampler)
+        self.scheduler.run([rollouts for _, rollouts in begun], partial(_after_given, actor))
         return [group for group, _ in begun]
 
     def score(self, groups: list[Group], progress: float | None = None) -> list[Group]:
@@ -136,11 +141,11 @@ class RolloutRunner:
             self.scheduler = Scheduler(self.envs)
 
     def new_group(
-        self, task: Task, size: int, max_steps: int | None, seed: int | None, place: int
+        self, task: Task, size: int, max_steps: int | None, seed: int | None, place: int, start: Sequence[Action] = ()
     ) -> tuple[Group, list[Rollout]]:
         """A group and the rollouts that will fill it. `place` tells apart two draws of one task in a step."""
         seeds = (None if seed is None else derive_seed(seed, place, task.id, n) for n in range(size))
-        rollouts = [self.new_rollout(task, max_steps, seed=own) for own in seeds]
+        rollouts = [self.new_rollout(task, max_steps, seed=own, given=start) for own in seeds]
         if damage := self.damage(task):
             for rollout in rollouts:
                 rollout.lose(damage)
@@ -153,29 +158,31 @@ class RolloutRunner:
         seed: int | None = None,
         script: Script | None = None,
         expert: bool = False,
+        given: Sequence[Action] = (),
     ) -> Rollout:
         steps = min(max_steps or task.max_steps, task.max_steps) if task.tools else max_steps or task.max_steps
         interface, tokens = self.interface(task), self.max_context(task)
         with_final = self.scorers.needs_final_view(task)
-        return Rollout(Episode(task), interface, steps, tokens, self.warn_once, seed, script, expert, with_final)
+        return Rollout(Episode(task), interface, steps, tokens, self.warn_once, seed, script, given, expert, with_final)
 
     def act(
         self,
         rollouts: Sequence[Rollout],
-        exchange: Exchange | None = None,
+        shown: Shown | None = None,
         phase: Phase = "rollout",
         pause: Pause | None = None,
         sampler: Sampler | None = None,
     ) -> list[Action]:
-        """Samples each rollout's next action. With an `exchange`, the policy is shown other tasks' media."""
-        shown = {rollout.transcript.context: rollout for rollout in rollouts}
-        contexts = {own: exchange.context(own, r.task.id, r.turn) if exchange else own for own, r in shown.items()}
+        """Samples each rollout's next action."""
+        distinct = {rollout.transcript.context: rollout for rollout in rollouts}
+        contexts = {own: shown(rollout) if shown else own for own, rollout in distinct.items()}
         requests = []
         for rollout in rollouts:
             seed = None if rollout.seed is None else derive_seed(rollout.seed, rollout.turn)
             limit, episode = rollout.task.settings.max_new_tokens, rollout.key if rollout.max_steps > 1 else None
             requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit, rollout.paused, episode))
-        return (sampler or self.sampler).sample(requests, pause)
+        actions = (sampler or self.sampler).sample(requests, pause)
+        return [replace(action, guided=True) for action in actions] if shown else actions
 
     def interface(self, task: Task) -> Interface:
         env = task.settings.env
@@ -204,6 +211,16 @@ class RolloutRunner:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(f"{task.name}: {message}")
+
+
+def _after_given(actor: Actor, rollouts: Sequence[Rollout]) -> list[Action | str]:
+    """Each rollout's given action while it has one, and else the actor's, which may finish a given beginning."""
+    given = {own: own.given[own.turn] for own in rollouts if own.turn < len(own.given)}
+    for rollout in [own for own in given if given[own].paused]:
+        rollout.pause(given.pop(rollout))
+    asked = [rollout for rollout in rollouts if rollout not in given]
+    actions = dict(zip(asked, actor(asked) if asked else (), strict=True)) | given
+    return [actions[rollout] for rollout in rollouts]
 
 
 def _scripted(rollout: Rollout) -> Action | str:

@@ -41,7 +41,9 @@ class RolloutStream:
         self._own: dict[int, _Own] = {}
         self._begun = self._version = 0
 
-    def begin(self, version: int, tasks: Sequence[Task], size: int, max_steps: Sequence[int], seed: int) -> None:
+    def begin(
+        self, version: int, tasks: Sequence[Task], sizes: Sequence[int], max_steps: Sequence[int], seed: int
+    ) -> None:
         """Gives the sampler the policy's present weights, which are of this `version`, and begins more groups."""
         numbers = range(self._begun + 1, self._begun + 1 + len(tasks))
         self.unfinished.update(zip(numbers, tasks, strict=True))
@@ -50,9 +52,9 @@ class RolloutStream:
         own: dict[int, _Own] = {}
 
         def make_own() -> None:
-            limits = dict(zip(numbers, max_steps, strict=True))
+            budgets = dict(zip(numbers, zip(sizes, max_steps, strict=True), strict=True))
             for number in self._this_ranks(numbers):
-                own[number] = _Own(*self._runner.new_group(self.unfinished[number], size, limits[number], seed, number))
+                own[number] = _Own(*self._runner.new_group(self.unfinished[number], *budgets[number], seed, number))
                 for rollout in own[number].rollouts:
                     rollout.place = number
 

@@ -38,13 +38,14 @@ class Change:
     shared: str | None = None  # for the run's record, where `message` shows private settings
 
 
+MENDABLE = "mendable"  # in the manifest of a run that an error stopped: the keys under which its cause lies
 MODEL_LOCATION = ("model.name", "model.adapter")
 # These are not compared. Most say where or how something is read, which the fingerprint of what is read covers.
 _NOT_COMPARED = (
     *MODEL_LOCATION,
     *("data.train", "data.eval", "data.watch", "data.media_dir", "data.prompt_template"),
     *("data.encoding", "data.responses", "data.verifier", "data.allow_urls", "train.steps", "train.epochs", "run.dir"),
-    *("train.patience", "run.auto", "run.accept_changes", "algorithm.own_needs"),
+    *("train.patience", "run.auto", "run.accept_changes", "algorithm.own_needs", "teacher.name"),
 )
 _REWARD_LIMITS = "the time limits, retries and probes of rewards"
 # Limits on an episode.
@@ -55,7 +56,7 @@ _FREE = (
     *("data.max_damaged", "data.skip_bad_rows", "data.cache_mb", _REWARD_LIMITS),
     *("train.micro_batch_tokens", "train.activation_checkpointing", "train.backend", "train.shared_context"),
     *("rollout.batch_size", "rollout.sampler", "rollout.cuda_graphs", "rollout.compile", "rollout.cpu_kernel"),
-    *("vllm.", "model.device", "model.trust_remote_code"),
+    *("vllm.", "model.device", "model.trust_remote_code", "teacher.url", "teacher.timeout"),
     *(f"env.{key}" for key in ("workers", "instances", "deterministic", "timeout", "start_timeout", "max_growth_mb")),
     *("env.batch", "env.ray", "env.ray_options", "video.cache_mb", "video.timeout", "tools.timeout"),
     "algorithm.timeout",
@@ -72,7 +73,7 @@ _CODE_PLACE = re.compile(r'(?<=")/[^"]*/(?=[^/"]+\.py:)|(?<=[\w>])#\d+(?=")')
 
 MODEL, TRAIN_DATA, EVAL_DATA, REWARD = "model", "train_data", "eval_data", "reward:"
 DEMONSTRATIONS, PART, ENV, TOOL = "demonstrations", "part:", "environment", "tool:"
-FAMILY, MODALITY, STAGED, WATCHED = "family", "modality", "staged_data", "watched_data"
+FAMILY, MODALITY, STAGED, WATCHED, TEACHER = "family", "modality", "staged_data", "watched_data", "teacher"
 JUDGE = "judge"  # the weights of all local judges
 IMPORT = "import:"  # followed by the recipe key that names the importing code, a colon, and the module
 _CODE_KEYS = {REWARD: "rewards", TOOL: "tools.use", ENV: "env.name", PART: "algorithm", FAMILY: "model.family"}
@@ -80,6 +81,7 @@ MEANINGS = {
     MODALITY: "the code of a modality (data.modalities)",
     DEMONSTRATIONS: "the demonstrations (data.demonstrations)",
     MODEL: "the starting weights (model.name, model.adapter)",
+    TEACHER: "the teacher's weights (teacher.name)",
     TRAIN_DATA: "the training rows, their template or their images (data.train)",
     STAGED: "the rows as a stage poses them (stages)",
     WATCHED: "the watched rows or their images (data.watch)",

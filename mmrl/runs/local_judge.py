@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from mmrl.data.file_digests import cached_digest
 from mmrl.errors import InputError
 from mmrl.grouping import grouped
 from mmrl.log import log
@@ -14,7 +13,6 @@ from mmrl.models.policy import Policy
 from mmrl.rewards.functions import Failure
 from mmrl.rewards.judging.prompts import Query
 from mmrl.rewards.judging.verdicts import first_difference, with_shared_prefix
-from mmrl.runs.checksums import WEIGHTS
 from mmrl.runs.named_models import NamedModel
 from mmrl.types import Context, Step
 
@@ -37,11 +35,7 @@ class LocalJudge:
             raise InputError(f"rewards: the judge's `model` cannot be loaded. {error}") from None
 
     def fingerprint(self) -> str:
-        model, start = self._model, self.policy.fingerprint
-        if model.kind != "run":
-            return start
-        file = (model.folder.checkpoint_dir(model.step) if model.step else model.folder.start_dir) / WEIGHTS
-        return start + (cached_digest(file) if file.exists() else "")
+        return self._model.fingerprint()
 
     @torch.no_grad()
     def ask(self, queries: Sequence[Query]) -> list[Sequence[float] | Failure]:

@@ -1,5 +1,7 @@
 """What a command's MODEL names: a run at a checkpoint, an export, or any other model."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,6 +16,7 @@ from mmrl.config.schema import Config
 from mmrl.config.secrets import with_secrets
 from mmrl.errors import InputError, suggest
 from mmrl.robots.embodiment import Embodiment
+from mmrl.runs.checksums import WEIGHTS
 from mmrl.runs.folder import RunFolder, with_checkpoint
 from mmrl.runs.formats import read_manifest
 from mmrl.runs.prompting import UNTRAINED, Prompting, asking_settings
@@ -73,6 +76,21 @@ class NamedModel:
     @property
     def title(self) -> str:
         return Path(self.place).name + (f":{self.step}" if self.kind == "run" else "")
+
+    def fingerprint(self) -> str:
+        """Changes with its weights and not with its place. A model on the Hub is known by its id."""
+        from mmrl.data.file_digests import cached_digest
+        from mmrl.runs.base_model import model_fingerprint
+
+        known: list[str] = [self.place]
+        if self.kind == "run":
+            file = (self.folder.checkpoint_dir(self.step) if self.step else self.folder.start_dir) / WEIGHTS
+            known = [self.manifest["fingerprints"]["model"], cached_digest(file) if file.exists() else ""]
+        elif "base" in self.manifest:  # an adapter
+            known = list(map(cached_digest, sorted(Path(self.place).glob("*.safetensors"))))
+        elif Path(self.place).is_dir():
+            known = [model_fingerprint(self.place)]
+        return hashlib.sha256(json.dumps(known).encode()).hexdigest()
 
     @property
     def prompting(self) -> Prompting:

@@ -19,7 +19,7 @@ def shareable_text(text: str) -> str:
 def shareable(key: str, value: Any) -> Any:
     """A setting's value as it may be shown. From then on, `shareable_text` knows its secrets and folders."""
     map_texts(lambda text: remember_folder(remember_secrets(text)), value)
-    if value and (key.rpartition(".")[2] in _PRIVATE or key.startswith("vllm.")):
+    if value and (key.rpartition(".")[2] in _PRIVATE or key.startswith(("vllm.", "teacher.url"))):
         return "(not shown)"
     if isinstance(value, Mapping):
         return {inner: shareable(inner, item) for inner, item in value.items() if item not in (None, {})}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -86,7 +86,8 @@ class Prompting:
             file = (folder / "prompt" if folder else cache_file("templates", template)).with_suffix(".jinja")
             files.write_text(file, template)
             template = str(file)
-        return {"system_prompt": self.system_prompt, "prompt_template": template, **self.own_settings}
+        prompts = {"system_prompt": self.system_prompt, "prompt_template": template, "reply_start": self.reply_start}
+        return prompts | dict(self.own_settings)
 
     def settings(self, config: Config) -> TaskSettings:
         """The source's limits, tools and way of showing an episode. The user's own tools are only named."""
@@ -112,7 +113,7 @@ class Prompting:
             loaded = load_source(source, [row], settings=TaskSettings(**values))
         if not loaded.tasks:
             raise InputError(loaded.problems[0].message.removeprefix("row 1: ").removesuffix(" Set data.media_dir."))
-        return replace(loaded.tasks[0], reply_start=self.reply_start)
+        return loaded.tasks[0]
 
 
 UNTRAINED = Prompting(None, None, is_jinja=False, columns=(), spatial=False)
@@ -129,9 +130,8 @@ def shared_prompts(manifest: Mapping[str, Any]) -> dict[str, Any]:
     if manifest.get("source_prompting"):
         return {}
     source = Prompting(**manifest["prompting"]).as_source()
-    return {
-        RECIPE_KEYS[key]: source[key] for key in ("system_prompt", "prompt_template", "max_new_tokens") if key in source
-    }
+    keys = RECIPE_KEYS | {"reply_start": "data.reply_start"}
+    return {keys[key]: source[key] for key in keys.keys() & source.keys() - {"max_prompt_tokens"}}
 
 
 def seeing_settings(export: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,13 +22,13 @@ from mmrl.runs import files, identity
 from mmrl.runs.first_release import changed_verifier
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import write_manifest
-from mmrl.runs.identity import Change, Terms
+from mmrl.runs.identity import MENDABLE, Change, Terms
 from mmrl.runs.imported_code import imported_by_function, imported_by_name
 from mmrl.runs.row_fingerprints import RowChange, RowFingerprints, RowRecord
+from mmrl.runs.teacher import find_teacher
 from mmrl.types import Task
 from mmrl.user_code import FROM_PYTHON, file_digest, import_function
 
-_MENDABLE = "mendable"  # in the manifest of a run that an error stopped: the keys under which its cause lies
 _SIDES = {
     "train": identity.TRAIN_DATA,
     "validation": identity.TRAIN_DATA,
@@ -124,7 +124,7 @@ def noting_stop(folder: RunFolder, config: Config) -> Iterator[None]:
     except Exception as error:
         keys = list(error.keys) if isinstance(error, MendableError) else _raised_in(error, config)
         if keys and folder.manifest_file.exists():
-            write_manifest(folder.manifest_file, folder.manifest() | {_MENDABLE: keys})
+            write_manifest(folder.manifest_file, folder.manifest() | {MENDABLE: keys})
         raise
 
 
@@ -147,10 +147,6 @@ def _code_names(config: Config) -> dict[str, list[str]]:
     }
 
 
-def was_stopped_by_error(folder: RunFolder) -> bool:
-    return _MENDABLE in folder.manifest()
-
-
 def _code_digests(
     config: Config, splits: Splits, given: Given, scorers: Scorers, toolsets: Toolsets
 ) -> Iterator[tuple[str, str]]:
@@ -166,6 +162,7 @@ def _code_digests(
     yield from ((identity.MODALITY, file_digest(name)) for name in config.data.modalities)
     yield from ((identity.STAGED, fingerprint(tasks)) for tasks in splits.staged.values())
     yield from [(identity.WATCHED, fingerprint(splits.watched))] if splits.watched else []
+    yield from [(identity.TEACHER, teacher.fingerprint())] if (teacher := find_teacher(config)) else []
     for key, names in _code_names(config).items():
         for name in dict.fromkeys(names):
             modules = imported_by_function(given.functions[name]) if name in given.functions else imported_by_name(name)
@@ -180,7 +177,7 @@ def _of_rows(change: RowChange) -> Change:
 
 
 def _refuse(folder: RunFolder, changes: list[Change], accepted: bool) -> None:
-    mendable = tuple(folder.manifest().get(_MENDABLE, ()))
+    mendable = tuple(folder.manifest().get(MENDABLE, ()))
     asked = [own for own in changes if own.terms is Terms.ASKED and not (accepted or own.key.startswith(mendable))]
     if never := [change for change in changes if change.terms is Terms.NEVER]:
         identity.refuse(folder, [change.message for change in never + asked])

@@ -7,7 +7,7 @@ from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.runs.changes import paired
 from mmrl.runs.folder import RunFolder, with_checkpoint
-from mmrl.runs.resuming import was_stopped_by_error
+from mmrl.runs.identity import MENDABLE
 from mmrl.runs.statistics import is_collapse, mean_gain
 
 
@@ -29,7 +29,7 @@ def step_to_use(folder: RunFolder, checkpoint: str | int) -> int:
     tested = max((own for own in folder.evaluations() if own <= step), default=0)  # a stop saves, and does not test
     if tested < step and 0 in folder.evaluations():
         unknown = f"Step {step} of {folder.path} has not been evaluated"
-        if was_stopped_by_error(folder):  # as when a reward cannot read what a collapsed model writes
+        if MENDABLE in folder.manifest():  # as when a reward cannot read what a collapsed model writes
             raise InputError(f"{unknown}, because an error stopped the run. Mend that and resume it. {anyway}")
         log.warning(f"{unknown}, because the run is unfinished.")
     changes = paired(folder.predictions(0), folder.predictions(tested))

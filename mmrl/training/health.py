@@ -51,7 +51,7 @@ def diagnose(
         )
     if len(recent) < min(WINDOW, total_steps):
         return warnings
-    idle = not any(metrics["useful_groups"] or metrics["demonstrations"] for metrics in recent)
+    idle = not any(metrics["useful_groups"] or _is_taught(metrics) for metrics in recent)
     if idle and fmean(metrics["solved"] or 0 for metrics in recent) > MASTERED:
         warnings["mastered"] = (
             f"Nearly every rollout of the last {len(recent)} steps was right, so they taught nothing new. "
@@ -81,9 +81,14 @@ def diagnose(
     return warnings
 
 
+def _is_taught(metrics: Metrics) -> bool:
+    """Whether the step learned from more than its own rollouts' rewards."""
+    return bool(metrics["demonstrations"] or metrics.get("distill_loss") or metrics.get("expert_loss"))
+
+
 def _has_collapsed(history: Sequence[Metrics]) -> bool:
     """Whether a policy that writes text has become sure of wrong answers, with no demonstration to correct them."""
-    if any(metrics["demonstrations"] or metrics.get("commonest_response") is None for metrics in history[-WINDOW:]):
+    if any(_is_taught(metrics) or metrics.get("commonest_response") is None for metrics in history[-WINDOW:]):
         return False
     useful, failed, entropy, commonest = _signs_of_collapse(history)
     peak = max(metrics["entropy"] or 0 for metrics in history)

@@ -108,6 +108,18 @@ class Learner:
         with self.policy.with_weights(self.reference):
             return self.score(samples)
 
+    def gradient(self, term: LossTerm, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        """One term's gradient by each trained weight, which is not applied. It is 0 where float16 overflows."""
+        scale, before = (
+            self.loss_scale.value if self.loss_scale else 1.0,
+            self._look_ahead(Batch([[*samples]], (term,))),
+        )
+        self.backend.zero_grad()
+        if samples:
+            terms = [self._calibrated(term, samples, before)]
+            self.backend.run_passes(partial(self._accumulate_gradient, terms, samples, before, scale))
+        return {name: own.nan_to_num(0, 0, 0) / scale for name, own in self.backend.take_gradient().items()}
+
     def _look_ahead(self, batch: Batch) -> _Before:
         """Computes the old and reference log-probs. A single update is on-policy, and needs no pass for the old."""
         selecting = any(term.selection for term in batch.terms)
@@ -124,7 +136,7 @@ class Learner:
         weights = {term: _token_weights(term, samples, before) for term in terms}
         stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
         wants_entropies = any("entropy" in term.needs for term in terms)
-        for micro, found in self._passes(_moved(terms, samples), samples[0], wants_entropies):
+        for micro, found in self._passes(_moved(terms, samples), samples[0], wants_entropies, terms):
             losses = {}
             for term in terms:
                 if own := _moved([term], micro):
@@ -147,15 +159,15 @@ class Learner:
     def _compare(self, rollouts: Sequence[Sample], found: TokenScores, before: _Before, stats: UpdateStats) -> None:
         """Compares the trainer's log-probs with the sampler's. Only in fresh tokens should they be equal."""
         old, (how, cap) = self._old_log_probs(rollouts, found, before), self._correction
-        gaps = (old - _as_sampled(rollouts, old)).tolist()
-        now = self.policy.version
-        fresh = (s.step.action.written or version >= now for s in rollouts for version in s.step.versions)
+        gaps, now = (old - _as_sampled(rollouts, old)).tolist(), self.policy.version
+        tokens = (pair for s in rollouts for pair in zip(s.step.sampled, s.step.versions, strict=True))
+        fresh = (is_sampled and version >= now for is_sampled, version in tokens)
         stats.sampler_gaps += [abs(gap) for gap, is_fresh in zip(gaps, fresh, strict=True) if is_fresh]
         if how != "none":
             stats.past_cap += [gap > math.log(cap) for gap in gaps]
 
     def _passes(
-        self, samples: Sequence[Sample], spare: Sample, entropies: bool
+        self, samples: Sequence[Sample], spare: Sample, entropies: bool, terms: Sequence[LossTerm] = ()
     ) -> Iterator[tuple[list[Sample], TokenScores]]:
         """Yields this rank's micro-batches and their scores. Sharded ranks even their counts with passes of `spare`."""
         policy, budget, ranks = self.policy, self.policy.micro_batch, self.backend.ranks
@@ -167,7 +179,8 @@ class Learner:
         for micro in micros:
             steps = [sample.step for sample in micro or [spare]]
             budget.spend(policy.cost(steps), len(inseparable(micro)) > 1)
-            yield micro, policy.score(steps, entropies)
+            divergences = (term.divergence(micro) for term in terms if term.divergence and _moved([term], micro))
+            yield micro, policy.score(steps, entropies, next(divergences, None))
 
     def _calibrated(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> LossTerm:
         if term.calibration is None or not (own := _moved([term], samples)):
@@ -179,15 +192,16 @@ class Learner:
         advantages = [value for s in samples for value in s.token_advantages or [s.advantage] * s.length]
         anchored = all(sample in before.reference for sample in samples)
         reference = torch.cat([before.reference[sample].log_probs for sample in samples]) if anchored else None
+        old, needed = self._old_log_probs(samples, found, before), {"reference": reference, "critic": found.values}
         return TokenBatch(
             log_probs=found.log_probs,
-            old_log_probs=self._old_log_probs(samples, found, before),
-            sampler_log_probs=_as_sampled(samples, found.log_probs),
+            old_log_probs=old,
+            sampler_log_probs=_as_sampled(samples, old),
             advantages=found.log_probs.new_tensor(advantages),
             lengths=torch.tensor([sample.length for sample in samples], device=self.policy.device),
             samples=samples,
             moves=torch.tensor([sample.step.parts[0] for sample in samples], device=self.policy.device),
-            needed={"reference": reference, "entropy": found.entropies, "critic": found.values},
+            needed=needed | {"entropy": found.entropies, "divergence": found.divergences},
         )
 
     def _old_log_probs(self, samples: Sequence[Sample], found: TokenScores, before: _Before) -> Tensor:
@@ -212,9 +226,10 @@ def _outline(batch: Batch) -> int:
     )
 
 
-def _as_sampled(samples: Sequence[Sample], like: Tensor) -> Tensor:
-    """The sampler's log-probs. A demonstration has none, and gets zeros."""
-    return like.new_tensor([value for sample in samples for value in sample.step.log_probs or [0.0] * sample.length])
+def _as_sampled(samples: Sequence[Sample], old: Tensor) -> Tensor:
+    """The sampler's log-probs. A token that was not drawn in its context gets the `old` one, and so no correction."""
+    drawn = old.new_tensor([value for sample in samples for value in sample.step.log_probs or [0.0] * sample.length])
+    return drawn.where(old.new_tensor([own for sample in samples for own in sample.step.sampled]).bool(), old)
 
 
 def _moved(terms: Iterable[LossTerm], samples: Sequence[Sample]) -> list[Sample]:
@@ -230,11 +245,12 @@ def _places(samples: Sequence[Sample], chosen: Sequence[Sample]) -> list[int]:
 def _token_weights(term: LossTerm, samples: Sequence[Sample], before: _Before) -> dict[Sample, Tensor]:
     """On the host, so that the number of transfers to a device does not grow with the samples."""
     own = [sample for sample in samples if sample.kind in term.kinds]
-    masks = [torch.ones(sample.length, dtype=torch.bool, device="cpu") for sample in own]
+    masks = [torch.arange(sample.length, device="cpu") >= sample.step.action.forced for sample in own]
     if term.selection and own:
         entropies = TokenScores.join([before.old[sample] for sample in own]).entropies
         assert entropies is not None
-        masks = term.selection(entropies.cpu().split([sample.length for sample in own]))
+        selected = term.selection(entropies.cpu().split([sample.length for sample in own]), own)
+        masks = [mask & chosen for mask, chosen in zip(masks, selected, strict=True)]
     weights = term.aggregation([int(mask.sum()) for mask in masks]) if own else []
     if not isinstance(weights, Sized) or len(weights) != len(own):
         raise MendableError(

@@ -16,6 +16,7 @@ _SHOWN = {
     "reward": "reward {:.3f}",
     "useful_groups": "useful groups {:4.0%}",
     "sft_loss": "SFT loss {:.3f}",
+    "distill_loss": "distillation loss {:.3f}",
     "dpo_loss": "DPO loss {:.3f}",
     "bradley_terry_loss": "pair loss {:.3f}",
     "episode_steps": "{:.1f} actions",
@@ -31,21 +32,23 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
     """
     episodes = [episode for group in groups for episode in group.scored]
     steps = [step for episode in episodes for step in episode.steps]
-    by_source = grouped((e for e in episodes if e.score is not None), lambda episode: episode.task.source)
+    groups, all_groups = [group for group in groups if group.task.settings.is_rewarded], groups
+    rewarded = [episode for group in groups for episode in group.scored]
+    by_source = grouped((e for e in rewarded if e.score is not None), lambda episode: episode.task.source)
     metrics = {
-        "reward": _mean(episode.reward for episode in episodes),
+        "reward": _mean(episode.reward for episode in rewarded),
         "useful_groups": _mean(_usefulness(groups)),
         "failed_groups": _mean(not (group.solved or group.useful) for group in groups if group.scored),
-        "solved": _mean(episode.solved for episode in episodes),
-        **{f"reward/{name}": score for name, score in mean_scores(episodes).items()},
+        "solved": _mean(episode.solved for episode in rewarded),
+        **{f"reward/{name}": score for name, score in mean_scores(rewarded).items()},
         **{f"source/{source}": fmean(e.score or 0 for e in by_source[source]) for source in sorted(by_source)},
         "response_tokens": _mean(episode.tokens for episode in episodes),
         "prompt_tokens": _mean(len(step.context.tokens) for step in steps),
         "cut_off": _mean(episode.cut_off for episode in episodes),
         "unparsable": _mean(episode.unparsable for episode in episodes),
         **episode_metrics(episodes),
-        "lost_episodes": sum(len(group.episodes) for group in groups) - len(episodes),
-        "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs),
+        "lost_episodes": sum(len(group.episodes) for group in all_groups) - len(episodes),
+        "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs[step.action.forced :]),
         "commonest_response": _commonest([step.action.tokens for step in steps if step.action.tokens]),
         **{name: total / max(len(stats.grad_norms), 1) for name, total in stats.losses.items()},
         **logged_metrics(stats),

@@ -9,7 +9,8 @@ from typing import Any
 
 from mmrl.algorithms.algorithm import Algorithm
 from mmrl.algorithms.batch import Batch, UpdateStats
-from mmrl.algorithms.sampling import SamplingContext
+from mmrl.algorithms.hints import hint_of
+from mmrl.algorithms.sampling import SamplingContext, Teacher
 from mmrl.config.algorithm_conflicts import unmet
 from mmrl.config.schema import Config
 from mmrl.config.stages import Plan, plan_stages
@@ -23,6 +24,7 @@ from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.first_release import named_memories
+from mmrl.seeds import derive_seed
 from mmrl.training.backends.base import Backend
 from mmrl.training.learner import Learner
 from mmrl.training.loss_scaling import LossScale
@@ -62,6 +64,7 @@ class Stage:
 
     def update(self, batch: Batch) -> UpdateStats:
         with self._timing("update_seconds"):
+            self._context.runner.sampler.sleep()  # which an advantage may have woken
             return self._learner.update(batch, self._context.stage_step)
 
     def observe(self, batch: Batch, stats: UpdateStats) -> Metrics:
@@ -103,8 +106,15 @@ class Schedule:
     """Gives each step its `Stage`, and builds a stage's learner and task order as it begins."""
 
     def __init__(
-        self, config: Config, splits: Splits, backend: Backend, runner: RolloutRunner, total_steps: int
+        self,
+        config: Config,
+        splits: Splits,
+        backend: Backend,
+        runner: RolloutRunner,
+        total_steps: int,
+        teachers: Mapping[str, Teacher],
     ) -> None:
+        self._teachers = teachers
         self._plans, self._splits, self._total_steps = plan_stages(config), splits, total_steps
         self._backend, self._policy, self._runner = backend, backend.policy, runner
         self._demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
@@ -123,7 +133,10 @@ class Schedule:
     def _start(self, plan: Plan) -> Stage:
         splits = self._splits.in_stage(plan.number)
         tasks, shown = stage_tasks(plan, splits, self._demonstrator)
+        aside = _set_aside(tasks) if plan.config.algorithm.needs("set_aside") else {}
+        tasks, shown = ([task for task in own if task.id not in aside] for own in (tasks, shown))
         pools = {"tasks": _weighted(splits, tasks), "shown": _weighted(splits, shown)}
+        pools |= {"set aside": [(1.0, list(aside.values()))]} if aside else {}
         if plan.config.algorithm.needs("sources"):
             names = {task.source for task in tasks}
             pools |= {
@@ -134,8 +147,16 @@ class Schedule:
         steps = plan.steps or self._total_steps - plan.first_step + 1
         learner = Learner(self._policy, plan.config, steps, self._backend)
         ends = self._total_steps, min(self._total_steps, plan.first_step + steps - 1)
-        context = SamplingContext(plan.config, tasks, shown, orders, self._runner, self._demonstrator, learner, *ends)
+        parts = self._runner, self._demonstrator, learner
+        context = SamplingContext(plan.config, tasks, shown, orders, *parts, *ends, self._teachers, aside.keys())
         return Stage(plan, context, learner)
+
+
+def _set_aside(tasks: Sequence[Task]) -> dict[str, Task]:
+    """A tenth of the tasks by their ids, in whole units."""
+    units = sorted({task.unit or task.id for task in tasks}, key=lambda unit: derive_seed("set aside", unit))
+    chosen = set(units[: max(1, len(units) // 10)])
+    return {task.id: task for task in tasks if (task.unit or task.id) in chosen}
 
 
 def _describe(config: Config, policy: Policy) -> str:
@@ -160,6 +181,9 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
             f"{where}: data.train holds demonstrations, which cannot be rolled out. Set algorithm=sft, or name them in "
             "data.demonstrations and set env."
         )
+    if not algorithm.provides("teaching") and (unlabelled := [t for t in tasks if not t.settings.is_rewarded]):
+        remedy = "Label it, leave it out with `only`, or distil in this stage too."
+        raise InputError(f"{where} learns from rewards or labels alone, and {unlabelled[0].name} has none. {remedy}")
     in_env = any(task.has_env or task.trajectory for task in tasks)
     single = all(task.is_single_step for task in tasks)
     these = f"these tasks {'are in an environment' if in_env else 'have tools'}. Train without it."
@@ -169,7 +193,15 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
         "single_step": not single and these,
         "several_steps": single and "a question has only one. Train without it.",
         "sources": len({task.source for task in tasks}) < 2 and "the rows have one. Give them a `source`.",
+        "labels": all(task.answer is None for task in tasks) and "no row has an `answer`.",
+        "set_aside": len({task.unit or task.id for task in tasks}) < 2 and "all rows share one image or group.",
     }
+    if algorithm.needs("hints") and not any(map(hint_of, tasks)):
+        lacking["hints"] = "no row has the column `hint`. Add it, or show demonstrations with algorithm.sft=egsr."
+    if algorithm.needs("variants") and len({task.group or task.id for task in tasks}) == len(tasks):
+        lacking["variants"] = "no two rows are of one problem. Name the column that says so in data.group_by."
+    if algorithm.needs("open_thought") and not all(map(demonstrator.opens_thought, tasks)):
+        lacking["open_thought"] = "some of these do not. Use a thinking model, or set 'data.reply_start=<think>'."
     for reason in unmet(algorithm.parts.values(), lacking):
         raise InputError(f"{where}: {reason}")
     if not algorithm.needs("demonstrations"):

@@ -38,6 +38,7 @@ from mmrl.runs.policies import load_start, outline_renderer, refuse_other_model,
 from mmrl.runs.prompting import describe_prompting
 from mmrl.runs.resuming import Inputs
 from mmrl.runs.summary import summarise
+from mmrl.runs.teacher import teacher_config
 from mmrl.runs.tracking import Loggers, check_loggers
 from mmrl.syntax.commands import Actions
 from mmrl.training.auto.choices import announced
@@ -52,6 +53,7 @@ from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening, screen
 from mmrl.training.progress import Progress
 from mmrl.training.schedule import Schedule
+from mmrl.training.teachers.opening import open_teachers
 from mmrl.types import Task
 
 _PACKAGES = ("mmrl", "torch", "torchvision", "transformers", "tokenizers", "peft", "pillow", "numpy")
@@ -85,7 +87,7 @@ def train(
             log.warning(problem.message)
         del outline
         contexts = [*usable.extremes, *shown.extremes]
-        fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, resuming=folder.has_trained())
+        fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, folder.has_trained(), teacher_config(config))
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
         policy = _load(config, embodiment, fit.limits.pass_tokens, usable, ranks)
         if trained := parent.folder if parent else folder if folder.has_trained() else None:
@@ -98,6 +100,7 @@ def train(
         if not start or ranks.first(lambda: inputs.evaluates_again(folder)):
             policy.calibrate(ranks.first(lambda: shown.seen or usable.seen))  # a simulator need not repeat itself
 
+        teachers = open_teachers(_on_own_device(config, ranks), policy, will_shard(config, ranks))
         dry_run = DryRun(policy, usable.longest, config) if start < total_steps else None
         sampler = open_sampler(policy, config, ranks, will_shard(config, ranks), fit.limits)
         stack.callback(sampler.close)
@@ -110,7 +113,7 @@ def train(
         runner = RolloutRunner(policy.renderer, envs, scorers, sampler, ranks, damaged)
         if config.rollout.staleness:
             stack.enter_context(runner.in_background())
-        schedule = Schedule(config, splits, backend, runner, total_steps)
+        schedule = Schedule(config, splits, backend, runner, total_steps, teachers)
 
         def actions(task: Task) -> Actions | None:
             return runner.interface(task).actions if task.settings.kind in usable.on_screens else None

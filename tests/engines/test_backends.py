@@ -39,8 +39,10 @@ CASES = {
         | {"train.activation_checkpointing": True, "train.minibatches": 2, "train.max_grad_norm": 0.5},
     ),
     "connector": ("qwen2_5_vl", SGD | {"model.language": "frozen", "model.connector": "full"}),
+    "taught": ("smolvlm", SGD | {"algorithm": {"name": "sdft", "advantage": "grpo"}}),
+    "step rewards": ("smolvlm", SGD | {"algorithm": {"name": "prime", "reward_learning_rate": 1e-4}}),
 }
-CASES = {name: case for name, case in CASES.items() if LONG or name in ("lora", "connector")}
+CASES = {name: case for name, case in CASES.items() if LONG or name in ("lora", "connector", "taught")}
 STAGES = [{"steps": 1, "algorithm": "sft"}, {}]
 ADAM = {"algorithm": {"name": "ppo", "kl": 0.1, "critic_warmup": 1}, "stages": STAGES, "train.steps": 4}
 ADAM |= {"model.connector": "full", "checkpoint.every": 100, "train.learning_rate": 1e-3}

@@ -19,12 +19,14 @@ from mmrl.models.device import choose_dtype
 from mmrl.models.loading import load_on_meta
 from mmrl.models.sizes import GIB
 from mmrl.ranks import Ranks
-from mmrl.rollout.vllm import client, launch, server
+from mmrl.rollout.vllm import launch
 from mmrl.rollout.vllm.client import Client
 from mmrl.rollout.vllm.memory import Placement, memory_arguments
-from mmrl.rollout.vllm.messages import CONTENT_TYPE, PATH, Load
+from mmrl.rollout.vllm.messages import PATH, Load
 from mmrl.rollout.vllm.prompts import PromptBuilder
 from mmrl.rollout.vllm.weights import LanguageWeights
+from mmrl.serving import CONTENT_TYPE, client
+from mmrl.serving.server import Server
 from tests.support import other_models
 from tests.support.policies import configure, make_policy, mixed_prompts
 from tests.support.real_shapes import CONFIGS
@@ -68,7 +70,7 @@ def test_another_kind_of_server_is_named_at_once(pauses):
 
 
 def test_the_server_does_not_answer_a_web_page():
-    with server.Server(("127.0.0.1", 0), server._Handler) as own:
+    with Server("127.0.0.1", 0, PATH) as own:
         threading.Thread(target=own.handle_request, daemon=True).start()
         with closing(HTTPConnection("127.0.0.1", own.server_port, timeout=60)) as page:
             page.request("POST", PATH, headers={"Content-Type": CONTENT_TYPE, "Origin": "http://localhost"})

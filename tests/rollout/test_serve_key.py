@@ -10,12 +10,13 @@ from mmrl.config.schema import Config
 from mmrl.errors import InputError
 from mmrl.rollout.vllm import server
 from mmrl.rollout.vllm.client import Client
-from mmrl.rollout.vllm.messages import Load
+from mmrl.rollout.vllm.messages import PATH, Load
+from mmrl.serving.server import Server
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "", "lab-machine"])
 def test_a_host_that_others_reach_is_refused_without_a_key(host, monkeypatch):
-    monkeypatch.delattr(server, "Server")  # so that nothing listens there, whatever happens
+    monkeypatch.setattr(Server, "server_bind", None)  # so that nothing listens there, whatever happens
     with pytest.raises(InputError, match="Set MMRL_SERVE_KEY"):
         server.serve(Config(), host, 0)
 
@@ -23,9 +24,9 @@ def test_a_host_that_others_reach_is_refused_without_a_key(host, monkeypatch):
 def test_only_a_call_with_the_key_reaches_the_engine(monkeypatch):
     calls, weights = [], {"weight": torch.zeros(4_000_000)}  # more than a socket holds unread
     monkeypatch.setenv("MMRL_SERVE_KEY", "right")
-    with server.Server(("127.0.0.1", 0), server._Handler) as own:
-        own.engine = SimpleNamespace(failure=None, call=lambda message, _: calls.append(message.run) or [])
-        threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
+    with Server("127.0.0.1", 0, PATH) as own:
+        engine = SimpleNamespace(failure=None, call=lambda message, _: calls.append(message.run) or [])
+        threading.Thread(target=own.serve, args=(server.EngineService(engine),), daemon=True).start()
         url = f"http://127.0.0.1:{own.server_port}"
         try:
             Client(url, 60).call(Load(run="right"), weights)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from pytest import approx  # noqa: PT013
 from scipy import stats
 
 from mmrl.algorithms.batch import Batch, TokenBatch
@@ -15,6 +16,7 @@ class Trace:
 
     batches: list[Batch]
     metrics: list[dict]
+    vocabulary = 256  # the tiny models' first tokens, none of which is banned
 
     def advantages_are(self, formula):
         """Whether the first step's are `formula` of its rewards, both [groups, rollouts]."""
@@ -46,6 +48,26 @@ class Trace:
 
     def has(self, metric):
         return [metric in step for step in self.metrics]
+
+    def term(self, name, step=1):
+        return next((term for term in self.batches[step - 1].terms if term.name == name), None)
+
+    def logged(self, metric):
+        return [step[metric] for step in self.metrics if metric in step]
+
+    def distils(self, beta=None, top_k=None):
+        """Whether the first step's term compares two distributions so, or without a `beta` only sampled tokens."""
+        term, samples = self.term("distill_loss"), self.batches[0].samples[:1]
+        if term is None or (term.divergence is None) != (beta is None):
+            return False
+        if beta is None:
+            return True
+        # Found by asking it about two students, since the teacher's distribution is its own affair.
+        compare, vocabulary = term.divergence(samples), self.vocabulary
+        student = torch.zeros(1, vocabulary).index_fill(1, torch.arange(5), 3.0).log_softmax(-1).requires_grad_()
+        compare(student, slice(1)).backward()
+        is_bounded = compare(torch.eye(vocabulary)[:1].log(), slice(1)) < np.log(2)
+        return is_bounded == (beta == 0.5) and student.grad.count_nonzero() == (top_k or vocabulary)
 
     def imitation(self, step):
         """The weights of a step's demonstrations."""
@@ -96,7 +118,126 @@ def imitates_by_the_share_that_failed(run):
     return len(run.imitation(1)) == len(expected) and np.allclose(run.imitation(1), expected)
 
 
+def guided(group):
+    return [sample for sample in group if sample.step.action.guided]
+
+
+def written(group):
+    return [sample for sample in group if sample.episode and sample.step.action.written]
+
+
+def hints_failed_groups(run):
+    """The hinted rollouts join a group that failed, and train on its own prompt."""
+    hinted = [group for group in run.groups if guided(group)]
+    plain = [[sample for sample in group if sample not in guided(group)] for group in hinted]
+    is_shared = all(len({sample.step.context for sample in group}) == 1 for group in hinted)
+    return bool(hinted) and is_shared and not any(map(solved, plain)) and {len(group) for group in hinted} == {4}
+
+
+def prefixes(run):
+    """How much of the demonstration each group began with."""
+    lengths = [{sample.step.action.forced for sample in group} for group in run.groups]
+    is_given = all(s.step.action.text.startswith("red" * s.step.action.forced) for s in run.samples)
+    return {own.pop() for own in lengths} if is_given and {len(own) for own in lengths} == {1} else set()
+
+
+def mixes(run, step, mu):
+    return [(term.name, term.weight) for term in run.batches[step - 1].terms] == [
+        ("policy_loss", approx(1 - mu)),
+        ("sft_loss", approx(mu)),
+    ]
+
+
+def learns_mu_from_other_tasks(run):
+    mus, trained = run.logged("sft/mu"), {sample.task.id for sample in run.samples}
+    return len(set(mus)) > 3 and mus[0] == 0.5 and mixes(run, 11, mus[-1]) and len(trained) == 5
+
+
+def has_step_rewards(run, first_loss):
+    losses, last = run.logged("advantage/reward_model_loss"), run.groups[-8:]
+    differs = any(len({s.advantage for s in group if s.episode.solved}) > 1 for group in last)
+    return differs and losses[0] == approx(first_loss, abs=0.2) and losses[-1] < losses[0]
+
+
+def shares_rewards_among_variants(run):
+    rewards = [[[sample.episode.reward for sample in group] for group in batch.groups] for batch in run.batches]
+    return all(own == [approx(own[0])] * 3 for own in rewards) and any(run.scores("variants"))
+
+
+def adapts_thinking(run):
+    closed = [sample for group in run.groups for sample in guided(group)]
+    return (
+        len(closed) == len(run.groups)
+        and all(sample.step.action.text.startswith("<think>\n</think>") for sample in closed)
+        and all(sample.advantage == approx(0.05) for sample in closed)  # nothing is solved, before or after
+        and run.slopes_are([0.5], [1.0], [-1])
+    )
+
+
+def seeks_the_hardest(run):
+    """After the first steps, each draws only the tasks that were solved least."""
+    rates, is_hardest = dict.fromkeys("123456", 0.5), []
+    for batch in run.batches:
+        is_hardest += [rates.get(group[0].task.id) == min(rates.values()) for group in batch.groups]
+        rates |= {group[0].task.id: solved(group) / 6 for group in batch.groups}
+    return all(is_hardest)
+
+
+def pass_2(rewards):
+    failures = (1 - rewards).sum(1, keepdims=True)
+    missed = failures * (failures - 1) / 30
+    return (missed - (1 - rewards) * (failures - 1) / 5) / (np.sqrt(missed * (1 - missed)) + 1e-6) * (missed > 0)
+
+
+def is_drpos(run):
+    mixed = [group for group in run.groups if 0 < solved(group) < 6]
+    totals = [sum(s.advantage for s in group if s.episode.solved == right) for group in mixed for right in (1, 0)]
+    return totals == approx([1, -1] * len(mixed)) and run.slopes_are([1.0], [1.0], [-6])
+
+
 SIGNATURES = {
+    "distill": lambda run: run.distils(1) and not any(sample.advantage for sample in run.samples),
+    "gkd": lambda run: run.distils(0.5) and len(run.imitation(1)) == 4 and not any(run.has("sft_loss")),
+    "top k": lambda run: run.distils(1, top_k=5) and run.advantages_are(standardised),
+    "sampled": lambda run: run.distils(),
+    "sdft": lambda run: run.distils(0.5, top_k=100) and run.metrics[0]["distill_loss"] > 0,
+    "sdpo": lambda run: (
+        run.distils()
+        and all(
+            batch.terms[-1].can_move(sample) == (solved(group) > sample.episode.solved)
+            for batch in run.batches
+            for group in batch.groups
+            for sample in group
+        )
+    ),
+    "guide": hints_failed_groups,
+    "egsr": hints_failed_groups,
+    "luffy": lambda run: all(len(written(group)) == 1 and len(group) == 6 for group in run.groups),
+    "ampo": lambda run: (
+        any(map(written, run.groups))
+        and all(solved(group) == 1 and written(group)[0].kind == "expert" for group in run.groups if written(group))
+    ),
+    "dr_po": lambda run: prefixes(run) == {0, 1},
+    "seele": lambda run: prefixes(run) == {0, 1} and run.logged("sampling/prefix")[-1] < 0.4,
+    "chord": lambda run: mixes(run, 1, 0.9) and mixes(run, 11, 0.05 + 0.85 * (1 + np.cos(np.pi / 20)) / 2),
+    "chord_phi": lambda run: mixes(run, 11, 0.1) and run.metrics[0]["sft_loss"] < 0.25,
+    "amft": learns_mu_from_other_tasks,
+    "segment_po": lambda run: any(len(set(sample.token_advantages)) > 1 for sample in run.batches[0].samples),
+    "prime": lambda run: has_step_rewards(run, np.log(2)) and bool(run.samples[0].token_advantages),
+    "oprl": lambda run: has_step_rewards(run, np.log(2)) and not run.samples[0].token_advantages,
+    "spa_rl": lambda run: has_step_rewards(run, run.metrics[0]["reward"]),
+    "pass_k": lambda run: run.advantages_are(pass_2),
+    "dars": lambda run: all((len(g) > 6) == (solved(g[:6]) < 3) for g in run.groups) and max(map(len, run.groups)) > 6,
+    "d3s": lambda run: [len(run.batches[step].groups[0]) for step in (0, 10)] == [2, 6],
+    "exgrpo": lambda run: any(len({sample.step.action.version for sample in group}) == 2 for group in run.groups),
+    "noisy_rollout": lambda run: all(len(guided(g)) == 3 and len({s.step.context for s in g}) == 1 for g in run.groups),
+    "papo": lambda run: all(run.has("papo_loss")),
+    "autothink": lambda run: {sample.episode.reward for sample in run.samples} == {1, -2},  # none thinks
+    "adapt_think": adapts_thinking,
+    "laser_d": lambda run: len(set(run.logged("laser_d/easy"))) == 2 and set(run.scores("laser_d")) == {-0.5, 0, 0.5},
+    "drpo": is_drpos,
+    "difficulty": seeks_the_hardest,
+    "variants": shares_rewards_among_variants,
     "grpo": lambda run: run.advantages_are(standardised) and run.weights_are([1 / 2, 1 / 4]),
     "dr_grpo": lambda run: run.advantages_are(centred) and run.weights_are([1 / 4, 1 / 4]),
     "dapo": lambda run: all(0 < solved(group) < 6 for group in run.groups) and run.slopes_are([1.25], [1.0], [-1.25]),

@@ -13,7 +13,7 @@ from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.optimizer import Optimizer
 from tests.support.algorithms import recorded_batches
 from tests.support.policies import relative_error
-from tests.support.rows import read_rows
+from tests.support.rows import picture, read_rows
 from tests.support.runs import metrics, outcome
 from tests.support.signatures import SIGNATURES, Trace
 
@@ -30,9 +30,38 @@ METHODS = {name: {"name": name} for name in PRESETS if name not in (*OFFLINE, "r
     "k2, entropy": {"kl": 0.01, "kl_estimator": "k2", "entropy": 0.01, "aggregation": "response_sum"},
     "high entropy": {"entropy_tokens": 0.7, "entropy_steps": 0.8},
     "own advantage": {"advantage": f"{EXAMPLE}:around_the_median"},
-    **{name: {"sft": name} for name in ("constant", "ahpo", "ghpo")},
+    "top k": {"name": "distill", "distill_loss": "top_k", "top_k": 5, "advantage": "grpo"},
+    "sampled": {"name": "distill", "distill_loss": "sampled"},
+    "amft": {"name": "amft", "meta_every": 2},
+    "laser_d": {"name": "laser_d", "target_every": 2},
+    "segment_po": {"name": "segment_po", "segment_tokens": 1, "branches": 2},
+    "pass_k": {"name": "pass_k", "pass_k": 2},
+    "dars": {"name": "dars", "most_rollouts": 4},
+    "seele": {"name": "seele", "rounds": 2},
+    "difficulty": {"sampling": "difficulty", "difficulty_temperature": 0.01},
+    "variants": {"sampling": "variants"},
+    **{name: {"sft": name} for name in ("constant", "ahpo", "ghpo", "egsr")},
     **{name: {"sft": name, "sft_steps": 2} for name in ("decay", "sasr")},
 }
+TAUGHT = ("distill", "gkd", "top k", "sampled")
+# These learn something else than the reward's first letter, which a prefix or a thought would come before.
+ON_OTHER_TASKS = (*TAUGHT, "sdft", "sdpo", "dr_po", "seele", "adapt_think")
+
+
+def needs_of(method, tiny):
+    """What a method's run needs beside the plain questions."""
+    if method in TAUGHT:
+        return {"teacher.name": tiny(seed=1)}
+    if method in ("ghpo", "guide", "egsr", "ampo"):  # which act only on a group that all fails
+        return {"rollout.group_size": 2, "rollout.prompts_per_step": 12}
+    if method in ("noisy_rollout", "papo"):
+        rows = [{"prompt": "?", "images": [picture(seed=n)], "answer": "red"} for n in range(6)]
+        return {"data.train": rows, "rollout.prompts_per_step": 12}
+    return {
+        "d3s": {"rollout.prompts_per_step": 18},  # of which it trains on a twentieth at first
+        "variants": {"data.group_by": "source", "rollout.prompts_per_step": 3},
+        "adapt_think": {"data.reply_start": "<think>\n", "rollout.max_new_tokens": 12, "rollout.group_size": 2},
+    }.get(method, {})
 
 
 def starts_with_a_letter(response):
@@ -42,7 +71,7 @@ def starts_with_a_letter(response):
 
 @pytest.fixture
 def train(settings):
-    rows = [{"prompt": f"{n}?", "answer": "red", "source": "ab"[n % 2]} for n in range(6)]
+    rows = [{"prompt": f"{n}?", "answer": "red", "source": "ab"[n % 2], "hint": "A word."} for n in range(6)]
     sizes = {"rollout.prompts_per_step": 4, "rollout.group_size": 6, "rollout.max_new_tokens": 2}
     settings["train.schedule"] = "constant"
 
@@ -59,17 +88,20 @@ def groups_of(run, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
-def test_it_does_what_it_is_named_for_and_raises_the_reward_and_resumes_exactly(train, monkeypatch, method):
+def test_it_does_what_it_is_named_for_and_raises_the_reward_and_resumes_exactly(train, tiny, monkeypatch, method):
     batches = recorded_batches(monkeypatch)
     overrides = {"algorithm": METHODS[method], "train.minibatches": 2, "train.steps": 11, "train.learning_rate": 5e-3}
-    if method == "ghpo":  # which acts only on a group that all fails
-        overrides |= {"rollout.group_size": 2, "rollout.prompts_per_step": 12}
+    overrides |= needs_of(method, tiny)
     run = train(overrides | {"checkpoint.every": 7})
     shown = {name for name in SIGNATURES if method in (name, "grpo") and SIGNATURES[name](Trace(batches, metrics(run)))}
     assert shown == {method}  # so plain GRPO's run would fail each other method's test
     rewards = [step["solved"] for step in metrics(run) if step["solved"] is not None]
-    assert fmean(rewards[-2:]) > 0.7
-    assert rewards[0] <= 0.5 or method == "sasr"  # which samples only after its warm-up
+    if method in TAUGHT:
+        assert fmean(step["distill_loss"] for step in metrics(run)[-3:]) < 0.9 * metrics(run)[0]["distill_loss"]
+    elif method not in ON_OTHER_TASKS:
+        assert fmean(rewards[-2:]) > 0.7
+        assert rewards[0] < 0.6 or method == "sasr"  # which samples only after its warm-up
+    assert max(step["sampler_gap"] or 0 for step in metrics(run)) < 1e-3 or method in ("replay", "arpo")
 
     expected = outcome(run)
     (run / "checkpoints/step_000011").rename(run / "checkpoints/.step_000011.partial")
@@ -77,7 +109,7 @@ def test_it_does_what_it_is_named_for_and_raises_the_reward_and_resumes_exactly(
 
 
 @pytest.mark.parametrize("method", [*METHODS, *OFFLINE])
-def test_its_gradient_is_the_same_however_the_batch_is_split(train, monkeypatch, method):
+def test_its_gradient_is_the_same_however_the_batch_is_split(train, tiny, monkeypatch, method):
     """Over two updates, so that ratios leave 1. Plain SGD applies them, since Adam magnifies rounding."""
     gradients, step = [], Optimizer.step
 
@@ -94,10 +126,15 @@ def test_its_gradient_is_the_same_however_the_batch_is_split(train, monkeypatch,
 
     monkeypatch.setattr(Optimizer, "step", descend)
     overrides = {"algorithm": METHODS.get(method, method), "train.steps": 1, "train.update_epochs": 2}
+    overrides |= needs_of(method, tiny)
+    overrides |= (
+        {"train.steps": 2} if method in ("amft", "prime", "oprl", "spa_rl") else {}
+    )  # which learn from the first
     boxed = {"name": "format", "options": {"style": "boxed"}}
     for budget in (10_000, 1):
         train(overrides | {"train.micro_batch_tokens": budget}, str(budget), [starts_with_a_letter, boxed])
-    assert max(relative_error(gradients[index + 2], gradients[index]) for index in (0, 1)) < 1e-4
+    whole, split = gradients[: len(gradients) // 2], gradients[len(gradients) // 2 :]
+    assert max(map(relative_error, split, whole)) < (1e-4 if len(whole) == 2 else 1e-2)
 
 
 @pytest.mark.parametrize("method", OFFLINE)

@@ -20,7 +20,7 @@ from mmrl.errors import explaining
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.policy import HEAD, VALUE_HEAD, Policy
 from mmrl.models.request import Capacity, Pause, Request
-from mmrl.models.token_scores import TokenScores
+from mmrl.models.token_scores import Divergence, TokenScores
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.robots.policy.flow import FlowNoise, FlowSDE
@@ -90,7 +90,7 @@ class RobotPolicy(Policy):
             for row in range(len(contexts))
         ]
 
-    def _score(self, steps: Sequence[Step], entropies: bool) -> TokenScores:
+    def _score(self, steps: Sequence[Step], entropies: bool, divergence: Divergence | None) -> TokenScores:
         """Scores sampled chunks. In place of log-probs, a demonstration gets the negative of the cloning loss."""
         obs = self._read([step.context for step in steps])
         found = obs.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])

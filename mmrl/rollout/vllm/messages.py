@@ -1,9 +1,7 @@
 """The protocol between a trainer and an engine. A call travels as a line of JSON, followed by safetensors."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Literal, Protocol, Self
-from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from safetensors.torch import load, save
@@ -12,8 +10,7 @@ from torch import Tensor
 from mmrl.config.schema import ModelConfig
 from mmrl.models.families import Family
 
-PATH, CONTENT_TYPE = "/mmrl/3", "application/x-mmrl"
-KEY_VARIABLE = "MMRL_SERVE_KEY"
+PATH = "/mmrl/3"
 Tensors = Mapping[str, Tensor]
 
 
@@ -136,12 +133,6 @@ class Endpoint(Protocol):
     def call(self, message: Message, tensors: Tensors) -> list[Answer]: ...
 
     def close(self) -> None: ...
-
-
-def authorization() -> str:
-    """The header that carries the server's key. It is empty where no key is set."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    return key and f"Bearer {quote(key)}"
 
 
 def pack(message: Message, tensors: Tensors) -> bytes:

@@ -1,13 +1,14 @@
-"""How the export or the parent that a recipe starts from was asked, for the keys that the recipe leaves open."""
+"""How a recipe's starting export, parent or teacher was asked, for the keys that the recipe leaves open."""
 
 from typing import Any
 
-from mmrl.config.recipes import ASKING_KEYS, DEFAULTS, EXPORT_MANIFEST, starting_export
+from mmrl.config.recipes import ASKING_KEYS, DEFAULTS, EXPORT_MANIFEST, PROMPT_KEYS, starting_export
 from mmrl.config.schema import Config
 from mmrl.log import log
 from mmrl.runs.branching import Parent
 from mmrl.runs.formats import read_manifest
 from mmrl.runs.prompting import asking_settings, shared_prompts
+from mmrl.runs.teacher import find_teacher, teacher_config
 
 
 def inherited_settings(config: Config) -> dict[str, Any]:
@@ -21,6 +22,10 @@ def inherited_settings(config: Config) -> dict[str, Any]:
     elif export := starting_export(config.model.name, config.model.adapter):
         manifest = read_manifest(export / EXPORT_MANIFEST)
         known = {key: DEFAULTS[key] for key in (*ASKING_KEYS, "model.tower_layers")} | asking_settings(manifest)
+    elif (teacher := find_teacher(config)) and teacher.manifest:
+        manifest = dict(teacher.manifest)
+        asked = (teacher_config(config) or config).flat() | shared_prompts(manifest)
+        known = {key: asked[key] for key in PROMPT_KEYS}
     else:
         return {}
     if manifest.get("source_prompting") and config.data.train and len(config.data.written("train")) < 2:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 
+from mmrl.config.recipes import starting_export
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data import answers
@@ -24,7 +25,9 @@ _INSTRUCTED, _PLAIN, _OPEN, _REASONING = 16, 32, 64, 512
 def choose_prompting(config: Config, given: Given = NO_ROWS) -> list[Choice]:
     inherited = inherited_settings(config)
     least_tokens = inherited.pop(_LIMIT, 0)
-    choices = [Choice(key, value, "the model was trained so") for key, value in inherited.items()]
+    is_begun = config.run.parent or starting_export(config.model.name, config.model.adapter)
+    taught = "model" if is_begun else "teacher"
+    choices = [Choice(key, value, f"the {taught} was trained so") for key, value in inherited.items()]
     return choices + _from_the_rows(with_choices(config, choices), given, least_tokens)
 
 

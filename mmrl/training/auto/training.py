@@ -85,9 +85,11 @@ def _obstacles(scorer: Scorer, tasks: Sequence[Task], runner: RolloutRunner) -> 
 
 
 def _optimisation(config: Config, splits: Splits, renderer: PromptRenderer) -> Iterator[Choice]:
-    """Demonstrations give a steady gradient, which bears a higher rate and more trained weights than RL's does."""
-    imitates = all(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
-    use, is_small = "with demonstrations" if imitates else "in RL alone", renderer.hidden_size <= SMALL_HIDDEN_SIZE
+    """Demonstrations and teachers give a steady gradient, which bears a higher rate and more trained weights."""
+    algorithms = [plan.config.algorithm for plan in plan_stages(config)]
+    imitates = all(own.needs("demonstrations") or own.provides("teaching") for own in algorithms)
+    use = "in RL alone" if not imitates else "with a teacher" if config.teacher.name else "with demonstrations"
+    is_small = renderer.hidden_size <= SMALL_HIDDEN_SIZE
     if config.model.language == "full":
         rates, trained = _FULL_RATES, "full fine-tuning"
     else:

@@ -65,6 +65,13 @@ class Backend(ParameterStore):
         self.optimizer.zero_grad()
         return norm
 
+    def take_gradient(self) -> dict[str, Tensor]:
+        """The sum of the ranks' gradients, which it clears. A backend that shards them cannot give it."""
+        self._sum_gradients()
+        gradient = {name: weight.grad for name, weight in self.policy.trained.items() if weight.grad is not None}
+        self.zero_grad()
+        return gradient
+
     def _sum_gradients(self) -> None:
         gradients = []
         for weight in self.policy.trained.values():

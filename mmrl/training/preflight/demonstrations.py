@@ -18,6 +18,7 @@ from mmrl.training.preflight.shaping import check_shaping
 from mmrl.training.preflight.success import check_selectors, check_success
 from mmrl.training.preflight.thinking import check_thinking
 from mmrl.training.schedule import stage_tasks
+from mmrl.training.teachers.opening import check_teacher
 from mmrl.types import Episode, Task
 
 _TRIED, _RUN = 32, 8
@@ -37,6 +38,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
         check_selectors(posed)
     with _refusing(resuming, problems):
         problems += check_shaping(plans, splits)
+    check_teacher(config, splits.train, runner)
     demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
     with _refusing(resuming, problems):
         problems += check_thinking(config, splits, runner.scorers, runner.renderer, demonstrator)

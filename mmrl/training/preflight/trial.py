@@ -35,6 +35,7 @@ from mmrl.training.learner import Learner
 from mmrl.training.preflight.dry_run import DryRun
 from mmrl.training.preflight.screening import Screening
 from mmrl.training.schedule import Schedule
+from mmrl.training.teachers.opening import open_teachers
 from mmrl.types import Episode, Group, Task
 
 LEAST_TASKS = 8
@@ -98,10 +99,11 @@ def try_rollouts(
 def _try_own_parts(config: Config, splits: Splits, backend: Backend, runner: RolloutRunner) -> Iterator[Problem]:
     """Takes the first step of each stage that has a part of the user's."""
     plans = plan_stages(config)
-    schedule = Schedule(
-        config, splits, backend, runner, max(config.total_steps(len(splits.train)), plans[-1].first_step)
-    )
-    for plan in (plan for plan in plans if any(part.is_own for part in plan.config.algorithm.parts.values())):
+    if not (tried := [plan for plan in plans if any(part.is_own for part in plan.config.algorithm.parts.values())]):
+        return
+    steps = max(config.total_steps(len(splits.train)), plans[-1].first_step)
+    schedule = Schedule(config, splits, backend, runner, steps, open_teachers(config, backend.policy, False))
+    for plan in tried:
         try:
             stage = schedule.current(plan.first_step)
             stage.update(stage.prepare(stage.next_groups(plan.first_step)))
@@ -118,7 +120,8 @@ def _advice(result: dict[str, Any], config: Config, episodes: Sequence[Episode])
         )
     if result["unparsable"] > 0.5:
         yield f"{result['unparsable']:.0%} of responses hold no answer. Show its form in data.prompt_template."
-    guided = any(plan.config.algorithm.needs("demonstrations") for plan in plan_stages(config))
+    algorithms = [plan.config.algorithm for plan in plan_stages(config)]
+    guided = any(own.needs("demonstrations") or own.needs("hints") or own.provides("teaching") for own in algorithms)
     if result["useful_groups"] < 0.25 and rollout.group_size > 1 and not guided:
         remedy = "The rows are too hard for RL alone: set algorithm=guided, which also trains on demonstrations."
         if result["solved"] > 0.9:

@@ -13,8 +13,8 @@ import mmrl
 from mmrl.errors import InputError, RunError
 from mmrl.ranks import Ranks
 from mmrl.rollout.samplers import open_sampler
-from mmrl.rollout.vllm import client
-from mmrl.rollout.vllm.messages import CONTENT_TYPE, PATH
+from mmrl.rollout.vllm.messages import PATH
+from mmrl.serving import CONTENT_TYPE, client
 from mmrl.training.learner import Learner
 from tests.engines.test_backends import ROOT, SGD, TORCHRUN, worst_error
 from tests.engines.with_vllm import on_ranks
@@ -84,7 +84,7 @@ def test_log_probs_are_the_trainers_before_and_after_an_update(connect, tuning):
 
 
 def test_every_call_may_be_repeated_when_its_answer_is_lost(connect, pauses, monkeypatch):
-    post, calls = client.Client._post, []
+    post, calls = client.Link._post, []
 
     def losing_every_other(own, body):
         calls.append(answers := post(own, body))
@@ -92,7 +92,7 @@ def test_every_call_may_be_repeated_when_its_answer_is_lost(connect, pauses, mon
             raise ConnectionResetError("reset")
         return answers
 
-    monkeypatch.setattr(client.Client, "_post", losing_every_other)
+    monkeypatch.setattr(client.Link, "_post", losing_every_other)
     policy, sampler = connect(ALL_FULL)
     sampler.refresh()
     assert gap(policy, roll_out(sampler, contexts_of(policy)[:1])) < TOLERANCE

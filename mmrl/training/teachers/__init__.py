@@ -1,0 +1,1 @@
+"""The models that a policy is distilled from: one beside it, one on a server, or a copy of the policy itself."""
