@@ -127,12 +127,12 @@ def test_its_gradient_is_the_same_however_the_batch_is_split(train, tiny, monkey
     monkeypatch.setattr(Optimizer, "step", descend)
     overrides = {"algorithm": METHODS.get(method, method), "train.steps": 1, "train.update_epochs": 2}
     overrides |= needs_of(method, tiny)
-    overrides |= (
-        {"train.steps": 2} if method in ("amft", "prime", "oprl", "spa_rl") else {}
-    )  # which learn from the first
+    if method in ("amft", "prime", "oprl", "spa_rl"):  # which learn from the first step
+        overrides["train.steps"] = 2
     boxed = {"name": "format", "options": {"style": "boxed"}}
+    rewards = ["noise"] if method in ("dr_po", "seele") else [starts_with_a_letter, boxed]  # a prefix decides those
     for budget in (10_000, 1):
-        train(overrides | {"train.micro_batch_tokens": budget}, str(budget), [starts_with_a_letter, boxed])
+        train(overrides | {"train.micro_batch_tokens": budget}, str(budget), rewards)
     whole, split = gradients[: len(gradients) // 2], gradients[len(gradients) // 2 :]
     assert max(map(relative_error, split, whole)) < (1e-4 if len(whole) == 2 else 1e-2)
 
