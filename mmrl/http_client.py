@@ -24,6 +24,10 @@ class ReplyTooLarge(ValueError):
     """The reply's body passed `max_bytes`."""
 
 
+class BadAddress(ConnectionError):
+    """The URL is malformed, or its redirects lead nowhere, so that asking again cannot help."""
+
+
 @dataclass(frozen=True)
 class Reply:
     """An HTTP response, read whole."""
@@ -75,9 +79,11 @@ def request(
                     return Reply(response.status_code, response.headers, bytes(data))
     except httpx.TimeoutException:
         raise TimeoutError from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
+        raise BadAddress(str(error).rstrip(".")) from None
+    except httpx.HTTPError as error:
         raise ConnectionError(str(error).rstrip(".")) from None
-    raise ConnectionError("too many redirects")
+    raise BadAddress("too many redirects")
 
 
 @cache

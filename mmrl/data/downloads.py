@@ -3,25 +3,36 @@
 import hashlib
 import re
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
+
+import tenacity
 
 from mmrl.caches import cache_file
 from mmrl.deadlines import in_background
 from mmrl.errors import InputError, RunError
-from mmrl.http_client import request
+from mmrl.http_client import Reply, request
 from mmrl.modalities import row_modalities
 from mmrl.modalities.files import kind_of
 from mmrl.redaction import is_credential, is_redacted, redact_urls
+from mmrl.retries import is_busy, may_pass, retry_policy
 
-DEADLINE = 30.0  # seconds for one image, from the name look-up to the last byte
+DEADLINE = 30.0  # seconds for one image, from the first name look-up to the last byte of the last try
 MAX_BYTES = 64 << 20
+MAX_TRIES = 6
+FIRST_PAUSE = 0.25  # seconds
+_hosts_down: set[str] = set()  # each gets one try a file until it answers, or every row would wait out the retries
 _LOGIN = re.compile(r"(?<=://)[^/?#]*@")
 # What S3, Google Cloud, CloudFront and Azure put beside a signature: who made it, for what, and until when.
 _TERMS = re.compile(
     r"(x-(amz|goog|oss)-.*|expires?|expiry|exp|policy|key-pair-id|s[tepvrsi]|spr|srt|sip|sk(oid|tid|[tesv]))=", re.I
 )
+
+
+class _Unavailable(Exception):
+    """A download failed for a reason that may pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +41,7 @@ class Download:
 
     url: str
     kind: str = "image"  # the modality that it is expected to be
-    _failure: list[str] = field(default_factory=list, compare=False, repr=False)  # so that it costs one deadline
+    _failure: list[str] = field(default_factory=list, compare=False, repr=False)  # one that would only recur
 
     def __str__(self) -> str:
         return redact_urls(self.url)
@@ -55,6 +66,8 @@ class Download:
         if not path.is_file() and not self._failure:
             try:
                 data = _fetch(self.url, self.kind)
+            except _Unavailable as error:
+                raise InputError(f"{self} could not be downloaded ({error}). Try again, or remove its row.") from None
             except (OSError, ValueError, ImportError) as error:  # httpx imports a package for SOCKS proxies
                 self._failure.append(str(error))
             else:
@@ -70,18 +83,38 @@ def _grants_access(parameter: str) -> bool:
 
 
 def _fetch(url: str, kind: str) -> bytes:
-    """The file's bytes. Raises `OSError` or `ValueError` with the cause, so that no error page is kept as a medium."""
+    """The file's bytes, and never an error page. A failure that will last raises `OSError` or `ValueError`."""
     modality = row_modalities()[kind]
-    seconds, max_bytes = DEADLINE * modality.download_allowance, MAX_BYTES * modality.download_allowance
-    try:
-        reply = in_background(lambda: request(url, timeout=seconds, max_bytes=max_bytes)).result(seconds)
-    except TimeoutError:
-        raise TimeoutError(f"it took more than {seconds:g} seconds") from None
+    reply = _get(url, DEADLINE * modality.download_allowance, MAX_BYTES * modality.download_allowance)
+    if is_busy(reply):
+        raise _Unavailable(f"HTTP status {reply.status}")
     if not 200 <= reply.status < 300:
         raise ValueError(f"HTTP status {reply.status}")
     if not modality.accepts_download(reply.body, kind_of(reply.body)):
         raise ValueError(f"what came is not {modality.noun}")
     return reply.body
+
+
+def _get(url: str, seconds: float, max_bytes: float) -> Reply:
+    """The server's last reply, of as many tries as fit in `seconds`."""
+    until, host = time.monotonic() + seconds, urlsplit(url).netloc
+
+    def attempt() -> Reply:
+        left = max(until - time.monotonic(), 0.001)
+        reply = in_background(lambda: request(url, timeout=left, connect_timeout=seconds / 3, max_bytes=max_bytes))
+        return reply.result(left)
+
+    stop = tenacity.stop_after_attempt(1 if host in _hosts_down else MAX_TRIES) | tenacity.stop_before_delay(seconds)
+    try:
+        reply = tenacity.Retrying(**retry_policy(FIRST_PAUSE), stop=stop)(attempt)
+    except OSError as error:
+        if not may_pass(error):
+            raise
+        _hosts_down.add(host)
+        is_late = isinstance(error, TimeoutError)
+        raise _Unavailable(f"it did not arrive within {seconds:g} seconds" if is_late else str(error)) from None
+    _hosts_down.discard(host)
+    return reply
 
 
 def _keep(data: bytes, path: Path) -> None:

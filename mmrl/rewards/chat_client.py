@@ -7,10 +7,9 @@ import os
 import random
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,11 +19,12 @@ import tenacity
 from mmrl.deadlines import in_background
 from mmrl.errors import RunError
 from mmrl.http_client import Reply, ReplyTooLarge, request
+from mmrl.retries import RATE_LIMITED, asked_pause, is_busy, latest_reply, retry_policy
 
 KEY_VARIABLE = "MMRL_JUDGE_API_KEY"
 MAX_REPLY_BYTES = 2**20
-_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 1.0, 30.0, 120.0  # seconds
-_RATE_LIMITED, _RATE_LIMIT_PATIENCE = 429, 4  # a rate limit gets so many times the retries
+_FIRST_PAUSE = 1.0  # seconds
+_RATE_LIMIT_PATIENCE = 4  # a rate limit gets so many times the retries
 _QUOTATION = re.compile(r'"[^"\n]*"?|\u201c[^\u201d\n]*\u201d?|^ *>.*', re.M)
 _STATEMENT = r"(?:^|[.!?] +)(?:(?:so|my|final|the),? )*verdict: ?"  # a sentence of its own
 # As in <|im_end|>, <start_of_turn> and [INST]. The tags of answers and shapes stay readable.
@@ -107,20 +107,15 @@ class ChatClient:
         """Repeats a request that got no reply or whose server is busy, and then gives its last outcome."""
 
         def is_exhausted(state: tenacity.RetryCallState) -> bool:
-            is_limited = (reply := _reply(state)) and reply.status == _RATE_LIMITED
+            is_limited = (reply := latest_reply(state)) and reply.status == RATE_LIMITED
             return state.attempt_number > self._retries * (_RATE_LIMIT_PATIENCE if is_limited else 1)
 
         def hold_back_the_others(state: tenacity.RetryCallState) -> None:
-            if (reply := _reply(state)) and (reply.status == _RATE_LIMITED or asked_pause(reply.headers)):
+            if (reply := latest_reply(state)) and (reply.status == RATE_LIMITED or asked_pause(reply.headers)):
                 self._server.resume_at = max(self._server.resume_at, time.monotonic() + state.upcoming_sleep)
 
         return tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((ConnectionError, TimeoutError))
-            | tenacity.retry_if_result(_is_busy),
-            stop=is_exhausted,
-            wait=_pause,
-            before_sleep=hold_back_the_others,
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+            **retry_policy(_FIRST_PAUSE, _is_busy), stop=is_exhausted, before_sleep=hold_back_the_others
         )
 
     def _content(self, reply: Reply) -> str:
@@ -131,7 +126,7 @@ class ChatClient:
             )
         if reply.status != 200:
             remedy = "the key in the variable that `api_key_env` names" if reply.status in (401, 403) else "the server"
-            advice = "Check your quota, or raise `retries`" if reply.status == _RATE_LIMITED else None
+            advice = "Check your quota, or raise `retries`" if reply.status == RATE_LIMITED else None
             advice = advice or f"Check `url`, `model` and {remedy}"
             raise JudgeError(f"answered HTTP {reply.status}: {self._quoted(text)}. {advice}.")
         try:
@@ -174,31 +169,8 @@ def _unmarked(text: str) -> str:
     return re.sub("[*_`#]", "", text.lower())
 
 
-def asked_pause(headers: Mapping[str, str]) -> float | None:
-    """The seconds that `retry-after-ms` or `Retry-After` ask for, the latter as a number or a date, up to a limit."""
-    seconds, after = math.nan, headers.get("retry-after", "")
-    with suppress(ValueError, OverflowError):
-        seconds = parsedate_to_datetime(after).timestamp() - time.time()
-    for text, unit in ((after, 1), (headers.get("retry-after-ms", ""), 1e-3)):
-        with suppress(ValueError):
-            seconds = float(text) * unit
-    return min(seconds, _LONGEST_ASKED_PAUSE) if seconds > 0 else None
-
-
-def _pause(state: tenacity.RetryCallState) -> float:
-    asked = (reply := _reply(state)) and asked_pause(reply.headers)
-    return asked or min(_FIRST_PAUSE * 2.0 ** min(state.attempt_number - 1, 16), _LONGEST_PAUSE) * random.uniform(
-        0.75, 1
-    )
-
-
-def _reply(state: tenacity.RetryCallState) -> Reply | None:
-    return state.outcome.result() if state.outcome and not state.outcome.failed else None
-
-
 def _is_busy(reply: Reply) -> bool:
-    is_limited = reply.status == _RATE_LIMITED and _error(reply).get("code") != "insufficient_quota"
-    return is_limited or reply.status in (408, 409) or reply.status >= 500
+    return is_busy(reply) and _error(reply).get("code") != "insufficient_quota"
 
 
 def _error(reply: Reply) -> dict[str, Any]:

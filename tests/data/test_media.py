@@ -129,6 +129,12 @@ class Handler(BaseHTTPRequestHandler):
         target = {"/moved": "/a.png", "/ftp": f"ftp://127.0.0.1:{self.server.server_port}/a.png"}.get(self.path)
         target = f"http://localhost:{self.server.server_port}/a.png" if self.path.startswith("/away") else target
         with contextlib.suppress(OSError):
+            if self.server.faults:
+                if status := self.server.faults.pop(0):  # None drops the connection
+                    self.send_response(status)
+                    self.send_header("Retry-After", self.server.retry_after)
+                    self.end_headers()
+                return
             if self.path == "/drip":
                 self.wfile.write(b"HTTP/1.0 200 OK\r\nX-Slow: ")
                 while not self.server.closing.wait(0.02):
@@ -148,7 +154,10 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(downloads, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(downloads, "_hosts_down", set())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.faults, server.retry_after = [], ""
         server.requests, server.logins, server.closing = [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -200,14 +209,12 @@ def test_a_login_goes_to_its_own_host_and_into_no_log(server, caplog):
     [
         ("/gone", {}, "404"),
         ("/page", {}, "not an image"),
-        ("/cut", {}, "closed connection without sending complete"),
         ("/ftp", {}, "unsupported protocol 'ftp"),
         ("/a.png", {"MAX_BYTES": 10}, "larger than 10 bytes"),
         ("/unmeasured", {"MAX_BYTES": 10}, "larger than 10 bytes"),
-        ("/drip", {"DEADLINE": 0.3}, "more than 0.3 seconds"),
     ],
 )
-def test_a_failed_download_is_named_and_neither_kept_nor_repeated(server, monkeypatch, tmp_path, path, limits, cause):
+def test_a_lasting_failure_is_named_and_neither_kept_nor_repeated(server, monkeypatch, tmp_path, path, limits, cause):
     for name, limit in limits.items():
         monkeypatch.setattr(downloads, name, limit)
     (image,) = task_of({"prompt": "Q", "image": server.url + path}, allow_urls=True).images
@@ -215,4 +222,40 @@ def test_a_failed_download_is_named_and_neither_kept_nor_repeated(server, monkey
         with pytest.raises(InputError, match=f"^{server.url}{path} could not be downloaded .*{cause}"):
             load_image(image.source)
     assert len(server.requests) <= 1
+    assert not (tmp_path / "mmrl").exists()
+
+
+def test_a_download_outlasts_faults_that_pass(server):
+    server.faults = [503, None, 429, 408, 500]
+    assert downloads.Download(f"{server.url}/a.png").read_bytes() == DATA
+    assert len(server.requests) == 6
+
+
+@pytest.mark.parametrize(("retry_after", "tries"), [("", downloads.MAX_TRIES), ("100", 1)])
+def test_a_busy_server_is_asked_again_at_the_next_use(server, retry_after, tries):
+    server.faults, server.retry_after, download = [503] * tries, retry_after, downloads.Download(f"{server.url}/a.png")
+    with pytest.raises(InputError, match=r"\(HTTP status 503\). Try again"):
+        download.read_bytes()
+    assert len(server.requests) == tries  # a pause that would pass the deadline is not begun
+    assert download.read_bytes() == DATA
+
+
+def test_a_host_that_is_down_gets_one_try_a_file_until_it_answers(server):
+    server.faults = [None] * (downloads.MAX_TRIES + 1)
+    for name in "ab":
+        with pytest.raises(InputError, match="Try again"):
+            downloads.Download(f"{server.url}/{name}.png").read_bytes()
+    assert server.requests.count("/b.png") == 1
+    assert downloads.Download(f"{server.url}/b.png").read_bytes() == DATA
+    server.faults = [None]
+    assert downloads.Download(f"{server.url}/a.png").read_bytes() == DATA
+
+
+@pytest.mark.parametrize(
+    ("path", "deadline", "cause"), [("/cut", 30, "without sending complete"), ("/drip", 0.3, "within 0.3 seconds")]
+)
+def test_a_part_of_a_file_is_never_kept(server, monkeypatch, tmp_path, path, deadline, cause):
+    monkeypatch.setattr(downloads, "DEADLINE", deadline)
+    with pytest.raises(InputError, match=cause):
+        downloads.Download(server.url + path).read_bytes()
     assert not (tmp_path / "mmrl").exists()

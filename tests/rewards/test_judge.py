@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmrl.rewards.chat_client import MAX_REPLY_BYTES, JudgeError, as_data, asked_pause, read_verdict
+from mmrl.retries import asked_pause
+from mmrl.rewards.chat_client import MAX_REPLY_BYTES, JudgeError, as_data, read_verdict
 from mmrl.rewards.verifiers.judge import MAX_CHARACTERS, judge
 from tests.support.chat_server import KEY, completion, serving
 
