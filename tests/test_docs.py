@@ -19,10 +19,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer.main
+import yaml
 
 import mmrl
 from mmrl.cli.commands import app
 from mmrl.config import python_call
+from mmrl.config.algorithm import ADD_ONS, KINDS, PRESETS, AlgorithmConfig
 from mmrl.config.recipes import DEFAULTS, load_config, parse_overrides
 from mmrl.config.stages import plan_stages
 from mmrl.data.loading import load_split
@@ -249,6 +251,17 @@ def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(
         re.findall(r"docs/[\w-]+\.md", PAGES[0].read_text())
     )
+
+
+def test_the_methods_page_has_every_preset_and_part_and_its_recipe_lines_load():
+    text = (ROOT / "docs/methods.md").read_text()
+    lines = re.findall(r"`algorithm(?:\.(\w+))?: (?!auto`)([^`]+)`", text)
+    chosen = [AlgorithmConfig.model_validate({key or "name": yaml.safe_load(value)}) for key, value in lines]
+    assert {own.name for own in chosen} == PRESETS.keys()
+    described = {(key, part.name) for own in chosen for key, part in own.parts.items()}
+    others = {(kind, name) for kind in KINDS for name in KINDS[kind] if name != "none"} - described
+    unused = {name for _, name in others} | set(ADD_ONS) - {key for key, _ in described}
+    assert unused <= set(re.findall(r"`(\w+)`", text))
 
 
 def test_the_configuration_page_is_what_the_code_says():
