@@ -28,7 +28,7 @@ from mmrl.runs.folder import RunFolder
 from mmrl.runs.given_model import saved_model
 from mmrl.runs.named_models import NamedModel
 from mmrl.runs.shared_folder import require_shared
-from mmrl.runs.teacher import teacher_config, teacher_rows
+from mmrl.runs.teacher import teacher_rows
 from mmrl.runs.trust import trust
 from mmrl.training.auto.choices import announced, as_trained, with_choices
 from mmrl.training.auto.prompts import choose_prompting
@@ -173,12 +173,13 @@ def plan(
     from mmrl.planning.planner import Planner
     from mmrl.planning.report import for_card
     from mmrl.runs.base_model import require_folder
+    from mmrl.runs.frozen_models import frozen_models
 
     require_folder(config.model.name)
     with providing(given.functions):
         # The question is about a GPU, even for a recipe that was written for a CPU.
         config = derive(with_own_parts(config), {"model.device": "cuda"})
-        return for_card(Planner(config, int(gpus), teacher=teacher_config(config)), float(gpu_memory))
+        return for_card(Planner(config, int(gpus), frozen=frozen_models(config)), float(gpu_memory))
 
 
 def _refuse_later_format(recipe: Recipe) -> None:

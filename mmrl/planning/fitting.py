@@ -12,14 +12,15 @@ from mmrl.errors import InputError, Problem
 from mmrl.log import log
 from mmrl.models.device import choose_device, choose_dtype
 from mmrl.models.memory import NO_LIMITS, BatchLimits, Phase
-from mmrl.planning.planner import CONTEXT_BYTES, SPARE, MemoryPlan, Planner
+from mmrl.planning.planner import CONTEXT_BYTES, SPARE, FrozenModels, MemoryPlan, Planner
 from mmrl.planning.report import as_text, describe, summary
 from mmrl.planning.suggestions import Advisor
 from mmrl.planning.workload import Batches, Lengths
 from mmrl.types import Context, Task
 
 _ERROR = 0.15  # of the plan's estimates, at most
-_COUNTED = ("frozen weights", "trained weights", "optimiser", "reference", "sampler's copy", "teacher")  # exactly
+# These parts are counted exactly.
+_COUNTED = ("frozen weights", "trained weights", "optimiser", "reference", "sampler's copy", "teacher", "judges")
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,13 @@ def fit_card(
     contexts: Sequence[Context],
     gpus: int = 1,
     resuming: bool = False,
-    teacher: Config | None = None,
+    frozen: FrozenModels | None = None,
 ) -> Fit:
     """Plans a run for this process's GPU. `contexts` include the longest that the tasks have."""
     if (card := Card.find(config.model.device)) is None:
         return Fit()
     try:
-        measured = _measured(config, tasks, contexts, gpus, teacher)
+        measured = _measured(config, tasks, contexts, gpus, frozen)
     except InputError as error:  # the model may train all the same
         return Fit(problem=Problem(f"{error} The run goes on without a memory plan.", "warning"))
     planner = measured.changed(config, measured.lengths.grown(config, measured.shape))
@@ -87,12 +88,12 @@ def fit_card(
 
 
 def fit_without_launcher(
-    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], teacher: Config | None = None
+    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], frozen: FrozenModels | None = None
 ) -> Fit:
     """`fit_card` for `mmrl check`. A backend that shards is planned on this machine's GPUs, and is only warned."""
     if config.train.backend == "ddp":
-        return fit_card(config, tasks, contexts, teacher=teacher)
-    fit = fit_card(config, tasks, contexts, max(1, torch.cuda.device_count()), teacher=teacher)
+        return fit_card(config, tasks, contexts, frozen=frozen)
+    fit = fit_card(config, tasks, contexts, max(1, torch.cuda.device_count()), frozen=frozen)
     note = "That is with the GPUs of this machine. For others, run `mmrl plan` with --gpus."
     return replace(fit, problem=fit.problem and Problem(f"{fit.problem.message}\n{note}", "warning"))
 
@@ -114,12 +115,12 @@ def fit_evaluation(config: Config, tasks: Sequence[Task], contexts: Sequence[Con
 
 
 def _measured(
-    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int, teacher: Config | None = None
+    config: Config, tasks: Sequence[Task], contexts: Sequence[Context], gpus: int, frozen: FrozenModels | None = None
 ) -> Planner:
     """A planner for this process's GPU, and for the lengths of the tasks' first turns."""
     auto = choose_dtype("auto", choose_device(config.model.device), config.model.name)
     turns = max((task.max_steps for task in tasks), default=1)
-    return Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto, teacher=teacher)
+    return Planner(config, gpus, Lengths.of(contexts, turns), auto_dtype=auto, frozen=frozen)
 
 
 def _refusal(planner: Planner, card: Card, resuming: bool) -> Problem | None:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,6 +25,7 @@ CUDA, VLLM = "CUDA", "vLLM"
 _UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError)
 CONTEXT_BYTES, _NCCL_BYTES = 3 * GIB // 4, GIB  # allowances, since neither shows on a CPU
 _BUSY_TOKENS, _MOST_TOKENS, _TOKEN_STEP = 4096, 16384, 256  # a pass of the first size is taken to keep a GPU busy
+FrozenModels = Mapping[str, Sequence[Config]]  # the recipes of a teacher and of judges, by their part of the plan
 
 
 @dataclass(frozen=True)
@@ -66,19 +67,18 @@ class Planner:
         lengths: Lengths | None = None,
         family: Family | None = None,
         auto_dtype: torch.dtype = torch.bfloat16,
-        teacher: Config | None = None,
+        frozen: FrozenModels | None = None,
     ) -> None:
         """Without measured `lengths`, every input is as long as the recipe allows. `family` is on the meta device.
 
         `auto_dtype` is what `model.dtype=auto` gives on the card. Every GPU since the V100 has 16 bits.
-        `teacher` is the recipe of the model that `teacher.name` names.
+        The `frozen` models share the card, whole.
         """
         self.config, self.gpus, self.auto_dtype = config, gpus, auto_dtype
         self._family = family or family_on_meta(config)
-        dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
         with explaining(f"model.name: mmrl cannot work out the memory of {config.model.name}", *_UNUSUAL):
-            self.shape = Shape(self._family, config, dtype)
-            self._teacher_bytes = frozen_bytes(teacher, dtype) if teacher and not config.teacher.url else 0
+            self.shape = Shape(self._family, config, self._dtype(config))
+        self._frozen = {part: sum(map(self._frozen_bytes, models)) for part, models in (frozen or {}).items()}
         self.lengths = lengths or Lengths.allowed(config, self.shape)
         self.stages = [Workload(stage.config, self.shape, self.lengths, gpus) for stage in plan_stages(config)]
         self.evaluation = Workload(self.stages[-1].config, self.shape, self.lengths, gpus, tested=config.limits)
@@ -88,7 +88,7 @@ class Planner:
     def changed(self, config: Config, lengths: Lengths | None = None) -> Self:
         """A planner for other settings of the same model, whose configuration is not read again."""
         planner = type(self)(config, self.gpus, lengths or self.lengths, self._family, self.auto_dtype)
-        planner._teacher_bytes = self._teacher_bytes
+        planner._frozen = self._frozen
         return planner
 
     def plan(self, card: int, batches: Batches | None = None) -> MemoryPlan:
@@ -147,6 +147,13 @@ class Planner:
 
         return max(1, bisect_right(range(1, self.config.rollout.rows + 1), room, key=total))
 
+    def _dtype(self, config: Config) -> torch.dtype:
+        return self.auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
+
+    def _frozen_bytes(self, config: Config) -> int:
+        with explaining(f"mmrl cannot work out the memory of {config.model.name}", *_UNUSUAL):
+            return frozen_bytes(config, self._dtype(config))
+
     def _held(self, work: Workload, card: int, is_sampling: bool = False) -> Parts:
         parts = self._trainer(work, is_sampling)
         if self.samples_here or self.config.vllm.url:
@@ -161,7 +168,8 @@ class Planner:
         context = (CONTEXT_BYTES + _NCCL_BYTES * (self.gpus > 1)) * work.on_gpu
         weights = WeightMemory(work)
         own_teacher = weights.replica() * any(own.config.algorithm.needs("own_teacher") for own in self.stages)
-        return weights.resident(is_sampling) | {"teacher": self._teacher_bytes + own_teacher, CUDA: context}
+        frozen = self._frozen | {"teacher": self._frozen.get("teacher", 0) + own_teacher}
+        return weights.resident(is_sampling) | frozen | {CUDA: context}
 
     def _loading(self, card: int) -> Parts:
         """The memory before the optimiser is made. vLLM has started by then."""

@@ -13,8 +13,8 @@ Report = Mapping[str, Any]
 CARDS_GB = (141, 80, 48, 40, 32, 24, 16, 12, 8)
 _SMALLER_CARDS = 4  # that settings are sought for
 _PARTS = (
-    *("frozen weights", "trained weights", "optimiser", "reference", "sampler's copy", "gradients"),
-    *("activations", "cache", "logits", "cast weights", "exchange", VLLM, CUDA),
+    *("frozen weights", "trained weights", "optimiser", "reference", "sampler's copy", "teacher", "judges"),
+    *("gradients", "activations", "cache", "logits", "cast weights", "exchange", VLLM, CUDA),
 )
 
 

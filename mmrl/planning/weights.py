@@ -108,7 +108,7 @@ class WeightMemory:
 
 
 def frozen_bytes(config: Config, dtype: torch.dtype) -> int:
-    """The weights of a model that only runs, such as a teacher."""
+    """The weights of a model that only runs, such as a teacher or a judge."""
     weights = Shape(family_on_meta(config), config, dtype).weights
     return int(dtype.itemsize * (weights.frozen + weights.trained) + _NF4 * weights.quantized)
 

@@ -24,13 +24,13 @@ class LocalJudge:
         """`settings` are overrides, by dotted key. The weights load on first use."""
         if (model := NamedModel.find(name)).embodiment():
             raise InputError(f"{model.title} drives a robot. Name a model that writes text.")
-        self._model, self._config = model, model.config({"model.device": "auto", **settings})
+        self._model, self.config = model, model.config({"model.device": "auto", **settings})
 
     @cached_property
     def policy(self) -> Policy:
         log.info(f"Loading the judge {self._model.title}.")
         try:
-            return self._model.acting_policy(self._config)
+            return self._model.acting_policy(self.config)
         except InputError as error:
             raise InputError(f"rewards: the judge's `model` cannot be loaded. {error}") from None
 

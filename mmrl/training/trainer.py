@@ -34,11 +34,11 @@ from mmrl.runs.callbacks import Callback
 from mmrl.runs.checkpoints import Checkpoint, read_tensors
 from mmrl.runs.checksums import OPTIMIZER
 from mmrl.runs.folder import RunFolder
+from mmrl.runs.frozen_models import frozen_models
 from mmrl.runs.policies import load_start, outline_renderer, refuse_other_model, starting_policy
 from mmrl.runs.prompting import describe_prompting
 from mmrl.runs.resuming import Inputs
 from mmrl.runs.summary import summarise
-from mmrl.runs.teacher import teacher_config
 from mmrl.runs.tracking import Loggers, check_loggers
 from mmrl.syntax.commands import Actions
 from mmrl.training.auto.choices import announced
@@ -87,7 +87,7 @@ def train(
             log.warning(problem.message)
         del outline
         contexts = [*usable.extremes, *shown.extremes]
-        fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, folder.has_trained(), teacher_config(config))
+        fit = fit_card(config, splits.in_any_stage, contexts, ranks.count, folder.has_trained(), frozen_models(config))
         ranks.each(fit.announce)  # their cards may differ, and if one refuses, all must
         policy = _load(config, embodiment, fit.limits.pass_tokens, usable, ranks)
         if trained := parent.folder if parent else folder if folder.has_trained() else None:

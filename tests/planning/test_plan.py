@@ -12,6 +12,7 @@ from mmrl.config.recipes import config_from, load_config, parse_overrides, shipp
 from mmrl.errors import InputError
 from mmrl.models.loading import load_model
 from mmrl.planning.planner import Planner
+from mmrl.planning.report import as_text
 from mmrl.planning.shape import family_on_meta
 from tests.support import other_models
 from tests.support.real_shapes import WEIGHTS, write_config
@@ -192,3 +193,21 @@ def test_it_counts_the_weights_that_loading_gives(family, settings, tiny, tmp_pa
     planned = planner.plan(GB).phases["saving"]
     for part, is_trained in (("frozen weights", False), ("trained weights", True)):
         assert planned[part] == sum(own.nbytes for own in weights if own.requires_grad == is_trained)
+
+
+def test_it_counts_the_teacher_and_each_local_judge_that_shares_the_card(tiny):
+    def judge(**settings):
+        return {"name": "judge", "options": {"model": tiny(), "settings": settings}}
+
+    served = {"name": "judge", "options": {"url": "http://127.0.0.1:1/v1", "model": "large", "grading": "verdict"}}
+    stages = [{"steps": 1, "rewards": [judge(), judge(**{"model.dtype": "float32"})]}, {}]
+    overrides = {"model.name": tiny(), "teacher.name": tiny(), "algorithm": {"name": "grpo", "distill": 1}}
+    overrides |= {"rewards": [judge(), judge(**{"model.device": "cpu"}), served], "stages": stages}
+    report = mmrl.plan("image_qa", overrides, gpu_memory=8)
+    config = config_from({"model.name": tiny()})  # with an adapter, as a trained teacher or judge has
+    count = sum(own.numel() for own in load_model(config, Planner(config).shape.dtype).family.model.parameters())
+    for phase in report["phases"].values():
+        assert phase["parts"]["judges"] * GB == pytest.approx((2 + 4) * count, rel=0.01)
+        assert phase["parts"]["teacher"] * GB == pytest.approx(2 * count, rel=0.01)
+        phase["parts"] |= {"teacher": 1.5, "judges": 2.5}  # large enough to be shown
+    assert re.search(r"Teacher +1.50.*\nJudges +2.50", as_text(report))

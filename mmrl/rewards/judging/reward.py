@@ -1,7 +1,7 @@
 """The reward `judge`, where it sees the task's media and needs no label."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import permutations
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError
 from mmrl.columns import Row
 from mmrl.config.recipes import config_from, dotted
 from mmrl.config.section import Amount, Count, Rate, Section
+from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.registry import Registry
@@ -52,6 +53,15 @@ class JudgeOptions(Section):
 def is_verifier(options: Mapping[str, Any]) -> bool:
     """Whether a `judge` with these options is the verifier, which compares an answer with its label."""
     return "url" in options and "grading" not in options
+
+
+def local_judges(rewards: Iterable[RewardConfig]) -> list[Judge]:
+    """The distinct judges that these rewards would load into the process. Their weights are not read."""
+    loaded: dict[str, Judge] = {}
+    for entry in rewards:
+        if entry.name == JUDGE and not entry.options.get("url"):
+            _open(_validated(entry.options), loaded)
+    return list(loaded.values())
 
 
 class _Asked(NamedTuple):

@@ -18,11 +18,11 @@ from mmrl.planning.fitting import Fit, fit_without_launcher
 from mmrl.rewards.probes import probe_sources
 from mmrl.robots.resolving import resolve_embodiment
 from mmrl.rollout.runner import RolloutRunner
+from mmrl.runs.frozen_models import frozen_models
 from mmrl.runs.policies import outline_renderer
 from mmrl.runs.records import describe_episode
 from mmrl.runs.statistics import smallest_clear_gain
 from mmrl.runs.summary import constant_baseline
-from mmrl.runs.teacher import teacher_config
 from mmrl.runs.verdict import describe_baseline
 from mmrl.seeds import sample
 from mmrl.syntax.coordinates import find_shapes
@@ -95,7 +95,7 @@ def check(
             problems += check_stages(config, staged, runner)
         except InputError as error:
             problems.append(Problem(str(error)))
-        fit = fit_without_launcher(config, train, found["train"].extremes, teacher_config(config))
+        fit = fit_without_launcher(config, train, found["train"].extremes, frozen_models(config))
         problems += [fit.problem] if fit.problem else []
         obstacles = [*reward_problems, *filter(None, [fit.problem])]
         baseline = _baseline(parts.eval or train, parts.train, runner)

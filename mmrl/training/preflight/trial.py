@@ -27,6 +27,7 @@ from mmrl.ranks import Ranks
 from mmrl.robots.embodiment import Embodiment
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
+from mmrl.runs.frozen_models import frozen_models
 from mmrl.runs.policies import build_policy
 from mmrl.seeds import derive_seed, sample
 from mmrl.training.backends import check_backend, open_backend
@@ -47,7 +48,8 @@ def try_rollouts(
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     """Returns the step's figures, and advice. `outline` is the runner with no model that screened the tasks."""
     check_backend(config, ranks := Ranks())
-    fit = fit_card(derive(config, LOCAL_SAMPLING), usable.tasks, usable.extremes)  # as this trial samples
+    local = derive(config, LOCAL_SAMPLING)  # as this trial samples
+    fit = fit_card(local, usable.tasks, usable.extremes, frozen=frozen_models(config))
     if fit.problem and fit.problem.level == "error":
         return None, [Problem(f"No rollouts were tried, as they run in one process. {fit.problem.message}", "warning")]
     log.info(f"Loading {config.model.name} to sample from it.")
