@@ -16,9 +16,6 @@ from mmrl.seeds import generator
 
 Weights = tuple[float, ...]  # one for each source
 RIDGE, DRAWS = 1e-3, 10_000
-# The weight of a source that is left out. Sources are drawn in turn by weight, so it never comes up, but its rows
-# are split as in every other run, which keeps the validation tasks the same.
-LEFT_OUT = 1e-9
 
 
 @redacting_errors()
@@ -87,4 +84,4 @@ def _name(weights: Weights) -> str:
 
 
 def _overrides(weights: Weights) -> dict[str, Any]:
-    return {f"data.train.{place}.weight": weight or LEFT_OUT for place, weight in enumerate(weights)}
+    return {f"data.train.{place}.weight": weight for place, weight in enumerate(weights)}

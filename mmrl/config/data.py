@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from mmrl.config.section import Count, Positive, Rate, Section
+from mmrl.config.section import Amount, Count, Positive, Section
 from mmrl.config.tasks import Rewards, merged_env
 from mmrl.text_files import known_encoding
 
@@ -76,8 +76,8 @@ class SourceConfig(Reading):
     """A file, a folder or a `datasets` name, which `@split` may follow. A source with an `env` needs none."""
     name: str | None = None
     """What its metrics are reported under. By default, each row's own source, or else the file's name."""
-    weight: Rate | None = None
-    """Its share of the training tasks, against the others' weights. Without weights, every row counts alike."""
+    weight: Amount | None = None
+    """Its share of the training tasks, against the others' weights. At 0 it is only validated and tested on."""
     env: Annotated[dict[str, Any] | None, BeforeValidator(_env_keys)] = {}
     """Its environment's name, or keys of the section `env`. With `null` its rows are questions."""
     tools: Annotated[dict[str, Any], BeforeValidator(_tool_keys)] = {}

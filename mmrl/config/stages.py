@@ -83,7 +83,10 @@ def refuse_idle_settings(config: Config) -> None:
         raise InputError(
             "The section teacher does nothing. Set algorithm=distill, or add algorithm.distill=1 to a method."
         )
-    is_weighted = any(source.weight for source in config.data.sources("train"))
+    weights = {source.weight for source in config.data.sources("train")}
+    if weights == {0}:
+        raise InputError("Every source of data.train has the weight 0. Raise one.")
+    is_weighted = bool(weights - {None})
     if is_weighted and all(plan.config.algorithm.needs("unweighted") for plan in plans):
         parts = plans[0].config.algorithm.parts.values()
         raise InputError(next(unmet(parts, {"unweighted": "data.train has weights. Remove them."})))

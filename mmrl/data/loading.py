@@ -50,9 +50,15 @@ class Splits:
         return [*self.tasks, *(task for tasks in self.staged.values() for task in tasks)]
 
     @property
+    def drawn(self) -> list[Task]:
+        """The training tasks, less those of the sources whose weight is 0."""
+        left_out = {task.id for weight, tasks in self.weights if not weight for task in tasks}
+        return [task for task in self.train if task.id not in left_out]
+
+    @property
     def trained(self) -> list[Task]:
         """The training tasks and demonstrations, as the recipe and each stage pose them."""
-        return [task for own in (self, *map(self.in_stage, self.staged)) for task in (*own.train, *own.imitated)]
+        return [task for own in (self, *map(self.in_stage, self.staged)) for task in (*own.drawn, *own.imitated)]
 
     def mapped(self, change: Callable[[Task], Task | None]) -> "Splits":
         """With each task changed, or left out where `change` gives None."""
@@ -249,7 +255,7 @@ def _weights(parts: _Parts, train: list[Task]) -> list[tuple[float, list[Task]]]
     training, weights = {task.id: task for task in train}, []
     for source, part in parts:
         if tasks := [training[task.id] for task in part.tasks if task.id in training]:
-            weights.append((source.weight or 1.0, tasks))
+            weights.append((1.0 if source.weight is None else source.weight, tasks))
         else:
             log.warning(f"Every row of {source.path} is held out, so it is not trained on. Give data.eval.")
     return weights

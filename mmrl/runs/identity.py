@@ -136,7 +136,7 @@ def _compared(config: Config) -> dict[str, Any]:
         stage.pop("algorithm.own_needs", None)
     values |= {key: Path(values[key]).name for key in ("data.demonstrations", "robot.statistics")}
     weights = [source.weight for source in config.data.sources("train")]
-    return {**values, "the weighting of data.train": weights if any(weights) else None}
+    return {**values, "the weighting of data.train": weights if set(weights) - {None} else None}
 
 
 def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:

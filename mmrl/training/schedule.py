@@ -173,9 +173,10 @@ def _describe(config: Config, policy: Policy) -> str:
 def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple[list[Task], list[Task]]:
     """The tasks that a stage rolls out, and those whose demonstrations it may draw."""
     algorithm, where, splits = plan.config.algorithm, f"Stage {plan.number}", splits.in_stage(plan.number)
-    tasks = [task for task in splits.train if _is_selected(task, plan.only)]
-    if not tasks:
+    if not any(_is_selected(task, plan.only) for task in splits.train):
         raise InputError(f"{where}: no training task has {dict(plan.only)}. Correct `only`.")
+    if not (tasks := [task for task in splits.drawn if _is_selected(task, plan.only)]):
+        raise InputError(f"{where}: all of its tasks are in sources whose weight is 0. Raise one.")
     if algorithm.samples and any(task.trajectory for task in tasks):
         raise InputError(
             f"{where}: data.train holds demonstrations, which cannot be rolled out. Set algorithm=sft, or name them in "

@@ -44,7 +44,7 @@ def test_a_mixture_is_fitted_and_confirmed_on_one_set_of_validation_tasks(two_so
     weights, predicted = best_mixture({tuple(own["weights"]): own["validation"]["score"] for own in tried})
     assert (confirming["weights"], result["fitted"]["predicted"]) == (list(weights), predicted)
     best = max(setups, key=lambda own: own["validation"]["score"])
-    assert list(result["overrides"].values()) == pytest.approx(best["weights"], abs=1e-8)
+    assert list(result["overrides"].values()) == best["weights"]
 
     validated = set()
     for setup in setups:

@@ -262,6 +262,22 @@ def test_seeds_in_the_recipes_environment_do_not_crowd_out_questions(rows):
     assert [weight for weight, _ in load_splits(config).weights] == [1, 1]
 
 
+def test_a_source_of_weight_zero_is_tested_but_neither_rolled_out_nor_imitated(settings, rows, cli):
+    def sources(*weights):
+        paths = rows("used", 0, prompt="Used?"), rows("idle", 1, prompt="Idle?", demonstration="red")
+        return settings | {"data.train": [{"path": path, "weight": weights[n]} for n, path in enumerate(paths)]}
+
+    changes = {"algorithm": "auto", "data.demonstrations": "rows", "train.steps": 2, "eval.limit": 4}
+    run = mmrl.train("image_qa", sources(None, 0) | changes).dir
+    assert {group["prompt"] for path in (run / "rollouts").iterdir() for group in read_rows(path)} == {"Used?"}
+    assert not any(step["demonstrations"] for step in metrics(run))
+    assert {row["prompt"] for row in read_rows(run / "evals/step_000002/predictions.jsonl")} == {"Used?", "Idle?"}
+    assert "the weighting of data.train" in cli("train", "image_qa", sources(None, None) | changes).err
+    assert "Every source of data.train has the weight 0" in cli("check", "image_qa", sources(0, 0)).out
+    only = {"stages": [{"only": {"source": "idle"}}], "run.dir": str(run.with_name("other"))}
+    assert "in sources whose weight is 0" in cli("train", "image_qa", sources(1, 0) | only).err
+
+
 def test_a_sources_own_code_is_compared_on_resuming_and_needs_trust(settings, rows, cli, tmp_path, monkeypatch):
     (code := tmp_path / "own.py").write_text("def odd(response, url):\n    return len(response) % 2\n")
     reward = {"name": f"{code}:odd", "options": {"url": "http://user:s3cr3t@judge.test/"}}
