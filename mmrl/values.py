@@ -116,3 +116,10 @@ def number_list(value: Any, decimal_comma: bool) -> list[Any]:
 def may_mark_thousands(cell: Any) -> bool:
     """`1,234` and `1.234` are each a little over one to some, and over a thousand to others."""
     return isinstance(cell, str) and bool(_MAYBE_THOUSANDS.fullmatch(cell.strip()))
+
+
+def response_text(value: Any) -> str | None:
+    """A response in a row: text, or the last message of a chat."""
+    while isinstance(value, list | dict) and value:
+        value = value[-1] if isinstance(value, list) else value.get("content", value.get("value", value.get("text")))
+    return str(value).strip() or None if isinstance(value, str | int | float) else None

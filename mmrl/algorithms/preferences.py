@@ -8,6 +8,7 @@ from mmrl.algorithms.annotations import Config, SamplingContext, Tensor
 from mmrl.algorithms.batch import LossTerm, TokenBatch
 from mmrl.config.section import Amount, Rate
 from mmrl.types import Episode, Group, Step, Task
+from mmrl.values import response_text
 
 
 class _FromStart:
@@ -90,20 +91,20 @@ class Preferences(_Pairs):
     needs = ("reference", "single_step", "group")
 
     def needs_rollouts(self, task: Task) -> bool:
-        return _column(task, "rejected") is None
+        return response_text(task.columns.get("rejected")) is None
 
     def imitated(self, tasks: Sequence[Task]) -> list[Task]:
         return [task for task in tasks if "chosen" not in task.columns]
 
     def choose(self, group: Group, context: SamplingContext) -> Group:
         task, demonstrator = group.task, context.demonstrator
+        given, rejected = (response_text(task.columns.get(side)) for side in ("chosen", "rejected"))
         if not group.episodes and not context.runner.damage(task):
-            chosen = demonstrator.step(task, text=_column(task, "chosen"))
-            return _pair(group, chosen, chosen and demonstrator.step(task, chosen.context, _column(task, "rejected")))
+            chosen = demonstrator.step(task, text=given)
+            return _pair(group, chosen, chosen and demonstrator.step(task, chosen.context, rejected))
         if group.solved == len(group.scored):
             return group
         best, worst = max(group.scored, key=_merit), min(group.scored, key=_merit)
-        given = _column(task, "chosen")
         step = best.steps[0]
         chosen = _as_written(step) if best.solved and not given else demonstrator.step(task, step.context, given)
         return _pair(group, chosen, _as_written(worst.steps[0]))
@@ -127,14 +128,6 @@ class FormatPreferences(_Pairs):
             return group
         bare = demonstrator.step(group.task, chosen.context, demonstrator.text(group.task, formatted=False))
         return _pair(group, chosen, right.get(False, bare))
-
-
-def _column(task: Task, name: str) -> str | None:
-    """A response in a row: text, or the last message of a chat."""
-    value = task.columns.get(name)
-    while isinstance(value, list | dict) and value:
-        value = value[-1] if isinstance(value, list) else value.get("content", value.get("value", value.get("text")))
-    return str(value).strip() or None if isinstance(value, str | int | float) else None
 
 
 def _merit(episode: Episode) -> tuple[bool, bool, float]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import fmean
 
 from mmrl.grouping import grouped
+from mmrl.rewards.abstention import abstaining_phrase
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
@@ -70,6 +71,8 @@ def _best(scorer: Scorer, tasks: Sequence[Task], form: Callable[[str], str], cop
     guesses = [form(guess) for verifier, own in by_verifier.items() for guess in _guesses(verifier, own)]
     if scorer.main in scorer.judges or not all(verifier.is_rule for verifier in by_verifier):
         guesses, tasks = guesses[:3], tasks[:_TRIALS]
+    if phrase := abstaining_phrase(tasks[0]):
+        guesses.append(form(phrase))
     if len(candidates := list(dict.fromkeys([*guesses, *copied])) or [""]) == 1:
         return candidates[0]
     means = {response: _mean(scorer.try_responses((task, response) for task in tasks)) for response in candidates}

@@ -10,7 +10,7 @@ from mmrl.grouping import grouped
 from mmrl.rewards.functions import IsolatedFunction, Outcome, RewardFunction, Score
 from mmrl.rewards.judging.reward import JUDGE, JudgeOptions, JudgeReward, is_verifier
 from mmrl.rewards.own import OwnReward, ProbeBudget, Shared
-from mmrl.rewards.shaping import WITHOUT_ANSWER
+from mmrl.rewards.shaping import BUILT_IN_FUNCTIONS
 from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.rewards.verifiers.inference import Ambiguous, infer_verifier
@@ -53,10 +53,10 @@ def build_reward(
         return JudgeReward(options, budget, shared.judges), None
     if name == OWN_VERIFIER or name in VERIFIERS:
         return VerifierReward(name, options), None
-    if name in WITHOUT_ANSWER:
-        if "max_tokens" in inspect.signature(WITHOUT_ANSWER[name]).parameters:
+    if name in BUILT_IN_FUNCTIONS:
+        if "max_tokens" in inspect.signature(BUILT_IN_FUNCTIONS[name]).parameters:
             options = {"max_tokens": max_new_tokens, **options}
-        shaping = RewardFunction(WITHOUT_ANSWER[name], options, built_in=True)
+        shaping = RewardFunction(BUILT_IN_FUNCTIONS[name], options, built_in=True)
         shaping.name = name
         return shaping, None
     if name == SelfVerification.name:
@@ -64,7 +64,7 @@ def build_reward(
             raise InputError(f"rewards: {name} has no options.")
         return SelfVerification(), None
     if ":" not in name:
-        hint = suggest(name, [OWN_VERIFIER, *VERIFIERS, *WITHOUT_ANSWER, SelfVerification.name])
+        hint = suggest(name, [OWN_VERIFIER, *VERIFIERS, *BUILT_IN_FUNCTIONS, SelfVerification.name])
         raise InputError(f"rewards: there is no reward {name}. {hint} Your own is written file.py:function.")
     if not name.startswith(FROM_PYTHON):
         function, digest = import_function(name, "rewards")
@@ -96,10 +96,12 @@ class VerifierReward:
             if name == JUDGE and option in JudgeOptions.model_fields:
                 hint = "It needs a `grading`, such as verdict."
             raise InputError(f"rewards: {name} has no option {option}. {hint}")
+        self.options: dict[str, dict[str, Any]] = {}  # by verifier
         self._functions = {}
         for kind in kinds:
             own = {key: value for key, value in options.items() if key in takes[kind] and key not in nested}
-            self._functions[kind] = RewardFunction(VERIFIERS[kind].score, own | nested.get(kind, {}), built_in=True)
+            self.options[kind] = own | nested.get(kind, {})
+            self._functions[kind] = RewardFunction(VERIFIERS[kind].score, self.options[kind], built_in=True)
 
     def kind(self, task: Task) -> str:
         if self.name != OWN_VERIFIER:

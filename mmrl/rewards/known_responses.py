@@ -11,7 +11,7 @@ from mmrl.rewards.entries import OWN_VERIFIER, VerifierReward
 from mmrl.rewards.functions import Score
 from mmrl.seeds import generator
 from mmrl.types import Ending, Episode, Task
-from mmrl.values import as_text, listed, structured
+from mmrl.values import as_text, listed, response_text, structured
 
 _TRIED_LABELS = 16  # of other rows, to find one that is wrong for this row
 _FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
@@ -34,13 +34,6 @@ def responses_in(fields: Mapping[str, Any]) -> Iterator[Known]:
         yield Known(text, _outcome(row))
     for episode in (*listed(structured(row.get("episodes"))), *listed(structured(row.get("samples")))):
         yield from responses_in(episode) if isinstance(episode, Mapping) else ()
-
-
-def response_text(value: Any) -> str | None:
-    """A response in a row: text, or the last message of a chat."""
-    while isinstance(value, list | dict) and value:
-        value = value[-1] if isinstance(value, list) else value.get("content", value.get("value", value.get("text")))
-    return str(value).strip() or None if isinstance(value, str | int | float) else None
 
 
 def _outcome(row: Row) -> bool | None:

@@ -11,7 +11,7 @@ from mmrl.rewards.entries import VerifierReward
 from mmrl.rewards.forms import best_form
 from mmrl.rewards.functions import Failure
 from mmrl.rewards.scoring import Scorer, Scorers
-from mmrl.rewards.shaping import WITHOUT_ANSWER
+from mmrl.rewards.shaping import BUILT_IN_FUNCTIONS
 from mmrl.seeds import sample
 from mmrl.types import Episode, Task
 
@@ -86,8 +86,9 @@ def probe_rewards(scorer: Scorer, tasks: Sequence[Task]) -> tuple[Table, list[Pr
             problems.append(Problem(f"Some episodes will be left out: {faults[0]}", "warning"))
         if name in scorer.digests and best is None and not (junk or faults or scorer.is_spent(name) or tasks[0].tools):
             idle.append(name)
-        judges_answers = name in scorer.digests or name not in WITHOUT_ANSWER
-        if name == scorer.main and judges_answers and best is not None:
+        # The built-in functions ignore the answer, or like abstention rank a refusal above a wrong one by design.
+        should_reject_junk = name in scorer.digests or name not in BUILT_IN_FUNCTIONS
+        if name == scorer.main and should_reject_junk and best is not None:
             problems += [Problem(message, "warning") for message in _doubts(name, best, junk)]
     is_unscored = all(scores == {"right": None, "junk": None} for scores in table.values())
     if is_unscored and not problems and not any(map(scorer.is_spent, scorer.rewards)):

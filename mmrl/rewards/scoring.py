@@ -14,11 +14,11 @@ from mmrl.rewards.functions import Failure, Outcome, Score
 from mmrl.rewards.judging.reward import JUDGE, JudgeReward
 from mmrl.rewards.own import ProbeBudget, Shared, Tokenize
 from mmrl.rewards.shaping import RETURN
-from mmrl.rewards.tool_use import Ask, SelfVerification, evidence_of
+from mmrl.rewards.tool_use import Ask, SelfVerification, all_evidence
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
 
-_ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", SelfVerification.name)
+_ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", "evidence_purity", SelfVerification.name)
 Functions = Mapping[str, Callable[..., Any]]
 
 
@@ -65,7 +65,7 @@ class Scorer:
     def check(self, task: Task) -> None:
         """Raises `InputError` if the task could never be scored."""
         if task.tools:
-            evidence_of(task)
+            all_evidence(task)
         has_input = {"success": task.has_env, RETURN: task.has_env, "step_accuracy": bool(task.recording)}
         for name, reward in () if task.trajectory else self.rewards.items():
             if not (has_input.get(name, True) or name in self.digests):

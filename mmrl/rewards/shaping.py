@@ -111,7 +111,8 @@ def noise(response: str) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
-WITHOUT_ANSWER: dict[str, Callable[..., Any]] = {
+# The built-in rewards that are plain functions: all but the verifiers, judge and self_verification.
+BUILT_IN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "success": success,
     RETURN: episode_return,
     "step_accuracy": step_accuracy,

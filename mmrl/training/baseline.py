@@ -1,20 +1,16 @@
 """The input-blind baseline: constant responses to questions, and constant actions in an environment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 from mmrl.grouping import grouped
 from mmrl.log import log
-from mmrl.rewards.abstention import abstaining_phrase
 from mmrl.rewards.baseline import best_constants
-from mmrl.rewards.scoring import Scorer
 from mmrl.rollout.blind import script_of
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.changes import Prediction
 from mmrl.runs.records import identify, saved_script
 from mmrl.types import Script, Task
-
-Constant = tuple[str, float | None]  # a response and its score
 
 
 def blind_predictions(
@@ -27,7 +23,6 @@ def blind_predictions(
     for scorer, questions in runner.scorers.split(task for task in tasks if not (task.has_env or task.trajectory)):
         known = [task for task in train if task.settings.scoring == questions[0].settings.scoring]
         constants = best_constants(scorer, questions, known, {row["id"]: row["response"] for row in model})
-        constants |= _abstaining(scorer, constants)
         if scorer.is_spent():  # a baseline of some tasks or candidates would be too low
             log.warning(f"There is no input-blind baseline: the reward {scorer.main} has had all its `probes`.")
             return []
@@ -40,17 +35,6 @@ def blind_predictions(
     if not model or not scores:
         return [row for row in rows if row["score"] is not None]
     return [row | {"score": min(0.0, *scores)} if row["score"] is None else row for row in rows]
-
-
-def _abstaining(scorer: Scorer, constants: Mapping[Task, Constant]) -> dict[Task, Constant]:
-    """The phrase that abstains, for the tasks of each source on which it beats their constant answers."""
-    better: dict[Task, Constant] = {}
-    for own in grouped(constants, lambda task: task.source).values():
-        if phrase := abstaining_phrase(own[0]):
-            scores = scorer.try_responses((task, phrase) for task in own)
-            if sum(filter(None, scores)) > sum(constants[task][1] or 0 for task in own):
-                better |= {task: (phrase, score) for task, score in zip(own, scores, strict=True)}
-    return better
 
 
 def _scripted(runner: RolloutRunner, tasks: Sequence[Task], model: Sequence[Prediction]) -> list[dict[str, object]]:

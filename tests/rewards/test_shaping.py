@@ -7,6 +7,8 @@ import pytest
 
 import mmrl
 from mmrl.config.recipes import config_from
+from mmrl.errors import InputError
+from mmrl.rewards.baseline import best_constants
 from mmrl.rewards.probes import probe_rewards
 from mmrl.rewards.scoring import Scorer
 from mmrl.rewards.verifiers import VERIFIERS
@@ -91,6 +93,19 @@ def test_the_blind_baseline_abstains_and_labels_are_not_imitated(check):
     assert "warning: No prompt or demonstration holds" in problems
 
 
+def test_the_blind_baseline_abstains_only_on_the_prompts_that_it_cannot_guess():
+    scorer, task = posed(["abstention"])
+    varied = [replace(task, id=str(n), answer=str(n)) for n in range(10)]
+    alike = [replace(task, id=f"legs {n}", prompt=Observation((Text("Legs?"),))) for n in range(10)]
+    constants = best_constants(scorer, varied + alike)
+    assert list(constants.values()) == [("I don't know", 0)] * 10 + [("7", 1)] * 10
+
+
+def test_a_refusal_that_abstains_is_not_taken_for_rewarded_junk():
+    scorer, task = posed([entry("abstention", penalty=3, phrase="I do not know")])
+    assert probe_rewards(scorer, [task])[1] == []
+
+
 def test_a_demonstration_may_abstain_but_not_be_wrong(check):
     def demonstrated(first):
         return check(["abstention"], columns=lambda n: {"demonstration": str(n + 1) if n else first})[1]
@@ -116,6 +131,21 @@ def test_neither_a_weightless_mistake_nor_an_invented_field_is_solved():
 
     assert score({"a": 1, "b": 9}, b=0) == pytest.approx(1 / 3)
     assert score({"a": 1, "b": 2, "c": 3}, c=4) == pytest.approx(4 / 8 / 3)
+
+
+@pytest.mark.parametrize("name", ["json", "verifier"])
+def test_a_weight_for_a_key_that_no_label_has_is_refused(check, name):
+    def problems(**weights):
+        rows = [{"answer": ROUTE}] * 5 + [{"answer": {"fare": 2}}] * 5
+        return check([entry(name, weights=weights)], {"rollout.max_new_tokens": 256}, rows.__getitem__)[1]
+
+    assert "error" not in problems(Line=3, fare=2)
+    assert "error: rewards: json has a weight for lien, and no training label has that key" in problems(lien=3, fare=2)
+
+
+def test_evidence_purity_is_refused_without_tools():
+    with pytest.raises(InputError, match="evidence_purity has no calls to judge"):
+        posed(["verifier", "evidence_purity"])
 
 
 def test_an_order_gets_part_credit_in_training_alone():
@@ -173,7 +203,8 @@ def test_reasoning_in_other_words_is_nearer_than_another_topic():
     ],
 )
 def test_a_reward_without_what_it_reads_is_refused(check, rewards, columns, reason):
-    _, problems = check(rewards, columns=lambda number: {} if number else columns)
+    tools = {"tools": ["calculator"]} if "evidence_purity" in rewards else {}
+    _, problems = check(rewards, tools, columns=lambda number: {} if number else columns)
     assert any(line.startswith("error") and reason in line for line in problems.splitlines()), problems
 
 

@@ -19,7 +19,7 @@ from mmrl.config.recipes import DEFAULTS, RETIRED_KEYS, shipped_recipes
 from mmrl.config.tasks import RewardConfig
 from mmrl.envs import loading
 from mmrl.envs.tools import definition
-from mmrl.rewards.shaping import WITHOUT_ANSWER
+from mmrl.rewards.shaping import BUILT_IN_FUNCTIONS
 from mmrl.rewards.tool_use import SelfVerification
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.types import Group, Observation, Step
@@ -82,7 +82,7 @@ def recipe_words():
     yield from (f"recipe {name}" for name in shipped_recipes())
     yield from (f"preset {name}" for name in PRESETS)
     yield from (f"part {part} {name}" for part, names in KINDS.items() for name in names)
-    rewards = WITHOUT_ANSWER | {name: verifier.score for name, verifier in VERIFIERS.items()}
+    rewards = BUILT_IN_FUNCTIONS | {name: verifier.score for name, verifier in VERIFIERS.items()}
     yield from (line for name, own in rewards.items() for line in call(f"reward {name}", own, only_keywords=True))
     yield f"reward {SelfVerification.name}"
     yield from (f"tool {name}" for name in definition.BUILT_IN)

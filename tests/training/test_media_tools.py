@@ -51,6 +51,14 @@ def test_check_names_each_bad_clip_and_span(settings, clips, tmp_path):
     assert "lies outside its video" in errors[7]
 
 
+def test_check_looks_at_every_span_of_the_evidence(settings, clips, tmp_path):
+    rows = [*clips, *(clips[3] | {"evidence": [[0, 1], last]} for last in ([1, 2], [20, 25]))]
+    changes = {"data.train": str(write_rows(tmp_path / "rows.jsonl", rows)), "tools": ["frames"]}
+    problems = mmrl.check("image_qa", settings | changes)["problems"]
+    (error,) = (problem for problem in problems if problem["level"] == "error")
+    assert (error["row"], "the span [20, 25] lies outside" in error["message"]) == (6, True)
+
+
 class Undecided(Sampler):
     """Its answers agree once it has seen as many frames as the prompt says."""
 

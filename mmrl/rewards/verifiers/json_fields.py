@@ -61,6 +61,17 @@ def write_json(answer: Any) -> str:
     return _TAG.sub(lambda tag: f"\\u{ord(tag[0]):04x}", text)  # in a value, a tag would be read as layout
 
 
+def label_keys(answer: Any) -> set[str]:
+    """The label's keys at every depth, in lower case as `weights` names them."""
+
+    def keys(value: Any) -> set[str]:
+        if isinstance(value, dict):
+            return set(value).union(*map(keys, value.values()))
+        return set().union(*map(keys, value)) if isinstance(value, list) else set()
+
+    return keys(_label(answer, None, False)[0])
+
+
 class _Reader:
     """Turns a document into one whose leaves are equal if they mean the same, and counts those leaves."""
 

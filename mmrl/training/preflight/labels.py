@@ -8,7 +8,7 @@ from mmrl.modalities import modality_of, timed
 from mmrl.modalities.image import view_size
 from mmrl.rewards.parsing.shapes import Item
 from mmrl.rewards.scoring import Scorer
-from mmrl.rewards.tool_use import evidence_of
+from mmrl.rewards.tool_use import all_evidence
 from mmrl.rewards.verifiers import VERIFIERS
 from mmrl.rewards.verifiers.temporal import interval_label
 from mmrl.types import Medium, Task, View
@@ -25,7 +25,7 @@ def check_labels(task: Task, scorer: Scorer | None, surfaces: Mapping[int | None
     with suppress(ValueError):  # a label that only the user's own reward reads
         labels += verifier.shapes(task.answer) if verifier and verifier.spatial else []
         spans += [interval_label(task.answer)] if verifier is VERIFIERS["temporal_iou"] else []
-    if task.tools and (evidence := evidence_of(task)):
+    for evidence in all_evidence(task) if task.tools else ():
         labels += [Item(tuple(evidence))] if len(evidence) == 4 else []
         spans += [] if len(evidence) == 4 else [evidence]
     for page in dict.fromkeys(item.page for item in labels) if surfaces else ():

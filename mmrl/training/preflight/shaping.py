@@ -1,17 +1,18 @@
-"""Checks that the rewards which read a row's columns or ask for a phrase have what they need."""
+"""Checks that the rewards which read columns, weigh a label's keys or ask for a phrase have what they need."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmrl.config.stages import Plan
 from mmrl.data.loading import Splits
-from mmrl.errors import InputError, Problem
+from mmrl.errors import InputError, Problem, suggest
 from mmrl.grouping import grouped
 from mmrl.rewards.abstention import ABSTENTION, abstaining_phrase
 from mmrl.rewards.entries import OWN_VERIFIER, VerifierReward
 from mmrl.rewards.parsing.phrases import normalise
 from mmrl.rewards.shaping import difficulty_of, reasonings_of
 from mmrl.rewards.tool_use import evidence_spans
+from mmrl.rewards.verifiers.json_fields import label_keys
 from mmrl.types import Task
 
 # What each reward needs of some training row, and how it reads that, given its options.
@@ -29,6 +30,7 @@ def check_shaping(plans: Sequence[Plan], splits: Splits) -> list[Problem]:
     for plan in plans:
         posed = splits.in_stage(plan.number)
         applied = _check_rows(posed.train)
+        _check_weighted_keys(posed.train)
         for tasks in grouped(posed.train, lambda task: task.settings.scoring).values():
             names = [entry.name for entry in tasks[0].settings.rewards]
             if names[0] in ("difficulty", "evidence_purity"):
@@ -57,6 +59,22 @@ def _check_rows(tasks: Sequence[Task]) -> set[str]:
             except InputError as error:
                 raise InputError(f"{task.name}: {error}") from None
     return applied
+
+
+def _check_weighted_keys(tasks: Sequence[Task]) -> None:
+    """Refuses a `json` verifier's weight for a key that none of the labels which it scores has."""
+    keys: dict[tuple[str, ...], set[str]] = {}  # by the weighted names, which sources may share
+    for own in grouped(tasks, lambda task: task.settings.scoring).values():
+        for entry in (entry for entry in own[0].settings.rewards if entry.name in (OWN_VERIFIER, "json")):
+            reward = VerifierReward(entry.name, entry.options)
+            if isinstance(weights := reward.options["json"].get("weights"), Mapping):
+                for task in (task for task in own if not task.trajectory and reward.kind(task) == "json"):
+                    keys.setdefault(tuple(map(str, weights)), set()).update(label_keys(task.answer))
+    for names, known in keys.items():
+        for name in (name for name in names if name.strip().casefold() not in known):
+            raise InputError(
+                f"rewards: json has a weight for {name}, and no training label has that key. {suggest(name, known)}"
+            )
 
 
 def _unknown_phrase(tasks: Sequence[Task]) -> Iterator[str]:
