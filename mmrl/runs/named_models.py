@@ -82,7 +82,7 @@ class NamedModel:
         from mmrl.data.file_digests import cached_digest
         from mmrl.runs.base_model import model_fingerprint
 
-        known: list[str] = [self.place]
+        known: list[object] = [self.place]
         if self.kind == "run":
             file = (self.folder.checkpoint_dir(self.step) if self.step else self.folder.start_dir) / WEIGHTS
             known = [self.manifest["fingerprints"]["model"], cached_digest(file) if file.exists() else ""]
