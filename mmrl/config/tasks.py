@@ -15,6 +15,9 @@ from mmrl.redaction import is_redacted
 _WORKER_KEYS = {"name", "options", "workers", "batch", "instances", "ray", "ray_options"}
 _WORKER_KEYS |= {"timeout", "start_timeout", "max_growth_mb"}
 _OF_ONE_ENV = ("options", "instances", "actions", "batch")  # which a source with another environment does not inherit
+Syntax = Literal[
+    "json", "ui_tars", "computer_use", "computer_use_xml", "mobile_use", "mobile_use_xml", "ui_s1", "pyautogui"
+]
 
 
 class EnvConfig(Section):
@@ -31,8 +34,8 @@ class EnvConfig(Section):
 
     history: Count | None = 2
     """How many earlier observations keep their images. `null` keeps all. Text and actions always stay."""
-    syntax: Literal["json", "ui_tars"] = "json"
-    """How actions on a screen are described and demonstrated. Either is understood."""
+    syntax: Syntax = "json"
+    """The dialect in which actions on a screen are described and demonstrated. All are understood."""
     actions: Annotated[list[str], Field(min_length=1)] | None = None
     """The actions on a screen that are allowed. By default, all that the environment has."""
     describe_actions: bool = True

@@ -1,20 +1,19 @@
 """What browser environments share: a page, its screenshots, and the actions on it."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from mmrl.envs.base import Env
 from mmrl.envs.chromium import capture, start_chromium
+from mmrl.envs.screen import ScreenEnv, duration, typed_text
 from mmrl.errors import InputError, InvalidAction
+from mmrl.syntax.commands import CLICKS, DESKTOP_ACTIONS, DIRECTIONS, split_keys
 from mmrl.types import Command, Screenshot
 
 if TYPE_CHECKING:
     from playwright.sync_api import Page
 
-MAX_TYPED = 1000  # characters in one action
-WAIT_SECONDS = 1.0
 _KEYS = {
     **{key.lower(): key for key in ("Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "Home", "End", "Insert")},
     **{key.lower(): key for key in ("PageUp", "PageDown", "Alt", "Shift", "Meta", *(f"F{n}" for n in range(1, 13)))},
@@ -34,15 +33,17 @@ _CONTROLS = """() => [...document.querySelectorAll('body *')].flatMap(element =>
 })"""
 
 
-class BrowserEnv(Env):
+class BrowserEnv(ScreenEnv):
     """Base class of environments that show a Chromium page and act on it with mouse and keyboard."""
 
+    actions = DESKTOP_ACTIONS
     page: "Page"
 
-    def __init__(self, origins: Sequence[str], viewport: Sequence[int], scale: float) -> None:
+    def __init__(self, origins: Sequence[str], viewport: Sequence[int], scale: float, settle: float) -> None:
         """Screenshots have `scale` pixels for each of the page's."""
         if len(viewport) != 2 or not all(isinstance(side, int) and 0 < side * scale <= 8192 for side in viewport):
             raise InputError("viewport must be [width, height], and at most 8192 pixels a side after scale.")
+        super().__init__(settle)
         self._viewport, self._scale = viewport, scale
         self._playwright, self._browser = start_chromium(origins)
 
@@ -57,9 +58,6 @@ class BrowserEnv(Env):
             **settings,
         ).new_page()
 
-    def final_view(self) -> Screenshot:
-        return self._screenshot()
-
     def _screenshot(self) -> Screenshot:
         picture = capture(self.page)  # first, since it may wait
         marks = tuple(tuple(value * self._scale for value in box) for box in self.page.evaluate(_CONTROLS))
@@ -73,34 +71,46 @@ class BrowserEnv(Env):
         return Command("click", {"point": (x1 + width / 2, y1 + height / 2)}, (x1, y1, x1 + width, y1 + height))
 
     def perform(self, command: Command) -> None:
-        """Carries out a command on the page. Override it to add actions."""
         mouse, keyboard = self.page.mouse, self.page.keyboard
         x, y = self._on_page(command.arguments.get("point"))
         match command.name:
-            case "click" | "right_click":
-                mouse.click(x, y, button="left" if command.name == "click" else "right")
-            case "double_click":
-                mouse.dblclick(x, y)
-            case "type":
-                if len(command["text"]) > MAX_TYPED:
-                    raise InvalidAction(f"Type at most {MAX_TYPED} characters at a time.")
-                keyboard.type(command["text"])
-            case "key":
-                keyboard.press("+".join(map(_key, re.split(r"(?<=[^+])\+", command["key"]))))
-            case "scroll":
-                across, down = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}[command["direction"]]
+            case name if name in CLICKS:
+                button, times = CLICKS[name]
+                with self._holding(command):
+                    mouse.click(x, y, button=button, click_count=times)
+            case "move":
                 mouse.move(x, y)
-                mouse.wheel(across * self._viewport[0] / 2, down * self._viewport[1] / 2)
-                self.page.wait_for_timeout(150)  # the wheel returns before the page has moved
+            case "long_press":
+                mouse.click(x, y, delay=1000 * duration(command))
+            case "type":
+                keyboard.type(typed_text(command))
+            case "key":
+                keyboard.press("+".join(playwright_keys(command["key"])))
+            case "scroll":
+                across, down = DIRECTIONS[command["direction"]]
+                with self._holding(command):
+                    mouse.move(x, y)
+                    mouse.wheel(across * self._viewport[0] / 2, down * self._viewport[1] / 2)
+                    self._sleep(0.15)  # the wheel returns before the page has moved
             case "drag":
                 mouse.move(x, y)
                 mouse.down()
                 mouse.move(*self._on_page(command["to"]), steps=5)
                 mouse.up()
-            case "wait":
-                self.page.wait_for_timeout(1000 * WAIT_SECONDS)
-            case name if name != "finish":
-                raise NotImplementedError(f"{type(self).__name__} lists the action {name}. Carry it out in perform.")
+            case _:
+                super().perform(command)
+
+    @contextmanager
+    def _holding(self, command: Command) -> Iterator[None]:
+        keyboard, keys = self.page.keyboard, playwright_keys(command.arguments.get("hold", ""))
+        for key in keys:
+            keyboard.down(key)
+        yield
+        for key in reversed(keys):
+            keyboard.up(key)
+
+    def _sleep(self, seconds: float) -> None:
+        self.page.wait_for_timeout(1000 * seconds)  # in which Playwright handles the page's events
 
     def close(self) -> None:
         with suppress(Exception):  # it may be what has died
@@ -113,7 +123,9 @@ class BrowserEnv(Env):
         return x, y
 
 
-def _key(name: str) -> str:
-    if name not in _KEYS and not re.fullmatch("[!-~]", name):
+def playwright_keys(combination: str) -> list[str]:
+    """Playwright's names for the keys of a combination such as `ctrl+a`."""
+    keys = split_keys(combination) if combination else []
+    for name in (name for name in keys if name not in _KEYS and not re.fullmatch("[!-~]", name)):
         raise InvalidAction(f"There is no key {name:.40}.")
-    return _KEYS.get(name, name)
+    return [_KEYS.get(name, name) for name in keys]

@@ -3,11 +3,10 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from mmrl.envs.base import Transition
 from mmrl.envs.browser import BrowserEnv
 from mmrl.envs.chromium import SETUP
 from mmrl.errors import InputError, suggest
-from mmrl.types import Action, Command, Ending, Task
+from mmrl.types import Command, Task
 
 # A page's timer would fail a policy for being slow. Infinity would end the episode at once.
 _START = """async seed => {
@@ -36,13 +35,13 @@ class MiniWob(BrowserEnv):
         if (package := find_spec("miniwob")) is None or package.origin is None:
             raise InputError(f"MiniWoB++ is not installed. {SETUP}")
         self._files = {file.stem: file for file in Path(package.origin).with_name("html").glob("miniwob/*.html")}
-        self._default, self._pause = self._known(page), settle
+        self._default = self._known(page)
         self._loaded, self._reusable = "", False
-        super().__init__(origins=[], viewport=(160, 210), scale=scale)
+        super().__init__(origins=[], viewport=(160, 210), scale=scale, settle=settle)
         self.page = self._new_page()
 
     def reset(self, task: Task) -> list[object]:
-        name = self._known(task.columns.get("page") or self._default)
+        self.task, name = task, self._known(task.columns.get("page") or self._default)
         if name != self._loaded or not self._reusable:
             self.page.goto(self._files[name].as_uri())
             self._loaded, self._reusable = name, name in _SIMPLE
@@ -50,17 +49,16 @@ class MiniWob(BrowserEnv):
         self._instruction = self.page.evaluate(_START, task.seed)
         return [self._screenshot(), self._instruction]
 
-    def step(self, action: Action) -> Transition:
-        assert action.command is not None
-        self._reusable &= action.command.name in ("click", "type")
-        self.perform(action.command)
-        if self._pause:
-            self.page.wait_for_timeout(1000 * self._pause)
+    def perform(self, command: Command) -> None:
+        self._reusable &= command.name in ("click", "type")
+        super().perform(command)
+
+    def success(self, task: Task) -> bool:
         # The raw reward, since the other falls with time.
-        done, reward = self.page.evaluate("[WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL]")
-        if done or action.command.name == "finish":
-            return Transition(ending=Ending.SUCCESS if done and reward >= 1 else Ending.FAILURE)
-        return Transition(self._screenshot())
+        return bool(self.page.evaluate("WOB_DONE_GLOBAL && WOB_RAW_REWARD_GLOBAL >= 1"))
+
+    def _has_failed(self) -> bool:
+        return bool(self.page.evaluate("WOB_DONE_GLOBAL && !(WOB_RAW_REWARD_GLOBAL >= 1)"))
 
     def expert(self) -> Command | None:
         if self._loaded == "click-option":

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urljoin
@@ -11,8 +12,9 @@ from mmrl.envs.base import Transition
 from mmrl.envs.browser import BrowserEnv
 from mmrl.envs.chromium import origin_of
 from mmrl.errors import InputError
+from mmrl.syntax.commands import DESKTOP_ACTIONS, is_built_in
 from mmrl.text_files import read_text
-from mmrl.types import Action, Ending, Screenshot, Task
+from mmrl.types import Action, Command, Task
 
 if TYPE_CHECKING:
     from playwright.sync_api import Request
@@ -25,7 +27,10 @@ class WebApp(BrowserEnv):
     """Tasks in a web app. Rows give a `prompt`, a starting `url` and a `success` selector. Subclass it for hooks.
 
     In them, `self.page` is Playwright's page, and `self.instance` the app's address, which no other episode is using.
+    The page is still blank in `setup`.
     """
+
+    actions = {**DESKTOP_ACTIONS, "button": {"button": "back|enter"}}  # noqa: RUF012
 
     def __init__(
         self,
@@ -45,29 +50,29 @@ class WebApp(BrowserEnv):
         listed = [instance, *([origins] if isinstance(origins, str) else origins)]
         for address in (address for address in listed if origin_of(address) is None):
             raise InputError(f"{address} is no address. Write it as http://host:port.")
-        self.instance, self._pause = instance.rstrip("/"), settle
+        self.instance = instance.rstrip("/")
         self._origins = [origin for address in listed if (origin := origin_of(address))]
         self._login = _read_login(login) if login else None
-        super().__init__(self._origins, viewport, scale)
-
-    # Hooks
-
-    def setup(self, task: Task) -> None:
-        """Put the app in the task's starting state, whatever was done to it before. The page is still blank."""
+        super().__init__(self._origins, viewport, scale, settle)
 
     def success(self, task: Task) -> bool:
-        """Whether the task is done. It is asked at the start, and after each action."""
         if not (selector := task.columns.get("success")) and task.answer is None:
             raise InputError("the row has no `success` selector and no `answer`. Add one, or override WebApp.success.")
         return bool(selector) and self.page.locator(str(selector)).filter(visible=True).count() > 0
 
-    def teardown(self, task: Task) -> None:
-        """Clean up after an episode. A worker that is killed cannot, so `setup` must not count on it."""
+    def perform(self, command: Command) -> None:
+        from playwright.sync_api import Error
 
-    # The environment
+        if command.name != "button" or not is_built_in("button", self.actions):
+            super().perform(command)
+        elif command["button"] == "back":
+            with suppress(Error):  # the last page may be one that was blocked, which `_stay_inside` undoes
+                self.page.go_back(wait_until="commit")
+        else:
+            super().perform(Command("key", {"key": command["button"]}))
 
-    def reset(self, task: Task) -> Screenshot:
-        self.task, self.page = task, self._new_page(storage_state=self._login)
+    def _start(self, task: Task) -> None:
+        self.page = self._new_page(storage_state=self._login)
         self.page.context.on("dialog", lambda dialog: dialog.accept())
         self._loading: set[Request] = set()
         self.page.context.on("request", lambda sent: self._loading.update([sent] * sent.is_navigation_request()))
@@ -79,11 +84,6 @@ class WebApp(BrowserEnv):
         self.setup(task)
         if (response := self.page.goto(url)) and not response.ok:
             raise InputError(f"{url} answered with status {response.status}.")
-        self._wait()
-        return self._screenshot()
-
-    def solved_at_reset(self) -> bool:
-        return self.success(self.task)
 
     def step(self, action: Action) -> Transition:
         assert action.command is not None
@@ -91,11 +91,8 @@ class WebApp(BrowserEnv):
         self.perform(action.command)
         self._wait()
         stayed = self._stay_inside(before)
-        if self.success(self.task):
-            return Transition(ending=Ending.SUCCESS)
-        if action.command.name == "finish":
-            return Transition(ending=Ending.FAILURE)
-        return Transition(self._screenshot() if stayed else [self._screenshot(), BLOCKED])
+        outcome = self._outcome(action.command)
+        return outcome if stayed or outcome.ending else Transition([outcome.observation, BLOCKED])
 
     def end_episode(self) -> None:
         try:

@@ -14,7 +14,8 @@ from mmrl.registry import Registry
 from mmrl.rollout.blind import typical_script
 from mmrl.syntax import thoughts
 from mmrl.syntax.calls import read_call, with_boxes
-from mmrl.syntax.commands import Actions, Screen, build_command, describe_actions, read_command, write_command
+from mmrl.syntax.command_writing import describe_actions, write_command
+from mmrl.syntax.commands import Actions, Screen, build_command, pointer_after, read_command
 from mmrl.syntax.coordinates import Frame
 from mmrl.types import Action, Command, Context, Given, Image, Observation, Part, Script, Step, Task, Text, View
 
@@ -105,7 +106,8 @@ class Transcript:
         if (shot := latest_screenshot(self.observations)) is None:
             return None
         marks = shot.marks if self.interface.config.marks else ()
-        return Screen(image_size(shot.source), self.interface.renderer.frame(View(shot)), marks)
+        pointer = pointer_after(action.command for action in self.taken if action.command and not action.is_call)
+        return Screen(image_size(shot.source), self.interface.renderer.frame(View(shot)), marks, pointer)
 
     @property
     def image(self) -> Image | None:
@@ -173,11 +175,12 @@ class Transcript:
             if isinstance(given, Command):
                 raise InvalidAction("A Command is for a Screenshot, and none was shown. Give text.")
             return renderer.write(renderer.to_model(self.context, given, self.task.spatial), self.context)
-        pixels = Screen(screen.size)
+        pixels = Screen(screen.size, pointer=screen.pointer)
         if isinstance(given, str):
             command = replace(read_command(given, actions, pixels), thought=thoughts.split_thought(given)[0] or "")
         else:
-            command = replace(given, arguments=build_command(given.name, given.arguments, actions, pixels).arguments)
+            built = build_command(given.name, given.arguments, actions, pixels)
+            command = replace(built, target=given.target, thought=given.thought)
         syntax = self.interface.config.syntax
         if command.thought and thoughts.mode_of(self.context.begun) == "open":  # so in tags, whatever the syntax
             bare = write_command(replace(command, thought=""), actions, syntax, screen)

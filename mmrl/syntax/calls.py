@@ -76,11 +76,15 @@ def with_boxes(call: Command, tools: Sequence[Tool], convert: Callable[[Sequence
     return replace(call, arguments={k: list(convert(v)) if k in boxes else v for k, v in call.arguments.items()})
 
 
+def xml_parameters(body: str) -> dict[str, str]:
+    """The values of a call in XML, each without the one line break that may stand at either end of it."""
+    return {key.strip(): value.removesuffix("\n") for key, value in _PARAMETER.findall(body)}
+
+
 def _tagged(text: str, tools: Mapping[str, Tool]) -> tuple[Any, Any]:
     body = text.removeprefix(TAGS[0]).partition(TAGS[1])[0]
     if function := _FUNCTION.match(body.strip()):
-        values = {key: value.removesuffix("\n") for key, value in _PARAMETER.findall(body)}
-        return _typed(function[1].strip(), values, tools)
+        return _typed(function[1].strip(), xml_parameters(body), tools)
     if named := _BARE_NAME.match(body):
         return _typed(named[1], dict(_ARGUMENT.findall(body)), tools)
     if not isinstance(call := json.loads(body), dict):

@@ -16,7 +16,7 @@ from mmrl.envs.miniwob import MiniWob
 from mmrl.envs.web import BLOCKED, WebApp
 from mmrl.errors import InputError, InvalidAction
 from mmrl.modalities.image import image_size
-from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, read_command
+from mmrl.syntax.commands import Screen, read_command
 from mmrl.types import Action, Command, Ending
 from mmrl.user_code import import_function
 from tests.support.rollouts import ROOT, live, roll_out, runner_for
@@ -32,7 +32,10 @@ PAGES = {
     "/controls": """<body style="margin:0;height:2000px">
         <input style="position:fixed;left:0;top:0;width:200px;height:40px">
         <script>seen = []; for (const kind of ['click', 'dblclick', 'contextmenu', 'mousedown', 'mouseup'])
-        addEventListener(kind, event => seen.push([kind, event.clientX, event.clientY]))</script>""",
+        addEventListener(kind, event => seen.push([kind, event.clientX, event.clientY]))
+        onmouseup = event => window.last = [event.button, event.detail, event.shiftKey, event.timeStamp - pressed];
+        onmousedown = event => window.pressed = event.timeStamp;
+        onmousemove = event => window.moved = [event.clientX, event.clientY]</script>""",
     "/links": """<style>a {{display:block;height:40px}} body {{margin:0}}</style>
         <a href="{outside}/link">1</a><a href="/redirect">2</a><a href="{outside}/tab" target=_blank>3</a>
         <a href="/done" target=_blank>4</a><img src="{outside}/image">
@@ -75,7 +78,7 @@ def opened():
 
 
 def do(env, name, **arguments):
-    command = read_command(json.dumps({"action": name, **arguments}), SCREEN_ACTIONS, Screen((4000, 4000)))
+    command = read_command(json.dumps({"action": name, **arguments}), env.actions, Screen((4000, 4000)))
     return env.step(Action(command=command))
 
 
@@ -132,10 +135,20 @@ def test_every_action_reaches_the_page(serve, opened):
     seen = env.page.evaluate("seen")
     for event in (["dblclick", 100, 100], ["contextmenu", 110, 110], ["mousedown", 150, 150], ["mouseup", 200, 170]):
         assert event in seen
+    do(env, "triple_click", point=[200, 200], hold="shift")
+    assert env.page.evaluate("last")[:3] == [0, 3, True]
+    do(env, "middle_click", point=[220, 200])
+    assert env.page.evaluate("last")[:3] == [1, 1, False]
+    do(env, "long_press", point=[240, 200], seconds=0.2)
+    assert env.page.evaluate("last")[3] > 100
+    do(env, "move", point=[60, 300])
+    env.page.wait_for_function("moved.join() === '30,150'")
     do(env, "scroll", direction="down")
     env.page.wait_for_function("scrollY === 100")
-    assert do(env, "wait").ending is None
-    for name, arguments in {"key": {"key": "hyper"}, "type": {"text": "x" * 1001}}.items():
+    do(env, "swipe", point=[300, 300], to=[300, 100])
+    env.page.wait_for_function("scrollY === 200")
+    assert do(env, "wait", seconds=0.1).ending is None
+    for name, arguments in {"key": {"key": "hyper"}, "type": {"text": "x" * 1001}, "press_home": {}}.items():
         with pytest.raises(InvalidAction):
             do(env, name, **arguments)
     assert do(env, "finish").ending == Ending.FAILURE
@@ -163,6 +176,15 @@ def test_nothing_reaches_an_origin_that_is_not_listed(serve, opened):
             outsider.accept()
         with pytest.raises(InputError, match="is outside"):
             env.reset(live(url=outside, success="#done"))
+
+
+def test_back_returns_to_the_last_page_and_never_leaves_the_app(serve, opened):
+    env = opened(WebApp(serve(), viewport=(300, 200)))
+    env.reset(live(url="/wait", success="#never"))
+    assert do(env, "press_back").observation[1] == BLOCKED
+    env.page.goto(f"{env.instance}/done")
+    do(env, "press_back")
+    env.page.wait_for_url("**/wait")
 
 
 def test_a_listed_origin_is_reached(serve, opened):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from mmrl.errors import InvalidAction
 from mmrl.modalities.image import load_image, png_bytes
 from mmrl.modalities.screenshot import FORGOTTEN, windowed, with_marks
-from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, describe_actions, read_command, write_command
+from mmrl.syntax.command_writing import describe_actions, write_command
+from mmrl.syntax.commands import SCREEN_ACTIONS, Screen, read_command
 from mmrl.syntax.coordinates import Frame
 from mmrl.types import Command, Observation, Screenshot, Text
 from tests.support.rows import picture
@@ -40,7 +41,7 @@ CLICK = Command("click", {"point": (50, 75)})
         ("zoom(factor=1.5, how='out')", Command("zoom", {"factor": 1.5, "how": "Out"})),
     ],
 )
-def test_both_syntaxes_are_read(text, command):
+def test_json_and_ui_tars_are_read(text, command):
     assert read_command(text, OWN, SCREEN) == command
 
 

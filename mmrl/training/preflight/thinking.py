@@ -14,6 +14,7 @@ from mmrl.rewards.scoring import Scorer, Scorers
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.seeds import sample
 from mmrl.syntax import thoughts
+from mmrl.syntax.dialects import DIALECTS
 from mmrl.syntax.thoughts import ENOUGH_TO_THINK
 from mmrl.training.schedule import stage_tasks
 from mmrl.types import Task
@@ -104,8 +105,9 @@ def _imitated(config: Config, splits: Splits, demonstrator: Demonstrator) -> Ite
 
 
 def _would_lose_thought(task: Task) -> bool:
-    if task.recording:  # the other syntax writes its thoughts without tags
-        return task.settings.env.syntax == "json" and any(step.command.thought for step in task.recording)
+    if task.recording:
+        in_tags = DIALECTS[task.settings.env.syntax].thinks_in_tags
+        return in_tags and any(step.command.thought for step in task.recording)
     return not _has_thought(task.reply_start) and any(map(_has_thought, demonstrated_turns(task)))
 
 

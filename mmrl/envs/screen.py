@@ -1,0 +1,105 @@
+"""What live environments with a screen share: the course of an episode, and the hooks that set up and judge a task."""
+
+import time
+
+from mmrl.envs.base import Env, Transition
+from mmrl.errors import InputError, InvalidAction
+from mmrl.types import Action, Command, Ending, Screenshot, Task
+
+MAX_TYPED = 1000  # characters in one action
+USUAL_SECONDS, MAX_SECONDS = 1.0, 10.0  # of a wait or a long press
+
+
+class ScreenEnv(Env):
+    """Base class of environments that carry out commands on a screen, and show it after each.
+
+    An episode succeeds as soon as `success` says so, and otherwise ends when the policy finishes.
+    """
+
+    task: Task
+
+    def __init__(self, settle: float = 0) -> None:
+        """`settle` is the seconds that the screen is given after a reset, and after each action."""
+        if isinstance(settle, bool) or not (isinstance(settle, int | float) and settle >= 0):
+            raise InputError(f"settle is {settle!r}. Give seconds, from 0 up.")
+        self._pause = settle
+
+    # Hooks
+
+    def setup(self, task: Task) -> None:
+        """Put the app in the task's starting state, whatever was done to it before."""
+
+    def success(self, task: Task) -> bool:
+        """Whether the task is done. It is asked at the start, and after each action."""
+        if task.answer is None:
+            raise InputError("the row has no `answer`, and nothing else judges it. Add one, or override `success`.")
+        return False
+
+    def teardown(self, task: Task) -> None:
+        """Clean up after an episode. A worker that is killed cannot, so `setup` must not count on it."""
+
+    def perform(self, command: Command) -> None:
+        """Carries out a command on the screen. Override it to add actions."""
+        if command.name == "wait":
+            self._sleep(duration(command))
+        elif command.name != "finish":
+            name = type(self).__name__
+            raise NotImplementedError(f"{name} lists the action {command.name}. Carry it out in perform.")
+
+    # The environment
+
+    def reset(self, task: Task) -> object:
+        self.task = task
+        self._start(task)
+        self._wait()
+        return self._screenshot()
+
+    def solved_at_reset(self) -> bool:
+        return self.success(self.task)
+
+    def step(self, action: Action) -> Transition:
+        assert action.command is not None
+        self.perform(action.command)
+        self._wait()
+        return self._outcome(action.command)
+
+    def final_view(self) -> Screenshot:
+        return self._screenshot()
+
+    def end_episode(self) -> None:
+        self.teardown(self.task)
+
+    def _start(self, task: Task) -> None:
+        self.setup(task)
+
+    def _screenshot(self) -> Screenshot:
+        raise NotImplementedError
+
+    def _outcome(self, command: Command) -> Transition:
+        if self.success(self.task):
+            return Transition(ending=Ending.SUCCESS)
+        if command.name == "finish" or self._has_failed():
+            return Transition(ending=Ending.FAILURE)
+        return Transition(self._screenshot())
+
+    def _has_failed(self) -> bool:
+        """Whether the app itself has ended the episode, other than in success."""
+        return False
+
+    def _wait(self) -> None:
+        if self._pause:
+            self._sleep(self._pause)
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+def duration(command: Command) -> float:
+    """The seconds of a wait or a long press. A policy cannot ask for so many that its worker would time out."""
+    return float(min(max(command.arguments.get("seconds", USUAL_SECONDS), 0), MAX_SECONDS))
+
+
+def typed_text(command: Command) -> str:
+    if len(command["text"]) > MAX_TYPED:
+        raise InvalidAction(f"Type at most {MAX_TYPED} characters at a time.")
+    return str(command["text"])
