@@ -66,6 +66,16 @@ def test_both_trainers_take_a_step_on_answers_of_the_given_lengths(benchmark, ti
         versus.verify("mmrl", mmrl, options, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.trl
+def test_both_trainers_distil_on_the_same_work(benchmark, tiny, tmp_path):
+    versus = benchmark("versus_trl")
+    small = ["--image-size=64", "--group-size=2", "--response-tokens=3", "--dtype=float32", "--no-trl-autocast"]
+    options = versus.parse_options([f"--model={tiny()}", f"--teacher={tiny(seed=1)}", *small, "--steps=0"])
+    result = versus.compare(options, tmp_path)
+    assert [result[side]["steps"][0]["trained_tokens"] for side in ("mmrl", "trl")] == [2 * 2 * 3] * 2
+
+
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
 def test_the_limit_counts_the_products_that_the_model_runs(benchmark, tiny, family):
     limit, policy = benchmark("limit"), make_policy(tiny(family))
