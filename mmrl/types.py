@@ -120,6 +120,8 @@ class Observation:
 
     parts: tuple[Part, ...]
     role: Literal["system", "user", "assistant", "tool"] = "user"
+    calls: tuple[Command, ...] = field(default=(), hash=False, repr=False)  # of tools, that end a written reply
+    verbatim: bool = field(default=False, repr=False)  # its boxes and points are already the model's own
 
     @property
     def text(self) -> str:
@@ -136,6 +138,18 @@ class Observation:
     @property
     def videos(self) -> tuple[Video, ...]:
         return tuple(part for part in self.parts if isinstance(part, Video))
+
+
+@dataclass(frozen=True, eq=False)
+class ChatRequest(Observation):
+    """An agent's call for a reply. Its `parts` are those of all its `turns`."""
+
+    turns: tuple[Observation, ...] = ()  # its whole chat, or what follows the reply of the step `after`
+    tools: tuple[Tool, ...] = ()
+    after: int | None = None
+    called: Command | None = None  # the first call in that reply
+    limit: int | None = None  # in tokens
+    stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -187,6 +201,13 @@ class Action:
         return not self.log_probs
 
 
+@dataclass(frozen=True, eq=False)
+class ChatReply(Action):
+    """An action as the agent that asked for it is given it."""
+
+    prompt_tokens: int = 0
+
+
 Turn: TypeAlias = Observation | Action
 
 
@@ -218,6 +239,7 @@ class Context:
     proprioception: tuple[float, ...] = ()  # normalised
     earlier: Context | None = field(default=None, repr=False)  # the one that it extends, and shares with
     begun: str = ""  # the start of the reply, with which the tokens end: a template's <think>, or a row's words
+    tools: tuple[Tool, ...] = field(default=(), repr=False)  # those that it describes
 
     @property
     def key(self) -> Hashable:
@@ -240,9 +262,9 @@ class Tool:
     name: str
     description: str
     parameters: Mapping[str, Any]  # as a JSON schema
-    supplied: tuple[str, ...]  # its parameters that come from the task
-    code: str | bytes  # `file.py:function`, `module:function`, or pickled
-    deadline: float
+    supplied: tuple[str, ...] = ()  # its parameters that come from the task
+    code: str | bytes = ""  # `file.py:function`, `module:function`, or pickled. An agent runs its own
+    deadline: float = math.inf
 
     def arguments_of(self, kind: Literal["box", "span"]) -> list[str]:
         return [name for name, schema in self.parameters["properties"].items() if schema.get("format") == kind]

@@ -24,7 +24,7 @@ class EnvConfig(Section):
     """The `env` section: a live environment, how it is shown, and the workers that run it."""
 
     name: str | None = None
-    """The live environment: `miniwob`, `web`, `maniskill`, `libero`, `reach`, a Gymnasium id or `file.py:Class`."""
+    """The live environment: a built-in one, a Gymnasium id, `file.py:Class`, or an agent's `file.py:function`."""
     options: dict[str, Any] = {}
     """Keyword arguments for it."""
     max_steps: Positive = 15

@@ -208,7 +208,7 @@ def _refuse_stray_questions(parts: _Parts) -> None:
     for source, part in parts:
         for task in (task for task in part.tasks if task.is_live and task.answer is not None and not source.env):
             env = str(task.settings.env.name)
-            if beside_unlabelled or (":" not in env and task.media):
+            if beside_unlabelled or (":" not in env and env != "command" and task.media):
                 raise InputError(
                     f"{task.name} looks like a question, but the recipe's env makes it a task in {env}. In the list of "
                     f"sources, write {{path: {Path(source.path).name}, env: null}} for questions, or else name the "

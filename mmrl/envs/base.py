@@ -29,6 +29,7 @@ class Env:
     actions: Actions = SCREEN_ACTIONS
     """What the policy may do on a `Screenshot`: `{name: {argument: kind}}`."""
     wrapper_class: ClassVar[str] = "mmrl.envs.wrapper:EnvWrapper"  # the class that mmrl runs it in
+    interface: ClassVar[str | None] = None  # how its observations become contexts, if not in the usual way
 
     def reset(self, task: Task) -> Any:
         """The first observation, which the task's prompt follows. It must depend on the task alone, seed included."""

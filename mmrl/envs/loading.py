@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,6 +18,7 @@ ENVS: Registry[Any] = Registry(
     {
         "miniwob": "mmrl.envs.miniwob:MiniWob",
         "web": "mmrl.envs.web:WebApp",
+        "command": "mmrl.envs.agents.env:CommandEnv",
         "maniskill": "mmrl.robots.envs.maniskill:ManiSkill",
         "libero": "mmrl.robots.envs.libero:Libero",
         "reach": "mmrl.robots.envs.reach:Reach",
@@ -31,12 +33,17 @@ def make_env(name: str, options: Mapping[str, Any]) -> EnvWrapper:
     if name not in ENVS and not (name.startswith(FROM_PYTHON) or (place and attribute.isidentifier())):
         return EnvWrapper(_from_gymnasium(name, options))
     kind = ENVS.load(name, timeout=math.inf)  # env.start_timeout covers it
+    if inspect.isroutine(kind) or isinstance(kind, partial):
+        from mmrl.envs.agents.env import AgentEnv
+        from mmrl.envs.agents.running import Function
+
+        return EnvWrapper(AgentEnv(Function(kind, options)))
     make: Any = kind if inspect.isclass(kind) else lambda: kind  # an object from Python takes no options
     bases = (kind if inspect.isclass(kind) else type(kind)).__mro__
     if Env not in bases:
         if any(base.__module__.startswith("gymnasium.") for base in bases):
             return EnvWrapper(_from_gymnasium(make, options))
-        raise InputError(f"{attribute} must be a subclass of mmrl.Env or of gymnasium.Env.")
+        raise InputError(f"{attribute} must be an agent's function, or a subclass of mmrl.Env or of gymnasium.Env.")
     try:
         inspect.signature(make).bind(**options)
     except TypeError as error:

@@ -1,7 +1,7 @@
 """Wraps an environment in its own process, to handle resets and validate all that it returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmrl.envs.base import Env, Transition
@@ -20,6 +20,7 @@ class EnvSpec:
 
     actions: Actions
     has_expert: bool
+    interface: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Corrected(Transition):
     """A transition whose `correction` replaces the policy's action, in the episode and in its history."""
 
     correction: Command | None = None
+
+
+@dataclass(frozen=True)
+class Answered(Transition):
+    """A last transition whose `response` the rewards read, in place of the policy's last action."""
+
+    response: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class StepResult:
     expert_action: Command | str | None = None  # the next one, if `reset` asked for them
     move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
     final_view: Observation | None = None  # once the episode has truly ended, if `reset` asked for it
+    response: str | None = None
 
 
 class EnvWrapper:
@@ -66,7 +75,7 @@ class EnvWrapper:
         for name, kind in ((name, kind) for name, arguments in actions.items() for kind in arguments.values()):
             if not (isinstance(kind, str) and KIND.fullmatch(kind)):
                 raise InputError(f"{name} has an argument of kind {kind!r}. Use point, text, keys, number or a|b.")
-        return EnvSpec(actions, type(self._env).expert is not Env.expert)
+        return EnvSpec(actions, type(self._env).expert is not Env.expert, interface=self._env.interface)
 
     def reports_success(self) -> bool:
         return self._env.reports_success()
@@ -100,7 +109,8 @@ class EnvWrapper:
     def _result(self, outcome: Transition, last: bool) -> StepResult:
         ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
         correction = outcome.correction if isinstance(outcome, Corrected) else None
-        result = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction)
+        response = outcome.response if isinstance(outcome, Answered) else None
+        result = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction, response=response)
         if ending not in (None, Ending.CUT_OFF):
             if not self._with_final:
                 return result

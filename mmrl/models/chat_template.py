@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -107,21 +107,21 @@ class ChatTemplate:
         return message("assistant", self.markup.to_native(said.lstrip())) | {"reasoning_content": thought.strip()}
 
     def around_earlier_reply(
-        self, following: Message, begun: str, has_thought: bool, called: str | None = None
+        self, following: Sequence[Message], begun: str, has_thought: bool, called: str | None = None
     ) -> tuple[str | None, str]:
-        """The text that replaces a reply's thought once a turn follows it, and the text after the reply.
+        """The text that replaces a reply's thought once turns follow it, and the text after the reply.
 
         The first is None if the template leaves the reply as it was written after `begun`. `called` names the tool
         whose result follows.
         """
         thought = f"{thoughts.OPEN}\n{THOUGHT}\n{thoughts.CLOSE}\n\n" * has_thought
-        if following["role"] == "tool" and self._shows_results_with_calls:
+        if following[0]["role"] == "tool" and self._shows_results_with_calls:
             call = {"type": "function", "function": {"name": called or "unknown", "arguments": {}}}
             reply = message("assistant", "") | {"tool_calls": [call]} | {"reasoning_content": THOUGHT * has_thought}
             mark = self.markup.to_native(write_tagged(Command(called or "unknown", {})))
         else:
             reply, mark = self.reply(thought + REPLY), REPLY
-        before, _, after = self.render([message("user", "?"), reply, following]).partition(mark)
+        before, _, after = self.render([message("user", "?"), reply, *following]).partition(mark)
         left = _tags_at_end(self.markup.to_standard(before))
         is_kept = THOUGHT in before if has_thought else left == begun or not begun
         return None if is_kept else left, after

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mmrl.types import Context, Media
 
 Tokens = tuple[int, ...]
-# What different prompts begin with, such as a description of tools, is shared if it is this much of the longest.
+# What different prompts go on with, such as tools or an image, is shared if it is this much of the longest.
 # Less would not make up for the slower attention of the rest.
 _WORTH_SHARING = 0.25
 
@@ -97,8 +97,7 @@ class PrefixTree:
         """Packs the sequences. Unless `with_ends`, one may end inside a later step's segment."""
         tree, covered = cls(), {} if with_ends else covering_sequences(seqs)
         own = [seq for seq in dict.fromkeys(seqs) if seq not in covered]
-        longest = max(len(seq.context.lineage[0].tokens) for seq in own)
-        for bundle in [own] if _common_length(own, 0) >= _WORTH_SHARING * longest else _bundles(own, 0):
+        for bundle in _bundles(own, 0):
             tree._add([bundle], [], None)
         for seq in sorted(covered, key=lambda seq: -len(seq.tokens)):  # a cover may itself be covered
             tree.places[seq] = tree.places[covered[seq]][: len(seq.tokens)]
@@ -128,12 +127,30 @@ class PrefixTree:
 
 
 def _bundles(seqs: Sequence[TokenSequence], start: int) -> list[list[TokenSequence]]:
-    """Groups sequences by their next context. Answers never branch, so blocks are as few as contexts."""
+    """Groups sequences by their next context, and joins neighbours whose prompts go on alike.
+
+    Answers never branch, so blocks are about as few as contexts.
+    """
     bundles: dict[Context | TokenSequence, list[TokenSequence]] = {}
     for seq in seqs:
         ahead = (context for context in seq.context.lineage if len(context.tokens) > start)
         bundles.setdefault(next(ahead, None) or seq, []).append(seq)
-    return list(bundles.values())
+    joined: list[list[TokenSequence]] = []
+    for bundle in bundles.values():
+        if joined and _is_worth_sharing([*joined[-1], *bundle], start):
+            joined[-1] += bundle
+        else:
+            joined.append(bundle)
+    return joined
+
+
+def _is_worth_sharing(seqs: Sequence[TokenSequence], start: int) -> bool:
+    """Whether the first prompts of these sequences go on alike for long enough."""
+    prompts = {seq.context.lineage[0]: seq for seq in seqs}
+    left = [len(prompt.tokens) - start for prompt in prompts]
+    if len(left) < 2 or min(left) <= 0:
+        return False
+    return _common_length(seqs, start) - start >= _WORTH_SHARING * max(left)
 
 
 def _common_length(seqs: Sequence[TokenSequence], start: int) -> int:

@@ -98,7 +98,7 @@ class PromptRenderer:
         """The first context of a chat. `spatial` says that it asks for coordinates, so in the model's frame."""
         self._refuse_enormous(reply_start, *(turn.text for turn in turns))
         frame = self.frame_of(turns)
-        shown = [self._in_model_frame(turn, frame, spatial) for turn in turns] if frame else turns
+        shown = [self._in_model_frame(turn, frame, spatial) if frame and not turn.verbatim else turn for turn in turns]
         messages = [self._message(turn) for turn in shown]
         if tools:
             text = self.tool_syntax.render(messages, tools, self.unit, self._escape)
@@ -113,7 +113,7 @@ class PromptRenderer:
         tokens, media = self._encode(
             text, turns, self._family.adds_special_tokens and not (bos and text.startswith(bos))
         )
-        return self._checked(Context(turns, tokens, media, begun=begun))
+        return self._checked(Context(turns, tokens, media, begun=begun, tools=tuple(tools)))
 
     def _checked(self, context: Context) -> Context:
         if len(context.media) > 1 and not self._takes_several_images:
@@ -142,14 +142,14 @@ class PromptRenderer:
         """What follows the assistant's header in a prompt whose reply begins so."""
         return self.template.reply_lead[0] + self._markup.to_native(_begun_with(self.template.usual_start, reply_start))
 
-    def extend(self, context: Context, action: Action, observation: Observation) -> Context:
+    def extend(self, context: Context, action: Action, *observations: Observation) -> Context:
         """The next turn's context. The reply keeps its sampled tokens, unless the template drops its thought."""
-        self._refuse_enormous(observation.text)
+        self._refuse_enormous(*(turn.text for turn in observations))
         thought, said = thoughts.split_thought(action.text)
-        following, called = self._message(observation), action.command.name if action.command else None
+        following, called = list(map(self._message, observations)), action.command.name if action.command else None
         left, text = self.template.around_earlier_reply(following, context.begun, thought is not None, called)
-        begun, turns = self.template.begun(text), (*context.turns, action, observation)
-        tokens, media = self._encode(text, [observation], add_special_tokens=False)
+        begun, turns = self.template.begun(text), (*context.turns, action, *observations)
+        tokens, media = self._encode(text, observations, add_special_tokens=False)
         closed = tokens[:1] == action.tokens[-1:] and not action.cut_off  # the policy closed its turn itself
         reply = action.tokens[: -1 if closed else None]
         if left is not None:
@@ -159,7 +159,8 @@ class PromptRenderer:
             reply = (*self._tokenize(text, add_special_tokens=False), *reply)
         before = context.tokens + reply
         moved = tuple(replace(own, slots=tuple(len(before) + slot for slot in own.slots)) for own in media)
-        return self._checked(Context(turns, before + tokens, context.media + moved, earlier=context, begun=begun))
+        shown = context.media + moved
+        return self._checked(Context(turns, before + tokens, shown, earlier=context, begun=begun, tools=context.tools))
 
     def _without_begun(self, context: Context) -> tuple[Context, str]:
         """The context up to its reply, and any text before that which shared a token with the reply."""
@@ -184,7 +185,7 @@ class PromptRenderer:
     def _stop_before(self, role: str) -> int:
         """The token that ends a reply. In some templates it tells what kind of turn follows."""
         if role not in self._reply_ends:
-            after = self.template.around_earlier_reply(message(role, "?"), "", has_thought=False)[1]
+            after = self.template.around_earlier_reply([message(role, "?")], "", has_thought=False)[1]
             stops, closing = self._family.stop_token_ids(), self._tokenizer.encode(after, add_special_tokens=False)
             self._reply_ends[role] = next((own for own in closing[:2] if own in stops), self._tokenizer.eos_token_id)
         return self._reply_ends[role]
@@ -259,7 +260,8 @@ class PromptRenderer:
 
     def _message(self, observation: Observation) -> Message:
         if observation.role == "assistant" and not observation.media:
-            return self.template.reply(self._escape(observation.text))
+            reply = self.template.reply(self._escape(observation.text))
+            return self.tool_syntax.with_calls(reply, observation.calls, self._escape) if observation.calls else reply
         content, is_result = [], observation.role == "tool"
         for part in observation.parts:
             if isinstance(part, Text):

@@ -14,7 +14,7 @@ from mmrl.types import Command, Tool
 
 _CALL = re.compile(r"<tool_call>.*</tool_call>", re.S)
 _PROBE = Command("probe", {"size": [1, 2]})
-_PROBED = Tool("probe", "", {"type": "object", "properties": {"size": {"type": "array"}}}, (), "", 1.0)
+_PROBED = Tool("probe", "", {"type": "object", "properties": {"size": {"type": "array"}}})
 
 
 class ToolSyntax:
@@ -50,11 +50,25 @@ class ToolSyntax:
         wrapped = [_text("<tool_response>\n"), *content, _text("\n</tool_response>")]
         return {"role": "user", "content": wrapped if self._tagged else content}
 
+    def with_calls(self, reply: Message, calls: Sequence[Command], escape: Callable[[str], str]) -> Message:
+        """An earlier reply that ends in these calls."""
+        plain = ([own.name, dict(own.arguments)] for own in calls)
+        named = [json.loads(escape(json.dumps(own, ensure_ascii=False))) for own in plain]
+        if self.is_native:
+            return _with_native_calls(reply, named)
+        written = (self.write(Command(name, own), Tool(name, "", {"properties": own})) for name, own in named)
+        return reply | {"content": [_text("\n".join([reply["content"][0]["text"], *written]).lstrip())]}
+
     def _templated(self, call: Command) -> str:
-        function = {"name": call.name, "arguments": json.loads(json.dumps(dict(call.arguments)))}
-        reply = message("assistant", "") | {"tool_calls": [{"type": "function", "function": function}]}
+        arguments = json.loads(json.dumps(dict(call.arguments)))
+        reply = _with_native_calls(message("assistant", ""), [(call.name, arguments)])
         found = _CALL.search(self._markup.to_standard(self._render([message("user", "?"), reply])))
         return found[0] if found else ""
+
+
+def _with_native_calls(reply: Message, calls: Sequence[Sequence[Any]]) -> Message:
+    functions = ({"name": name, "arguments": arguments} for name, arguments in calls)
+    return reply | {"tool_calls": [{"type": "function", "function": own} for own in functions]}
 
 
 def _text(text: str) -> dict[str, str]:

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import PIL.Image
 
 from mmrl.modalities.image import content_digest, load_image, png_bytes
 from mmrl.seeds import derive_seed
-from mmrl.types import Action, Context, Image, ImageSource, Media, Observation, Task, Text, Turn
+from mmrl.types import Action, Context, Image, ImageSource, Media, Observation, Task, Text, Tool, Turn
 
 if TYPE_CHECKING:
     from mmrl.models.renderer import PromptRenderer
@@ -62,11 +63,12 @@ def rendering_again(renderer: "PromptRenderer") -> Callable[[Task, Context, str]
     """
 
     @cache
-    def rendered(task: Task, turns: tuple[Turn, ...], added: str) -> Context:
-        if len(turns) > 2 and isinstance(action := turns[-2], Action) and isinstance(seen := turns[-1], Observation):
-            return renderer.extend(rendered(task, turns[:-2], added), action, seen)
-        *history, prompt = (turn for turn in turns if isinstance(turn, Observation))
+    def rendered(task: Task, turns: tuple[Turn, ...], tools: tuple[Tool, ...], added: str) -> Context:
+        seen = [*takewhile(lambda turn: isinstance(turn, Observation), reversed(turns))][::-1]
+        *history, prompt = observations = [turn for turn in seen if isinstance(turn, Observation)]
+        if (earlier := turns[: -len(seen)]) and isinstance(action := earlier[-1], Action):
+            return renderer.extend(rendered(task, earlier[:-1], tools, added), action, *observations)
         prompt = replace(prompt, parts=(*prompt.parts, Text(added))) if added else prompt
-        return renderer.task_context(replace(task, history=tuple(history), prompt=prompt))
+        return renderer.start(*history, prompt, spatial=task.spatial, tools=tools, reply_start=task.reply_start)
 
-    return lambda task, context, added: rendered(task, context.turns, added)
+    return lambda task, context, added: rendered(task, context.turns, context.tools, added)

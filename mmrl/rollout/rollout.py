@@ -96,7 +96,7 @@ class Rollout:
             move_rewards=result.move_rewards,
         )
         episode.steps.append(step)
-        episode.response = transcript.response(action)
+        episode.response = transcript.response(action) if result.response is None else result.response
         if result.observation and result.observation.parts:
             remembered = action if result.correction is None else transcript.write(result.correction)
             try:

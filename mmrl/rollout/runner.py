@@ -179,7 +179,7 @@ class RolloutRunner:
         requests = []
         for rollout in rollouts:
             seed = None if rollout.seed is None else derive_seed(rollout.seed, rollout.turn)
-            limit, episode = rollout.task.settings.max_new_tokens, rollout.key if rollout.max_steps > 1 else None
+            limit, episode = rollout.transcript.max_new_tokens, rollout.key if rollout.max_steps > 1 else None
             requests.append(Request(contexts[rollout.transcript.context], seed, phase, limit, rollout.paused, episode))
         actions = (sampler or self.sampler).sample(requests, pause)
         return [replace(action, guided=True) for action in actions] if shown else actions
@@ -187,7 +187,9 @@ class RolloutRunner:
     def interface(self, task: Task) -> Interface:
         env = task.settings.env
         if (key := repr(env)) not in self._interfaces:
-            self._interfaces[key] = open_interface(self.renderer, env, self.envs.actions(env))
+            self._interfaces[key] = open_interface(
+                self.renderer, env, self.envs.actions(env), self.envs.spec(env).interface
+            )
         return self._interfaces[key]
 
     def max_context(self, task: Task) -> int:

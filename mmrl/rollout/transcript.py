@@ -61,13 +61,18 @@ class Interface:
 
 
 _INTERFACES: Registry[type[Interface]] = Registry(
-    "robot.head", {"text": "mmrl.rollout.transcript:Interface", "moves": "mmrl.robots.transcript:RobotInterface"}
+    "robot.head",
+    {
+        "text": "mmrl.rollout.transcript:Interface",
+        "chat": "mmrl.rollout.chat:ChatInterface",
+        "moves": "mmrl.robots.transcript:RobotInterface",
+    },
 )
 
 
-def open_interface(renderer: PromptRenderer, config: EnvConfig, actions: Actions) -> Interface:
-    """The interface for the kind of action that the renderer's policy takes."""
-    return _INTERFACES.load(renderer.action_kind)(renderer, config, actions)
+def open_interface(renderer: PromptRenderer, config: EnvConfig, actions: Actions, kind: str | None = None) -> Interface:
+    """The interface that an environment asks for, or else that for the kind of action that the policy takes."""
+    return _INTERFACES.load(kind or renderer.action_kind)(renderer, config, actions)
 
 
 def _on_own_lines(pieces: Sequence[Sequence[Part]]) -> tuple[Part, ...]:
@@ -99,6 +104,10 @@ class Transcript:
         else:
             context = interface.context(self.task, observations, taken)
         return Transcript(interface, self.task, observations, taken, context)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.task.settings.max_new_tokens
 
     @cached_property
     def screen(self) -> Screen | None:

@@ -58,6 +58,14 @@ def read_call(text: str, tools: Sequence[Tool]) -> Command | None:
     return replace(_checked(name, arguments, by_name), thought=whole.removesuffix(call).strip("` \n"))
 
 
+def read_calls(text: str, tools: Sequence[Tool]) -> tuple[str, list[Command]]:
+    """What a reply with no thought says before its calls, and all of those."""
+    pieces = re.split(f"(?={TAGS[0]})", text) if tools else []
+    calls = [call for piece in pieces[1:] or pieces if (call := read_call(piece, tools))]
+    said = text if not calls else pieces[0].strip() if pieces[1:] else calls[0].thought
+    return said, [replace(call, thought="") for call in calls]
+
+
 def write_tagged(call: Command) -> str:
     body = json.dumps({"name": call.name, "arguments": dict(call.arguments)}, ensure_ascii=False)
     return f"{TAGS[0]}\n{body}\n{TAGS[1]}"

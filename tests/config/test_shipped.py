@@ -27,6 +27,7 @@ SIMULATED = {"env.workers": 1, "env.max_steps": 2, "env.options.size": 32, "env.
 CLONED = {"robot.expert_episodes": 1, "algorithm.horizons": [2]}
 # All else that one needs here.
 NEEDS = {
+    "agent": {"env.name": f"{ROOT}/envs/checking_agent.py:agent", "env.workers": 0},
     "gui_agent": IN_BROWSER,
     "gui_agent_gpu": IN_BROWSER,
     "robot_maniskill": SIMULATED | CLONED,
@@ -59,7 +60,7 @@ def unequal(episode):
 
 @pytest.mark.parametrize("name", sorted(shipped_recipes().keys() - {"quickstart", "reference"}))
 def test_it_holds_nothing_that_suits_one_benchmark(name):
-    recipe = load_config(name)
+    recipe = load_config(name, {"teacher.name": "org/larger"} if name == "distill" else {})
     assert (recipe.model.tower_layers, recipe.model.coordinates, recipe.video.frames) == (None, "auto", None)
     assert (recipe.data.max_pixels or 512**2) >= (256 if recipe.robot.head else 512) ** 2
     assert (recipe.robot.proprioception, recipe.env.max_steps > 1) == (None, True)
@@ -82,7 +83,7 @@ def cases():
 
 @pytest.mark.parametrize("name", list(cases()))
 def test_it_trains_a_step_of_each_stage(name, tiny, tmp_path, monkeypatch):
-    recipe = load_config(name)
+    recipe = load_config(name, teacher := {"teacher.name": tiny(seed=1)} if name == "distill" else {})
     if (package := PACKAGES.get(recipe.env.name)) and not find_spec(package) and os.environ.get("CI") != "true":
         pytest.skip(f"needs {package}")
     if package == "libero":
@@ -98,6 +99,7 @@ def test_it_trains_a_step_of_each_stage(name, tiny, tmp_path, monkeypatch):
     ]
     overrides = SHORT | NEEDS.get(name, {}) | {"stages": stages, "train.steps": len(stages)}
     overrides |= {"model.name": model, "run.dir": tmp_path / "run"}
+    overrides |= teacher
     if not (recipe.data.train or "").startswith("builtin:"):
         overrides |= {"data.train": rows_for(name.removesuffix("_gpu"), tmp_path), "data.eval": None}
 
