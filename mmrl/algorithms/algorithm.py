@@ -73,7 +73,10 @@ class Algorithm:
     def prepare(self, groups: Sequence[Group]) -> Batch:
         """The groups' rollouts with their advantages, their demonstrations, and the loss terms."""
         scored = [group for group in groups if group.scored and self._config.algorithm.is_rl]
-        rollouts = dict(zip(map(id, scored), map(_samples, scored, self._advantages(scored)), strict=True))
+        judged = [group for group in scored if "advantage" in self._parts and group.task.settings.has_rewards]
+        advantages = dict(zip(map(id, judged), self._advantages(judged) if judged else (), strict=True))
+        # The others have only a teacher's loss.
+        rollouts = {id(own): _samples(own, advantages.get(id(own), [0.0] * len(own.scored))) for own in scored}
         samples = [[*rollouts.get(id(group), []), *_written(group)] for group in groups]
         batch = Batch(samples, self._terms).keeping(lambda own: not 0 < own.length <= own.step.action.forced)
         for hook in self._hooks("revise"):
@@ -95,8 +98,6 @@ class Algorithm:
         return {key: deepcopy(own) if self._parts[key].is_own else dict(own) for key, own in self.memory.items()}
 
     def _advantages(self, groups: Sequence[Group]) -> list[Any]:
-        if not groups or "advantage" not in self._parts:  # then a teacher gives the whole loss
-            return [[0.0] * len(group.scored) for group in groups]
         advantage = self._bound(part := self._parts["advantage"])
         if "groups" in inspect.signature(part.body).parameters:
             return list(advantage(groups, groups=groups))

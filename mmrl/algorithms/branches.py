@@ -23,7 +23,7 @@ class Segments:
     segment_tokens: Positive = 5
     """The uncertain tokens between two cuts."""
 
-    needs = ("group", "single_step", "text", "synchronous", "fixed_rewards", "fixed_prompts")
+    needs = ("group", "single_step", "text", "synchronous", "fixed_rewards", "fixed_prompts", "separate_scores")
 
     def __call__(self, groups: Sequence[Group], context: SamplingContext) -> list[list[float]]:
         actions = [(number, own.steps[0].action) for number, group in enumerate(groups) for own in group.scored]

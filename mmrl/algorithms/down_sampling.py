@@ -17,7 +17,7 @@ class DownSampling:
     down_sample: bool = False
     """Keep a quarter of the rollouts and a fifth of their tokens at first, and all by the end of the run."""
 
-    needs = ("entropy", "group", "single_step")
+    needs = ("entropy", "advantages", "group", "single_step")
 
     def revise(self, batch: Batch, context: SamplingContext) -> Batch:
         progress, dropped = context.step / context.total_steps, set()

@@ -35,7 +35,7 @@ class HighEntropy:
     entropy_steps: Share = 1.0
     """Train on only this share of the responses: those of highest mean entropy."""
 
-    needs = ("entropy",)
+    needs = ("entropy", "advantages")
 
     def terms(self, terms: list[LossTerm]) -> list[LossTerm]:
         return [replace(terms[0], selection=self.masks), *terms[1:]]

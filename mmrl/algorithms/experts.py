@@ -14,7 +14,15 @@ from mmrl.types import Episode, Group
 from mmrl.values import as_text, listed, structured
 
 SHAPING = 0.1
-_NEEDS = ("demonstrations", "matched_demonstrations", "group", "single_step", "text")
+_NEEDS = (
+    "demonstrations",
+    "matched_demonstrations",
+    "group",
+    "single_step",
+    "whole_rollouts",
+    "separate_scores",
+    "text",
+)
 
 
 def shaped(tokens: TokenBatch) -> Tensor:

@@ -10,6 +10,7 @@ from mmrl.types import Group, Task
 from mmrl.values import as_text
 
 WEIGHT_CAP = 2.0
+_NEEDS = ("failed_groups", "whole_rollouts", "separate_scores", "text")
 
 
 def hint_of(task: Task) -> str:
@@ -20,7 +21,7 @@ class Guide:
     """Rolls a group that all failed out again with its row's `hint`, and corrects for the hint (after Guide)."""
 
     LEAD = "\nHint: "
-    needs: tuple[str, ...] = ("hints", "failed_groups", "text")
+    needs: tuple[str, ...] = ("hints", *_NEEDS)
     prevents = ("failed_groups", "fixed_prompts")
 
     def hint(self, task: Task, context: SamplingContext) -> str | None:
@@ -47,7 +48,7 @@ class Egsr(Guide):
     """As `guide`, with the whole demonstration as a solution for the policy to restate (after EGSR)."""
 
     LEAD = "\nSolve it in your own words. This is a solution:\n"
-    needs = ("demonstrations", "matched_demonstrations", "failed_groups", "single_step", "text")
+    needs = ("demonstrations", "matched_demonstrations", "single_step", *_NEEDS)
 
     def hint(self, task: Task, context: SamplingContext) -> str | None:
         return next((step.action.text for step in context.demonstrate(Group(task)).demonstration), None)

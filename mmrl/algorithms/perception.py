@@ -26,7 +26,7 @@ class Noisy:
     noise_steps: Count = 40
     """The step by which the noise has fallen to half of its schedule."""
 
-    needs, prevents = ("group", "synchronous", "text"), ("fixed_prompts",)
+    needs, prevents = ("group", "images", "synchronous", "text"), ("fixed_prompts",)
 
     def __call__(self, context: SamplingContext) -> list[Group]:
         size, level = context.config.rollout.group_size, self.level(context.stage_step, context.total_steps)
@@ -75,7 +75,7 @@ class Papo:
     papo_nll: Amount = 0.03
     """The weight of the rollouts' negative log-likelihood, which holds that in check. With `kl`, set it to 0."""
 
-    needs = ("text",)
+    needs = ("images", "text")
 
     def revise(self, batch: Batch, context: SamplingContext) -> Batch:
         altered = context.with_altered_pictures(masked)

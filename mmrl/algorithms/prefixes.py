@@ -15,11 +15,11 @@ from mmrl.types import Action, Group, Step, Task
 LONGEST = 0.9  # of a demonstration
 
 
-def prefix_of(steps: Sequence[Step], share: float) -> list[Action]:
-    """That share of an episode's actions, or of a single response's tokens."""
+def prefix_of(steps: Sequence[Step], share: float, limit: int) -> list[Action]:
+    """That share of an episode's actions, or of a single response's tokens before its stop and within the `limit`."""
     if len(steps) != 1 or steps[0].action.chunk is not None:
         return [replace(step.action, forced=step.length) for step in steps[: int(share * len(steps))]]
-    return begun(steps[0].action.tokens[: int(share * steps[0].length)])
+    return begun(steps[0].action.tokens[: int(share * min(steps[0].length - 1, limit))])
 
 
 def begun(tokens: tuple[int, ...]) -> list[Action]:
@@ -29,10 +29,11 @@ def begun(tokens: tuple[int, ...]) -> list[Action]:
 
 class _FromPrefixes:
     needs = ("demonstrations", "matched_demonstrations", "synchronous")
-    prevents = ("fixed_prompts",)
+    prevents = ("fixed_prompts", "whole_rollouts")
 
     def play(self, shown: Sequence[Group], shares: Sequence[float], context: SamplingContext) -> list[Group]:
-        starts = [prefix_of(group.demonstration, share) for group, share in zip(shown, shares, strict=True)]
+        pairs = zip(shown, shares, strict=True)
+        starts = [prefix_of(group.demonstration, share, group.task.settings.max_new_tokens) for group, share in pairs]
         return context.play([group.task for group in shown], starts=starts)
 
 

@@ -104,7 +104,7 @@ class ExGrpo:
     """The replay of `exgrpo` begins once so much of a step has been solved."""
 
     KEPT = 4  # successes of a task
-    needs, provides = ("group", "single_step", "synchronous", "text"), ("old_samples",)
+    needs, provides = ("group", "single_step", "synchronous", "separate_scores", "text"), ("old_samples",)
 
     def __call__(self, context: SamplingContext, memory: Memory) -> list[Group]:
         rollout = context.config.rollout
@@ -132,7 +132,7 @@ class ExGrpo:
         ]
         log_probs = context.log_probs(stored)
         surest = (sorted(own.episodes, key=lambda e: -fmean(log_probs[e.steps[0].action]))[:1] for own in stored)
-        return [replace(group, episodes=group.episodes + own) for group, own in zip(groups, surest, strict=True)]
+        return [replace(group, episodes=own + group.episodes) for group, own in zip(groups, surest, strict=True)]
 
 
 def bucket_chances(solved: list[int], group_size: int) -> list[float]:

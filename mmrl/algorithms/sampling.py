@@ -223,7 +223,7 @@ class SamplingContext:
 
     @cached_property
     def shows_every_task(self) -> bool:
-        return list(self.shown) == list(self.tasks)
+        return list(self.shown) == list(self.tasks[: len(self.tasks) - len(self._made)])
 
     def log_probs(self, groups: Sequence[Group], as_reference: bool = False) -> dict[Action, list[float]]:
         """The log-probs of each action's tokens, by the policy as it is now or by the reference."""

@@ -1,12 +1,12 @@
 """Mixtures (1 - μ) RL + μ SFT, whose weight μ follows a schedule or is learned."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from mmrl.algorithms.aggregations import token_mean
-from mmrl.algorithms.annotations import SamplingContext, Tensor
+from mmrl.algorithms.annotations import Config, SamplingContext, Tensor
 from mmrl.algorithms.batch import Batch, Log, LossTerm, Memory, Sampling, TokenBatch
 from mmrl.algorithms.sft import Constant
 from mmrl.config.section import Positive
@@ -61,7 +61,12 @@ class Amft(Constant):
 
     def wrap_sampling(self, sample: Sampling, context: SamplingContext) -> list[Group]:
         groups = super().wrap_sampling(sample, context)
-        return groups if context.stage_step % self.meta_every else groups + context.play(context.draw_from("set aside"))
+        aside = [] if context.stage_step % self.meta_every else list(map(Group, context.draw_from("set aside")))
+        return groups + [Group(own.task, more) for own, more in zip(aside, context.play_more(aside), strict=True)]
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if not config.algorithm.option("sft_weight"):
+            yield "amft weighs the loss on demonstrations, and algorithm.sft_weight is 0. Raise it."
 
     def revise(self, batch: Batch, context: SamplingContext, memory: Memory, log: Log) -> Batch:
         aside = [sample for sample in batch.samples if sample.task.id in context.set_aside]

@@ -13,6 +13,8 @@ from mmrl.config.section import Amount
 from mmrl.syntax import thoughts
 from mmrl.types import Episode, Group
 
+_COMPARING = ("group", "separate_scores", "single_step", "text")
+
 
 def thinks(episode: Episode) -> bool:
     """Whether its thought holds more than the dots that a prompt may have begun it with."""
@@ -21,7 +23,7 @@ def thinks(episode: Episode) -> bool:
 
 @dataclass(frozen=True)
 class AutoThink:
-    """Pays more for being right without thinking, and charges more for being wrong so (AutoThink, Tu et al. 2025)."""
+    """Raises the reward of right answers that skip thinking, and lowers that of wrong ones (AutoThink)."""
 
     autothink: Literal[0, 1, 2, 3] = 0
     """The paper's stage. 1 also keeps the two modes in balance, and 3 also shortens right responses."""
@@ -55,7 +57,7 @@ class AdaptThink:
     no_thinking: Amount = 0.05
     """The bonus for not thinking, which is the accuracy that it may cost."""
 
-    needs = ("group", "open_thought", "reference", "fixed_reference", "single_step", "synchronous", "text")
+    needs = (*_COMPARING, "open_thought", "reference", "fixed_reference", "synchronous")
     provides, prevents = ("baseline",), ("fixed_prompts", "fixed_rewards")
 
     def __call__(self, context: SamplingContext, memory: Memory, log: Log) -> list[Group]:

@@ -23,6 +23,7 @@ from mmrl.redaction import redacting_errors
 from mmrl.runs import files
 from mmrl.runs.branching import Parent
 from mmrl.runs.folder import PREDICTIONS, RunFolder
+from mmrl.runs.teacher import teacher_rows
 from mmrl.runs.verdict import Verdict
 from mmrl.ui.comparison import MOST_RUNS
 from mmrl.ui.report import write_report
@@ -122,7 +123,7 @@ class Sweep:
         self._home = Path(self._home or f"{usual}-sweep").expanduser().absolute()
         if RunFolder(self._home).manifest_file.exists():
             raise InputError(f"{self._home} is a run. Set run.dir to a folder for the sweep's runs.")
-        used = Parent.named(self._parent).used_rows() if self._parent else NONE_USED
+        used = (Parent.named(self._parent).used_rows() if self._parent else NONE_USED) | teacher_rows(config)
         if is_choice and not load_splits(config, given.rows, used=used).validation:
             raise InputError(
                 "A sweep chooses on validation tasks, and these rows give none. Raise data.validation so that it "

@@ -184,6 +184,8 @@ ADD_ONS = _registry(
     papo="perception:Papo",
 )
 _IMITATION = "mmrl.algorithms.sft:Imitation"  # the SFT loss, which comes with any part that may give demonstrations
+_UNSELECTIVE = ("fresh", "noisy", "prefix")  # the samplings that take no notice of rewards
+_BY_OUTCOME = {"failed_groups", "idle_samples", "success"}
 SUPPLIED = ("context", "config", "memory", "log", "rewards", "episodes", "groups")  # to parameters of these names
 
 OwnParts = Mapping[str, Callable[..., Any]]
@@ -232,6 +234,11 @@ def _part(key: str, name: str, code: Callable[..., Any], written: Mapping[str, A
         raise InputError(f"algorithm.{key}: the class {name} has no method __call__. Add one.")
     if key == "sft" and callable(body):  # it weighs the demonstration of each group that was rolled out
         needs |= {"demonstrations", "matched_demonstrations", "text"}
+    if prevents & {"fixed_rewards", "failed_groups"} or "old_samples" in provides:
+        needs.add("advantages")
+    is_selective = name not in _UNSELECTIVE if key == "sampling" else key != "advantage" and needs & _BY_OUTCOME
+    if is_selective or "fixed_rewards" in prevents:  # it would take a row with no label for one that failed
+        needs.add("rewards")
     if key == "sampling" and ":" in name:  # it may do anything with `context.play`, but start rollouts early
         needs, provides = needs | {"synchronous"}, provides | {"baseline"}
     elif key != "imitation" and "rollouts" not in prevents:

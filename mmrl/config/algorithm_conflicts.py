@@ -22,7 +22,10 @@ def algorithm_conflicts(config: Config, own: OwnParts) -> Iterator[str]:
         yield f"the loss {algorithm.loss} needs an advantage. Set algorithm.advantage."
     if algorithm.generator != "none" and config.data.augment:
         yield "algorithm.generator would be shown changed images and labels. Unset data.augment."
+    if algorithm.generator != "none" and algorithm.needs("sources"):
+        yield f"the sampling {algorithm.sampling} draws from the sources, and so never from algorithm.generator."
     lacking = {
+        "advantages": algorithm.is_rl and algorithm.advantage == "none" and "there are none. Set algorithm.advantage.",
         "rollouts": not algorithm.is_rl and "algorithm.loss is none. Unset it, or set it in a stage of RL.",
         "group": rollout.group_size == 1 and "rollout.group_size is 1. Raise it, or use spo.",
         "batch": rollout.group_size * rollout.prompts_per_step == 1 and "there is 1. Raise rollout.prompts_per_step.",

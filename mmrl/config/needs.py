@@ -37,6 +37,10 @@ NEEDS = {
     "hints": "hints",
     "variants": "variants of a problem",
     "open_thought": "prompts that open a thought",
+    "images": "images",
+    "rewards": "a reward on every task",
+    "advantages": "advantages",
+    "separate_scores": "rewards that score each rollout alone",
     "set_aside": "training tasks to set aside",
     # What another part may provide or prevent
     "baseline": "the baseline that the sampling keeps for each task",
@@ -49,6 +53,7 @@ NEEDS = {
     "failed_groups": "groups that all fail",
     "idle_samples": "samples that have no advantage",
     "token_ratios": "a loss that takes each token's ratio as it is given",
+    "whole_rollouts": "rollouts that the policy begins itself",
     "fixed_prompts": "prompts that stay as their tasks have them",
     "fixed_rewards": "rewards that stay as they were scored",
     "fixed_reference": "a reference that stays as the stage started",

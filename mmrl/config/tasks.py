@@ -117,6 +117,10 @@ class ToolsConfig(Section):
         return [value] if isinstance(value, str) else value or []
 
 
+_NEED_NO_LABEL = {"success", "return", "step_accuracy", "format", "overlong", "reasoning", "noise", "none"}
+_NEED_NO_LABEL |= {"tool_cost", "evidence", "self_verification"}
+
+
 class RewardConfig(Section):
     """One entry of `rewards`."""
 
@@ -132,6 +136,13 @@ class RewardConfig(Section):
     """Seconds for a call of your own reward, by default 60. Set for one from a file, it runs in a separate process."""
     probes: Count | None = None
     """The most made-up responses that a judge or your own reward is tried on. Past it, checks go without."""
+
+    @property
+    def needs_label(self) -> bool:
+        """Whether it is a built-in one that reads the row's label, or the score that its verifier gave."""
+        if self.name == "judge":
+            return bool(self.options.get("reference") or (self.options.get("url") and not self.options.get("grading")))
+        return ":" not in self.name and self.name not in _NEED_NO_LABEL
 
 
 def _as_entries(value: Any) -> Any:
@@ -186,10 +197,17 @@ class TaskSettings(Section):
     def is_rewarded(self) -> bool:
         return self.rewards[0].name != NO_REWARD
 
+    @property
+    def has_rewards(self) -> bool:
+        """Whether any is left for its rows, even if they have no label and so no score."""
+        return self.is_rewarded or len(self.rewards) > 1
+
     @cached_property
-    def unrewarded(self) -> "TaskSettings":
-        """For the rows that have no label, in a run whose teacher needs none."""
-        return TaskSettings.model_validate(dict(self) | {"rewards": [RewardConfig(name=NO_REWARD)]})
+    def unlabelled(self) -> "TaskSettings":
+        """For the rows that have no label, under a teacher. If that costs them a reward, they have no score."""
+        if len(kept := [own for own in self.rewards if not own.needs_label]) == len(self.rewards):
+            return self
+        return TaskSettings.model_validate(dict(self) | {"rewards": [RewardConfig(name=NO_REWARD), *kept]})
 
     @cached_property
     def scoring(self) -> str:

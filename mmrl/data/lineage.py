@@ -16,6 +16,13 @@ class UsedRows:
     trained: Set[str] = frozenset()
     validated: Set[str] = frozenset()
 
+    @classmethod
+    def from_json(cls, sides: Mapping[str, Iterable[str]]) -> "UsedRows":
+        return cls(**{side: frozenset(keys) for side, keys in sides.items()})
+
+    def as_json(self) -> str:
+        return json.dumps({side: sorted(keys) for side, keys in vars(self).items()})
+
     def with_tasks(self, trained: Iterable[Task], validated: Iterable[Task]) -> "UsedRows":
         def added(known: Set[str], tasks: Iterable[Task]) -> Set[str]:
             return known | {key for task in tasks for key in _keys(task)}

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from mmrl.config.data import SEEDS, SourceConfig, Split
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.demonstrations import read_demonstrations
 from mmrl.data.lineage import NONE_USED, UsedRows
+from mmrl.data.readers.folders import holds_rows, media_files
 from mmrl.data.sides import RENAMED, SplitRecord, divide
 from mmrl.data.sources import Loaded, Rows, default_name, load_source, with_unique_ids
 from mmrl.data.split import at_most
@@ -19,7 +21,8 @@ from mmrl.data.units import find_units
 from mmrl.errors import InputError, summarise
 from mmrl.grouping import grouped
 from mmrl.log import log
-from mmrl.modalities import register_modality
+from mmrl.modalities import register_modality, row_modalities
+from mmrl.modalities.files import kind_of_file, listing
 from mmrl.types import Task
 
 Given = Mapping[str, Rows]  # rows passed from Python, by the source path that stands for them
@@ -189,17 +192,26 @@ def _load_parts(config: Config, split: Split, given: Given) -> _Parts:
     parts = []
     for source in sources:
         with_folder, settings = names[default_name(source)] > 1, config.task_settings(source)
-        loaded = load_source(source, given.get(source.path), split=split, with_folder=with_folder, settings=settings)
-        tasks = list(map(_for_a_teacher, loaded.tasks)) if split == "train" and config.teacher.name else loaded.tasks
+        is_taught = split == "train" and config.teacher.name
+        rows = given.get(source.path, _bare_media(source.path) if is_taught else None)
+        loaded = load_source(source, rows, split=split, with_folder=with_folder, settings=settings)
+        tasks = list(map(_for_a_teacher, loaded.tasks)) if is_taught else loaded.tasks
         parts.append((source, replace(loaded, tasks=with_unique_ids(tasks, ids))))
     _refuse_stray_questions(parts)
     return parts
 
 
 def _for_a_teacher(task: Task) -> Task:
-    """A row with no label for its verifier is trained on with no reward, and is never held out."""
-    is_unlabelled = task.answer is None and task.settings.rewards[0].name == "verifier"
-    return replace(task, settings=task.settings.unrewarded) if is_unlabelled else task
+    """A row with no label is trained on. Where it has no score, it is never held out."""
+    return replace(task, settings=task.settings.unlabelled) if task.answer is None else task
+
+
+def _bare_media(path: str) -> list[dict[str, Any]] | None:
+    """The rows of a folder that holds only files of media, which are of use under a teacher."""
+    if not (folder := Path(path)).is_dir() or holds_rows(folder) or listing(folder)[1]:
+        return None
+    files = ((file, kind_of_file(file)) for file in media_files(folder))
+    return [{"id": file.name, f"{kind if kind in row_modalities() else 'image'}s": [str(file)]} for file, kind in files]
 
 
 def _refuse_stray_questions(parts: _Parts) -> None:

@@ -171,10 +171,10 @@ class RunFolder:
         """The rows that the run and its ancestors trained or validated on. The first release recorded none."""
         if not self._used_rows_file.exists():
             return None
-        return UsedRows(**{side: frozenset(keys) for side, keys in files.read_json(self._used_rows_file).items()})
+        return UsedRows.from_json(files.read_json(self._used_rows_file))
 
     def write_used_rows(self, used: UsedRows) -> None:
-        files.write_text(self._used_rows_file, json.dumps({side: sorted(keys) for side, keys in vars(used).items()}))
+        files.write_text(self._used_rows_file, used.as_json())
 
     def parent(self) -> dict[str, Any] | None:
         """A branch's record of its parent: the `name`, the `step`, and the `metrics` up to it, which end at step 0."""

@@ -3,6 +3,8 @@
 from mmrl.config.schema import Config
 from mmrl.data.lineage import NONE_USED, UsedRows
 from mmrl.errors import InputError
+from mmrl.log import log
+from mmrl.runs.exported_rows import exported_rows
 from mmrl.runs.named_models import NamedModel
 
 _SHARED = ("model.device", "model.dtype", "data.cache_mb", "rollout.temperature", "rollout.min_new_tokens")
@@ -28,5 +30,8 @@ def teacher_config(config: Config) -> Config | None:
 
 def teacher_rows(config: Config) -> UsedRows:
     """Those that a run which teaches has used. A student that is tested on them would be flattered."""
-    model = find_teacher(config)
-    return (model.folder.used_rows() if model and model.kind == "run" else None) or NONE_USED
+    if (model := find_teacher(config)) is None or model.kind == "model":
+        return NONE_USED
+    if (used := model.folder.used_rows() if model.kind == "run" else exported_rows(model.manifest)) is None:
+        log.warning(f"The rows that {model.title} trained on are not known here. Make sure that none is tested on.")
+    return used or NONE_USED

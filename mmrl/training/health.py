@@ -121,7 +121,8 @@ def _has_a_label_to_imitate(task: Task) -> bool:
 def _examples(groups: Sequence[Group]) -> str:
     episodes = [group.scored[0] for group in groups if group.scored][:3]
     return "".join(
-        f"\n  {e.task.name}: {e.response!r:.200} got {e.reward:g}"
+        f"\n  {e.task.name}: {e.response!r:.200}"
+        + f" got {e.reward:g}" * e.task.settings.has_rewards
         + ("" if e.task.answer is None else f" (the answer is {e.task.answer!r:.60})")
         for e in episodes
     )

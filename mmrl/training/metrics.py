@@ -7,6 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from mmrl.algorithms.batch import UpdateStats
+from mmrl.config.tasks import NO_REWARD
 from mmrl.grouping import grouped
 from mmrl.log import duration
 from mmrl.types import Episode, Group, Step
@@ -40,7 +41,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "useful_groups": _mean(_usefulness(groups)),
         "failed_groups": _mean(not (group.solved or group.useful) for group in groups if group.scored),
         "solved": _mean(episode.solved for episode in rewarded),
-        **{f"reward/{name}": score for name, score in mean_scores(rewarded).items()},
+        **{f"reward/{name}": score for name, score in mean_scores(episodes).items() if name != NO_REWARD},
         **{f"source/{source}": fmean(e.score or 0 for e in by_source[source]) for source in sorted(by_source)},
         "response_tokens": _mean(episode.tokens for episode in episodes),
         "prompt_tokens": _mean(len(step.context.tokens) for step in steps),

@@ -20,6 +20,7 @@ from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.models.device import wait_for
 from mmrl.models.policy import Policy
+from mmrl.rewards.judging.reward import JUDGE
 from mmrl.rollout.demonstrator import Demonstrator
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.runs.checkpoints import Checkpoint
@@ -182,7 +183,8 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
             f"{where}: data.train holds demonstrations, which cannot be rolled out. Set algorithm=sft, or name them in "
             "data.demonstrations and set env."
         )
-    if not algorithm.provides("teaching") and (unlabelled := [t for t in tasks if not t.settings.is_rewarded]):
+    unlabelled = [task for task in tasks if not task.settings.is_rewarded]
+    if unlabelled and not algorithm.provides("teaching"):
         remedy = "Label it, leave it out with `only`, or distil in this stage too."
         raise InputError(f"{where} learns from rewards or labels alone, and {unlabelled[0].name} has none. {remedy}")
     in_env = any(task.has_env or task.trajectory for task in tasks)
@@ -195,6 +197,9 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
         "several_steps": single and "a question has only one. Train without it.",
         "sources": len({task.source for task in tasks}) < 2 and "the rows have one. Give them a `source`.",
         "labels": all(task.answer is None for task in tasks) and "no row has an `answer`.",
+        "images": not (in_env or any(task.media for task in tasks)) and "no row has one.",
+        "rewards": unlabelled and f"{unlabelled[0].name} has no label. Label it, or leave it out with `only`.",
+        "separate_scores": any(map(_is_ranked, tasks)) and "a judge of `pairs` ranks them. Give it another `grading`.",
         "set_aside": len({task.unit or task.id for task in tasks}) < 2 and "all rows share one image or group.",
     }
     if algorithm.needs("hints") and not any(map(hint_of, tasks)):
@@ -212,11 +217,16 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
         shown += [task for task in splits.imitated if _is_selected(task, plan.only)]
     if not shown:
         remedy = "give the environment an `expert`" if in_env else "set data.demonstrations to `labels`"
+        remedy = "label the rows" if len(unlabelled) == len(tasks) else remedy
         raise InputError(
             f"{where} needs demonstrations, and none of its tasks has one. Add a `demonstration` column, name a file "
             f"in data.demonstrations, or {remedy}. For RL alone, set 'stages=[{{}}]' algorithm.sft=none."
         )
     return tasks, shown
+
+
+def _is_ranked(task: Task) -> bool:
+    return any(own.name == JUDGE and own.options.get("grading") == "pairs" for own in task.settings.rewards)
 
 
 def _is_selected(task: Task, only: Mapping[str, Any]) -> bool:

@@ -85,9 +85,10 @@ def test_prefixes():
     assert prefixes.next_share([(0.2, 0.125), (0.6, 0.875)], 8) == close(0.4)
     assert prefixes.next_share([(0.5, 0)], 8) == close(0.625)
     assert prefixes.next_share([(0.7, 0), (0.85, 0)], 8) == 0.9
-    assert [(own.forced, own.paused) for own in prefixes.prefix_of([step_of(10)], 0.39)] == [(3, True)]
-    assert [(own.forced, own.paused) for own in prefixes.prefix_of([step_of(2)] * 5, 0.5)] == [(2, False)] * 2
-    assert prefixes.prefix_of([step_of(3)], 0.2) == prefixes.prefix_of([], 0.9) == []
+    assert [(own.forced, own.paused) for own in prefixes.prefix_of([step_of(11)], 0.39, 99)] == [(3, True)]
+    assert [own.forced for own in prefixes.prefix_of([step_of(60)], 0.9, 10)] == [9]
+    assert [(own.forced, own.paused) for own in prefixes.prefix_of([step_of(2)] * 5, 0.5, 99)] == [(2, False)] * 2
+    assert prefixes.prefix_of([step_of(2)], 0.9, 99) == prefixes.prefix_of([], 0.9, 99) == []
 
 
 def test_scheduled_and_learned_weights_of_sft():

@@ -56,11 +56,17 @@ def generating(settings, tmp_path):
         "def longer(group): return [{'prompt': group.task.prompt.text + '!', 'answer': 'blue'}]\n"
         "def broken(group): return [{'prompt': 3}]\n"
     )
-    return lambda name: settings | {"algorithm": {"generator": f"{code}:{name}"}, "train.schedule": "constant"}
+    return lambda name: settings | {"algorithm.generator": f"{code}:{name}", "train.schedule": "constant"}
 
 
-def test_generated_tasks_are_trained_on_never_tested_and_resume_exactly(generating):
-    overrides = generating("longer") | {"train.steps": 12, "checkpoint.every": 8, "eval.limit": 4}
+@pytest.mark.parametrize("method", ["grpo", "chord"])
+def test_generated_tasks_are_trained_on_never_tested_and_resume_exactly(generating, method):
+    overrides = generating("longer") | {
+        "algorithm.name": method,
+        "train.steps": 12,
+        "checkpoint.every": 8,
+        "eval.limit": 4,
+    }
     run = mmrl.train("image_qa", overrides)
     groups = [group for path in (run.dir / "rollouts").iterdir() for group in read_rows(path)]
     assert {group["answer"] for group in groups if "!" in group["prompt"]} == {"blue"}

@@ -57,6 +57,8 @@ def needs_of(method, tiny):
     if method in ("noisy_rollout", "papo"):
         rows = [{"prompt": "?", "images": [picture(seed=n)], "answer": "red"} for n in range(6)]
         return {"data.train": rows, "rollout.prompts_per_step": 12}
+    if method in ("dr_po", "seele"):
+        return {"data.train": [{"prompt": f"{n}?", "answer": "x", "demonstration": "red red"} for n in range(6)]}
     return {
         "d3s": {"rollout.prompts_per_step": 18},  # of which it trains on a twentieth at first
         "variants": {"data.group_by": "source", "rollout.prompts_per_step": 3},
@@ -268,6 +270,10 @@ def test_each_part_can_be_the_users_own(train, tmp_path):
         ({"algorithm.sampling": "demonstrations"}, "which the sampling demonstrations rules out"),
         ({"algorithm": {"care": 0.5, "kl": 0.1}}, "as the stage started, which algorithm.care rules out"),
         ({"algorithm": {"sft": "ghpo", "replay": 2}}, "which the sft ghpo rules out"),
+        ({"algorithm": {"name": "luffy", "sampling": "prefix"}}, "begins itself, which the sampling prefix rules out"),
+        ({"algorithm": {"name": "sdft", "laser_d": 0.5}}, "needs advantages"),
+        ({"algorithm": {"name": "amft", "sft_weight": 0}}, "sft_weight is 0"),
+        ({"algorithm": "papo"}, "needs images"),
         ({"algorithm": "specs"}, "Add that to `rewards`"),
         ({"algorithm": "sft", "data.demonstrations": "rows"}, "needs demonstrations"),
         ({"stages": [{}, {}]}, "Stage 1: give `steps`"),

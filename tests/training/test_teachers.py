@@ -12,6 +12,7 @@ from mmrl.models.language_policy import LanguagePolicy
 from mmrl.models.tower_passes import TowerPasses
 from mmrl.serving.server import Server
 from mmrl.training.teachers import served, teacher
+from tests.support.algorithms import recorded_batches
 from tests.support.rollouts import env_named
 from tests.support.rows import picture, read_rows
 from tests.support.runs import metrics
@@ -48,6 +49,32 @@ def test_a_student_learns_the_task_of_a_trained_teacher_from_images_with_no_labe
         mmrl.train(
             "distill", student | length | {"teacher.name": str(first.dir), "data.eval": str(colours), "run.dir": "leak"}
         )
+
+
+@pytest.mark.slow
+def test_an_exported_teachers_rows_are_not_tested_on_and_check_says_so(student, colours):
+    taught = {"teacher.name": None, "data.train": str(colours), "algorithm": "sft", "run.dir": "teacher"}
+    mmrl.export(mmrl.train("image_qa", student | taught).dir, "exported", adapter=True)
+    student |= {"teacher.name": "exported", "data.eval": str(colours), "eval.limit": 24}
+    assert "validated on every test row" in str(mmrl.check("distill", student)["problems"])
+
+
+def test_rows_with_no_label_keep_the_rewards_that_need_none_and_are_no_failures(student, monkeypatch):
+    batches = recorded_batches(monkeypatch)
+    student["algorithm"] = {"name": "ngrpo", "distill": 1.0}
+    mmrl.train("distill", student | {"rewards": ["match"]})
+    assert not any(sample.advantage for sample in batches[0].samples)
+    run = mmrl.train("distill", student | {"rewards": ["verifier", "noise"], "run.dir": "noisy"})
+    assert metrics(run.dir)[0]["reward/noise"] > 0
+    assert any(sample.advantage for sample in batches[-1].samples)
+
+
+def test_a_folder_of_images_is_enough(student, tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    for number in range(2):
+        picture(seed=number).save(folder / f"{number}.png")
+    run = mmrl.train("distill", student | {"data.train": str(folder), "data.prompt_template": "Colour?"})
+    assert {group["prompt"] for group in read_rows(run.dir / "rollouts/step_000001.jsonl")} == {"Colour?"}
 
 
 def test_a_model_has_nothing_to_learn_from_itself(student, tiny):
@@ -88,6 +115,8 @@ def test_the_teacher_must_read_coordinates_as_the_policy_writes_them(student, ti
     models = {"model.name": tiny("qwen2_5_vl"), "teacher.name": tiny("qwen2_5_vl", seed=1), "data.train": rows}
     with pytest.raises(InputError, match="in another frame"):
         mmrl.train("distill", student | models | {"teacher.max_pixels": 224**2})
+    with pytest.raises(InputError, match=r"Set data\.spatial=true"):
+        mmrl.train("distill", student | {"data.eval": rows, "eval.limit": 1})
 
 
 def test_a_run_does_not_resume_under_another_teacher(student, tiny):
@@ -132,6 +161,7 @@ def test_a_served_teacher_teaches_as_a_local_one(student, tiny, loss):
         ({"algorithm": "grpo"}, "teacher"),
         ({"algorithm.top_k": 5}, "do nothing until algorithm.distill_loss is top_k"),
         ({"algorithm.distill_loss": "sampled", "algorithm.distill_beta": 0.5}, "only the reverse KL"),
+        ({"algorithm": {"name": "dapo", "distill": 1.0}}, "needs a reward on every task"),
         ({"stages": [{"steps": 1}, {"algorithm": "grpo"}]}, "learns from rewards or labels alone"),
     ],
 )

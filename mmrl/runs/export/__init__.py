@@ -25,6 +25,7 @@ from mmrl.runs.export.card import model_card
 from mmrl.runs.export.fitting import fit_server
 from mmrl.runs.export.rounding import TOLERATED_LOSS, share_lost
 from mmrl.runs.export.serving import BASE, SERVED_NAME, TEMPLATE, Server, can_serve_unmerged, serving_template
+from mmrl.runs.exported_rows import remember_rows
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.formats import read_manifest, write_manifest
 from mmrl.runs.identity import MODEL_LOCATION
@@ -67,7 +68,7 @@ def export(
     manifest = (
         describe_inputs(config, policy) | {"step": step} | {key: run[key] for key in PROMPTING_KEYS if key in run}
     )
-    manifest |= {"origin": origin_of(folder, config), "data": training_data(folder)}
+    manifest |= {"origin": origin_of(folder, config), "data": training_data(folder)} | remember_rows(folder.used_rows())
     manifest["dtype"] = "float32" if adapter or is_unmerged else dtype  # that it is merged and run in
 
     with files.filling(out.resolve(), last=EXPORT_MANIFEST) as draft:

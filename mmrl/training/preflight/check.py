@@ -23,6 +23,7 @@ from mmrl.runs.policies import outline_renderer
 from mmrl.runs.records import describe_episode
 from mmrl.runs.statistics import smallest_clear_gain
 from mmrl.runs.summary import constant_baseline
+from mmrl.runs.teacher import teacher_rows
 from mmrl.runs.verdict import describe_baseline
 from mmrl.seeds import sample
 from mmrl.syntax.coordinates import find_shapes
@@ -81,7 +82,9 @@ def check(
         problems += reward_problems
         parts = staged = Splits(train, held_out)
         try:
-            division = divide(config, {"train": train, "eval": held_out}, attrgetter("source"))
+            division = divide(
+                config, {"train": train, "eval": held_out}, attrgetter("source"), None, teacher_rows(config)
+            )
             parts = Splits(division.on("train"), division.on("test"), [], resolved.imitated, division.on("validation"))
             notes += [*division.notes, *([division.describe()] if parts.eval else [])]
             problems += [Problem(warning, "warning") for warning in division.warnings]

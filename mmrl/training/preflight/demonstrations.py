@@ -38,7 +38,7 @@ def check_stages(config: Config, splits: Splits, runner: RolloutRunner, resuming
         check_selectors(posed)
     with _refusing(resuming, problems):
         problems += check_shaping(plans, splits)
-    check_teacher(config, splits.train, runner)
+    check_teacher(config, splits.train, splits.eval, runner)
     demonstrator = Demonstrator(runner, config.data.demonstrations, splits.trained)
     with _refusing(resuming, problems):
         problems += check_thinking(config, splits, runner.scorers, runner.renderer, demonstrator)

@@ -21,7 +21,7 @@ from mmrl.types import Task
 _TRIED = 8  # tasks
 
 
-def check_teacher(config: Config, tasks: Sequence[Task], runner: RolloutRunner) -> None:
+def check_teacher(config: Config, tasks: Sequence[Task], tests: Sequence[Task], runner: RolloutRunner) -> None:
     """Raises `InputError` unless the teacher reads these tasks, and the policy's tokens mean the same to it."""
     if (own := teacher_config(config)) is None:
         return
@@ -31,8 +31,14 @@ def check_teacher(config: Config, tasks: Sequence[Task], runner: RolloutRunner) 
             raise InputError("it is a robot's policy, and writes no tokens.")
         teacher = PromptRenderer.without_weights(own)
         _compare_vocabularies(student.vocabulary, teacher.vocabulary)
-        for task in sample([task for task in tasks if not task.trajectory], _TRIED, "teacher"):
-            _compare_prompts(task, runner, teacher)
+        named = find_teacher(config)
+        is_spatial = (named and named.prompting.spatial) or (tests and all(task.spatial for task in tests))
+        for task in (task for task in tasks if is_spatial and task.answer is None and not task.spatial):
+            remedy = f"Set data.spatial=true model.coordinates={own.model.coordinates}."
+            raise InputError(f"it is to teach boxes or points, and {task.name} has no label that says so. {remedy}")
+        for own_tasks in (tasks, tests):
+            for task in sample([task for task in own_tasks if not task.trajectory], _TRIED, "teacher"):
+                _compare_prompts(task, runner, teacher)
     except InputError as error:
         raise InputError(f"{name} cannot be the teacher: {error}") from None
 

@@ -96,4 +96,4 @@ def _identity(config: Config) -> Mapping[str, Any]:
     assert named
     assert own
     seeing = {"data.max_pixels": own.data.max_pixels, "video.max_pixels": own.video.max_pixels}
-    return {"weights": named.fingerprint(), **seeing}
+    return {"weights": named.fingerprint(), "quantization": own.model.quantization, **seeing}
