@@ -16,6 +16,7 @@ from mmrl.data.inputs import Inputs
 from mmrl.envs.observations import as_observation
 from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.definition import Toolsets
+from mmrl.envs.tools.pool import ToolSession
 from mmrl.errors import InputError
 from mmrl.modalities.screenshot import latest_screenshot
 from mmrl.models.language_policy import LanguagePolicy
@@ -27,9 +28,10 @@ from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.sampler import LocalSampler
 from mmrl.rollout.transcript import Transcript, open_interface
 from mmrl.runs.named_models import NamedModel
+from mmrl.runs.stored_tools import supplied_tools
+from mmrl.runs.trust import trusted_tools
 from mmrl.syntax.commands import SCREEN_ACTIONS
 from mmrl.types import Action, Episode, Task
-from mmrl.user_code import FROM_PYTHON
 
 Picture = str | os.PathLike[str] | bytes | PIL.Image.Image
 
@@ -46,6 +48,7 @@ class Agent:
         self._task: Task | None = None
         self._latest: tuple[Transcript, Action] | None = None
         self._episode = EpisodeKey()
+        self._tools: ToolSession | None = None  # of the episode that `reset` began
 
     def for_source(self, name: str) -> "Agent":
         """The same model, asked with the prompts, tools and limits of one training source. By default, the first's."""
@@ -110,6 +113,15 @@ class Agent:
         """Begin an episode. `prompt` is the task, unless the observations state it, and `columns` fill the template."""
         task = self._prompting.task({**columns, "prompt": prompt}, self._settings, live=True)
         self._task, self._latest, self._episode = self._toolsets.attach(task), None, EpisodeKey()
+        if self._tools:
+            self._tools.close()
+        self._tools = self._runner.envs.tools(self._task) if self._task.tools else None
+
+    def close(self) -> None:
+        """End any episode, and stop the tools' processes, which a later call starts again."""
+        self._runner.envs.close()
+        self._runner = RolloutRunner(self._policy.renderer, EnvPools(), Scorers([]), self._runner.sampler)
+        self._task = self._latest = self._tools = None
 
     def act(self, observation: Any) -> Action:
         """The greedy action after an observation, which is anything that an `Env` may return.
@@ -138,9 +150,9 @@ class Agent:
                 return transcript, action
             if sum(earlier.is_call for earlier in transcript.taken) >= self._settings.tools.max_calls:
                 return transcript, replace(action, command=None, error="No calls are left.")
-            tools = self._runner.envs.tools(transcript.task)
-            result = tools.submit(action, transcript.task, transcript.image, "", last=False).result()
-            tools.flush()
+            assert self._tools is not None
+            result = self._tools.submit(action, transcript.image, "", last=False).result()
+            self._runner.envs.flush()
             assert result.observation is not None
             transcript = transcript.after(action, result.observation)
 
@@ -158,7 +170,8 @@ def load_agent(
     """Open a run folder at `checkpoint` (`"best"`, `"last"` or a step), an export, or any other model.
 
     `"best"` is the checkpoint that the run's verdict is about, and is refused if that model has collapsed.
-    Opening one runs no code of its own, so pass those of its `tools` that are not built in. `base` is the folder or
+    Opening one runs no code of its own, so pass those of its `tools` that are not built in, and `search` and `mcp`
+    with their options unless it is a run that you trained on this machine. `base` is the folder or
     Hub id of a run's or an adapter's base model, if it is no longer where it was. `family` (as `file.py:Class`) and
     `trust_remote_code` are needed where the run had them, unless it is a run that you trained on this machine.
     """
@@ -168,17 +181,9 @@ def load_agent(
     return open_agent(model, model.config({key: value for key, value in named.items() if value}), tools)
 
 
-def open_agent(model: NamedModel, config: Config, tools: Tools) -> Agent:
-    promptings = (model.prompting, *model.source_prompting.values())
-    toolsets = _toolsets([own.settings(config) for own in promptings], tools)
+def open_agent(model: NamedModel, config: Config, tools: Tools, runs_trusted_code: bool = False) -> Agent:
+    """With `runs_trusted_code`, a run's own tools need not be given if this user has trained with them."""
+    settings = [own.settings(config) for own in (model.prompting, *model.source_prompting.values())]
+    stored = trusted_tools(config) if model.kind == "run" else []
+    toolsets = Toolsets(settings, supplied_tools(settings, tools, stored, runs_trusted_code))
     return Agent(model.acting_policy(config), config, model, toolsets)
-
-
-def _toolsets(settings: Sequence[TaskSettings], given: Tools) -> Toolsets:
-    """Each of the model's own tools is `given` as a function, or as `file.py:function`."""
-    own = dict.fromkeys(name for source in settings for name in source.tools.use if ":" in name)
-    functions = {FROM_PYTHON + str(getattr(tool, "__name__", tool)).rpartition(":")[2]: tool for tool in given}
-    if functions.keys() != own.keys():
-        names = ", ".join(name.removeprefix(FROM_PYTHON) for name in own)
-        raise InputError(f"This model was trained with {len(own)} tools of your own. Pass tools=[{names}].")
-    return Toolsets(settings, functions)

@@ -257,14 +257,21 @@ class Context:
 
 @dataclass(frozen=True, eq=False)
 class Tool:
-    """A function that the policy may call before it answers."""
+    """A function or method that the policy may call before it answers."""
 
     name: str
     description: str
     parameters: Mapping[str, Any]  # as a JSON schema
     supplied: tuple[str, ...] = ()  # its parameters that come from the task
-    code: str | bytes = ""  # `file.py:function`, `module:function`, or pickled. An agent runs its own
+    code: str | bytes = ""  # its function or class: `file.py:name`, `module:name`, or pickled. An agent runs its own
     deadline: float = math.inf
+    options: str = field(default="{}", repr=False)  # the recipe's, as JSON. They may hold a secret
+    has_state: bool = False  # it is a method, of an instance that lasts for an episode
+
+    @property
+    def origin(self) -> Hashable:
+        """A key that is equal for the tools of one entry of `tools`."""
+        return self.code, self.options
 
     def arguments_of(self, kind: Literal["box", "span"]) -> list[str]:
         return [name for name, schema in self.parameters["properties"].items() if schema.get("format") == kind]

@@ -15,7 +15,7 @@ from mmrl.config.data import Reading, SourceConfig
 from mmrl.config.needs import NEEDS
 from mmrl.config.schema import Config, StageConfig
 from mmrl.config.section import Section
-from mmrl.config.tasks import RewardConfig
+from mmrl.config.tasks import RewardConfig, ToolConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
 OPENING = """\
@@ -31,6 +31,7 @@ BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 ENTRIES = {
     "A source": ("An entry of `data.train` or `data.eval`. It may also set {reading}.", SourceConfig),
     "A reward": ("An entry of `rewards`. A bare name stands for one with the defaults.", RewardConfig),
+    "A tool": ("An entry of `tools`. A bare name stands for one with no options.", ToolConfig),
     "A stage": ("An entry of `stages`, beside the recipe keys that differ in it.", StageConfig),
 }
 

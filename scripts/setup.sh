@@ -3,7 +3,7 @@
 # video adds decord. gui adds what browser tasks need, Chromium included.
 # maniskill and libero add a simulator and what it draws with.
 # gpu adds vLLM, DeepSpeed, Ray and bitsandbytes, with the older torch and transformers that vLLM needs.
-# dev adds the tools for testing and all of those, except LIBERO's assets, vLLM and bitsandbytes.
+# dev adds the tools for testing, bubblewrap, and all of those, except LIBERO's assets, vLLM and bitsandbytes.
 # Usage: [PYTHON=/path/to/python] scripts/setup.sh [video|gui|maniskill|libero|gpu|dev]
 set -euo pipefail
 
@@ -132,8 +132,16 @@ prepare_libero() {
     "$venv/bin/python" -m mmrl.robots.envs.libero --download || fail "LIBERO's assets are not ready (see above)."
 }
 
+prepare_sandbox() {
+    works mmrl.envs.tools.python.interpreter && return
+    echo "setup: installing bubblewrap"
+    apt_install bubblewrap
+    "$venv/bin/python" -m mmrl.envs.tools.python.interpreter || echo "setup: the tool python is not ready (see above)."
+}
+
 prepare_dev() {
     prepare_gui
+    prepare_sandbox
     if has_package mani_skill; then prepare_maniskill; fi
     if has_package libero; then prepare_libero_drawing; fi
 }

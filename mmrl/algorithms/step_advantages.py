@@ -41,6 +41,19 @@ class UiS1(Gigpo):
         return compare(rewards) + _within(places, as_tensor(returns), compare)
 
 
+@dataclass(frozen=True)
+class Discounted:
+    """Each step's discounted return against those of all the group's steps (IterResearch, Chen et al. 2025)."""
+
+    gamma: Share = 0.99
+    """The discount from one step of an episode to the next."""
+
+    needs, provides = ("group",), ("step_advantages",)
+
+    def __call__(self, episodes: Sequence[Episode], compare: Compare = grpo) -> Tensor:
+        return compare(as_tensor([value for own in episodes for value in discounted(own.step_rewards, self.gamma)]))
+
+
 def discounted(rewards: Sequence[float], gamma: float, corrected: Sequence[bool] = ()) -> list[float]:
     """Each step's return. A corrected step keeps its own reward, and passes nothing to those before it."""
     returns, following = [], 0.0

@@ -22,7 +22,6 @@ from mmrl.redaction import redacting_errors
 from mmrl.runs.formats import CHECKPOINT_MANIFEST
 from mmrl.runs.named_models import ModelName, NamedModel
 from mmrl.runs.prediction_file import PredictionFile
-from mmrl.runs.trust import is_trusted, own_code
 
 _READING = tuple(f"data.{key}" for key in ("layout", "columns", "encoding", "media_dir", "allow_urls", "spatial"))
 _ASKING = ("data.max_pixels", "data.max_prompt_tokens", "rollout.max_new_tokens", "model.", "video.")
@@ -48,11 +47,8 @@ def predict(
     the training source whose way of asking holds. The same call resumes. It returns the `rows`, and how many `failed`.
     """
     found, overrides, out = NamedModel.find(model), dotted(overrides), Path(out).expanduser().absolute()
-    tools = [*tools, *config_from({"tools": overrides.pop("tools", [])}).tools.use]
-    config = _config(found, overrides)
-    if found.kind == "run" and not tools:
-        named = own_code(name for own in config.source_settings() for name in own.tools.use)
-        tools = [name for name in named if is_trusted(name)]
+    named = config_from({"tools": overrides.pop("tools", [])}).tools.model_dump()["use"]
+    tools, config = [*tools, *named], _config(found, overrides)
     prompting = found.prompting_of(source)
     if prompting.actions or config.robot.head:
         raise InputError(
@@ -74,7 +70,7 @@ def predict(
                 from mmrl.agent import open_agent
 
                 log.info(f"Loading {found.title}." + (f" {file.rows:,} rows are done." if file.rows else ""))
-                agent = open_agent(found, config, tools)
+                agent = open_agent(found, config, tools, runs_trusted_code=True)
                 progress.start()
             lines = answered(portion, agent.episodes)
             for error in [line["error"] for line in lines if line["error"]][: max(0, _MOST_NAMED - file.failed)]:

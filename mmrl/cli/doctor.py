@@ -18,6 +18,7 @@ _VLLM = """import sys, vllm.platforms
 if not (kind := vllm.platforms.current_platform.device_type):
     sys.exit("It finds no device that its build supports")
 print("vllm", vllm.__version__, "on", kind)"""
+_MCP = "import importlib.metadata, mcp; print('mcp', importlib.metadata.version('mcp'))"
 _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "GRADIO_ANALYTICS_ENABLED": "False"}
 _NO_REPORTS |= {"WANDB_ERROR_REPORTING": "false"}
 
@@ -41,6 +42,8 @@ FEATURES = (
     Feature("Video by decord", "decord", _version_of("decord"), "scripts/setup.sh video"),
     Feature("4-bit weights", "bitsandbytes", _version_of("bitsandbytes"), "pip install bitsandbytes"),
     Feature("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
+    Feature("The tool python", "mmrl", ("-m", "mmrl.envs.tools.python.interpreter"), "apt install bubblewrap"),
+    Feature("MCP servers", "mcp", ("-c", _MCP), "pip install mcp"),
     Feature("ManiSkill", "mani_skill", ("-m", "mmrl.robots.envs.maniskill"), "scripts/setup.sh maniskill"),
     Feature("LIBERO", "libero", ("-m", "mmrl.robots.envs.libero"), "scripts/setup.sh libero"),
     Feature("vLLM", "vllm", ("-c", _VLLM), "scripts/setup.sh gpu"),

@@ -7,7 +7,8 @@ from typing import Any
 from mmrl.errors import InputError
 
 _INTO_A_LIST = re.compile(r"(.+?)\.(\d{1,6})(?:\.(.+))?")
-_BARE = {"rewards": "name", "data.train": "path", "data.eval": "path", "data.watch": "path"}  # what a lone word sets
+# What a lone word sets
+_BARE = {"rewards": "name", "tools.use": "name", "data.train": "path", "data.eval": "path", "data.watch": "path"}
 _NAMED_BY_A_WORD = {"env": "name", "tools": "use"}
 _MAPPINGS_OF_A_STAGE = ("only", "sources")
 
@@ -31,7 +32,7 @@ def with_entry(entries: Any, key: str, value: Any) -> list[Any]:
         listed[place] = value
     elif inner := list_of(rest):
         own = _as_mapping(entry, _BARE.get(name))
-        listed[place] = own | {inner: with_entry(own.get(inner), rest, value)}
+        listed[place] = _with_value(own, inner.split("."), with_entry(_value_at(own, inner.split(".")), rest, value))
     else:
         is_flat = name == "stages" and not rest.startswith(_MAPPINGS_OF_A_STAGE)  # a stage's keys stay dotted
         listed[place] = _with_value(_as_mapping(entry, _BARE.get(name)), [rest] if is_flat else rest.split("."), value)
@@ -40,6 +41,11 @@ def with_entry(entries: Any, key: str, value: Any) -> list[Any]:
 
 def _as_mapping(value: Any, bare: str | None) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else {bare: value} if bare and value else {}
+
+
+def _value_at(mapping: Mapping[str, Any], path: Sequence[str]) -> Any:
+    key, *rest = path
+    return _value_at(_as_mapping(mapping.get(key), _NAMED_BY_A_WORD.get(key)), rest) if rest else mapping.get(key)
 
 
 def _with_value(mapping: Mapping[str, Any], path: Sequence[str], value: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from mmrl.config.secrets import with_secrets
 from mmrl.user_code import FROM_PYTHON
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
-Tools = Sequence[Callable[..., Any] | str]
+Tools = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 _CODE_KEYS = ("rewards", "tools", "tools.use", "env", "env.name", "algorithm", *(f"algorithm.{own}" for own in KINDS))
 
 

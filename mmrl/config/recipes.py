@@ -15,7 +15,7 @@ from mmrl.config.list_entries import list_of, with_entry
 from mmrl.config.prompt_files import JINJA_SUFFIXES, TEXT_KEYS, read_prompt_file
 from mmrl.config.schema import Config, StageConfig
 from mmrl.config.section import Section
-from mmrl.config.tasks import EnvConfig, RewardConfig, ToolsConfig
+from mmrl.config.tasks import EnvConfig, RewardConfig, ToolConfig, ToolsConfig
 from mmrl.config.yaml_text import KEY_IN_TEXT, MAX_SIZE, parse_yaml
 from mmrl.errors import InputError, suggest
 from mmrl.text_files import read_text
@@ -271,7 +271,9 @@ def _mapped(change: Callable[[str, Any, Path], Any], values: Mapping[str, Any], 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:
     """A setting with its relative paths taken from `base`. Built-in rows and data sets on the Hub stay as they are."""
-    if key in ("rewards", "tools.use", "data.modalities", "run.callbacks") and value is not None:
+    if key == "tools.use" and value is not None:
+        return [_anchor_tool(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
+    if key in ("rewards", "data.modalities", "run.callbacks") and value is not None:
         return [_anchor_code(item, base) for item in (value if isinstance(value, list | tuple) else [value])]
     if key.startswith("algorithm.") or key in ("env.name", "model.family", "teacher.family"):
         return _anchor_code(value, base)
@@ -307,6 +309,21 @@ def _anchor_code(named: Any, base: Path) -> Any:
         if file.endswith(".py"):
             return f"{_absolute(file, base)}:{function}"
     return named
+
+
+def _anchor_tool(entry: Any, base: Path) -> Any:
+    """Also the collection of `search`, and any option or word of a command that names a file."""
+
+    def anchored(value: Any, is_path: bool = False) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(anchored, value))
+        is_path = isinstance(value, os.PathLike) or (is_path and isinstance(value, str)) or _names_a_file(value, base)
+        return _absolute(value, base) if is_path else value
+
+    if isinstance(entry, Mapping) and isinstance(options := entry.get("options"), Mapping):
+        is_search = entry.get("name") == "search"
+        entry = {**entry, "options": {key: anchored(own, is_search and key == "path") for key, own in options.items()}}
+    return _anchor_code(entry, base)
 
 
 def _anchor_judge(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:
@@ -361,7 +378,8 @@ def _explain(problem: ErrorDetails) -> str:
     key = ".".join(place[: None if any(part.isdecimal() for part in place) else 2])
     if problem["type"] == "extra_forbidden":
         sections: dict[str, type[Section]] = {"rewards": RewardConfig, "env": EnvConfig, "tools": ToolsConfig}
-        known = next((sections[part] for part in place[:-1] if part in sections), SourceConfig).model_fields
+        sections["use"] = ToolConfig
+        known = next((sections[part] for part in place[-2::-1] if part in sections), SourceConfig).model_fields
         return f"Unknown key {key}. {suggest(place[-1], known)}"
     message = problem["msg"].removeprefix("Value error, ")
     given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r:.80})"

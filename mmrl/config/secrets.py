@@ -12,6 +12,7 @@ from mmrl.errors import InputError
 from mmrl.redaction import is_redacted, map_texts, map_urls, redact_urls, remember_secrets
 
 URLS_VARIABLE = "MMRL_URLS"
+_CONTACTED = ("env", "rewards", "tools")
 _PROMPTS_AND_PATHS = ("data", "model", "run", "system_prompt", "prompt_template")
 
 
@@ -39,8 +40,8 @@ def with_secrets(config: Config, unused: tuple[str, ...] = ()) -> Config:
 def _map_texts(change: Callable[[bool, str], str], key: str, value: Any) -> Any:
     """Applies `change` to each text, and tells it if its URLs may be contacted, unlike a prompt's or a path's."""
     names = set(key.split("."))
-    is_contacted = not names.isdisjoint(("env", "rewards")) or names.isdisjoint(_PROMPTS_AND_PATHS)
-    if isinstance(value, Mapping) and names.isdisjoint(("env", "rewards")):
+    is_contacted = not names.isdisjoint(_CONTACTED) or names.isdisjoint(_PROMPTS_AND_PATHS)
+    if isinstance(value, Mapping) and names.isdisjoint(_CONTACTED):
         return {name: _map_texts(change, f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list):
         return [_map_texts(change, key, item) for item in value]

@@ -1,20 +1,33 @@
 """The settings that a source owns: its environment, tools, rewards, prompts and limits."""
 
+import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from mmrl.config.section import Count, Number, Positive, Rate, Section
-from mmrl.redaction import is_redacted
+from mmrl.redaction import is_credential, is_redacted, map_texts, redact_urls
+from mmrl.user_code import FROM_PYTHON
 
 # The keys of `env` that say which processes run it. Sources and stages that agree in them share those.
 _WORKER_KEYS = {"name", "options", "workers", "batch", "instances", "ray", "ray_options"}
 _WORKER_KEYS |= {"timeout", "start_timeout", "max_growth_mb"}
 _OF_ONE_ENV = ("options", "instances", "actions", "batch")  # which a source with another environment does not inherit
+_MARK = re.compile(r"#options-[0-9a-f]+$")  # tells apart tools of one name whose options are not stored
 Syntax = Literal[
     "json", "ui_tars", "computer_use", "computer_use_xml", "mobile_use", "mobile_use_xml", "ui_s1", "pyautogui"
 ]
@@ -99,22 +112,71 @@ def merged_env(env: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     return {**env, **changes}
 
 
-class ToolsConfig(Section):
-    """The `tools` section: functions that the policy may call during an episode."""
+class ToolConfig(Section):
+    """One entry of `tools`."""
 
-    use: list[str] = []
-    """`zoom`, `frames`, `calculator`, `file.py:function` or `module:function`. `tools: [...]` is short for it."""
+    name: str
+    """`zoom`, `frames`, `calculator`, `python`, `search`, `memory`, `mcp`, `file.py:name` or `module:name`."""
+    options: dict[str, JsonValue] = {}
+    """Keyword arguments for its class, or the arguments of its function that the model does not choose."""
+
+    @property
+    def title(self) -> str:
+        return self.name.rpartition(":")[2].partition("#")[0]
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether it names no code, file or host, so that an export may hold it and anyone may run it."""
+        return ":" not in self.name and (not self.options or self.name in ("python", "memory"))
+
+    @property
+    def portable(self) -> str | dict[str, Any]:
+        """The entry as an export holds it. One that is not portable is only named, with a mark for its options."""
+        if self.is_portable:
+            return self.model_dump() if self.options else self.name
+        if self.name.startswith(FROM_PYTHON) and not self.options and _MARK.search(self.name):
+            return self.name
+        public = {key: value for key, value in self.options.items() if not is_credential(key)}
+        mark = hashlib.sha256(json.dumps(map_texts(redact_urls, public), sort_keys=True).encode()).hexdigest()
+        return FROM_PYTHON + self.title + f"#options-{mark[:6]}" * bool(self.options)
+
+
+def _name_if_bare(entry: ToolConfig) -> str | ToolConfig:
+    return entry if entry.options else entry.name
+
+
+_ToolEntry = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[ToolConfig, AfterValidator(_name_if_bare), Tag("<entry>")],
+    Discriminator(lambda entry: "<name>" if isinstance(entry, str) else "<entry>"),
+]
+
+
+class ToolsConfig(Section):
+    """The `tools` section: what the policy may call during an episode."""
+
+    use: list[_ToolEntry] = []
+    """Each tool's name, or `{name: ..., options: {...}}`. `tools: [...]` is short for it."""
     max_calls: Positive = 3
     """Calls in an episode. One more is refused, and cuts a question off."""
     timeout: Rate = 10.0
-    """Seconds that a call may take. Then its process is killed, and the policy is told."""
+    """Seconds that a call may take. Then it is stopped, and the policy is told."""
     describe: bool = True
     """List them in the prompt. A model that learns them from demonstrations can do without."""
+    history: Positive | None = None
+    """How many of the latest calls stay in the context, with their results. `null` keeps all."""
+
+    @property
+    def entries(self) -> list[ToolConfig]:
+        return [ToolConfig(name=own) if isinstance(own, str) else own for own in self.use]
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.entries]
 
     @field_validator("use", mode="before")
     @classmethod
     def _bare_name(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value or []
+        return [value] if isinstance(value, str | dict) else value or []
 
 
 _NEED_NO_LABEL = {"success", "return", "step_accuracy", "format", "overlong", "reasoning", "noise", "none"}

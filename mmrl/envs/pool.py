@@ -25,7 +25,7 @@ class EnvFault(RunError):
 
 
 class Displaced(EnvFault):
-    """A healthy worker was lost with its node, which is not the environment's fault."""
+    """A healthy worker was lost with its node, or a tool's state with its process. The environment is not at fault."""
 
 
 class Lease(Protocol):

@@ -12,7 +12,7 @@ from mmrl.envs.loading import make_env
 from mmrl.envs.pool import EnvFault, LocalPool, Pool, WorkerPool, options_of
 from mmrl.envs.question import Question
 from mmrl.envs.recorded import Recorded
-from mmrl.envs.tools.pool import ToolPool
+from mmrl.envs.tools.pool import ToolPool, ToolSession
 from mmrl.envs.wrapper import EnvSpec, EnvWrapper
 from mmrl.errors import InputError, suggest
 from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
@@ -65,9 +65,10 @@ class EnvPools(ExitStack):
             return self.live(env).pool
         return self._open("question", lambda: _local(Question, lockstep=True))
 
-    def tools(self, task: Task) -> ToolPool:
-        codes = [tool.code for tool in task.tools]
-        return self._open(("tools", *codes), lambda: ToolPool(codes, task.settings.env.processes))
+    def tools(self, task: Task) -> ToolSession:
+        """Opens the task's tools for one episode."""
+        key = ("tools", *((tool.name, tool.origin, tool.deadline) for tool in task.tools))
+        return self._open(key, lambda: ToolPool(task.tools, task.settings.env.processes)).open(task)
 
     def live(self, env: EnvConfig) -> LiveEnv:
         if (key := env.worker_settings) not in self._live:

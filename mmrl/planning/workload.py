@@ -53,7 +53,7 @@ class Lengths:
             return self
         limits = Limits.of(settings := all_settings(config))
         image = each_turn = self.image
-        if any("frames" in own.tools.use for own in settings):
+        if any("frames" in own.tools.names for own in settings):
             image = max(image, shape.images.tokens) if config.video.zoom_pixels else image
             each_turn = max(image, min(config.video.max_tokens, MOST_FRAMES * image))
         limit, images = limits.max_prompt_tokens, min(limits.kept_turns, self.turns - 1) * each_turn

@@ -14,11 +14,13 @@ from mmrl.rewards.functions import Failure, Outcome, Score
 from mmrl.rewards.judging.reward import JUDGE, JudgeReward
 from mmrl.rewards.own import ProbeBudget, Shared, Tokenize
 from mmrl.rewards.shaping import RETURN
-from mmrl.rewards.tool_use import Ask, SelfVerification, all_evidence
+from mmrl.rewards.tool_use import TOOL_REWARDS, Ask, SelfVerification, all_evidence
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
 
-_ABOUT_TOOLS = ("tool_success", "tool_cost", "evidence", "evidence_purity", SelfVerification.name)
+_ABOUT_TOOLS = (*TOOL_REWARDS, SelfVerification.name)
+_AFTER_THE_FIRST = ("laser", "tool_success", "tool_variety", "retool", "ikea", SelfVerification.name)
+_OF_ALL_RESULTS = ("evidence_purity", SelfVerification.name)  # which they find in the last context
 Functions = Mapping[str, Callable[..., Any]]
 
 
@@ -27,10 +29,12 @@ class Scorer:
 
     def __init__(self, config: TaskSettings, functions: Functions | None = None, shared: Shared | None = None) -> None:
         """`functions` are the rewards that were given from Python, by the names that stand for them."""
-        if (first := config.rewards[0].name) in ("laser", "tool_success", SelfVerification.name):
+        if (first := config.rewards[0].name) in _AFTER_THE_FIRST:
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
         for name in (entry.name for entry in config.rewards if entry.name in _ABOUT_TOOLS and not config.tools.use):
             raise InputError(f"rewards: {name} has no calls to judge. Remove it, or set tools.")
+        for name in (entry.name for entry in config.rewards if entry.name in _OF_ALL_RESULTS and config.tools.history):
+            raise InputError(f"rewards: {name} needs every result to stay in the context. Unset tools.history.")
         for name in (entry.name for entry in config.rewards[1:] if entry.success is not None):
             raise InputError(f"rewards: only the first decides success, so remove `success` from {name}.")
         self.rewards: dict[str, Reward] = {}

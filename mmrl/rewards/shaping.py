@@ -10,7 +10,7 @@ from mmrl.errors import InputError
 from mmrl.rewards.abstention import ABSTENTION, abstention
 from mmrl.rewards.functions import reward
 from mmrl.rewards.parsing.formats import well_formed
-from mmrl.rewards.tool_use import evidence, evidence_purity, tool_cost, tool_success
+from mmrl.rewards.tool_use import TOOL_REWARDS
 from mmrl.rewards.verifiers.labels import column_of, decoded, numbers_in
 from mmrl.rewards.verifiers.semantic import ENCODER, similarities_of
 from mmrl.syntax.thoughts import split_thought
@@ -124,8 +124,5 @@ BUILT_IN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reasoning": reasoning,
     "noise": noise,
     NO_REWARD: lambda response: 0.0,
-    "tool_success": tool_success,
-    "tool_cost": tool_cost,
-    "evidence": evidence,
-    "evidence_purity": evidence_purity,
+    **TOOL_REWARDS,
 }

@@ -29,6 +29,29 @@ def tool_cost(episode: Episode) -> float:
     return float(-len(episode.calls))
 
 
+def tool_validity(episode: Episode) -> float:
+    """The share of the calls that worked, or 0 with none (ARTIST, Singh et al. 2025)."""
+    return fmean([not step.invalid for step in episode.calls] or [0])
+
+
+def tool_variety(episode: Episode) -> float:
+    """1 for a right answer after calls of two different tools that worked (Tool-Star, Dong et al. 2025)."""
+    used = {step.action.command.name for step in episode.calls if step.action.command and not step.invalid}
+    return float(episode.solved and len(used) > 1)
+
+
+def retool(episode: Episode) -> float:
+    """A penalty for a wrong answer, which the first four calls lessen (ReTool, Feng et al. 2025)."""
+    return 0.0 if episode.solved else min(-0.6, -1 + 0.1 * len(episode.calls))
+
+
+def ikea(episode: Episode) -> float:
+    """Favours a right answer with few calls, and a wrong one that at least searched (IKEA, Huang et al. 2025)."""
+    if episode.solved:
+        return 0.2 * max(0, episode.task.settings.tools.max_calls - len(episode.calls))
+    return -1.0 if episode.unparsable or not episode.response.strip() else 0.05 * bool(episode.calls)
+
+
 def evidence(episode: Episode) -> float | None:
     """The best IoU between the row's `evidence` and a box or span that a tool was called on. Of several, the mean."""
     if not (labels := all_evidence(episode.task)):
@@ -50,6 +73,12 @@ def evidence_purity(episode: Episode) -> float | None:
         return 0.0
     timeline = Timeline.of(episode.task.videos[0])
     return fmean(any(timeline.shown_since(start) <= time <= end for start, end in spans) for time in times)
+
+
+TOOL_REWARDS: dict[str, Callable[..., float | None]] = {
+    own.__name__: own
+    for own in (tool_success, tool_cost, tool_validity, tool_variety, retool, ikea, evidence, evidence_purity)
+}
 
 
 def evidence_spans(task: Task) -> list[tuple[float, ...]]:

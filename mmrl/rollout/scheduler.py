@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 from mmrl.envs.pool import Displaced, EnvFault, Lease, Pool
 from mmrl.envs.pools import EnvPools
+from mmrl.envs.tools.pool import ToolSession
 from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InputError, InvalidAction, MendableError
 from mmrl.log import log
@@ -37,6 +38,7 @@ class Job:
     quiet: bool  # the caller reports it, if it is lost
     followers: list["Job"] = field(default_factory=list)  # the rest of its group, until it has been reset
     lease: Lease | None = None
+    tools: ToolSession | None = None  # from its first call
     resets: int = 0
 
     @property
@@ -61,6 +63,7 @@ class Scheduler:
         self._waiting: list[Job] = []
         self._running: dict[Future[StepResult], Job] = {}
         self._ready: list[Job] = []
+        self._sessions: set[ToolSession] = set()
         self._contexts: MutableMapping[Hashable, Context] = WeakValueDictionary()
         # The task of each episode that has met a fault since one was finished in the same pool.
         self.faults: defaultdict[Pool, list[str]] = defaultdict(list)
@@ -112,6 +115,8 @@ class Scheduler:
     def reclaim(self) -> None:
         """Drops any unfinished rollouts, and takes back their environments."""
         self._waiting, self._running, self._ready = [], {}, []
+        while self._sessions:
+            self._sessions.pop().close()
         self._envs.reclaim()
 
     @property
@@ -201,8 +206,9 @@ class Scheduler:
         assert job.lease is not None
         assert action is not None
         if action.is_call:
-            tools, image = self._envs.tools(rollout.task), rollout.transcript.image
-            future = tools.submit(action, rollout.task, image, rollout.seen.state, rollout.ends_with_action)
+            job.tools = job.tools or self._envs.tools(rollout.task)
+            self._sessions.add(job.tools)
+            future = job.tools.submit(action, rollout.transcript.image, rollout.seen.state, rollout.ends_with_action)
         else:
             future = job.lease.call("step", rollout.transcript.for_env(action), rollout.ends_with_action)
         self._running[future] = job
@@ -238,5 +244,8 @@ class Scheduler:
 
     def _release(self, job: Job, fault: EnvFault | None = None) -> None:
         lease, job.lease = job.lease, None
+        if job.tools:
+            self._sessions.discard(job.tools)
+            job.tools.close()
         if lease:
             job.pool.release(lease, fault)

@@ -75,6 +75,12 @@ def open_interface(renderer: PromptRenderer, config: EnvConfig, actions: Actions
     return _INTERFACES.load(kind or renderer.action_kind)(renderer, config, actions)
 
 
+def _kept_turns(taken: Sequence[Action], calls: int | None) -> list[int]:
+    """The turns that stay in the context: all but the calls before the latest `calls`."""
+    dropped = [turn for turn, action in enumerate(taken) if action.is_call][:-calls] if calls else []
+    return [turn for turn in range(len(taken)) if turn not in dropped]
+
+
 def _on_own_lines(pieces: Sequence[Sequence[Part]]) -> tuple[Part, ...]:
     parts: list[Part] = []
     for piece in filter(None, pieces):
@@ -99,10 +105,12 @@ class Transcript:
         """Actions keep the tokens that were sampled, also when the context is built again without an old image."""
         interface, taken = self.interface, (*self.taken, action)
         observations = (*self.observations, interface.show(observation))
-        if windowed(observations, interface.config.history) == list(observations):
+        kept = _kept_turns(taken, self.task.settings.tools.history)
+        if len(kept) == len(taken) and windowed(observations, interface.config.history) == list(observations):
             context = interface.renderer.extend(self.context, action, observations[-1])
         else:
-            context = interface.context(self.task, observations, taken)
+            shown = [observations[0], *(observations[turn + 1] for turn in kept)]
+            context = interface.context(self.task, shown, [taken[turn] for turn in kept])
         return Transcript(interface, self.task, observations, taken, context)
 
     @property

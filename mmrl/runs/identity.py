@@ -144,6 +144,10 @@ def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: value for key, value in without_secrets(settings).items() if key not in _NOT_COMPARED}
     values = json.loads(_CODE_PLACE.sub("", json.dumps(values)))
     values["env.options"] = {key: _file_name(value) for key, value in values["env.options"].items()}
+    for tool in (own for own in values["tools.use"] if isinstance(own, dict)):
+        tool["options"] = {key: _file_name(value) for key, value in tool["options"].items()}
+        if tool["name"] == "search":
+            tool["options"].pop("path", None)
     for options in (reward["options"] for reward in values["rewards"] if reward["name"] == JUDGE):
         if "url" not in options:
             options.pop("model", None)
@@ -162,6 +166,8 @@ def _take_limits(reward: dict[str, Any]) -> dict[str, Any]:
 
 
 def _file_name(option: Any) -> Any:
+    if isinstance(option, list):
+        return list(map(_file_name, option))
     return Path(option).name if isinstance(option, str) and option.startswith("/") and Path(option).suffix else option
 
 
@@ -184,7 +190,7 @@ def _change_of(name: str) -> Change:
         what = f"the module {module}, which the code in {key} uses,"
     else:
         key = next(key for kind, key in _CODE_KEYS.items() if name.startswith(kind))
-        what = f"the code of the {name.replace(':', ' ')}"
+        what = f"the code of the {name.replace(':', ' ')}" + ", or what it reads," * name.startswith(TOOL)
     return Change(key, f"{what} changed", Terms.ASKED, alters_scores=key != "algorithm")
 
 
@@ -197,7 +203,7 @@ def comparable(folder: RunFolder, config: Config, fingerprints: Mapping[str, str
     if folder.manifest()["versions"]["python"].startswith("{}.{}.".format(*sys.version_info)):
         return dict(fingerprints)
     named = [(REWARD, reward.name) for own in all_settings(config) for reward in own.rewards]
-    named += [(TOOL, name) for own in all_settings(config) for name in own.tools.use]
+    named += [(TOOL, name) for own in all_settings(config) for name in own.tools.names]
     named += [(PART, name) for name in own_parts(config)]
     passed = tuple(kind + name.removeprefix(FROM_PYTHON) for kind, name in named if name.startswith(FROM_PYTHON))
     passed += (ENV,) if any((own.env.name or "").startswith(FROM_PYTHON) for own in all_settings(config)) else ()

@@ -13,7 +13,7 @@ from mmrl.columns import Row
 from mmrl.config.data import SourceConfig
 from mmrl.config.prompt_files import JINJA_SUFFIXES
 from mmrl.config.schema import Config
-from mmrl.config.tasks import RECIPE_KEYS, TaskSettings
+from mmrl.config.tasks import RECIPE_KEYS, TaskSettings, ToolsConfig
 from mmrl.data.media import media_columns
 from mmrl.data.sources import load_source
 from mmrl.errors import InputError
@@ -27,6 +27,8 @@ from mmrl.types import Task
 from mmrl.user_code import FROM_PYTHON
 
 PROMPTING_KEYS = ("prompting", "source_prompting")  # in a manifest
+_PORTABLE_ENV = {"history", "syntax", "describe_actions", "marks"}
+_PORTABLE_LIMITS = {"max_new_tokens", "max_prompt_tokens"}
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,11 @@ class Prompting:
             files.write_text(file, template)
             template = str(file)
         prompts = {"system_prompt": self.system_prompt, "prompt_template": template, "reply_start": self.reply_start}
-        return prompts | dict(self.own_settings)
+        return prompts | only_portable(self.own_settings)
 
     def settings(self, config: Config) -> TaskSettings:
-        """The source's limits, tools and way of showing an episode. The user's own tools are only named."""
-        own = portable_settings(config.task_settings()) | dict(self.own_settings)
+        """The source's limits, tools and way of showing an episode. Tools that are not portable are only named."""
+        own = portable_settings(config.task_settings()) | only_portable(self.own_settings)
         return config.task_settings(SourceConfig(path=FROM_PYTHON, **own))
 
     def task(self, row: Mapping[str, Any], settings: TaskSettings | None = None, live: bool = False) -> Task:
@@ -159,11 +161,18 @@ def describe_prompting(
 
 def portable_settings(settings: TaskSettings) -> dict[str, Any]:
     """The settings that a trained model is asked with, as a source writes them. They name no file and no host."""
-    tools = [
-        FROM_PYTHON + name.rpartition(":")[2].partition("#")[0] if ":" in name else name for name in settings.tools.use
-    ]
     return {
-        "env": settings.env.model_dump(include={"history", "syntax", "describe_actions", "marks"}),
-        "tools": settings.tools.model_dump() | {"use": tools},
-        **settings.model_dump(include={"max_new_tokens", "max_prompt_tokens"}),
+        "env": settings.env.model_dump(include=_PORTABLE_ENV),
+        "tools": settings.tools.model_dump() | {"use": [entry.portable for entry in settings.tools.entries]},
+        **settings.model_dump(include=_PORTABLE_LIMITS),
     }
+
+
+def only_portable(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What `portable_settings` could have written. Anyone can edit a manifest, and put a command in it."""
+    settings = {key: stored[key] for key in _PORTABLE_LIMITS & stored.keys()}
+    if "env" in stored:
+        settings["env"] = {key: value for key, value in stored["env"].items() if key in _PORTABLE_ENV}
+    if "tools" in stored:
+        settings["tools"] = stored["tools"] | {"use": [own.portable for own in ToolsConfig(**stored["tools"]).entries]}
+    return settings

@@ -1,5 +1,6 @@
 """Reopens a run's settings and held-out tasks, running no code and contacting no host that the user did not choose."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -68,10 +69,16 @@ def reopened_config(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
         remedy = f"name it again in {key}=..."
         trust.refuse_untrusted("This run would start the environment", trust.env_risks(settings), remedy)
     for settings, key in _not_named_again(stored, overrides, "tools"):
-        for name in settings.tools.use:
-            if name.startswith(FROM_PYTHON) or (trust.own_code([name]) and not trust.is_trusted(name)):
+        for entry in settings.tools.entries:
+            if entry.name.startswith(FROM_PYTHON) or not all(map(trust.is_trusted, trust.tool_risks([entry]))):
+                name = entry.name.removeprefix(FROM_PYTHON)
+                if entry.options:
+                    raise InputError(
+                        f"This run calls the tool {name} with {json.dumps(entry.options):.300}. If you trust that, "
+                        f"name its tools again in {key}, as in 'tools=[{{name: ..., options: {{...}}}}]'."
+                    )
                 raise InputError(
-                    f"This run calls the tool {name.removeprefix(FROM_PYTHON)}, which is not stored with it. "
+                    f"This run calls the tool {name}, which is not stored with it. "
                     f"Name its tools again in {key}, as in 'tools=[file.py:function]'."
                 )
     return with_secrets(config, unused=("rewards", "stages"))

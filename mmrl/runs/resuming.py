@@ -139,7 +139,7 @@ def _code_names(config: Config) -> dict[str, list[str]]:
     settings = all_settings(config)
     return {
         "rewards": [reward.name for own in settings for reward in own.rewards],
-        "tools.use": [name for own in settings for name in own.tools.use],
+        "tools.use": [name for own in settings for name in own.tools.names],
         "env.name": [own.env.name or "" for own in settings],
         "model.family": [config.model.family or ""],
         "data.modalities": config.data.modalities,

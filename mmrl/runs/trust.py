@@ -11,7 +11,7 @@ from itertools import filterfalse
 from mmrl.caches import cache_file, write_note
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.config.stages import all_settings
-from mmrl.config.tasks import TaskSettings
+from mmrl.config.tasks import TaskSettings, ToolConfig
 from mmrl.errors import InputError
 from mmrl.redaction import redact_urls
 from mmrl.user_code import FROM_PYTHON
@@ -24,7 +24,7 @@ def trust(config: Config) -> None:
     risks = [*_model_risks(config.model).values(), *config.data.modalities, *download_risks(config)]
     risks += cache_risks(config)
     for settings in (config.task_settings(), *all_settings(config)):
-        risks += [*own_code(settings.tools.use), *reward_risks(settings), *env_risks(settings)]
+        risks += [*tool_risks(settings.tools.entries), *reward_risks(settings), *env_risks(settings)]
     for risk in set(risks):
         write_note("trusted", redact_urls(risk))
 
@@ -51,6 +51,19 @@ def refuse_untrusted_model(model: ModelConfig, named: Container[str]) -> None:
 def own_code(names: Iterable[str]) -> list[str]:
     """The names that would import a user's code."""
     return [name for name in names if ":" in name and not name.startswith(FROM_PYTHON)]
+
+
+def tool_risks(entries: Iterable[ToolConfig]) -> list[str]:
+    """A user's code, and options, which may name a command, a host or a file to read."""
+    risky = [entry for entry in entries if not entry.is_portable]
+    with_options = [json.dumps([own.name, own.options], sort_keys=True) for own in risky if own.options]
+    return own_code(own.name for own in risky) + with_options
+
+
+def trusted_tools(config: Config) -> list[ToolConfig]:
+    """The tools of a run's sources that this user has trained with."""
+    entries = (entry for settings in all_settings(config) for entry in settings.tools.entries)
+    return [entry for entry in entries if all(map(is_trusted, tool_risks([entry])))]
 
 
 def reward_risks(settings: TaskSettings) -> list[str]:

@@ -29,6 +29,7 @@ _FUNCTION = re.compile(r"<function=([^<>]*+)>")
 _PARAMETER = re.compile(r"<parameter=([^<>]*+)>\n?((?:(?!</?parameter).)*+)</parameter>", re.S)
 _BARE_NAME = re.compile(r"\s*+([\w.-]++)\s*+(?=<arg_key>|\Z)")
 _ARGUMENT = re.compile(r"<arg_key>([^<>]*+)</arg_key>\s*+<arg_value>((?:(?!</?arg_value>).)*+)</arg_value>", re.S)
+_QUOTED_OR_CLOSING = re.compile(r"""("{3}|'{3}|["'])(?:\\.?|(?!\1).)*+(?:\1|\Z)|\)""", re.S)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -95,7 +96,7 @@ def _tagged(text: str, tools: Mapping[str, Tool]) -> tuple[Any, Any]:
         return _typed(function[1].strip(), xml_parameters(body), tools)
     if named := _BARE_NAME.match(body):
         return _typed(named[1], dict(_ARGUMENT.findall(body)), tools)
-    if not isinstance(call := json.loads(body), dict):
+    if not isinstance(call := json.loads(body, strict=False), dict):  # code often comes with bare line breaks
         raise InvalidAction('A call is {"name": ..., "arguments": {...}}.')
     arguments = call.get("arguments", call.get("parameters", {}))
     return call.get("name"), json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -137,7 +138,8 @@ def _plain(text: str, tools: Mapping[str, Tool]) -> tuple[str, dict[str, Any]]:
 
 
 def _first_call(text: str) -> ast.Call:
-    for closing in islice(re.finditer(r"\)", text), 50):
+    closings = (found for found in _QUOTED_OR_CLOSING.finditer(text) if found[0] == ")")  # code in quotes has many
+    for closing in islice(closings, 50):
         with suppress(SyntaxError):
             if isinstance(call := _parsed(text[: closing.end()]), ast.Call):
                 return call

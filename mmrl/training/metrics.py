@@ -48,6 +48,7 @@ def step_metrics(groups: Sequence[Group], stats: UpdateStats) -> dict[str, Any]:
         "cut_off": _mean(episode.cut_off for episode in episodes),
         "unparsable": _mean(episode.unparsable for episode in episodes),
         **episode_metrics(episodes),
+        **_calls_by_source(episodes),
         "lost_episodes": sum(len(group.episodes) for group in all_groups) - len(episodes),
         "entropy": -_mean(log_prob for step in steps for log_prob in step.action.log_probs[step.action.forced :]),
         "commonest_response": _commonest([step.action.tokens for step in steps if step.action.tokens]),
@@ -85,6 +86,16 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "timed_out": fmean(episode.timed_out for episode in multi_step),
         **({"tool_calls": fmean(len(e.calls) for e in multi_step)} if any(e.task.tools for e in multi_step) else {}),
     }
+
+
+def _calls_by_source(episodes: Sequence[Episode]) -> dict[str, float]:
+    """How often an episode of each source calls each tool."""
+    counts: dict[str, list[int]] = {}
+    for episode in episodes:
+        called = [step.action.command.name for step in episode.calls if step.action.command]
+        for tool in episode.task.tools:
+            counts.setdefault(f"tool_calls/{episode.task.source}/{tool.name}", []).append(called.count(tool.name))
+    return {name: fmean(counts[name]) for name in sorted(counts)}
 
 
 def _staleness_metrics(steps: Sequence[Step], ages: Sequence[int]) -> dict[str, float]:

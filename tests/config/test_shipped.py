@@ -12,7 +12,7 @@ import mmrl
 from mmrl.config.recipes import load_config, shipped_recipes
 from mmrl.config.stages import plan_stages, refuse_idle_settings
 from tests.support import DEVICE
-from tests.support.rollouts import ROOT
+from tests.support.rollouts import HAS_SANDBOX, ROOT
 from tests.support.rows import picture, write_rows
 from tests.support.runs import metrics
 from tests.support.shared import shared_data
@@ -34,6 +34,7 @@ NEEDS = {
     "robot_maniskill_gpu": SIMULATED | CLONED | {"env.batch": None, "algorithm.critic_warmup": 0},
     "robot_libero": SIMULATED | CLONED | {"env.options.cameras": ["agentview"], "env.options.shadows": False},
     "robot_libero_gpu": SIMULATED | {"env.options.tasks": [0], "algorithm.critic_warmup": 0},
+    "tapo": {"algorithm.sampling": "fresh"},  # a random model solves nothing, so no group would be kept
     "geometry3k_gpu": {"rollout.sampler": "local", "train.update_epochs": 2},
 }
 PACKAGES = {"miniwob": "miniwob", "maniskill": "mani_skill", "libero": "libero"}
@@ -102,6 +103,11 @@ def test_it_trains_a_step_of_each_stage(name, tiny, tmp_path, monkeypatch):
     overrides |= teacher
     if not (recipe.data.train or "").startswith("builtin:"):
         overrides |= {"data.train": rows_for(name.removesuffix("_gpu"), tmp_path), "data.eval": None}
+
+    if "python" in recipe.tools.names and not HAS_SANDBOX:
+        pytest.skip("needs bubblewrap")
+    if "search" in recipe.tools.names:
+        overrides["tools.use.0.options.path"] = write_rows(tmp_path / "passages.jsonl", [{"text": "It is red."}])
 
     rewards = [*(reward.model_dump() for reward in recipe.rewards), unequal]
     run = mmrl.train(name, overrides, rewards=rewards if recipe.algorithm.is_rl else None).dir

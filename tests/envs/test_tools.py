@@ -15,23 +15,11 @@ from mmrl.envs.tools.calculator import calculator
 from mmrl.envs.tools.definition import load_tools
 from mmrl.errors import InputError, InvalidAction, RunError
 from mmrl.modalities.image import load_image
-from mmrl.models.renderer import PromptRenderer
-from mmrl.types import Command, Ending, Image, Observation, Task, Text, Video
-from tests.support.policies import configure
-from tests.support.rollouts import scripted
+from mmrl.types import Command, Ending, Image, Video
+from tests.support.rollouts import results, rolled_out
 from tests.support.rows import picture
 from tests.support.tools import own
 from tests.support.videos import number_of, write_video
-
-
-def rolled_out(model, tools, media, *scripts, **settings):
-    config = configure(model, {"tools": tools, "data.max_pixels": 128**2, "env.workers": 1, **settings})
-    renderer = PromptRenderer.without_weights(config)
-    return renderer, scripted(renderer, config, Task("a", Observation((*media, Text("What?")))), *scripts)
-
-
-def results(episode):
-    return [step.context.turns[-1] for step in episode.steps[1:]]
 
 
 @pytest.mark.parametrize(("family", "box"), [("qwen3_vl", [500, 0, 1000, 250]), ("qwen2_5_vl", [84, 0, 168, 21])])

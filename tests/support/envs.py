@@ -61,6 +61,18 @@ class FirstTry(mmrl.Env):
         return mmrl.Transition("Again.", ending="success" if self.steps == 1 and is_letter(action.text) else None)
 
 
+class Twice(mmrl.Env):
+    """Asks twice, and leaves the score to the rewards."""
+
+    def reset(self, task):
+        self.steps = 0
+        return "Start."
+
+    def step(self, action):
+        self.steps += 1
+        return mmrl.Transition("Again.") if self.steps == 1 else mmrl.Transition(ending="failure")
+
+
 class Scripted(mmrl.Env):
     """A row's `do` says what goes wrong, and where. With `once`, a file, it goes wrong only the first time."""
 

@@ -1,9 +1,13 @@
 """Rollouts in which a script stands in for the model."""
 
+import os
+import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from mmrl.config.recipes import config_from
 from mmrl.config.tasks import TaskSettings
@@ -13,9 +17,12 @@ from mmrl.models.renderer import PromptRenderer
 from mmrl.rewards.scoring import Scorers
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.types import Observation, Task, Text
+from tests.support.policies import configure
 
 ROOT = Path(__file__).parents[2]
 LIVE = TaskSettings(env={"name": "any"})
+HAS_SANDBOX = bool(shutil.which("bwrap")) or os.environ.get("CI") == "true"
+needs_sandbox = pytest.mark.skipif(not HAS_SANDBOX, reason="needs bubblewrap")
 
 
 def env_named(name):
@@ -65,3 +72,13 @@ def scripted(renderer, config, task, *scripts, functions=None):
         rollouts = [runner.new_rollout(task, script=script) for script in scripts]
         runner.scheduler.run([rollouts], act)
     return [one.episode for one in rollouts]
+
+
+def rolled_out(model, tools, media, *scripts, **settings):
+    config = configure(model, {"tools": tools, "data.max_pixels": 128**2, "env.workers": 1, **settings})
+    renderer = PromptRenderer.without_weights(config)
+    return renderer, scripted(renderer, config, Task("a", Observation((*media, Text("What?")))), *scripts)
+
+
+def results(episode):
+    return [step.context.turns[-1] for step in episode.steps[1:]]

@@ -195,7 +195,25 @@ def is_drpos(run):
     return totals == approx([1, -1] * len(mixed)) and run.slopes_are([1.0], [1.0], [-6])
 
 
+def discounts_earlier_steps(run):
+    groups = run.batches[0].groups
+    returns = np.array(
+        [[s.episode.reward * (1 if s.step is s.episode.steps[-1] else 0.995) for s in g] for g in groups]
+    )
+    return returns.shape[1] == 12 and np.allclose(
+        [[s.advantage for s in g] for g in groups], standardised(returns), atol=1e-4
+    )
+
+
+def branches_after_a_result(run):
+    """Some of a group's six rollouts share another's first step, and so the very context of their second."""
+    seconds = [[s.step.context for s in group if s.step is not s.episode.steps[0]] for group in run.batches[0].groups]
+    return {len(own) for own in seconds} == {6} and 3 <= np.mean([len(set(own)) for own in seconds]) < 5.5
+
+
 SIGNATURES = {
+    "iter_research": discounts_earlier_steps,
+    "agentic_rpo": branches_after_a_result,
     "distill": lambda run: run.distils(1) and not any(sample.advantage for sample in run.samples),
     "gkd": lambda run: run.distils(0.5) and len(run.imitation(1)) == 4 and not any(run.has("sft_loss")),
     "top k": lambda run: run.distils(1, top_k=5) and run.advantages_are(standardised),

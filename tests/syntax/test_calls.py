@@ -85,3 +85,11 @@ PIECES = [*PIECES.split(), '"name"', '"zoom"', '"arguments"', "box", "\n", "\0",
 def test_any_text_is_an_answer_a_call_or_an_invalid_call(text):
     with contextlib.suppress(InvalidAction):
         assert isinstance(read_call(text, TOOLS), Command | None)
+
+
+@pytest.mark.parametrize(
+    "form", ['calculator("""{}""")', '<tool_call>{{"name": "calculator", "arguments": {{"expression": "{}"}}}}']
+)
+def test_a_text_argument_may_be_a_long_program(form):
+    code = "print(abs(-1), 'a')\n" * 60
+    assert read_call(form.format(code), TOOLS)["expression"] == code

@@ -13,6 +13,7 @@ from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.optimizer import Optimizer
 from tests.support.algorithms import recorded_batches
 from tests.support.policies import relative_error
+from tests.support.rollouts import env_named
 from tests.support.rows import picture, read_rows
 from tests.support.runs import metrics, outcome
 from tests.support.signatures import SIGNATURES, Trace
@@ -59,6 +60,8 @@ def needs_of(method, tiny):
         return {"data.train": rows, "rollout.prompts_per_step": 12}
     if method in ("dr_po", "seele"):
         return {"data.train": [{"prompt": f"{n}?", "answer": "x", "demonstration": "red red"} for n in range(6)]}
+    if method in ("iter_research", "agentic_rpo"):
+        return {"env": env_named("Twice"), "env.workers": 0}
     return {
         "d3s": {"rollout.prompts_per_step": 18},  # of which it trains on a twentieth at first
         "variants": {"data.group_by": "source", "rollout.prompts_per_step": 3},

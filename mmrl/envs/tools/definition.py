@@ -1,15 +1,21 @@
-"""Turns typed functions into tools, and gives each task those of its source."""
+"""Turns typed functions and classes into tools, and gives each task those of its source."""
 
+import hashlib
 import inspect
+import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar, get_type_hints
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
 
 import cloudpickle
 import pydantic
 
-from mmrl.config.tasks import TaskSettings, ToolsConfig
+from mmrl.config.tasks import TaskSettings, ToolConfig, ToolsConfig
+from mmrl.deadlines import Deadline
+from mmrl.envs.tools.instances import Instance
 from mmrl.errors import InputError, suggest
+from mmrl.options import REQUIRED, Option, options_of, validated
 from mmrl.types import Task, Tool
 from mmrl.user_code import FROM_PYTHON, code_digest, import_function
 
@@ -30,34 +36,44 @@ BUILT_IN = {
     "zoom": "mmrl.envs.tools.media:zoom",
     "frames": "mmrl.envs.tools.media:frames",
     "calculator": "mmrl.envs.tools.calculator:calculator",
+    "python": "mmrl.envs.tools.python.interpreter:Python",
+    "search": "mmrl.envs.tools.search:Search",
+    "memory": "mmrl.envs.tools.memory:Memory",
+    "mcp": "mmrl.envs.tools.mcp_server:McpServer",
 }
 SUPPLIED = ("task", "image", "video")
+MAX_CHARACTERS = 8000  # of each text in a result
+_CHECKING_SECONDS = 3600.0  # a large collection is indexed then
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+GivenTools: TypeAlias = Mapping[str, Callable[..., Any] | str | Mapping[str, Any]]
+"""Code, its name, or an entry with `name` and `options`, by the names that stand for them in a recipe."""
 
 
 def tool(function: Function) -> Function:
-    """Mark a plain or async function as a tool, and check at once that a model could call it.
+    """Mark a plain or async function or method as a tool, and check at once that a model could call it.
 
     Its docstring describes it, and its annotated parameters are the arguments. Parameters named `task`, `image`
     (the first, as a PIL image) and `video` come from the task. It returns text, a value that JSON can hold, images,
     a `Video`, or a list of text and those. To refuse a call, it raises `InvalidAction` with the reason.
+
+    A class with such methods keeps state: each episode has an instance, which is built from the recipe's options.
     """
     describe(function, "", 1.0)
+    if "self" in inspect.signature(function).parameters:
+        setattr(function, "is_tool", True)  # noqa: B010
     return function
 
 
 class Toolsets:
     """The tools of all of a run's sources."""
 
-    def __init__(
-        self, settings: Iterable[TaskSettings], functions: Mapping[str, Callable[..., Any] | str] | None = None
-    ) -> None:
-        """`functions` are those given from Python, by the names that stand for them."""
+    def __init__(self, settings: Iterable[TaskSettings], functions: GivenTools | None = None) -> None:
         configs = {repr(own.tools): own.tools for own in settings}
         self._loaded = {key: load_tools(config, functions) for key, config in configs.items()}
 
     @property
     def digests(self) -> list[tuple[str, str]]:
-        """The name and a digest of the code of each tool that is not built in."""
+        """The name and a digest of each tool's code, unless it is built in, and of what its `check` found."""
         return [(tool.name, digest) for tools in self._loaded.values() for tool, digest in tools.items() if digest]
 
     def attach(self, task: Task) -> Task:
@@ -71,35 +87,101 @@ class Toolsets:
                 raise InputError(f"tools: no row has the image or video that {tool.name} needs. Remove it.")
 
 
-def load_tools(config: ToolsConfig, functions: Mapping[str, Callable[..., Any] | str] | None = None) -> dict[Tool, str]:
-    """The tools, each with a digest of its code unless it is built in."""
-    tools = {}
-    for name in ((functions or {}).get(own, own) for own in config.use):
-        if not isinstance(name, str):
-            tools[describe(name, _pickled(name), config.timeout)] = code_digest(name)
-        elif name.startswith(FROM_PYTHON):
-            raise InputError(f"tools: {name.removeprefix(FROM_PYTHON)} was given from Python. Pass it again.")
-        elif ":" in (code := BUILT_IN.get(name, name)):
-            function, digest = import_function(code, "tools")
-            tools[describe(function, code, config.timeout)] = "" if name in BUILT_IN else digest
-        else:
-            raise InputError(
-                f"tools: there is no {name}. {suggest(name, BUILT_IN)} Write your own as file.py:function."
-            )
+def load_tools(config: ToolsConfig, functions: GivenTools | None = None) -> dict[Tool, str]:
+    """The tools, each with a digest of what a resumed run compares."""
+    tools: dict[Tool, str] = {}
+    for entry in config.entries:
+        tools |= _load(entry, (functions or {}).get(entry.name, entry.name), config.timeout)
     names = [own.name for own in tools]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"tools: two are named {twice[0]}. Keep one, or rename it.")
     return tools
 
 
-def describe(function: Callable[..., Any], code: str | bytes, deadline: float) -> Tool:
+def _load(entry: ToolConfig, given: Any, deadline: float) -> dict[Tool, str]:
+    given, written = (given["name"], given.get("options", {})) if isinstance(given, Mapping) else (given, entry.options)
+    code: str | bytes
+    if not isinstance(given, str):
+        part, code, digest = given, _pickled(given), code_digest(given)
+    elif given.startswith(FROM_PYTHON):
+        raise InputError(f"tools: {entry.title} was given from Python, or is not stored with the model. Pass it again.")
+    elif ":" in (code := BUILT_IN.get(given, given)):
+        part, digest = import_function(code, "tools")
+        digest = "" if given in BUILT_IN else digest
+    else:
+        raise InputError(f"tools: there is no {given}. {suggest(given, BUILT_IN)} Write your own as file.py:name.")
+    if inspect.isclass(part):
+        described, found = _inspect(entry.title, part, option_values(part, written, entry.title), code, deadline)
+        digest += hashlib.sha256(found.encode()).hexdigest() if found else ""
+    else:
+        described = [describe(part, code, deadline, fixed=written)]
+        option_values(part, written, entry.title)
+    options = json.dumps(written, default=str)
+    return {replace(own, options=options, has_state=inspect.isclass(part)): digest for own in described}
+
+
+def option_values(part: Callable[..., Any], written: Mapping[str, Any], title: str) -> dict[str, Any]:
+    """The validated options of a class, or the parameters of a function that the recipe sets in the model's place."""
+    if inspect.isclass(part):
+        declared = options_of(part)
+    else:
+        hints = get_type_hints(part, include_extras=True)
+        declared = {name: Option(hints.get(name, Any), REQUIRED) for name in inspect.signature(part).parameters}
+        declared = {name: option for name, option in declared.items() if name not in SUPPLIED}
+    for name in written.keys() - declared.keys():
+        hint = suggest(name, declared) if declared else "It has none."
+        raise InputError(f"tools: {title} has no option {name}. {hint}")
+    declared = declared if inspect.isclass(part) else {name: declared[name] for name in written}
+    for name in (name for name, option in declared.items() if option.default is REQUIRED and name not in written):
+        raise InputError(f"tools: {title} needs the option {name}. Write {{name: ..., options: {{{name}: ...}}}}.")
+    try:
+        return validated(declared, written, "tools")
+    except pydantic.ValidationError as error:  # whose own message quotes the value, which may be a secret
+        problem = error.errors()[0]
+        raise InputError(f"tools: the option {problem['loc'][0]} of {title}: {problem['msg']}.") from None
+
+
+def _inspect(
+    title: str, kind: type, options: Mapping[str, Any], code: str | bytes, deadline: float
+) -> tuple[list[Tool], str]:
+    """A class's tools, and what its `check` returns. One instance is built and closed, so that a fault shows early."""
+
+    def ask() -> tuple[Any, Any]:
+        with Instance(kind, options) as instance:
+            return instance.call_if_present("list_tools"), instance.call_if_present("check")
+
+    try:
+        listed, found = Deadline(f"the check of the tool {title}", _CHECKING_SECONDS, "Mend it.").call(ask)
+        tools = [_listed(own, code, deadline) for own in listed or ()]
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"tools: {title} cannot be used. {cause}") from error
+    methods = {name: own for base in reversed(kind.__mro__) for name, own in vars(base).items()}
+    tools += [describe(own, code, deadline) for own in methods.values() if getattr(own, "is_tool", None) is True]
+    if not tools:
+        raise InputError(f"tools: {title} offers no tool. Mark a method with @mmrl.tool, or give it `list_tools`.")
+    return tools, str(found or "")
+
+
+def _listed(listed: Mapping[str, Any], code: str | bytes, deadline: float) -> Tool:
+    """A tool from an entry of `list_tools`, whose `parameters` are a JSON schema."""
+    if not _NAME.fullmatch(listed["name"]):
+        raise InputError(f"Its tool {listed['name']!r:.60} must be named in letters, digits and underscores.")
+    schema = _without_titles(dict(listed.get("parameters", {})))
+    properties = {name: own if isinstance(own, dict) else {} for name, own in (schema.get("properties") or {}).items()}
+    parameters = {"type": "object", **schema, "properties": properties}
+    return Tool(listed["name"], listed["description"], parameters, (), code, deadline)
+
+
+def describe(function: Callable[..., Any], code: str | bytes, deadline: float, fixed: Collection[str] = ()) -> Tool:
+    """The tool as the model is told of it, which is without the `fixed` parameters."""
     name = getattr(function, "__name__", "")
-    if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+    if not inspect.isroutine(function) or not _NAME.fullmatch(name):
         raise InputError(f"The tool {function!r:.60} must be a function, named in letters, digits and underscores.")
     if not (description := inspect.getdoc(function)):
         raise InputError(f"The tool {name} has no docstring, which is all that tells the model what it does.")
     try:
-        schema = _without_titles(argument_model(function).model_json_schema())
+        schema = _without_titles(argument_model(function, fixed).model_json_schema())
     except (pydantic.PydanticUserError, NameError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"The tool {name} has an argument that a model cannot write. {cause}") from None
@@ -108,15 +190,16 @@ def describe(function: Callable[..., Any], code: str | bytes, deadline: float) -
     return Tool(name, description, parameters, supplied, code, deadline)
 
 
-def argument_model(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
+def argument_model(function: Callable[..., Any], fixed: Collection[str] = ()) -> type[pydantic.BaseModel]:
     """A pydantic model of a tool's arguments. It uses aliases, since pydantic reserves `schema` and `json`."""
     hints, fields = get_type_hints(function, include_extras=True), {}
+    hidden = {"self", *SUPPLIED, *fixed}
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise InputError(f"The tool {function.__name__} takes {parameter}. Give each parameter a keyword.")
-        if name not in SUPPLIED and name not in hints:
+        if name not in hidden and name not in hints:
             raise InputError(f"The tool {function.__name__} needs a type for {name}, as in `{name}: str`.")
-        if name not in SUPPLIED:
+        if name not in hidden:
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[f"argument_{name}"] = hints[name], pydantic.Field(default, alias=name)
     settings = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)

@@ -1,54 +1,126 @@
 """Runs the tool calls of many episodes side by side, in processes that can be killed."""
 
+import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import count
 from queue import LifoQueue
+from typing import Any
 
 from mmrl.envs.observations import observation_digest
-from mmrl.envs.tools.calling import open_tools
+from mmrl.envs.pool import Displaced
+from mmrl.envs.tools.calling import ToolHost
 from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InputError, InvalidAction, MendableError
 from mmrl.log import log
 from mmrl.modalities import modality_of, timed
-from mmrl.types import Action, Command, Ending, Image, Observation, Task, Text
+from mmrl.types import Action, Command, Ending, Image, Observation, Task, Text, Tool
 from mmrl.workers import Worker, WorkerError, WorkerLost
 
 _HOPELESS = 16  # failures of a tool that has never worked
+_OPENING_SECONDS, _CLOSING_SECONDS = 120.0, 30.0
+_GRACE_SECONDS = 10.0  # for an interrupted method to end, before its process is killed
 
 
-class ToolPool:
-    """Answers tool calls as an environment answers actions: with a future `StepResult`.
+class _StateWorker:
+    """A process that holds some episodes' instances, and the thread on which their calls take turns."""
 
-    Whatever goes wrong, the policy is told and may try again.
-    """
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.thread = worker, ThreadPoolExecutor(1, "mmrl-tools")
+        self.episodes = 0
+        self.alive: set[int] = set()  # the episodes whose state its present process has
 
-    def __init__(self, codes: Sequence[str | bytes], processes: int) -> None:
-        self._workers = [Worker("for tools", open_tools, codes) for _ in range(processes)]
-        self._idle: LifoQueue[Worker] = LifoQueue()  # so that no more are started than are needed
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(processes, "mmrl-tools")
-        self._calls: list[Future[StepResult]] = []
-        self._warned: set[str] = set()
-        self._failures: Counter[str] = Counter()
-        self._working: set[str] = set()
+    def call(self, method: str, *arguments: Any, deadline: float) -> Any:
+        try:
+            return self.worker.call(method, *arguments, deadline=deadline)
+        except WorkerLost:
+            self.alive.clear()
+            raise
 
-    def submit(self, action: Action, task: Task, image: Image | None, state: str, last: bool) -> Future[StepResult]:
-        """Starts a call. Its boxes refer to `image`. A refused call leaves the episode in its `state`."""
+
+@dataclass(eq=False)
+class ToolSession:
+    """One episode's use of its tools. Whoever opens one must close it, which cleans up their state."""
+
+    pool: "ToolPool"
+    task: Task
+    number: int
+    home: _StateWorker | None = None  # from its first call of a tool with state
+    has_state: bool = False
+
+    def submit(self, action: Action, image: Image | None, state: str, last: bool) -> Future[StepResult]:
+        """Starts a call. Its boxes refer to `image`. A refused call leaves the episode in its `state`.
+
+        The future raises `Displaced` if the episode's state was lost through no call of its own.
+        """
 
         def answer() -> StepResult:
             ending = Ending.CUT_OFF if last else None
             try:
                 if action.command is None:
                     raise InvalidAction(action.error)
-                result = _with_frames(self._call(action.command, task, image))
+                result = _with_frames(self.pool.call(self, action.command, image))
             except InvalidAction as reason:
                 return StepResult(Observation((Text(f"Error: {reason}"),), "tool"), state, ending=ending, invalid=True)
             return StepResult(result, observation_digest(result), ending=ending)
 
-        self._calls.append(self._threads.submit(answer))
-        return self._calls[-1]
+        return self.pool.start(self, answer, bool(action.command and self.tool(action.command).has_state))
+
+    def tool(self, call: Command) -> Tool:
+        return next(own for own in self.task.tools if own.name == call.name)
+
+    def close(self) -> None:
+        self.pool.end(self)
+
+
+class ToolPool:
+    """Answers tool calls as an environment answers actions: with a future `StepResult`.
+
+    Whatever goes wrong, the policy is told and may try again. A function runs in any idle worker. A class's instances
+    stay in workers of their own, where no function's crash reaches them.
+    """
+
+    def __init__(self, tools: Sequence[Tool], processes: int) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="mmrl-", ignore_cleanup_errors=True)
+
+        def workers(with_state: bool) -> list[Worker]:
+            own = [tool for tool in tools if tool.has_state == with_state]
+            return [Worker("for tools", ToolHost, own, self._scratch.name) for _ in range(processes)]
+
+        self._workers, self._homes = workers(False), list(map(_StateWorker, workers(True)))
+        self._idle: LifoQueue[Worker] = LifoQueue()  # so that no more are started than are needed
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(processes, "mmrl-tools")
+        self._calls: dict[Future[StepResult], list[Worker]] = {}  # with the workers in which each may be running
+        self._closings: list[Future[None]] = []
+        self._numbers, self._sessions = count(), set[ToolSession]()
+        self._warned: set[str] = set()
+        self._failures: Counter[str] = Counter()
+        self._working: set[str] = set()
+
+    def open(self, task: Task) -> ToolSession:
+        return ToolSession(self, task, next(self._numbers))
+
+    def start(self, session: ToolSession, answer: Callable[[], StepResult], has_state: bool) -> Future[StepResult]:
+        if has_state and session.home is None:
+            session.home = min(self._homes, key=lambda home: home.episodes)
+            session.home.episodes += 1
+            self._sessions.add(session)
+        home = session.home if has_state else None
+        future = (home.thread if home else self._threads).submit(answer)
+        self._calls[future] = [home.worker] if home else self._workers
+        return future
+
+    def end(self, session: ToolSession) -> None:
+        """Has its instances closed, after any call of its that is under way."""
+        if session in self._sessions and (home := session.home):
+            self._sessions.remove(session)
+            home.episodes -= 1
+            self._closings = [own for own in self._closings if not own.done()]
+            self._closings.append(home.thread.submit(self._close_instances, home, session.number))
 
     def flush(self) -> None:
         """Waits for every call, so that the next actions are sampled in one batch."""
@@ -56,38 +128,59 @@ class ToolPool:
         self._calls.clear()
 
     def reclaim(self) -> None:
+        """Stops the calls that are under way, and waits until the episodes that have ended are cleaned up."""
         for call in self._calls:
             call.cancel()
-        while wait(self._calls, timeout=0.05).not_done:
-            for worker in self._workers:
+        while running := wait([call for call in self._calls if not call.cancelled()], timeout=0.05).not_done:
+            for worker in (worker for call in running for worker in self._calls[call]):
                 worker.interrupt()
         self._calls.clear()
+        wait(self._closings)
 
     def close(self) -> None:
+        for session in list(self._sessions):
+            session.close()
         self.reclaim()
-        for worker in self._workers:
+        for worker in (*self._workers, *(home.worker for home in self._homes)):
             worker.close()
-        self._threads.shutdown()
+        for threads in (self._threads, *(home.thread for home in self._homes)):
+            threads.shutdown()
+        self._scratch.cleanup()
 
-    def _call(self, call: Command, task: Task, image: Image | None) -> Observation:
-        tool = next(own for own in task.tools if own.name == call.name)
+    def call(self, session: ToolSession, call: Command, image: Image | None) -> Observation:
+        tool, task = session.tool(call), session.task
         source = image and image.source  # which the worker decodes
         known = {"task": task.without_settings(), "image": source, "video": next(iter(task.videos), None)}
         for name in (name for name in tool.supplied if known[name] is None):
             raise InvalidAction(f"No {name} has been shown.")
-        supplied, worker = {name: known[name] for name in tool.supplied}, self._idle.get()
+        asked = call.name, call.arguments, {name: known[name] for name in tool.supplied}
         try:
-            result: Observation = worker.call(tool.code, call.arguments, supplied, deadline=tool.deadline)
+            result = _call_method(session, tool, asked) if tool.has_state else self._call_function(tool, asked)
         except WorkerError as error:
             if error.kind == InvalidAction.__name__:
                 raise InvalidAction(error.message) from None
             raise self._failure(call, f"{error.kind}: {error.message:.300}") from None
         except WorkerLost as error:
-            raise self._failure(call, str(error).replace(f"The worker {worker.name}", "It")) from None
-        finally:
-            self._idle.put(worker)
+            cause = str(error).replace("The worker for tools", "It")
+            raise self._failure(call, cause + " The state of your tools is gone." * tool.has_state) from None
         self._working.add(call.name)
         return result
+
+    def _call_function(self, tool: Tool, asked: tuple[Any, ...]) -> Observation:
+        worker = self._idle.get()
+        try:
+            result: Observation = worker.call("call_function", *asked, deadline=tool.deadline)
+        finally:
+            self._idle.put(worker)
+        return result
+
+    def _close_instances(self, home: _StateWorker, episode: int) -> None:
+        if episode in home.alive:
+            home.alive.remove(episode)
+            try:
+                home.call("end", episode, deadline=_CLOSING_SECONDS)
+            except (WorkerError, WorkerLost) as error:
+                self._warn_once("close", f"A tool could not be closed. {error}")
 
     def _failure(self, call: Command, cause: str) -> InvalidAction | MendableError:
         self._failures[call.name] += 1
@@ -97,13 +190,31 @@ class ToolPool:
                 "Mend it. To refuse a call's arguments, raise mmrl.InvalidAction.",
                 "tools.use",
             )
-        if (kind := f"{call.name} {cause.partition(':')[0]}") not in self._warned:
-            self._warned.add(kind)
-            log.warning(
-                f"The tool {call.name} failed on {dict(call.arguments)!r:.200}. {cause}\n"
-                "The policy is told of this and of later failures, which count among `invalid_actions`."
-            )
+        self._warn_once(
+            f"{call.name} {cause.partition(':')[0]}",
+            f"The tool {call.name} failed on {dict(call.arguments)!r:.200}. {cause}\n"
+            "The policy is told of this and of later failures, which count among `invalid_actions`.",
+        )
         return InvalidAction(f"{call.name} failed. {cause}")
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning(message)
+
+
+def _call_method(session: ToolSession, tool: Tool, asked: tuple[Any, ...]) -> Observation:
+    home, episode = session.home, session.number
+    assert home is not None
+    if session.has_state and episode not in home.alive:
+        raise Displaced("Its tools lost their state, when a call of another episode ended their process.")
+    home.alive.add(episode)
+    try:
+        home.call("open", episode, tool.name, deadline=_OPENING_SECONDS)
+        result: Observation = home.call("call_method", episode, *asked, deadline=tool.deadline + _GRACE_SECONDS)
+    finally:
+        session.has_state = episode in home.alive  # if its own call ended the process, it is told and starts afresh
+    return result
 
 
 def _with_frames(result: Observation) -> Observation:

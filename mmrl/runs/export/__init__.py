@@ -31,7 +31,7 @@ from mmrl.runs.formats import read_manifest, write_manifest
 from mmrl.runs.identity import MODEL_LOCATION
 from mmrl.runs.policies import open_policy
 from mmrl.runs.privacy import remove_local_paths
-from mmrl.runs.prompting import PROMPTING_KEYS, Prompting, portable_settings, seeing_settings
+from mmrl.runs.prompting import PROMPTING_KEYS, Prompting, only_portable, portable_settings, seeing_settings
 from mmrl.runs.trust import MODEL_CODE, refuse_untrusted_model
 
 _PEFT_SETTINGS = "adapter_config.json"
@@ -216,8 +216,8 @@ def export_recipe(path: Path, manifest: Mapping[str, Any], base: str | None = No
     elif base:
         raise InputError(f"{path} is a merged model, which needs no base.")
     values |= seeing_settings(manifest) | {"data.max_prompt_tokens": manifest["max_prompt_tokens"]}
-    sections = ("rollout", "env", "tools")
-    values |= {f"{section}.{key}": value for section in sections for key, value in manifest[section].items()}
+    sections = {"rollout": manifest["rollout"]} | only_portable({key: manifest[key] for key in ("env", "tools")})
+    values |= {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
     if robot := read_robot(path):  # a head that reads only the tower is valid only beside a frozen language model
         values |= {f"robot.{key}": value for key, value in robot[0].model_dump().items()} | {"model.language": "frozen"}
     return values
