@@ -32,6 +32,7 @@ _SECONDS = {"seconds": "all", "sampling_seconds": "sampling", "reward_seconds": 
 _FAMILIES = {
     "reward/": ("The reward's parts", "Each before its weight."),
     "source/": ("Score by source", "On the training tasks."),
+    "tool_calls/": ("Calls by source and tool", "Calls an episode."),
 }
 SHARES = ("useful_groups", "failed_groups", "invalid_actions", "cut_off", "unparsable")
 

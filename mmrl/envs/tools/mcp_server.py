@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 import os
 import re
 import tempfile
@@ -79,7 +80,7 @@ class McpServer:
 
         called = next(own.name for own in self._listed if self._name(own) == name)
         try:
-            result = self._portal.call(self._client.call_tool, called, dict(arguments))
+            result = self._portal.call(self._client.call_tool, called, dict(arguments), math.inf)  # tools.timeout holds
         except mcp.MCPError as error:
             is_refusal = error.code == mcp.types.INVALID_PARAMS
             raise (InvalidAction if is_refusal else ConnectionError)(self._masked(error.message)) from None
