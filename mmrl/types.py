@@ -287,6 +287,8 @@ class RecordedStep:
 
     observation: Observation
     command: Command
+    boxes: tuple[Box, ...] = ()  # all that were labelled as its target, of which `command.target` is the tightest
+    on_phone: bool = False  # its layout is for phones, whose actions the policy then has
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,9 @@ Split = Literal["train", "eval", "watch"]
 class Reading(Section):
     """How rows become tasks. Set under `data` for all sources, or in one source for it alone."""
 
-    layout: Literal["auto", "mmrl", "trl", "easyr1", "verl", "vlm_r1", "ms_swift", "llama_factory"] = "auto"
+    layout: Literal[
+        "auto", "mmrl", "trl", "easyr1", "verl", "vlm_r1", "ms_swift", "llama_factory", "screenspot", "screenspot_pro"
+    ] = "auto"
     """Whose layout the rows have. `auto` tells from their keys."""
     columns: dict[str, str] = {}
     """The column that holds each field, as in `{prompt: question, answer: label}`."""

@@ -31,6 +31,7 @@ _MARK = re.compile(r"#options-[0-9a-f]+$")  # tells apart tools of one name whos
 Syntax = Literal[
     "json", "ui_tars", "computer_use", "computer_use_xml", "mobile_use", "mobile_use_xml", "ui_s1", "pyautogui"
 ]
+StepRule = Literal["strict", "ui_s1", "ui_s1_reward"]
 
 
 class EnvConfig(Section):
@@ -50,13 +51,15 @@ class EnvConfig(Section):
     syntax: Syntax = "json"
     """The dialect in which actions on a screen are described and demonstrated. All are understood."""
     actions: Annotated[list[str], Field(min_length=1)] | None = None
-    """The actions on a screen that are allowed. By default, all that the environment has."""
+    """The actions on a screen that are allowed. By default, the environment's own, or those of a recording's layout."""
     describe_actions: bool = True
     """List them in the prompt. A model that learns them from demonstrations can do without."""
     marks: bool = False
     """Number the controls on each screenshot, so that an action can name one in place of a point."""
     max_corrections: Count | None = 2
     """On a recorded episode, the wrong actions that are put right before the next one ends it. `null` has no limit."""
+    step_rule: StepRule = "strict"
+    """When an action matches a recorded one: by mmrl's rule, by UI-S1's evaluation, or by UI-S1's reward."""
 
     workers: Annotated[Count, Field(le=1024)] | None = None
     """Processes, each running one episode at a time. By default 4, or one an instance. 0 uses the trainer's."""

@@ -69,6 +69,7 @@ def _content(task: Task, signed: bool) -> list[Any]:
     labels = plain([task.answer, task.verifier, task.demonstration, task.spatial, columns], lambda v: type(v).__name__)
     labels += [task.reply_start] if task.reply_start else []
     labels += [(step.observation.text, repr(step.command)) for step in task.recording]
+    labels += [step.boxes for step in task.recording if step.on_phone and step.boxes]  # others' are in their commands
     return [task.id, turns, [media_key(image, signed) for image in task.images], source, said(labels)]
 
 

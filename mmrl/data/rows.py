@@ -17,6 +17,7 @@ from mmrl.data.layouts import CHAT_KEYS, LAST_RESORTS, REWARD_METHODS, SOURCE_KE
 from mmrl.data.media import media_columns, media_kind
 from mmrl.data.readers.records import Record
 from mmrl.data.recordings import is_recorded, read_recording
+from mmrl.data.screenspot import from_screenspot
 from mmrl.data.slots import Message, lend_image_markers, looks_marked, mark_slots, observations, retag_markers
 from mmrl.data.swift_objects import fill_objects
 from mmrl.data.templates import load_template
@@ -65,8 +66,9 @@ class TaskMaker:
 
     def task(self, record: Record) -> tuple[Task, list[str]]:
         """The task and its warnings. Its verifier is None if nothing names one."""
-        row, source = Row(record.fields), self._source
-        layout = find_layout(source.layout, row, self._columns.names)
+        source, converted = self._source, from_screenspot(record, self._source)
+        row = Row((record := converted or record).fields)
+        layout = find_layout("mmrl" if converted else source.layout, row, self._columns.names)
         finder = MediaFinder(source.media_dir or record.folder, source.allow_urls, record.origin, record.decimal_comma)
         keys = self._keys(row, layout, finder)
         for key in _UNREAD_MEDIA:
@@ -76,7 +78,7 @@ class TaskMaker:
         recording = read_recording(row, finder) if is_recorded(row) else ()
         is_question = not (recording or self._live)
         if recording and keys.prompt is None:
-            keys = replace(keys, prompt=row.first(["task_prompt"]))
+            keys = replace(keys, prompt=row.first(["task_prompt", "goal"]))
         turns, reply_start, reply = self._conversation(row, layout, keys, finder)
         media = _placed_media(row, keys, turns, layout, finder)
         images = [image for image in media["image"] if isinstance(image, Image)]

@@ -15,7 +15,7 @@ from mmrl.envs.recorded import Recorded
 from mmrl.envs.tools.pool import ToolPool, ToolSession
 from mmrl.envs.wrapper import EnvSpec, EnvWrapper
 from mmrl.errors import InputError, suggest
-from mmrl.syntax.commands import SCREEN_ACTIONS, Actions
+from mmrl.syntax.commands import ALL_ACTIONS, PHONE_ACTIONS, SCREEN_ACTIONS, Actions
 from mmrl.types import Task
 
 _AnyPool = TypeVar("_AnyPool", Pool, ToolPool)
@@ -60,7 +60,8 @@ class EnvPools(ExitStack):
     def pool(self, task: Task) -> Pool:
         env = task.settings.env
         if task.recording:
-            return self._open(("recorded", env.max_corrections), lambda: _local(lambda: Recorded(env.max_corrections)))
+            rules = env.max_corrections, env.step_rule
+            return self._open(("recorded", *rules), lambda: _local(lambda: Recorded(*rules)))
         if env.name:
             return self.live(env).pool
         return self._open("question", lambda: _local(Question, lockstep=True))
@@ -81,9 +82,10 @@ class EnvPools(ExitStack):
     def spec(self, env: EnvConfig) -> EnvSpec:
         return self.live(env).spec if env.name else EnvSpec(SCREEN_ACTIONS, has_expert=False)
 
-    def actions(self, env: EnvConfig) -> Actions:
-        """The actions that the policy may take on the environment's screens."""
-        declared = self.spec(env).actions
+    def actions(self, env: EnvConfig, on_phone: bool = False) -> Actions:
+        """The actions that the policy may take on the environment's screens, or without one on a recording's."""
+        recorded = ALL_ACTIONS if env.actions else PHONE_ACTIONS if on_phone else SCREEN_ACTIONS
+        declared = self.spec(env).actions if env.name else recorded
         for name in set(env.actions or ()) - declared.keys():
             raise InputError(f"env.actions: there is no action {name}. {suggest(name, declared)}")
         return {name: declared[name] for name in env.actions or declared}

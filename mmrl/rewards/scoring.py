@@ -14,6 +14,7 @@ from mmrl.rewards.functions import Failure, Outcome, Score
 from mmrl.rewards.judging.reward import JUDGE, JudgeReward
 from mmrl.rewards.own import ProbeBudget, Shared, Tokenize
 from mmrl.rewards.shaping import RETURN
+from mmrl.rewards.step_rules import RECORDING_SCORES
 from mmrl.rewards.tool_use import TOOL_REWARDS, Ask, SelfVerification, all_evidence
 from mmrl.rewards.verifiers import VERIFIERS, Verifier
 from mmrl.types import Ending, Episode, Task
@@ -70,10 +71,12 @@ class Scorer:
         """Raises `InputError` if the task could never be scored."""
         if task.tools:
             all_evidence(task)
-        has_input = {"success": task.has_env, RETURN: task.has_env, "step_accuracy": bool(task.recording)}
+        has_input = {"success": task.has_env, RETURN: task.has_env} | dict.fromkeys(
+            RECORDING_SCORES, bool(task.recording)
+        )
         for name, reward in () if task.trajectory else self.rewards.items():
             if not (has_input.get(name, True) or name in self.digests):
-                remedy = "Give rows of recorded `steps`" + ("" if name == "step_accuracy" else ", or set env")
+                remedy = "Give rows of recorded `steps`" + ("" if name in RECORDING_SCORES else ", or set env")
                 raise InputError(f"the reward {name} has no episode to judge. {remedy}.")
             reward.check(task)
 

@@ -10,6 +10,7 @@ from mmrl.errors import InputError
 from mmrl.rewards.abstention import ABSTENTION, abstention
 from mmrl.rewards.functions import reward
 from mmrl.rewards.parsing.formats import well_formed
+from mmrl.rewards.step_rules import RECORDING_SCORES
 from mmrl.rewards.tool_use import TOOL_REWARDS
 from mmrl.rewards.verifiers.labels import column_of, decoded, numbers_in
 from mmrl.rewards.verifiers.semantic import ENCODER, similarities_of
@@ -25,11 +26,6 @@ def success(episode: Episode) -> float:
 
 def episode_return(episode: Episode) -> float:
     return sum(step.reward for step in episode.steps)
-
-
-def step_accuracy(episode: Episode) -> float:
-    """The share of a recording's steps at which the policy did what was recorded."""
-    return sum(not step.corrected for step in episode.steps) / max(len(episode.task.recording), len(episode.steps))
 
 
 def format_reward(response: str, *, style: str = "think_answer", think_opened: bool = False) -> float:
@@ -115,7 +111,7 @@ def noise(response: str) -> float:
 BUILT_IN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "success": success,
     RETURN: episode_return,
-    "step_accuracy": step_accuracy,
+    **RECORDING_SCORES,
     "format": format_reward,
     "overlong": overlong,
     "laser": laser,

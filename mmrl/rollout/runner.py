@@ -185,11 +185,10 @@ class RolloutRunner:
         return [replace(action, guided=True) for action in actions] if shown else actions
 
     def interface(self, task: Task) -> Interface:
-        env = task.settings.env
-        if (key := repr(env)) not in self._interfaces:
-            self._interfaces[key] = open_interface(
-                self.renderer, env, self.envs.actions(env), self.envs.spec(env).interface
-            )
+        env, on_phone = task.settings.env, any(step.on_phone for step in task.recording)
+        if (key := repr((env, on_phone))) not in self._interfaces:
+            actions = self.envs.actions(env, on_phone)
+            self._interfaces[key] = open_interface(self.renderer, env, actions, self.envs.spec(env).interface)
         return self._interfaces[key]
 
     def max_context(self, task: Task) -> int:

@@ -7,7 +7,7 @@ import pytest
 import mmrl
 from mmrl.config.recipes import config_from
 from mmrl.data.loading import load_split
-from mmrl.rewards.shaping import step_accuracy
+from mmrl.rewards.step_rules import step_accuracy
 from tests.support.rollouts import roll_out, runner_for
 from tests.support.rows import picture, read_rows, write_rows
 from tests.support.runs import metrics

@@ -70,7 +70,7 @@ def examine(tasks: Sequence[Task], runner: RolloutRunner, thorough: bool, reward
         if task.recording and (
             banned := {s.command.name for s in task.recording} - runner.interface(task).actions.keys()
         ):
-            found.wrong.append(task.problem(f"it records the action {min(banned)}, which is not among env.actions."))
+            found.wrong.append(task.problem(f"it records the action {min(banned)}, which env.actions must list."))
             continue
         if task.has_env or task.trajectory:
             found.tasks.append(task)
