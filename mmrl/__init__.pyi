@@ -11,7 +11,9 @@ from .api.sweeping import sweep as sweep
 from .api.training import Run as Run, check as check, plan as plan, train as train
 from .algorithms.batch import TokenBatch as TokenBatch
 from .config.needs import needs as needs
+from .envs.android import Android as Android
 from .envs.base import Env as Env, Transition as Transition
+from .envs.desktop import Desktop as Desktop
 from .envs.tools.definition import Box as Box, Span as Span, tool as tool
 from .envs.web import WebApp as WebApp
 from .errors import InputError as InputError, InvalidAction as InvalidAction, RunError as RunError

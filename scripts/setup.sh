@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Makes .venv and installs mmrl in it; does nothing when that is already done.
-# video adds decord. gui adds what browser tasks need, Chromium included.
+# video adds decord. gui adds what browser tasks need, Chromium included. desktop adds Xvfb and xdotool.
 # maniskill and libero add a simulator and what it draws with.
 # gpu adds vLLM, DeepSpeed, Ray and bitsandbytes, with the older torch and transformers that vLLM needs.
 # dev adds the tools for testing, bubblewrap, and all of those, except LIBERO's assets, vLLM and bitsandbytes.
-# Usage: [PYTHON=/path/to/python] scripts/setup.sh [video|gui|maniskill|libero|gpu|dev]
+# Usage: [PYTHON=/path/to/python] scripts/setup.sh [video|gui|desktop|maniskill|libero|gpu|dev]
 set -euo pipefail
 
 # Standard output belongs to the command that a calling script runs next.
@@ -89,6 +89,14 @@ prepare_gui() {
         "sudo $venv/bin/python -m playwright install-deps chromium"
 }
 
+prepare_desktop() {
+    works mmrl.envs.x_server && return
+    echo "setup: installing Xvfb and xdotool"
+    apt_install xvfb xdotool
+    "$venv/bin/python" -m mmrl.envs.x_server || fail "the virtual screen does not start (see above). It needs Linux." \
+        "On Debian or Ubuntu, run: sudo apt-get install xvfb xdotool"
+}
+
 # A Vulkan driver for the CPU. Debian 12's is too old for SAPIEN.
 install_lavapipe() {
     local conda
@@ -142,15 +150,16 @@ prepare_sandbox() {
 prepare_dev() {
     prepare_gui
     prepare_sandbox
+    if [[ $OSTYPE == linux* ]]; then prepare_desktop; fi
     if has_package mani_skill; then prepare_maniskill; fi
     if has_package libero; then prepare_libero_drawing; fi
 }
 
 case "$*" in
     "") extra=base target=. ;;
-    video | gui | maniskill | libero | gpu | dev) extra=$1 target=".[$1]" ;;
+    video | gui | desktop | maniskill | libero | gpu | dev) extra=$1 target=".[$1]" ;;
     *)
-        echo "usage: scripts/setup.sh [video|gui|maniskill|libero|gpu|dev]"
+        echo "usage: scripts/setup.sh [video|gui|desktop|maniskill|libero|gpu|dev]"
         exit 2
         ;;
 esac

@@ -45,7 +45,7 @@ OTHER_PROGRAMS = {"source", "pip", "export", "ray", "vllm", "tensorboard", "wand
 LAUNCHERS = {"torchrun", "accelerate"}
 # These need a browser, a simulator or an engine, or never end. Other tests run them, and here their recipes are loaded.
 ELSEWHERE = re.compile(
-    r"robot_maniskill|robot_libero|envs/todo|vllm|env\.ray|loggers|coco_val|^(demo|serve)"
+    r"robot_maniskill|robot_libero|envs/todo|envs/desktop|vllm|env\.ray|loggers|coco_val|^(demo|serve)"
     + ("" if LONG else "|gui_agent|^doctor")
 )
 TINY = {"model.device": DEVICE, "model.dtype": "float32", "data.max_pixels": 4096, "train.steps": 1, "eval.limit": 1}

@@ -28,7 +28,7 @@ echo "${{0##*/}} $*${{PYTHONPATH:+ on $PYTHONPATH}}" >>"$CALLS"
 case "$*" in
     "-m venv --clear "*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; : >"$4/pyvenv.cfg" ;;
     "-m pip "*" uv") cp "$0" .venv/bin/uv ;;
-    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm .venv/lmms_eval ;;
+    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm .venv/lmms_eval .venv/openenv ;;
     *"pip install "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
     "-m mmrl.robots.envs.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;
@@ -174,6 +174,7 @@ def test_once_vllm_is_there_every_extra_keeps_its_versions(ready: Machine) -> No
 def test_dev_covers_all_but_liberos_assets(ready: Machine) -> None:
     assert ready.run("scripts/setup.sh", "dev", OFFLINE="1").returncode == 0
     assert ready.calls("envs.maniskill")
+    assert ready.calls("envs.x_server")
     assert ready.calls("envs.libero --without-assets")
     assert "assets are not ready" in ready.run("scripts/setup.sh", "libero", OFFLINE="1").stderr
     for extra in ("dev", "gui", "maniskill"):
@@ -181,6 +182,12 @@ def test_dev_covers_all_but_liberos_assets(ready: Machine) -> None:
         assert not ready.calls("")
     assert ready.run("scripts/setup.sh", "libero").returncode == 0
     assert ready.calls("--download")
+
+
+def test_a_desktop_that_does_not_start_names_its_packages(ready: Machine) -> None:
+    result = ready.run("scripts/setup.sh", "desktop", FAILING="x_server")
+    assert (result.returncode, "apt-get install xvfb xdotool" in result.stderr) == (1, True)
+    assert ready.run("scripts/setup.sh", "desktop").returncode == 0
 
 
 def test_lavapipe_comes_from_a_conda_that_is_there(ready: Machine) -> None:

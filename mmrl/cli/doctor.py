@@ -19,6 +19,8 @@ if not (kind := vllm.platforms.current_platform.device_type):
     sys.exit("It finds no device that its build supports")
 print("vllm", vllm.__version__, "on", kind)"""
 _MCP = "import importlib.metadata, mcp; print('mcp', importlib.metadata.version('mcp'))"
+_ADB = """import shutil, sys
+print("adb is", shutil.which("adb") or sys.exit("adb is not on the PATH"))"""
 _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "GRADIO_ANALYTICS_ENABLED": "False"}
 _NO_REPORTS |= {"WANDB_ERROR_REPORTING": "false"}
 
@@ -44,6 +46,9 @@ FEATURES = (
     Feature("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
     Feature("The tool python", "mmrl", ("-m", "mmrl.envs.tools.python.interpreter"), "apt install bubblewrap"),
     Feature("MCP servers", "mcp", ("-c", _MCP), "pip install mcp"),
+    Feature("Desktops", "mmrl", ("-m", "mmrl.envs.x_server"), "scripts/setup.sh desktop"),
+    Feature("Android", "mmrl", ("-c", _ADB), "apt install adb"),
+    Feature("OpenEnv", "websockets", _version_of("websockets"), "pip install websockets"),
     Feature("ManiSkill", "mani_skill", ("-m", "mmrl.robots.envs.maniskill"), "scripts/setup.sh maniskill"),
     Feature("LIBERO", "libero", ("-m", "mmrl.robots.envs.libero"), "scripts/setup.sh libero"),
     Feature("vLLM", "vllm", ("-c", _VLLM), "scripts/setup.sh gpu"),

@@ -1,20 +1,20 @@
 """What browser environments share: a page, its screenshots, and the actions on it."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from mmrl.envs.chromium import capture, start_chromium
-from mmrl.envs.screen import ScreenEnv, duration, typed_text
-from mmrl.errors import InputError, InvalidAction
-from mmrl.syntax.commands import CLICKS, DESKTOP_ACTIONS, DIRECTIONS, split_keys
+from mmrl.envs.screen import CHARACTER_KEYS, ScreenEnv, duration, key_names, typed_text
+from mmrl.errors import InputError
+from mmrl.syntax.commands import CLICKS, DESKTOP_ACTIONS, DIRECTIONS
 from mmrl.types import Command, Screenshot
 
 if TYPE_CHECKING:
     from playwright.sync_api import Page
 
 _KEYS = {
+    **{key: key for key in CHARACTER_KEYS},
     **{key.lower(): key for key in ("Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "Home", "End", "Insert")},
     **{key.lower(): key for key in ("PageUp", "PageDown", "Alt", "Shift", "Meta", *(f"F{n}" for n in range(1, 13)))},
     **{key.lower(): f"Arrow{key}" for key in ("Up", "Down", "Left", "Right")},
@@ -33,30 +33,16 @@ _CONTROLS = """() => [...document.querySelectorAll('body *')].flatMap(element =>
 })"""
 
 
-class BrowserEnv(ScreenEnv):
-    """Base class of environments that show a Chromium page and act on it with mouse and keyboard."""
+class PageEnv(ScreenEnv):
+    """Base class of environments that show a Playwright page and act on it with mouse and keyboard."""
 
     actions = DESKTOP_ACTIONS
     page: "Page"
 
-    def __init__(self, origins: Sequence[str], viewport: Sequence[int], scale: float, settle: float) -> None:
+    def __init__(self, scale: float, settle: float) -> None:
         """Screenshots have `scale` pixels for each of the page's."""
-        if len(viewport) != 2 or not all(isinstance(side, int) and 0 < side * scale <= 8192 for side in viewport):
-            raise InputError("viewport must be [width, height], and at most 8192 pixels a side after scale.")
         super().__init__(settle)
-        self._viewport, self._scale = viewport, scale
-        self._playwright, self._browser = start_chromium(origins)
-
-    def _new_page(self, **settings: Any) -> "Page":
-        """A page with cookies and storage of its own."""
-        width, height = self._viewport
-        return self._browser.new_context(
-            viewport={"width": width, "height": height},
-            device_scale_factor=self._scale,
-            accept_downloads=False,
-            reduced_motion="reduce",
-            **settings,
-        ).new_page()
+        self._scale = scale
 
     def _screenshot(self) -> Screenshot:
         picture = capture(self.page)  # first, since it may wait
@@ -85,7 +71,7 @@ class BrowserEnv(ScreenEnv):
             case "type":
                 keyboard.type(typed_text(command))
             case "key":
-                keyboard.press("+".join(playwright_keys(command["key"])))
+                keyboard.press("+".join(key_names(command["key"], _KEYS)))
             case "scroll":
                 across, down = DIRECTIONS[command["direction"]]
                 with self._holding(command):
@@ -102,7 +88,7 @@ class BrowserEnv(ScreenEnv):
 
     @contextmanager
     def _holding(self, command: Command) -> Iterator[None]:
-        keyboard, keys = self.page.keyboard, playwright_keys(command.arguments.get("hold", ""))
+        keyboard, keys = self.page.keyboard, key_names(command.arguments.get("hold", ""), _KEYS)
         for key in keys:
             keyboard.down(key)
         yield
@@ -112,10 +98,11 @@ class BrowserEnv(ScreenEnv):
     def _sleep(self, seconds: float) -> None:
         self.page.wait_for_timeout(1000 * seconds)  # in which Playwright handles the page's events
 
-    def close(self) -> None:
-        with suppress(Exception):  # it may be what has died
-            self._browser.close()
-        self._playwright.stop()
+    @property
+    def _viewport(self) -> tuple[int, int]:
+        size = self.page.viewport_size
+        assert size is not None
+        return size["width"], size["height"]
 
     def _on_page(self, point: Sequence[float] | None) -> tuple[float, float]:
         """A screenshot's point in page pixels, by default the middle."""
@@ -123,9 +110,28 @@ class BrowserEnv(ScreenEnv):
         return x, y
 
 
-def playwright_keys(combination: str) -> list[str]:
-    """Playwright's names for the keys of a combination such as `ctrl+a`."""
-    keys = split_keys(combination) if combination else []
-    for name in (name for name in keys if name not in _KEYS and not re.fullmatch("[!-~]", name)):
-        raise InvalidAction(f"There is no key {name:.40}.")
-    return [_KEYS.get(name, name) for name in keys]
+class BrowserEnv(PageEnv):
+    """Base class of environments that start a Chromium of their own, which can reach only `origins`."""
+
+    def __init__(self, origins: Sequence[str], viewport: Sequence[int], scale: float, settle: float) -> None:
+        if len(viewport) != 2 or not all(isinstance(side, int) and 0 < side * scale <= 8192 for side in viewport):
+            raise InputError("viewport must be [width, height], and at most 8192 pixels a side after scale.")
+        super().__init__(scale, settle)
+        self._size = viewport
+        self._playwright, self._browser = start_chromium(origins)
+
+    def _new_page(self, **settings: Any) -> "Page":
+        """A page with cookies and storage of its own."""
+        width, height = self._size
+        return self._browser.new_context(
+            viewport={"width": width, "height": height},
+            device_scale_factor=self._scale,
+            accept_downloads=False,
+            reduced_motion="reduce",
+            **settings,
+        ).new_page()
+
+    def close(self) -> None:
+        with suppress(Exception):  # it may be what has died
+            self._browser.close()
+        self._playwright.stop()

@@ -33,17 +33,34 @@ def origin_of(url: str) -> str | None:
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port or (80 if parts.scheme == 'http' else 443)}"
 
 
+def checked_origins(addresses: str | Sequence[str]) -> list[str]:
+    listed = [addresses] if isinstance(addresses, str) else addresses
+    for address in (address for address in listed if origin_of(address) is None):
+        raise InputError(f"{address} is no address. Write it as http://host:port.")
+    return [origin for address in listed if (origin := origin_of(address))]
+
+
+def chromium_programs() -> list[str | None]:
+    """The one in `MMRL_CHROMIUM`, or else those on the PATH and then None, for Playwright's own."""
+    named = os.environ.get("MMRL_CHROMIUM")
+    return [named] if named else [*filter(None, map(shutil.which, _PROGRAMS)), None]
+
+
+def chromium_flags(origins: Sequence[str]) -> list[str]:
+    return [*_FLAGS, *_firewall(origins)]
+
+
 def start_chromium(origins: Sequence[str]) -> "tuple[Playwright, Browser]":
-    """Starts the program in `MMRL_CHROMIUM`, or else the first that works: the PATH's, then Playwright's."""
+    """Starts the first of the programs that works."""
     try:
         from playwright.sync_api import Error, sync_playwright
     except ModuleNotFoundError:
         raise InputError(f"Playwright is not installed. {SETUP}") from None
-    named, failures = os.environ.get("MMRL_CHROMIUM"), []
+    failures = []
     playwright = sync_playwright().start()
-    for program in [named] if named else [*filter(None, map(shutil.which, _PROGRAMS)), None]:
+    for program in chromium_programs():
         try:
-            return playwright, playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *_firewall(origins)])
+            return playwright, playwright.chromium.launch(executable_path=program, args=chromium_flags(origins))
         except Error as error:
             failures.append(error.message)
     playwright.stop()

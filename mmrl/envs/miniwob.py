@@ -41,7 +41,8 @@ class MiniWob(BrowserEnv):
         self.page = self._new_page()
 
     def reset(self, task: Task) -> list[object]:
-        self.task, name = task, self._known(task.columns.get("page") or self._default)
+        self.task = task
+        name = self._known(task.columns.get("page") or self._default)
         if name != self._loaded or not self._reusable:
             self.page.goto(self._files[name].as_uri())
             self._loaded, self._reusable = name, name in _SIMPLE

@@ -1,6 +1,9 @@
 """Whatever an environment returns, as an observation that can no longer change."""
 
+import binascii
 import hashlib
+import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +12,12 @@ import PIL.Image
 
 from mmrl.errors import InputError
 from mmrl.modalities import find_modality, modality_of
+from mmrl.modalities.files import kind_of
 from mmrl.modalities.image import frozen_pixels
 from mmrl.syntax.commands import encodable
 from mmrl.types import Image, Observation, Part, Text
+
+_EMBEDDED = re.compile(r"(?:data:image/[\w.+-]++;base64,)?([A-Za-z0-9+/\n]{40,}+=*+)\s*+")
 
 
 def as_observation(seen: Any) -> Observation:
@@ -29,6 +35,14 @@ def _part(part: Any) -> Part:
     if (modality := find_modality(part)) is None:
         raise InputError(f"an observation holds {part!r:.60}. Give text, an Image, a Screenshot or a list of those.")
     return modality.frozen(part)
+
+
+def embedded_image(text: str) -> Image | None:
+    """The picture that a data URI or bare base64 holds, if it is one."""
+    with suppress(binascii.Error):
+        if (found := _EMBEDDED.fullmatch(text)) and kind_of(data := binascii.a2b_base64(found[1])) == "image":
+            return Image(data)
+    return None
 
 
 def observation_digest(observation: Observation) -> str:

@@ -1,13 +1,17 @@
 """What live environments with a screen share: the course of an episode, and the hooks that set up and judge a task."""
 
+import re
 import time
+from collections.abc import Mapping
 
 from mmrl.envs.base import Env, Transition
 from mmrl.errors import InputError, InvalidAction
+from mmrl.syntax.commands import split_keys
 from mmrl.types import Action, Command, Ending, Screenshot, Task
 
 MAX_TYPED = 1000  # characters in one action
 USUAL_SECONDS, MAX_SECONDS = 1.0, 10.0  # of a wait or a long press
+CHARACTER_KEYS = [chr(code) for code in range(ord("!"), ord("~") + 1)]
 
 
 class ScreenEnv(Env):
@@ -31,8 +35,6 @@ class ScreenEnv(Env):
 
     def success(self, task: Task) -> bool:
         """Whether the task is done. It is asked at the start, and after each action."""
-        if task.answer is None:
-            raise InputError("the row has no `answer`, and nothing else judges it. Add one, or override `success`.")
         return False
 
     def teardown(self, task: Task) -> None:
@@ -56,6 +58,9 @@ class ScreenEnv(Env):
 
     def solved_at_reset(self) -> bool:
         return self.success(self.task)
+
+    def reports_success(self) -> bool:
+        return type(self).success is not ScreenEnv.success
 
     def step(self, action: Action) -> Transition:
         assert action.command is not None
@@ -99,7 +104,17 @@ def duration(command: Command) -> float:
     return float(min(max(command.arguments.get("seconds", USUAL_SECONDS), 0), MAX_SECONDS))
 
 
-def typed_text(command: Command) -> str:
+def key_names(combination: str, names: Mapping[str, str]) -> list[str]:
+    """A device's own `names` for the keys of a combination such as `ctrl+a`. It is refused if one has none."""
+    keys = split_keys(combination) if combination else []
+    for key in (key for key in keys if key not in names):
+        raise InvalidAction(f"There is no key {key:.40}.")
+    return [names[key] for key in keys]
+
+
+def typed_text(command: Command, only_ascii: bool = False) -> str:
     if len(command["text"]) > MAX_TYPED:
         raise InvalidAction(f"Type at most {MAX_TYPED} characters at a time.")
+    if only_ascii and not re.fullmatch("[ -~\n\t]*", command["text"]):
+        raise InvalidAction("Only ASCII text can be typed here.")
     return str(command["text"])

@@ -10,7 +10,7 @@ from urllib.parse import urljoin
 
 from mmrl.envs.base import Transition
 from mmrl.envs.browser import BrowserEnv
-from mmrl.envs.chromium import origin_of
+from mmrl.envs.chromium import checked_origins, origin_of
 from mmrl.errors import InputError
 from mmrl.syntax.commands import DESKTOP_ACTIONS, is_built_in
 from mmrl.text_files import read_text
@@ -47,11 +47,8 @@ class WebApp(BrowserEnv):
         """
         if instance is None:
             raise InputError("list the app's addresses, as in 'env.instances=[http://localhost:8000]'.")
-        listed = [instance, *([origins] if isinstance(origins, str) else origins)]
-        for address in (address for address in listed if origin_of(address) is None):
-            raise InputError(f"{address} is no address. Write it as http://host:port.")
+        self._origins = checked_origins(instance) + checked_origins(origins)
         self.instance = instance.rstrip("/")
-        self._origins = [origin for address in listed if (origin := origin_of(address))]
         self._login = _read_login(login) if login else None
         super().__init__(self._origins, viewport, scale, settle)
 
