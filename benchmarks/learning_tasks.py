@@ -75,7 +75,7 @@ def abstention(data: Path) -> Settings:
 
 
 def amounts_as_json(data: Path) -> Settings:
-    """In a schema of the user's own, which the untrained model never writes."""
+    """In a schema of the user's own. Whole amounts are left out, since copying one could pass for splitting it."""
 
     def asked(rows: Rows) -> Rows:
         prompt = 'Give the amount as JSON with the keys "ringgit" and "sen".'
@@ -83,11 +83,15 @@ def amounts_as_json(data: Path) -> Settings:
             dict(zip(("ringgit", "sen"), divmod(round(100 * float(r["answer"])), 100), strict=True)) for r in rows
         )
         pairs = zip(rows, labels, strict=True)
-        return [row | {"prompt": prompt, "answer": json.dumps(label), "verifier": "json"} for row, label in pairs]
+        return [
+            row | {"prompt": prompt, "answer": json.dumps(label), "verifier": "json"}
+            for row, label in pairs
+            if label["sen"]
+        ]
 
     settings = amounts(data)
-    rows = {"data.train": asked(settings["data.train"]), "data.eval": asked(first(settings["data.eval"], 200))}
-    return settings | rows | {"algorithm": "luffy", "train.steps": 60, "data.validation": 0}
+    rows = {"data.train": asked(settings["data.train"]), "data.eval": asked(first(settings["data.eval"], 400))}
+    return settings | rows | {"algorithm": "luffy", "train.steps": 30, "data.validation": 0}
 
 
 def unlabelled(path: Path) -> Rows:
