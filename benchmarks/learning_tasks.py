@@ -1,6 +1,7 @@
 """The tasks of learning.py: each one's rows, its recipe, and the ways of training that are compared on it."""
 
 import json
+import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +17,9 @@ from mmrl.runs.files import read_json_lines
 Settings = dict[str, Any]
 Rows = list[dict[str, Any]]
 
+ROOT = Path(__file__).parents[1]
 LABELS = 500  # the training rows that are taken from a larger set
+PAGES = ("click-test", "click-test-2", "click-dialog", "focus-text-2", "enter-text", "login-user")
 SMALL = {"data.max_pixels": 256**2}
 SFT = {"SFT alone": {"algorithm": "sft"}}
 FIRST_STAGE, THEN_RL = {"SFT alone": {"stages": [{}]}}, "SFT, then RL"
@@ -94,6 +97,27 @@ def amounts_as_json(data: Path) -> Settings:
     return settings | rows | {"algorithm": "luffy", "train.steps": 30, "data.validation": 0}
 
 
+def amounts_times_a_count(data: Path) -> Settings:
+    """Each demonstration has Python multiply the amount by a count of three digits."""
+
+    def asked(rows: Rows) -> Rows:
+        counts = random.Random(len(rows))
+        return [multiplied(row, counts.randrange(101, 1000)) for row in rows]
+
+    def multiplied(row: dict[str, Any], count: int) -> dict[str, Any]:
+        total = str(round(count * float(row["answer"]), 2))
+        turns = [f'python("round({count}*{float(row["answer"]):.2f},2)")', total]
+        return row | {"prompt": f"What is {count} times this amount?", "answer": total, "demonstration": turns}
+
+    settings, tool = amounts(data), {"tools": {"use": ["python"], "max_calls": 1, "describe": False}}
+    rows = {"data.train": asked(settings["data.train"]), "data.eval": asked(first(settings["data.eval"], 400))}
+    return settings | rows | tool | {"rollout.max_new_tokens": 24, "train.steps": 50, "data.validation": 0}
+
+
+def with_labels_alone(data: Path, runs: Path) -> Settings:
+    return {"data.train": [row | {"demonstration": None} for row in amounts_times_a_count(data)["data.train"]]}
+
+
 def unlabelled(path: Path) -> Rows:
     """As many rows again as have labels."""
     return [{key: row[key] for key in ("prompt", "images")} for row in first(path, 2 * LABELS)[LABELS:]]
@@ -127,6 +151,14 @@ def white_cells(data: Path) -> Settings:
         return [row | {"images": [str(data / "bccd" / row["images"][0])]} for row in rows]
 
     return {"data.train": joined("train"), "data.eval": joined("test")}
+
+
+def pages(first_seed: int, count: int) -> Rows:
+    return [{"source": page, "page": page, "seed": first_seed + n} for page in PAGES for n in range(count)]
+
+
+def six_pages(data: Path) -> Settings:
+    return {"data.train": pages(0, 500), "data.eval": pages(1_000_000, 40)}
 
 
 def files_of(name: str, settings: Settings) -> Callable[[Path], Settings]:
@@ -164,8 +196,18 @@ TASKS = {
         arm="GRPO",
         prepared={"GRPO": with_reward_model},
     ),
+    "python": Task(
+        "SROIE amounts times a count",
+        "image_qa",
+        amounts_times_a_count,
+        {"Without it": {"tools": []}},
+        "With Python",
+        prepared={"Without it": with_labels_alone},
+    ),
     "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells, exchanges=True),
     "raccoons": Task("Raccoons, by IoU", "grounding", files_of("raccoon", {}), exchanges=True),
     "quickstart": Task("Digits", "quickstart", seeds=range(21, 31)),
     "click": Task("MiniWoB click-test", tuned("gui_agent"), seeds=range(11, 16), is_live=True),
+    "miniwob": Task("Six MiniWoB tasks", tuned("six_pages"), six_pages, FIRST_STAGE, THEN_RL, is_live=True),
+    "desktop": Task("A button on a Linux desktop", str(ROOT / "envs/desktop/recipe.yaml"), is_live=True),
 }

@@ -1,6 +1,8 @@
 """MiniWoB++'s pages, by Shi, Liu and others, as the `miniwob` package ships them."""
 
+import re
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 
 from mmrl.envs.browser import BrowserEnv
@@ -19,12 +21,25 @@ _START = """async seed => {
     core.setDataMode('train');
     core.startEpisodeReal();
     while (!WOB_TASK_READY) await new Promise(resolve => setTimeout(resolve, 10));
+    scrollTo(0, scrollY);  // a dialog takes the focus while it is still wider than the task
     const said = core.getUtterance();
     return said.utterance ?? said;
 }"""
 
-# These have an expert. Clicks and typing leave no trace on them, so they need not be loaded again for each episode.
-_SIMPLE = ("click-test", "click-test-2", "click-option", "enter-text")
+# For each page that has an expert: the fields that take the instruction's quoted words, and what to click last.
+# Clicks and typing leave no trace on these pages, so they need not be loaded again for each episode.
+_FORMS: dict[str, tuple[tuple[str, ...], str]] = {
+    "click-test": ((), "#subbtn"),
+    "click-test-2": ((), "#subbtn"),
+    "click-option": ((), "#subbtn"),
+    "click-dialog": ((), "button.ui-button"),
+    "focus-text": ((), "#tt"),
+    "focus-text-2": ((), "#tt{digit}"),
+    "enter-text": (("tt",), "#subbtn"),
+    "enter-text-dynamic": (("tt",), "#subbtn"),
+    "enter-password": (("password", "verify"), "#subbtn"),
+    "login-user": (("username", "password"), "#subbtn"),
+}
 
 
 class MiniWob(BrowserEnv):
@@ -45,7 +60,7 @@ class MiniWob(BrowserEnv):
         name = self._known(task.columns.get("page") or self._default)
         if name != self._loaded or not self._reusable:
             self.page.goto(self._files[name].as_uri())
-            self._loaded, self._reusable = name, name in _SIMPLE
+            self._loaded, self._reusable = name, name in _FORMS
         self.page.mouse.move(0, 0)  # or whatever it was left over would be highlighted
         self._instruction = self.page.evaluate(_START, task.seed)
         return [self._screenshot(), self._instruction]
@@ -62,18 +77,18 @@ class MiniWob(BrowserEnv):
         return bool(self.page.evaluate("WOB_DONE_GLOBAL && !(WOB_RAW_REWARD_GLOBAL >= 1)"))
 
     def expert(self) -> Command | None:
+        if self._loaded not in _FORMS:
+            return None
         if self._loaded == "click-option":
             option = f'label:text-is("{self._instruction.split()[1]}") input'
             if not self.page.locator(option).first.is_checked():
                 return self.click_command(option)
-        elif self._loaded == "enter-text":
-            if not self.page.evaluate("document.activeElement.id === 'tt'"):
-                return self.click_command("#tt")
-            if not self.page.input_value("#tt"):
-                return Command("type", {"text": self._instruction.split('"')[1]})
-        elif self._loaded not in _SIMPLE:
-            return None
-        return self.click_command("#subbtn")
+        fields, last = _FORMS[self._loaded]
+        for field, text in zip(fields, cycle(self._instruction.split('"')[1::2])):
+            if not self.page.input_value(f"#{field}"):
+                is_focused = self.page.evaluate("document.activeElement.id") == field
+                return Command("type", {"text": text}) if is_focused else self.click_command(f"#{field}")
+        return self.click_command(last.format(digit=re.sub(r"\D", "", self._instruction)))
 
     def _known(self, name: object) -> str:
         if (name := str(name).strip()) not in self._files:

@@ -84,7 +84,9 @@ def do(env, name, **arguments):
 
 def test_miniwob_starts_from_its_seed_alone_and_its_experts_succeed(opened):
     env = opened(MiniWob())
-    for page, length in {"click-test": 1, "click-test-2": 1, "click-option": 2, "enter-text": 3}.items():
+    clicks = dict.fromkeys(("click-test", "click-test-2", "click-dialog", "focus-text", "focus-text-2"), 1)
+    forms = {"click-option": 2, "login-user": 5, "enter-password": 5, "enter-text-dynamic": 3, "enter-text": 3}
+    for page, length in (clicks | forms).items():
         starts = []
         for seed in (1, 2, 1):
             shot, instruction = env.reset(live(seed=seed, page=page))
