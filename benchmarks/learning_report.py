@@ -35,7 +35,7 @@ def write_report(flat: dict[str, Any], tasks: dict[str, Task]) -> str:
 
 def rows(results: Results) -> Iterator[list[str]]:
     yield ["Task", "Training", "Score on each seed", "Mean", "The first row less this, on each seed", "Seconds"]
-    yield ["---", "---", "---", "---:", "---", "---:"]
+    yield ["---", "---", "---", "---:", "---", "---"]
     for title, arms in results.items():
         own = next(iter(arms.values()))
         first = next(iter(own.values()))
@@ -43,7 +43,7 @@ def rows(results: Results) -> Iterator[list[str]]:
         for arm, runs in arms.items():
             gaps = [gain(own[seed], run["after"]) for seed, run in runs.items() if runs is not own]
             scores = [fmean(run["after"]) for run in runs.values()]
-            seconds = f"{fmean(run['seconds'] for run in runs.values()):.0f}"
+            seconds = ", ".join(str(run["seconds"]) for run in runs.values())
             yield [name, arm, ", ".join(map(percent, scores)), percent(fmean(scores)), "; ".join(gaps), seconds]
             name = ""
         gaps = [gain(run, run["before"]) for run in own.values()]
