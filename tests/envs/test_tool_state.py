@@ -161,14 +161,15 @@ def test_search_ranks_by_bm25(tmp_path):
 
 def test_search_reads_a_folder_and_notices_a_change(tmp_path):
     (tmp_path / "notes.md").write_text("one two\n\nthree\n\nfour five six seven cafés\n\n東京は首都")
-    (rows := tmp_path / "rows.jsonl").write_text('{"title": "Oslo", "text": "A port."}\n')
+    (tmp_path / "._notes.md").write_bytes(b"\0\5")
+    (rows := tmp_path / "rows.JSONL").write_text('{"title": "Oslo", "text": "A port."}\n')
     search = Search(str(tmp_path), results=1, passage_words=3)
     digest = search.check()
     found = [search.search(query) for query in ("three", "cafe", "首都", "oslo")]
     assert found == [
         "[1] one two three",
-        "[1] seven cafés 東京は首都",
-        "[1] seven cafés 東京は首都",
+        "[1] seven cafés",
+        "[1] 首都",
         "[1] Oslo: A port.",
     ]
     rows.touch()
@@ -176,7 +177,7 @@ def test_search_reads_a_folder_and_notices_a_change(tmp_path):
     rows.write_text('{"contents": "A town."}\n')
     assert search.check() != digest
     rows.write_text('{"contents": "A town."}\n{"body": ""}')
-    with pytest.raises(InputError, match=r"rows\.jsonl line 2: it has no `text`"):
+    with pytest.raises(InputError, match=r"rows\.JSONL line 2: it has no `text`"):
         search.check()
 
 

@@ -23,7 +23,9 @@ from mmrl.text_files import MAX_TEXT_SIZE, read_lines, read_text
 _SUFFIXES = (".jsonl", ".txt", ".md")
 _TEXT_COLUMNS = ("text", "contents")
 _MOST_QUERY_WORDS = 64
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Han: each character is a word
+_UNSPACED_SCRIPTS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each character is a word
+_UNSPACED = re.compile(f"[{_UNSPACED_SCRIPTS}]")
+_WRITTEN_WORD = re.compile(rf"\S[^\s{_UNSPACED_SCRIPTS}]*+ ?")  # with any space after it
 _WORD = re.compile(r"[^\W_]+")
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -68,7 +70,7 @@ def _open_index(path: Path, passage_words: int) -> sqlite3.Connection:
     """The collection's index in the cache folder, which is built anew if a file's size or time has changed."""
     with explaining_access(f"The collection {path}"):
         path.stat()
-        files = [own for own in (sorted(path.rglob("*")) if path.is_dir() else [path]) if own.suffix in _SUFFIXES]
+        files = [own for own in (_files_in(path) if path.is_dir() else [path]) if own.suffix.lower() in _SUFFIXES]
         states = [(str(own), own.stat().st_size, own.stat().st_mtime_ns) for own in files]
     stamp, index = _digest(repr(states)), cache_file("search", f"{path.resolve()} {passage_words}")
     with explaining(f"The index of {path} cannot be written", OSError, sqlite3.Error, remedy="Set XDG_CACHE_HOME."):
@@ -81,6 +83,12 @@ def _open_index(path: Path, passage_words: int) -> sqlite3.Connection:
 
 
 _shared_index = cache(_open_index)  # among the episodes of a worker
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Not hidden ones, which are copies and metadata, as in .ipynb_checkpoints or macOS's `._` files."""
+    files = (own for own in sorted(folder.rglob("*")) if own.is_file())
+    return [own for own in files if not any(name.startswith(".") for name in own.relative_to(folder).parts)]
 
 
 def _stamp_of(index: Path) -> str | None:
@@ -105,7 +113,7 @@ def _build(index: Path, stamp: str, path: Path, files: Sequence[Path], passage_w
 
 
 def _passages(file: Path, passage_words: int) -> Iterator[str]:
-    if file.suffix != ".jsonl":
+    if file.suffix.lower() != ".jsonl":
         yield from _packed(re.split(r"\n\s*\n", read_text(file)), passage_words)
         return
     for number, line in enumerate(read_lines(file, None, MAX_TEXT_SIZE, "Save it as UTF-8."), 1):
@@ -124,13 +132,13 @@ def _passage(row: object) -> str:
 def _packed(paragraphs: Sequence[str], most: int) -> Iterator[str]:
     """Joins short paragraphs and splits long ones, into passages of up to `most` words."""
     passage: list[str] = []
-    for words in map(str.split, paragraphs):
+    for words in (_WRITTEN_WORD.findall(" ".join(own.split()) + " ") for own in paragraphs):
         for piece in (words[start : start + most] for start in range(0, len(words), most)):
             if len(passage) + len(piece) > most:
-                yield " ".join(passage)
+                yield "".join(passage).rstrip()
                 passage = []
             passage += piece
-    yield from [" ".join(passage)] if passage else []
+    yield from ["".join(passage).rstrip()] if passage else []
 
 
 def _spaced(text: str) -> str:
