@@ -54,6 +54,8 @@ def predict(
         raise InputError(
             f"{found.title} acts in an environment. Drive it with load_agent(...).act, or use `mmrl eval`."
         )
+    if prompting.by_agent:
+        raise InputError(f"{found.title} was trained behind an agent. Serve its export to that, or use `mmrl eval`.")
     if isinstance(inputs, str | os.PathLike) and Path(inputs).expanduser().resolve() in out.resolve().parents:
         raise InputError(f"{out} would lie among the inputs, and be read as one. Write it outside {inputs}.")
     settings = prompting.settings(config)

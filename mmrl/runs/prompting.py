@@ -44,13 +44,14 @@ class Prompting:
     reply_start: str = ""  # if all tasks began the reply alike
     own_settings: Mapping[str, Any] = field(default_factory=dict)  # its `portable_settings` that are not the recipe's
     prompt: str | None = None  # before the template, if all rows had the same
+    by_agent: bool = False  # the user's own agent wrote the chats, so none of the above need be in them
 
     def __post_init__(self) -> None:
         if is_redacted(f"{self.system_prompt} {self.template}"):
             log.warning("A URL in the run's prompt was stored without its credentials, which the model sees as ***.")
 
     @classmethod
-    def of(cls, config: Config, tasks: Sequence[Task], actions: Actions | None) -> "Prompting":
+    def of(cls, config: Config, tasks: Sequence[Task], actions: Actions | None, by_agent: bool) -> "Prompting":
         """The first task's template and settings, and a system prompt only if all tasks share it."""
         template, usual = tasks[0].settings.prompt_template, portable_settings(config.task_settings())
         is_jinja = bool(template and template.endswith(JINJA_SUFFIXES))
@@ -69,6 +70,7 @@ class Prompting:
             reply_start=starts.pop() if len(starts) == 1 else "",
             own_settings={key: own for key, own in portable_settings(tasks[0].settings).items() if own != usual[key]},
             prompt=prompts.pop() or None if len(prompts) == 1 < len(tasks) else None,
+            by_agent=by_agent,
         )
 
     @property
@@ -147,12 +149,15 @@ def seeing_settings(export: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe_prompting(
-    config: Config, tasks: Sequence[Task], actions_of: Callable[[Task], Actions | None]
+    config: Config,
+    tasks: Sequence[Task],
+    actions_of: Callable[[Task], Actions | None],
+    by_agent: Callable[[Task], bool],
 ) -> dict[str, Any]:
     """For a manifest: the `prompting` of the first source, and `source_prompting` where the sources differ."""
 
     def described(own: Sequence[Task]) -> dict[str, Any]:
-        return asdict(Prompting.of(config, own, actions_of(own[0])))
+        return asdict(Prompting.of(config, own, actions_of(own[0]), by_agent(own[0])))
 
     first = described([task for task in tasks if task.settings == tasks[0].settings])
     sources = {name: described(own) for name, own in grouped(tasks, lambda task: task.source).items()}

@@ -118,10 +118,14 @@ def train(
         def actions(task: Task) -> Actions | None:
             return runner.interface(task).actions if task.settings.kind in usable.on_screens else None
 
+        def by_agent(task: Task) -> bool:
+            return task.is_live and envs.spec(task.settings.env).interface == "chat"
+
         def begin() -> None:
             inputs.record_changes(folder, start)
             manifest = _manifest(config, policy, inputs.fingerprints, ranks) | {"total_steps": total_steps}
-            _write_settings(folder, config, manifest | describe_prompting(config, splits.train, actions), embodiment)
+            manifest |= describe_prompting(config, splits.train, actions, by_agent)
+            _write_settings(folder, config, manifest, embodiment)
             inputs.record_rows(folder)
             if parent:
                 parent.copy_into(folder, config)

@@ -113,7 +113,8 @@ def _results(folder: RunFolder, step: int) -> Iterator[str]:
 
 def _use(config: Config, manifest: Mapping[str, Any], server: Server | None, has_base: bool) -> Iterator[str]:
     first = config.source_settings()[0]
-    acts = config.robot.head or first.env.name or manifest["prompting"]["actions"]
+    by_agent = manifest["prompting"].get("by_agent")
+    acts = not by_agent and (config.robot.head or first.env.name or manifest["prompting"]["actions"])
     answer = 'agent.answer("?", images=["a.png"])' if manifest["max_pixels"] else 'agent.answer("?")'
     call = 'agent.reset("The task")\naction = agent.act(observation)' if acts else answer
     code = f', family="file.py:{manifest["family"]}"' if manifest["family"] else ""
@@ -137,6 +138,8 @@ def _use(config: Config, manifest: Mapping[str, Any], server: Server | None, has
         yield _block(server.command(Path()), "bash")
     if server and server.adapter is not None:
         yield f"Requests must ask for the model `{SERVED_NAME}`. One that names none is answered without the adapter."
+    if server and by_agent:
+        yield "It was trained behind an agent. Point that at the server, which shows each chat as it is sent."
     if server and (acts or first.tools.use):
         yield "A server answers single turns. It carries out no action or call, and describes none to the model."
 

@@ -75,10 +75,20 @@ def can_serve_unmerged(policy: Policy, model: ModelConfig, dtype: str) -> bool:
 
 def serving_template(policy: Policy, prompting: Prompting) -> str | None:
     """The model's chat template, after lines that apply the run's prompts. Columns are template kwargs."""
+    renderer = policy.renderer
+    fitting = [_AS_STRINGS] * (not renderer.sees_images) + ["{{- bos_token -}}"] * renderer.adds_bos
+    own = renderer.template.with_defaults
+    if prompting.reply_start:
+        own = _WITH_BEGUN_REPLY.format(
+            template=own.removesuffix("\n"),  # as Jinja does at a template's end
+            by_template=len(renderer.template.markup.to_native(renderer.template.usual_start)),
+            begun=_quoted(renderer.after_template(prompting.reply_start)),
+        )
+    if prompting.by_agent:  # whose chats are shown as they are sent, as in training
+        return "\n".join([*fitting, own])
     if (task := _with_marks(prompting)) is None:
         log.warning("The run's prompt template does more than fill text in, so only `load_agent` can apply it.")
         return None
-    renderer = policy.renderer
     rewording = task.spatial and isinstance(policy.family.coordinates, int)
     filters = "".join(f" | replace({_quoted(words)}, {_quoted(renderer.unit)})" for words in IN_PIXELS if rewording)
 
@@ -90,16 +100,7 @@ def serving_template(policy: Policy, prompting: Prompting) -> str | None:
     for system in task.history:
         turn = f'{{"role": "system", "content": {content(system.text)}}}'
         lines.append(f'{{%- set messages = messages if messages[0].role == "system" else [{turn}] + messages -%}}')
-    lines += [_AS_STRINGS] * (not renderer.sees_images)
-    lines += ["{{- bos_token -}}"] * renderer.adds_bos
-    own = renderer.template.with_defaults
-    if prompting.reply_start:
-        own = _WITH_BEGUN_REPLY.format(
-            template=own.removesuffix("\n"),  # as Jinja does at a template's end
-            by_template=len(renderer.template.markup.to_native(renderer.template.usual_start)),
-            begun=_quoted(renderer.after_template(prompting.reply_start)),
-        )
-    return _PREAMBLE + "\n".join(lines) + "\n" + own
+    return _PREAMBLE + "\n".join([*lines, *fitting, own])
 
 
 def _with_marks(prompting: Prompting) -> Task | None:
