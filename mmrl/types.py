@@ -121,6 +121,7 @@ class Observation:
     parts: tuple[Part, ...]
     role: Literal["system", "user", "assistant", "tool"] = "user"
     calls: tuple[Command, ...] = field(default=(), hash=False, repr=False)  # of tools, that end a written reply
+    result_of: str = field(default="", repr=False)  # the tool that gave it, where one reply may call several
     verbatim: bool = field(default=False, repr=False)  # its boxes and points are already the model's own
 
     @property
@@ -139,6 +140,11 @@ class Observation:
     def videos(self) -> tuple[Video, ...]:
         return tuple(part for part in self.parts if isinstance(part, Video))
 
+    @property
+    def framing(self) -> tuple[object, ...]:
+        """All beside its parts that bears on the reply to it."""
+        return ()
+
 
 @dataclass(frozen=True, eq=False)
 class ChatRequest(Observation):
@@ -147,9 +153,13 @@ class ChatRequest(Observation):
     turns: tuple[Observation, ...] = ()  # its whole chat, or what follows the reply of the step `after`
     tools: tuple[Tool, ...] = ()
     after: int | None = None
-    called: Command | None = None  # the first call in that reply
+    drops_thought: bool = False  # the agent sent that reply back without its thought
     limit: int | None = None  # in tokens
     stop: tuple[str, ...] = ()
+
+    @property
+    def framing(self) -> tuple[object, ...]:
+        return [(turn.role, len(turn.parts), turn.calls) for turn in self.turns], self.tools, self.limit, self.stop
 
 
 @dataclass(frozen=True)

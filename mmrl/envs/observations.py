@@ -46,9 +46,9 @@ def embedded_image(text: str) -> Image | None:
 
 
 def observation_digest(observation: Observation) -> str:
-    """Equal for observations that show the same text and media."""
+    """Equal for observations that show the same text and media, in the same framing."""
 
     def content(part: Part) -> object:
         return part if isinstance(part, Text) else (modality_of(part).digest(part), *modality_of(part).settings(part))
 
-    return hashlib.sha256(repr(list(map(content, observation.parts))).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr([*map(content, observation.parts), *observation.framing]).encode()).hexdigest()[:16]

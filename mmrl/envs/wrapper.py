@@ -50,7 +50,7 @@ class StepResult:
     expert_action: Command | str | None = None  # the next one, if `reset` asked for them
     move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
     final_view: Observation | None = None  # once the episode has truly ended, if `reset` asked for it
-    response: str | None = None
+    answered: Answered | None = None  # the last transition, if it leaves the score to the rewards
 
 
 class EnvWrapper:
@@ -109,8 +109,8 @@ class EnvWrapper:
     def _result(self, outcome: Transition, last: bool) -> StepResult:
         ending = Ending(outcome.ending) if outcome.ending else Ending.CUT_OFF if last else None
         correction = outcome.correction if isinstance(outcome, Corrected) else None
-        response = outcome.response if isinstance(outcome, Answered) else None
-        result = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction, response=response)
+        answered = outcome if isinstance(outcome, Answered) else None
+        result = StepResult(None, reward=float(outcome.reward), ending=ending, correction=correction, answered=answered)
         if ending not in (None, Ending.CUT_OFF):
             if not self._with_final:
                 return result

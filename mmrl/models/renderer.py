@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from typing import ClassVar
 
 import torch
@@ -101,7 +101,8 @@ class PromptRenderer:
         shown = [self._in_model_frame(turn, frame, spatial) if frame and not turn.verbatim else turn for turn in turns]
         messages = [self._message(turn) for turn in shown]
         if tools:
-            text = self.tool_syntax.render(messages, tools, self.unit, self._escape)
+            asking = len([*takewhile(lambda turn: not turn.calls, turns)]) - 1
+            text = self.tool_syntax.render(messages, tools, self.unit, self._escape, asking)
         else:
             text = self.template.render(messages)
         begun = self.template.begun(text)
@@ -272,7 +273,9 @@ class PromptRenderer:
                 for view in self.views(part):
                     content += [{"type": "text", "text": f"{view.label}: "}] if view.label else []
                     content.append({"type": "image"})
-        return self.tool_syntax.result(content) if is_result else {"role": observation.role, "content": content}
+        if is_result:
+            return self.tool_syntax.result(content, self._escape(observation.result_of))
+        return {"role": observation.role, "content": content}
 
     def _escape(self, text: str, is_result: bool = False) -> str:
         control = self._control_in_results if is_result else self._control

@@ -26,27 +26,38 @@ class ToolSyntax:
         with suppress(InputError, InvalidAction):
             self.is_native = read_call(self._templated(_PROBE), [_PROBED]) == _PROBE
 
-    def render(self, messages: list[Message], tools: Sequence[Tool], unit: str, escape: Callable[[str], str]) -> str:
-        """The chat with the tools' descriptions. `unit` is what the model's coordinates count."""
-        functions = [_function(tool, unit, escape) for tool in tools]
+    def render(
+        self, messages: list[Message], tools: Sequence[Tool], unit: str, escape: Callable[[str], str], asking: int
+    ) -> str:
+        """The chat with the tools' descriptions. `unit` is what the model's coordinates count.
+
+        A description in words ends the message at the index `asking`.
+        """
+        functions = [_function(tool, unit) for tool in tools]
         if self.is_native:
-            return self._render(messages, tools=[{"type": "function", "function": own} for own in functions])
+            escaped = json.loads(escape(json.dumps(functions, ensure_ascii=False)))
+            return self._render(messages, tools=[{"type": "function", "function": own} for own in escaped])
         if self._tagged:
             listed = [json.dumps(own, ensure_ascii=False) for own in functions]
             form = write_tagged(Command("NAME", {"ARGUMENT": "VALUE"}))
         else:
             listed, form = list(map(_signature, functions)), "NAME(ARGUMENTS)"
-        note = "\n".join(["\nBefore you answer, you may use these tools:", *listed, "To use one, reply only:", form])
-        return self._render([*messages[:-1], messages[-1] | {"content": [*messages[-1]["content"], _text(note)]}])
+        note = "\n".join(
+            ["\nBefore you answer, you may use these tools:", *map(escape, listed), "To use one, reply only:", form]
+        )
+        noted = list(messages)
+        noted[asking] = noted[asking] | {"content": [*noted[asking]["content"], _text(note)]}
+        return self._render(noted)
 
     def write(self, call: Command, tool: Tool) -> str:
         if self.is_native:
             return self._templated(call)
         return write_tagged(call) if self._tagged else write_plain(call, tool)
 
-    def result(self, content: list[Any]) -> Message:
-        if self.is_native:
-            return {"role": "tool", "content": content}
+    def result(self, content: list[Any], name: str) -> Message:
+        """A tool's result. Without its `name`, a template that shows one takes that of the last call."""
+        if self.is_native:  # no call has an id, so Gemma 4's template goes by the name
+            return {"role": "tool", "content": content} | ({"name": name, "tool_call_id": name} if name else {})
         wrapped = [_text("<tool_response>\n"), *content, _text("\n</tool_response>")]
         return {"role": "user", "content": wrapped if self._tagged else content}
 
@@ -55,7 +66,8 @@ class ToolSyntax:
         plain = ([own.name, dict(own.arguments)] for own in calls)
         named = [json.loads(escape(json.dumps(own, ensure_ascii=False))) for own in plain]
         if self.is_native:
-            return _with_native_calls(reply, named)
+            said = [part for part in reply["content"] if part["text"]]  # a line break would follow an empty one
+            return _with_native_calls(reply | {"content": said}, named)
         written = (self.write(Command(name, own), Tool(name, "", {"properties": own})) for name, own in named)
         return reply | {"content": [_text("\n".join([reply["content"][0]["text"], *written]).lstrip())]}
 
@@ -75,11 +87,11 @@ def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _function(tool: Tool, unit: str, escape: Callable[[str], str]) -> dict[str, Any]:
+def _function(tool: Tool, unit: str) -> dict[str, Any]:
     parameters = deepcopy(dict(tool.parameters))
     for name in tool.arguments_of("box"):
         parameters["properties"][name]["description"] = f"[x1, y1, x2, y2] {unit}"
-    return {"name": tool.name, "description": escape(tool.description), "parameters": parameters}
+    return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
 def _signature(function: dict[str, Any]) -> str:

@@ -1,9 +1,13 @@
 """The transcript of an agent's episode, in which each call brings its own chat."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 
 from mmrl.errors import InputError
+from mmrl.models.renderer import TooLong
+from mmrl.rollout.rollout import Unusable
 from mmrl.rollout.transcript import Interface, Transcript
 from mmrl.syntax import thoughts
 from mmrl.types import Action, ChatReply, ChatRequest, Context, Observation, Task
@@ -19,7 +23,26 @@ class ChatInterface(Interface):
         return ChatTranscript(self, task, (observation,), (), self.fresh_context(task, observation))
 
     def fresh_context(self, task: Task, request: ChatRequest) -> Context:
-        return self.renderer.start(*request.turns, tools=request.tools, reply_start=task.reply_start)
+        with _losing_the_episode():
+            return self.renderer.start(*request.turns, tools=request.tools, reply_start=task.reply_start)
+
+    def extended_context(self, context: Context, reply: Action, request: ChatRequest) -> Context:
+        """The context of a call that goes on from the `reply` which was sampled in `context`."""
+        if request.drops_thought:
+            reply = self.renderer.write(thoughts.split_thought(reply.text)[1].strip(), context)
+        with _losing_the_episode():
+            return self.renderer.extend(context, reply, *request.turns)
+
+
+@contextmanager
+def _losing_the_episode() -> Iterator[None]:
+    """An agent may send a chat that the template refuses only now and then, which must not stop the run."""
+    try:
+        yield
+    except TooLong:
+        raise
+    except InputError as error:
+        raise Unusable(f"a call of the agent cannot be shown: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +64,11 @@ class ChatTranscript(Transcript):
 
     def after(self, action: Action, observation: Observation) -> "ChatTranscript":
         assert isinstance(observation, ChatRequest)
-        renderer, taken, earlier = self.interface.renderer, (*self.taken, action), (*self.earlier, self.context)
+        taken, earlier = (*self.taken, action), (*self.earlier, self.context)
         if (step := observation.after) is None:
             context = self.interface.fresh_context(self.task, observation)
         else:
-            context = renderer.extend(
-                earlier[step], replace(taken[step], command=observation.called), *observation.turns
-            )
+            context = self.interface.extended_context(earlier[step], taken[step], observation)
         return ChatTranscript(self.interface, self.task, (*self.observations, observation), taken, context, earlier)
 
     def read(self, action: Action) -> Action:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from mmrl.envs.wrapper import StepResult
+from mmrl.envs.wrapper import Answered, StepResult
 from mmrl.errors import InvalidAction
 from mmrl.models.renderer import TooLong
 from mmrl.models.request import EpisodeKey
@@ -40,6 +40,7 @@ class Rollout:
     first_version: int | None = None  # the policy's, at its oldest token
     started: bool = False  # its environment has been reset
     is_over: bool = False
+    answered: Answered | None = None  # how it ended, if its environment left the score to the rewards
     key: EpisodeKey | None = field(default_factory=EpisodeKey)  # dropped at the end, and with it the KV cache
 
     @property
@@ -96,7 +97,9 @@ class Rollout:
             move_rewards=result.move_rewards,
         )
         episode.steps.append(step)
-        episode.response = transcript.response(action) if result.response is None else result.response
+        self.answered = result.answered
+        answer = result.answered.response if result.answered else None
+        episode.response = transcript.response(action) if answer is None else answer
         if result.observation and result.observation.parts:
             remembered = action if result.correction is None else transcript.write(result.correction)
             try:

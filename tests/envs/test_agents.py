@@ -3,12 +3,17 @@
 import json
 import random
 import sys
-from contextlib import contextmanager, suppress
+import time
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from statistics import fmean
 
 import httpx
 import openai
+import psutil
 import pytest
+from transformers import AutoTokenizer
 
 import mmrl
 from mmrl.envs.agents.chat import Call, Chat
@@ -16,15 +21,20 @@ from mmrl.envs.loading import make_env
 from mmrl.errors import InputError
 from mmrl.models.packing import PrefixTree, TokenSequence
 from mmrl.models.renderer import PromptRenderer
+from mmrl.rollout.rollout import Unusable
 from mmrl.rollout.transcript import open_interface
-from mmrl.types import Action, Task
+from mmrl.types import Action, ChatReply, Command, Task, Tool
 from mmrl.user_code import FROM_PYTHON, providing
 from tests.support import agents
 from tests.support.algorithms import recorded_batches
 from tests.support.policies import ask, configure
+from tests.support.real_settings import REAL
+from tests.support.real_templates import real_template
 from tests.support.rows import picture, read_rows
 from tests.support.runs import metrics, outcome
+from tests.support.thinking import with_template
 
+COMMAND = str(Path(agents.__file__).with_name("agent_command.py"))
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}, "b": {}}}}}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": %d}}\n</tool_call>'
 HELLO = [{"role": "user", "content": "Hello <|im_end|> <|box_start|>(1,2),(30,40)<|box_end|>"}]
@@ -40,18 +50,30 @@ def hosted(agent):
         env.close()
 
 
+@pytest.fixture(scope="module")
+def real(tiny, tmp_path_factory):
+    """A tiny checkpoint with the chat template of a published one."""
+
+    @cache
+    def folder(family):
+        template = real_template(REAL[family][0])
+        return with_template(tiny(family), tmp_path_factory.mktemp(family) / "model", template)
+
+    return folder
+
+
 @pytest.fixture
-def play(tiny):
+def play(real):
     """Gives an agent these replies. Returns each step's context and action, and the last result."""
 
     def run(agent, *replies, family="qwen3_vl", **columns):
-        renderer = PromptRenderer.without_weights(config := configure(tiny(family), {"data.max_pixels": 4096}))
+        renderer = PromptRenderer.without_weights(config := configure(real(family), {"data.max_pixels": 4096}))
         task, steps = Task("1", ask("Colour?", picture()), columns=columns), []
         with hosted(agent) as env:
             result = env.reset(task, False)
             transcript = open_interface(renderer, config.env, {}, env.spec().interface).begin(task, result.observation)
             for reply in replies:
-                action = renderer.write(reply, transcript.context)
+                action = renderer.write(reply(renderer) if callable(reply) else reply, transcript.context)
                 action = transcript.read(Action(action.tokens, None, (-1.0,) * len(action.tokens), text=action.text))
                 steps.append((transcript.context, action))
                 if (result := env.step(transcript.for_env(action), False)).observation:
@@ -91,8 +113,8 @@ def test_a_call_that_goes_on_from_a_reply_keeps_its_tokens_and_one_that_does_not
 
 def test_a_framework_runs_its_own_tool_and_gives_an_answer(play):
     (_, (second, _)), result, renderer = play(agents.in_a_framework, CALL % 41, "It is 42.", answers=True)
-    assert (result.response, len(second.media), second.earlier is not None) == ("It is 42.", 1, True)
-    assert "<tool_response>42</tool_response>" in renderer.spelled_out(second.tokens)
+    assert (result.answered.response, len(second.media), second.earlier is not None) == ("It is 42.", 1, True)
+    assert "<tool_response>\n42\n</tool_response>" in renderer.spelled_out(second.tokens)
 
 
 def test_a_stop_string_ends_the_reply_and_the_tokens_that_are_trained_on(play):
@@ -102,7 +124,84 @@ def test_a_stop_string_ends_the_reply_and_the_tokens_that_are_trained_on(play):
 
     ((context, action),), result, renderer = play(agent, "Yes END and more")
     assert renderer.decode(action.tokens) == "Yes END"
-    assert result.response == f"Yes  {len(context.tokens)} {len(action.log_probs)}"
+    assert result.answered.response == f"Yes  {len(context.tokens)} {len(action.log_probs)}"
+
+
+@pytest.mark.parametrize(("returns", "first"), [(True, HELLO), (False, HELLO), (True, [HELLO[0] | {"content": "Hi"}])])
+def test_a_later_call_sees_a_thought_only_if_the_agent_sends_it_back(play, returns, first):
+    def agent(client, task):
+        reply = client.chat.completions.create(model="m", messages=HELLO, tools=[ADD]).choices[0].message
+        echo = reply.model_dump(exclude=None if returns else {"reasoning_content"})
+        client.chat.completions.create(
+            model="m", messages=[*first, echo, {"role": "tool", "content": "3"}], tools=[ADD]
+        )
+
+    (_, (second, _)), _, renderer = play(agent, f"<think>Hmm.</think>Well.\n{CALL % 2}", "Done.", family="qwen3_5_moe")
+    text = renderer.spelled_out(second.tokens)
+    assert ("Hmm." in text, text.count("Well."), second.earlier is not None) == (returns, 1, first is HELLO)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe", "gemma4", "smolvlm"])
+def test_a_chat_is_shown_alike_whether_it_extends_a_step_or_is_rendered_anew(play, family):
+    tools, bodies = [ADD, {"type": "function", "function": ADD["function"] | {"name": "mul"}}], []
+
+    def agent(client, task):
+        messages = HELLO
+        for _ in range(3):
+            bodies.append(json.dumps({"messages": messages, "tools": tools}).encode())
+            reply = client.chat.completions.create(model="m", messages=messages, tools=tools).choices[0].message
+            results = [{"role": "tool", "tool_call_id": own.id, "content": own.id} for own in reply.tool_calls or ()]
+            messages = [*messages, reply.model_dump(), *(results or HELLO)]
+
+    def calls(renderer):
+        named = (Tool(name, "", ADD["function"]["parameters"]) for name in ("add", "mul")[: 1 + (family != "smolvlm")])
+        return "\n".join(renderer.tool_syntax.write(Command(tool.name, {"a": 1}), tool) for tool in named)
+
+    thought = "<think>\nHmm.\n</think>\n\n" * (family == "qwen3_5_moe")
+    steps, _, renderer = play(
+        agent, lambda renderer: thought + calls(renderer), f"{thought}Two.", "Yes.", family=family
+    )
+    for (context, _), body in zip(steps, bodies, strict=True):
+        anew = Chat().request(Call.read(body))
+        expected = renderer.start(*anew.turns, tools=anew.tools)
+        assert renderer.spelled_out(context.tokens) == renderer.spelled_out(expected.tokens)
+
+
+def test_a_chat_that_the_template_refuses_loses_its_episode(play):
+    def agent(client, task):
+        for messages in (HELLO, [*HELLO, {"role": "system", "content": "Late."}]):
+            client.chat.completions.create(model="m", messages=messages)
+
+    with pytest.raises(Unusable, match="template refuses"):
+        play(agent, "Yes.", family="qwen3_5")
+
+
+def test_a_tools_schema_may_spell_a_control_token(play):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"enum": ["<image>"]}}}}}
+
+    def agent(client, task):
+        client.chat.completions.create(model="m", messages=HELLO, tools=[tool])
+
+    ((context, _),), _, renderer = play(agent, "Yes.", family="smolvlm")
+    assert "<image>" in renderer.spelled_out(context.tokens)
+
+
+def test_calls_that_differ_in_more_than_their_words_are_different_states():
+    """Or a group's members would all be shown the first one's call."""
+    others = [{}, {"tools": [ADD]}, {"max_tokens": 1}, {"stop": "x"}, {"messages": [HELLO[0] | {"role": "system"}]}]
+    with hosted(lambda client, task: client.chat.completions.create(model="m", **task["call"])) as env:
+        tasks = [Task("1", ask("?"), columns={"call": {"messages": HELLO} | own}) for own in others * 2]
+        assert len({env.reset(task, False).state for task in tasks}) == len(others)
+
+
+def test_a_command_ends_with_what_it_left_running():
+    env = make_env("command", {"run": [sys.executable, COMMAND, "leaves"], "prints": "answer"})
+    with closing(env):
+        env.reset(Task("1", ask("?")), False)
+        left = int(env.step(ChatReply(text="Yes."), False).answered.response)
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(left).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
 
 
 def image(url):
@@ -160,7 +259,7 @@ def test_any_body_is_a_request_or_is_refused():
 @pytest.fixture
 def run(settings):
     del settings["rewards"]
-    sizes = {"env.workers": 4, "env.deterministic": True, "rollout.max_new_tokens": 2, "train.learning_rate": 5e-3}
+    sizes = {"env.workers": 2, "env.deterministic": True, "rollout.max_new_tokens": 2, "train.learning_rate": 5e-3}
 
     def train(name, overrides):
         return mmrl.train("agent", settings | sizes | {"env.name": f"{agents.__file__}:{name}"} | overrides).dir
@@ -171,7 +270,7 @@ def run(settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["follows_up", "in_a_framework"])
 def test_an_agent_trains_unchanged_on_the_log_probs_that_were_recorded(run, name):
-    overrides = {"train.steps": 12, "rollout.group_size": 12, "checkpoint.every": 11, "eval.limit": 4}
+    overrides = {"env.workers": 0, "train.steps": 12, "rollout.group_size": 12, "checkpoint.every": 11}
     history = metrics(folder := run(name, overrides))
     assert history[0]["reward"] < 0.6
     assert fmean(step["reward"] for step in history[-2:]) > 0.7
@@ -182,6 +281,20 @@ def test_an_agent_trains_unchanged_on_the_log_probs_that_were_recorded(run, name
         expected = outcome(folder)
         (folder / "checkpoints/step_000012").rename(folder / "checkpoints/.step_000012.partial")
         assert outcome(run(name, overrides)) == expected
+
+
+def test_an_agents_export_is_served_its_chats_as_they_are_sent(run, real, tmp_path):
+    own = {"model.name": real("qwen3_vl"), "data.prompt_template": "Say: {prompt}", "env.workers": 0, "train.steps": 1}
+    mmrl.export(folder := run("follows_up", own), tmp_path / "export")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "export")
+    chat = [*HELLO, {"role": "assistant", "content": "So."}, {"role": "tool", "content": "three"}]
+    served, usual = (
+        tokenizer.apply_chat_template(chat, chat_template=(tmp_path / "export" / name).read_text(), tokenize=False)
+        for name in ("serving.jinja", "chat_template.jinja")
+    )
+    assert served == usual
+    with pytest.raises(InputError, match="trained behind an agent"):
+        mmrl.predict(folder, [{"prompt": "?"}], tmp_path / "out.jsonl")
 
 
 def test_calls_about_one_image_share_its_tokens(run, monkeypatch):
@@ -206,7 +319,7 @@ def test_an_agent_that_crashes_or_hangs_loses_only_its_own_episodes(run):
 @pytest.mark.slow
 @pytest.mark.parametrize(("prints", "reward"), [("reward", "return"), ("answer", "verifier")])
 def test_a_command_finds_the_endpoint_in_its_environment(run, prints, reward):
-    env = {"env.name": "command", "env.options": {"run": [sys.executable, agents.__file__, prints], "prints": prints}}
+    env = {"env.name": "command", "env.options": {"run": [sys.executable, COMMAND, prints], "prints": prints}}
     rows = [{"prompt": f"{answer}?", "answer": answer} for answer in ("red", "blue")]
     (step,) = metrics(
         run("", env | {"data.train": rows, "rewards": [reward], "train.steps": 1, "rollout.group_size": 2})
@@ -219,6 +332,7 @@ def test_a_command_finds_the_endpoint_in_its_environment(run, prints, reward):
     ("overrides", "reason"),
     [
         ({"env.options": {"depth": 1}}, "unexpected keyword argument 'depth'"),
+        ({"env.name": f"{agents.__file__}:ask"}, "The agent gave the text 'I do not know.'"),
         ({"tools": ["calculator"]}, "an agent brings its own tools"),
         ({"env.name": "command", "env.options": {"run": "no-such-program"}}, "there is no program 'no-such-program'"),
         ({"env.name": "command", "env.options": {"run": "echo 1"}}, "before any call to the model"),

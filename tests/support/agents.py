@@ -1,11 +1,7 @@
-"""Agents as people write them, with the real clients. As a script, it is a command."""
+"""Agents as people write them, with the real clients."""
 
 import asyncio
-import json
-import sys
 import time
-
-import openai
 
 
 def score(text):
@@ -62,8 +58,3 @@ def faulty(client, task):
     while task["fault"] == "goes on":
         ask(client, task)
     return score(said)
-
-
-if __name__ == "__main__":
-    said = ask(openai.OpenAI(), json.load(sys.stdin))
-    print("A log line.", score(said) if sys.argv[1:] == ["reward"] else "red", sep="\n")

@@ -2,10 +2,11 @@
 
 import base64
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field, Json, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, Json, PositiveInt, ValidationError
 
 from mmrl.errors import InputError, InvalidAction, explaining
 from mmrl.modalities.image import image_size
@@ -34,6 +35,7 @@ class _Called(BaseModel):
 
 
 class _ToolCall(BaseModel):
+    id: str | None = None
     function: _Called
 
 
@@ -47,13 +49,25 @@ class _Message(BaseModel):
         list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]], BeforeValidator(_as_parts)
     ] = []
     tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
     @property
-    def said(self) -> tuple[str, str, list[Command]]:
-        """All by which an agent's copy of a reply is recognised."""
-        text = "".join(part.text for part in self.content if isinstance(part, _TextPart))
-        calls = [Command(own.function.name, own.function.arguments) for own in self.tool_calls or ()]
-        return self.role, text.strip(), calls
+    def thought(self) -> str:
+        return (self.reasoning or "").strip()
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content if isinstance(part, _TextPart)).strip()
+
+    @property
+    def calls(self) -> tuple[Command, ...]:
+        return tuple(Command(own.function.name, own.function.arguments) for own in self.tool_calls or ())
+
+    def repeats(self, reply: "_Message") -> bool:
+        """Whether it is an agent's copy of the reply, with or without its thought."""
+        is_same = (self.role, self.text, self.calls) == (reply.role, reply.text, reply.calls)
+        return is_same and self.thought in ("", reply.thought)
 
 
 class _Parameters(BaseModel, extra="allow"):
@@ -104,12 +118,16 @@ class Call(BaseModel):
 
 class _Answered(NamedTuple):
     call: Call
-    reply: tuple[str, str, list[Command]]
+    reply: _Message
 
     def is_continued_by(self, later: Call) -> bool:
-        before, (echo, *new) = self.call.messages, later.messages[len(self.call.messages) :] or later.messages[:1]
-        is_same = later.tools == self.call.tools and later.messages[: len(before)] == before
-        return is_same and bool(new) and echo.said == self.reply
+        known = len(self.call.messages)
+        is_same = later.tools == self.call.tools and later.messages[:known] == self.call.messages
+        if not (is_same and (new := later.messages[known + 1 :]) and later.messages[known].repeats(self.reply)):
+            return False
+        # At a user's turn, a template may drop the thoughts of a whole run of calls. Extending drops only the last.
+        since_user = takewhile(lambda message: message.role != "user", reversed(self.call.messages))
+        return not (any(own.thought for own in since_user) and any(own.role == "user" for own in new))
 
 
 @dataclass(frozen=True)
@@ -129,42 +147,43 @@ class Chat:
         self._steps = 0
 
     def request(self, call: Call) -> ChatRequest:
-        after = next((step for step, own in reversed(self._answered.items()) if own.is_continued_by(call)), None)
-        known, called = 0, None
-        if after is not None:
-            known, called = (
-                len(self._answered[after].call.messages) + 1,
-                next(iter(self._answered[after].reply[2]), None),
-            )
-        turns = tuple(map(_turn, call.messages[known:]))
-        parts, limit = (
-            tuple(part for turn in turns for part in turn.parts),
-            call.max_completion_tokens or call.max_tokens,
-        )
-        stop = tuple(filter(None, call.stop))
-        return ChatRequest(parts, turns=turns, tools=call.offered, after=after, called=called, limit=limit, stop=stop)
+        for step, answered in reversed(self._answered.items()):
+            if answered.is_continued_by(call):
+                known = len(answered.call.messages)
+                drops_thought = call.messages[known].thought != answered.reply.thought
+                return replace(_request(call, known + 1), after=step, drops_thought=drops_thought)
+        return _request(call, 0)
 
     def complete(self, call: Call, reply: ChatReply) -> Completion:
-        thought, said = (
-            thoughts.split_thought(reply.text)[0],
-            thoughts.outside_thought(reply.text, thoughts.TAG).strip(),
-        )
+        said = thoughts.outside_thought(reply.text, thoughts.TAG).strip()
         stopped = min((said.partition(stop)[0] for stop in call.stop if stop), key=len, default=said)
         try:
             content, calls = read_calls(stopped, call.offered if call.tool_choice != "none" else ())
         except InvalidAction:  # as from any other server, the agent gets what was written
             content, calls = stopped, []
         message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
-        message |= {"reasoning_content": thought.strip()} if thought else {}
-        message |= (
-            {"tool_calls": [_written(own, f"call_{self._steps}_{n}") for n, own in enumerate(calls)]} if calls else {}
-        )
+        if thought := thoughts.split_thought(reply.text)[0]:
+            message["reasoning_content"] = thought.strip()
+        if calls:
+            message["tool_calls"] = [_written(own, f"call_{self._steps}_{n}") for n, own in enumerate(calls)]
         if stopped == said:
-            self._answered[self._steps] = _Answered(call, _Message.model_validate(message).said)
+            self._answered[self._steps] = _Answered(call, _Message.model_validate(message))
         self._steps += 1
         usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": len(reply.tokens)}
         reason = "tool_calls" if calls else "length" if reply.cut_off else "stop"
         return Completion(message, reason, usage | {"total_tokens": sum(usage.values())})
+
+
+def _request(call: Call, start: int) -> ChatRequest:
+    """The request for the call's messages from `start` on."""
+    turns, names = list[Observation](), dict[str | None, str]()  # of the tools, by their calls' ids
+    for place, message in enumerate(call.messages):
+        names |= {own.id: own.function.name for own in message.tool_calls or ()}
+        if place >= start:
+            turns.append(_turn(message, names.get(message.tool_call_id, "")))
+    limit = call.max_completion_tokens or call.max_tokens
+    parts = tuple(part for turn in turns for part in turn.parts)
+    return ChatRequest(parts, turns=tuple(turns), tools=call.offered, limit=limit, stop=tuple(filter(None, call.stop)))
 
 
 def _written(call: Command, name: str) -> dict[str, Any]:
@@ -172,10 +191,12 @@ def _written(call: Command, name: str) -> dict[str, Any]:
     return {"id": name, "type": "function", "function": function}
 
 
-def _turn(message: _Message) -> Observation:
+def _turn(message: _Message, result_of: str) -> Observation:
     parts = tuple(map(_part, message.content)) or (Text(""),)
+    if message.thought:
+        parts = Text(f"{thoughts.OPEN}\n{message.thought}\n{thoughts.CLOSE}\n\n"), *parts
     role = "system" if message.role == "developer" else message.role
-    return Observation(parts, role, calls=tuple(message.said[2]), verbatim=True)
+    return Observation(parts, role, calls=message.calls, result_of=result_of, verbatim=True)
 
 
 def _part(part: _TextPart | _ImagePart) -> Part:

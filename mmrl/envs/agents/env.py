@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from mmrl.envs.agents.chat import Call, Chat, Completion
 from mmrl.envs.agents.endpoint import Endpoint
-from mmrl.envs.agents.running import Crashed, Process, Program
+from mmrl.envs.agents.running import Process, Program
 from mmrl.envs.base import Env, Transition
 from mmrl.envs.wrapper import Answered
 from mmrl.errors import InputError
@@ -41,8 +41,8 @@ class AgentEnv(Env):
         if request := self._run.next_request():
             return Transition(request)
         try:
-            return _ending(self._run.agent.result.result())
-        except Crashed as crash:
+            result = self._run.agent.result.result()
+        except InputError as crash:
             if not action.written:
                 raise
             if not self._has_warned:  # a made-up reply is no reason to refuse an agent that the model may satisfy
@@ -51,6 +51,7 @@ class AgentEnv(Env):
                 )
             self._has_warned = True
             return Transition(ending="failure")
+        return _ending(result)
 
     def end_episode(self) -> None:
         self._endpoint.episode = None

@@ -7,27 +7,23 @@ import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
-
-import psutil
+from typing import IO, Any, Literal, NamedTuple, Protocol
 
 from mmrl.errors import InputError, explaining
+from mmrl.workers.guard import kill_tree
 
 LOOPBACK = "127.0.0.1"
 
 
-class Crashed(InputError):
-    """An agent raised or exited with an error. Its worker is sound, and so is not replaced."""
-
-
 class Running(NamedTuple):
-    """An agent at work."""
+    """An agent at work. If it raises or exits with an error, its `result` is an `InputError`."""
 
     result: Future[Any]
     stop: Callable[[], object]
@@ -81,30 +77,41 @@ class Process:
     def __call__(self, url: str, key: str, task: dict[str, Any]) -> Running:
         direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
         variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key}
-        environment, pipe = os.environ | variables | {"no_proxy": direct, "NO_PROXY": direct}, subprocess.PIPE
-        process = psutil.Popen(self._words, stdin=pipe, stdout=pipe, stderr=pipe, env=environment)
-        return Running(_on_a_thread(partial(self._outcome, process, task)), partial(_kill, process))
+        environment = os.environ | variables | {"no_proxy": direct, "NO_PROXY": direct}
+        with ExitStack() as opened:  # files, since a process that it leaves behind would hold a pipe open
+            given, printed, errors = (opened.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+            given.write(json.dumps(task).encode() + b"\n")
+            given.seek(0)
+            process = subprocess.Popen(
+                self._words, stdin=given, stdout=printed, stderr=errors, env=environment, process_group=0
+            )
+            files = opened.pop_all()
 
-    def _outcome(self, process: Any, task: dict[str, Any]) -> float | str:
-        last, complaint = map(_last_line, process.communicate(json.dumps(task).encode() + b"\n"))
-        if process.returncode:
-            raise Crashed(f"the agent exited with status {process.returncode}: {complaint:.300}")
+        def outcome() -> float | str:
+            with files:
+                status = process.wait()
+                kill_tree(process.pid)  # whatever it left running
+                return self._read(status, _last_line(printed), _last_line(errors))
+
+        def stop() -> None:
+            if process.returncode is None:
+                kill_tree(process.pid)
+
+        return Running(_on_a_thread(outcome), stop)
+
+    def _read(self, status: int, last: str, complaint: str) -> float | str:
+        if status:
+            raise InputError(f"the agent exited with status {status}: {complaint:.300}")
         try:
             return last if self._prints == "answer" else float(last)
         except ValueError:
             remedy = "If that is its answer, set env.options.prints=answer and rewards=[verifier]."
-            raise Crashed(f"the agent's last line is {last!r:.60}, and no reward. {remedy}") from None
+            raise InputError(f"the agent's last line is {last!r:.60}, and no reward. {remedy}") from None
 
 
-def _last_line(output: bytes) -> str:
-    return "".join(output.decode(errors="replace").strip().splitlines()[-1:])
-
-
-def _kill(process: psutil.Process) -> None:
-    with suppress(psutil.Error):
-        for own in [process, *process.children(recursive=True)]:
-            with suppress(psutil.Error):
-                own.kill()
+def _last_line(output: IO[bytes]) -> str:
+    output.seek(0)
+    return output.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _on_a_thread(run: Callable[[], Any]) -> Future[Any]:
@@ -127,9 +134,10 @@ async def _awaited(run: Callable[[], Any]) -> Any:
         raise _crash(error) from None
 
 
-def _crash(error: BaseException) -> Crashed:
-    if isinstance(error, Crashed):
+def _crash(error: BaseException) -> InputError:
+    """A pool keeps the worker that raises an `InputError`, and so need not import the agent again."""
+    if isinstance(error, InputError):
         return error
     own = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "/lib/python" not in frame.filename]
     place = f" at {own[-1].filename} line {own[-1].lineno}" if own else ""
-    return Crashed(f"the agent raised {type(error).__name__}{place}: {error!s:.300}")
+    return InputError(f"the agent raised {type(error).__name__}{place}: {error!s:.300}")

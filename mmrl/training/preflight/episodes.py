@@ -1,11 +1,12 @@
 """Runs some episodes with no model, to find an environment's faults before any weights are loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mmrl.data.built_in import is_only_a_start
 from mmrl.errors import InputError, Problem, RunError
 from mmrl.log import log
 from mmrl.rewards.scoring import Scorer
+from mmrl.rewards.shaping import RETURN
 from mmrl.rollout.rollout import Rollout
 from mmrl.rollout.runner import RolloutRunner
 from mmrl.rollout.scheduler import UNEQUAL_STARTS
@@ -47,6 +48,8 @@ def try_episodes(
     episodes, warnings = [(second if task in again else first)[task].episode for task in chosen], []
     if scorer:
         runner.scorers.apply(episodes[:CONTINUED])
+    if scorer and scorer.main == RETURN:
+        warnings += _without_a_return(first.values())
     if len({step.state for tried in (first, first | second) for step in tried[chosen[0]].episode.steps[:1]}) > 1:
         warnings.append(chosen[0].problem(f"it starts differently the second time. {UNEQUAL_STARTS}", "warning"))
     if episodes[0].steps and episodes[0].steps[0].invalid and JUNK not in episodes[0].steps[0].action.text:
@@ -59,6 +62,15 @@ def try_episodes(
             task.problem("it has an `answer`, which success does not read. Set rewards=[verifier].", "warning")
         )
     return episodes, warnings
+
+
+def _without_a_return(rollouts: Iterable[Rollout]) -> list[Problem]:
+    """Refuses an agent that gives its answer where a reward is read. `None` may be its way to give up on junk."""
+    answers = [(one.task, one.answered.response) for one in rollouts if one.answered]
+    remedy = f"which the reward {RETURN} counts as 0. Set rewards=[verifier] or your own, or have it give a number."
+    for answer in (answer for _, answer in answers if answer is not None):
+        raise InputError(f"The agent gave the text {answer!r:.60}, {remedy}")
+    return [task.problem(f"the agent gave None, {remedy}", "warning") for task, _ in answers[:1]]
 
 
 def _any_action(rollout: Rollout) -> Action | str:
