@@ -27,6 +27,7 @@ from mmrl.runs.export.serving import TEMPLATE, serving_template
 from mmrl.runs.formats import write_manifest
 from mmrl.runs.named_models import NamedModel
 from mmrl.runs.privacy import remove_local_paths
+from mmrl.runs.prompting import Prompting
 
 Update = Mapping[str, Tensor]  # a model's weights less the base's, for the tensors that differ
 METHODS = ("mean", "ram")
@@ -184,5 +185,5 @@ def _prompting(models: Sequence[NamedModel], first: NamedModel) -> dict[str, Any
     sources: dict[str, Any] = {}
     for own in (own for own in models if own.manifest):
         sources = (own.manifest.get("source_prompting") or {Path(own.place).name: own.manifest["prompting"]}) | sources
-    posing = [own | {"prompt": None} for own in sources.values()]
+    posing = [Prompting(**own | {"prompt": None}) for own in sources.values()]  # an older manifest has fewer keys
     return {"prompting": usual, "source_prompting": sources if any(own != posing[0] for own in posing) else {}}
