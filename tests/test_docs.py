@@ -45,7 +45,7 @@ OTHER_PROGRAMS = {"source", "pip", "export", "ray", "vllm", "tensorboard", "wand
 LAUNCHERS = {"torchrun", "accelerate"}
 # These need a browser, a simulator or an engine, or never end. Other tests run them, and here their recipes are loaded.
 ELSEWHERE = re.compile(
-    r"robot_maniskill|robot_libero|envs/todo|envs/desktop|vllm|env\.ray|loggers|coco_val|^(demo|serve)"
+    r"robot_maniskill|robot_libero|envs/todo|envs/desktop|vllm|env\.ray|loggers|coco_val|env=command|teacher\.url|^(demo|serve)"
     + ("" if LONG else "|gui_agent|^doctor")
 )
 TINY = {"model.device": DEVICE, "model.dtype": "float32", "data.max_pixels": 4096, "train.steps": 1, "eval.limit": 1}
@@ -169,6 +169,13 @@ def furnish(page, text, reader):
         for name, answer in (("receipts", {"total": 3.5}), ("boxes", [1, 2, 30, 40])):
             rows = [{"prompt": "Find it.", "images": [f"{index}.png"], "answer": answer} for index in range(6)]
             write_rows(Path(f"{name}.jsonl"), rows)
+    if page.stem == "agents":
+        Path("my_agent.py").write_text(FENCE.search(text)[2])
+    if page.stem == "distillation":
+        rows = read_rows(Path("rows.jsonl"))
+        write_rows(Path("labelled.jsonl"), rows[:3])
+        write_rows(Path("unlabelled.jsonl"), [row | {"answer": None} for row in rows[3:5]])
+        write_rows(Path("test.jsonl"), rows[5:])
     if page.stem == "tutorial":
         for number, kind in enumerate(["good", "scratched", "bent"] * 3):
             Path("parts", kind).mkdir(parents=True, exist_ok=True)

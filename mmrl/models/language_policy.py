@@ -71,12 +71,14 @@ class LanguagePolicy(Policy):
 
     def _score(self, steps: Sequence[Step], entropies: bool, divergence: Divergence | None) -> TokenScores:
         actions = [step.action for step in steps]
+        # Before the pass, since an upload waits for all that a GPU has queued.
+        places, tokens = places_and_tokens(actions, self.device)
+        lengths = torch.tensor([len(action.tokens) for action in actions], device=self.device)
         with self.autocast():
             hidden = self.path.hidden_states(steps)
-            found = self.head.score(hidden, *places_and_tokens(actions, self.device), entropies, divergence)
+            found = self.head.score(hidden, places, tokens, entropies, divergence)
         if self.value_head is None:
             return found
-        lengths = torch.tensor([len(action.tokens) for action in actions], device=self.device)
         firsts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths, output_size=len(hidden))
         return found._replace(values=self.value_head(hidden.index_select(0, firsts)))
 

@@ -153,7 +153,7 @@ def test_no_tensor_is_made_on_the_default_device(tiny, head):
     with torch.device("meta"):
         steps = sampled(policy)
         scores = policy.score([*steps, Step(steps[0].context, Action(chunk=steps[0].action.chunk))], entropies=True)
-    assert {own.device.type for own in scores} == {"cpu"}
+    assert {own.device.type for own in (scores.log_probs, scores.entropies, scores.values)} == {"cpu"}
 
 
 @pytest.mark.parametrize("kind", ["pi0", "pi05"])

@@ -178,7 +178,8 @@ def test_what_step_returns_is_checked(tiny, outcome, message):
     ("env", "options", "message"),
     [
         (env_named("Lok"), {}, "Did you mean Lock"),
-        (env_named("is_letter"), {}, "subclass of mmrl.Env"),
+        (env_named("is_letter"), {}, "An agent is called as"),
+        (env_named("COLOURS"), {}, "COLOURS"),
         (env_named("Lock"), {"size": 3}, "env.options do not fit Lock"),
         ("absent.py:Env", {}, "does not exist"),
         ("game.py", {}, "name the class too"),

@@ -49,7 +49,8 @@ class Teacher:
     def _read(self, samples: Sequence[Sample], added: Callable[[Sample], str]) -> tuple[Tensor, Tensor, Tensor]:
         self._head.settings, rendered = self._student.rollout, rendering_again(self._renderer)
         steps = [Step(rendered(own.task, own.step.context, added(own)), own.step.action) for own in samples]
-        return self._states(steps), *places_and_tokens([step.action for step in steps], self._student.device)
+        places, tokens = places_and_tokens([step.action for step in steps], self._student.device)
+        return self._states(steps), places, tokens
 
 
 class OwnTeacher(Teacher):
