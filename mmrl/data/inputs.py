@@ -23,7 +23,7 @@ def read_inputs(inputs: Inputs, encoding: str | None) -> Records:
     if not isinstance(inputs, str | os.PathLike):
         inputs = [inputs] if isinstance(inputs, PIL.Image.Image) else inputs
         is_listed = isinstance(inputs, list | tuple | Iterator)
-        rows: Any = map(_as_row, inputs) if is_listed else inputs  # a data set has a reader of its own
+        rows: Any = map(as_row, inputs) if is_listed else inputs  # a data set has a reader of its own
         return read_records(rows, purpose="eval")
     path = Path(inputs).expanduser().absolute()
     if path.is_file() and kind_of_file(path) in row_modalities():
@@ -39,7 +39,8 @@ def is_bare(record: Record) -> bool:
     return set(map(fold, record.fields)) <= {"id", *media}
 
 
-def _as_row(item: Any) -> Any:
+def as_row(item: Any) -> Any:
+    """The row of a file of media or of a picture. Anything else stays as it is."""
     if isinstance(item, str | os.PathLike):
         kind = kind_of_file(Path(item))
         return {"id": os.fspath(item), f"{kind if kind in row_modalities() else 'image'}s": [os.fspath(item)]}

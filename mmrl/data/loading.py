@@ -12,6 +12,7 @@ from mmrl.config.data import SEEDS, SourceConfig, Split
 from mmrl.config.schema import Config
 from mmrl.config.stages import plan_stages
 from mmrl.data.demonstrations import read_demonstrations
+from mmrl.data.inputs import as_row
 from mmrl.data.lineage import NONE_USED, UsedRows
 from mmrl.data.readers.folders import holds_rows, media_files
 from mmrl.data.sides import RENAMED, SplitRecord, divide
@@ -21,8 +22,8 @@ from mmrl.data.units import find_units
 from mmrl.errors import InputError, summarise
 from mmrl.grouping import grouped
 from mmrl.log import log
-from mmrl.modalities import register_modality, row_modalities
-from mmrl.modalities.files import kind_of_file, listing
+from mmrl.modalities import register_modality
+from mmrl.modalities.files import listing
 from mmrl.types import Task
 
 Given = Mapping[str, Rows]  # rows passed from Python, by the source path that stands for them
@@ -210,8 +211,7 @@ def _bare_media(path: str) -> list[dict[str, Any]] | None:
     """The rows of a folder that holds only files of media, which are of use under a teacher."""
     if not (folder := Path(path)).is_dir() or holds_rows(folder) or listing(folder)[1]:
         return None
-    files = ((file, kind_of_file(file)) for file in media_files(folder))
-    return [{"id": file.name, f"{kind if kind in row_modalities() else 'image'}s": [str(file)]} for file, kind in files]
+    return [as_row(file) | {"id": file.name} for file in media_files(folder)]
 
 
 def _refuse_stray_questions(parts: _Parts) -> None:

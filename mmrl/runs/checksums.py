@@ -18,7 +18,7 @@ def write_checksums(checkpoint: Path) -> None:
 
 def saved_files(checkpoint: Path) -> set[str]:
     """The files that were saved with the checkpoint, by their relative paths. Empty if its manifest is unreadable."""
-    recorded = recorded_checksums(checkpoint)
+    recorded = _recorded(checkpoint)
     return set() if recorded is None else {CHECKPOINT_MANIFEST, *recorded}
 
 
@@ -28,7 +28,7 @@ def find_damage(checkpoint: Path) -> str | None:
         if not (checkpoint / CHECKPOINT_MANIFEST).exists():
             return f"{CHECKPOINT_MANIFEST} is missing"
         (checkpoint / CHECKPOINT_MANIFEST).open("rb").close()
-    if (recorded := recorded_checksums(checkpoint)) is None:
+    if (recorded := _recorded(checkpoint)) is None:
         return f"{CHECKPOINT_MANIFEST} cannot be read"
     for name, expected in recorded.items():
         try:
@@ -42,7 +42,7 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def recorded_checksums(checkpoint: Path) -> dict[str, str] | None:
+def _recorded(checkpoint: Path) -> dict[str, str] | None:
     with suppress(InputError):  # the run's own version has been checked, and none of its checkpoints has a later one
         if isinstance(sums := read_manifest(checkpoint / CHECKPOINT_MANIFEST).get("crc32"), dict):
             return sums

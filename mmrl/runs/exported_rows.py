@@ -15,7 +15,8 @@ def remember_rows(used: UsedRows | None) -> dict[str, str]:
     """Returns what the export's manifest needs to find them by."""
     if used is None:
         return {}
-    write_note(_KIND, digest := hashlib.sha256(used.as_json().encode()).hexdigest(), used.as_json())
+    text = used.as_json()
+    write_note(_KIND, digest := hashlib.sha256(text.encode()).hexdigest(), text)
     return {_KIND: digest}
 
 
