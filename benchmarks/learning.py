@@ -35,7 +35,7 @@ AIMED_TIME, LEAST_TIME = 1.05, 0.95  # of a rival, over the recipe's. A run that
 def train(task: Task, settings: Settings, store: Path) -> tuple[mmrl.Run, dict[str, Any]]:
     """The run, and its steps and seconds."""
     shutil.rmtree(settings["run.dir"], ignore_errors=True)  # or it would resume
-    clock = TrainingClock(store, time.perf_counter if task.is_live else time.process_time)
+    clock = TrainingClock(store, task.clock)
     with clock.timing(), nullcontext() if task.exchanges else mock.patch.object(Evaluator, "_add_exchanged"):
         run = mmrl.train(task.recipe, settings)
     seconds = {"seconds": round(run.summary["seconds"]), "tower_seconds": round(clock.tower_seconds)}
@@ -52,6 +52,10 @@ def scores(run: mmrl.Run) -> dict[str, Any]:
         "units": [units.index(row["unit"]) for row in before],
         "before": [short(row["score"]) for row in before],
         "after": [short(row["score"]) for row in after],
+        "by_source": {
+            name: {"after": short(own["eval_after"]["score"]), "blind": short(own["baseline"]["score"])}
+            for name, own in summary["by_source"].items()
+        },
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 
 import pyarrow.parquet
 from common import tuned
+from learning_clock import cpu_time_with_workers
 from learning_teachers import answered_by, reward_model, teacher
 
 from mmrl.runs.files import read_json_lines
@@ -35,7 +37,7 @@ class Task:
     arm: str = "Default"  # the name of the recipe's own way of training
     seeds: range = range(21, 24)  # none was used in choosing any setting
     rivals_see_all: bool = True  # the images that the recipe's run sees, so that the tower costs them as much
-    is_live: bool = False  # then the browser's time counts too
+    clock: Callable[[], float] = time.process_time  # which leaves out the workers of a live environment
     exchanges: bool = False  # it is also scored with exchanged images, for its gain over being blind
     # By arm, the settings that name another model, from the folders of the data and the runs. Its time is not charged.
     prepared: dict[str, Callable[[Path, Path], Settings]] = field(default_factory=dict)
@@ -207,7 +209,9 @@ TASKS = {
     "white_cells": Task("BCCD white cells, by IoU", "grounding", white_cells, exchanges=True),
     "raccoons": Task("Raccoons, by IoU", "grounding", files_of("raccoon", {}), exchanges=True),
     "quickstart": Task("Digits", "quickstart", seeds=range(21, 31)),
-    "click": Task("MiniWoB click-test", tuned("gui_agent"), seeds=range(11, 16), is_live=True),
-    "miniwob": Task("Six MiniWoB tasks", tuned("six_pages"), six_pages, FIRST_STAGE, THEN_RL, is_live=True),
-    "desktop": Task("A button on a Linux desktop", str(ROOT / "envs/desktop/recipe.yaml"), is_live=True),
+    "click": Task("MiniWoB click-test", tuned("gui_agent"), seeds=range(11, 16), clock=time.perf_counter),
+    "miniwob": Task(
+        "Six MiniWoB tasks", tuned("six_pages"), six_pages, FIRST_STAGE, THEN_RL, clock=cpu_time_with_workers
+    ),
+    "desktop": Task("A button on a Linux desktop", str(ROOT / "envs/desktop/recipe.yaml"), clock=time.perf_counter),
 }
