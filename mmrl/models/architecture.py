@@ -35,7 +35,7 @@ from mmrl.user_code import import_function
 _FAULTS = (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError, ZeroDivisionError)
 _BEYOND_FLOAT16 = ("gemma", "paligemma", "glm4")  # the starts of model types whose activations outgrow it
 _OTHER_FORMATS: Registry[type["Architecture"]] = Registry(
-    "model.name", {"pi": "mmrl.robots.policy.pretrained:PiArchitecture"}
+    "model.name", {"pi": "mmrl.robots.policy.pi.architecture:PiArchitecture"}
 )
 
 

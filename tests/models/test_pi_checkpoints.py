@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
-from mmrl.robots.policy import pretrained
 from mmrl.robots.policy.checkpoints import open_checkpoint
+from mmrl.robots.policy.pi import architecture
 from mmrl.robots.policy.statistics import read_statistics
 from tests.support.tiny_pi import build_pi, tiny_statistics
 
@@ -29,8 +29,8 @@ PALIGEMMA = "model.paligemma_with_expert.paligemma."
 
 def load_pi(name, dtype):
     """The model and its processor. Without a dtype, no weights are read."""
-    architecture = pretrained.PiArchitecture(ModelConfig(name=name))
-    return architecture.load(dtype) if dtype else architecture.on_meta(), architecture.processor()
+    pi = architecture.PiArchitecture(ModelConfig(name=name))
+    return pi.load(dtype) if dtype else pi.on_meta(), pi.processor()
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +151,7 @@ def test_the_real_variants_are_transformers_own_and_an_outline_needs_no_weights(
     edit(folder / "config.json", image_resolution=[224, 224])
     with pytest.raises(InputError, match="<image> is token 259, not 257152"):
         load_pi(str(folder), None)
-    ours, theirs = pretrained._model_config(open_checkpoint(str(folder))), hf.PI05Config()
+    ours, theirs = architecture._model_config(open_checkpoint(str(folder))), hf.PI05Config()
     assert ours.dit_config.to_dict() == theirs.dit_config.to_dict()
     assert ours.vlm_config.text_config.to_dict() == theirs.vlm_config.text_config.to_dict()
     assert ours.vlm_config.vision_config.to_dict().items() <= theirs.vlm_config.vision_config.to_dict().items()

@@ -10,7 +10,7 @@ from PIL.Image import Resampling
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from mmrl.robots.policy import pretrained
+from mmrl.robots.policy.pi import architecture
 
 SIDE = 32
 PADDED = 32
@@ -40,7 +40,7 @@ def build_pi(
     kind, folder, layout="transformers", state_size=2, action_size=2, chunk_size=6, statistics=True, seed=0, sizes=None
 ):
     """The same seed gives the same weights in each layout. Those of the makers load only in this process."""
-    pretrained.BACKBONES["tiny"], pretrained.EXPERTS["tiny"] = BACKBONE, EXPERT
+    architecture.BACKBONES["tiny"], architecture.EXPERTS["tiny"] = BACKBONE, EXPERT
     path = Path(folder)
     path.mkdir(parents=True, exist_ok=True)
     model = _model(kind, chunk_size, seed, sizes)

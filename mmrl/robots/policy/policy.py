@@ -26,8 +26,9 @@ from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.robots.policy.flow import FlowNoise, FlowSDE
 from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes
 from mmrl.robots.policy.layers import Output, RowRng, Standardiser
-from mmrl.robots.policy.readers import EncodedObs, PiReader, Reader, StateReader
+from mmrl.robots.policy.readers import EncodedObs, Reader, StateReader
 from mmrl.robots.policy.renderer import RobotRenderer
+from mmrl.robots.policy.vla import VlaFamily
 from mmrl.seeds import derive_seed
 from mmrl.types import Action, Context, Step, Values
 
@@ -41,7 +42,8 @@ class RobotPolicy(Policy):
         robot = self._robot = config.robot
         self._embodiment, self._seed, self._is_fitted = embodiment, config.run.seed, False
         super().__init__(config, **options)
-        self._reader: Reader = (PiReader if self.family.expert else StateReader)(self, robot, embodiment)
+        make_reader = self.family.reader if isinstance(self.family, VlaFamily) else StateReader
+        self._reader: Reader = make_reader(self, robot, embodiment)
         self._shape = robot.chunk, len(embodiment.low)
         sizes = Sizes(sum(self._reader.sizes), len(embodiment.state.centre), robot.width, *self._reader.shape)
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -151,7 +153,7 @@ class RobotPolicy(Policy):
 
     @property
     def has_paths(self) -> bool:
-        return not self.family.expert and "language" in self._robot.reads
+        return not isinstance(self.family, VlaFamily) and "language" in self._robot.reads
 
     @property
     def shares_context(self) -> bool:
@@ -180,12 +182,8 @@ class RobotPolicy(Policy):
         return name.startswith("standardiser.")
 
     def save(self, folder: Path) -> None:
-        if self.family.expert:  # so that plain transformers normalises as training did
-            for name, scale in (("state", self._embodiment.state), ("actions", self._embodiment.actions)):
-                fields = {"mean": scale.centre, "std": scale.radius, "q01": None, "q99": None}
-                for field, value in fields.items():
-                    if hasattr(self.family.processor, f"{name}_{field}"):
-                        setattr(self.family.processor, f"{name}_{field}", value)
+        if isinstance(self.family, VlaFamily):
+            self.family.keep_statistics(self._embodiment)
         super().save(folder)
         weights = self._saved(self.head).state_dict()
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / HEAD_FILE)

@@ -7,7 +7,7 @@ from mmrl.config.schema import Config
 from mmrl.models.renderer import PromptRenderer
 from mmrl.models.vision import ImageEncoder
 from mmrl.robots.embodiment import Embodiment
-from mmrl.robots.policy.pi_family import Pi
+from mmrl.robots.policy.vla import VlaFamily
 from mmrl.types import Context, Observation
 
 
@@ -20,12 +20,11 @@ class RobotRenderer(PromptRenderer):
         super().__init__(vision, config)
         self.embodiment, self.needs_instruction = embodiment, "language" in config.robot.reads
         self.chunk = config.robot.chunk  # the moves that are carried out, of the `horizon` that the policy predicts
-        self.horizon: int = self._family.model.config.chunk_size if self._family.expert else self.chunk
+        self.horizon = self._family.horizon if isinstance(self._family, VlaFamily) else self.chunk
 
     def observe(self, observation: Observation, state: Sequence[float]) -> Context:
         """The context of the cameras and the instruction, with the normalised `state` beside them."""
-        if not isinstance(self._family, Pi):
+        if not isinstance(self._family, VlaFamily):
             return replace(self.start(observation), proprioception=tuple(state))
-        prompt = self._family.prompt(self._escape(observation.text), state)
-        text = self._processor.image_token * len(observation.images) + prompt
+        text = self._family.prompt(self._escape(observation.text), state, len(observation.images))
         return Context((observation,), *self._encode(text, [observation], add_special_tokens=False), tuple(state))

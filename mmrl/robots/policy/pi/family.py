@@ -8,10 +8,15 @@ import PIL.ImageOps
 import torch
 from torch import nn
 
-from mmrl.models.families.base import Family, ProcessedImage
+from mmrl.config.robot import RobotConfig
+from mmrl.models.families.base import ProcessedImage
+from mmrl.models.policy import Policy
+from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.policy.pi.reader import PiReader
+from mmrl.robots.policy.vla import VlaFamily
 
 
-class Pi(Family):
+class Pi(VlaFamily):
     """The parts, image preparation and prompt of π0 and π0.5."""
 
     @property
@@ -34,11 +39,16 @@ class Pi(Family):
             {"pixel_values": pixels}, processor.image_token * processor.image_seq_length, pixels.numel() // 3
         )
 
-    def stop_token_ids(self) -> set[int]:
-        """None, since the model writes no text and has no generation config."""
-        return set()
-
-    def prompt(self, instruction: str, state: Sequence[float]) -> str:
-        """The text that follows the images. These models have no chat template."""
+    def prompt(self, instruction: str, state: Sequence[float], cameras: int) -> str:
         with torch.device("cpu"):
-            return str(self.processor.build_prompts([instruction], [[]], torch.tensor([state]) if state else None)[0])
+            (text,) = self.processor.build_prompts([instruction], [[]], torch.tensor([state]) if state else None)
+        return str(self.processor.image_token * cameras + text)
+
+    def reader(self, policy: Policy, robot: RobotConfig, embodiment: Embodiment) -> PiReader:
+        return PiReader(policy, robot, embodiment)
+
+    def keep_statistics(self, embodiment: Embodiment) -> None:
+        for name, scale in (("state", embodiment.state), ("actions", embodiment.actions)):
+            for field, value in {"mean": scale.centre, "std": scale.radius, "q01": None, "q99": None}.items():
+                if hasattr(self.processor, f"{name}_{field}"):
+                    setattr(self.processor, f"{name}_{field}", value)

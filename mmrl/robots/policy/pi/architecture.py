@@ -14,7 +14,7 @@ from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
 from mmrl.models.architecture import Architecture, family_class
 from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint
-from mmrl.robots.policy.processors import load_processor, prompt_settings
+from mmrl.robots.policy.pi.processors import load_processor, prompt_settings
 
 _GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
 _SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
