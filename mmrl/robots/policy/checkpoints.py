@@ -1,4 +1,4 @@
-"""Recognises a π0 or π0.5 checkpoint and who saved it, and finds its files. No weights are loaded."""
+"""Recognises a pretrained robot policy's checkpoint and who saved it, and finds its files. No weights are loaded."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from mmrl.errors import InputError, explaining, parse_object
 from mmrl.text_files import read_text
 
-Kind = Literal["pi0", "pi05"]
 Layout = Literal["transformers", "lerobot", "openpi"]
 Json = dict[str, Any]
 
@@ -21,22 +20,29 @@ WEIGHTS = "model.safetensors"
 # Other programs wrote these files, so a missing entry or a value of the wrong type is a fault of the input too.
 FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError, StrictDataclassError)
 
-_OTHER_POLICIES = {
+# The kinds that an `Architecture` loads, by the `model_type` or `type` in config.json.
+KINDS = {
+    "pi0": "π0",
+    "pi05": "π0.5",
+}
+# Robot policies that none loads, by the start of that name in lower case.
+_REFUSED = {
     "smolvla": "SmolVLA",
     "pi0fast": "π0-FAST",
     "pi0_fast": "π0-FAST",
-    "openvla": "OpenVLA or OpenVLA-OFT",
+    "gr00t": "NVIDIA's GR00T",
+    "groot": "NVIDIA's GR00T",
     "prismatic": "OpenVLA's Prismatic",
+    "openvla": "OpenVLA or OpenVLA-OFT",
 }
-_INSTEAD = "Use a π0 or π0.5 checkpoint, or a vision-language model with robot.head."
 
 
 @dataclass(frozen=True)
-class PiCheckpoint:
-    """A π0 or π0.5 checkpoint's configuration and small files, in any of the three layouts."""
+class VlaCheckpoint:
+    """A pretrained robot policy's configuration and small files, in any of the three layouts."""
 
     name: str
-    kind: Kind
+    kind: str  # one of `KINDS`
     layout: Layout
     config: Json
 
@@ -83,8 +89,8 @@ def _read_json(path: Path) -> Json:
     return parse_object(read_text(path), f"model.name: {path}")
 
 
-def open_checkpoint(name: str) -> PiCheckpoint | None:
-    """The π0 or π0.5 of this name. None for an ordinary model, and for one whose config cannot be read."""
+def open_checkpoint(name: str) -> VlaCheckpoint | None:
+    """The robot policy of this name. None for an ordinary model, and for one whose config cannot be read."""
     if (config := _read_config(name)) is None:
         _refuse_other_openpi(name)
         return None
@@ -97,12 +103,21 @@ def open_checkpoint(name: str) -> PiCheckpoint | None:
         layout, kind = "openpi", _openpi_kind(name)
     else:
         return None
-    if kind in ("pi0", "pi05"):
-        return PiCheckpoint(name, "pi0" if kind == "pi0" else "pi05", layout, config)
-    if kind in _OTHER_POLICIES or layout == "lerobot":
-        policy = _OTHER_POLICIES.get(kind, f"LeRobot's {kind} policy")
-        raise InputError(f"model.name: {name} is {policy}, which mmrl cannot train. {_INSTEAD}")
+    if kind in KINDS:
+        return VlaCheckpoint(name, kind, layout, config)
+    policy = next((title for start, title in _REFUSED.items() if kind.lower().startswith(start)), None)
+    if policy or layout == "lerobot":
+        policy = policy or f"LeRobot's {kind} policy"
+        raise InputError(
+            f"model.name: {name} is {policy}, which mmrl cannot train. Use a checkpoint of "
+            f"{', '.join(KINDS.values())}, or a vision-language model with robot.head."
+        )
     return None
+
+
+def kind_of(name: str) -> str | None:
+    """Which of `KINDS` the checkpoint is, if any."""
+    return checkpoint.kind if (checkpoint := open_checkpoint(name)) else None
 
 
 def _read_config(name: str) -> Json | None:
@@ -136,7 +151,7 @@ def _refuse_other_openpi(name: str) -> None:
         )
 
 
-def _openpi_kind(name: str) -> Kind:
+def _openpi_kind(name: str) -> str:
     """Tells pi0 from pi05 by the names of the weights, since openpi's config.json is the same for both."""
     with loading(name):
         if path := _at_hand(name, WEIGHTS):

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from mmrl.errors import InputError, explaining, parse_object
 from mmrl.robots.embodiment import Scale
-from mmrl.robots.policy.checkpoints import FAULTS, Json, PiCheckpoint, open_checkpoint
+from mmrl.robots.policy.checkpoints import FAULTS, Json, VlaCheckpoint, open_checkpoint
 from mmrl.text_files import read_text
 
 _NEEDS = {
@@ -21,7 +21,6 @@ _NEEDS = {
     "QUANTILE10": ("q10", "q90"),
     "MIN_MAX": ("min", "max"),
 }
-_USUAL = {"pi0": "MEAN_STD", "pi05": "QUANTILES"}
 # What a data set or a normaliser calls them, and then what LeRobot's models did while they held their own.
 _STATE_NAMES = ("observation.state", "state", "normalize_inputs.buffer_observation_state")
 _ACTION_NAMES = ("action", "actions", "unnormalize_outputs.buffer_action")
@@ -62,7 +61,7 @@ def read_statistics(model: str, file: str | None, state_size: int, action_size: 
     )
 
 
-def _own(checkpoint: PiCheckpoint) -> Iterator[_Pair]:
+def _own(checkpoint: VlaCheckpoint) -> Iterator[_Pair]:
     if checkpoint.layout == "lerobot":
         yield from _from_lerobot(checkpoint)
     if fields := _from_processor(checkpoint):
@@ -71,7 +70,7 @@ def _own(checkpoint: PiCheckpoint) -> Iterator[_Pair]:
         yield _from_file(path, checkpoint)
 
 
-def _from_lerobot(checkpoint: PiCheckpoint) -> Iterator[_Pair]:
+def _from_lerobot(checkpoint: VlaCheckpoint) -> Iterator[_Pair]:
     before = checkpoint.steps("pre").get("normalizer_processor")
     after = checkpoint.steps("post").get("unnormalizer_processor")
     if before is None:
@@ -93,7 +92,7 @@ def _from_step(step: Json, folder: Path) -> _Pair:
     return _pair(path or folder, table, _modes(config["norm_map"]), config.get("eps", 1e-8))
 
 
-def _from_processor(checkpoint: PiCheckpoint) -> _Pair | None:
+def _from_processor(checkpoint: VlaCheckpoint) -> _Pair | None:
     saved = checkpoint.side_file(file := "processor_config.json")
     features = []
     for name in ("state", "actions"):
@@ -104,7 +103,7 @@ def _from_processor(checkpoint: PiCheckpoint) -> _Pair | None:
     return (state, actions) if state.values or actions.values else None
 
 
-def _from_file(path: Path, checkpoint: PiCheckpoint | None) -> _Pair:
+def _from_file(path: Path, checkpoint: VlaCheckpoint | None) -> _Pair:
     if not path.is_file() or path.suffix not in (".json", ".safetensors"):
         raise InputError(
             f"robot.statistics: {path} is not a .json or .safetensors file. Name openpi's norm_stats.json, "
@@ -116,7 +115,7 @@ def _from_file(path: Path, checkpoint: PiCheckpoint | None) -> _Pair:
     return _pair(path, table.get("norm_stats", table), modes, 1e-6 if openpi else 1e-8, openpi)
 
 
-def _checkpoint_modes(checkpoint: PiCheckpoint, openpi: bool) -> tuple[str | None, str | None]:
+def _checkpoint_modes(checkpoint: VlaCheckpoint, openpi: bool) -> tuple[str | None, str | None]:
     """The normalisation modes of the state and the actions. A file holds several, and the checkpoint chooses."""
     if fields := _from_processor(checkpoint):
         return fields[0].mode, fields[1].mode
@@ -124,7 +123,8 @@ def _checkpoint_modes(checkpoint: PiCheckpoint, openpi: bool) -> tuple[str | Non
     norm_map = step.get("norm_map") or checkpoint.config.get("normalization_mapping")
     if norm_map and (checkpoint.trained_in_lerobot or not openpi):
         return _modes(norm_map)
-    return _USUAL[checkpoint.kind], _USUAL[checkpoint.kind]
+    usual = "QUANTILES" if checkpoint.kind == "pi05" else "MEAN_STD"
+    return usual, usual
 
 
 def _modes(norm_map: Json) -> tuple[str, str]:

@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
 from mmrl.models.architecture import Architecture, family_class
-from mmrl.robots.policy.checkpoints import Json, PiCheckpoint, loading, open_checkpoint
+from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint, kind_of, loading, open_checkpoint
+from mmrl.robots.policy.conventions import refuse_unsupported
 from mmrl.robots.policy.pi.processors import load_processor, prompt_settings
 
 _GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
@@ -38,20 +39,7 @@ _OTHER_KEYS = {
     "action_dim": ("max_action_dim", "max_state_dim"),
     "num_steps": ("num_inference_steps",),
 }
-_RELATIVE = "writes its actions relative to the robot's state"
-_UNSUPPORTED = {
-    "use_relative_actions": _RELATIVE,
-    "use_delta_actions": _RELATIVE,
-    "use_delta_joint_actions_aloha": _RELATIVE,
-    "extra_delta_transform": _RELATIVE,
-    "adapt_to_pi_aloha": "converts joints and grippers for ALOHA",
-    "use_visual_memory": "reads earlier images",
-    "use_proprioceptive_memory": "reads earlier states",
-}
-_PLAIN_STEPS = {
-    *(f"{step}_processor" for step in ("rename_observations", "to_batch", "device", "normalizer", "unnormalizer")),
-    *("tokenizer_processor", "pi0_new_line_processor", "pi05_prepare_state_tokenizer_processor_step"),
-}
+_OWN_STEPS = ("pi0_new_line_processor", "pi05_prepare_state_tokenizer_processor_step")
 
 
 class PiArchitecture(Architecture):
@@ -72,7 +60,7 @@ class PiArchitecture(Architecture):
 
     @staticmethod
     def recognises(name: str) -> bool:
-        return open_checkpoint(name) is not None
+        return kind_of(name) in ("pi0", "pi05")
 
     @staticmethod
     def outgrows_float16(name: str) -> bool:
@@ -115,27 +103,21 @@ class PiArchitecture(Architecture):
         return config
 
 
-def _refuse_unsupported(checkpoint: PiCheckpoint) -> None:
+def _refuse_unsupported(checkpoint: VlaCheckpoint) -> None:
     name, config = checkpoint.name, checkpoint.config
-    for key, effect in _UNSUPPORTED.items():
-        if config.get(key):
-            raise InputError(f"model.name: {name} {effect} ({key}), and mmrl does not. Use one trained without that.")
-    if config.get("normalization_mapping", {}).get("VISUAL", "IDENTITY") != "IDENTITY":
-        raise InputError(f"model.name: {name} normalises images by its data set. Use one whose VISUAL is IDENTITY.")
-    for title, step in (checkpoint.steps("pre") | checkpoint.steps("post")).items():
-        if title not in _PLAIN_STEPS and step["config"].get("enabled", True):
-            raise InputError(f"model.name: {name} needs LeRobot's step {title}, which mmrl lacks. Use one without it.")
+    refuse_unsupported(checkpoint, _OWN_STEPS)
     if checkpoint.layout == "openpi" and "extra_delta_transform" not in config:
         # openpi keeps these settings in its source, and only the name of the data set shows in the checkpoint.
         data = checkpoint.openpi_data
         if data == {"trossen"} or (data == {"libero"} and checkpoint.kind == "pi0"):
             raise InputError(
-                f"model.name: openpi's recipe for {name} {_RELATIVE}, and mmrl does not. Use another checkpoint, "
+                f"model.name: openpi's recipe for {name} writes its actions relative to the robot's state, and mmrl "
+                "does not. Use another checkpoint, "
                 'or add "extra_delta_transform": false to its config.json if its actions are the robot\'s own.'
             )
 
 
-def _model_config(checkpoint: PiCheckpoint) -> Any:
+def _model_config(checkpoint: VlaCheckpoint) -> Any:
     config_class = hf.PI0Config if checkpoint.kind == "pi0" else hf.PI05Config
     saved = checkpoint.config
     if checkpoint.layout == "transformers":
@@ -158,7 +140,7 @@ def _variant(config: Json, key: str, default: str, known: dict[str, Json]) -> Js
     return deepcopy(known[variant])
 
 
-def _with_weights(model_class: Any, checkpoint: PiCheckpoint, config: Any, dtype: torch.dtype) -> Any:
+def _with_weights(model_class: Any, checkpoint: VlaCheckpoint, config: Any, dtype: torch.dtype) -> Any:
     options = {"config": config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     options["use_kernels"] = False  # those from the Hub are chosen for inference
     if checkpoint.layout == "transformers":

@@ -8,7 +8,7 @@ import transformers as hf
 from PIL.Image import Resampling
 
 from mmrl.errors import InputError
-from mmrl.robots.policy.checkpoints import Json, PiCheckpoint
+from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint
 
 TOKENIZER = "google/paligemma-3b-pt-224"
 
@@ -29,7 +29,7 @@ class PI05Processor(hf.PI05Processor):  # type: ignore[misc]
         return super().build_prompts(text, batched_images, state)
 
 
-def prompt_settings(checkpoint: PiCheckpoint) -> Json:
+def prompt_settings(checkpoint: VlaCheckpoint) -> Json:
     """Infers how the checkpoint's prompts were made, which its makers do not record. config.json overrides it."""
     config, pi05 = checkpoint.config, checkpoint.kind == "pi05"
     length = config.get("tokenizer_max_length") or config.get("max_token_len") or (200 if pi05 else 48)
@@ -45,7 +45,7 @@ def prompt_settings(checkpoint: PiCheckpoint) -> Json:
     return settings
 
 
-def load_processor(checkpoint: PiCheckpoint, config: Any) -> Any:
+def load_processor(checkpoint: VlaCheckpoint, config: Any) -> Any:
     options = checkpoint.side_file("processor_config.json")
     options.pop("processor_class", None)
     if saved := options.pop("image_processor", None):
@@ -69,7 +69,7 @@ def load_processor(checkpoint: PiCheckpoint, config: Any) -> Any:
     return processor
 
 
-def _state_in_prompt(checkpoint: PiCheckpoint) -> Any:
+def _state_in_prompt(checkpoint: VlaCheckpoint) -> Any:
     """Whether prompts hold the robot's state. Of openpi's recipes, only pi05_libero leaves it out."""
     if "discrete_state_input" in checkpoint.config:
         return checkpoint.config["discrete_state_input"]
@@ -85,11 +85,11 @@ def _state_in_prompt(checkpoint: PiCheckpoint) -> Any:
     return data != {"libero"}
 
 
-def _tokenizer_step(checkpoint: PiCheckpoint) -> Json:
+def _tokenizer_step(checkpoint: VlaCheckpoint) -> Json:
     return dict(checkpoint.steps("pre").get("tokenizer_processor", {}).get("config", {}))
 
 
-def _tokenizer(checkpoint: PiCheckpoint) -> Any:
+def _tokenizer(checkpoint: VlaCheckpoint) -> Any:
     source = _tokenizer_step(checkpoint).get("tokenizer_name") or TOKENIZER
     for folder in (checkpoint.folder, checkpoint.folder / source):
         if (folder / "tokenizer.json").is_file():
