@@ -122,7 +122,7 @@ class Algorithm:
             "policy_loss",
             corrected(token_loss, *self._config.correction),
             self._bound(self._parts["aggregation"]),
-            needs=tuple(part.needs & {"only_nonzero_advantage", "reference", "entropy"}),
+            needs=tuple(part.needs & {"only_nonzero_advantage", "reference", "entropy", "q_values"}),
             calibration=self._bound(part, "calibrate") if hasattr(part.body, "calibrate") else None,
         )
 

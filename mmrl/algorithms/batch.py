@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mmrl.models.token_scores import Divergence
 
 MAX_LOG_RATIO = 20.0
-Kind = Literal["rollout", "replayed", "expert", "demonstration", "chosen", "rejected", "compared"]
+Kind = Literal["rollout", "replayed", "transition", "expert", "demonstration", "chosen", "rejected", "compared"]
 Sampling = Callable[[], list[Group]]
 """Gives the step's groups, as the parts before this one have left them."""
 Log = Callable[[str, Any], None]
@@ -94,6 +94,16 @@ class TokenBatch:
         return self._needed("critic")
 
     @property
+    def q_values(self) -> Tensor:
+        """[T, critics]: each Q critic's value of the action that was taken."""
+        return self._needed("q_values")
+
+    @property
+    def actor_values(self) -> Tensor:
+        """[T, critics]: their values of the policy's own greedy action, with a gradient for the policy alone."""
+        return self._needed("actor_values", "q_values")
+
+    @property
     def divergences(self) -> Tensor:
         """What the term's `divergence` made of each token's whole distribution."""
         return self._needed("divergence")
@@ -119,8 +129,9 @@ class TokenBatch:
         """[samples] to [T]."""
         return by_sample.repeat_interleave(self.lengths, output_size=len(self.log_probs))
 
-    def _needed(self, need: str) -> Tensor:
-        if (found := self.needed.get(need)) is None:
+    def _needed(self, name: str, need: str | None = None) -> Tensor:
+        if (found := self.needed.get(name)) is None:
+            need = need or name
             raise MendableError(f'algorithm.loss reads the {need}. Mark it with @mmrl.needs("{need}").', "algorithm")
         return found
 
@@ -134,7 +145,7 @@ class LossTerm:
     aggregation: Callable[[Sequence[int]], list[float]]  # how many tokens of each sample count, to each one's weight
     weight: float = 1.0
     kinds: tuple[Kind, ...] = ("rollout",)
-    needs: tuple[str, ...] = ()  # among only_nonzero_advantage, reference, entropy and critic
+    needs: tuple[str, ...] = ()  # among only_nonzero_advantage, reference, entropy, critic and q_values
     over_tasks: bool = False  # the mean also counts the update's tasks that have no sample of these kinds
     selection: Callable[..., list[Tensor]] | None = None  # each sample's entropies, and the samples, to its mask
     calibration: Callable[[TokenBatch], Mapping[str, float]] | None = None  # a whole update, to arguments of the loss
@@ -153,6 +164,7 @@ class Batch:
 
     groups: list[list[Sample]]
     terms: tuple[LossTerm, ...]
+    is_divided: bool = False  # each group is the minibatch of one update, whatever `train` says
 
     @property
     def samples(self) -> list[Sample]:
@@ -164,7 +176,7 @@ class Batch:
 
     def keeping(self, is_kept: Callable[[Sample], bool]) -> Batch:
         """Without the other samples, which then count in no mean."""
-        return Batch([kept for group in self.groups if (kept := list(filter(is_kept, group)))], self.terms)
+        return replace(self, groups=[kept for group in self.groups if (kept := list(filter(is_kept, group)))])
 
 
 @dataclass

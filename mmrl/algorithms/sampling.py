@@ -1,6 +1,6 @@
 """What the parts of an algorithm are given to draw tasks, roll them out and score them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ from mmrl.rollout.rollout import Rollout, Shown
 from mmrl.rollout.runner import PerTask, RolloutRunner, held_by
 from mmrl.rollout.stream import RolloutStream
 from mmrl.seeds import derive_seed, generator
-from mmrl.types import Action, Context, Episode, Group, Step, Task
+from mmrl.types import Action, Context, Episode, Group, Step, Task, Values
 
 Starts = Sequence[Sequence[Action]]  # for each task, the actions that its rollouts begin with
 
@@ -35,7 +35,9 @@ class Learner(Protocol):
     reference: dict[str, torch.Tensor]
 
     def score(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
-    def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]: ...
+    def score_as_reference(
+        self, samples: Sequence[Sample], needs: Container[str] = ()
+    ) -> dict[Sample, TokenScores]: ...
     def gradient(self, term: LossTerm, samples: Sequence[Sample]) -> dict[str, torch.Tensor]: ...
 
 
@@ -241,6 +243,11 @@ class SamplingContext:
         """The critic's value of each sample's context."""
         scores = self.learner.score(samples).values()
         return torch.stack([found.values[0] for found in scores if found.values is not None]).tolist()
+
+    def target_values(self, samples: Sequence[Sample]) -> list[Values]:
+        """Each Q critic's value of the greedy action in each sample's context, all with the reference's weights."""
+        scores = self.learner.score_as_reference(samples, ["q_values"]).values()
+        return [found.actor_values[0].cpu().numpy() for found in scores if found.actor_values is not None]
 
     def rng(self) -> np.random.Generator:
         """A new generator, which is the same on every rank and after resuming."""

@@ -13,6 +13,7 @@ NEEDS = {
     "reference": "the log-probs of the policy that the stage started with",
     "entropy": "each token's entropy",
     "critic": "a value head",
+    "q_critic": "a critic of actions",
     "teacher": "a teacher",
     "own_teacher": "a copy of the policy as its teacher",
     "gradients": "whole gradients on every rank",
@@ -44,6 +45,7 @@ NEEDS = {
     "set_aside": "training tasks to set aside",
     # What another part may provide or prevent
     "baseline": "the baseline that the sampling keeps for each task",
+    "q_values": "the values that a Q critic gives to actions",
     "pairs": "pairs of a chosen and a rejected response",
     "equal_responses": "every response to weigh the same",
     "old_samples": "samples of earlier steps",

@@ -154,6 +154,8 @@ class TrainConfig(Section):
     """AdamW's decay, on matrices only."""
     max_grad_norm: Rate | None = 1.0
     """The gradient is clipped to this norm. `null` turns clipping off."""
+    value_max_grad_norm: Rate | None = 1.0
+    """The same for a robot's critic, whose gradient is clipped apart from the policy's, except under ZeRO."""
     minibatches: Positive | None = None
     """Optimiser updates that a step's groups are divided among. By default 1, or 2 for a method that needs several."""
     update_epochs: Positive | None = None

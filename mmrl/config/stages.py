@@ -16,7 +16,8 @@ from mmrl.errors import InputError, suggest
 from mmrl.user_code import import_function
 
 _RATES = ("learning_rate", *(f"{part}_learning_rate" for part in ("connector", "tower", "head", "value")))
-_OPTIMISER = (*_RATES, "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "minibatches", "update_epochs")
+_CLIPS = ("max_grad_norm", "value_max_grad_norm")
+_OPTIMISER = (*_RATES, *_CLIPS, "schedule", "warmup_steps", "weight_decay", "minibatches", "update_epochs")
 CHANGEABLE = (
     "algorithm.",
     *("data.augment", "env.", "tools.", "rewards", *RECIPE_KEYS.values()),
@@ -92,9 +93,10 @@ def refuse_idle_settings(config: Config) -> None:
         raise InputError(next(unmet(parts, {"unweighted": "data.train has weights. Remove them."})))
 
 
-def needs_critic(config: Config) -> bool:
-    trained = config.without_eval()
-    return any(_changed(trained, stage.settings, {}).algorithm.needs("critic") for stage in config.stages)
+def critics_of(config: Config) -> set[str]:
+    """Which of `critic` and `q_critic` any stage needs."""
+    algorithms = [_changed(config.without_eval(), stage.settings, {}).algorithm for stage in config.stages]
+    return {critic for critic in ("critic", "q_critic") if any(own.needs(critic) for own in algorithms)}
 
 
 def _changed(config: Config, settings: Mapping[str, Any], parts: OwnParts) -> Config:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl.config.schema import Config, RolloutConfig
-from mmrl.config.stages import needs_critic
+from mmrl.config.stages import critics_of
 from mmrl.errors import RunError
 from mmrl.models.decoding.prefill import EpisodeCache
 from mmrl.models.device import autocast, choose_device, choose_dtype
@@ -65,7 +65,8 @@ class Policy(ABC):
         owners = {name: part for part, name, _ in modules_by_part(self.family)}
         self.shapes = {name: parameter.shape for name, parameter in self.trained.items()}  # when whole
         self.parts = {name: owners[name.rpartition(".")[0]] for name in self.trained}  # each has a learning rate
-        self.has_critic = trainable and needs_critic(config)
+        self.critics = critics_of(config) if trainable else set()
+        self.has_critic = "critic" in self.critics
         speed_up_tower(self.family, self.device, self.dtype)
         self.vision = ImageEncoder(self.family, self.device, config.data.cache_mb << 20, config.video.max_pixels)
         self.renderer = self._make_renderer(config)
@@ -112,10 +113,18 @@ class Policy(ABC):
         return self.generate(requests, Capacity(len(requests), len(requests)), EpisodeCache(0))
 
     def score(
-        self, steps: Sequence[Step], entropies: bool = False, divergence: Divergence | None = None
+        self,
+        steps: Sequence[Step],
+        entropies: bool = False,
+        divergence: Divergence | None = None,
+        q_values: bool = False,
     ) -> TokenScores:
         """Log-probs of the steps' actions, and what else is asked for. Every scoring pass goes through here."""
-        return self.store.run(partial(self._score, steps, entropies, divergence))
+        score = partial(self._score_with_q, steps) if q_values else partial(self._score, steps, entropies, divergence)
+        return self.store.run(score)
+
+    def _score_with_q(self, steps: Sequence[Step]) -> TokenScores:
+        raise NotImplementedError("Only a robot's policy has a Q critic.")
 
     @abstractmethod
     def _score(self, steps: Sequence[Step], entropies: bool, divergence: Divergence | None) -> TokenScores: ...
@@ -150,6 +159,11 @@ class Policy(ABC):
     def has_paths(self) -> bool:
         """Whether there is a choice between the plain path and the shared one."""
         return True
+
+    @property
+    def clipped_apart(self) -> set[str]:
+        """The trained weights of critics that share none with the policy, and so have a gradient clip of their own."""
+        return set()
 
     def calibrate(self, contexts: Sequence[Context]) -> None:  # noqa: B027 - most policies need none
         """Called before a run's first step, with examples of what the policy will see."""

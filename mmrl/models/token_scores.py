@@ -11,12 +11,14 @@ Divergence = Callable[[Tensor, slice], Tensor]
 
 
 class TokenScores(NamedTuple):
-    """Per-token log-probs and what else was asked for, of several actions end to end. Each is [tokens]."""
+    """Per-token log-probs and what else was asked for, of several actions end to end. Most are [tokens]."""
 
     log_probs: Tensor
     entropies: Tensor | None = None
     values: Tensor | None = None  # of the action's context, so the same for all its tokens
     divergences: Tensor | None = None  # from another distribution over the vocabulary
+    q_values: Tensor | None = None  # [tokens, critics]: of the action, and so the same for all its tokens
+    actor_values: Tensor | None = None  # likewise, of the policy's own greedy action. They train no critic
 
     @classmethod
     def join(cls, pieces: Sequence["TokenScores"]) -> "TokenScores":

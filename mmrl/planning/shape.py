@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mmrl.config.schema import Config, ModelConfig
-from mmrl.config.stages import needs_critic
+from mmrl.config.stages import critics_of
 from mmrl.models.architecture import open_architecture
 from mmrl.models.attention_patterns import attention_patterns
 from mmrl.models.families import Family
@@ -130,7 +130,8 @@ class Shape:
         self.cache = CacheSize.of(self.config, dtype)
         self.patterns = frozenset(attention_patterns(text, family.image_attention))
         self.chunk: int = family.model.config.chunk_size if family.expert else 0  # the action expert's tokens
-        self.has_critic = needs_critic(settings)
+        self.critics = critics_of(settings)
+        self.has_critic = "critic" in self.critics
 
         self.vocabulary: int = text.vocab_size
         self.trained_table: int = self.vocabulary * self.language.width * self.language.is_full  # embeddings' weights

@@ -6,6 +6,7 @@ from mmrl.config.schema import Config
 from mmrl.planning.activations import FLOAT
 from mmrl.planning.shape import Shape, Weights, family_on_meta
 from mmrl.planning.workload import Workload
+from mmrl.robots.policy.critics import MEMBERS
 
 Parts = dict[str, int]  # bytes, by what takes them
 
@@ -127,7 +128,8 @@ def _trained(work: Workload) -> int:
     config, robot = work.config, work.config.robot
     if config.writes_text:
         return work.shape.weights.trained + work.shape.has_critic * (work.shape.language.width + 1)
-    trunks = (not work.shape.expert.layers) + bool(robot.residual) + work.shape.has_critic
+    trunks = (not work.shape.expert.layers) + bool(robot.residual) + len(work.shape.critics)
     outputs = robot.chunk * _ROBOT_VALUES * (_BINS if robot.head == "bins" else 1)
+    outputs += 2 * MEMBERS * robot.width * ("q_critic" in work.shape.critics)
     features = robot_features(work)
     return work.shape.weights.trained + robot.width * (trunks * (features + robot.width) + outputs) + 2 * features

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmrl.config.data import Split
 from mmrl.config.schema import Config
-from mmrl.config.stages import needs_critic, plan_stages
+from mmrl.config.stages import critics_of, plan_stages
 from mmrl.data.lineage import UsedRows
 from mmrl.errors import InputError
 from mmrl.log import log
@@ -108,7 +108,7 @@ class Parent:
             "the algorithm": before.algorithm.model_dump() != now.algorithm.model_dump(),
             "a reward": now.algorithm.samples and rewards(before) != rewards(now),
             "train.optimizer": before.train.optimizer != now.train.optimizer,
-            "the critic": needs_critic(trained) != needs_critic(config),
+            "the critic": critics_of(trained) != critics_of(config),
         }
         return next(filter(differs.get, differs), None)
 

@@ -66,7 +66,14 @@ _FREE = (
 _SCORING = ("rewards", "tools.use", "env.options", "env.history", "env.describe_actions", "model.dtype")
 RATES = tuple(f"train.{part}learning_rate" for part in ("", "connector_", "tower_", "head_", "value_"))
 # What errors and warnings advise changing. A checkpoint suits any value of them.
-_ASKED = (*_SCORING, *RATES, "train.max_grad_norm", "rollout.temperature", "rollout.staleness")
+_ASKED = (
+    *_SCORING,
+    *RATES,
+    "train.max_grad_norm",
+    "train.value_max_grad_norm",
+    "rollout.temperature",
+    "rollout.staleness",
+)
 
 # A file's folder, and the number of a second function of one name that was passed from Python.
 _CODE_PLACE = re.compile(r'(?<=")/[^"]*/(?=[^/"]+\.py:)|(?<=[\w>])#\d+(?=")')

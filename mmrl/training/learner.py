@@ -52,15 +52,18 @@ class Learner:
         stats, before = UpdateStats(self._config.learning_rate * factor), self._look_ahead(batch)
         stats.staleness = [self._age(sample) for sample in batch.rollouts]
         parts = [VALUE_HEAD] if all("critic" in term.needs for term in batch.terms) else None
-        for epoch in range(self._epochs):
-            seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
-            for samples in minibatches(batch.groups, self._minibatches, seed):
-                terms = [self._calibrated(term, samples, before) for term in batch.terms]
-                self._step(partial(self._accumulate_gradient, terms, samples, before), factor, parts, stats)
+        for samples in batch.groups if batch.is_divided else self._divided(batch):
+            terms = [self._calibrated(term, samples, before) for term in batch.terms]
+            self._step(partial(self._accumulate_gradient, terms, samples, before), factor, parts, stats)
         stats.loss_scale = self.loss_scale.value if self.loss_scale else None
         self.policy.micro_batch.end_round()
         self.policy.version += 1
         return stats
+
+    def _divided(self, batch: Batch) -> Iterator[list[Sample]]:
+        for epoch in range(self._epochs):
+            seed = derive_seed(self._seed, "minibatches", self.policy.version, epoch)
+            yield from minibatches(batch.groups, self._minibatches, seed)
 
     def _step(
         self, backward: Callable[[float], UpdateStats], factor: float, parts: Container[str] | None, stats: UpdateStats
@@ -86,27 +89,27 @@ class Learner:
             stats.add(share)
         stats.grad_norms.append(norm)
 
-    def score(self, samples: Sequence[Sample], entropies: bool = False) -> dict[Sample, TokenScores]:
+    def score(self, samples: Sequence[Sample], needs: Container[str] = ()) -> dict[Sample, TokenScores]:
         if not samples:
             return {}
         scores: dict[Sample, TokenScores] = {}
-        for numbers, found in self.backend.run_passes(partial(self._score, samples, entropies)):
+        for numbers, found in self.backend.run_passes(partial(self._score, samples, needs)):
             if found is not None:
                 own = [samples[number] for number in numbers]
                 scores.update(zip(own, found.to(self.policy.device).split([s.length for s in own]), strict=True))
         return {sample: scores[sample] for sample in samples}
 
     @torch.no_grad()
-    def _score(self, samples: Sequence[Sample], entropies: bool) -> tuple[list[int], TokenScores | None]:
+    def _score(self, samples: Sequence[Sample], needs: Container[str]) -> tuple[list[int], TokenScores | None]:
         """Which of the samples this rank scored, and their scores."""
         numbers = {sample: number for number, sample in enumerate(samples)}
-        passes = [(micro, found) for micro, found in self._passes(samples, samples[0], entropies) if micro]
+        passes = [(micro, found) for micro, found in self._passes(samples, samples[0], needs) if micro]
         joined = TokenScores.join([found for _, found in passes]).to("cpu") if passes else None
         return [numbers[sample] for micro, _ in passes for sample in micro], joined
 
-    def score_as_reference(self, samples: Sequence[Sample]) -> dict[Sample, TokenScores]:
+    def score_as_reference(self, samples: Sequence[Sample], needs: Container[str] = ()) -> dict[Sample, TokenScores]:
         with self.policy.with_weights(self.reference):
-            return self.score(samples)
+            return self.score(samples, needs)
 
     def gradient(self, term: LossTerm, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """One term's gradient by each trained weight, which is not applied. It is 0 where float16 overflows."""
@@ -126,7 +129,8 @@ class Learner:
         several = self._minibatches * self._epochs > 1
         old = batch.rollouts if selecting else _moved(batch.terms, batch.rollouts) if several else []
         anchored = _moved([term for term in batch.terms if "reference" in term.needs], batch.samples)
-        return _Before(self.score(old, selecting), self.score_as_reference(anchored) if anchored else {})
+        scores = self.score(old, ["entropy"] * selecting)
+        return _Before(scores, self.score_as_reference(anchored) if anchored else {})
 
     def _accumulate_gradient(
         self, terms: list[LossTerm], samples: Sequence[Sample], before: _Before, scale: float
@@ -135,8 +139,8 @@ class Learner:
         self.backend.zero_grad()
         weights = {term: _token_weights(term, samples, before) for term in terms}
         stats = UpdateStats(losses={term.name: 0.0 for term in terms if weights[term]})
-        wants_entropies = any("entropy" in term.needs for term in terms)
-        for micro, found in self._passes(_moved(terms, samples), samples[0], wants_entropies, terms):
+        needs = {need for term in terms for need in term.needs}
+        for micro, found in self._passes(_moved(terms, samples), samples[0], needs, terms):
             losses = {}
             for term in terms:
                 if own := _moved([term], micro):
@@ -167,7 +171,7 @@ class Learner:
             stats.past_cap += [gap > math.log(cap) for gap in gaps]
 
     def _passes(
-        self, samples: Sequence[Sample], spare: Sample, entropies: bool, terms: Sequence[LossTerm] = ()
+        self, samples: Sequence[Sample], spare: Sample, needs: Container[str], terms: Sequence[LossTerm] = ()
     ) -> Iterator[tuple[list[Sample], TokenScores]]:
         """Yields this rank's micro-batches and their scores. Sharded ranks even their counts with passes of `spare`."""
         policy, budget, ranks = self.policy, self.policy.micro_batch, self.backend.ranks
@@ -180,7 +184,7 @@ class Learner:
             steps = [sample.step for sample in micro or [spare]]
             budget.spend(policy.cost(steps), len(inseparable(micro)) > 1)
             divergences = (term.divergence(micro) for term in terms if term.divergence and _moved([term], micro))
-            yield micro, policy.score(steps, entropies, next(divergences, None))
+            yield micro, policy.score(steps, "entropy" in needs, next(divergences, None), "q_values" in needs)
 
     def _calibrated(self, term: LossTerm, samples: Sequence[Sample], before: _Before) -> LossTerm:
         if term.calibration is None or not (own := _moved([term], samples)):
@@ -193,6 +197,7 @@ class Learner:
         anchored = all(sample in before.reference for sample in samples)
         reference = torch.cat([before.reference[sample].log_probs for sample in samples]) if anchored else None
         old, needed = self._old_log_probs(samples, found, before), {"reference": reference, "critic": found.values}
+        needed |= {"q_values": found.q_values, "actor_values": found.actor_values}
         return TokenBatch(
             log_probs=found.log_probs,
             old_log_probs=old,

@@ -40,7 +40,8 @@ class Optimizer:
             group["weight_decay"] = config.weight_decay if is_matrix else 0.0
         backend.policy.revision += 1
         with backend.optimizer.register_step_pre_hook(lambda optimizer, *_: _unscale(optimizer, loss_scale)):
-            return backend.step(config.max_grad_norm and config.max_grad_norm * loss_scale) / loss_scale
+            clips = (most and most * loss_scale for most in (config.max_grad_norm, config.value_max_grad_norm))
+            return backend.step(*clips) / loss_scale
 
 
 def _unscale(optimizer: torch.optim.Optimizer, loss_scale: float) -> None:

@@ -51,6 +51,14 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor: ...
 
+    def q_inputs(self, chunks: Tensor, trace: Trace) -> Tensor:
+        """What a Q critic is given of the chunks, [N, inputs]."""
+        return chunks.flatten(1)
+
+    def greedy(self, obs: EncodedObs, trace: Trace) -> Tensor:
+        """The chunks that it would now choose in place of those with this trace, with their gradient."""
+        raise NotImplementedError
+
 
 class Gaussian(Head):
     """An independent normal distribution for each value, with a learned deviation."""
@@ -73,6 +81,10 @@ class Gaussian(Head):
         """The mean's L1 loss. A deviation that was fitted to a few demonstrations would leave RL no exploration."""
         loss: Tensor = (self.mean(obs) - chunks).abs()
         return loss
+
+    def greedy(self, obs: EncodedObs, trace: Trace) -> Tensor:
+        mean: Tensor = self.mean(obs)
+        return mean
 
 
 def bin_of(values: Tensor) -> Tensor:
@@ -124,7 +136,7 @@ class Residual(Head):
 
     def __init__(self, base: Head, sizes: Sizes, noise: float) -> None:
         super().__init__()
-        self.base, self._moves, self._values = base, sizes.moves, sizes.values
+        self.base, self._moves, self._values, self._noise = base, sizes.moves, sizes.values, noise
         self.correction = Gaussian(sizes._replace(state=sizes.state + sizes.moves * sizes.values), noise)
 
     def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
@@ -137,6 +149,13 @@ class Residual(Head):
 
     def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
         return self.base.cloning_loss(obs, chunks, rng)
+
+    def q_inputs(self, chunks: Tensor, trace: Trace) -> Tensor:
+        """The correction apart and on its own scale, since a critic would hardly notice it in the sum."""
+        return torch.cat([trace["base"], (chunks - trace["base"]) / self._noise], dim=1).flatten(1)
+
+    def greedy(self, obs: EncodedObs, trace: Trace) -> Tensor:
+        return trace["base"] + self.correction.greedy(self._with(obs, trace["base"]), {})
 
     def _with(self, obs: EncodedObs, base: Tensor) -> EncodedObs:
         return replace(obs.detached(), state=torch.cat([obs.state, base.flatten(1)], dim=1))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,9 +23,10 @@ from mmrl.models.policy import HEAD, VALUE_HEAD, Policy
 from mmrl.models.request import Capacity, Pause, Request
 from mmrl.models.token_scores import Divergence, TokenScores
 from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.policy.critics import QCritic
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
 from mmrl.robots.policy.flow import FlowNoise, FlowSDE
-from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes
+from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes, Trace
 from mmrl.robots.policy.layers import Output, RowRng, Standardiser
 from mmrl.robots.policy.readers import EncodedObs, Reader, StateReader
 from mmrl.robots.policy.renderer import RobotRenderer
@@ -55,11 +57,15 @@ class RobotPolicy(Policy):
                     self.head, sizes._replace(moves=robot.chunk, values=self._shape[1]), robot.residual
                 )
             self.critic = nn.Sequential(sizes.trunk(), Output(robot.width, 1)) if self.has_critic else None
+            inputs = math.prod(self._shape) * (2 if robot.residual else 1)
+            self.q_critic = QCritic(sizes, inputs) if "q_critic" in self.critics else None
         self._load_head(robot_folder(config.model) / HEAD_FILE)
         self._adopt("standardiser", self.standardiser, HEAD)
         self._adopt(HEAD, self.head, HEAD)
         if self.critic is not None:
             self._adopt(VALUE_HEAD, self.critic, VALUE_HEAD)
+        if self.q_critic is not None:
+            self._adopt("q_critic", self.q_critic, VALUE_HEAD)
 
     def _make_renderer(self, config: Config) -> RobotRenderer:
         return RobotRenderer(self.vision, config, self._embodiment)
@@ -101,18 +107,33 @@ class RobotPolicy(Policy):
                 index = torch.tensor(rows, device=self.device)
                 own = scored(obs.take(index), [steps[row] for row in rows])[..., : self._shape[1]]
                 found = found.index_copy(1, index, functional.pad(own, (0, 0, 0, found.shape[2] - own.shape[2])))
-        room = found[0, 0].numel()
-        counted = [room * row + place for row, step in enumerate(steps) for place in range(step.length)]
-        places = torch.tensor(counted, device=self.device)
+        places, owners = self._places(steps, found[0, 0].numel())
         log_probs, entropy = found.flatten(1).index_select(1, places)
-        values = None if self.critic is None else self.critic(obs.detached())[:, 0][places // room]
+        values = None if self.critic is None else self.critic(obs.detached())[:, 0][owners]
         return TokenScores(log_probs, entropy if entropies else None, values)
 
-    def _score_sampled(self, obs: EncodedObs, steps: Sequence[Step]) -> Tensor:
+    def _score_with_q(self, steps: Sequence[Step]) -> TokenScores:
+        assert self.q_critic is not None
+        obs, (chunks, trace), head = self._read([step.context for step in steps]), self._sampled(steps), self.head
+        log_probs, entropy = head.score(obs, chunks, trace, self.rollout.temperature)
+        taken, chosen = self.q_critic(obs, head.q_inputs(chunks, trace), head.q_inputs(head.greedy(obs, trace), trace))
+        places, rows = self._places(steps, chunks[0].numel())
+        by_token = log_probs.flatten()[places], entropy.flatten()[places]
+        return TokenScores(*by_token, q_values=taken[rows], actor_values=chosen[rows])
+
+    def _places(self, steps: Sequence[Step], room: int) -> tuple[Tensor, Tensor]:
+        """Where the values that count lie in flattened chunks of `room` values, and the row of each."""
+        counted = [room * row + place for row, step in enumerate(steps) for place in range(step.length)]
+        places = torch.tensor(counted, device=self.device)
+        return places, places // room
+
+    def _sampled(self, steps: Sequence[Step]) -> tuple[Tensor, Trace]:
         actions = [step.action for step in steps]
         trace = {name: self._stacked([action.trace[name] for action in actions]) for name in actions[0].trace}
-        chunks = self._stacked([_chunk(step) for step in steps])
-        return torch.stack(self.head.score(obs, chunks, trace, self.rollout.temperature))
+        return self._stacked([_chunk(step) for step in steps]), trace
+
+    def _score_sampled(self, obs: EncodedObs, steps: Sequence[Step]) -> Tensor:
+        return torch.stack(self.head.score(obs, *self._sampled(steps), self.rollout.temperature))
 
     def _score_written(self, obs: EncodedObs, steps: Sequence[Step]) -> Tensor:
         moves, values = self._reader.shape
@@ -150,6 +171,10 @@ class RobotPolicy(Policy):
         return f"from a {robot.head} head at temperature {self.rollout.temperature:g}, in chunks of {robot.chunk}"
 
     # Starting and saving
+
+    @property
+    def clipped_apart(self) -> set[str]:
+        return {name for name, part in self.parts.items() if part == VALUE_HEAD}
 
     @property
     def has_paths(self) -> bool:

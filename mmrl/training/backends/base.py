@@ -56,10 +56,14 @@ class Backend(ParameterStore):
 
     # Updates
 
-    def step(self, max_norm: float | None) -> float:
+    def step(self, max_norm: float | None, critic_max_norm: float | None) -> float:
         """Apply the gradient unless it is not finite, and clear it. Returns its norm before clipping."""
         self._sum_gradients()
-        norm = float(self.gather(clip_grad_norm_(self.policy.trained.values(), max_norm or math.inf)))
+        apart, norms = self.policy.clipped_apart, []
+        for is_critic, names in grouped(self.policy.trained, apart.__contains__).items():
+            most, weights = critic_max_norm if is_critic else max_norm, [self.policy.trained[name] for name in names]
+            norms.append(float(self.gather(clip_grad_norm_(weights, most or math.inf))))
+        norm = math.hypot(*norms)
         if math.isfinite(norm):
             self.optimizer.step()
         self.optimizer.zero_grad()

@@ -72,7 +72,8 @@ class Zero2Backend(ShardedBackend):
     def _backward(self, loss: Tensor) -> None:
         self._engine.backward(loss)
 
-    def step(self, max_norm: float | None) -> float:
+    def step(self, max_norm: float | None, critic_max_norm: float | None) -> float:
+        """DeepSpeed clips the gradient as a whole, a critic's included."""
         self._engine.optimizer.clip_grad = max_norm or 0.0
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
