@@ -1,5 +1,6 @@
 """The interface that an environment implements."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -28,6 +29,8 @@ class Env:
 
     actions: Actions = SCREEN_ACTIONS
     """What the policy may do on a `Screenshot`: `{name: {argument: kind}}`."""
+    kept_scenes: int = 1
+    """With `scene_key`: how many scenes an instance keeps built. It is taken to drop the least recently used."""
     wrapper_class: ClassVar[str] = "mmrl.envs.wrapper:EnvWrapper"  # the class that mmrl runs it in
     interface: ClassVar[str | None] = None  # how its observations become contexts, if not in the usual way
 
@@ -53,6 +56,13 @@ class Env:
 
     def expert(self) -> Command | str | None:
         """The expert's next action, if one is known. Demonstrations are made of these."""
+        return None
+
+    def scene_key(self, task: Task) -> Hashable:
+        """Name what is slow to build for this task, so that its episodes go to a worker that has built it.
+
+        Any instance may be asked, even during an episode, and may still be given any task.
+        """
         return None
 
     def final_view(self) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmrl.config.tasks import EnvConfig
+from mmrl.envs.affinity import Affinity
 from mmrl.envs.pool import EnvFault, Pool, WorkerPool
 from mmrl.errors import InputError
 
@@ -31,7 +32,7 @@ class BatchPool(Pool):
         self._size = config.processes
         self.reclaim()
 
-    def lease(self) -> _Slot | None:
+    def lease(self, affinity: Affinity | None = None) -> _Slot | None:
         return _Slot(self, self._free.pop()) if self._free else None
 
     def release(self, lease: _Slot, fault: EnvFault | None = None) -> None:

@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
 from mmrl.config.tasks import EnvConfig
 from mmrl.deadlines import Deadline
+from mmrl.envs.affinity import Affinity, KeptScenes
 from mmrl.envs.machine import EnvWorker, Machine, PlaceLost
 from mmrl.envs.wrapper import EnvWrapper
 from mmrl.errors import RunError
 from mmrl.log import log
+from mmrl.types import Task
 from mmrl.workers import WorkerError, WorkerLost
 
 _SUSPECT = 2  # faults in a row, after which a worker is passed over
@@ -40,8 +42,12 @@ class Pool(Protocol):
 
     lockstep: bool = False  # no action is sampled while one of its episodes runs, so a group reads each turn once
 
-    def lease(self) -> Any:
-        """A `Lease`, or None while all are taken."""
+    def affinities(self, tasks: Sequence[Task]) -> list[Affinity | None]:
+        """Asks an instance for the tasks' scenes. Episodes may be running."""
+        return [None] * len(tasks)
+
+    def lease(self, affinity: Affinity | None = None) -> Any:
+        """A `Lease`, if possible of an instance that has the scene, or None while all are taken."""
 
     def release(self, lease: Any, fault: EnvFault | None = None) -> None: ...
 
@@ -86,7 +92,10 @@ class LocalPool(Pool):
         self._all: list[LocalLease] = []
         self._free: list[LocalLease] = []
 
-    def lease(self) -> LocalLease | None:
+    def affinities(self, tasks: Sequence[Task]) -> list[Affinity | None]:
+        return list(self._all[0].call("affinities", tasks).result())
+
+    def lease(self, affinity: Affinity | None = None) -> LocalLease | None:
         if not self._free and len(self._all) != self._most:
             self._all.append(LocalLease(self._start.call(self._make), self._timeout))
             return self._all[-1]
@@ -111,7 +120,9 @@ class _Remote:
         self.worker, self._config, self._thread = worker, config, ThreadPoolExecutor(1, "mmrl-env")
         self.faults = 0  # since it last finished an episode
         self.latest: Future[Any] | None = None
-        self._baseline_memory: int | None = None  # its memory after its first episode
+        self.scenes = KeptScenes()
+        self.affinity: Affinity | None = None  # of the episode that it is leased to
+        self._baseline_memory: int | None = None  # after its first episode, or the latest that added a scene
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         self.latest = self._thread.submit(self._call, method, *arguments)
@@ -126,6 +137,7 @@ class _Remote:
         try:
             if method == "reset":
                 self._recycle_if_grown()
+                self._note_scene()
             return self.worker.call(method, *arguments, deadline=self._config.timeout)
         except WorkerLost as error:
             # Only the first time, or an environment that brings its node down would be tried for ever.
@@ -144,6 +156,12 @@ class _Remote:
             log.info(f"The worker {self.worker.name} has grown by {grown} MB, so it is replaced.")
             self._retire()
             self._baseline_memory = None
+
+    def _note_scene(self) -> None:
+        if not self.worker.calls:
+            self.scenes.clear()
+        if self.affinity and self.scenes.use(self.affinity):
+            self._baseline_memory = None  # a scene that it has room for is no leak
 
     def _retire(self) -> None:
         if self.worker.calls:
@@ -166,15 +184,27 @@ class WorkerPool(Pool):
             self._all.append(_Remote(worker, config))
         self._leased: set[_Remote] = set()
 
-    def lease(self) -> _Remote | None:
+    def affinities(self, tasks: Sequence[Task]) -> list[Affinity | None]:
+        """Asks a worker that has started, and if possible a free one. Without its answer, episodes are only slower."""
+        asked = min(self._all, key=lambda remote: (not remote.worker.calls, remote in self._leased, remote.faults))
+        try:
+            return list(asked.call("affinities", tasks).result())
+        except EnvFault as fault:
+            log.warning(f"The tasks' scenes are not known, so they go to any worker. {fault}")
+            return [None] * len(tasks)
+
+    def lease(self, affinity: Affinity | None = None) -> _Remote | None:
         """Prefers healthy workers: one that keeps failing would otherwise take, and lose, most episodes."""
         # Where a cluster has room for none, one is leased all the same. Its call waits for room.
         placed = [remote for remote in self._all if remote in self._leased or remote.worker.find_place()]
         healthy = [remote for remote in placed if remote.faults < _SUSPECT]
         free = [remote for remote in healthy or placed or self._all if remote not in self._leased]
-        free.sort(key=lambda remote: remote.faults)
-        self._leased.update(free[:1])
-        return free[0] if free else None
+        if not free:
+            return None
+        chosen = min(free, key=lambda remote: (remote.faults, remote.scenes.cost(affinity)))
+        chosen.affinity = affinity
+        self._leased.add(chosen)
+        return chosen
 
     def release(self, lease: _Remote, fault: EnvFault | None = None) -> None:
         self._leased.remove(lease)

@@ -1,11 +1,12 @@
 """The environments and tools of all of a run's sources. Workers start when first needed, and last until the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from mmrl.config.tasks import EnvConfig
+from mmrl.envs.affinity import Affinity
 from mmrl.envs.base import Env
 from mmrl.envs.batch import BatchPool
 from mmrl.envs.loading import make_env
@@ -15,6 +16,7 @@ from mmrl.envs.recorded import Recorded
 from mmrl.envs.tools.pool import ToolPool, ToolSession
 from mmrl.envs.wrapper import EnvSpec, EnvWrapper
 from mmrl.errors import InputError, suggest
+from mmrl.grouping import grouped
 from mmrl.syntax.commands import ALL_ACTIONS, PHONE_ACTIONS, SCREEN_ACTIONS, Actions
 from mmrl.types import Task
 
@@ -35,6 +37,12 @@ class LiveEnv:
         except EnvFault as fault:
             raise InputError(f"The environment {self.config.name} cannot start. {fault}") from None
         return spec
+
+    def affinities(self, tasks: Sequence[Task]) -> list[Affinity | None]:
+        """The scene of each task, if the environment declares scenes."""
+        if not self.spec.has_scenes:
+            return [None] * len(tasks)
+        return self.pool.affinities([task.without_settings() for task in tasks])
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the `EnvWrapper` on one worker. No episode may be running."""
@@ -65,6 +73,13 @@ class EnvPools(ExitStack):
         if env.name:
             return self.live(env).pool
         return self._open("question", lambda: _local(Question, lockstep=True))
+
+    def affinities(self, tasks: Sequence[Task]) -> dict[Task, Affinity | None]:
+        """The scene of each task that runs in a live environment."""
+        by_env = grouped((task for task in tasks if task.is_live), lambda task: self.live(task.settings.env))
+        return {
+            task: own for env, asked in by_env.items() for task, own in zip(asked, env.affinities(asked), strict=True)
+        }
 
     def tools(self, task: Task) -> ToolSession:
         """Opens the task's tools for one episode."""

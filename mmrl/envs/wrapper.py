@@ -1,9 +1,10 @@
 """Wraps an environment in its own process, to handle resets and validate all that it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mmrl.envs.affinity import Affinity
 from mmrl.envs.base import Env, Transition
 from mmrl.envs.observations import as_observation, observation_digest
 from mmrl.errors import InputError, InvalidAction
@@ -21,6 +22,7 @@ class EnvSpec:
     actions: Actions
     has_expert: bool
     interface: str | None = field(default=None, kw_only=True)
+    has_scenes: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,11 @@ class EnvWrapper:
         for name, kind in ((name, kind) for name, arguments in actions.items() for kind in arguments.values()):
             if not (isinstance(kind, str) and KIND.fullmatch(kind)):
                 raise InputError(f"{name} has an argument of kind {kind!r}. Use point, text, keys, number or a|b.")
-        return EnvSpec(actions, type(self._env).expert is not Env.expert, interface=self._env.interface)
+        has_expert = type(self._env).expert is not Env.expert
+        return EnvSpec(actions, has_expert, interface=self._env.interface, has_scenes=self._has_scenes())
+
+    def affinities(self, tasks: Sequence[Task]) -> list[Affinity | None]:
+        return [self._affinity(task) for task in tasks]
 
     def reports_success(self) -> bool:
         return self._env.reports_success()
@@ -126,6 +132,22 @@ class EnvWrapper:
             self._end()
         finally:
             self._env.close()
+
+    def _has_scenes(self) -> bool:
+        if type(self._env).scene_key is Env.scene_key:
+            return False
+        if not (isinstance(kept := self._env.kept_scenes, int) and kept > 0):
+            raise InputError(f"its `kept_scenes` is {kept!r:.60}. Give a whole number, at least 1.")
+        return True
+
+    def _affinity(self, task: Task) -> Affinity | None:
+        try:
+            scene = self._env.scene_key(task)
+        except InputError:  # a wrong row, which its reset will name
+            return None
+        if not isinstance(scene, Hashable):
+            raise InputError(f"scene_key returned {scene!r:.60}. Return text, a number or a tuple of those.")
+        return None if scene is None else Affinity(scene, self._env.kept_scenes)
 
     def _expert_action(self) -> Command | str | None:
         action = self._env.expert() if self._with_expert and self._in_episode else None

@@ -14,11 +14,13 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
+from mmrl.envs.affinity import Affinity, SceneOrder
 from mmrl.envs.pool import Displaced, EnvFault, Lease, Pool
 from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.pool import ToolSession
 from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InputError, InvalidAction, MendableError
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.rollout.rollout import Actor, Rollout, Unusable
 from mmrl.types import Action, Context
@@ -36,6 +38,7 @@ class Job:
     pool: Pool
     actor: Actor
     quiet: bool  # the caller reports it, if it is lost
+    affinity: Affinity | None = None
     followers: list["Job"] = field(default_factory=list)  # the rest of its group, until it has been reset
     lease: Lease | None = None
     tools: ToolSession | None = None  # from its first call
@@ -63,6 +66,7 @@ class Scheduler:
         self._waiting: list[Job] = []
         self._running: dict[Future[StepResult], Job] = {}
         self._ready: list[Job] = []
+        self._orders: defaultdict[Pool, SceneOrder] = defaultdict(SceneOrder)
         self._sessions: set[ToolSession] = set()
         self._contexts: MutableMapping[Hashable, Context] = WeakValueDictionary()
         # The task of each episode that has met a fault since one was finished in the same pool.
@@ -83,9 +87,10 @@ class Scheduler:
             self.reclaim()
 
     def add(self, groups: Sequence[Sequence[Rollout]], actor: Actor, quiet: bool = False) -> None:
+        affinities = self._envs.affinities([group[0].task for group in groups if group])
         for group in filter(None, groups):
-            pool = self._envs.pool(group[0].task)
-            first, *others = (Job(rollout, pool, actor, quiet) for rollout in group)
+            pool, affinity = self._envs.pool(group[0].task), affinities.get(group[0].task)
+            first, *others = (Job(rollout, pool, actor, quiet, affinity) for rollout in group)
             first.followers = others
             self._waiting.append(first)
 
@@ -115,6 +120,7 @@ class Scheduler:
     def reclaim(self) -> None:
         """Drops any unfinished rollouts, and takes back their environments."""
         self._waiting, self._running, self._ready = [], {}, []
+        self._orders.clear()
         while self._sessions:
             self._sessions.pop().close()
         self._envs.reclaim()
@@ -134,15 +140,24 @@ class Scheduler:
 
     def _start_waiting(self) -> None:
         full: set[Pool] = set()
-        waiting, self._waiting = sorted(self._waiting, key=_place), []
+        waiting, self._waiting = self._in_starting_order(self._waiting), []
         for job in waiting:
-            if job.pool not in full and (lease := job.pool.lease()):
+            if job.pool not in full and (lease := job.pool.lease(job.affinity)):
+                self._orders[job.pool].started(job.affinity)
                 job.lease, job.resets = lease, job.resets + 1
                 asked = job.rollout.task.without_settings(), job.rollout.expert, job.rollout.with_final
                 self._running[lease.call("reset", *asked)] = job
             else:
                 full.add(job.pool)
                 self._waiting.append(job)
+
+    def _in_starting_order(self, waiting: Sequence[Job]) -> list[Job]:
+        """The jobs by their places, but where a pool has scenes, with its jobs in the order that builds few."""
+        jobs = sorted(waiting, key=_place)
+        queues = {}
+        for pool, own in grouped(jobs, lambda job: job.pool).items():
+            queues[pool] = map(own.__getitem__, self._orders[pool].take_order([job.affinity for job in own]))
+        return [next(queues[job.pool]) for job in jobs]
 
     def _receive_all(self, done: Iterable[Future[StepResult]]) -> None:
         for future in done:
@@ -249,3 +264,4 @@ class Scheduler:
             job.tools.close()
         if lease:
             job.pool.release(lease, fault)
+            self._orders[job.pool].ended(job.affinity)

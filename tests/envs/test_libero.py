@@ -39,7 +39,7 @@ def assets():
 
 @pytest.fixture(scope="module")
 def env(assets):
-    env = Libero(tasks=[8, 7], size=64, assets=assets, kept_scenes=2)
+    env = Libero(tasks=[8, 7], size=64, assets=assets)
     yield env
     env.close()
 
@@ -49,9 +49,20 @@ def host(env):
     return RobotEnvWrapper(env)
 
 
-def test_expert_succeeds(host):
-    for own in (task(trial=0), task(seed=1, task=8)):
-        assert host.record(own, 300)[0] == BOWL
+def test_experts_succeed(host):
+    assert host.record(task(seed=1, task=6), 300)[0] == "put the cream cheese in the bowl"
+    assert host.record(task(trial=0), 300)[0] == BOWL
+
+
+def test_each_trial_has_a_layout_of_its_own_whichever_tasks_are_evaluated(env):
+    def layout(**columns):
+        env.start(own := task(**columns))
+        assert env.scene_key(own) == env._index
+        return tuple(env._scene._env.sim.data.get_body_xpos("flat_stove_1_main"))
+
+    first = layout(trial=0)
+    assert len({first, layout(trial=1), layout(trial=2)}) == 3
+    assert layout(trial=1, task=8, seed=5) == first
 
 
 def test_protocol(env, host):
@@ -59,9 +70,9 @@ def test_protocol(env, host):
     assert (env.time_limit, env.gripper_open, len(env.low)) == (300, -1, 7)
     seen = host.reset(task(trial=5), False).observation
     assert (seen.text, list(cameras_of(seen)), env.expert()) == (STOVE, ["agentview", "eye_in_hand"], None)
-    # The benchmark's own steps: seed 0, reset, a stored state, and ten moves with the gripper open.
+    # The benchmark's own steps: a seed, reset, a stored state, and ten moves with the gripper open.
     plain = env._scene._env
-    plain.seed(0)
+    plain.seed(env._start_of(task(trial=5)).seed)
     plain.reset()
     plain.robots[0].gripper.current_action = np.zeros(1)
     plain.set_init_state(env._suite.get_task_init_states(7)[2])

@@ -4,21 +4,26 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmrl.envs.base import Transition
 from mmrl.errors import InputError, suggest
 from mmrl.robots.envs import libero_reference as reference
 from mmrl.robots.envs.base import RobotEnv
-from mmrl.robots.envs.libero_expert import bowl_on_plate
+from mmrl.robots.envs.libero_expert import EXPERTS
 from mmrl.robots.envs.libero_files import download_assets, find_assets, gl_error, load_libero, load_suite
 from mmrl.robots.envs.libero_scene import CAMERAS, Scene
 from mmrl.robots.envs.options import check_counts, chosen_cameras
-from mmrl.seeds import generator
+from mmrl.seeds import derive_seed, generator
 from mmrl.types import Camera, Ending, RobotState, Task, Values
 
 TIME_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
-_EXPERTS = {("libero_goal", 8): bowl_on_plate}
+
+
+class _Start(NamedTuple):
+    index: int  # of the task in its suite
+    seed: int  # of the furniture, and without a stored state also of the objects
+    stored: int | None
 
 
 class Libero(RobotEnv):
@@ -49,20 +54,18 @@ class Libero(RobotEnv):
         self._tasks = [self._known(index, "the option tasks") for index in wanted]
         if not self._tasks:
             raise InputError("the option tasks is empty. Leave it out to have them all.")
-        self._kept_scenes, self._prompted = kept_scenes, False
+        self.kept_scenes, self._prompted = kept_scenes, False
         self._scenes: dict[int, Scene] = {}
         comparable = reference.SCENE in ((suite, index) for index in self._tasks)
         self._enter(reference.SCENE[1] if comparable else self._tasks[0])
         self.warnings = reference.scene_warnings(self._scene) if comparable else reference.version_warnings()
 
+    def scene_key(self, task: Task) -> int:
+        return self._start_of(task).index
+
     def start(self, task: Task) -> None:
-        trial, named = (None if (own := task.columns.get(name)) == "" else own for name in ("trial", "task"))
-        if trial is None:
-            random = generator("libero", task.seed)
-            turn, seed, stored = int(random.integers(len(self._tasks))), int(random.integers(1, 2**32)), None
-        else:
-            seed, (stored, turn) = 0, divmod(_whole(trial, "the column trial"), len(self._tasks))
-        self._enter(self._tasks[turn] if named is None else self._known(named, "the column task"))
+        index, seed, stored = self._start_of(task)
+        self._enter(index)
         self._scene.start(seed, stored)
         self._prompted = bool(task.prompt.text.strip())
 
@@ -78,16 +81,29 @@ class Libero(RobotEnv):
         return self._scene.solved
 
     def expert(self) -> Any:
-        expert = _EXPERTS.get((self._name, self._index))
+        expert = EXPERTS.get((self._name, self._index))
         return expert(self._scene.readings) if expert else None
 
     def close(self) -> None:
         while self._scenes:
             self._scenes.popitem()[1].close()
 
+    def _start_of(self, task: Task) -> _Start:
+        trial, named = (None if (own := task.columns.get(name)) == "" else own for name in ("trial", "task"))
+        if trial is None:
+            random = generator("libero", task.seed)
+            turn, stored = int(random.integers(len(self._tasks))), None
+        else:
+            stored, turn = divmod(_whole(trial, "the column trial"), len(self._tasks))
+        index = self._tasks[turn] if named is None else self._known(named, "the column task")
+        if stored is None:
+            return _Start(index, int(random.integers(1, 2**32)), None)
+        # A stored state holds no furniture. Its layout is the same whichever other tasks are evaluated.
+        return _Start(index, derive_seed("libero trial", self._name, index, stored) % 2**32, stored)
+
     def _enter(self, index: int) -> None:
         if index not in self._scenes:
-            if len(self._scenes) >= self._kept_scenes:
+            if len(self._scenes) >= self.kept_scenes:
                 self._scenes.pop(next(iter(self._scenes))).close()
             self._scenes[index] = Scene(self._suite, index, self._assets)
         self._index, self._scene = index, self._scenes.pop(index)

@@ -1,26 +1,42 @@
-"""A scripted expert for "put the bowl on the plate". It has no memory, so that a policy can learn it from the state."""
+"""Scripted experts for two of LIBERO's tasks. They have no memory, so that a policy can learn them from the state."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-_RIM = (0, 0.045, 0.025)  # where to hold the bowl, from its base
 _GAIN, _OPEN, _SHUT = 12, -1, 1
-_HOLDING, _CLOSING = 0.02, 0.075  # metres between the fingers
-_OVER_BOWL, _OVER_PLATE = 0.12, 0.08
+_CLOSING = 0.075  # metres between the fingers, once they have begun to close
+_APPROACH = 0.12  # metres above the object
 
 
-def bowl_on_plate(readings: Mapping[str, Any]) -> Any:
-    hand, bowl, plate = (readings[f"{name}_pos"] for name in ("robot0_eef", "akita_black_bowl_1", "plate_1"))
-    gap, to_rim = np.ptp(readings["robot0_gripper_qpos"]), bowl + _RIM - hand
-    # The bowl shifts as the fingers close on it.
-    at_rim = np.linalg.norm(to_rim) < (0.04 if gap < _CLOSING else 0.012)
-    if not (at_rim and gap < _HOLDING):
-        return _move(_arc(to_rim, _OVER_BOWL), _SHUT if at_rim else _OPEN)
-    way = _arc(plate - bowl, _OVER_PLATE)
-    way[:2] *= np.clip(1 - way[2] / _OVER_PLATE, 0, 1)  # lift it before carrying it
-    return _move(way, _SHUT)
+@dataclass(frozen=True)
+class PickAndPlace:
+    """Picks one object up from above and lowers it onto another, without turning the hand. Lengths are in metres."""
+
+    moved: str
+    target: str
+    grip: tuple[float, float, float]  # where to hold the moved object, from its origin
+    held_gap: float  # the fingers are closer than this when they hold it
+    carry_height: float
+
+    def __call__(self, readings: Mapping[str, Any]) -> Any:
+        hand, moved, target = (readings[f"{name}_pos"] for name in ("robot0_eef", self.moved, self.target))
+        gap, to_grip = np.ptp(readings["robot0_gripper_qpos"]), moved + self.grip - hand
+        # The object shifts as the fingers close on it.
+        at_grip = np.linalg.norm(to_grip) < (0.04 if gap < _CLOSING else 0.012)
+        if not (at_grip and gap < self.held_gap):
+            return _move(_arc(to_grip, _APPROACH), _SHUT if at_grip else _OPEN)
+        way = _arc(target - moved, self.carry_height)
+        way[:2] *= np.clip(1 - way[2] / self.carry_height, 0, 1)  # lift it before carrying it
+        return _move(way, _SHUT)
+
+
+EXPERTS = {
+    ("libero_goal", 6): PickAndPlace("cream_cheese_1", "akita_black_bowl_1", (0, 0, 0), 0.047, 0.12),
+    ("libero_goal", 8): PickAndPlace("akita_black_bowl_1", "plate_1", (0, 0.045, 0.025), 0.02, 0.08),
+}
 
 
 def _arc(way: Any, height: float) -> Any:

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from mmrl.envs.pool import EnvFault
 from mmrl.envs.pools import LiveEnv
 from mmrl.errors import InputError, explaining
+from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.robots.envs.wrapper import RobotSpec
 from mmrl.types import Observation, Task, Text, Trajectory
@@ -26,7 +27,9 @@ def record_expert(env: LiveEnv, tasks: Sequence[Task], every: int) -> list[Task]
     if not (isinstance(env.spec, RobotSpec) and env.spec.can_record):
         raise InputError("Cloning needs demonstrations. Name them in data.demonstrations, or give the env an `expert`.")
     log.info(f"Recording the expert on {len(tasks)} tasks.")
-    pool, waiting, shown, cause = env.pool, list(tasks), [], "it has no moves for them, or fails"
+    scenes = dict(zip(tasks, env.affinities(tasks), strict=True))
+    waiting = [task for own in grouped(tasks, scenes.get).values() for task in own]  # so that few scenes are built
+    pool, shown, cause = env.pool, {}, "it has no moves for them, or fails"
     try:
         leases = list(islice(iter(pool.lease, None), len(tasks)))
         while waiting:
@@ -40,14 +43,14 @@ def record_expert(env: LiveEnv, tasks: Sequence[Task], every: int) -> list[Task]
                 except EnvFault as fault:
                     recorded, cause = None, str(fault).rstrip(".")
                 if recorded:
-                    shown.append(_shown(task, *recorded))
+                    shown[task] = _shown(task, *recorded)
     finally:
         pool.reclaim()
     if not shown:
         raise InputError(f"The expert solved none of {len(tasks)} tasks: {cause}. Name a file in data.demonstrations.")
     if len(shown) < len(tasks):
         log.warning(f"The expert solved {len(shown)} of the {len(tasks)} tasks. The others are left out: {cause}.")
-    return shown
+    return [shown[task] for task in tasks if task in shown]
 
 
 def _shown(task: Task, instruction: str, trajectory: Trajectory) -> Task:

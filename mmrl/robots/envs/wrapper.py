@@ -48,7 +48,8 @@ class RobotEnvWrapper(EnvWrapper):
     def spec(self) -> RobotSpec:
         env, has_expert = self._env, type(self._env).expert is not RobotEnv.expert
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
-        return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, tuple(env.warnings))
+        warnings, has_scenes = tuple(env.warnings), self._has_scenes()
+        return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, warnings, has_scenes=has_scenes)
 
     def reset(self, task: Task, with_expert: bool, with_final: bool = False) -> StepResult:
         self._end()
