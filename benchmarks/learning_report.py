@@ -1,4 +1,4 @@
-"""Writes the results of learning.py into docs/learning.md, as a table and a figure."""
+"""Writes the results of learning.py into docs/learning.md, as tables and a figure."""
 
 import re
 from collections.abc import Iterator
@@ -27,10 +27,33 @@ def write_report(flat: dict[str, Any], tasks: dict[str, Task]) -> str:
         for arm in (task.arm, *task.rivals) if is_whole else ():
             if runs := {seed: flat[key] for seed in task.seeds if (key := f"{name}/{arm}/{seed}") in flat}:
                 results.setdefault(task.title, {})[arm] = runs
-    table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows(results))
-    PAGE.write_text(re.sub(r"(?m)^\| Task \|.*(?:\n\|.*)*", lambda _: table, PAGE.read_text(), count=1))
+    table = write_table(rows(results))
+    write_table(source_rows(results))
     PAGE.with_suffix(".svg").write_text("\n".join(figure(results)) + "\n")
     return table
+
+
+def write_table(lines: Iterator[list[str]]) -> str:
+    """Replaces the page's table that has the same first heading."""
+    headings = next(lines)
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, *lines))
+    PAGE.write_text(re.sub(rf"(?m)^\| {headings[0]} \|.*(?:\n\|.*)*", lambda _: table, PAGE.read_text(), count=1))
+    return table
+
+
+def source_rows(results: Results) -> Iterator[list[str]]:
+    """The scores of each source, for the tasks that have several."""
+    yield ["Source", "Training", "Score on each seed", "Mean", "Input-blind"]
+    yield ["---", "---", "---", "---:", "---:"]
+    for arms in results.values():
+        own = list(next(iter(arms.values())).values())
+        sources = own[0].get("by_source", {})
+        for source in sources if len(sources) > 1 else ():
+            name, blind = source, percent(fmean(run["by_source"][source]["blind"] for run in own))
+            for arm, runs in arms.items():
+                scores = [run["by_source"][source]["after"] for run in runs.values()]
+                yield [name, arm, ", ".join(map(percent, scores)), percent(fmean(scores)), blind]
+                name = blind = ""
 
 
 def rows(results: Results) -> Iterator[list[str]]:

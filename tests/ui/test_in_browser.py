@@ -64,12 +64,17 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).locator("visible=true").click()
 
 
-def upload(page, file):
+def upload(page, file, prompt=None):
     page.get_by_role("tab", name="Your own").click()
+    # Gradio draws a tab as it first opens, and sets its fields again a frame later, which undoes any input.
+    expect(page.get_by_label("Prompt")).to_be_visible()
+    page.evaluate("async () => { for (let n = 0; n < 3; n++) await new Promise(requestAnimationFrame) }")
     if (clear := page.get_by_role("button", name="Clear").locator("visible=true")).count():
         clear.click()
     page.locator("input[type=file]").first.set_input_files(file)
     expect(page.locator(".file-preview")).to_be_visible()
+    if prompt:
+        page.get_by_label("Prompt").fill(prompt)
     press(page, "Compare")
 
 
@@ -192,9 +197,7 @@ def test_the_demo_steps_through_a_gui_episode_and_acts_on_an_upload(trained, tmp
         point = page.locator("#after .now .point.said circle").first
         assert [float(point.get_attribute(axis)) for axis in ("cx", "cy")] == steps[0]["command"]["arguments"]["point"]
         photograph(page, "demo-gui")
-        page.get_by_role("tab", name="Your own").click()
-        page.get_by_label("Prompt").fill("Press the button twice.")
-        upload(page, tmp_path / "screen.png")
+        upload(page, tmp_path / "screen.png", "Press the button twice.")
         expect(page.locator("#after figure svg").first).to_have_attribute("viewBox", "0 0 100 100")
 
 
