@@ -1,7 +1,9 @@
 # π_RL on LIBERO: PPO with Flow-SDE on a pretrained π0.5's action expert, sized for one 40 GB GPU and 16 CPU cores.
-# It has never been run on one. Its tokenizer, google/paligemma-3b-pt-224, is gated: accept its terms and log in.
+# It has never been run, and its checkpoint has never been loaded in mmrl. The settings are RLinf's, which reports 84.6%
+# before RL and 99.6% after. But RLinf trains on the stored states that it tests on, and this recipe on fresh ones.
+# Its tokenizer, google/paligemma-3b-pt-224, is gated: accept its terms and log in.
 model:
-  name: lerobot/pi05_libero_finetuned_v044
+  name: RLinf/RLinf-Pi05-LIBERO-SFT # cloned from few demonstrations, so that RL has something to gain
   device: cuda
   language: frozen
   expert: full
@@ -11,30 +13,31 @@ data:
   cache_mb: 16384
 env:
   name: libero
-  options: {suite: libero_spatial}
+  options: {suite: libero_spatial, time_limit: 240} # the standard limit is 220
   workers: 16
   start_timeout: 300
   max_growth_mb: 8192 # a worker keeps a few tasks' scenes
 robot:
   head: flow_sde
-  chunk: 10
-  flow_steps: 10
+  chunk: 5
+  flow_steps: 3
   cameras: [agentview, eye_in_hand]
   orientation: mirrored
 rewards: [success]
 algorithm:
   name: ppo
   ratio: chunk
-  critic_warmup: 10
-  value_clip: 1.0
+  dual_clip: 3
+  value_clip: 0.2
 rollout:
-  prompts_per_step: 64
+  prompts_per_step: 512
   group_size: 1
 train:
   steps: 200
   learning_rate: 5.0e-6
-  value_learning_rate: 1.0e-3
-  minibatches: 4
+  value_learning_rate: 1.0e-4
+  weight_decay: 0.01
+  minibatches: 12 # of at most 2,048 chunks
 eval:
   every: 50
 checkpoint:

@@ -37,6 +37,8 @@ class RobotConfig(Section):
     """Which values of the robot's state the policy is given, counted from 0. By default all."""
     gripper: Gripper = "continuous"
     """`binary` sends only open or closed. `open_is_1` does too, for a policy that writes 1 to open and 0 to close."""
+    relative_actions: list[Count] | None = None
+    """The values of a move that are written as offsets from the same values of the state. By default the model's."""
     statistics: str = "auto"
     """`demonstrations`, `bounds` or a file. `auto` is the checkpoint's own, or else the first of those there is."""
     recorded_cameras: list[str] | None = None
@@ -50,7 +52,7 @@ class RobotConfig(Section):
             for key, field in type(self).model_fields.items():
                 if getattr(self, key) != field.default:
                     raise ValueError(f"{key} does nothing without an action head. Set robot.head")
-        for key in ("reads", "cameras", "proprioception", "recorded_cameras"):
+        for key in ("reads", "cameras", "proprioception", "relative_actions", "recorded_cameras"):
             if len(set(listed := getattr(self, key) or [])) < len(listed):
                 raise ValueError(f"{key} lists one entry twice")
         if self.flow_steps != 4 and not self.is_flow:

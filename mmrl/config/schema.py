@@ -63,6 +63,8 @@ class ModelConfig(Section):
     """Hold the language model's frozen linear layers in 4 bits (NF4). It needs bitsandbytes."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Passed to the model's chat template, as in `{enable_thinking: false}`."""
+    trained_with: dict[str, JsonValue] = {}
+    """What a pretrained robot policy's config.json leaves unsaid, as in `{discrete_state_input: false}`."""
 
     @field_validator("family")
     @classmethod
@@ -329,6 +331,8 @@ class Config(Section):
         model, robot, backend = self.model, self.robot, self.train.backend
         if robot.head is None and {model.language, model.connector, model.tower} == {"frozen"}:
             yield "model: language, connector and tower are all frozen. Set one to lora or full"
+        if robot.head is None and model.trained_with:
+            yield "model.trained_with describes a pretrained robot policy. Set robot.head, or unset it"
         if model.quantization and model.language == "full":
             yield "model: 4-bit weights cannot be trained. Set language to lora, or unset quantization"
         if "language" not in robot.reads and {model.language, model.connector} != {"frozen"}:

@@ -1,7 +1,6 @@
 """Reads a pretrained model's weights, and readies it for training."""
 
 import hashlib
-import re
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from torch import nn
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError, explaining
 from mmrl.log import log
-from mmrl.models.adapter_names import adapted_layers, present_names
+from mmrl.models.adapter_names import adapted_layers, key_mapping, present_names
 from mmrl.models.architecture import Architecture, make_family, open_architecture
 from mmrl.models.deferred import DeferredLayers, matrix_names, placeholder
 from mmrl.models.families import Family
@@ -161,7 +160,7 @@ def _find_adapter(folder: Path | None) -> None:
 
 def _merge_adapter(model: Any, folder: Path, deferred: DeferredLayers) -> Any:
     names = present_names(model, folder / ADAPTER_FILES[1])
-    renamed = {f"^{re.escape(old)}$": new for old, new in names.items() if old != new}
+    renamed = key_mapping(model, names)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PEFT only warns of what is made an error below

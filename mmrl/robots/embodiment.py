@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from mmrl.config.robot import Gripper, RobotConfig
 from mmrl.config.section import Amount, Count, Section
 from mmrl.errors import InputError, suggest
 from mmrl.robots.observations import cameras_of, reoriented, state_of
-from mmrl.types import Camera, Observation, Orientation, RobotState, Values
+from mmrl.types import Camera, Observation, Orientation, RobotState, Trajectory, Values
 
+FIRST_RELEASE = "first_release"  # in `trained_with`: that release inferred how a π0 was trained, and its runs still do
 _LONGEST_TAIL = 2  # times the range between the quantiles, so that no normalised value passes 5
 _FROM_RECIPE = {"orientation", "proprioception", "gripper"}  # fields that repeat a key of the `robot` section
 
@@ -61,6 +62,8 @@ class Embodiment(Section):
     gripper_open: float | None = None
     max_pixels: int | None = None
     reference: dict[str, Any] | None = None  # what the simulator showed and did when training began
+    relative_actions: list[Count] = Field([])  # the values of a move that are offsets from those of `used_state`
+    trained_with: dict[str, Any] = Field({FIRST_RELEASE: True})  # `model.trained_with`, of the run and its ancestors
     orientation: Orientation = "upright"
     proprioception: list[Count] | None = None
     gripper: Gripper = "continuous"
@@ -100,19 +103,37 @@ class Embodiment(Section):
         opened, closed = self._gripper_bounds()
         return np.concatenate([moves[..., :-1], (moves[..., -1:] - closed) / (opened - closed)], axis=-1)
 
-    def to_chunk(self, moves: Values, converted: bool = False) -> Values:
-        """The robot's moves in the policy's units. `converted` ones have the policy's gripper convention already."""
-        return self.actions.normalise(moves if converted else self.convert_gripper(moves))
+    def to_chunk(self, moves: Values, state: Values) -> Values:
+        """The robot's moves [moves, values] in the policy's units, given its whole state before the first."""
+        return self.actions.normalise(self.convert_gripper(moves) - self._origin(state))
 
-    def to_controls(self, chunk: Values) -> Values:
-        """The policy's chunk [moves, values] in the robot's own units and bounds."""
-        moves = (chunk * self.actions.radius + self.actions.centre).astype(np.float32)
+    def demonstrated(self, demo: Trajectory, index: int, length: int) -> Values:
+        """Up to `length` moves after a demonstration's observation, in the policy's conventions but not normalised."""
+        moves = demo.moves[index * demo.every :][:length]
+        converted = moves if demo.orientation is None else self.convert_gripper(moves)
+        return converted - self._origin(demo.states[index])
+
+    def all_demonstrated(self, demo: Trajectory, length: int) -> Values:
+        """Every move that the demonstration teaches, likewise. A relative one comes once for each chunk that has it."""
+        if not self.relative_actions:
+            return self.demonstrated(demo, 0, len(demo.moves))
+        return np.concatenate([self.demonstrated(demo, index, length) for index in range(len(demo.states))])
+
+    def to_controls(self, chunk: Values, state: Values) -> Values:
+        """The policy's chunk [moves, values] in the robot's own units and bounds, given the robot's whole state."""
+        moves = (chunk * self.actions.radius + self.actions.centre + self._origin(state)).astype(np.float32)
         if self.gripper != "continuous":
             opened, closed = self._gripper_bounds()
             middle = (opened + closed) / 2
             opening = moves[:, -1] - 0.5 if self.gripper == "open_is_1" else (moves[:, -1] - middle) * (opened - middle)
             moves[:, -1] = middle + np.sign(opening) * (opened - middle)
         return moves.clip(*np.array([self.low, self.high], np.float32))
+
+    def _origin(self, state: Values) -> Values:
+        """What all moves of a chunk are measured from, as in openpi's `DeltaActions`: 0 for an absolute value."""
+        origin = np.zeros(len(self.low), np.float32)
+        origin[self.relative_actions] = self.used_state(state)[self.relative_actions]
+        return origin
 
     def _gripper_bounds(self) -> tuple[float, float]:
         """The value that opens the gripper, and the one that closes it."""

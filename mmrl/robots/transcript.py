@@ -43,13 +43,12 @@ class RobotInterface(Interface):
         trajectory, embodiment = task.trajectory, self.renderer.embodiment
         assert trajectory is not None
         stride = max(1, self.renderer.chunk // trajectory.every)
-        moves = embodiment.to_chunk(trajectory.moves, converted=trajectory.orientation is None)
         steps = []
         for index in range(seed % min(stride, len(trajectory.states)), len(trajectory.states), stride):
             cameras = (Camera(trajectory.cameras[name][index], name) for name in embodiment.cameras)
             recorded = Observation((*cameras, RobotState(trajectory.states[index])))
             shown = embodiment.as_seen(recorded, trajectory.orientation or embodiment.orientation)
-            chunk = moves[index * trajectory.every :][: self.renderer.horizon]
+            chunk = embodiment.actions.normalise(embodiment.demonstrated(trajectory, index, self.renderer.horizon))
             steps.append(Step(self.context(task, [shown], ()), Action(chunk=chunk)))
         return tuple(steps)
 
@@ -60,6 +59,10 @@ class RobotTranscript(Transcript):
 
     interface: RobotInterface
 
+    @property
+    def _state(self) -> Values:
+        return state_of(self.observations[0])
+
     def after(self, action: Action, observation: Observation) -> Transcript:
         """The transcript of the next observation. An instruction holds until there is another."""
         kept = () if observation.text else (Text(self.observations[0].text),)
@@ -68,12 +71,12 @@ class RobotTranscript(Transcript):
     def read(self, action: Action) -> Action:
         if action.controls is not None or action.chunk is None:
             return action
-        return replace(action, controls=self.interface.renderer.embodiment.to_controls(action.chunk))
+        return replace(action, controls=self.interface.renderer.embodiment.to_controls(action.chunk, self._state))
 
     def write(self, given: Given) -> Action:
         if not isinstance(given, np.ndarray):
             raise InvalidAction("A robot is given moves, not text. Put its demonstrations in data.demonstrations.")
-        return Action(chunk=self.interface.renderer.embodiment.to_chunk(given), controls=given)
+        return Action(chunk=self.interface.renderer.embodiment.to_chunk(given, self._state), controls=given)
 
     def arbitrary(self) -> Action:
         """The action in the middle of the policy's range."""

@@ -26,13 +26,14 @@ _SETTINGS = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("policy_*.json", "policy_*.safetensors", "assets/**/norm_stats.json", "norm_stats.json"),
 )
+_MARKS = ("config.json", "model.safetensors")  # of a model's folder. openpi's training writes only the second
 _VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")  # read only where there is no tokenizer.json
 _ABOUT_SAVING = ("transformers_version", "_name_or_path", "name_or_path", "is_local", "local_files_only")
 
 
 def model_fingerprint(name: str) -> dict[str, str]:
     """Digests a model's folder, or a cached Hub model. Sharding the weights anew changes nothing."""
-    folder = Path(name) if Path(name).is_dir() else Path(str(try_to_load_from_cache(name, "config.json"))).parent
+    folder = Path(name) if Path(name).is_dir() else _cached_folder(name)
     patterns = _SETTINGS if (folder / "tokenizer.json").is_file() else _SETTINGS + _VOCABULARIES
     settings = {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
     with ThreadPoolExecutor(4) as threads:
@@ -78,7 +79,7 @@ def find_base(adapter: Path, manifest: Mapping[str, Any]) -> str:
     places = [adapter.absolute().parent / base]
     if exported_from := read_note("bases", json.dumps(fingerprint, sort_keys=True)):
         places.insert(0, Path(exported_from))
-    if found := next((place for place in places if (place / "config.json").is_file()), None):
+    if found := next((place for place in places if any((place / mark).is_file() for mark in _MARKS)), None):
         return str(found)
     raise InputError(f"{adapter} adapts the model {base}, and the folder {places[0]} does not exist. {remedy}")
 
@@ -93,6 +94,11 @@ def refuse_other_base(adapter: Path | None, name: str, remedy: str) -> None:
             f"{name} is not the base model {manifest['base']} that {adapter} was trained on: its "
             f"{', '.join(changed)} changed. {remedy}"
         )
+
+
+def _cached_folder(name: str) -> Path:
+    cached = (try_to_load_from_cache(name, mark) for mark in _MARKS)
+    return Path(next((file for file in cached if isinstance(file, str)), "")).parent
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -32,16 +32,21 @@ def build_policy(config: Config, embodiment: Embodiment | None, will_shard: bool
     """
     if embodiment is None:
         return LanguagePolicy(config, will_shard=will_shard, **options)
-    return RobotPolicy(config, embodiment, **options)
+    return RobotPolicy(_as_trained(config, embodiment), embodiment, **options)
 
 
 def outline_renderer(config: Config, embodiment: Embodiment | None) -> PromptRenderer:
     """The renderer that `build_policy`'s policy would have. It needs no weights."""
     if embodiment is None:
         return PromptRenderer.without_weights(config)
-    return RobotRenderer(
-        ImageEncoder(load_on_meta(config), torch.device("cpu"), 0, config.video.max_pixels), config, embodiment
-    )
+    family = load_on_meta(_as_trained(config, embodiment))
+    return RobotRenderer(ImageEncoder(family, torch.device("cpu"), 0, config.video.max_pixels), config, embodiment)
+
+
+def _as_trained(config: Config, embodiment: Embodiment) -> Config:
+    """The recipe with what was stated of its checkpoint when training began, which only the embodiment keeps."""
+    model = config.model.model_copy(update={"trained_with": embodiment.trained_with | config.model.trained_with})
+    return config.model_copy(update={"model": model})
 
 
 def starting_policy(config: Config, embodiment: Embodiment | None, **options: Any) -> Policy:

@@ -134,7 +134,7 @@ def _scope(policy: LanguagePolicy, config: Config) -> str:
         model_fingerprint(config.model.name),  # every weight, and the processor's settings
         policy.fingerprint,  # which covers the starting adapter
         [str(policy.dtype), *sorted({str(buffer.dtype) for part in parts for buffer in part.buffers()})],
-        [config.model.tower_layers, family.max_pixels, policy.vision.frame_pixels],
+        [config.model.tower_layers, family.max_pixels, family.describe_images(), policy.vision.frame_pixels],
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         [dict(torch.cpu.get_capabilities()), torch.get_num_threads()],
         list(map(_version, _LIBRARIES)),

@@ -15,6 +15,8 @@ from tests.support.rollouts import live
 
 TASK = live()
 
+NO_STATE = np.zeros(0, np.float32)
+
 
 def near(expected):
     return pytest.approx(expected, abs=1e-4)
@@ -42,10 +44,10 @@ def test_a_value_that_changes_in_under_one_move_in_a_hundred_is_not_taken_for_a_
 
 def test_a_lopsided_range_survives_the_round_trip_and_is_clipped_only_for_the_robot():
     own = robot([0, -1], [4, 1], Scale.between([1, -1], [3, -1]))
-    chunk = own.to_chunk(np.float32([[2.5, -1], [1, -1]]))
+    chunk = own.to_chunk(np.float32([[2.5, -1], [1, -1]]), NO_STATE)
     assert chunk.tolist() == [[0.5, 0], [-1, 0]]
-    assert own.to_controls(chunk).tolist() == [[2.5, -1], [1, -1]]
-    assert own.to_controls(np.float32([[9, 9], [-9, 9]])).tolist() == [[4, -1], [0, -1]]
+    assert own.to_controls(chunk, NO_STATE).tolist() == [[2.5, -1], [1, -1]]
+    assert own.to_controls(np.float32([[9, 9], [-9, 9]]), NO_STATE).tolist() == [[4, -1], [0, -1]]
 
 
 @pytest.mark.parametrize(
@@ -64,14 +66,14 @@ def test_every_centre_lies_in_its_own_bin():
 @pytest.mark.parametrize(("written", "sent"), [(0.9, -1), (0.1, 1), (0.5, 0)])
 def test_a_gripper_that_opens_at_one_is_turned_round_for_libero(written, sent):
     own = robot([-1], [1], Scale.between([-1], [1]), gripper="open_is_1", gripper_open=-1)
-    assert own.to_controls(np.float32([[written]])).item() == sent
-    assert own.to_chunk(np.float32([[-1], [1]])).ravel().tolist() == [1, 0]
+    assert own.to_controls(np.float32([[written]]), NO_STATE).item() == sent
+    assert own.to_chunk(np.float32([[-1], [1]]), NO_STATE).ravel().tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("opened", [-1, 1])
 def test_a_binary_gripper_goes_all_the_way(opened):
     own = robot([-1], [1], Scale.between([-1], [1]), gripper="binary", gripper_open=opened)
-    assert own.to_controls(np.float32([[0.2], [-0.1]])).ravel().tolist() == [1, -1]
+    assert own.to_controls(np.float32([[0.2], [-0.1]]), NO_STATE).ravel().tolist() == [1, -1]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ NEEDS = {
     "robot_maniskill": SIMULATED | CLONED,
     "robot_maniskill_gpu": SIMULATED | CLONED | {"env.batch": None, "algorithm.critic_warmup": 0},
     "robot_libero": SIMULATED | CLONED | {"env.options.cameras": ["agentview"], "env.options.shadows": False},
-    "robot_libero_gpu": SIMULATED | {"env.options.tasks": [0], "algorithm.critic_warmup": 0},
+    "robot_libero_gpu": SIMULATED | {"env.options.tasks": [0]},
     "tapo": {"algorithm.sampling": "fresh"},  # a random model solves nothing, so no group would be kept
     "geometry3k_gpu": {"rollout.sampler": "local", "train.update_epochs": 2},
 }
@@ -93,7 +93,7 @@ def test_it_trains_a_step_of_each_stage(name, tiny, tmp_path, monkeypatch):
     model = tiny(
         "qwen3_vl" if "Qwen3" in recipe.model.name else "qwen2_5_vl" if "Qwen" in recipe.model.name else "smolvlm"
     )
-    if "pi05" in recipe.model.name:
+    if "Pi05" in recipe.model.name:
         model = str(build_pi("pi05", tmp_path / "pi", state_size=8, action_size=7, chunk_size=10))
     stages = [
         stage.model_dump() | {"steps": stage.steps and 1, "rollout.prompts_per_step": 1} for stage in recipe.stages

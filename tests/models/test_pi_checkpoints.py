@@ -15,8 +15,9 @@ from mmrl.config.schema import ModelConfig
 from mmrl.errors import InputError
 from mmrl.robots.policy.checkpoints import open_checkpoint
 from mmrl.robots.policy.pi import architecture
+from mmrl.robots.policy.pi.family import Pi
 from mmrl.robots.policy.statistics import read_statistics
-from tests.support.tiny_pi import build_pi, tiny_statistics
+from tests.support.tiny_pi import TINY_VARIANTS, build_pi, cached, tiny_statistics
 
 KINDS = ("pi0", "pi05")
 LAYOUTS = ("transformers", "lerobot", "openpi")
@@ -27,10 +28,14 @@ OPENPI_FILE = "assets/lab/robot/norm_stats.json"
 PALIGEMMA = "model.paligemma_with_expert.paligemma."
 
 
-def load_pi(name, dtype):
+def load_pi(name, dtype, **trained_with):
     """The model and its processor. Without a dtype, no weights are read."""
-    pi = architecture.PiArchitecture(ModelConfig(name=name))
+    pi = architecture.PiArchitecture(ModelConfig(name=name, trained_with=trained_with))
     return pi.load(dtype) if dtype else pi.on_meta(), pi.processor()
+
+
+def stated(layout):
+    return {"discrete_state_input": True} if layout == "openpi" else {}
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +133,7 @@ def test_each_layout_and_its_export_act_alike(copy, expected, tmp_path, kind, la
             path.write_text(path.read_text(), encoding="utf-8-sig")
     assert open_checkpoint(str(folder)).kind == kind
     assert read_statistics(str(folder), None, 2, 2)
-    model, processor = load_pi(str(folder), torch.float32)
+    model, processor = load_pi(str(folder), torch.float32, **stated(layout))
     assert processor.mmrl_state_in_prompt == (kind == "pi05")
     torch.testing.assert_close(act(model, processor), expected(kind))
     torch.testing.assert_close(act(*export(model, processor, tmp_path / "export")), expected(kind))
@@ -200,7 +205,7 @@ def test_weights_that_do_not_match_are_refused(copy, layout, change, message):
     path = copy("pi05", layout) / "model.safetensors"
     save_file({key: weight.clone() for key, weight in (load_file(path) | change).items() if weight is not None}, path)
     with pytest.raises(InputError, match=message):
-        load_pi(str(path.parent), torch.bfloat16)
+        load_pi(str(path.parent), torch.bfloat16, **stated(layout))
 
 
 def test_openpis_libero_policy_has_no_state_in_its_prompt(copy, tmp_path):
@@ -216,25 +221,74 @@ def test_openpis_libero_policy_has_no_state_in_its_prompt(copy, tmp_path):
         load_pi(str(folder), None)
 
 
-def test_lerobots_copy_of_it_has_none_either(copy, tmp_path):
+def test_no_other_of_openpis_prompts_is_guessed(copy):
+    folder = copy("pi05", "openpi")
+    (folder / "assets/lab/robot").rename(folder / "assets/lab/maniskill")
+    with pytest.raises(InputError, match=r"Set model\.trained_with\.discrete_state_input"):
+        load_pi(str(folder), None)
+    assert prompt(load_pi(str(folder), None, discrete_state_input=False)[1]).endswith("<bos>lift it\n")
+
+
+def test_lerobots_copy_of_it_is_known_by_its_id_and_not_by_a_folders_name(copy, tmp_path):
     folder = copy("pi05", "lerobot", statistics=False).rename(tmp_path / "pi05_libero_base")
-    assert load_pi(str(folder), None)[1].mmrl_state_in_prompt is False
+    with pytest.raises(InputError, match="discrete_state_input"):
+        load_pi(str(folder), None)
+    for name, has_state in (("lerobot/pi05_libero_base", False), ("lerobot/pi05_base", True)):
+        processor = load_pi(cached(folder, name, tmp_path), None)[1]
+        assert (processor.mmrl_state_in_prompt, processor.mmrl_resizing) == (has_state, "openpi")
 
 
-def test_older_lerobot_policies_read_a_padded_state(copy, tmp_path):
-    folder = copy("pi05", "lerobot")
+def test_only_lerobot_0_4_padded_the_state(copy, tmp_path):
+    folder, bare = copy("pi05", "lerobot"), "State: 192 0;\nAction: "
     edit(folder / "config.json", without=["use_relative_actions"])
+    with pytest.raises(InputError, match=r"trained_with\.pad_state_in_prompt.*trained_with\.resizing"):
+        load_pi(str(folder), None)
+    write(folder / "train_config.json", {"seed": 0, "cudnn_deterministic": False})
+    assert prompt(load_pi(str(folder), None)[1]).endswith(bare)
+    write(folder / "train_config.json", {"seed": 0})
     loaded = load_pi(str(folder), torch.float32)
     for _, processor in (loaded, export(*loaded, tmp_path / "export")):
         assert prompt(processor).endswith("<bos>Task: lift it, State: 192 0" + " 128" * 30 + ";\nAction: ")
     edit(folder / "config.json", pad_state_in_prompt=False)
-    assert prompt(load_pi(str(folder), None)[1]).endswith("State: 192 0;\nAction: ")
+    assert prompt(load_pi(str(folder), None)[1]).endswith(bare)
+
+
+@pytest.mark.parametrize(
+    ("layout", "training", "bar", "top", "is_blurred"),
+    [
+        ("openpi", None, -1, 4, True),
+        ("lerobot", {"cudnn_deterministic": False}, -1, 4, False),
+        ("lerobot", {"seed": 0}, -3, 4, False),
+    ],
+)
+def test_pictures_are_resized_as_in_training_and_so_by_an_export(
+    copy, tmp_path, layout, training, bar, top, is_blurred
+):
+    folder = copy("pi0", layout)
+    if training:
+        write(folder / "train_config.json", training)
+    stripes = Image.fromarray(np.tile(np.uint8([0, 255, 255, 0])[:, None], (480, 160, 3)))
+    loaded = load_pi(str(folder), torch.float32)
+    for model, processor in (loaded, export(*loaded, tmp_path / "export")):
+        column = Pi(model, processor, None).prepare(stripes).tensors["pixel_values"][0, 0, :, 16]
+        inside = pytest.approx(0 if is_blurred else 1, abs=0.02)
+        assert column.tolist() == [bar] * top + [inside] * 24 + [bar] * (8 - top)
+
+
+def test_padding_that_is_not_recorded_is_asked_for(built):
+    folder, wide = str(built("pi0", "transformers")), IMAGE.crop((0, 0, 48, 36))
+    family = Pi(*load_pi(folder, None), None)
+    assert family.prepare(IMAGE).tensors["pixel_values"].shape == (1, 3, 32, 32)
+    with pytest.raises(InputError, match=r"48 by 36.*model\.trained_with\.resizing"):
+        family.prepare(wide)
+    pixels = Pi(*load_pi(folder, None, resizing="lerobot_0.3"), None).prepare(wide).tensors["pixel_values"]
+    assert pixels[..., :8, :].max() == -1 < pixels[..., 8, :].max()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_relative_actions": True}, "relative to the robot's state"),
+        ({"resizing": "le_robot"}, "Did you mean lerobot"),
         ({"adapt_to_pi_aloha": True}, "ALOHA"),
         ({"use_visual_memory": True}, "earlier images"),
         ({"normalization_mapping": {"VISUAL": "MEAN_STD"}}, "normalises images"),
@@ -251,21 +305,11 @@ def test_settings_that_would_be_misread_are_refused(copy, change, message):
         load_pi(str(folder), None)
 
 
-def test_a_step_that_changes_the_actions_is_refused(copy):
+def test_a_step_that_mmrl_lacks_is_refused(copy):
     folder = copy("pi0", "lerobot")
-    replace_text(folder, '"enabled": false', '"enabled": true')
-    with pytest.raises(InputError, match="delta_actions_processor"):
+    replace_text(folder, "to_batch_processor", "image_crop_resize_processor")
+    with pytest.raises(InputError, match="image_crop_resize_processor"):
         load_pi(str(folder), None)
-
-
-@pytest.mark.parametrize(("kind", "data"), [("pi0", "libero"), ("pi05", "trossen")])
-def test_openpis_recipes_with_relative_actions_are_refused(copy, kind, data):
-    folder = copy(kind, "openpi")
-    (folder / "assets/lab/robot").rename(folder / "assets" / data)
-    with pytest.raises(InputError, match="relative to the robot's state"):
-        load_pi(str(folder), None)
-    edit(folder / "config.json", extra_delta_transform=False)
-    load_pi(str(folder), None)
 
 
 def test_the_tokenizer_is_the_one_that_lerobot_names(copy, built):
@@ -297,11 +341,13 @@ def test_other_policies_are_named(tmp_path, file, content, message):
         open_checkpoint(str(tmp_path))
 
 
-def test_openpis_training_output_needs_a_config(copy):
+def test_openpis_training_output_needs_only_its_horizon_stated(copy, expected):
     folder = copy("pi0", "openpi")
     (folder / "config.json").unlink()
-    with pytest.raises(InputError, match="action_horizon"):
-        open_checkpoint(str(folder))
+    with pytest.raises(InputError, match=r"model\.trained_with\.action_horizon"):
+        load_pi(str(folder), None)
+    loaded = load_pi(str(folder), torch.float32, action_horizon=6, **TINY_VARIANTS)
+    torch.testing.assert_close(act(*loaded), expected("pi0"))
 
 
 def test_ordinary_and_unreadable_models_are_no_policies(vlm, tmp_path):
@@ -313,16 +359,13 @@ def test_ordinary_and_unreadable_models_are_no_policies(vlm, tmp_path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_hub_id_is_read_from_the_cache(built, expected, tmp_path, monkeypatch, layout):
-    repository, commit = tmp_path / "hub/models--lab--policy", "0" * 40
-    shutil.copytree(built("pi05", layout), repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    torch.testing.assert_close(act(*load_pi("lab/policy", torch.float32)), expected("pi05"))
+    cached(built("pi05", layout), "lab/policy", tmp_path)
+    torch.testing.assert_close(act(*load_pi("lab/policy", torch.float32, **stated(layout))), expected("pi05"))
     assert read_statistics("lab/policy", None, 2, 2) == read_statistics(str(built("pi05", layout)), None, 2, 2)
     monkeypatch.setattr(hub, "hf_hub_download", None)
     assert open_checkpoint("lab/policy").kind == "pi05"
     if layout == "openpi":
-        (repository / "snapshots" / commit / "model.safetensors").unlink()
+        next(tmp_path.rglob("model.safetensors")).unlink()
         header = SimpleNamespace(weight_map={"state_proj.weight": "model.safetensors"})
         monkeypatch.setattr(hub, "get_safetensors_metadata", lambda _: header)
         assert open_checkpoint("lab/policy").kind == "pi0"

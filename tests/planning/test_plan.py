@@ -15,7 +15,7 @@ from mmrl.planning.planner import Planner
 from mmrl.planning.report import as_text
 from mmrl.planning.shape import family_on_meta
 from tests.support import other_models
-from tests.support.real_shapes import WEIGHTS, write_config
+from tests.support.real_shapes import PI05, WEIGHTS, write_config
 
 GB = 2**30
 QWEN = "Qwen/Qwen3-VL-4B-Instruct"
@@ -31,7 +31,7 @@ def planner(tmp_path_factory):
     @cache
     def model(name):
         folder = write_config(name, tmp_path_factory.mktemp("config"))
-        recipe = "robot_libero_gpu" if name.startswith("lerobot") else "image_qa_gpu"
+        recipe = "robot_libero_gpu" if name == PI05 else "image_qa_gpu"
         return folder, family_on_meta(load_config(recipe, {"model.name": folder}))
 
     def make(overrides=None, gpus=1, recipe="image_qa_gpu"):
@@ -171,7 +171,7 @@ def test_what_training_refuses_is_neither_planned_nor_suggested(tmp_path):
     assert (report["fits"], report["suggestions"]) == (False, [])
     with pytest.raises(InputError, match="cannot shrink to 4 bits"):
         mmrl.plan("image_qa_gpu", experts | {"model.quantization": "4bit"}, gpu_memory=24)
-    pi = {"model.name": write_config("lerobot/pi05", tmp_path / "pi"), "train.activation_checkpointing": True}
+    pi = {"model.name": write_config(PI05, tmp_path / "pi"), "train.activation_checkpointing": True}
     with pytest.raises(InputError, match=r"Unset robot\.reads and train\.activation_checkpointing"):
         mmrl.plan("robot_libero_gpu", pi, gpu_memory=40)
 

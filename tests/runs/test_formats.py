@@ -10,6 +10,7 @@ import torch
 import yaml
 
 import mmrl
+from mmrl.config.robot import RobotConfig
 from mmrl.errors import InputError
 from mmrl.runs.checkpoints import Checkpoint
 from mmrl.runs.folder import RunFolder
@@ -86,6 +87,12 @@ def test_a_robots_export_acts_as_its_run_does(old):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+def with_later_keys(robot):
+    """A `robot.json` of the first release, as it is written now."""
+    embodiment = robot["embodiment"] | {"relative_actions": [], "trained_with": {"first_release": True}}
+    return RobotConfig().model_dump() | robot | {"embodiment": embodiment}
+
+
 def test_a_robots_embodiment_leaves_its_recipe_whole_and_is_never_resolved_again(old):
     run, recipe = old / "robot", old / "robot/config.yaml"
     recipe.write_text(recipe.read_text().replace("0.76116504997015", "0.75"))  # which resolving anew would not give
@@ -96,7 +103,7 @@ def test_a_robots_embodiment_leaves_its_recipe_whole_and_is_never_resolved_again
         assert "embodiment" not in yaml.safe_load(recipe.read_text())["robot"]
         assert stored["embodiment"].items() <= json.loads((run / "embodiment.json").read_text()).items()
     mmrl.export(run, old / "out", checkpoint="last")
-    assert json.loads((old / "out/robot.json").read_text()) == stored
+    assert json.loads((old / "out/robot.json").read_text()) == with_later_keys(stored)
     edit(run / "embodiment.json", low="none")
     with pytest.raises(InputError, match=r"embodiment of .* is damaged"):
         mmrl.load_agent(run)
@@ -108,7 +115,7 @@ def test_a_robots_embodiment_leaves_its_recipe_whole_and_is_never_resolved_again
 def test_a_robots_run_exports_and_its_export_trains_on_with_the_same_embodiment(old):
     expected = json.loads((old / "robot_export/robot.json").read_text())
     mmrl.export(old / "robot", old / "out", checkpoint="last")
-    assert json.loads((old / "out/robot.json").read_text()) == expected
+    assert json.loads((old / "out/robot.json").read_text()) == with_later_keys(expected)
     own = {"model.name": old / "robot_export", "run.dir": old / "next", "run.seed": 5, "train.steps": 1}
     run = mmrl.train(old / "robot/config.yaml", own | {"eval.limit": 0}).dir
     assert expected["embodiment"].items() <= json.loads((run / "embodiment.json").read_text()).items()

@@ -1,9 +1,10 @@
 """The configurations of the models that the GPU recipes name, so that plans are tested with no download."""
 
-import json
 from pathlib import Path
 
+import torch
 import transformers as hf
+from safetensors.torch import save_file
 
 QWEN3_TEXT = {"vocab_size": 151_936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262_144}
 QWEN3_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
@@ -35,15 +36,17 @@ WEIGHTS = {
     "Qwen/Qwen3-VL-4B-Instruct": 4_437_815_808,
     "Qwen/Qwen2.5-VL-7B-Instruct": 8_292_166_656,
 }
-# LeRobot's names the two Gemmas, whose sizes mmrl knows.
-PI05 = {"type": "pi05", "paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m", "chunk_size": 50}
+PI05 = "RLinf/RLinf-Pi05-LIBERO-SFT"
 
 
 def write_config(name, folder):
     """A folder that holds only the model's config.json."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    if name.startswith("lerobot/pi05"):
-        Path(folder, "config.json").write_text(json.dumps(PI05))
+    if name == PI05:  # which has none, and is known by the names of its weights and of its statistics' folder
+        names = ("paligemma_with_expert.paligemma.lm_head.weight", "time_mlp_in.weight")
+        save_file({key: torch.zeros(1) for key in names}, Path(folder, "model.safetensors"))
+        (statistics := Path(folder, "physical-intelligence/libero")).mkdir(parents=True)
+        (statistics / "norm_stats.json").touch()
     else:
         CONFIGS[name]().save_pretrained(folder)
     return str(folder)

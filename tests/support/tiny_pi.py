@@ -1,6 +1,7 @@
 """Tiny random π0 and π0.5 checkpoints, made offline in the layouts of transformers, LeRobot and openpi."""
 
 import json
+import shutil
 from copy import deepcopy
 from pathlib import Path
 
@@ -24,6 +25,7 @@ BACKBONE = {
     "projection_dim": 64,
     "image_token_index": len(PIECES),  # as in the real ones, it has no embedding
 }
+TINY_VARIANTS = {"paligemma_variant": "tiny", "action_expert_variant": "tiny"}
 MODES = {"pi0": "MEAN_STD", "pi05": "QUANTILES"}
 MAKERS_NAMES = {
     "model.vlm.language_model.embed_tokens.": "paligemma_with_expert.paligemma.lm_head.",
@@ -47,6 +49,15 @@ def build_pi(
     table = {"state": tiny_statistics(state_size, 0.25), "actions": tiny_statistics(action_size, -0.125)}
     {"transformers": _transformers, "lerobot": _lerobot, "openpi": _openpi}[layout](model, path, table, statistics)
     return folder
+
+
+def cached(folder, name, home):
+    """Puts a copy in the Hub's cache `home/hub` under this id, and returns the id."""
+    repository, commit = home / f"hub/models--{name.replace('/', '--')}", "0" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    return name
 
 
 def tiny_statistics(size, shift):
@@ -118,7 +129,7 @@ def _lerobot(model, folder, table, statistics):
     inputs = {"observation.state": {"type": "STATE", "shape": [len(table["state"]["mean"])]}}
     outputs = {"action": {"type": "ACTION", "shape": [len(table["actions"]["mean"])]}}
     config = {"type": kind, "n_obs_steps": 1, "input_features": inputs, "output_features": outputs}
-    config |= {"paligemma_variant": "tiny", "action_expert_variant": "tiny", "chunk_size": model.config.chunk_size}
+    config |= TINY_VARIANTS | {"chunk_size": model.config.chunk_size}
     config |= {"max_state_dim": PADDED, "max_action_dim": PADDED, "image_resolution": [SIDE, SIDE]}
     config |= {"tokenizer_max_length": length, "normalization_mapping": norm_map, "use_relative_actions": False}
     _write(folder / "config.json", config)
@@ -152,13 +163,11 @@ def _lerobot(model, folder, table, statistics):
 def _openpi(model, folder, table, statistics):
     _save_as_makers(model, folder)
     config = {"action_dim": PADDED, "action_horizon": model.config.chunk_size, "precision": "float32"}
-    config |= {"paligemma_variant": "tiny", "action_expert_variant": "tiny"}
+    config |= TINY_VARIANTS
     if statistics:
         padded = {
             name: {key: [*values[key], *[0.0] * PADDED][:PADDED] for key in ("mean", "std", "q01", "q99")}
             for name, values in table.items()
         }
         _write(folder / "assets/lab/robot/norm_stats.json", {"norm_stats": padded})
-    elif model.config.model_type == "pi05":
-        config["discrete_state_input"] = True  # which a user must add where there are no assets
     _write(folder / "config.json", config)

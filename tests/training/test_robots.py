@@ -329,7 +329,7 @@ def test_a_real_data_set_is_cloned_with_no_simulator(reach):
 @pytest.mark.parametrize(("kind", "layout", "head"), [("pi0", "openpi", "flow_noise"), ("pi05", "lerobot", "flow_sde")])
 def test_a_pretrained_policy_trains_with_its_own_statistics_and_exports(reach, cli, tmp_path, kind, layout, head):
     own = {"model.name": str(build_pi(kind, tmp_path / "pi", layout)), "robot.head": head, "data.max_pixels": None}
-    run = train(reach | VLA | own | {"algorithm": "ppo", "train.learning_rate": 1e-4}).dir
+    run = train(reach | VLA | own | {"algorithm": "ppo", "train.learning_rate": 1e-4, "robot.relative_actions": []}).dir
     assert max(step["sampler_gap"] or 0 for step in metrics(run)) < 1e-4
     known = tiny_statistics(2, -0.125)
     centre = known["mean"] if kind == "pi0" else np.add(known["q01"], known["q99"]) / 2

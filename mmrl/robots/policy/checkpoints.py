@@ -1,13 +1,14 @@
 """Recognises a pretrained robot policy's checkpoint and who saved it, and finds its files. No weights are loaded."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import huggingface_hub as hub
-from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 
 from mmrl.errors import InputError, explaining, parse_object
@@ -18,7 +19,7 @@ Json = dict[str, Any]
 
 WEIGHTS = "model.safetensors"
 # Other programs wrote these files, so a missing entry or a value of the wrong type is a fault of the input too.
-FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError, StrictDataclassError)
+FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError, errors.StrictDataclassError)
 
 # The kinds that an `Architecture` loads, by the `model_type` or `type` in config.json.
 KINDS = {
@@ -44,7 +45,7 @@ class VlaCheckpoint:
     name: str
     kind: str  # one of `KINDS`
     layout: Layout
-    config: Json
+    config: Json  # its config.json, under what `model.trained_with` states
 
     @cached_property
     def folder(self) -> Path:
@@ -69,6 +70,22 @@ class VlaCheckpoint:
         return bool(self.steps("pre").get("normalizer_processor", {}).get("state_file"))
 
     @property
+    def trained_in_openpi(self) -> bool:
+        """Whether it is openpi's, or LeRobot's copy of one of those, which has pipelines and nothing of a training."""
+        is_copy = bool(self.steps("pre")) and not self.trained_in_lerobot and not self.side_file("train_config.json")
+        return self.layout == "openpi" or (is_copy and self.kind in ("pi0", "pi05"))
+
+    @property
+    def is_pi05_libero(self) -> bool:
+        """Whether it comes from openpi's recipe pi05_libero, whose settings are known and which RLinf's shares."""
+        is_own = self.layout == "openpi" and self.openpi_data == {"libero"}
+        return self.kind == "pi05" and (is_own or self.is_on_hub("lerobot/pi05_libero", "lerobot/pi05_libero_base"))
+
+    def is_on_hub(self, *ids: str) -> bool:
+        """Whether it is one of these. A folder's name says nothing, since anyone may change it."""
+        return self.name in ids and not Path(self.name).exists()
+
+    @property
     def openpi_statistics(self) -> list[Path]:
         return sorted(self.folder.rglob("norm_stats.json"))
 
@@ -89,22 +106,24 @@ def _read_json(path: Path) -> Json:
     return parse_object(read_text(path), f"model.name: {path}")
 
 
-def open_checkpoint(name: str) -> VlaCheckpoint | None:
+def open_checkpoint(name: str, trained_with: Mapping[str, Any] | None = None) -> VlaCheckpoint | None:
     """The robot policy of this name. None for an ordinary model, and for one whose config cannot be read."""
-    if (config := _read_config(name)) is None:
-        _refuse_other_openpi(name)
+    if not (config := _read_config(name)):
+        _refuse_jax(name)
+    if config is None:
         return None
     if "model_type" in config:
         layout: Layout = "transformers"
         kind = str(config["model_type"])
     elif "type" in config and config.keys() & {"input_features", "n_obs_steps", "chunk_size"}:
         layout, kind = "lerobot", str(config["type"])
-    elif config.keys() >= {"action_horizon", "paligemma_variant"}:
-        layout, kind = "openpi", _openpi_kind(name)
+    elif config.keys() >= {"action_horizon", "paligemma_variant"} or (not config and _has_openpi_weights(name)):
+        with loading(name):  # openpi's config.json is the same for both kinds
+            layout, kind = "openpi", "pi05" if "time_mlp_in.weight" in _weight_names(name) else "pi0"
     else:
         return None
     if kind in KINDS:
-        return VlaCheckpoint(name, kind, layout, config)
+        return VlaCheckpoint(name, kind, layout, {**config, **(trained_with or {})})
     policy = next((title for start, title in _REFUSED.items() if kind.lower().startswith(start)), None)
     if policy or layout == "lerobot":
         policy = policy or f"LeRobot's {kind} policy"
@@ -121,8 +140,14 @@ def kind_of(name: str) -> str | None:
 
 
 def _read_config(name: str) -> Json | None:
+    """None if it cannot be read, and empty if there is none, as after openpi's own training."""
     try:
-        return _read_json(_at_hand(name, "config.json") or Path(hub.hf_hub_download(name, "config.json")))
+        path = _at_hand(name, "config.json") or Path(hub.hf_hub_download(name, "config.json"))
+        return _read_json(path) if path.exists() else {}
+    except errors.RemoteEntryNotFoundError:
+        return {}
+    except errors.LocalEntryNotFoundError:  # the Hub is out of reach
+        return {} if _at_hand(name, WEIGHTS) else None
     except (OSError, ValueError):
         return None
 
@@ -135,7 +160,7 @@ def _at_hand(name: str, file: str) -> Path | None:
     return Path(cached) if isinstance(cached, str) else None
 
 
-def _refuse_other_openpi(name: str) -> None:
+def _refuse_jax(name: str) -> None:
     folder = Path(name)
     if name.startswith(("gs://openpi", "s3://openpi")) or any(
         (folder / mark).exists() for mark in ("params/_METADATA", "_METADATA", "_CHECKPOINT_METADATA")
@@ -144,19 +169,17 @@ def _refuse_other_openpi(name: str) -> None:
             f"model.name: {name} is a JAX (orbax) checkpoint. Convert it with openpi's "
             "examples/convert_jax_model_to_pytorch.py, and copy its assets folder into the result."
         )
-    if (folder / WEIGHTS).is_file() and not (folder / "config.json").exists() and any(folder.rglob("norm_stats.json")):
-        raise InputError(
-            f"model.name: {name} is from openpi, but has no config.json. Write one with the action_dim, "
-            "action_horizon, paligemma_variant and action_expert_variant that it was trained with."
-        )
 
 
-def _openpi_kind(name: str) -> str:
-    """Tells pi0 from pi05 by the names of the weights, since openpi's config.json is the same for both."""
-    with loading(name):
-        if path := _at_hand(name, WEIGHTS):
-            with safe_open(path, "pt") as file:
-                keys = list(file.keys())
-        else:
-            keys = list(hub.get_safetensors_metadata(name).weight_map)
-    return "pi05" if "time_mlp_in.weight" in keys else "pi0"
+def _has_openpi_weights(name: str) -> bool:
+    with suppress(*FAULTS, errors.NotASafetensorsRepoError):
+        return any(key.startswith("paligemma_with_expert.") for key in _weight_names(name))
+    return False
+
+
+def _weight_names(name: str) -> list[str]:
+    """From the header alone, so that a checkpoint on the Hub is not downloaded."""
+    if path := _at_hand(name, WEIGHTS):
+        with safe_open(path, "pt") as file:
+            return list(file.keys())
+    return list(hub.get_safetensors_metadata(name).weight_map)

@@ -1,16 +1,22 @@
 """Reads what a pretrained robot policy's checkpoint says of how it was trained, whatever its architecture."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 
-from mmrl.errors import InputError
-from mmrl.robots.policy.checkpoints import VlaCheckpoint
+from mmrl.errors import InputError, suggest
+from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint
 
-_RELATIVE = "writes its actions relative to the robot's state"
+_OF_PI = (
+    *("action_horizon", "action_dim", "paligemma_variant", "action_expert_variant", "max_token_len"),
+    *("discrete_state_input", "pad_state_in_prompt", "resizing", "adapt_to_pi_aloha"),
+)
+# The keys that `model.trained_with` may state of each kind, beside `cameras`.
+STATABLE: dict[str, tuple[str, ...]] = {
+    "pi0": _OF_PI,
+    "pi05": _OF_PI,
+}
 _UNSUPPORTED = {
-    "use_relative_actions": _RELATIVE,
-    "use_delta_actions": _RELATIVE,
-    "use_delta_joint_actions_aloha": _RELATIVE,
-    "extra_delta_transform": _RELATIVE,
+    "use_delta_joint_actions_aloha": "writes ALOHA's joints relative to its state",
     "adapt_to_pi_aloha": "converts joints and grippers for ALOHA",
     "use_visual_memory": "reads earlier images",
     "use_proprioceptive_memory": "reads earlier states",
@@ -19,6 +25,21 @@ _COMMON_STEPS = {
     f"{step}_processor"
     for step in ("rename_observations", "to_batch", "device", "normalizer", "unnormalizer", "tokenizer")
 }
+_TO_RELATIVE = ("relative_actions_processor", "delta_actions_processor")  # the second is LeRobot 0.5.1's name
+_TO_ABSOLUTE = "absolute_actions_processor"
+_OPENPI_RELATIVE = {"libero": 6, "droid": 7}  # how many values are, where `extra_delta_transform` is on
+_OPENPI_CAMERAS = ["base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"]
+_BASE_INPUT = re.compile(r"\.(camera\d|\w+_0_rgb)$")  # as smolvla_base and π0's bases name theirs
+_IMAGES = "observation.images."
+
+
+def refuse_unknown_keys(checkpoint: VlaCheckpoint | None, trained_with: Mapping[str, object]) -> None:
+    """Refuses an entry of `model.trained_with` that nothing would read."""
+    if trained_with and checkpoint is None:
+        raise InputError("model.trained_with describes a pretrained robot policy, and model.name is none. Unset it.")
+    known = ("cameras", *(STATABLE.get(checkpoint.kind, ()) if checkpoint else ()))
+    for key in (key for key in trained_with if key not in known):
+        raise InputError(f"model.trained_with: this model has no {key}. {suggest(key, known)}")
 
 
 def refuse_unsupported(checkpoint: VlaCheckpoint, own_steps: Collection[str] = ()) -> None:
@@ -29,6 +50,51 @@ def refuse_unsupported(checkpoint: VlaCheckpoint, own_steps: Collection[str] = (
             raise InputError(f"model.name: {name} {effect} ({key}), and mmrl does not. Use one trained without that.")
     if config.get("normalization_mapping", {}).get("VISUAL", "IDENTITY") != "IDENTITY":
         raise InputError(f"model.name: {name} normalises images by its data set. Use one whose VISUAL is IDENTITY.")
+    known = {*_COMMON_STEPS, *_TO_RELATIVE, _TO_ABSOLUTE, *own_steps}
     for title, step in (checkpoint.steps("pre") | checkpoint.steps("post")).items():
-        if title not in {*_COMMON_STEPS, *own_steps} and step["config"].get("enabled", True):
+        if title not in known and step["config"].get("enabled", True):
             raise InputError(f"model.name: {name} needs LeRobot's step {title}, which mmrl lacks. Use one without it.")
+
+
+def recorded_relative_actions(checkpoint: VlaCheckpoint, size: int) -> list[int] | None:
+    """Which of a move's `size` values were relative to the state in training. None if the checkpoint does not say."""
+    config, before = checkpoint.config, checkpoint.steps("pre")
+    step: Json = next((before[name]["config"] for name in _TO_RELATIVE if name in before), {})
+    is_undone = checkpoint.steps("post").get(_TO_ABSOLUTE, {}).get("config", {}).get("enabled")
+    if step.get("enabled") and is_undone:
+        return _not_excluded(step, size)
+    if step.get("enabled") or is_undone or config.get("use_relative_actions") or config.get("use_delta_actions"):
+        return None  # its files contradict one another
+    if config.get("extra_delta_transform"):
+        counts = [_OPENPI_RELATIVE.get(data) for data in checkpoint.openpi_data]
+        return list(range(counts[0])) if len(counts) == 1 and counts[0] else None
+    # Otherwise openpi keeps the setting in its source alone.
+    is_known = "extra_delta_transform" in config or checkpoint.is_pi05_libero or not checkpoint.trained_in_openpi
+    return [] if is_known else None
+
+
+def _not_excluded(step: Json, size: int) -> list[int]:
+    """LeRobot's rule: a value is relative unless its name holds one of `exclude_joints`, and so is one with no name."""
+    names = [str(name).lower() for name in step.get("action_names") or ()]
+    words = [str(word).lower() for word in step.get("exclude_joints") or () if word]
+    excluded = {index for index, name in enumerate(names) if any(word in name for word in words)}
+    return [index for index in range(size) if index not in excluded]
+
+
+def recorded_cameras(checkpoint: VlaCheckpoint) -> tuple[list[str], int | None]:
+    """The names of its camera inputs in order, and how many it was trained with, if it says."""
+    if (stated := checkpoint.config.get("cameras")) is not None:
+        if not (isinstance(stated, list) and all(isinstance(name, str) for name in stated)):
+            raise InputError("model.trained_with.cameras must be a list of names.")
+        return stated, len(stated)
+    if checkpoint.is_pi05_libero or (checkpoint.layout == "openpi" and checkpoint.openpi_data == {"libero"}):
+        return _OPENPI_CAMERAS[:2], 2
+    if checkpoint.trained_in_openpi:
+        return _OPENPI_CAMERAS, None
+    features = (checkpoint.config.get("input_features") or {}).items()
+    inputs = [key for key, feature in features if feature["type"] == "VISUAL" and ".empty_camera_" not in key]
+    renaming = checkpoint.steps("pre").get("rename_observations_processor", {}).get("config", {}).get("rename_map")
+    was = {new: old for old, new in (renaming or {}).items()}
+    if was.keys() & inputs:  # a policy that was tuned on fewer cameras still lists its base's other inputs
+        inputs = [was.get(key, key) for key in inputs if key in was or not _BASE_INPUT.search(key)]
+    return [key.removeprefix(_IMAGES) for key in inputs], len(inputs) or None

@@ -40,9 +40,11 @@ class _Feature:
 _Pair = tuple[_Feature, _Feature]
 
 
-def read_statistics(model: str, file: str | None, state_size: int, action_size: int) -> tuple[Scale, Scale] | None:
+def read_statistics(
+    model: str, file: str | None, state_size: int, action_size: int, trained_with: Json | None = None
+) -> tuple[Scale, Scale] | None:
     """The scales of the state and the actions: from `file`, or else the checkpoint's own, if it has any."""
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(model, trained_with)
     with explaining(f"robot.statistics: cannot read {file or f'those of {model}'}", *FAULTS):
         if file is not None:
             candidates = [_from_file(Path(file).expanduser(), checkpoint)]

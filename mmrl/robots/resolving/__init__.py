@@ -19,8 +19,12 @@ from mmrl.robots.envs.recording import load_recorded, record_expert, save_record
 from mmrl.robots.envs.reference import Probe, probe, probe_again
 from mmrl.robots.envs.wrapper import RobotSpec
 from mmrl.robots.observations import cameras_of
+from mmrl.robots.policy.checkpoints import open_checkpoint
+from mmrl.robots.policy.conventions import refuse_unknown_keys
 from mmrl.robots.resolving import checks
+from mmrl.robots.resolving.cameras import check_cameras
 from mmrl.robots.resolving.checks import Demos
+from mmrl.robots.resolving.relative import relative_actions
 from mmrl.robots.resolving.scales import with_scales
 from mmrl.seeds import sample
 from mmrl.types import Observation, Task, Text
@@ -40,6 +44,9 @@ def resolve_embodiment(
     if robot.head is None or not (splits.train or splits.eval):
         return known, splits
     is_new, known = known is None, known or checks.exported_embodiment(config)
+    if stated := config.model.trained_with:
+        refuse_unknown_keys(open_checkpoint(config.model.name), stated)
+        known = known and known.model_copy(update={"trained_with": known.trained_with | stated})
     probed = _probe_simulator(envs, splits, known)
     if splits.train:
         splits = _with_expert(with_demonstrations(splits, config), config, envs, recordings)
@@ -48,9 +55,9 @@ def resolve_embodiment(
     demos = {task: task.trajectory for task in [*splits.train, *splits.imitated] if task.trajectory}
     state_size = checks.agreed_state_size(known, spec, probed, demos)
     embodiment = known or _new_embodiment(config, cameras, state_size, spec, probed, demos)
-    checks.check_fit(embodiment, spec, demos)
+    checks.check_fit(embodiment, spec, demos, robot.chunk)
     if is_new:  # a run that has begun keeps its scale
-        checks.check_scale(embodiment, demos)
+        checks.check_scale(embodiment, demos, robot.chunk)
     checks.warn_of_robot(embodiment, spec)
     if "language" not in robot.reads and len({task.prompt.text for task in [*splits.train, *demos]} - {""}) > 1:
         log.warning("The tasks have different instructions, and with robot.reads=[tower] the policy reads none.")
@@ -124,6 +131,8 @@ def _new_embodiment(
         low, high = list(spec.low), list(spec.high)
     else:
         low, high = np.quantile(np.concatenate([own.moves for own in demos.values()]), [0, 1], axis=0).tolist()
+    if checkpoint := open_checkpoint(config.model.name, config.model.trained_with):
+        check_cameras(checkpoint, robot, cameras)
     unscaled = Embodiment(
         cameras=cameras,
         state_size=state_size,
@@ -134,8 +143,10 @@ def _new_embodiment(
         gripper_open=opened,
         max_pixels=config.data.max_pixels,
         reference=probed.reference if probed else None,
+        relative_actions=relative_actions(checkpoint, robot, len(low), state_size),
+        trained_with=config.model.trained_with,
         orientation=robot.orientation,
         proprioception=robot.proprioception,
         gripper=robot.gripper,
     )
-    return with_scales(unscaled, robot.statistics, config.model.name, list(demos.values()))
+    return with_scales(unscaled, config, list(demos.values()))

@@ -52,11 +52,13 @@ def exported_embodiment(config: Config) -> Embodiment | None:
     robot, free = config.robot, {"recorded_cameras", "expert_episodes"}
     if robot.cameras in (None, embodiment.cameras):
         free.add("cameras")
+    if robot.relative_actions is None or sorted(robot.relative_actions) == embodiment.relative_actions:
+        free.add("relative_actions")
     if robot.statistics == "auto" or Path(robot.statistics).name == Path(exported.statistics).name:  # kept by name
         free.add("statistics")
     if not exported.residual:  # one may be added
         free.add("residual")
-    was = dict(exported) | {"cameras": embodiment.cameras}
+    was = dict(exported) | {"cameras": embodiment.cameras, "relative_actions": embodiment.relative_actions}
     pairs = {f"robot.{key}": (was[key], now) for key, now in robot if key not in free}
     pairs["data.max_pixels"] = embodiment.max_pixels, config.data.max_pixels
     for key, (then, now) in pairs.items():
@@ -83,12 +85,13 @@ def agreed_state_size(known: Embodiment | None, spec: RobotSpec | None, probed: 
     return state
 
 
-def check_fit(embodiment: Embodiment, spec: RobotSpec | None, demos: Demos) -> None:
+def check_fit(embodiment: Embodiment, spec: RobotSpec | None, demos: Demos, chunk: int) -> None:
     """Refuses a robot or demonstrations that the policy could not follow."""
     if spec and len(spec.low) != len(embodiment.low):
         raise InputError(f"The policy's moves have {len(embodiment.low)} values, and this robot's {len(spec.low)}.")
     for task, demo in demos.items():
-        if len(frozen := np.flatnonzero((np.ptp(demo.moves, axis=0) > 0) & (np.array(embodiment.actions.radius) == 0))):
+        changes = np.ptp(embodiment.all_demonstrated(demo, chunk), axis=0) > 0
+        if len(frozen := np.flatnonzero(changes & (np.array(embodiment.actions.radius) == 0))):
             raise InputError(
                 f"{task.name} changes value {frozen[0]} of a move, which this policy's statistics hold fixed."
             )
@@ -96,10 +99,10 @@ def check_fit(embodiment: Embodiment, spec: RobotSpec | None, demos: Demos) -> N
         raise InputError(f"The policy opens a gripper with {embodiment.gripper_open:g}, and this robot does not.")
 
 
-def check_scale(embodiment: Embodiment, demos: Demos) -> None:
+def check_scale(embodiment: Embodiment, demos: Demos, chunk: int) -> None:
     """Refuses statistics from elsewhere that put a demonstrated move so far out that it would be all of the loss."""
     for task, demo in demos.items():
-        farthest = np.abs(embodiment.to_chunk(demo.moves, converted=demo.orientation is None)).max(axis=0)
+        farthest = np.abs(embodiment.actions.normalise(embodiment.all_demonstrated(demo, chunk))).max(axis=0)
         if farthest.max() > _FARTHEST:
             raise InputError(
                 f"{task.name}: value {farthest.argmax()} of a move reaches {farthest.max():.0f} in the policy's units, "

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
+from mmrl.models.architecture import open_architecture
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.checkpoints import open_checkpoint
 from mmrl.robots.policy.statistics import read_statistics
@@ -13,26 +15,28 @@ from mmrl.types import Trajectory
 _LEAST_SPREAD = 0.1  # of the widest value of the state. One that the demonstrations hold still must not explode in RL
 
 
-def with_scales(unscaled: Embodiment, statistics: str, model: str, demos: Sequence[Trajectory]) -> Embodiment:
+def with_scales(unscaled: Embodiment, config: Config, demos: Sequence[Trajectory]) -> Embodiment:
     """Adds the scales that `robot.statistics` names: a file's, the checkpoint's, the demonstrations' or the bounds."""
+    statistics = config.robot.statistics
     size = unscaled.state_size if unscaled.proprioception is None else len(unscaled.proprioception)
     if statistics == "demonstrations" and not demos:
         raise InputError("robot.statistics is demonstrations, and the run has none. Set it to bounds.")
-    state, actions = _stored(model, statistics, size, len(unscaled.low)) or (
+    state, actions = _stored(config.model, statistics, size, len(unscaled.low)) or (
         _state_scale(unscaled, size, demos),
-        _move_scale(unscaled, () if statistics == "bounds" else demos),
+        _move_scale(unscaled, () if statistics == "bounds" else demos, config),
     )
     return unscaled.model_copy(update={"state": state, "actions": actions})
 
 
-def _stored(model: str, statistics: str, state_size: int, move_size: int) -> tuple[Scale, Scale] | None:
+def _stored(model: ModelConfig, statistics: str, state_size: int, move_size: int) -> tuple[Scale, Scale] | None:
     if statistics in ("demonstrations", "bounds"):
         return None
-    found = read_statistics(model, None if statistics == "auto" else statistics, state_size, move_size)
-    if found is None and open_checkpoint(model):
+    file = None if statistics == "auto" else statistics
+    found = read_statistics(model.name, file, state_size, move_size, model.trained_with)
+    if found is None and open_checkpoint(model.name):
         raise InputError(
-            f"{model} comes with no statistics, and would move wrongly with any but those that it was trained with. "
-            "Name their file in robot.statistics. To fit it to a new robot, set that to demonstrations."
+            f"{model.name} comes with no statistics, and would move wrongly with any but those that it was trained "
+            "with. Name their file in robot.statistics. To fit it to a new robot, set that to demonstrations."
         )
     return found
 
@@ -45,13 +49,19 @@ def _state_scale(unscaled: Embodiment, size: int, demos: Sequence[Trajectory]) -
     return Scale(centre=scale.centre, radius=[max(radius, least) for radius in scale.radius])
 
 
-def _move_scale(unscaled: Embodiment, demos: Sequence[Trajectory]) -> Scale:
+def _move_scale(unscaled: Embodiment, demos: Sequence[Trajectory], config: Config) -> Scale:
     if demos:
-        moves = [demo.moves if demo.orientation is None else unscaled.convert_gripper(demo.moves) for demo in demos]
-        scale = Scale.by_quantiles(np.concatenate(moves))
+        length = _horizon(config) if unscaled.relative_actions else config.robot.chunk
+        scale = Scale.by_quantiles(np.concatenate([unscaled.all_demonstrated(demo, length) for demo in demos]))
     else:
         bounds = unscaled.convert_gripper(np.array([unscaled.low, unscaled.high], np.float32))
+        bounds[:, unscaled.relative_actions] -= bounds[:, unscaled.relative_actions].mean(axis=0)  # 0 stays in place
         scale = Scale.between(*np.sort(bounds, axis=0))
     if unscaled.gripper == "continuous":
         return scale
     return Scale(centre=[*scale.centre[:-1], 0], radius=[*scale.radius[:-1], 1])  # any other is not normalised
+
+
+def _horizon(config: Config) -> int:
+    """The moves that the policy predicts at once. The later ones lie farther from the state, and widen the range."""
+    return int(getattr(open_architecture(config).config, "chunk_size", config.robot.chunk))

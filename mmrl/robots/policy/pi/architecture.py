@@ -12,10 +12,13 @@ from safetensors.torch import load_file
 
 from mmrl.config.schema import Config, ModelConfig
 from mmrl.errors import InputError
+from mmrl.log import log
 from mmrl.models.architecture import Architecture, family_class
+from mmrl.robots.embodiment import FIRST_RELEASE
 from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint, kind_of, loading, open_checkpoint
 from mmrl.robots.policy.conventions import refuse_unsupported
-from mmrl.robots.policy.pi.processors import load_processor, prompt_settings
+from mmrl.robots.policy.pi.inputs import describe_prompt, input_settings
+from mmrl.robots.policy.pi.processors import load_processor
 
 _GEMMA = {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
 _SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
@@ -39,6 +42,7 @@ _OTHER_KEYS = {
     "action_dim": ("max_action_dim", "max_state_dim"),
     "num_steps": ("num_inference_steps",),
 }
+_PI05_LIBERO_HORIZON = 10
 _OWN_STEPS = ("pi0_new_line_processor", "pi05_prepare_state_tokenizer_processor_step")
 
 
@@ -48,7 +52,7 @@ class PiArchitecture(Architecture):
     has_expert = True
 
     def __init__(self, settings: ModelConfig) -> None:
-        self._name, checkpoint = settings.name, open_checkpoint(settings.name)
+        self._name, checkpoint = settings.name, open_checkpoint(settings.name, settings.trained_with)
         assert checkpoint is not None, "`recognises` has found one"
         self._checkpoint = checkpoint
         with self.explaining():
@@ -89,39 +93,34 @@ class PiArchitecture(Architecture):
 
     def load(self, dtype: torch.dtype | None, device: str | None = None) -> Any:
         with self.explaining():
-            return _with_weights(self.auto_class, self._checkpoint, self._trained_config(), dtype or torch.float32)
+            config = self._trained_config()
+            log.info(f"Its prompt is {describe_prompt(config)!r}.")
+            return _with_weights(self.auto_class, self._checkpoint, config, dtype or torch.float32)
 
     def processor(self) -> Any:
         with self.explaining():
             return load_processor(self._checkpoint, self._trained_config())
 
     def _trained_config(self) -> Any:
-        """The configuration with the prompt's settings, which are saved with the model: a processor would drop them."""
-        _refuse_unsupported(self._checkpoint)
+        """The configuration with the inputs' settings, which are saved with the model: a processor would drop them."""
+        refuse_unsupported(self._checkpoint, _OWN_STEPS)
         config = deepcopy(self.config)
-        config.update(prompt_settings(self._checkpoint))
+        config.update(input_settings(self._checkpoint))
         return config
-
-
-def _refuse_unsupported(checkpoint: VlaCheckpoint) -> None:
-    name, config = checkpoint.name, checkpoint.config
-    refuse_unsupported(checkpoint, _OWN_STEPS)
-    if checkpoint.layout == "openpi" and "extra_delta_transform" not in config:
-        # openpi keeps these settings in its source, and only the name of the data set shows in the checkpoint.
-        data = checkpoint.openpi_data
-        if data == {"trossen"} or (data == {"libero"} and checkpoint.kind == "pi0"):
-            raise InputError(
-                f"model.name: openpi's recipe for {name} writes its actions relative to the robot's state, and mmrl "
-                "does not. Use another checkpoint, "
-                'or add "extra_delta_transform": false to its config.json if its actions are the robot\'s own.'
-            )
 
 
 def _model_config(checkpoint: VlaCheckpoint) -> Any:
     config_class = hf.PI0Config if checkpoint.kind == "pi0" else hf.PI05Config
     saved = checkpoint.config
     if checkpoint.layout == "transformers":
-        return config_class.from_dict(deepcopy(saved))
+        return config_class.from_dict(deepcopy({key: own for key, own in saved.items() if key != FIRST_RELEASE}))
+    if checkpoint.layout == "openpi" and "action_horizon" not in saved:  # no weight's shape depends on it
+        if not checkpoint.is_pi05_libero:
+            raise ValueError(
+                "it is from openpi, and has no config.json. Set model.trained_with.action_horizon to the number of "
+                "moves that it was trained to predict"
+            )
+        saved = saved | {"action_horizon": _PI05_LIBERO_HORIZON}
     options = {ours: saved[theirs] for theirs, keys in _OTHER_KEYS.items() if theirs in saved for ours in keys}
     options |= {key: saved[key] for key in (*_SAME_KEYS, *_SAME_KEYS_OF_TIME) if key in saved}
     backbone = _variant(saved, "paligemma_variant", "gemma_2b", BACKBONES)

@@ -1,6 +1,5 @@
 """The processor of a π0 or π0.5, which must make prompts and images just as the checkpoint's makers did."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +7,8 @@ import transformers as hf
 from PIL.Image import Resampling
 
 from mmrl.errors import InputError
-from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint
+from mmrl.robots.policy.checkpoints import VlaCheckpoint
+from mmrl.robots.policy.pi.inputs import tokenizer_step
 
 TOKENIZER = "google/paligemma-3b-pt-224"
 
@@ -27,22 +27,6 @@ class PI05Processor(hf.PI05Processor):  # type: ignore[misc]
             state = state.reshape(len(text), -1)
             state = torch.nn.functional.pad(state, (0, max(0, self.max_state_dim - state.shape[1])))
         return super().build_prompts(text, batched_images, state)
-
-
-def prompt_settings(checkpoint: VlaCheckpoint) -> Json:
-    """Infers how the checkpoint's prompts were made, which its makers do not record. config.json overrides it."""
-    config, pi05 = checkpoint.config, checkpoint.kind == "pi05"
-    length = config.get("tokenizer_max_length") or config.get("max_token_len") or (200 if pi05 else 48)
-    settings = {"tokenizer_max_length": _tokenizer_step(checkpoint).get("max_length", length)}
-    if pi05:
-        # LeRobot wrote all 32 values until 0.4.4. Nothing records the version, but later ones add this key.
-        padded = checkpoint.trained_in_lerobot and "use_relative_actions" not in config
-        settings["pad_state_in_prompt"] = config.get("pad_state_in_prompt", padded)
-        settings["discrete_state_input"] = _state_in_prompt(checkpoint)
-        for key in ("pad_state_in_prompt", "discrete_state_input"):
-            if not isinstance(settings[key], bool):
-                raise ValueError(f"{key} in its config.json must be true or false.")
-    return settings
 
 
 def load_processor(checkpoint: VlaCheckpoint, config: Any) -> Any:
@@ -66,31 +50,12 @@ def load_processor(checkpoint: VlaCheckpoint, config: Any) -> Any:
     processor.text_kwargs = processor.text_kwargs | {"max_length": config.tokenizer_max_length}
     processor.mmrl_state_in_prompt = checkpoint.kind == "pi05" and config.discrete_state_input
     processor.mmrl_pads_state = checkpoint.kind == "pi05" and config.pad_state_in_prompt
+    processor.mmrl_resizing = config.resizing
     return processor
 
 
-def _state_in_prompt(checkpoint: VlaCheckpoint) -> Any:
-    """Whether prompts hold the robot's state. Of openpi's recipes, only pi05_libero leaves it out."""
-    if "discrete_state_input" in checkpoint.config:
-        return checkpoint.config["discrete_state_input"]
-    if checkpoint.layout == "lerobot":
-        return checkpoint.trained_in_lerobot or Path(checkpoint.name).name not in ("pi05_libero", "pi05_libero_base")
-    if checkpoint.layout == "transformers":
-        return True
-    if not (data := checkpoint.openpi_data):
-        raise ValueError(
-            "nothing in it says whether its prompts hold the state. Copy the original's assets folder into it, or "
-            'add "discrete_state_input" to its config.json: false for pi05_libero, and true for openpi\'s others.'
-        )
-    return data != {"libero"}
-
-
-def _tokenizer_step(checkpoint: VlaCheckpoint) -> Json:
-    return dict(checkpoint.steps("pre").get("tokenizer_processor", {}).get("config", {}))
-
-
 def _tokenizer(checkpoint: VlaCheckpoint) -> Any:
-    source = _tokenizer_step(checkpoint).get("tokenizer_name") or TOKENIZER
+    source = tokenizer_step(checkpoint).get("tokenizer_name") or TOKENIZER
     for folder in (checkpoint.folder, checkpoint.folder / source):
         if (folder / "tokenizer.json").is_file():
             # Given a config, transformers leaves alone the folder's, which may not be its own.
