@@ -204,6 +204,7 @@ class Action:
     versions: tuple[int, ...] = ()  # one a token, or none if all are of `version`
     forced: int = 0  # how many of its first tokens or values were given to the policy, and are not trained on
     guided: bool = False  # its log-probs are not those of its step's context: the sampler saw a hint, say
+    by_expert: bool = False  # a robot's expert replaces each move of the chunk as its turn comes
 
     @property
     def written(self) -> bool:
@@ -462,6 +463,7 @@ class Episode:
     last_observation: Observation | None = None  # what a cut-off episode would have seen next
     last_context: Context | None = None  # and how the policy would have seen it, for a critic
     final_view: Observation | None = None  # how it truly ended, if a judge or the demo asks for that
+    expert_steps: list[Step] = field(default_factory=list)  # what the expert would have done, if that was asked for
     response: str = ""  # the last action's text, with its coordinates in the user's pixels
     scores: dict[str, float] = field(default_factory=dict)  # by reward, or `reward/part`, before weighting
     score: float | None = None  # the first reward's, unless that abstained

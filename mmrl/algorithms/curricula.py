@@ -10,6 +10,8 @@ import numpy as np
 from mmrl.algorithms.annotations import Config, SamplingContext
 from mmrl.algorithms.batch import Batch, Memory, Sampling
 from mmrl.config.section import Positive, Rate
+from mmrl.errors import MendableError
+from mmrl.grouping import grouped
 from mmrl.types import Group, Task
 
 DART_MARGIN = 2  # steps
@@ -47,18 +49,30 @@ class Difficulty:
 
     difficulty_temperature: Rate = 0.5
     """A task of success rate p has the weight exp((0.5 - p) / this). An unseen one has p = 0.5."""
+    difficulty_by: str | None = None
+    """A column, or `source`, whose equal values share one success rate: for seeds, say, which seldom recur."""
 
     needs = ("unweighted",)
 
     def __call__(self, context: SamplingContext, memory: Memory) -> list[Group]:
         def draw(count: int) -> list[Task]:
             tasks = context.tasks
-            chances = self.chances([memory.get(task.id, 0.5) for task in tasks])
+            chances = self.chances([memory.get(self._key(task), 0.5) for task in tasks])
             return context.augment([tasks[n] for n in context.rng().choice(len(tasks), count, p=chances)])
 
         groups = context.play_next(draw)
-        memory |= {group.task.id: group.solved / len(group.scored) for group in groups if group.scored}
+        alike = grouped((group for group in groups if group.scored), lambda group: self._key(group.task))
+        for key, own in alike.items():
+            memory[key] = fmean(e.solved for group in (own if self.difficulty_by else own[-1:]) for e in group.scored)
         return groups
+
+    def _key(self, task: Task) -> str:
+        if self.difficulty_by is None:
+            return task.id
+        if (value := {**task.columns, "source": task.source}.get(self.difficulty_by)) is None:
+            cause = f"{task.name} has no column {self.difficulty_by}. Add it, or name another, or `source`."
+            raise MendableError(f"algorithm.difficulty_by: {cause}", "algorithm")
+        return str(value)
 
     def chances(self, rates: Sequence[float]) -> list[float]:
         weights = np.exp((min(rates) - np.array(rates)) / self.difficulty_temperature)

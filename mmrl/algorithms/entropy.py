@@ -22,7 +22,7 @@ class EntropyBonus:
         return [*terms, replace(bonus, weight=self.entropy)]
 
     def conflicts(self, config: Config) -> Iterator[str]:
-        if config.robot.head == "flow_sde" and not config.robot.residual:
+        if config.robot.head == "flow_sde" and not (config.robot.residual or config.robot.steering):
             yield "algorithm.entropy does nothing with flow_sde, whose noise is fixed. Set robot.noise."
 
 

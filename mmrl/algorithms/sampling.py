@@ -109,6 +109,14 @@ class SamplingContext:
         return list(groups)
 
     @paused()
+    def play_with_expert(self, tasks: Sequence[Task], chance: float) -> list[Group]:
+        """As `play`, but the expert takes each action with this chance, and episodes get their `expert_steps`."""
+        size, progress = self.config.rollout.group_size, self.step / self.total_steps
+        groups = self.runner.run_with_expert(tasks, size, self._seed(), progress, self.step_limits(tasks), chance)
+        self.rolled_out += groups
+        return list(groups)
+
+    @paused()
     def play_more(
         self, groups: Sequence[Group], count: PerTask | None = None, shown: Shown | None = None, starts: Starts = ()
     ) -> list[list[Episode]]:

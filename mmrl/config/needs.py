@@ -34,6 +34,7 @@ NEEDS = {
     "unweighted": "to choose tasks by their results alone",
     "demonstrations": "demonstrations",
     "matched_demonstrations": "demonstrations of the very tasks that are rolled out",
+    "expert": "an environment's expert",
     "labels": "labels",
     "hints": "hints",
     "variants": "variants of a problem",

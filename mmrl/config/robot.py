@@ -28,6 +28,8 @@ class RobotConfig(Section):
     """The denoising steps of a flow head."""
     residual: Amount = 0.0
     """If set, RL leaves the policy frozen and trains a correction to it, which explores with this deviation."""
+    steering: bool = False
+    """If set, RL leaves a flow head frozen and trains the distribution of its initial noise."""
 
     cameras: list[str] | None = None
     """Those that the policy sees, in order. By default all, and `[]` makes it blind."""
@@ -57,6 +59,10 @@ class RobotConfig(Section):
                 raise ValueError(f"{key} lists one entry twice")
         if self.flow_steps != 4 and not self.is_flow:
             raise ValueError(f"flow_steps does nothing with the head {self.head}")
+        if self.steering and not self.is_flow:
+            raise ValueError(f"steering chooses a flow head's noise, and the head is {self.head}. Use robot.residual")
+        if self.steering and self.residual:
+            raise ValueError("steering and residual are two ways to improve a frozen policy. Unset one of them")
         return self
 
     @property

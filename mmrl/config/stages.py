@@ -151,8 +151,9 @@ def _conflicts(config: Config, run: Config) -> Iterator[str]:
         yield "algorithm.correction_cap does nothing while no correction is made. Set algorithm.correction."
     if config.robot.head:
         yield from acting_conflicts(run) or acting_conflicts(config)
-    if config.robot.residual and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
-        yield "robot.residual keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."
+    key = "robot.steering" if config.robot.steering else config.robot.residual and "robot.residual"
+    if key and algorithm.is_rl and (algorithm.sft != "none" or config.train.weight_decay):
+        yield f"{key} keeps the policy frozen in RL, and algorithm.sft or train.weight_decay would change it."
 
 
 def acting_conflicts(config: Config) -> list[str]:

@@ -9,7 +9,7 @@ from mmrl.envs.base import Env, Transition
 from mmrl.envs.observations import as_observation, observation_digest
 from mmrl.errors import InputError, InvalidAction
 from mmrl.syntax.commands import KIND, Actions
-from mmrl.types import Action, Command, Ending, Observation, Task
+from mmrl.types import Action, Command, Ending, Observation, Task, Values
 from mmrl.user_code import LARGEST_REWARD, reward_value
 
 _ENDINGS = (Ending.SUCCESS, Ending.FAILURE, Ending.CUT_OFF)
@@ -23,6 +23,10 @@ class EnvSpec:
     has_expert: bool
     interface: str | None = field(default=None, kw_only=True)
     has_scenes: bool = field(default=False, kw_only=True)
+
+    def can_label(self, is_batched: bool) -> bool:
+        """Whether an expert can say what it would do in any episode, whoever acts."""
+        return self.has_expert
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class StepResult:
     invalid: bool = False
     correction: Command | None = None
     expert_action: Command | str | None = None  # the next one, if `reset` asked for them
+    expert_moves: "Values | None" = None  # or a robot's: [moves, values], its move before each that was carried out
     move_rewards: tuple[float, ...] = ()  # the parts of `reward`, for a robot's chunk
     final_view: Observation | None = None  # once the episode has truly ended, if `reset` asked for it
     answered: Answered | None = None  # the last transition, if it leaves the score to the rewards

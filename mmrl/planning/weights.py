@@ -128,7 +128,7 @@ def _trained(work: Workload) -> int:
     config, robot = work.config, work.config.robot
     if config.writes_text:
         return work.shape.weights.trained + work.shape.has_critic * (work.shape.language.width + 1)
-    trunks = (not work.shape.expert.layers) + bool(robot.residual) + len(work.shape.critics)
+    trunks = (not work.shape.expert.layers) + bool(robot.residual or robot.steering) + len(work.shape.critics)
     outputs = robot.chunk * _ROBOT_VALUES * (_BINS if robot.head == "bins" else 1)
     outputs += 2 * MEMBERS * robot.width * ("q_critic" in work.shape.critics)
     features = robot_features(work)

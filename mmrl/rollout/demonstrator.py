@@ -36,6 +36,11 @@ class Demonstrator:
             return _brings_its_own(task) or (self.uses_label(task) and envs.spec(task.settings.env).has_expert)
         return bool(self.text(task))
 
+    def can_label(self, task: Task) -> bool:
+        """Whether the task's environment has an expert that says what to do in any state that a policy reaches."""
+        env = task.settings.env
+        return task.is_live and self._runner.envs.spec(env).can_label(is_batched=(env.batch or 1) > 1)
+
     def opens_thought(self, task: Task) -> bool:
         """Whether the task's responses begin inside a thought."""
         return thoughts.mode_of(self._renderer.begun(task)) == "open"

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from mmrl.envs.wrapper import Answered, StepResult
 from mmrl.errors import InvalidAction
 from mmrl.models.renderer import TooLong
@@ -32,6 +34,7 @@ class Rollout:
     given: Sequence[Action] = ()  # its first actions, from which the policy goes on. The last may be `paused`
     expert: bool = False  # ask the environment for its expert's actions
     with_final: bool = False  # ask it how things look once the episode has ended
+    is_labelled: bool = False  # keep the expert's actions in the episode, whoever acts
     place: int = 0  # in the queues for workers and for actions: the lowest goes first
     transcript: Transcript = field(init=False)
     seen: StepResult = field(init=False)  # what its next action answers
@@ -87,6 +90,10 @@ class Rollout:
         """Records the chosen action with its result, and takes in the next observation or ends the episode."""
         episode, action, transcript = self.episode, self.action, self.transcript
         assert action is not None
+        if self.is_labelled:
+            self._label(self.seen.expert_action if result.expert_moves is None else result.expert_moves)
+        if action.by_expert and action.controls is not None and (taken := result.expert_moves) is not None:
+            action = transcript.write(np.concatenate([taken, action.controls[len(taken) :]]))
         step = Step(
             transcript.context,
             action,
@@ -134,6 +141,12 @@ class Rollout:
     @property
     def _calls_left(self) -> int:
         return self.task.settings.tools.max_calls - len(self.episode.calls)
+
+    def _label(self, advice: "Given | None") -> None:
+        if isinstance(label := None if advice is None else self.written(advice), Action):
+            self.episode.expert_steps.append(Step(self.transcript.context, label))
+        elif label:
+            self.warn(f"the expert is not imitated where its action is invalid: {label}", self.task)
 
     def _note_version(self, action: Action) -> None:
         if self.first_version is None:

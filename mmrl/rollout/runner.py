@@ -29,7 +29,7 @@ from mmrl.rollout.rollout import Actor, Rollout, Shown
 from mmrl.rollout.sampler import Sampler
 from mmrl.rollout.scheduler import Scheduler
 from mmrl.rollout.transcript import Interface, open_interface
-from mmrl.seeds import derive_seed
+from mmrl.seeds import derive_seed, generator
 from mmrl.types import Action, Episode, Group, Script, Task, Text
 
 PerTask = int | Sequence[int]  # one number for all tasks, or one for each
@@ -80,6 +80,20 @@ class RolloutRunner:
 
         def run_own(places: list[int]) -> list[Group]:
             return self.score(self.sample(tasks, group_size, seed, max_steps, places, shown, starts=starts), progress)
+
+        return self.among_ranks(tasks, run_own)
+
+    def run_with_expert(
+        self, tasks: Sequence[Task], size: int, seed: int, progress: float, max_steps: Sequence[int], chance: float
+    ) -> list[Group]:
+        """As `run`, but the expert takes each action with this `chance`, and episodes get their `expert_steps`."""
+
+        def run_own(places: list[int]) -> list[Group]:
+            begun = [self.new_group(tasks[n], size, max_steps[n], seed, n) for n in places]
+            for rollout in (rollout for _, rollouts in begun for rollout in rollouts):
+                rollout.expert = rollout.is_labelled = True
+            self.scheduler.run([rollouts for _, rollouts in begun], partial(_beside_expert, self.act, chance))
+            return self.score([group for group, _ in begun], progress)
 
         return self.among_ranks(tasks, run_own)
 
@@ -222,6 +236,19 @@ def _after_given(actor: Actor, rollouts: Sequence[Rollout]) -> list[Action | str
     asked = [rollout for rollout in rollouts if rollout not in given]
     actions = dict(zip(asked, actor(asked) if asked else (), strict=True)) | given
     return [actions[rollout] for rollout in rollouts]
+
+
+def _beside_expert(act: Callable[..., list[Action]], chance: float, rollouts: Sequence[Rollout]) -> list[Action]:
+    """Each rollout's action: with this chance the expert's, where it has one, and else the policy's.
+
+    A robot's expert knows only its next move, so it takes the policy's chunk over move by move, in the simulator.
+    """
+    turns = [own for own in rollouts if generator(str(own.seed), own.turn, "expert").random() < chance]
+    known = {own: own.written(own.seen.expert_action) for own in turns if own.seen.expert_action is not None}
+    actions = {own: action for own, action in known.items() if isinstance(action, Action)}
+    if asked := [own for own in rollouts if own not in actions]:
+        actions |= {own: replace(action, by_expert=own in turns) for own, action in zip(asked, act(asked), strict=True)}
+    return [actions[own] for own in rollouts]
 
 
 def _scripted(rollout: Rollout) -> Action | str:

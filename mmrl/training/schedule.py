@@ -208,6 +208,9 @@ def stage_tasks(plan: Plan, splits: Splits, demonstrator: Demonstrator) -> tuple
         lacking["variants"] = "no two rows are of one problem. Name the column that says so in data.group_by."
     if algorithm.needs("open_thought") and not all(map(demonstrator.opens_thought, tasks)):
         lacking["open_thought"] = "some of these do not. Use a thinking model, or set 'data.reply_start=<think>'."
+    for task in [t for t in tasks if not demonstrator.can_label(t)][:1] if algorithm.needs("expert") else ():
+        method = "`expert_slot`, or unset env.batch" if (task.settings.env.batch or 1) > 1 else "`expert`"
+        lacking["expert"] = f"{task.name} has none. Give it an environment with the method {method}."
     for reason in unmet(algorithm.parts.values(), lacking):
         raise InputError(f"{where}: {reason}")
     if not algorithm.needs("demonstrations"):

@@ -77,7 +77,7 @@ def test_success_is_refused_where_none_is_reported(cart, cli, name):
 
 
 def test_so_is_masking_groups_by_it(cart):
-    with pytest.raises(InputError, match="success_range masks every group"):
+    with pytest.raises(InputError, match="goes by success, finds none"):
         mmrl.train("image_qa", cart | {"rewards": ["return"], "algorithm": "rlinf_vla"})
 
 

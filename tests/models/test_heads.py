@@ -138,6 +138,35 @@ def test_a_frozen_model_reads_each_picture_once(tiny):
     assert policy.vision.images_encoded == 4
 
 
+@pytest.mark.parametrize("kind", [None, "pi05"])
+def test_steering_starts_as_the_flow_head_and_rl_trains_only_its_noise(tiny, pi, kind):
+    policy = robot_policy(pi(kind) if kind else tiny(), "flow_sde", trained=False, robot__steering=True)
+    steps = sampled(policy)
+    with torch.no_grad():
+        obs = policy._read([step.context for step in steps])
+        own = policy.head.base.sample(obs, RowRng(range(6), policy.device), 1.0, greedy=True).chunks[:, :3, :2]
+    assert np.allclose([step.action.chunk for step in steps], own.cpu(), atol=1e-5)
+    assert own[:3].std(0).min() > 1e-3
+
+    policy = robot_policy(pi(kind) if kind else tiny(), "flow_sde", robot__steering=True, rollout__temperature=1.4)
+    steps = sampled(policy)
+    assert gap(policy, steps) < 1e-4
+    found = torch.autograd.grad(policy.log_probs(steps).sum(), list(policy.trained.values()), allow_unused=True)
+    moved = [name for name, grad in zip(policy.trained, found, strict=True) if grad is not None and grad.any()]
+    assert {name.startswith("head.noise.") for name in moved} == {True}
+
+
+@pytest.mark.parametrize("reader", ["tower", "language", "pi05"])
+def test_recaps_mark_reaches_every_kind_of_head(tiny, pi, reader):
+    reads = {"robot__reads": ["tower"], "model__language": "frozen"} if reader == "tower" else {}
+    policy = robot_policy(pi(reader), "flow_sde") if reader == "pi05" else robot_policy(tiny(), "gaussian", **reads)
+    good = Step(contexts_of(policy)[0], Action(chunk=np.ones((3, 2), np.float32)))
+    other = policy.renderer.unmarked(good)
+    assert (other.context is good.context) == (reader == "tower")
+    assert other.context.media[0].key == good.context.media[0].key
+    assert (policy.log_probs([good]) - policy.log_probs([other])).abs().max() > 1e-3
+
+
 def test_cloning_trains_only_the_policy_and_rl_only_its_residual(tiny):
     policy = robot_policy(tiny(), "flow_sde", robot__residual=0.1)
     steps = sampled(policy)

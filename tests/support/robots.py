@@ -54,6 +54,15 @@ class Arm(Slider):
         return [mmrl.Camera(corners(), "base_camera"), mmrl.RobotState([self.place, 7]), "Push."]
 
 
+class Unaided(Slider):
+    expert = mmrl.RobotEnv.expert
+
+
+class Clueless(Slider):
+    def expert(self):
+        return None
+
+
 class Crashing(Reach):
     def start_slot(self, slot, task):
         if task.seed == 13 and "CRASH_ONCE" not in os.environ:

@@ -20,7 +20,8 @@ from tests.support.signatures import SIGNATURES, Trace
 
 EXAMPLE = Path(__file__).parents[2] / "rewards/median.py"
 OFFLINE = ("sft", "dpo", "mpo", "specs", "rise")
-METHODS = {name: {"name": name} for name in PRESETS if name not in (*OFFLINE, "reward_model")} | {
+ELSEWHERE = ("reward_model", "dagger", "filtered_bc", "digirl", "recap", "vla_rl")  # with tests of their own
+METHODS = {name: {"name": name} for name in PRESETS if name not in (*OFFLINE, *ELSEWHERE)} | {
     "knapsack": {"sampling": "knapsack"},
     "dump": {"sampling": "dump"},
     "dart": {"sampling": "dart"},

@@ -12,7 +12,7 @@ from mmrl.runs.checkpoints import Checkpoint
 from mmrl.training.preflight import demonstrations
 from tests.support.runs import metrics
 
-SEVERAL = ("adapt_think", "dapo", "ngrpo", "ppo", "gspo", "cispo", "bapo", "arpo", "spear", "rlinf_vla")
+SEVERAL = ("adapt_think", "dapo", "ngrpo", "ppo", "gspo", "cispo", "bapo", "arpo", "spear", "rlinf_vla", "vla_rl")
 ONE_UPDATE = {"train.minibatches": 1, "train.update_epochs": 1}
 
 
@@ -26,6 +26,7 @@ def updates(overrides):
 def test_a_preset_brings_the_updates_that_it_needs(name):
     overrides = {"algorithm": name, "rewards": ["match", "format"]}
     overrides |= {"teacher.name": "org/larger"} if "distill" in PRESETS[name] else {}
+    overrides |= {"robot.head": "gaussian"} if name == "recap" else {}
     assert updates(overrides) == [(2, 1) if name in SEVERAL else (1, 1)]
 
 

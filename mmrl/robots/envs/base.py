@@ -36,13 +36,17 @@ class RobotEnv(Env):
         raise NotImplementedError(f"{type(self).__name__} needs a method move(values).")
 
     def expert(self) -> Any:
-        """Return a correct move for the present state, if one is known. Demonstrations are made of these."""
+        """Return a correct move for the present state, if one is known. Demonstrations are made of these.
+
+        It is asked once before each move of an episode. Under DAgger another move may then be carried out, so any
+        state that it keeps must follow what it observes, and not what it advised.
+        """
         return None
 
-    # A batched simulator takes the option `slots`, and has these three in place of start, observe and move.
+    # A batched simulator takes the option `slots`, and has these in place of start, observe, move and expert.
 
     def start_slot(self, slot: int, task: Task) -> None:
-        """Set one slot's scene alone. `solved_at_reset` is then asked of this slot, and `expert` only of slot 0."""
+        """Set one slot's scene alone. `solved_at_reset` is then asked of this slot."""
         self.start(task)
 
     def observe_slots(self, slots: Sequence[int]) -> Sequence[Sequence[Any]]:
@@ -51,3 +55,7 @@ class RobotEnv(Env):
     def move_slots(self, moves: Mapping[int, Values]) -> Mapping[int, Transition]:
         """Carry out one move in each of these slots. The others are between episodes, and may do anything."""
         return {0: self.move(moves[0])}
+
+    def expert_slot(self, slot: int) -> Any:
+        """The expert's move in one slot. Without this, `expert` is asked, and only of slot 0."""
+        return self.expert()

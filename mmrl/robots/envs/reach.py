@@ -39,8 +39,8 @@ class Reach(RobotEnv):
             outcomes[slot] = Transition(None, (before - after) * self._dense, Ending.SUCCESS if after < _NEAR else None)
         return outcomes
 
-    def expert(self) -> Any:
-        return (self._targets[0] - self._hands[0]) / self._distance(0)
+    def expert_slot(self, slot: int) -> Any:
+        return (self._targets[slot] - self._hands[slot]) / self._distance(slot)
 
     def _distance(self, slot: int) -> float:
         return float(np.linalg.norm(self._targets[slot] - self._hands[slot]))

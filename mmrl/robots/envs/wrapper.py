@@ -26,8 +26,12 @@ class RobotSpec(EnvSpec):
     low: tuple[float, ...]
     high: tuple[float, ...]
     gripper_open: float | None
-    can_record: bool  # it has an expert, which records whole episodes and gives no single action
+    can_record: bool  # it has an expert, which gives moves and so no whole action in advance
     warnings: tuple[str, ...]
+    has_slot_expert: bool = False
+
+    def can_label(self, is_batched: bool) -> bool:
+        return self.has_slot_expert if is_batched else self.can_record
 
 
 class RobotEnvWrapper(EnvWrapper):
@@ -44,12 +48,14 @@ class RobotEnvWrapper(EnvWrapper):
         if env.gripper_open is not None and np.float32(env.gripper_open) not in (self._low[-1], self._high[-1]):
             raise InputError(f"gripper_open is {env.gripper_open}. Give one of the bounds of a move's last value.")
         self._moves_left: dict[int, int] = {}
+        self._is_labelled: dict[int, bool] = {}  # by slot: its expert is asked before each move
 
     def spec(self) -> RobotSpec:
-        env, has_expert = self._env, type(self._env).expert is not RobotEnv.expert
+        env, by_slot = self._env, type(self._env).expert_slot is not RobotEnv.expert_slot
+        has_expert = by_slot or type(env).expert is not RobotEnv.expert
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
         warnings, has_scenes = tuple(env.warnings), self._has_scenes()
-        return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, warnings, has_scenes=has_scenes)
+        return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, warnings, by_slot, has_scenes=has_scenes)
 
     def reset(self, task: Task, with_expert: bool, with_final: bool = False) -> StepResult:
         self._end()
@@ -66,8 +72,8 @@ class RobotEnvWrapper(EnvWrapper):
     def reset_slots(self, calls: Mapping[int, tuple[Task, bool, bool]]) -> dict[int, StepResult | InputError]:
         """Starts a task in each slot. One that the simulator refuses gets the error, and the others go on."""
         replies: dict[int, StepResult | InputError] = {}
-        for slot, (task, _, with_final) in calls.items():
-            self._with_final = with_final
+        for slot, (task, with_expert, with_final) in calls.items():
+            self._is_labelled[slot], self._with_final = with_expert, with_final
             try:
                 self._env.start_slot(slot, task)
             except InputError as error:
@@ -84,9 +90,19 @@ class RobotEnvWrapper(EnvWrapper):
         chunks = {slot: action.controls for slot, (action, _) in calls.items() if action.controls is not None}
         done: dict[int, list[Transition]] = {slot: [] for slot in calls}
         seen: dict[int, Observation] = {}
+        advised: dict[int, list[Values]] = {slot: [] for slot in calls}
+
+        def next_move(slot: int) -> Values:
+            """The expert's moves count up to the first that it does not know, but it is asked before every one."""
+            place, advice = len(done[slot]), self._env.expert_slot(slot) if self._is_labelled[slot] else None
+            if advice is None or len(advised[slot]) < place:
+                return self._clipped(chunks[slot][place])
+            advised[slot].append(self._clipped(advice))
+            return self._clipped(advice if calls[slot][0].by_expert else chunks[slot][place])
+
         going = set(calls)
         while going:
-            outcomes = self._move({slot: self._clipped(chunks[slot][len(done[slot])]) for slot in sorted(going)})
+            outcomes = self._move({slot: next_move(slot) for slot in sorted(going)})
             for slot, outcome in outcomes.items():
                 done[slot].append(outcome)
                 if outcome.ending or len(done[slot]) == len(chunks[slot]):
@@ -99,7 +115,8 @@ class RobotEnvWrapper(EnvWrapper):
         for slot, own in done.items():
             rewards = tuple(float(outcome.reward) for outcome in own)
             whole = Transition(seen.get(slot), sum(rewards), own[-1].ending)
-            replies[slot] = replace(self._result(whole, last=calls[slot][1]), move_rewards=rewards)
+            moves = np.stack(advised[slot]) if advised[slot] else None
+            replies[slot] = replace(self._result(whole, last=calls[slot][1]), move_rewards=rewards, expert_moves=moves)
         return replies
 
     def record(self, task: Task, every: int) -> tuple[str, Trajectory] | None:
@@ -107,7 +124,7 @@ class RobotEnvWrapper(EnvWrapper):
         first = self.reset(task, False)
         seen, moves = [first.observation] if first.observation else [], []
         ending: str | None = first.ending
-        while ending is None and (move := self._env.expert()) is not None:
+        while ending is None and (move := self._env.expert_slot(0)) is not None:
             moves.append(self._clipped(move))
             ending = self._move({0: moves[-1].copy()})[0].ending  # which the simulator may write over
             if ending is None and len(moves) % every == 0:

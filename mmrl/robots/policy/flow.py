@@ -43,7 +43,7 @@ class Flow(Head):
     def __init__(self, sizes: Sizes, noise: float, steps: int, pretrained: bool) -> None:
         super().__init__()
         self.field = None if pretrained else VelocityField(sizes)
-        self._shape, self._noise, self._steps = (sizes.moves, sizes.values), noise, steps
+        self.shape, self._noise, self._steps = (sizes.moves, sizes.values), noise, steps
 
     def velocity(self, obs: EncodedObs) -> Velocity:
         if self.field is not None:
@@ -60,7 +60,7 @@ class Flow(Head):
         return noisy
 
     def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
-        start = rng.normal(self._shape)
+        start = rng.normal(self.shape)
         if not greedy:
             return self._explore(obs, start, rng, temperature)
         chunks = self.denoise(obs, start)
@@ -71,7 +71,7 @@ class Flow(Head):
 
     def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
         """π0's flow-matching loss (Black et al. 2024), with its Beta distribution of times."""
-        noise, times = rng.normal(self._shape), rng(lambda generator: 0.999 * generator.beta(1.5, 1) + 0.001)
+        noise, times = rng.normal(self.shape), rng(lambda generator: 0.999 * generator.beta(1.5, 1) + 0.001)
         noisy = torch.lerp(chunks, noise, times[:, None, None])
         return (self.velocity(obs)(noisy, times) - (noise - chunks)).square()
 
@@ -91,7 +91,7 @@ class FlowSDE(Flow):
 
     def _explore(self, obs: EncodedObs, noisy: Tensor, rng: RowRng, temperature: float) -> Sample:
         velocity, stride = self.velocity(obs), 1 / self._steps
-        chosen, noise = rng(lambda generator: generator.integers(self._steps)), rng.normal(self._shape)
+        chosen, noise = rng(lambda generator: generator.integers(self._steps)), rng.normal(self.shape)
         before = after = log_probs = torch.zeros_like(noisy)
         for step in range(self._steps):
             times, here = self._times(step, noisy), (chosen == step)[:, None, None]
@@ -129,7 +129,7 @@ class FlowNoise(Flow):
         velocity, path, log_probs = self.velocity(obs), [noisy], torch.zeros_like(noisy)
         for step, deviation in enumerate(self._deviations(obs, temperature).unbind(1)):
             mean = path[-1] - velocity(path[-1], self._times(step, noisy)) / self._steps
-            path.append(mean + deviation * rng.normal(self._shape))
+            path.append(mean + deviation * rng.normal(self.shape))
             log_probs = log_probs + normal_log_density(path[-1], mean, deviation)
         return Sample(path[-1], log_probs, {"path": torch.stack(path, dim=1)})
 

@@ -39,7 +39,7 @@ class Standardiser(nn.Module):
 
 
 class Trunk(nn.Module):
-    """An MLP from an observation's features and state to [N, width]."""
+    """An MLP from an observation's features, state and mark to [N, width]."""
 
     def __init__(self, features: int, state: int, width: int) -> None:
         super().__init__()
@@ -49,7 +49,8 @@ class Trunk(nn.Module):
         self.hidden = nn.Linear(width, width)
 
     def forward(self, obs: EncodedObs) -> Tensor:
-        state = functional.pad(obs.state.clamp(-_FARTHEST, _FARTHEST), (0, 1), value=1)  # never empty
+        marks = obs.state.new_ones(len(obs.state)) if obs.marks is None else obs.marks
+        state = torch.cat([obs.state.clamp(-_FARTHEST, _FARTHEST), marks[:, None]], dim=1)
         first = functional.linear(obs.features, self.from_features) + self.from_state(state)
         return functional.silu(self.hidden(functional.silu(first)))
 

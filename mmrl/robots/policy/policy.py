@@ -25,11 +25,12 @@ from mmrl.models.token_scores import Divergence, TokenScores
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.critics import QCritic
 from mmrl.robots.policy.exports import HEAD_FILE, ROBOT_FILE, robot_folder
-from mmrl.robots.policy.flow import FlowNoise, FlowSDE
+from mmrl.robots.policy.flow import Flow, FlowNoise, FlowSDE
 from mmrl.robots.policy.heads import Bins, Gaussian, Head, Residual, Sizes, Trace
 from mmrl.robots.policy.layers import Output, RowRng, Standardiser
 from mmrl.robots.policy.readers import EncodedObs, Reader, StateReader
-from mmrl.robots.policy.renderer import RobotRenderer
+from mmrl.robots.policy.renderer import MARK, RobotRenderer
+from mmrl.robots.policy.steering import Steering
 from mmrl.robots.policy.vla import VlaFamily
 from mmrl.seeds import derive_seed
 from mmrl.types import Action, Context, Step, Values
@@ -52,10 +53,11 @@ class RobotPolicy(Policy):
             torch.default_generator.manual_seed(derive_seed(config.run.seed, "head"))
             self.standardiser = Standardiser(self._reader.sizes)
             self.head = _build_head(robot, sizes, pretrained=bool(self.family.expert))
+            used = sizes._replace(moves=robot.chunk, values=self._shape[1])
             if robot.residual:
-                self.head = Residual(
-                    self.head, sizes._replace(moves=robot.chunk, values=self._shape[1]), robot.residual
-                )
+                self.head = Residual(self.head, used, robot.residual)
+            elif robot.steering and isinstance(self.head, Flow):
+                self.head = Steering(self.head, used)
             self.critic = nn.Sequential(sizes.trunk(), Output(robot.width, 1)) if self.has_critic else None
             inputs = math.prod(self._shape) * (2 if robot.residual else 1)
             self.q_critic = QCritic(sizes, inputs) if "q_critic" in self.critics else None
@@ -140,7 +142,8 @@ class RobotPolicy(Policy):
         chunks = self._stacked([np.pad(own, ((0, moves - len(own)), (0, 0)), "edge") for own in map(_chunk, steps)])
         seeds = [derive_seed(self._seed, self.version, repr(step.context.key)) for step in steps]
         padded = functional.pad(chunks, (0, values - chunks.shape[2]))
-        loss = self.head.cloning_loss(obs, padded, RowRng(seeds, self.device))
+        marks = self._stacked([step.action.trace.get(MARK, np.ones((), np.float32)) for step in steps])
+        loss = self.head.cloning_loss(replace(obs, marks=marks), padded, RowRng(seeds, self.device))
         return torch.stack([-loss, torch.zeros_like(loss)])
 
     def _read(self, contexts: Sequence[Context]) -> EncodedObs:
@@ -215,12 +218,13 @@ class RobotPolicy(Policy):
         (folder / ROBOT_FILE).write_text(json.dumps(self._embodiment.in_section(self._robot), indent=2))
 
     def _load_head(self, file: Path) -> None:
-        """Loads an export's head, if there is one. A head that was saved without a residual may be given one."""
+        """Loads an export's head, if there is one. A residual or steering may be added to one that has neither."""
         if not file.is_file():
             return
         with explaining(f"model.name: {file} is damaged, or is not of this robot.head", SafetensorError, RuntimeError):
             weights, head = load_file(file), self.head
-            is_base = isinstance(head, Residual) and not any(name.startswith(f"{HEAD}.base.") for name in weights)
+            is_wrapped = isinstance(head, Residual | Steering)
+            is_base = is_wrapped and not any(name.startswith(f"{HEAD}.base.") for name in weights)
             self._saved(head.get_submodule("base") if is_base else head).load_state_dict(weights)
         self._is_fitted = True
         self.fingerprint += hashlib.sha256(file.read_bytes()).hexdigest()

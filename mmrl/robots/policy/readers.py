@@ -27,9 +27,11 @@ class EncodedObs:
     state: Tensor  # [N, values]
     rows: Tensor  # [N]: which of the contexts that were read
     expert: Callable[[Tensor], Velocity] | None = None  # a pretrained one, for such rows
+    marks: Tensor | None = None  # [N]: 1 for a step that is cloned as good, which is how the policy acts, or else -1
 
     def take(self, index: Tensor) -> "EncodedObs":
-        return replace(self, features=self.features[index], state=self.state[index], rows=self.rows[index])
+        marks = None if self.marks is None else self.marks[index]
+        return replace(self, features=self.features[index], state=self.state[index], rows=self.rows[index], marks=marks)
 
     def detached(self) -> "EncodedObs":
         return replace(self, features=self.features.detach())

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
+
+import numpy as np
 
 from mmrl.config.schema import Config
 from mmrl.models.renderer import PromptRenderer
 from mmrl.models.vision import ImageEncoder
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.vla import VlaFamily
-from mmrl.types import Context, Observation
+from mmrl.types import Context, Observation, Step, Text
+
+MARK = "mark"  # in the trace of a demonstrated action
+_NOT_GOOD = "\nAdvantage: negative"
 
 
 class RobotRenderer(PromptRenderer):
@@ -28,3 +34,11 @@ class RobotRenderer(PromptRenderer):
             return replace(self.start(observation), proprioception=tuple(state))
         text = self._family.prompt(self._escape(observation.text), state, len(observation.images))
         return Context((observation,), *self._encode(text, [observation], add_special_tokens=False), tuple(state))
+
+    def unmarked(self, step: Step) -> Step:
+        """The step as RECAP clones one that is not good. That shows in the head's input, and in any prompt."""
+        context = step.context
+        if self.needs_instruction:
+            (shown,) = cast("tuple[Observation]", context.turns)
+            context = self.observe(Observation((*shown.images, Text(shown.text + _NOT_GOOD))), context.proprioception)
+        return Step(context, replace(step.action, trace={MARK: np.array(-1, np.float32)}))

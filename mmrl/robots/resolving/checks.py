@@ -56,8 +56,8 @@ def exported_embodiment(config: Config) -> Embodiment | None:
         free.add("relative_actions")
     if robot.statistics == "auto" or Path(robot.statistics).name == Path(exported.statistics).name:  # kept by name
         free.add("statistics")
-    if not exported.residual:  # one may be added
-        free.add("residual")
+    if not (exported.residual or exported.steering):  # one may be added
+        free |= {"residual", "steering"}
     was = dict(exported) | {"cameras": embodiment.cameras, "relative_actions": embodiment.relative_actions}
     pairs = {f"robot.{key}": (was[key], now) for key, now in robot if key not in free}
     pairs["data.max_pixels"] = embodiment.max_pixels, config.data.max_pixels

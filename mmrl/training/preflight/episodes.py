@@ -29,9 +29,10 @@ def try_episodes(
     drawn = set(sample(tasks, BEGUN, "episodes"))
     chosen = [task for task in tasks if task in drawn or (thorough and not is_only_a_start(task))]
     limits = {task: min(task.max_steps, _LONGEST) if index < CONTINUED else 1 for index, task in enumerate(chosen)}
+    has_expert = bool(tasks[0].recording) or runner.envs.spec(tasks[0].settings.env).has_expert
 
     def run(tasks: Sequence[Task]) -> dict[Task, Rollout]:
-        rollouts = [runner.new_rollout(task, limits[task], expert=task is chosen[0]) for task in tasks]
+        rollouts = [runner.new_rollout(task, limits[task], expert=has_expert and task is chosen[0]) for task in tasks]
         try:
             runner.scheduler.run([[one] for one in rollouts], lambda ready: list(map(_any_action, ready)), quiet=True)
         except RunError as error:

@@ -22,7 +22,7 @@ def check_success(tasks: Sequence[Task], envs: EnvPools, masks_by_success: bool 
             raise InputError(f"The environment {env.name} cannot be run. {fault}") from None
         if is_missing:
             unrewarded = "the reward success is always 0. Set 'rewards=[return]'"
-            effect = unrewarded if is_rewarded else "algorithm.success_range masks every group"
+            effect = unrewarded if is_rewarded else "the algorithm, which goes by success, finds none"
             raise InputError(
                 f"{env.name} does not report success, so {effect}. To count a return of 100 as solved, set "
                 "'rewards=[{name: return, success: 100}]'. If it is a Gymnasium environment whose info does tell, "
