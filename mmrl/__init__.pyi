@@ -4,6 +4,7 @@
 from .agent import Agent as Agent, load_agent as load_agent
 from .api.evaluating import compare as compare, evaluate as evaluate, score as score
 from .api.exporting import export as export, merge as merge, push as push
+from .api.frames import frames as frames
 from .api.mixtures import fit_mixture as fit_mixture
 from .api.pages import demo as demo, report as report
 from .api.predicting import predict as predict

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
@@ -463,12 +464,14 @@ class Episode:
     last_observation: Observation | None = None  # what a cut-off episode would have seen next
     last_context: Context | None = None  # and how the policy would have seen it, for a critic
     final_view: Observation | None = None  # how it truly ended, if a judge or the demo asks for that
+    views: list[tuple[Image, ...]] = field(default_factory=list)  # and the pictures after each step, as they came
     expert_steps: list[Step] = field(default_factory=list)  # what the expert would have done, if that was asked for
     response: str = ""  # the last action's text, with its coordinates in the user's pixels
     scores: dict[str, float] = field(default_factory=dict)  # by reward, or `reward/part`, before weighting
     score: float | None = None  # the first reward's, unless that abstained
     solved: bool = False  # the score counts as a success
     reward: float = 0.0  # the weighted scores plus the steps' own rewards
+    step_scores: tuple[float, ...] = ()  # the part of the weighted scores that belongs to each step, if any does
     unparsable: bool = False  # a verifier found no answer in the response
     fault: str | None = None  # why it was lost
     lost_before_acting: bool = False  # so the fault cannot be the policy's
@@ -507,8 +510,8 @@ class Episode:
 
     @property
     def step_rewards(self) -> list[float]:
-        """Each step's reward. The episode's scores count with the last."""
-        *earlier, _ = (step.reward for step in self.steps)
+        """Each step's reward. The scores of the episode as a whole count with the last."""
+        *earlier, _ = map(sum, zip_longest((step.reward for step in self.steps), self.step_scores, fillvalue=0.0))
         return [*earlier, self.reward - sum(earlier)]
 
     def add_reward(self, name: str, amount: float) -> None:

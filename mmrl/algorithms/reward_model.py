@@ -8,6 +8,7 @@ from mmrl.algorithms.annotations import Config, SamplingContext, Tensor
 from mmrl.algorithms.batch import Batch, Kind, LossTerm, Sample, TokenBatch
 from mmrl.config.section import Amount
 from mmrl.grouping import grouped
+from mmrl.rewards.judging.prompts import FRAME_QUESTIONS
 from mmrl.rewards.judging.verdicts import YES, first_difference, with_shared_prefix
 from mmrl.types import Group, Step, Task
 
@@ -29,10 +30,13 @@ class Verdicts:
 
     def __call__(self, context: SamplingContext) -> list[Group]:
         """A group's demonstration is the verdict on one response, or on a good one and then on a bad one."""
-        rows, rng, groups = grouped(context.shown, _row), context.rng(), []
+        # Any two frames of one instruction are a pair, so that half of a batch is of the rare kind, as in HIL-SERL.
+        of_frames = all(source.responses in FRAME_QUESTIONS for source in context.config.data.sources("train"))
+        key, is_paired = _instruction if of_frames else _row, of_frames or self.bradley_terry
+        rows, rng, groups = grouped(context.shown, key), context.rng(), []
         for task in context.draw_from("shown"):
-            rivals = [other for other in rows[_row(task)] if other.answer != task.answer]
-            sides = [task, rivals[rng.integers(len(rivals))]] if rivals and self.bradley_terry else [task]
+            rivals = [other for other in rows[key(task)] if other.answer != task.answer]
+            sides = [task, rivals[rng.integers(len(rivals))]] if rivals and is_paired else [task]
             sides.sort(key=lambda side: side.answer != YES)
             steps = (step for side in sides for step in context.demonstrate(Group(side)).demonstration)
             groups.append(Group(sides[0], demonstration=tuple(steps)))
@@ -64,6 +68,10 @@ class Verdicts:
 
 def _row(task: Task) -> tuple[str, str]:
     return task.source, task.origin
+
+
+def _instruction(task: Task) -> tuple[str, str]:
+    return task.source, task.prompt.text
 
 
 def _compared(pair: Sequence[Sample]) -> list[Sample]:

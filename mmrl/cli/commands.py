@@ -212,6 +212,27 @@ def predict(
 
 
 @app.command()
+def frames(
+    source: Annotated[str, typer.Argument(help="A robot's demonstrations, or a run whose episodes are replayed.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder for the rows and their pictures.")],
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(help="The most episodes to take.")] = 200,
+    every: Annotated[int, typer.Option(help="The moves from one frame to the next.")] = 4,
+    cameras: Annotated[str | None, typer.Option(metavar="NAME,NAME...", help="By default all, in their order.")] = None,
+    gripper: Annotated[bool, typer.Option(help="Whether a move's last value works a gripper.")] = True,
+) -> None:
+    """Write a robot's frames with labels of success and progress, to train a reward model on."""
+    with redirect_stdout(sys.stderr):
+        names = cameras.split(",") if cameras else None
+        found = mmrl.frames(
+            source, out, _parsed(overrides), episodes=episodes, every=every, cameras=names, gripper=gripper
+        )
+    print(
+        printable("{rows} has {frames:,} frames: {success:,} of success and {progress:,} of progress.".format(**found))
+    )
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or RUN:STEP.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],

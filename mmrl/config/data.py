@@ -53,7 +53,7 @@ class Reading(Section):
     spatial: bool | None = None
     """Whether responses hold boxes or points to convert to pixels. By default, where the verifier needs it."""
     responses: str | None = None
-    """Makes the tasks those of grading responses, for a reward model: `rows`, `labels`, a run or a file of them."""
+    """What a reward model learns to grade: `rows`, `labels`, a run or a file, or frames' `success` or `progress`."""
     allow_urls: bool = False
     """Whether images may be downloaded from the URLs in the rows."""
 

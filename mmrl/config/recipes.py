@@ -282,7 +282,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     if key == "data.responses":
-        return value if value in ("rows", "labels") else _absolute(value, base)
+        return value if value in ("rows", "labels", "success", "progress") else _absolute(value, base)
     if key in SOURCE_KEYS or (key == "data.demonstrations" and value not in ("auto", "rows", "labels")):
         name = _DATA_SET_NAME.fullmatch(value) if isinstance(value, str) else None
         is_named = str(value).startswith((BUILTIN, FROM_PYTHON)) or (name and not (base / name[1]).exists())

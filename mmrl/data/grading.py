@@ -15,10 +15,10 @@ from mmrl.data.readers import read_records
 from mmrl.data.readers.records import Record
 from mmrl.errors import InputError, Problem
 from mmrl.grouping import grouped
-from mmrl.rewards.judging.prompts import verdict_prompt, visible_response
+from mmrl.rewards.judging.prompts import FRAME_QUESTIONS, frame_prompt, verdict_prompt, visible_response
 from mmrl.rewards.judging.verdicts import NO, YES
-from mmrl.rewards.known_responses import Known, is_right, label_pair, responses_in
-from mmrl.types import Episode, Task
+from mmrl.rewards.known_responses import Known, flag_in, is_right, label_pair, responses_in
+from mmrl.types import Episode, Observation, Task
 from mmrl.values import as_text, whole_text
 
 _LABEL_KEYS = [key for layout in LAYOUTS.values() for key in layout.labels]
@@ -28,6 +28,8 @@ Saved = Mapping[str, Sequence[Record]]  # by the id of their task
 
 def grading_tasks(tasks: Sequence[Task], source: SourceConfig) -> tuple[list[Task], list[Problem], str]:
     """A Yes-or-No task for each distinct response, the problems of rows that give none, and a note for the user."""
+    if source.responses in FRAME_QUESTIONS:
+        return _frame_tasks(tasks, source)
     saved = None if source.responses in ("rows", "labels") else _saved(Path(str(source.responses)), source.encoding)
     if source.responses == "rows" and "answer" not in source.columns:
         tasks = [task if has_label(task) else replace(task, answer=None) for task in tasks]
@@ -49,6 +51,27 @@ def grading_tasks(tasks: Sequence[Task], source: SourceConfig) -> tuple[list[Tas
     if len(counts) < 2 and not problems:
         remedy = "Give both kinds" if graded or saved is None else "Name the rows from which data.responses was made"
         problems.append(Problem(f"{source.title}: {note}. {remedy}."))
+    return graded, problems, note
+
+
+def _frame_tasks(tasks: Sequence[Task], source: SourceConfig) -> tuple[list[Task], list[Problem], str]:
+    """Each row is a frame, with its label in the column of the grading's name. One that is blank is left out."""
+    grading, graded, problems = str(source.responses), [], []
+    for task in tasks:
+        if (row := Row(task.columns)).get(grading) is None:
+            continue
+        try:
+            if task.has_env or not task.images:
+                raise InputError("a frame needs `images`, and no env.")
+            prompt, episode = frame_prompt(grading, task.prompt.text, task.images), row.get("episode")
+            group = task.group or (None if episode is None else f"{task.source}/{as_text(episode)}")
+            graded.append(_asking(task, prompt, flag_in(row, grading), group))
+        except InputError as error:
+            problems.append(task.problem(error))
+    counts = Counter(task.answer for task in graded)
+    note = f"{counts[YES]:,} frames show {grading}, and {counts[NO]:,} do not"
+    if len(counts) < 2 and not problems:
+        problems.append(Problem(f"{source.title}: {note}. Give both kinds in the column `{grading}`."))
     return graded, problems, note
 
 
@@ -108,9 +131,12 @@ def _graded(task: Task, known: Sequence[Known]) -> list[Task]:
         raise InputError("`chosen` and `rejected` are the same, or one is empty, outside their thoughts. Remove it.")
     # Rows without media share a unit by their text, in which the responses differ.
     group = task.group or (None if task.media else content_keys(task)[0])
-    plain = replace(task, history=(), demonstration=None, written_answer=None, reply_start="", group=group)
-    plain = replace(plain, verifier="match", spatial=False)
     return [
-        replace(plain, id=f"{task.id}/{number}", prompt=verdict_prompt(task, text), answer=YES if is_good else NO)
+        replace(_asking(task, verdict_prompt(task, text), is_good, group), id=f"{task.id}/{number}")
         for number, (text, is_good) in enumerate(verdicts.items(), start=1)
     ]
+
+
+def _asking(task: Task, prompt: Observation, is_yes: bool, group: str | None) -> Task:
+    plain = replace(task, history=(), demonstration=None, written_answer=None, reply_start="", group=group)
+    return replace(plain, prompt=prompt, answer=YES if is_yes else NO, verifier="match", spatial=False)

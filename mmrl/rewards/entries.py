@@ -8,7 +8,7 @@ from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.rewards.functions import IsolatedFunction, Outcome, RewardFunction, Score
-from mmrl.rewards.judging.reward import JUDGE, JudgeOptions, JudgeReward, is_verifier
+from mmrl.rewards.judging.reward import JUDGE, JudgeOptions, is_verifier, judge_reward
 from mmrl.rewards.own import OwnReward, ProbeBudget, Shared
 from mmrl.rewards.shaping import BUILT_IN_FUNCTIONS
 from mmrl.rewards.tool_use import SelfVerification
@@ -50,7 +50,7 @@ def build_reward(
         budget = ProbeBudget(name, config.probes, shared)
         if is_verifier(options):
             return VerifierReward(name, options, budget), None
-        return JudgeReward(options, budget, shared.judges), None
+        return judge_reward(options, budget, shared.judges), None
     if name == OWN_VERIFIER or name in VERIFIERS:
         return VerifierReward(name, options), None
     if name in BUILT_IN_FUNCTIONS:

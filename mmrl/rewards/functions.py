@@ -34,6 +34,7 @@ class Score:
     value: float | None  # None: the reward does not apply here
     parts: Mapping[str, float] = field(default_factory=dict)
     unparsable: bool = False
+    by_step: tuple[float, ...] = ()  # each step's share of the value, if it is not the last one's alone
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,14 @@ def responses_in(fields: Mapping[str, Any]) -> Iterator[Known]:
 
 def _outcome(row: Row) -> bool | None:
     if key := row.first(("correct", "label") if "completion" in row else ("correct",)):  # the latter as in TRL
-        if (flag := _FLAGS.get(fold(as_text(row.get(key))))) is None:
-            raise InputError(f"`{key}` is {row.get(key)!r:.40}. Give true or false.")
-        return flag
+        return flag_in(row, key)
     return bool(row.get("solved") or row.get("ending") == Ending.SUCCESS) if row.get("ending") in list(Ending) else None
+
+
+def flag_in(row: Row, key: str) -> bool:
+    if (flag := _FLAGS.get(fold(as_text(row.get(key))))) is None:
+        raise InputError(f"`{key}` is {row.get(key)!r:.40}. Give true or false.")
+    return flag
 
 
 def is_right(task: Task, response: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, ItemsView, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from mmrl.config.tasks import TaskSettings
@@ -32,6 +33,8 @@ class Scorer:
         """`functions` are the rewards that were given from Python, by the names that stand for them."""
         if (first := config.rewards[0].name) in _AFTER_THE_FIRST:
             raise InputError(f"rewards: {first} needs to know whether an answer is right. Write [verifier, {first}].")
+        if first == JUDGE and config.rewards[0].options.get("grading") == "progress":
+            raise InputError("rewards: the first decides success, which progress does not show. Put success first.")
         for name in (entry.name for entry in config.rewards if entry.name in _ABOUT_TOOLS and not config.tools.use):
             raise InputError(f"rewards: {name} has no calls to judge. Remove it, or set tools.")
         for name in (entry.name for entry in config.rewards if entry.name in _OF_ALL_RESULTS and config.tools.history):
@@ -112,6 +115,8 @@ class Scorer:
 
     def apply(self, episodes: Sequence[Episode], progress: float | None = None) -> None:
         """Fill in the scores. A reward that fails loses its episode; that is not a wrong answer."""
+        for episode in episodes:
+            episode.step_scores = ()
         for name, reward in self.rewards.items():
             if live := [episode for episode in episodes if episode.ending is not Ending.LOST]:
                 self._record(name, live, reward.score(live, progress))
@@ -138,6 +143,8 @@ class Scorer:
             elif outcome.value is not None:
                 episode.scores[name] = outcome.value
                 episode.scores.update({f"{name}/{part}": value for part, value in outcome.parts.items()})
+                shares = zip_longest(episode.step_scores, outcome.by_step, fillvalue=0.0)
+                episode.step_scores = tuple(total + self._weights[name] * own for total, own in shares)
                 episode.unparsable |= outcome.unparsable
                 if name == self.main:
                     episode.score = outcome.value

@@ -104,6 +104,8 @@ class Rollout:
             move_rewards=result.move_rewards,
         )
         episode.steps.append(step)
+        if self.with_final:
+            episode.views.append(after.images if (after := result.final_view or result.observation) else ())
         self.answered = result.answered
         answer = result.answered.response if result.answered else None
         episode.response = transcript.response(action) if answer is None else answer

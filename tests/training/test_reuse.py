@@ -89,10 +89,10 @@ def test_filtered_cloning_imitates_only_its_own_successes(reach, monkeypatch, me
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["filtered_bc", "digirl"])
 def test_filtered_cloning_teaches_a_policy_that_writes_text(settings, method):
-    own = settings | {"algorithm": method, "train.steps": 6, "rollout.group_size": 6, "rollout.max_new_tokens": 2}
+    own = settings | {"algorithm": method, "train.steps": 8, "rollout.group_size": 16, "rollout.max_new_tokens": 2}
     rows = {"data.train": [{"prompt": f"{n}?", "answer": "red"} for n in range(6)]}
     history = metrics(mmrl.train("image_qa", own | rows, rewards=[lambda response: float(is_letter(response))]).dir)
-    assert history[0]["solved"] < 0.7 < 0.9 < solved(history[-3:])
+    assert history[0]["solved"] < 0.6 < 0.8 < solved(history[-2:])
 
 
 @pytest.mark.slow

@@ -51,6 +51,9 @@ GRADINGS = {
     ),
 }
 
+# The gradings that ask Yes or No of the pictures after each step. `data.responses` trains a reward model on either.
+FRAME_QUESTIONS = {"success": "Is the task done?", "progress": "Is a step of the task nearly done?"}
+
 
 @dataclass(frozen=True)
 class Query:
@@ -90,6 +93,17 @@ def verdict_prompt(task: Task, response: str) -> Observation:
     return grading_prompt([Episode.written(task, response)], GRADINGS["verdict"])
 
 
+def frame_prompt(grading: str, instruction: str, pictures: Sequence[Part]) -> Observation:
+    """The prompt about one moment of an episode. It is short, since it is asked at every step."""
+    question = Text(f"{FRAME_QUESTIONS[grading]} Answer Yes or No.")
+    return Observation(_joined([*pictures, _field("Task", instruction.strip()), question]))
+
+
+def instruction_of(episode: Episode) -> str:
+    """The task of an episode in an environment, which may state it itself, in its first observation."""
+    return _observations(episode)[len(episode.task.history)].text.strip()
+
+
 def visible_response(episode: Episode) -> str:
     """The response without its thoughts, which a judge never sees."""
     return outside_thought(episode.response).strip()
@@ -98,8 +112,8 @@ def visible_response(episode: Episode) -> str:
 def _question(episode: Episode) -> list[Text]:
     *earlier, prompt = episode.task.turns
     lines = [_field(f"Earlier {turn.role} message", turn.text) for turn in earlier]
-    if episode.task.has_env:  # an environment may state the task itself, in its first observation
-        return [*lines, _field("Task", _observations(episode)[len(earlier)].text.strip())]
+    if episode.task.has_env:
+        return [*lines, _field("Task", instruction_of(episode))]
     return [*lines, _field("Question", prompt.text.strip())]
 
 

@@ -11,14 +11,23 @@ from pydantic import Field, ValidationError
 
 from mmrl.columns import Row
 from mmrl.config.recipes import config_from, dotted
-from mmrl.config.section import Amount, Count, Rate, Section
+from mmrl.config.section import Amount, Count, Rate, Section, Share
 from mmrl.config.tasks import RewardConfig
 from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.registry import Registry
 from mmrl.rewards.chat_client import KEY_VARIABLE, ChatClient
 from mmrl.rewards.functions import Failure, Outcome, Score
-from mmrl.rewards.judging.prompts import GRADINGS, Judge, Query, grading_prompt, visible_response
+from mmrl.rewards.judging.prompts import (
+    FRAME_QUESTIONS,
+    GRADINGS,
+    Judge,
+    Query,
+    frame_prompt,
+    grading_prompt,
+    instruction_of,
+    visible_response,
+)
 from mmrl.rewards.judging.remote import RemoteJudge
 from mmrl.rewards.own import ProbeBudget
 from mmrl.types import Episode, Task
@@ -38,7 +47,8 @@ class JudgeOptions(Section):
 
     model: str | None = None
     url: str | None = None
-    grading: Literal["verdict", "scale", "checklist", "pairs"] = "verdict"
+    grading: Literal["verdict", "scale", "checklist", "pairs", "success", "progress"] = "verdict"
+    threshold: Share = 0.75  # the probability from which a frame shows success
     rubric: str | None = None
     criteria: str = "criteria"  # the column of a checklist
     reference: bool = False  # it is shown the row's label
@@ -81,7 +91,10 @@ class JudgeReward:
         self._options, self.budget = _validated(options), budget
         self.judge = _open(self._options, loaded)
         self.is_pairwise = self._options.grading == "pairs"
-        self.success = 0.0 if self._options.log_odds else GRADINGS[self._options.grading].success
+        self.success = 0.0 if self._options.log_odds else self._least_success()
+
+    def _least_success(self) -> float:
+        return GRADINGS[self._options.grading].success
 
     def check(self, task: Task) -> None:
         if task.recording:
@@ -133,6 +146,49 @@ class JudgeReward:
         return [text for item in items if (text := as_text(item).strip())]
 
 
+class FrameReward(JudgeReward):
+    """Asks the judge about the pictures after each step.
+
+    `success` is 1 once one of them shows the task done, as with HIL-SERL's classifier (Luo et al. 2024). `progress`
+    gives each step its probability of Yes, as VLA-RL's process reward does (Lu et al. 2025).
+    """
+
+    def _least_success(self) -> float:
+        return 1.0
+
+    def check(self, task: Task) -> None:
+        if not task.is_live:
+            raise InputError(f"the judge's grading {self._options.grading} looks at an environment's frames. Set env.")
+
+    def score(self, episodes: Sequence[Episode], progress: float | None) -> list[Outcome]:
+        grading, verdicts = self._options.grading, tuple(GRADINGS["verdict"].values)
+        queries = [
+            [Query(e.task.id, frame_prompt(grading, instruction_of(e), v), verdicts) if v else None for v in e.views]
+            for e in episodes
+        ]
+        asked = [query for own in queries for query in own if query]
+        answers = dict(zip(asked, self.judge.ask(asked) if asked else [], strict=True))
+        return [self._outcome([answers[query] if query else None for query in own]) for own in queries]
+
+    def _outcome(self, answers: Sequence[Sequence[float] | Failure | None]) -> Outcome:
+        """From the answer about each step, which is None where it showed no picture."""
+        chances = []
+        for answer in answers:
+            if isinstance(answer, Failure):
+                return answer
+            chances.append(math.exp(answer[0]) if answer else 0.0)
+        if not any(answers):
+            return Failure("its environment showed no picture after any step")
+        if self._options.grading == "progress":
+            return Score(sum(chances), by_step=tuple(chances))
+        return Score(float(max(chances) >= self._options.threshold))
+
+
+def judge_reward(options: Mapping[str, Any], budget: ProbeBudget, loaded: dict[str, Any]) -> JudgeReward:
+    kind = FrameReward if _validated(options).grading in FRAME_QUESTIONS else JudgeReward
+    return kind(options, budget, loaded)
+
+
 def _pairs(episodes: Sequence[Episode], places: Sequence[int]) -> list[tuple[int, ...]]:
     """Each task's episodes in even sets of up to four, and all pairs within a set, in both orders."""
     groups = grouped(places, lambda place: episodes[place].task).values()
@@ -164,6 +220,10 @@ def _validated(written: Mapping[str, Any]) -> JudgeOptions:
         raise InputError("rewards: the judge's `log_odds` are those of a local model's verdict. Remove that option.")
     if "criteria" in written and options.grading != "checklist":
         raise InputError("rewards: the judge's `criteria` does nothing until its `grading` is checklist.")
+    if "threshold" in written and options.grading != "success":
+        raise InputError("rewards: the judge's `threshold` does nothing until its `grading` is success.")
+    for name in written.keys() & {"rubric", "reference"} if options.grading in FRAME_QUESTIONS else ():
+        raise InputError(f"rewards: the judge's `{name}` is not shown when its `grading` is {options.grading}.")
     return options
 
 
