@@ -42,7 +42,11 @@ class ModelConfig(Section):
     tower: Tuning = "frozen"
     """How the vision encoder is trained. Only a frozen tower's output is cached."""
     expert: Tuning = "full"
-    """How the action expert of a π0 or π0.5 is trained."""
+    """How the action expert of a robot's policy is trained."""
+    new_expert: Literal["smolvla"] | None = None
+    """Give the vision-language model an untrained action expert of this design."""
+    expert_layers: Positive | None = None
+    """The new expert's depth: 16 by default. It reads as many of the language model's layers, and the rest are cut."""
     tower_layers: Positive | None = None
     """Keep only the tower's first layers, which are cheaper and hold more of where things are. For SmolVLM."""
     lora_rank: Positive = 16
@@ -339,6 +343,10 @@ class Config(Section):
             yield "robot.reads leaves model.language and model.connector unused. Set both to frozen"
         if "language" in robot.reads and model.tower_layers and model.connector == "frozen":
             yield "model: a shorter tower gives features that the connector has never seen. Set connector to full"
+        if model.expert_layers and not model.new_expert:
+            yield "model.expert_layers is the depth of a new expert. Set model.new_expert, or unset it"
+        if model.new_expert and (model.expert != "full" or model.adapter):
+            yield "model.new_expert has all to learn, and takes no adapter. Set expert to full, and unset adapter"
         if model.quantization and backend in ("fsdp2", "zero3"):
             yield f"{backend} cannot shard 4-bit weights. Set train.backend to ddp"
         if self.train.optimizer == "adamw_8bit" and backend != "ddp":

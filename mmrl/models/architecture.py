@@ -35,7 +35,14 @@ from mmrl.user_code import import_function
 _FAULTS = (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError, ZeroDivisionError)
 _BEYOND_FLOAT16 = ("gemma", "paligemma", "glm4")  # the starts of model types whose activations outgrow it
 _OTHER_FORMATS: Registry[type["Architecture"]] = Registry(
-    "model.name", {"pi": "mmrl.robots.policy.pi.architecture:PiArchitecture"}
+    "model.name",
+    {
+        "pi": "mmrl.robots.policy.pi.architecture:PiArchitecture",
+        "smolvla": "mmrl.robots.policy.smolvla.architecture:SavedSmolVla",
+    },
+)
+_NEW_EXPERTS: Registry[type["Architecture"]] = Registry(
+    "model.new_expert", {"smolvla": "mmrl.robots.policy.smolvla.architecture:NewSmolVla"}
 )
 
 
@@ -71,6 +78,9 @@ class Architecture:
 
     def check_recipe(self, config: Config) -> None:
         """Raises `InputError` for settings that this kind of model cannot run with."""
+
+    def fit_to(self, config: Config) -> None:
+        """Sets those of the model's sizes that the recipe decides."""
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turns the errors of reading the checkpoint into one that names it."""
@@ -122,8 +132,12 @@ def architecture_class(name: str) -> type[Architecture]:
 
 def open_architecture(config: Config) -> Architecture:
     """Opens the recipe's checkpoint, and refuses settings that it cannot run with."""
-    architecture = architecture_class(config.model.name)(config.model)
+    model, kind = config.model, architecture_class(config.model.name)
+    if model.new_expert and kind is not Architecture:
+        raise InputError(f"model.new_expert: {model.name} is a robot's policy already. Set it to null.")
+    architecture = (_NEW_EXPERTS.load(model.new_expert) if model.new_expert else kind)(model)
     architecture.check_recipe(config)
+    architecture.fit_to(config)
     return architecture
 
 

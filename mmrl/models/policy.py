@@ -175,10 +175,10 @@ class Policy(ABC):
     def save(self, folder: Path) -> None:
         """Saves an export: the whole model once its LoRA layers are merged, and until then the adapter."""
         if self._lora is None:
-            self.model.save_pretrained(folder)
+            self.family.save(folder)
         else:
             save_adapter(self._lora, self.family, folder)
-        self.family.processor.save_pretrained(folder)
+            self.family.processor.save_pretrained(folder)
 
     def _adopt(self, name: str, module: nn.Module, part: str) -> None:
         self.modules[name] = module.to(self.device)

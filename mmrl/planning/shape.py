@@ -123,7 +123,7 @@ class Shape:
         self.language = counter.stack("language", [family.language], text)
         self.tower = counter.stack("tower", [family.tower] if vision else [], vision)
         self.connector = counter.stack("connector", [], None)
-        self.expert = counter.stack("expert", family.expert, getattr(family.model.config, "dit_config", None))
+        self.expert = counter.stack("expert", family.expert, family.expert_config)
         self.stacks = self.language, self.tower, self.connector, self.expert
         self.weights = Weights.total(stack.weights for stack in self.stacks)
         self.images = _images(family, settings.data.max_pixels) if vision else Images()

@@ -325,7 +325,6 @@ def test_the_tokenizer_is_the_one_that_lerobot_names(copy, built):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.json", {"type": "smolvla", "n_obs_steps": 1}, "SmolVLA"),
         ("config.json", {"type": "pi0_fast", "n_obs_steps": 1}, "π0-FAST"),
         ("config.json", {"type": "act", "n_obs_steps": 1}, "LeRobot's act policy"),
         ("config.json", {"model_type": "openvla", "auto_map": {"AutoConfig": "remote.Config"}}, "OpenVLA"),

@@ -63,6 +63,26 @@ class Clueless(Slider):
         return None
 
 
+class TwoCameras(mmrl.RobotEnv):
+    """Its pictures are not square, and its bounds are too wide to clip a policy's moves. It succeeds in two."""
+
+    low, high, time_limit = (-99.0,) * 6, (99.0,) * 6, 2
+
+    def start(self, task):
+        self.moves = 0
+
+    def observe(self):
+        front, wrist = mmrl.Camera(corners()[4:], "front"), mmrl.Camera(corners()[:, 4:], "wrist")
+        return [front, wrist, mmrl.RobotState(np.linspace(0, self.moves, 6)), "Wave."]
+
+    def move(self, values):
+        self.moves += 1
+        return mmrl.Transition(reward=float(values[0]), ending="success" if self.moves == 2 else None)
+
+    def expert(self):
+        return np.linspace(-1, 1 + self.moves, 6) + self.moves
+
+
 class Crashing(Reach):
     def start_slot(self, slot, task):
         if task.seed == 13 and "CRASH_ONCE" not in os.environ:

@@ -24,6 +24,7 @@ FAMILIES: Registry[type[Family]] = Registry(
         "qwen3_5_moe": "mmrl.models.families.qwen:Qwen35",
         "qwen3_vl": "mmrl.models.families.qwen:Qwen3VL",
         "qwen3_vl_moe": "mmrl.models.families.qwen:Qwen3VL",
+        "smolvla": "mmrl.robots.policy.smolvla.family:SmolVla",
         "smolvlm": "mmrl.models.families.smolvlm:SmolVLM",
     },
 )

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import PIL.Image
@@ -67,6 +68,11 @@ class Family:
             )
         self.limit_processor()
 
+    def save(self, folder: Path) -> None:
+        """Saves the whole model and its processor, as the library that made the checkpoint would."""
+        self.model.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+
     # The parts of the model
 
     @property
@@ -83,6 +89,11 @@ class Family:
     def expert(self) -> list[nn.Module]:
         """The action expert's modules, which only a pretrained robot policy has."""
         return []
+
+    @property
+    def expert_config(self) -> Any:
+        """The transformers config of the action expert's layers."""
+        return None
 
     @property
     def unused(self) -> list[nn.Module]:

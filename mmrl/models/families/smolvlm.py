@@ -28,7 +28,7 @@ class SmolVLM(Family):
     @property
     def _token_side(self) -> int:
         """The side in pixels of the square that becomes one token."""
-        return int(self.model.config.vision_config.patch_size * self.model.config.scale_factor)
+        return int(self.config.vision_config.patch_size * self.config.scale_factor)
 
     @property
     def removable_layers(self) -> int:
@@ -39,7 +39,7 @@ class SmolVLM(Family):
         if layers > len(encoder.layers):
             raise InputError(f"model.tower_layers is {layers}, and this model's tower has {len(encoder.layers)}.")
         del encoder.layers[layers:]
-        self.model.config.vision_config.num_hidden_layers = layers
+        self.config.vision_config.num_hidden_layers = layers
 
     def least_pixels(self) -> int:
         return self._token_side**2
@@ -48,7 +48,7 @@ class SmolVLM(Family):
         """Shrinks the one tile for a small budget, and splits images if 2 x 2 tiles and the overview fit."""
         images = self.processor.image_processor
         fitting = math.isqrt(self.max_pixels) // self._token_side * self._token_side
-        tile = min(self.model.config.vision_config.image_size, fitting)
+        tile = min(self.config.vision_config.image_size, fitting)
         across = min(math.isqrt(self.max_pixels // tile**2 - 1), images.size["longest_edge"] // tile)
         images.do_image_splitting = images.do_resize = across >= 2
         images.max_image_size = {"longest_edge": tile}

@@ -25,10 +25,10 @@ FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorEr
 KINDS = {
     "pi0": "π0",
     "pi05": "π0.5",
+    "smolvla": "SmolVLA",
 }
 # Robot policies that none loads, by the start of that name in lower case.
 _REFUSED = {
-    "smolvla": "SmolVLA",
     "pi0fast": "π0-FAST",
     "pi0_fast": "π0-FAST",
     "gr00t": "NVIDIA's GR00T",

@@ -91,10 +91,21 @@ def recorded_cameras(checkpoint: VlaCheckpoint) -> tuple[list[str], int | None]:
         return _OPENPI_CAMERAS[:2], 2
     if checkpoint.trained_in_openpi:
         return _OPENPI_CAMERAS, None
-    features = (checkpoint.config.get("input_features") or {}).items()
-    inputs = [key for key, feature in features if feature["type"] == "VISUAL" and ".empty_camera_" not in key]
-    renaming = checkpoint.steps("pre").get("rename_observations_processor", {}).get("config", {}).get("rename_map")
-    was = {new: old for old, new in (renaming or {}).items()}
-    if was.keys() & inputs:  # a policy that was tuned on fewer cameras still lists its base's other inputs
-        inputs = [was.get(key, key) for key in inputs if key in was or not _BASE_INPUT.search(key)]
-    return [key.removeprefix(_IMAGES) for key in inputs], len(inputs) or None
+    was = {new: old for old, new in rename_map(checkpoint).items()}
+    inputs = [was.get(key, key).removeprefix(_IMAGES) for key in camera_features(checkpoint)]
+    return inputs, len(inputs) or None
+
+
+def rename_map(checkpoint: VlaCheckpoint) -> dict[str, str]:
+    """Maps the names that its robot gave to those of LeRobot's `input_features`, where they differ."""
+    step = checkpoint.steps("pre").get("rename_observations_processor", {})
+    return dict(step.get("config", {}).get("rename_map") or {})
+
+
+def camera_features(checkpoint: VlaCheckpoint) -> Json:
+    """Those of LeRobot's `input_features` that had a camera in training, in order."""
+    features, renamed = (checkpoint.config.get("input_features") or {}).items(), set(rename_map(checkpoint).values())
+    cameras = {key: own for key, own in features if own["type"] == "VISUAL" and ".empty_camera_" not in key}
+    if renamed & cameras.keys():  # a policy that was tuned on fewer cameras still lists its base's other inputs
+        return {key: own for key, own in cameras.items() if key in renamed or not _BASE_INPUT.search(key)}
+    return cameras

@@ -63,6 +63,8 @@ def export(
     # Weights that come from 4 bits lie between those of bfloat16, so rounding them favours no direction.
     dtype = dtype or ("bfloat16" if config.model.quantization else "float32")
     _warn_of_rounding(config, run, dtype)
+    if config.robot.residual and policy.family.expert:
+        log.warning("Only mmrl applies robot.residual. Another program that loads this export acts without it.")
     template = None if adapter or config.robot.head else serving_template(policy, Prompting(**run["prompting"]))
     server = _server(policy, config, run, dtype, is_unmerged) if template else None
     manifest = (
@@ -245,6 +247,7 @@ def _adapter_obstacle(config: Config) -> str | None:
         "it trained no LoRA layer": "lora" not in (model.language, model.connector, model.tower, model.expert),
         "it trained all of the language model or the tower": "full" in (model.language, model.tower),
         "it started from another adapter": model.adapter,
+        "it started with a new action expert": model.new_expert,
         "it shortened the tower": model.tower_layers,
         "it was fitted to weights that were rounded to 4 bits": model.quantization,
     }

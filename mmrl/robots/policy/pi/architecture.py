@@ -1,7 +1,6 @@
 """Loads π0 and π0.5 checkpoints, as transformers, LeRobot or openpi saved them, with transformers' classes."""
 
 import re
-from contextlib import AbstractContextManager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,13 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from mmrl.config.schema import Config, ModelConfig
-from mmrl.errors import InputError
+from mmrl.config.schema import ModelConfig
 from mmrl.log import log
-from mmrl.models.architecture import Architecture, family_class
+from mmrl.models.architecture import family_class
 from mmrl.robots.embodiment import FIRST_RELEASE
-from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint, kind_of, loading, open_checkpoint
+from mmrl.robots.policy.checkpoints import Json, VlaCheckpoint, kind_of, open_checkpoint
 from mmrl.robots.policy.conventions import refuse_unsupported
+from mmrl.robots.policy.experts import ExpertArchitecture
 from mmrl.robots.policy.pi.inputs import describe_prompt, input_settings
 from mmrl.robots.policy.pi.processors import load_processor
 
@@ -46,10 +45,8 @@ _PI05_LIBERO_HORIZON = 10
 _OWN_STEPS = ("pi0_new_line_processor", "pi05_prepare_state_tokenizer_processor_step")
 
 
-class PiArchitecture(Architecture):
+class PiArchitecture(ExpertArchitecture):
     """Loads a π0 or π0.5: a PaliGemma with an action expert (Black et al. 2024)."""
-
-    has_expert = True
 
     def __init__(self, settings: ModelConfig) -> None:
         self._name, checkpoint = settings.name, open_checkpoint(settings.name, settings.trained_with)
@@ -70,32 +67,13 @@ class PiArchitecture(Architecture):
     def outgrows_float16(name: str) -> bool:
         return True  # as every Gemma does
 
-    def check_recipe(self, config: Config) -> None:
-        kind = self._checkpoint.kind
-        if not config.robot.is_flow:
-            raise InputError(
-                f"model.name is a {kind}, which acts by flow matching. Set robot.head to flow_sde or flow_noise."
-            )
-        if config.train.activation_checkpointing or config.robot.reads != ["language"]:
-            raise InputError(
-                f"A {kind} reads its backbone's keys and values. Unset robot.reads and train.activation_checkpointing."
-            )
-
-    def explaining(self) -> AbstractContextManager[None]:
-        return loading(self._name)
-
-    def on_meta(self) -> Any:
-        with self.explaining(), torch.device("meta"):
-            return self.auto_class(self.config).eval()
-
-    def converts_to(self, dtype: torch.dtype | None) -> bool:
-        return False  # its weights are not read by transformers
-
     def load(self, dtype: torch.dtype | None, device: str | None = None) -> Any:
         with self.explaining():
             config = self._trained_config()
             log.info(f"Its prompt is {describe_prompt(config)!r}.")
-            return _with_weights(self.auto_class, self._checkpoint, config, dtype or torch.float32)
+            if self._checkpoint.layout == "transformers":
+                return self._load_whole(self._name, config, dtype, use_safetensors=True)
+            return self._load_whole(None, config, dtype, state_dict=_makers_weights(self._checkpoint.weights()))
 
     def processor(self) -> Any:
         with self.explaining():
@@ -137,27 +115,6 @@ def _variant(config: Json, key: str, default: str, known: dict[str, Json]) -> Js
         lora = " If its LoRA layers were merged when it was converted, drop _lora there." * ("_lora" in variant)
         raise ValueError(f"{key} is {variant} in its config.json, and mmrl knows {', '.join(known)}.{lora}")
     return deepcopy(known[variant])
-
-
-def _with_weights(model_class: Any, checkpoint: VlaCheckpoint, config: Any, dtype: torch.dtype) -> Any:
-    options = {"config": config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    options["use_kernels"] = False  # those from the Hub are chosen for inference
-    if checkpoint.layout == "transformers":
-        model, report = model_class.from_pretrained(checkpoint.name, use_safetensors=True, **options)
-    else:
-        model, report = model_class.from_pretrained(None, state_dict=_makers_weights(checkpoint.weights()), **options)
-    faults = {
-        "lacks {} weights": report["missing_keys"],
-        "has {} weights of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
-        "has {} weights that the model has no place for": report["unexpected_keys"],
-    }
-    for fault, keys in faults.items():
-        if keys:
-            raise InputError(
-                f"model.name: {checkpoint.name} {fault.format(len(keys))}, such as {min(keys)}. "
-                "Use a whole checkpoint, with the config.json that it was saved with."
-            )
-    return model
 
 
 def _makers_weights(path: Path) -> dict[str, torch.Tensor]:

@@ -33,6 +33,10 @@ class Pi(VlaFamily):
     def expert(self) -> list[nn.Module]:
         return [self.model.model.dit, self.model.embed_action_time, self.model.action_out_proj]
 
+    @property
+    def expert_config(self) -> Any:
+        return self.model.config.dit_config
+
     def describe_images(self) -> str:
         return f"images of {self.config.vision_config.image_size} pixels a side, resized by {self._resizing}'s rule"
 

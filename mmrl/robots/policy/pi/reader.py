@@ -8,10 +8,10 @@ from torch.nn import functional
 from transformers import DynamicCache
 
 from mmrl.config.robot import RobotConfig
-from mmrl.errors import InputError
 from mmrl.models.device import autocast
 from mmrl.models.policy import Policy
 from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.policy.experts import padded_prompts, require_room
 from mmrl.robots.policy.readers import EncodedObs, Velocity, states_of
 from mmrl.types import Context
 
@@ -31,18 +31,13 @@ class PiReader:
             "the number of values in a move": (len(embodiment.low), config.max_action_dim),
             "the number of values in the state": (len(embodiment.state.centre), self._state_size or torch.inf),
         }
-        for what, (wanted, most) in needs.items():
-            if wanted > most:
-                raise InputError(f"This {config.model_type} takes at most {most} as {what}, which is {wanted}.")
+        require_room(config.model_type, needs)
 
     def read(self, contexts: Sequence[Context]) -> EncodedObs:
         policy, device = self._policy, self._policy.device
         features = policy.vision.features_of(media for context in contexts for media in context.media)
-        embeddings = torch.nn.utils.rnn.pad_sequence(
-            [self._embedded(own, features) for own in contexts], batch_first=True
-        )
-        lengths = torch.tensor([[len(context.tokens)] for context in contexts], device=device)
-        mask, state = (torch.arange(embeddings.shape[1], device=device) < lengths).long(), states_of(contexts, device)
+        embeddings, is_real = padded_prompts([self._embedded(own, features) for own in contexts])
+        mask, state = is_real.long(), states_of(contexts, device)
         prompt = policy.family.backbone(
             inputs_embeds=embeddings,
             attention_mask=mask,
@@ -70,7 +65,7 @@ class PiReader:
 
             return velocity
 
-        mean = (prompt.last_hidden_state.detach().float() * mask[..., None]).sum(1) / lengths
+        mean = (prompt.last_hidden_state.detach().float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return EncodedObs(mean, state, torch.arange(len(contexts), device=device), expert)
 
     def _embedded(self, context: Context, features: dict[str, Tensor]) -> Tensor:
