@@ -8,6 +8,7 @@ from .api.frames import frames as frames
 from .api.mixtures import fit_mixture as fit_mixture
 from .api.pages import demo as demo, report as report
 from .api.predicting import predict as predict
+from .api.serving import serve_robot as serve_robot
 from .api.sweeping import sweep as sweep
 from .api.training import Run as Run, check as check, plan as plan, train as train
 from .algorithms.batch import TokenBatch as TokenBatch

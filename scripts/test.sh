@@ -37,7 +37,7 @@ lint() {
 }
 
 test_four_bits() {
-    install_sets 4bit vllm oldest lmms_eval openenv
+    install_sets 4bit vllm oldest lmms_eval openenv openpi
     # Kept out of .venv and offline: PEFT imports bitsandbytes wherever it is, and on some CPUs that downloads a kernel.
     HF_HUB_OFFLINE=1 test_with 4bit tests/training/test_small_device.py tests/training/test_eight_bit.py -k "four or eight"
 }

@@ -28,7 +28,7 @@ echo "${{0##*/}} $*${{PYTHONPATH:+ on $PYTHONPATH}}" >>"$CALLS"
 case "$*" in
     "-m venv --clear "*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; : >"$4/pyvenv.cfg" ;;
     "-m pip "*" uv") cp "$0" .venv/bin/uv ;;
-    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm .venv/lmms_eval .venv/openenv ;;
+    "-m uv "*--target*) mkdir -p .venv/oldest .venv/4bit .venv/vllm .venv/lmms_eval .venv/openenv .venv/openpi ;;
     *"pip install "*constraints/*) [ -z "$PINS_FAIL$PIP_FAILS" ] && cp "$FAKE_MMRL" .venv/bin/mmrl ;;
     "-m pip "*) [ -z "$PIP_FAILS" ] ;;
     "-m mmrl.robots.envs.maniskill" | *.vulkan) [ -z "$NO_VULKAN" ] || [ -d .venv/lavapipe ] ;;

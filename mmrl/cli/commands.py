@@ -8,10 +8,11 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -24,7 +25,7 @@ from mmrl.cli.display import (
     run_report,
     sweep_report,
 )
-from mmrl.errors import Interrupted, explaining
+from mmrl.errors import InputError, Interrupted, explaining
 from mmrl.log import printable
 
 Overrides = Annotated[
@@ -38,6 +39,8 @@ Parent = Annotated[
     str | None, typer.Option("--from", metavar="RUN[:STEP]", help="Start a new run from another's weights.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Host = Annotated[str, typer.Option(help="Beyond loopback, it needs a key in MMRL_SERVE_KEY.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
 CHECKPOINT = typer.Option(
     "--checkpoint", metavar="best|last|N", help="By default the best on validation tasks, or else the last."
 )
@@ -322,8 +325,8 @@ def demo(
 def serve(
     recipe: Recipe,
     overrides: Overrides = None,
-    host: Annotated[str, typer.Option(help="Beyond loopback, it needs a key in MMRL_SERVE_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
     teacher: Annotated[bool, typer.Option("--teacher", help="Serve the recipe's teacher, for teacher.url.")] = False,
 ) -> None:
     """Start a vLLM server for a recipe's rollouts. Train with rollout.sampler=vllm and its address as vllm.url."""
@@ -334,10 +337,59 @@ def serve(
     from mmrl.rollout.vllm import server
     from mmrl.training.teachers import served
 
+    with _until_stopped():
+        (served.serve if teacher else server.serve)(config, host, port)
+
+
+@app.command()
+def serve_robot(
+    model: Annotated[str, typer.Argument(help="A robot's run, RUN:STEP or export.")],
+    overrides: Overrides = None,
+    client: Annotated[
+        str | None, typer.Option(metavar="libero|droid|aloha", help="Take what this example of openpi's sends.")
+    ] = None,
+    camera: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=KEY", help="Where the client sends a camera. Repeat it.")
+    ] = None,
+    state: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Where it sends the state. Several are joined in order.")
+    ] = None,
+    orientation: Annotated[
+        str | None, typer.Option(metavar="upright|mirrored|upside_down|half_turn", help="How its pictures lie.")
+    ] = None,
+    prompt: Annotated[str, typer.Option(help="The instruction, for observations that have none.")] = "",
+    checkpoint: Annotated[str, CHECKPOINT] = "best",
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+) -> None:
+    """Serve a trained policy to a robot, over openpi's websocket protocol."""
+    for own in (own for own in camera or () if "=" not in own):
+        raise InputError(f"--camera takes NAME=KEY, the policy's camera and the client's key, not {own}.")
+    server = mmrl.serve_robot(
+        model,
+        _parsed(overrides),
+        client=client,
+        cameras=dict(own.split("=", 1) for own in camera or ()),
+        state=state,
+        orientation=cast("Any", orientation),
+        prompt=prompt,
+        checkpoint=checkpoint,
+        host=host,
+        port=port,
+    )
+    results = sys.stdout
+    with redirect_stdout(sys.stderr), _until_stopped(), server as address:
+        print(f"The policy is served at {address}", file=results, flush=True)
+        threading.Event().wait()
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """A block that Ctrl-C or SIGTERM ends with no error, as is usual for a server."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
-            (served.serve if teacher else server.serve)(config, host, port)
+            yield
     finally:
         signal.signal(signal.SIGTERM, previous)
 

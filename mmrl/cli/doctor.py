@@ -18,6 +18,7 @@ _VLLM = """import sys, vllm.platforms
 if not (kind := vllm.platforms.current_platform.device_type):
     sys.exit("It finds no device that its build supports")
 print("vllm", vllm.__version__, "on", kind)"""
+_OPENPI = "import mmrl.serving.openpi, websockets; print('websockets', websockets.__version__)"
 _MCP = "import importlib.metadata, mcp; print('mcp', importlib.metadata.version('mcp'))"
 _ADB = """import shutil, sys
 print("adb is", shutil.which("adb") or sys.exit("adb is not on the PATH"))"""
@@ -51,6 +52,7 @@ FEATURES = (
     Feature("OpenEnv", "websockets", _version_of("websockets"), "pip install websockets"),
     Feature("ManiSkill", "mani_skill", ("-m", "mmrl.robots.envs.maniskill"), "scripts/setup.sh maniskill"),
     Feature("LIBERO", "libero", ("-m", "mmrl.robots.envs.libero"), "scripts/setup.sh libero"),
+    Feature("Serving robots", "msgpack", ("-c", _OPENPI), "pip install msgpack 'websockets>=17'"),
     Feature("vLLM", "vllm", ("-c", _VLLM), "scripts/setup.sh gpu"),
     Feature("DeepSpeed", "deepspeed", _version_of("deepspeed"), "pip install deepspeed"),
     Feature("Ray", "ray", _version_of("ray"), "pip install ray"),
