@@ -20,7 +20,6 @@ from mmrl.envs.pools import EnvPools
 from mmrl.envs.tools.pool import ToolSession
 from mmrl.envs.wrapper import StepResult
 from mmrl.errors import InputError, InvalidAction, MendableError
-from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.rollout.rollout import Actor, Rollout, Unusable
 from mmrl.types import Action, Context
@@ -155,7 +154,8 @@ class Scheduler:
         """The jobs by their places, but where a pool has scenes, with its jobs in the order that builds few."""
         jobs = sorted(waiting, key=_place)
         queues = {}
-        for pool, own in grouped(jobs, lambda job: job.pool).items():
+        for pool in {job.pool for job in jobs}:
+            own = [job for job in jobs if job.pool is pool]
             queues[pool] = map(own.__getitem__, self._orders[pool].take_order([job.affinity for job in own]))
         return [next(queues[job.pool]) for job in jobs]
 

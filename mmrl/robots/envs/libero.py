@@ -21,7 +21,7 @@ TIME_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, 
 
 
 class _Start(NamedTuple):
-    index: int  # of the task in its suite
+    task: int  # its index in the suite
     seed: int  # of the furniture, and without a stored state also of the objects
     stored: int | None
 
@@ -61,7 +61,7 @@ class Libero(RobotEnv):
         self.warnings = reference.scene_warnings(self._scene) if comparable else reference.version_warnings()
 
     def scene_key(self, task: Task) -> int:
-        return self._start_of(task).index
+        return self._start_of(task).task
 
     def start(self, task: Task) -> None:
         index, seed, stored = self._start_of(task)
