@@ -48,7 +48,10 @@ def algorithm_conflicts(config: Config, own: OwnParts) -> Iterator[str]:
 
 def idle_settings(config: Config) -> Iterator[str]:
     """Those that could never act."""
-    algorithm = config.algorithm
+    algorithm, model, robot = config.algorithm, config.model, config.robot
+    is_frozen = {model.language, model.connector, model.tower} == {"frozen"}
+    if robot.has_tokens and is_frozen and not (robot.residual and algorithm.is_rl):
+        yield f"robot.head={robot.head} has no weights of its own, and the model is frozen. Set model.language=lora."
     if (idle := algorithm.off_policy_settings) and config.updates == (1, 1) and not algorithm.provides("old_samples"):
         key = "train.minibatches" if config.rollout.prompts_per_step > 1 else "train.update_epochs"
         yield (

@@ -12,7 +12,7 @@ Gripper = Literal["continuous", "binary", "open_is_1"]
 class RobotConfig(Section):
     """The action head, and the conventions by which the policy sees and moves its robot."""
 
-    head: Literal["gaussian", "bins", "flow_sde", "flow_noise"] | None = None
+    head: Literal["gaussian", "bins", "flow_sde", "flow_noise", "tokens", "parallel_tokens"] | None = None
     """The action head. Without one, the policy writes text and the rest of this section is unused."""
     chunk: Annotated[Positive, Field(le=1000)] = 8
     """The moves that are chosen at once, and carried out before the next observation."""
@@ -23,7 +23,8 @@ class RobotConfig(Section):
     width: Positive = 256
     """Of the head's hidden layers."""
     noise: Rate | None = None
-    """Exploration, in normalised units. By default 0.3, or 0.5 for `flow_sde` and 0.1131 for `flow_noise`."""
+    """Exploration, in normalised units. By default 0.3, or 0.5 for `flow_sde` and 0.1131 for `flow_noise`.
+    With a token head, cloning spreads each target over its neighbours with this deviation, and by default does not."""
     flow_steps: Annotated[Positive, Field(le=100)] = 4
     """The denoising steps of a flow head."""
     residual: Amount = 0.0
@@ -63,7 +64,15 @@ class RobotConfig(Section):
             raise ValueError(f"steering chooses a flow head's noise, and the head is {self.head}. Use robot.residual")
         if self.steering and self.residual:
             raise ValueError("steering and residual are two ways to improve a frozen policy. Unset one of them")
+        for key in ("reads", "grid") if self.has_tokens else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} does nothing with the head {self.head}, whose logits are the language model's")
         return self
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether actions are the language model's own tokens."""
+        return self.head in ("tokens", "parallel_tokens")
 
     @property
     def is_flow(self) -> bool:

@@ -103,13 +103,15 @@ def _casts(work: Workload, *parts: str) -> int:
 
 def _acting(work: Workload, rows: int) -> Parts:
     """The memory of a robot's policy, which reads all its observations in one pass unless the model is frozen."""
-    shape, lengths = work.shape, work.lengths
-    rows = rows if shape.weights.trained else 1
-    tokens = rows * lengths.prompt * ("language" in work.config.robot.reads)
+    shape, lengths, robot = work.shape, work.lengths, work.config.robot
+    rows = rows if shape.weights.trained or robot.has_tokens else 1
+    tokens = rows * (lengths.prompt + work.action_tokens) * ("language" in robot.reads)
     reading = Activations(work, shape.language, masked=0 if shape.is_shared else lengths.prompt).forward(tokens)
     reading += feature_bytes(work, rows * lengths.images)
     parts = {"activations": max(reading, tower_forward(work, work.tower_tokens(rows * lengths.images)))}
     if shape.expert.layers:  # the prompt's keys and values, the expert's copy, and that copy with its own appended
         copies = 2 * Activations(work, shape.expert).value // work.value_bytes
         parts["cache"] = tokens * work.shape.cache.token_bytes * (1 + copies)
+    if robot.head == "tokens":
+        parts["cache"] = tokens * shape.cache.token_bytes
     return parts | {"cast weights": _casts(work, "tower", "connector", "language")}

@@ -5,7 +5,7 @@ import torch
 from mmrl.config.schema import Config
 from mmrl.planning.activations import FLOAT
 from mmrl.planning.shape import Shape, Weights, family_on_meta
-from mmrl.planning.workload import Workload
+from mmrl.planning.workload import ROBOT_VALUES, Workload
 from mmrl.robots.policy.critics import MEMBERS
 
 Parts = dict[str, int]  # bytes, by what takes them
@@ -13,7 +13,7 @@ Parts = dict[str, int]  # bytes, by what takes them
 _NF4 = 0.5 + 1 / 64 + 4 / 64 / 256  # a weight, its block's 8-bit scale, and the scale of those
 _EIGHT_BITS = 1 + FLOAT / 256  # a moment, and its block's scale
 _DDP_BUCKET, _ZERO_BUCKET = 2**25, 2**26  # values in one message
-_ROBOT_VALUES, _BINS = 8, 256  # of a usual move, and the choices for each
+_BINS = 256  # the choices for each value of a move
 
 
 class WeightMemory:
@@ -117,7 +117,7 @@ def frozen_bytes(config: Config, dtype: torch.dtype) -> int:
 def robot_features(work: Workload) -> int:
     """How many values an action head reads of one observation."""
     robot, shape, lengths = work.config.robot, work.shape, work.lengths
-    if shape.expert.layers:
+    if shape.expert.layers or robot.has_tokens:
         return shape.language.width
     cells = lengths.images // max(1, lengths.image) * robot.grid**2
     widths = {"tower": cells * shape.tower.width, "language": (cells + 1) * shape.language.width}
@@ -128,8 +128,9 @@ def _trained(work: Workload) -> int:
     config, robot = work.config, work.config.robot
     if config.writes_text:
         return work.shape.weights.trained + work.shape.has_critic * (work.shape.language.width + 1)
-    trunks = (not work.shape.expert.layers) + bool(robot.residual or robot.steering) + len(work.shape.critics)
-    outputs = robot.chunk * _ROBOT_VALUES * (_BINS if robot.head == "bins" else 1)
+    has_trunk = not (work.shape.expert.layers or robot.has_tokens)
+    trunks = has_trunk + bool(robot.residual or robot.steering) + len(work.shape.critics)
+    outputs = robot.chunk * ROBOT_VALUES * (_BINS if robot.head == "bins" else 1)
     outputs += 2 * MEMBERS * robot.width * ("q_critic" in work.shape.critics)
     features = robot_features(work)
     return work.shape.weights.trained + robot.width * (trunks * (features + robot.width) + outputs) + 2 * features

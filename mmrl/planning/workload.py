@@ -13,6 +13,7 @@ from mmrl.models.tower_passes import VALUES_ON_A_CPU, VALUES_ON_A_GPU
 from mmrl.planning.shape import Shape
 from mmrl.types import Context
 
+ROBOT_VALUES = 8  # of a usual move
 _USUAL_CAMERAS = 2
 _INSTRUCTION_TOKENS = 200  # of a robot's prompt. π0.5 writes the robot's state out, in up to so many
 _TURN_TOKENS = 100  # of an observation's text and the template around it
@@ -104,9 +105,12 @@ class Workload:
         self.requests = min(requests, self._limits.live_episodes or requests)
 
         self.response = self._limits.max_new_tokens if config.writes_text else 0
-        self.sequence = lengths.prompt + self.response
+        self.action_tokens = config.robot.chunk * ROBOT_VALUES * config.robot.has_tokens
+        self.sequence = lengths.prompt + self.response + self.action_tokens
         # The training tokens of a prompt and its answers, which a smaller pass could only split by repeating it.
-        self.group_tokens = lengths.prompt + self.response * (self.sharers if shape.is_shared else 1)
+        self.group_tokens = (
+            lengths.prompt + self.action_tokens + self.response * (self.sharers if shape.is_shared else 1)
+        )
         # A paused response goes on from a prompt of its own, which ends with its tokens so far.
         self._can_pause = bool(config.rollout.staleness and config.writes_text) and not is_evaluation
         self.cached_prompt = self.sequence if self._can_pause else lengths.prompt

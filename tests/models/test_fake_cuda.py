@@ -23,7 +23,7 @@ from tests.support import DEVICE, other_models
 from tests.support.fake_cuda import CUDA, FakeCuda, with_card
 from tests.support.fake_graphs import FakeGraph
 from tests.support.policies import ask, configure, make_groups, make_policy, mixed_prompts, steps_of
-from tests.support.robots import HEADS
+from tests.support.robots import HEADS, TOKEN_HEADS
 from tests.support.rows import picture
 from tests.support.runs import metrics
 from tests.support.tiny_models import FAMILIES
@@ -127,6 +127,16 @@ def test_an_action_head_acts_and_scores(tiny, gpu, tmp_path, kind, head):
         steps = sampled(policy)
         found = policy.log_probs(steps)
         assert found.device == CUDA
+    assert found.tolist() == pytest.approx([value for step in steps for value in step.log_probs], abs=1e-3)
+
+
+@pytest.mark.parametrize("head", TOKEN_HEADS)
+def test_a_token_head_acts_and_scores(tiny, gpu, head):
+    with gpu:
+        policy = robot_policy(tiny(), head, model__device="cuda", robot__grid=4)
+        policy.share_context(True)
+        steps = sampled(policy)
+        found = policy.log_probs(steps)
     assert found.tolist() == pytest.approx([value for step in steps for value in step.log_probs], abs=1e-3)
 
 

@@ -10,6 +10,7 @@ from mmrl.robots.envs.reach import Reach
 
 CORNERS = [[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (255, 255, 0)]]
 HEADS = ("gaussian", "bins", "flow_sde", "flow_noise")
+TOKEN_HEADS = ("tokens", "parallel_tokens")
 
 
 def robot_named(name):

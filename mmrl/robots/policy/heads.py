@@ -41,6 +41,8 @@ class Sizes(NamedTuple):
 class Head(nn.Module, ABC):
     """A distribution over chunks. The temperature scales its exploration, in sampling and scoring alike."""
 
+    reads_features = True
+
     @abstractmethod
     def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample: ...
 

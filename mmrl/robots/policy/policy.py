@@ -31,11 +31,14 @@ from mmrl.robots.policy.layers import Output, RowRng, Standardiser
 from mmrl.robots.policy.readers import EncodedObs, Reader, StateReader
 from mmrl.robots.policy.renderer import MARK, RobotRenderer
 from mmrl.robots.policy.steering import Steering
+from mmrl.robots.policy.token_readers import ParallelReader, SequentialReader
+from mmrl.robots.policy.tokens import Tokens
 from mmrl.robots.policy.vla import VlaFamily
 from mmrl.seeds import derive_seed
 from mmrl.types import Action, Context, Step, Values
 
 _NOISE = {"gaussian": 0.3, "bins": 0.3, "flow_sde": 0.5, "flow_noise": (0.08 * 0.16) ** 0.5}
+_READERS = {"tokens": SequentialReader, "parallel_tokens": ParallelReader}
 
 
 class RobotPolicy(Policy):
@@ -45,7 +48,8 @@ class RobotPolicy(Policy):
         robot = self._robot = config.robot
         self._embodiment, self._seed, self._is_fitted = embodiment, config.run.seed, False
         super().__init__(config, **options)
-        make_reader = self.family.reader if isinstance(self.family, VlaFamily) else StateReader
+        usual_reader = _READERS.get(str(robot.head), StateReader)
+        make_reader = self.family.reader if isinstance(self.family, VlaFamily) else usual_reader
         self._reader: Reader = make_reader(self, robot, embodiment)
         self._shape = robot.chunk, len(embodiment.low)
         sizes = Sizes(sum(self._reader.sizes), len(embodiment.state.centre), robot.width, *self._reader.shape)
@@ -87,7 +91,8 @@ class RobotPolicy(Policy):
     def _act(self, contexts: Sequence[Context], seeds: Sequence[int]) -> list[Action]:
         # A greedy flow head still starts from noise, which here depends on what it sees.
         rng = RowRng(seeds or [derive_seed(repr(context.key)) for context in contexts], self.device)
-        sampled = self.head.sample(self._read(contexts), rng, self.rollout.temperature, greedy=not seeds)
+        obs = self._read(contexts, self.head.reads_features)
+        sampled = self.head.sample(obs, rng, self.rollout.temperature, greedy=not seeds)
         chunks, log_probs = (self._used(values).cpu().numpy() for values in sampled[:2])
         trace = {name: values.cpu().numpy() for name, values in sampled.trace.items()}
         return [
@@ -102,7 +107,7 @@ class RobotPolicy(Policy):
 
     def _score(self, steps: Sequence[Step], entropies: bool, divergence: Divergence | None) -> TokenScores:
         """Scores sampled chunks. In place of log-probs, a demonstration gets the negative of the cloning loss."""
-        obs = self._read([step.context for step in steps])
+        obs = self._read([step.context for step in steps], self.head.reads_features or self.critic is not None)
         found = obs.state.new_zeros(2, len(steps), self._reader.shape[0], self._shape[1])
         for written, scored in ((False, self._score_sampled), (True, self._score_written)):
             if rows := [row for row, step in enumerate(steps) if step.action.written == written]:
@@ -146,10 +151,12 @@ class RobotPolicy(Policy):
         loss = self.head.cloning_loss(replace(obs, marks=marks), padded, RowRng(seeds, self.device))
         return torch.stack([-loss, torch.zeros_like(loss)])
 
-    def _read(self, contexts: Sequence[Context]) -> EncodedObs:
+    def _read(self, contexts: Sequence[Context], with_features: bool = True) -> EncodedObs:
         rows = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
+        reader = self._reader
+        read = reader.without_features if isinstance(reader, SequentialReader) and not with_features else reader.read
         with self.autocast():
-            obs = self._reader.read(list(rows))
+            obs = read(list(rows))
         obs = replace(obs, features=self.standardiser(obs.features))
         return obs.take(torch.tensor([rows[context] for context in contexts], device=self.device))
 
@@ -162,6 +169,8 @@ class RobotPolicy(Policy):
     def cost(self, steps: Sequence[Step]) -> int:
         if self._reader.is_cached:
             return len(steps)
+        if self._robot.has_tokens:
+            return sum(len(step.context.tokens) + math.prod(self._reader.shape) for step in steps)
         if not self.family.expert:
             return sum(len(context.tokens) for context in {step.context for step in steps})
         # Each pass of the expert has its own copy of the prompt's keys and values.
@@ -234,6 +243,8 @@ class RobotPolicy(Policy):
 
 
 def _build_head(robot: RobotConfig, sizes: Sizes, pretrained: bool) -> Head:
+    if robot.has_tokens:
+        return Tokens(sizes, robot.noise)
     noise = robot.noise or _NOISE[str(robot.head)]
     if robot.is_flow:
         return (FlowSDE if robot.head == "flow_sde" else FlowNoise)(sizes, noise, robot.flow_steps, pretrained)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import PIL.Image
 import torch
@@ -19,6 +19,13 @@ Velocity = Callable[[Tensor, Tensor], Tensor]
 """Noisy chunks [N, moves, values] and their times [N], to a velocity of the same shape."""
 
 
+class TokenLogits(NamedTuple):
+    """A language model's logits [N, moves, values, levels] of the action tokens, for rows [N] of what was read."""
+
+    given: Callable[[Tensor, Tensor], Tensor]  # if the levels [N, moves, values] are chosen
+    decoded: Callable[[Tensor, Tensor], Tensor]  # if each token is the argmax of its logits plus this noise
+
+
 @dataclass(frozen=True)
 class EncodedObs:
     """A batch of N observations, as an action head takes them."""
@@ -28,6 +35,7 @@ class EncodedObs:
     rows: Tensor  # [N]: which of the contexts that were read
     expert: Callable[[Tensor], Velocity] | None = None  # a pretrained one, for such rows
     marks: Tensor | None = None  # [N]: 1 for a step that is cloned as good, which is how the policy acts, or else -1
+    logits: TokenLogits | None = None
 
     def take(self, index: Tensor) -> "EncodedObs":
         marks = None if self.marks is None else self.marks[index]

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
+import torch
 
 from mmrl.config.schema import Config
 from mmrl.models.renderer import PromptRenderer
 from mmrl.models.vision import ImageEncoder
 from mmrl.robots.embodiment import Embodiment
+from mmrl.robots.policy.tokens import action_tokens, level_of
 from mmrl.robots.policy.vla import VlaFamily
 from mmrl.types import Context, Observation, Step, Text
 
@@ -27,11 +29,13 @@ class RobotRenderer(PromptRenderer):
         self.embodiment, self.needs_instruction = embodiment, "language" in config.robot.reads
         self.chunk = config.robot.chunk  # the moves that are carried out, of the `horizon` that the policy predicts
         self.horizon = self._family.horizon if isinstance(self._family, VlaFamily) else self.chunk
+        self._state_tokens = action_tokens(self._tokenizer) if config.robot.has_tokens else None
 
     def observe(self, observation: Observation, state: Sequence[float]) -> Context:
         """The context of the cameras and the instruction, with the normalised `state` beside them."""
         if not isinstance(self._family, VlaFamily):
-            return replace(self.start(observation), proprioception=tuple(state))
+            context = self.start(observation)
+            return replace(context, tokens=context.tokens + self._spelled(state), proprioception=tuple(state))
         text = self._family.prompt(self._escape(observation.text), state, len(observation.images))
         return Context((observation,), *self._encode(text, [observation], add_special_tokens=False), tuple(state))
 
@@ -42,3 +46,9 @@ class RobotRenderer(PromptRenderer):
             (shown,) = cast("tuple[Observation]", context.turns)
             context = self.observe(Observation((*shown.images, Text(shown.text + _NOT_GOOD))), context.proprioception)
         return Step(context, replace(step.action, trace={MARK: np.array(-1, np.float32)}))
+
+    def _spelled(self, state: Sequence[float]) -> tuple[int, ...]:
+        """The state as action tokens, if the language model itself acts and so must read it."""
+        if self._state_tokens is None:
+            return ()
+        return tuple(self._state_tokens[level] for level in level_of(torch.tensor(state, device="cpu")).tolist())
