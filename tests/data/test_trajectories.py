@@ -146,7 +146,7 @@ def test_side_files_may_be_saved_on_windows(tmp_path, layout, encoding):
 def test_what_holds_trajectories(tmp_path):
     (tmp_path / "rows.jsonl").touch()
     (tmp_path / "._lift.hdf5").touch()
-    for other in (tmp_path, tmp_path / "rows.jsonl", tmp_path / "absent.h5", "", "a\0b", "x" * 5000, "org/name@train"):
+    for other in (tmp_path, tmp_path / "rows.jsonl", tmp_path / "absent.h5", "", "a\0b", "x" * 5000, "org/rows.jsonl"):
         assert not open_trajectories(str(other))
     (tmp_path / "a@b.H5").touch()
     assert all(open_trajectories(f"{tmp_path}{rest}") for rest in ("", "@train", "/a@b.H5", "/a@b.H5@train"))

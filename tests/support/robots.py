@@ -84,6 +84,18 @@ class TwoCameras(mmrl.RobotEnv):
         return np.linspace(-1, 1 + self.moves, 6) + self.moves
 
 
+class Pusher(Slider):
+    """It says what it is as ManiSkill does, and has the state of that simulator's files."""
+
+    env_id, time_limit = "PushCube-v1", 4
+
+    def __init__(self, control_mode="pd_ee_delta_pos"):
+        self.control_mode = control_mode
+
+    def observe(self):
+        return [mmrl.Camera(corners(), "base_camera"), mmrl.RobotState([self.place] * 8), "Push."]
+
+
 class Crashing(Reach):
     def start_slot(self, slot, task):
         if task.seed == 13 and "CRASH_ONCE" not in os.environ:

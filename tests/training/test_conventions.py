@@ -1,7 +1,9 @@
 """Relative actions, the order of cameras, and what a run keeps of how its checkpoint was trained."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import huggingface_hub as hub
@@ -13,9 +15,12 @@ import pytest
 import mmrl
 from mmrl.config.recipes import load_config
 from mmrl.config.robot import RobotConfig
+from mmrl.data.loading import load_splits
+from mmrl.envs.pools import EnvPools
 from mmrl.errors import InputError
 from mmrl.robots.embodiment import Embodiment, Scale
 from mmrl.robots.policy.checkpoints import open_checkpoint
+from mmrl.robots.resolving import resolve_embodiment
 from mmrl.robots.resolving.cameras import check_cameras
 from mmrl.robots.resolving.relative import relative_actions
 from mmrl.robots.resolving.scales import with_scales
@@ -25,7 +30,7 @@ from mmrl.runs.policies import outline_renderer
 from mmrl.types import Observation, Task, Text, Trajectory
 from tests.support.robots import corners, robot_named
 from tests.support.tiny_pi import TINY_VARIANTS, build_pi, cached
-from tests.support.trajectories import numbered
+from tests.support.trajectories import make_demos, numbered, write_maniskill
 
 PI = {"robot.head": "flow_sde", "robot.reads": ["language"], "data.max_pixels": None, "stages": [{}], "train.steps": 1}
 PI |= {"model.expert": "lora", "rollout.prompts_per_step": 2, "rollout.group_size": 2, "robot.chunk": 4}
@@ -214,6 +219,27 @@ def test_openpis_come_as_base_left_wrist_and_right_wrist(copy, caplog):
     assert "agentview as base_0_rgb, eye_in_hand as left_wrist_0_rgb" in caplog.text
     with pytest.raises(InputError, match="was trained on the cameras"):
         check_cameras(open_checkpoint(str(of_data(folder, "libero"))), robot, ["agentview"])
+
+
+# Demonstrations
+
+
+def test_maniskills_demonstrations_must_be_in_the_robots_mode_and_are_told_apart_by_task(reach, tmp_path, caplog):
+    """The file is of PickCube, in pd_ee_delta_pose."""
+    demos = [replace(demo, moves=demo.moves[:, :2]) for demo in make_demos((7, 3), ["base_camera"])]
+    own = {"env": robot_named("Pusher"), "data.demonstrations": str(write_maniskill(tmp_path / "pick.h5", demos))}
+
+    def resolved(**options):
+        config = load_config("robot_reach", reach | own | {"data.train": "builtin:seeds/train", "env.options": options})
+        with EnvPools() as envs:
+            return resolve_embodiment(config, load_splits(config), envs)[1]
+
+    with pytest.raises(InputError, match=r"control_mode=pd_ee_delta_pose, .*replay_trajectory -c pd_ee_delta_pos`"):
+        resolved()
+    shown = resolved(control_mode="pd_ee_delta_pose").imitated
+    assert {task.prompt.text for task in shown} == {"Pick up the red cube and hold it at the goal."}
+    assert "are of PickCube-v1, and the run's task is PushCube-v1" in caplog.text
+    assert re.search(r"50% of the demonstrations are longer .* of 4 .*time_limit=7", caplog.text)
 
 
 # What a run keeps

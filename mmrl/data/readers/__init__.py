@@ -35,11 +35,16 @@ def read_records(
     return checked(_in_memory(source, Split(None, purpose)), "The data passed from Python")
 
 
+def is_hub_name(name: str) -> bool:
+    """Whether it is spelled as a data set on the Hub, `org/name` or `org/name:config`, and not as a file."""
+    return bool(_HUB_NAME.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)
+
+
 def _named(source: str, purpose: Purpose, encoding: str | None) -> Records:
     name, wanted = name_and_split(source)
     path, split = Path(name).absolute(), Split(wanted, purpose)
     try:
-        if _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+        if is_hub_name(name):
             from mmrl.data.readers.data_sets import read_hub
 
             yield from read_hub(name, split)

@@ -22,8 +22,8 @@ _COLUMNS = (*_ACTION, *_STATE, "timestamp", "task_index")
 _LATE = "its timestamps start late and run past its video, so they are counted from the first."
 
 
-def read_lerobot(folder: Path, split: str | None) -> Iterator[Task | Problem]:
-    meta, title = Meta(folder), folder.name
+def read_lerobot(folder: Path, split: str | None, title: str) -> Iterator[Task | Problem]:
+    meta = Meta(folder)
     entries = {row: (int(entry["episode_index"]), entry) for row, entry in enumerate(meta.episodes, start=1)}
     if (total := meta.info.get("total_episodes", len(entries))) != len(entries):
         yield Problem(f"{title}: meta/info.json counts {total} episodes, but {len(entries)} are listed.", "warning")
@@ -31,21 +31,21 @@ def read_lerobot(folder: Path, split: str | None) -> Iterator[Task | Problem]:
         span = meta.in_split(name)
         if not (entries := {row: pair for row, pair in entries.items() if pair[0] in span}):
             raise InputError(f"{title}: the split {name} has no episodes. Choose another.")
-    reader = _Reader(meta, (yield from _cameras(meta)))
+    reader = _Reader(meta, (yield from _cameras(meta, title)))
     listed = ((row, f"episode_{n}", partial(reader.episode, entry)) for row, (n, entry) in entries.items())
     yield from to_tasks(listed, title, title, title)
 
 
-def _cameras(meta: Meta) -> Generator[Problem, None, list[str]]:
+def _cameras(meta: Meta, title: str) -> Generator[Problem, None, list[str]]:
     with explained(meta.folder / "meta"):
         absent = [key for key, kind in meta.cameras.items() if kind == "video" and not _has_videos(meta, key)]
     if absent and len(absent) == len(meta.cameras):
         raise InputError(f"{meta.folder} has no videos of {absent[0]}. Download the whole data set.")
     for key in absent:
         message = f"meta/info.json declares the camera {key}, which has no videos and is left out."
-        yield Problem(f"{meta.folder.name}: {message}", "warning")
+        yield Problem(f"{title}: {message}", "warning")
     for key in meta.depth_maps:
-        yield Problem(f"{meta.folder.name}: {key} is a depth map, and is left out.", "warning")
+        yield Problem(f"{title}: {key} is a depth map, and is left out.", "warning")
     return [key for key in meta.cameras if key not in absent]
 
 

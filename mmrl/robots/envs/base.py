@@ -17,6 +17,10 @@ class RobotEnv(Env):
     """If a move's last value works a gripper: which of its bounds opens it."""
     time_limit: int = 100
     """An episode is cut off after so many moves."""
+    env_id: str | None = None
+    """ManiSkill's name for its task, which is compared with that of a ManiSkill file of demonstrations."""
+    control_mode: str | None = None
+    """Likewise for what its moves mean."""
     packages: Sequence[str] = ()
     """Those that decide its physics and pictures. A run records their versions."""
     warnings: Sequence[str] = ()

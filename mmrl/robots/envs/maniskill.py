@@ -76,6 +76,7 @@ class ManiSkill(RobotEnv):
         self.gripper_open = self.high[-1] if sim.agent.uid in _PANDAS else None
         self.time_limit = time_limit or known[task].max_episode_steps or self.time_limit
         self._expert = EXPERTS.get(task) if control_mode == "pd_ee_delta_pos" and sim.agent.uid in _PANDAS else None
+        self.env_id, self.control_mode = task, control_mode
         self._instruction = INSTRUCTIONS.get(task, task)
         self._prompted, self._solved = [False] * slots, False
         sim.get_sensor_images()  # the first compiles shaders, which can take longer than a step may

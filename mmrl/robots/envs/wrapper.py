@@ -28,6 +28,9 @@ class RobotSpec(EnvSpec):
     gripper_open: float | None
     can_record: bool  # it has an expert, which gives moves and so no whole action in advance
     warnings: tuple[str, ...]
+    time_limit: int
+    env_id: str | None
+    control_mode: str | None
     has_slot_expert: bool = False
 
     def can_label(self, is_batched: bool) -> bool:
@@ -54,8 +57,19 @@ class RobotEnvWrapper(EnvWrapper):
         env, by_slot = self._env, type(self._env).expert_slot is not RobotEnv.expert_slot
         has_expert = by_slot or type(env).expert is not RobotEnv.expert
         bounds = tuple(self._low.tolist()), tuple(self._high.tolist())
-        warnings, has_scenes = tuple(env.warnings), self._has_scenes()
-        return RobotSpec({}, False, *bounds, env.gripper_open, has_expert, warnings, by_slot, has_scenes=has_scenes)
+        return RobotSpec(
+            {},
+            False,
+            *bounds,
+            gripper_open=env.gripper_open,
+            can_record=has_expert,
+            warnings=tuple(env.warnings),
+            time_limit=env.time_limit,
+            env_id=env.env_id,
+            control_mode=env.control_mode,
+            has_slot_expert=by_slot,
+            has_scenes=self._has_scenes(),
+        )
 
     def reset(self, task: Task, with_expert: bool, with_final: bool = False) -> StepResult:
         self._end()

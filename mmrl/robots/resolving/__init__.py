@@ -15,6 +15,7 @@ from mmrl.errors import InputError, suggest
 from mmrl.grouping import grouped
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment, Scale
+from mmrl.robots.envs.maniskill_tasks import INSTRUCTIONS
 from mmrl.robots.envs.recording import load_recorded, record_expert, save_recorded
 from mmrl.robots.envs.reference import Probe, probe, probe_again
 from mmrl.robots.envs.wrapper import RobotSpec
@@ -51,8 +52,10 @@ def resolve_embodiment(
     if splits.train:
         splits = _with_expert(with_demonstrations(splits, config), config, envs, recordings)
     cameras = known.cameras if known else _cameras(robot, probed, [*splits.train, *splits.imitated])
-    splits = splits.mapped(lambda task: _fitted(task, robot, cameras, probed))
+    splits = splits.mapped(lambda task: _fitted(task, robot, cameras, _instruction(task, spec, probed)))
     demos = {task: task.trajectory for task in [*splits.train, *splits.imitated] if task.trajectory}
+    if is_new and spec:
+        checks.check_control_mode(spec, demos)
     state_size = checks.agreed_state_size(known, spec, probed, demos)
     embodiment = known or _new_embodiment(config, cameras, state_size, spec, probed, demos)
     checks.check_fit(embodiment, spec, demos, robot.chunk)
@@ -63,6 +66,7 @@ def resolve_embodiment(
         log.warning("The tasks have different instructions, and with robot.reads=[tower] the policy reads none.")
     if spec and probed and demos:
         checks.warn_of_demonstrations(embodiment, spec, probed, demos)
+        checks.warn_of_other_tasks(splits, envs, demos)
     return embodiment, splits
 
 
@@ -99,8 +103,15 @@ def _cameras(robot: RobotConfig, probed: Probe | None, tasks: Sequence[Task]) ->
     return robot.recorded_cameras or next(list(task.trajectory.cameras) for task in tasks if task.trajectory)
 
 
-def _fitted(task: Task, robot: RobotConfig, cameras: list[str], probed: Probe | None) -> Task:
-    """A demonstration with the policy's names for its cameras, and the simulator's instruction if it has none."""
+def _instruction(task: Task, spec: RobotSpec | None, probed: Probe | None) -> str | None:
+    """The simulator's, unless this is a ManiSkill demonstration of another task than the one that was probed."""
+    if spec and spec.env_id and (recorded := task.columns.get("env_id", spec.env_id)) != spec.env_id:
+        return INSTRUCTIONS.get(str(recorded), str(recorded))
+    return probed.instruction if probed else None
+
+
+def _fitted(task: Task, robot: RobotConfig, cameras: list[str], instruction: str | None) -> Task:
+    """A demonstration with the policy's names for its cameras, and the `instruction` if it has none."""
     if (trajectory := task.trajectory) is None:
         return task
     if len(recorded := robot.recorded_cameras or cameras) != len(cameras):
@@ -110,7 +121,7 @@ def _fitted(task: Task, robot: RobotConfig, cameras: list[str], probed: Probe | 
             others = suggest(name, trajectory.cameras) if trajectory.cameras else "It has none."
             raise InputError(f"{task.name} has no camera {name}. {others} Set robot.recorded_cameras or robot.cameras.")
     frames = {own: trajectory.cameras[name] for own, name in zip(cameras, recorded, strict=True)}
-    prompt = task.prompt if task.prompt.text or not probed else Observation((Text(probed.instruction),))
+    prompt = task.prompt if task.prompt.text or instruction is None else Observation((Text(instruction),))
     return replace(task, prompt=prompt, trajectory=replace(trajectory, cameras=frames))
 
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
+from mmrl.config.tasks import EnvConfig
 from mmrl.data.loading import Splits
 from mmrl.envs.pools import EnvPools
+from mmrl.envs.wrapper import EnvSpec
 from mmrl.errors import InputError
 from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
@@ -27,8 +29,7 @@ _FARTHEST = 30  # a press at one step in 900 is this many deviations from the me
 def check_pairing(robot: RobotConfig, splits: Splits, envs: EnvPools) -> RobotSpec | None:
     """The robot of the run's environments, if any. Robots need an action head, and an action head needs one robot."""
     tasks = [*splits.train, *splits.eval, *splits.imitated]
-    settings = {task.settings.kind: task.settings for task in splits.in_any_stage}.values()
-    specs = [(own.env, envs.spec(own.env)) for own in settings if own.env.name]
+    specs = _specs(splits, envs)
     robots = [spec for _, spec in specs if isinstance(spec, RobotSpec)]
     if robot.head is None:
         if robots or any(task.trajectory for task in tasks):
@@ -38,10 +39,16 @@ def check_pairing(robot: RobotConfig, splits: Splits, envs: EnvPools) -> RobotSp
         raise InputError(f"robot.head needs a robot, and {env.name} is no subclass of mmrl.RobotEnv.")
     for task in (task for task in tasks if not (task.is_live or task.trajectory)):
         raise InputError(f"{task.name}: robot.head needs a robot. Set env, or give a robot's demonstrations.")
-    if len({(spec.low, spec.high, spec.gripper_open) for spec in robots}) > 1:
+    if len({(spec.low, spec.high, spec.gripper_open, spec.control_mode) for spec in robots}) > 1:
         raise InputError("A run trains one robot, and its environments differ in their moves. Train them apart.")
     warnings = dict.fromkeys(warning for spec in robots for warning in spec.warnings)
-    return replace(robots[0], warnings=tuple(warnings)) if robots else None
+    longest = max((spec.time_limit for spec in robots), default=0)
+    return replace(robots[0], warnings=tuple(warnings), time_limit=longest) if robots else None
+
+
+def _specs(splits: Splits, envs: EnvPools) -> list[tuple[EnvConfig, EnvSpec]]:
+    settings = {task.settings.kind: task.settings for task in splits.in_any_stage}.values()
+    return [(own.env, envs.spec(own.env)) for own in settings if own.env.name]
 
 
 def exported_embodiment(config: Config) -> Embodiment | None:
@@ -111,6 +118,17 @@ def check_scale(embodiment: Embodiment, demos: Demos, chunk: int) -> None:
             )
 
 
+def check_control_mode(spec: RobotSpec, demos: Demos) -> None:
+    """Refuses ManiSkill's demonstrations in another mode, whose moves may have the same size and bounds."""
+    for task in demos if spec.control_mode else ():
+        if (mode := task.columns.get("control_mode", spec.control_mode)) != spec.control_mode:
+            raise InputError(
+                f"{task.name} was recorded in the control mode {mode}, and the robot's is {spec.control_mode}. Set "
+                f"env.options.control_mode={mode}, or convert the file with `python -m "
+                f"mani_skill.trajectory.replay_trajectory -c {spec.control_mode}`."
+            )
+
+
 def warn_of_robot(embodiment: Embodiment, spec: RobotSpec | None) -> None:
     """Passes on the simulator's warnings, and says where its moves are not all the policy's to choose."""
     for warning in spec.warnings if spec else ():
@@ -121,8 +139,25 @@ def warn_of_robot(embodiment: Embodiment, spec: RobotSpec | None) -> None:
         log.warning("This robot's moves have other bounds than the policy was trained with. Check its control mode.")
 
 
+def warn_of_other_tasks(splits: Splits, envs: EnvPools, demos: Demos) -> None:
+    """Warns of ManiSkill's demonstrations of a task that none of the run's environments has."""
+    own_ids = {spec.env_id for _, spec in _specs(splits, envs) if isinstance(spec, RobotSpec) and spec.env_id}
+    recorded = {task.columns["env_id"] for task in demos if "env_id" in task.columns}
+    if own_ids and (others := sorted(recorded - own_ids)):
+        log.warning(
+            f"Demonstrations are of {', '.join(others)}, and the run's task is {', '.join(sorted(own_ids))}. "
+            "They are cloned under their own task's instruction. If that is not meant, set env.options.task."
+        )
+
+
 def warn_of_demonstrations(embodiment: Embodiment, spec: RobotSpec, probed: Probe, demos: Demos) -> None:
-    """Warns of frames, units or a gripper that look unlike the simulator's."""
+    """Warns of frames, lengths, units or a gripper that look unlike the simulator's."""
+    lengths = np.array([len(demo.moves) for demo in demos.values()])
+    if share := (lengths > spec.time_limit).mean():
+        log.warning(
+            f"{np.ceil(100 * share):.0f}% of the demonstrations are longer than the time limit of {spec.time_limit} "
+            f"moves, so a policy that copies them is cut off. All fit in env.options.time_limit={lengths.max()}."
+        )
     task, first = next(iter(demos.items()))
     if advice := compare_orientation(first, embodiment.orientation, probed.before):
         log.warning(f"{task.name}: {advice}")
