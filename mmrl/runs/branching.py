@@ -25,7 +25,7 @@ from mmrl.user_code import FROM_PYTHON
 _STRUCTURE = (
     *(f"model.{key}" for key in ("language", "connector", "tower", "expert", "tower_layers", "quantization")),
     *(f"model.lora_{key}" for key in ("rank", "alpha", "targets", "variant")),
-    *("model.new_expert", "model.expert_layers", "robot.head"),
+    *("model.new_expert", "model.expert_layers", "model.trained_with", "robot.head"),
 )
 _INHERITED = (*_STRUCTURE, "model.name", "model.adapter", "model.family", "model.trust_remote_code", "robot.")
 

@@ -25,6 +25,7 @@ from mmrl.robots.resolving.cameras import check_cameras
 from mmrl.robots.resolving.relative import relative_actions
 from mmrl.robots.resolving.scales import with_scales
 from mmrl.robots.transcript import RobotInterface
+from mmrl.runs.branching import Parent
 from mmrl.runs.folder import RunFolder
 from mmrl.runs.policies import outline_renderer
 from mmrl.types import Observation, Task, Text, Trajectory
@@ -274,6 +275,7 @@ def test_a_hub_checkpoint_with_no_config_trains_and_its_adapter_keeps_what_was_s
     assert (saved["chunk_size"], saved["discrete_state_input"], saved["resizing"]) == (10, False, "lerobot_0.4")
     for export in ("adapter", "merged"):
         np.testing.assert_allclose(acted(tmp_path / export).chunk, acted(run).chunk, atol=1e-4)
+    assert load_config("robot_reach", PI | Parent.named(run).overrides({})).model.trained_with == stated
 
 
 def test_a_policy_of_the_first_release_keeps_its_prompt_and_its_resizing(copy):
