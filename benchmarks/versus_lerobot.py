@@ -11,12 +11,15 @@ pretrained SmolVLM2-500M and a seeded expert. That one takes about 12 GB of memo
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +68,11 @@ def run_lerobot(python: str, jobs: list[Any], scratch: Path) -> list[Any]:
     return json.loads(file.read_text())
 
 
+def actions_at(run: Path, step: int | str, shown: list[dict[str, Any]]) -> Any:
+    gc.collect()  # the model that was loaded last
+    return tiny.actions_of(mmrl.load_agent(run, checkpoint=step), shown)
+
+
 def run_mmrl(name: str, settings: dict[str, Any], scale: int, scratch: Path) -> list[Comparison]:
     """Trains and exports a model. `scale` multiplies the size of the pictures."""
     run, export, file = (scratch / f"{name}-{part}" for part in ("run", "export", "shown.npz"))
@@ -72,8 +80,9 @@ def run_mmrl(name: str, settings: dict[str, Any], scale: int, scratch: Path) -> 
     np.savez(file, **{key: np.stack([own[key] for own in shown]) for key in shown[0]})
     (recipe := scratch / "recipe.yaml").write_text(json.dumps(TRAINING))
     mmrl.train(recipe, settings | {"run.dir": run})
+    gc.collect()
     mmrl.export(run, export, checkpoint="last")
-    before, after = (tiny.actions_of(mmrl.load_agent(run, checkpoint=step), shown) for step in (0, "last"))
+    before, after = (actions_at(run, step, shown) for step in (0, "last"))
     job, moved = ["act", str(export), str(file)], np.abs(after - before).max()
     found = [Comparison(name, "Exported", after, [*job, "own backbone"], moved)]
     if "model.new_expert" not in settings:
@@ -101,7 +110,9 @@ def main() -> None:
         comparisons += run_mmrl("new", new, 1, scratch)
         if not options.tiny:
             run_lerobot(options.python, [["make", model := str(scratch / "full"), tiny.CAMERAS, tiny.TABLE]], scratch)
-            comparisons += run_mmrl("full", {"model.name": model, "robot.chunk": 50}, 5, scratch)
+            with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # so that its memory is free for LeRobot
+                full = {"model.name": model, "robot.chunk": 50}
+                comparisons += apart.submit(run_mmrl, "full", full, 5, scratch).result()
         results = run_lerobot(options.python, [own.job for own in comparisons], scratch)
 
     print_header("Model", "When", "Largest difference", "Training moved the actions by")

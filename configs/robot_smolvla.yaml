@@ -1,5 +1,5 @@
 # A small SmolVLA, made of SmolVLM2's first layers and a new action expert, clones the toy's expert and then runs RL.
-# To start from a trained one: model.name=FOLDER model.new_expert=null model.expert_layers=null data.max_pixels=null
+# For one of LeRobot's: model.name=FOLDER model.new_expert=null model.expert_layers=null data.max_pixels=null
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   new_expert: smolvla

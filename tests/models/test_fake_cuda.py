@@ -119,11 +119,13 @@ def test_a_model_without_a_family_passes_its_self_check(gpu, tmp_path, name):
         assert_no_needless_wait(gpu, policy, steps)
 
 
-@pytest.mark.parametrize(("kind", "head"), [*((None, head) for head in HEADS), ("pi0", "flow_sde")])
+@pytest.mark.parametrize(
+    ("kind", "head"), [*((None, head) for head in HEADS), ("pi0", "flow_sde"), ("smolvla", "flow_sde")]
+)
 def test_an_action_head_acts_and_scores(tiny, gpu, tmp_path, kind, head):
-    folder = str(build_pi(kind, tmp_path)) if kind else tiny()
+    folder = str(build_pi(kind, tmp_path)) if kind == "pi0" else tiny()
     with gpu:
-        policy = robot_policy(folder, head, model__device="cuda")
+        policy = robot_policy(folder, head, model__device="cuda", model__new_expert=None if kind == "pi0" else kind)
         steps = sampled(policy)
         found = policy.log_probs(steps)
         assert found.device == CUDA

@@ -26,6 +26,7 @@ from tests.support import DEVICE
 from tests.support import tiny_smolvla as tiny
 from tests.support.robots import TwoCameras, robot_named
 from tests.support.runs import metrics, outcome
+from tests.support.trajectories import make_demos, write_lerobot
 
 RECIPE, SHOWN = "robot_smolvla", tiny.observations()
 NEW = {"model.new_expert": "smolvla", "model.expert_layers": 2, "data.max_pixels": 32**2}
@@ -158,6 +159,29 @@ def test_an_export_records_a_new_experts_cameras_and_relative_actions(saved, bac
     assert state.radius + actions.centre == pytest.approx(embodiment.state.radius + embodiment.actions.centre)
     with pytest.raises(InputError, match="started with a new action expert"):
         mmrl.export(run, tmp_path / "adapter", checkpoint="last", adapter=True)
+
+
+def test_a_run_goes_on_from_an_export_and_from_a_new_experts_run(saved, backbone, tmp_path):
+    def starts_where_it_ended(settings):
+        later = mmrl.train(RECIPE, own | settings | {"run.dir": tmp_path / str(len(settings))}).dir
+        return abs(tiny.actions_of(mmrl.load_agent(later, checkpoint=0), SHOWN) - ended).max() < 1e-5
+
+    own = saved | NEW | {"model.name": backbone, "train.steps": 1}
+    mmrl.export(run := mmrl.train(RECIPE, own).dir, out := tmp_path / "out", checkpoint="last")
+    ended = tiny.actions_of(mmrl.load_agent(run, checkpoint="last"), SHOWN)
+    assert starts_where_it_ended({"model.name": str(out), "model.new_expert": None, "model.expert_layers": None})
+    assert starts_where_it_ended({"run.parent": f"{run}:last", "run.seed": 1})
+
+
+def test_it_clones_another_robots_data_set_and_says_what_an_export_loses(saved, tmp_path, cli):
+    own = {"data.train": str(write_lerobot(tmp_path / "demos", make_demos())), "data.max_pixels": None}
+    own |= {key: saved[key] for key in ("model.name", "model.device", "run.dir")} | {"train.steps": 1}
+    own["robot"] = {"head": "flow_sde", "reads": ["language"], "statistics": "demonstrations", "chunk": 6}
+    run = mmrl.train("robot_cloning", own).dir
+    exported = cli("export", f"{run}:last", out := tmp_path / "out", "--dtype", "bfloat16")
+    assert "expert was trained and run in float32" in exported.err
+    assert json.loads((out / "config.json").read_text())["output_features"]["action"]["shape"] == [7]
+    assert json.loads((out / "backbone/config.json").read_text())["text_config"]["dtype"] == "bfloat16"
 
 
 def test_it_is_checked_and_planned(saved):

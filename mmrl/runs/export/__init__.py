@@ -63,8 +63,8 @@ def export(
     # Weights that come from 4 bits lie between those of bfloat16, so rounding them favours no direction.
     dtype = dtype or ("bfloat16" if config.model.quantization else "float32")
     _warn_of_rounding(config, run, dtype)
-    if config.robot.residual and policy.family.expert:
-        log.warning("Only mmrl applies robot.residual. Another program that loads this export acts without it.")
+    if policy.family.expert:
+        _warn_of_expert(config, dtype)
     template = None if adapter or config.robot.head else serving_template(policy, Prompting(**run["prompting"]))
     server = _server(policy, config, run, dtype, is_unmerged) if template else None
     manifest = (
@@ -148,6 +148,17 @@ def _warn_of_rounding(config: Config, run: Mapping[str, Any], dtype: str) -> Non
             f"The run trained weights whole in {run['dtype']}. Their smallest changes round away in {dtype}, "
             "so evaluate the export, or use --dtype float32."
         )
+
+
+def _warn_of_expert(config: Config, dtype: str) -> None:
+    """Says where an export's action expert does not act as the run's policy did."""
+    if config.model.expert == "full" and dtype != "float32":
+        log.warning(
+            f"The action expert was trained and run in float32. Its smallest changes round away in {dtype}, "
+            "so evaluate the export, or use --dtype float32."
+        )
+    for key in (key for key in ("residual", "steering") if getattr(config.robot, key)):
+        log.warning(f"Only mmrl applies robot.{key}. Another program that loads this export acts without it.")
 
 
 def _server(policy: Policy, config: Config, run: Mapping[str, Any], dtype: str, is_unmerged: bool) -> Server | None:
