@@ -12,7 +12,9 @@ import mmrl
 from mmrl.config.recipes import parse_overrides
 from mmrl.runs.folder import RunFolder
 
+WIDE = {"rollout.temperature": 3}  # three demonstrations leave most targets beyond the usual noise
 CLONING = {"train.learning_rate": 2e-3, "rollout.group_size": 1, "rollout.prompts_per_step": 32, "train.minibatches": 4}
+RECAP = {"name": "recap", "cloned_episodes": 128, "critic_warmup": 2, "good_steps": 0.1}
 METHODS = {
     "grpo": {},
     "dagger": {
@@ -20,12 +22,9 @@ METHODS = {
         "train.learning_rate": 1e-3,
         "rollout.group_size": 1,
     },
-    "filtered_bc": CLONING | {"algorithm": "filtered_bc"},
-    "digirl": CLONING | {"algorithm": "digirl"},
-    "recap": CLONING | {"algorithm": {"name": "recap", "cloned_episodes": 128, "critic_warmup": 2}},
-    "vla_rl": {"algorithm": {"name": "vla_rl", "bootstrap": False}},
-    "flow_sde": {"robot.head": "flow_sde"},
-    "steering": {"robot.head": "flow_sde", "robot.steering": True, "train.learning_rate": 3e-3},
+    "filtered_bc": WIDE | CLONING | {"algorithm": "filtered_bc"},
+    "recap": WIDE | CLONING | {"algorithm": RECAP},
+    "steering": WIDE | {"robot.head": "flow_sde", "robot.steering": True, "train.learning_rate": 3e-3},
 }
 
 
