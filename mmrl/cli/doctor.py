@@ -44,6 +44,7 @@ FEATURES = (
     Feature("Video", "av", _version_of("av"), "scripts/setup.sh"),
     Feature("Video by decord", "decord", _version_of("decord"), "scripts/setup.sh video"),
     Feature("4-bit weights", "bitsandbytes", _version_of("bitsandbytes"), "pip install bitsandbytes"),
+    Feature("OpenVLA", "timm", _version_of("timm"), "pip install timm"),
     Feature("Browsers", "playwright", ("-m", "mmrl.envs.chromium"), "scripts/setup.sh gui"),
     Feature("The tool python", "mmrl", ("-m", "mmrl.envs.tools.python.interpreter"), "apt install bubblewrap"),
     Feature("MCP servers", "mcp", ("-c", _MCP), "pip install mcp"),

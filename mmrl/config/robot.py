@@ -23,8 +23,7 @@ class RobotConfig(Section):
     width: Positive = 256
     """Of the head's hidden layers."""
     noise: Rate | None = None
-    """Exploration, in normalised units. By default 0.3, or 0.5 for `flow_sde` and 0.1131 for `flow_noise`.
-    With a token head, cloning spreads each target over its neighbours with this deviation, and by default does not."""
+    """Exploration, in normalised units. By default 0.3, or 0.5 for `flow_sde` and 0.1131 for `flow_noise`."""
     flow_steps: Annotated[Positive, Field(le=100)] = 4
     """The denoising steps of a flow head."""
     residual: Amount = 0.0
@@ -64,7 +63,7 @@ class RobotConfig(Section):
             raise ValueError(f"steering chooses a flow head's noise, and the head is {self.head}. Use robot.residual")
         if self.steering and self.residual:
             raise ValueError("steering and residual are two ways to improve a frozen policy. Unset one of them")
-        for key in ("reads", "grid") if self.has_tokens else ():
+        for key in ("reads", "grid", "noise") if self.has_tokens else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} does nothing with the head {self.head}, whose logits are the language model's")
         return self

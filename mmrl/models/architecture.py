@@ -39,6 +39,7 @@ _OTHER_FORMATS: Registry[type["Architecture"]] = Registry(
     {
         "pi": "mmrl.robots.policy.pi.architecture:PiArchitecture",
         "smolvla": "mmrl.robots.policy.smolvla.architecture:SavedSmolVla",
+        "openvla": "mmrl.robots.policy.openvla.architecture:OpenVlaArchitecture",
     },
 )
 _NEW_EXPERTS: Registry[type["Architecture"]] = Registry(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.activations import GELUTanh
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -37,7 +37,8 @@ def speed_up_tower(family: Family, device: torch.device, dtype: torch.dtype) -> 
         if dict(module.named_children()).keys() == _MLP_PARTS and type(module.activation_fn) is GELUTanh:
             module.__class__ = with_mixin(_FusedMlp, module.__class__)
     # Without AMX, PyTorch's fused attention multiplies bfloat16 no faster than float32.
-    if tower.config._attn_implementation == "sdpa" and not capabilities.get("amx_bf16"):
+    uses_sdpa = isinstance(tower, PreTrainedModel) and tower.config._attn_implementation == "sdpa"
+    if uses_sdpa and not capabilities.get("amx_bf16"):
         tower.set_attn_implementation(BLOCKED_ATTENTION)
 
 

@@ -162,7 +162,8 @@ class _Counter:
 
     def stack(self, part: str, roots: list[nn.Module], config: Any) -> Stack:
         lists = [own for root in roots for own in root.modules() if isinstance(own, nn.ModuleList)]
-        blocks = list(max(lists, key=self._size, default=[]))
+        kinds = set(map(type, max(lists, key=self._size, default=[])))  # a fused tower has two lists of such blocks
+        blocks = [block for own in lists for block in own if type(block) in kinds and self._parts[block] != "unused"]
         layered = {module for block in blocks for module in block.modules()}
         is_own = {part, "unused"} if part == "language" else {part}
         loose = (module for module, own in self._parts.items() if own in is_own and module not in layered)

@@ -16,6 +16,7 @@ from tests.support.rollouts import HAS_SANDBOX, ROOT
 from tests.support.rows import picture, write_rows
 from tests.support.runs import metrics
 from tests.support.shared import shared_data
+from tests.support.tiny_openvla import action_statistics, build_openvla
 from tests.support.tiny_pi import build_pi
 from tests.support.trajectories import make_demos, write_lerobot
 
@@ -34,6 +35,7 @@ NEEDS = {
     "robot_maniskill_gpu": SIMULATED | CLONED | {"env.batch": None, "algorithm.critic_warmup": 0},
     "robot_libero": SIMULATED | CLONED | {"env.options.cameras": ["agentview"], "env.options.shadows": False},
     "robot_libero_gpu": SIMULATED | {"env.options.tasks": [0]},
+    "robot_openvla_gpu": SIMULATED | {"env.options.tasks": [0], "algorithm.sampling": "fresh", "train.backend": "ddp"},
     "tapo": {"algorithm.sampling": "fresh"},  # a random model solves nothing, so no group would be kept
     "geometry3k_gpu": {"rollout.sampler": "local", "train.update_epochs": 2},
 }
@@ -78,7 +80,7 @@ def test_a_benchmarks_recipe_ends_in_rl(path):
 def cases():
     for name in shipped_recipes():
         is_slow = load_config(name).env.name in PACKAGES or name.startswith(("video", "visual"))
-        is_long = name in ("robot_maniskill_gpu", "robot_libero_gpu")
+        is_long = name in ("robot_maniskill_gpu", "robot_libero_gpu", "robot_openvla_gpu")
         yield pytest.param(name, marks=[pytest.mark.slow] * is_slow + [pytest.mark.long] * is_long)
 
 
@@ -95,6 +97,8 @@ def test_it_trains_a_step_of_each_stage(name, tiny, tmp_path, monkeypatch):
     )
     if "Pi05" in recipe.model.name:
         model = str(build_pi("pi05", tmp_path / "pi", state_size=8, action_size=7, chunk_size=10))
+    if "Openvla" in recipe.model.name:
+        model = build_openvla(tmp_path / "openvla", norm_stats={"libero_spatial_no_noops": action_statistics(7)})
     stages = [
         stage.model_dump() | {"steps": stage.steps and 1, "rollout.prompts_per_step": 1} for stage in recipe.stages
     ]

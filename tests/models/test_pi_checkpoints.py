@@ -327,7 +327,7 @@ def test_the_tokenizer_is_the_one_that_lerobot_names(copy, built):
     [
         ("config.json", {"type": "pi0_fast", "n_obs_steps": 1}, "π0-FAST"),
         ("config.json", {"type": "act", "n_obs_steps": 1}, "LeRobot's act policy"),
-        ("config.json", {"model_type": "openvla", "auto_map": {"AutoConfig": "remote.Config"}}, "OpenVLA"),
+        ("config.json", {"model_type": "prismatic", "auto_map": {"AutoConfig": "remote.Config"}}, "OpenVLA"),
         ("config.json", {"model_type": "gr00t_n1_5"}, "GR00T"),
         ("config.json", {"model_type": "Gr00tN1d7"}, "GR00T"),
         ("config.json", {"type": "groot", "n_obs_steps": 1}, "GR00T"),

@@ -9,10 +9,8 @@ import torch
 from mmrl.config.stages import refuse_idle_settings
 from mmrl.errors import InputError
 from mmrl.robots.embodiment import Embodiment, Scale
-from mmrl.robots.policy.heads import Sizes, centre_of
 from mmrl.robots.policy.policy import RobotPolicy
-from mmrl.robots.policy.readers import EncodedObs, TokenLogits
-from mmrl.robots.policy.tokens import Tokens, action_tokens, level_of
+from mmrl.robots.policy.tokens import action_tokens, level_of
 from mmrl.types import Action, Image, Observation, Step, Text
 from tests.support.policies import configure, perturb
 from tests.support.robots import TOKEN_HEADS
@@ -114,14 +112,6 @@ def test_cloning_is_the_cross_entropy_of_the_chunks_tokens(tiny, head):
     assert cloned.tolist() == pytest.approx(step.action.log_probs[:4], abs=1e-5)
 
 
-def test_a_spread_makes_each_target_a_bell_curve():
-    logits = torch.zeros(1, 1, 1, 256, requires_grad=True)
-    obs = EncodedObs(torch.zeros(1, 0), torch.zeros(1, 0), torch.arange(1), logits=TokenLogits(lambda *_: logits, None))
-    Tokens(Sizes(0, 0, 0, 1, 1), spread=0.1).cloning_loss(obs, torch.full((1, 1, 1), 0.3), None).backward()
-    target, values = 1 / 256 - logits.grad.flatten(), centre_of(torch.arange(256))
-    assert [target @ values, (target @ (values - 0.3) ** 2).sqrt()] == pytest.approx([0.3, 0.1], abs=1 / 255)
-
-
 @pytest.mark.parametrize(("head", "steps"), [("tokens", [2] * 5), ("parallel_tokens", [])])
 def test_the_prompt_is_read_once(tiny, head, steps):
     policy = token_policy(tiny(), head)
@@ -150,7 +140,7 @@ def test_a_critic_and_a_residual_read_the_prompts_last_state(tiny, head):
     ("settings", "message"),
     [
         ({"model.language": "frozen"}, "no weights of its own"),
-        ({"robot.grid": 2}, "grid does nothing"),
+        ({"robot.noise": 0.2}, "noise does nothing"),
         ({"robot.reads": ["tower", "language"]}, "reads does nothing"),
     ],
 )

@@ -15,7 +15,7 @@ from mmrl.planning.planner import Planner
 from mmrl.planning.report import as_text
 from mmrl.planning.shape import family_on_meta
 from tests.support import other_models
-from tests.support.real_shapes import PI05, WEIGHTS, write_config
+from tests.support.real_shapes import OPENVLA, PI05, WEIGHTS, write_config
 
 GB = 2**30
 QWEN = "Qwen/Qwen3-VL-4B-Instruct"
@@ -31,7 +31,7 @@ def planner(tmp_path_factory):
     @cache
     def model(name):
         folder = write_config(name, tmp_path_factory.mktemp("config"))
-        recipe = "robot_libero_gpu" if name == PI05 else "image_qa_gpu"
+        recipe = {PI05: "robot_libero_gpu", OPENVLA: "robot_openvla_gpu"}.get(name, "image_qa_gpu")
         return folder, family_on_meta(load_config(recipe, {"model.name": folder}))
 
     def make(overrides=None, gpus=1, recipe="image_qa_gpu"):

@@ -1,5 +1,6 @@
 """The configurations of the models that the GPU recipes name, so that plans are tested with no download."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -37,6 +38,22 @@ WEIGHTS = {
     "Qwen/Qwen2.5-VL-7B-Instruct": 8_292_166_656,
 }
 PI05 = "RLinf/RLinf-Pi05-LIBERO-SFT"
+OPENVLA = "Haozhan72/Openvla-oft-SFT-libero-spatial-traj1"
+# What mmrl reads of openvla/openvla-7b's, from which that one was tuned.
+OPENVLA_CONFIG = {
+    "model_type": "openvla",
+    "architectures": ["OpenVLAForActionPrediction"],
+    "auto_map": {"AutoConfig": "configuration_prismatic.OpenVLAConfig"},
+    "vision_backbone_id": "dinosiglip-vit-so-224px",
+    "llm_backbone_id": "llama2-7b-pure",
+    "timm_model_ids": ["vit_large_patch14_reg4_dinov2.lvd142m", "vit_so400m_patch14_siglip_224"],
+    "image_sizes": [224, 224],
+    "n_action_bins": 256,
+    "pad_to_multiple_of": 64,
+    "pad_token_id": 32000,
+    "text_config": {"model_type": "llama", "pad_token_id": 32000, "torch_dtype": "bfloat16", "vocab_size": 32064},
+    "torch_dtype": "bfloat16",
+}
 
 
 def write_config(name, folder):
@@ -47,6 +64,8 @@ def write_config(name, folder):
         save_file({key: torch.zeros(1) for key in names}, Path(folder, "model.safetensors"))
         (statistics := Path(folder, "physical-intelligence/libero")).mkdir(parents=True)
         (statistics / "norm_stats.json").touch()
+    elif name == OPENVLA:
+        Path(folder, "config.json").write_text(json.dumps(OPENVLA_CONFIG))
     else:
         CONFIGS[name]().save_pretrained(folder)
     return str(folder)

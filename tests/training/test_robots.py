@@ -350,7 +350,10 @@ def test_a_pretrained_policy_without_statistics_is_refused(reach, tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "name"),
-    [({"type": "pi0fast", "n_obs_steps": 1, "input_features": {}}, "π0-FAST"), ({"model_type": "openvla"}, "OpenVLA")],
+    [
+        ({"type": "pi0fast", "n_obs_steps": 1, "input_features": {}}, "π0-FAST"),
+        ({"model_type": "prismatic"}, "OpenVLA"),
+    ],
 )
 def test_other_pretrained_policies_are_refused_by_name(reach, tmp_path, config, name):
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -16,6 +16,7 @@ FAMILIES: Registry[type[Family]] = Registry(
         "idefics3": "mmrl.models.families.smolvlm:SmolVLM",
         "internvl": "mmrl.models.families.internvl:InternVL",
         "llava": "mmrl.models.families.llava:Llava",
+        "openvla": "mmrl.robots.policy.openvla.family:OpenVla",
         "pi0": "mmrl.robots.policy.pi.family:Pi",
         "pi05": "mmrl.robots.policy.pi.family:Pi",
         "qwen2_5_vl": "mmrl.models.families.qwen:Qwen25VL",

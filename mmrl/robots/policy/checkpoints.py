@@ -26,6 +26,7 @@ KINDS = {
     "pi0": "π0",
     "pi05": "π0.5",
     "smolvla": "SmolVLA",
+    "openvla": "OpenVLA",
 }
 # Robot policies that none loads, by the start of that name in lower case.
 _REFUSED = {
@@ -34,7 +35,6 @@ _REFUSED = {
     "gr00t": "NVIDIA's GR00T",
     "groot": "NVIDIA's GR00T",
     "prismatic": "OpenVLA's Prismatic",
-    "openvla": "OpenVLA or OpenVLA-OFT",
 }
 
 

@@ -14,6 +14,7 @@ _OF_PI = (
 STATABLE: dict[str, tuple[str, ...]] = {
     "pi0": _OF_PI,
     "pi05": _OF_PI,
+    "openvla": ("unnorm_key", "center_crop", "num_action_chunks", "keep_stop_token"),
 }
 _UNSUPPORTED = {
     "use_delta_joint_actions_aloha": "writes ALOHA's joints relative to its state",

@@ -1,9 +1,6 @@
-"""What models with a flow-matching action expert share, in loading their weights and in reading prompts."""
+"""What models with a flow-matching action expert share, in checking a recipe and in reading prompts."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from copy import deepcopy
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +8,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mmrl.config.schema import Config
 from mmrl.errors import InputError
-from mmrl.models.architecture import Architecture
-from mmrl.robots.policy.checkpoints import loading
+from mmrl.robots.policy.vla import VlaArchitecture
 
 
-class ExpertArchitecture(Architecture):
+class ExpertArchitecture(VlaArchitecture):
     """Loads a vision-language model with an action expert, which reads its keys and values."""
 
     has_expert = True
@@ -31,33 +27,8 @@ class ExpertArchitecture(Architecture):
                 f"A {kind} reads its backbone's keys and values. Unset robot.reads and train.activation_checkpointing."
             )
 
-    def explaining(self) -> AbstractContextManager[None]:
-        return loading(self._name)
-
-    def on_meta(self) -> Any:
-        with self.explaining(), torch.device("meta"):
-            return self.auto_class(deepcopy(self.config)).eval()
-
     def converts_to(self, dtype: torch.dtype | None) -> bool:
         return False  # its weights are not read by transformers
-
-    def _load_whole(self, folder: str | None, config: Any, dtype: torch.dtype | None, **source: Any) -> Any:
-        """Calls `from_pretrained`, and refuses weights that are missing, left over or of another shape."""
-        options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        options["use_kernels"] = False  # those from the Hub are chosen for inference
-        model, report = self.auto_class.from_pretrained(folder, dtype=dtype or torch.float32, **options, **source)
-        faults = {
-            "lacks {} weights": report["missing_keys"],
-            "has {} weights of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
-            "has {} weights that the model has no place for": report["unexpected_keys"],
-        }
-        for fault, keys in faults.items():
-            if keys:
-                raise InputError(
-                    f"model.name: {self._name} {fault.format(len(keys))}, such as {min(keys)}. "
-                    "Use a whole checkpoint, with the config.json that it was saved with."
-                )
-        return model
 
 
 def require_room(kind: str, needs: Mapping[str, tuple[int, float]]) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,10 @@ from mmrl.seeds import derive_seed
 from mmrl.types import Action, Context, Step, Values
 
 _NOISE = {"gaussian": 0.3, "bins": 0.3, "flow_sde": 0.5, "flow_noise": (0.08 * 0.16) ** 0.5}
-_READERS = {"tokens": SequentialReader, "parallel_tokens": ParallelReader}
+_READERS: dict[str, Callable[[Policy, RobotConfig, Embodiment], Reader]] = {
+    "tokens": SequentialReader,
+    "parallel_tokens": ParallelReader,
+}
 
 
 class RobotPolicy(Policy):
@@ -190,7 +193,8 @@ class RobotPolicy(Policy):
 
     @property
     def has_paths(self) -> bool:
-        return not isinstance(self.family, VlaFamily) and "language" in self._robot.reads
+        is_causal = not isinstance(self.family, VlaFamily) or self.family.is_causal
+        return is_causal and "language" in self._robot.reads
 
     @property
     def shares_context(self) -> bool:
@@ -244,7 +248,7 @@ class RobotPolicy(Policy):
 
 def _build_head(robot: RobotConfig, sizes: Sizes, pretrained: bool) -> Head:
     if robot.has_tokens:
-        return Tokens(sizes, robot.noise)
+        return Tokens(sizes)
     noise = robot.noise or _NOISE[str(robot.head)]
     if robot.is_flow:
         return (FlowSDE if robot.head == "flow_sde" else FlowNoise)(sizes, noise, robot.flow_steps, pretrained)

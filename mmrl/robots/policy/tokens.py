@@ -34,9 +34,9 @@ class Tokens(Head):
 
     reads_features = False
 
-    def __init__(self, sizes: Sizes, spread: float | None) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self._shape, self._spread = (sizes.moves, sizes.values, EDGES), spread
+        self._shape = sizes.moves, sizes.values, EDGES
 
     def sample(self, obs: EncodedObs, rng: RowRng, temperature: float, greedy: bool) -> Sample:
         assert obs.logits is not None
@@ -55,14 +55,7 @@ class Tokens(Head):
         return _scores(obs.logits.given(obs.rows, levels) / temperature, levels)
 
     def cloning_loss(self, obs: EncodedObs, chunks: Tensor, rng: RowRng) -> Tensor:
-        """The cross-entropy. A `spread` makes each target a bell curve, so that a token's neighbours learn with it."""
-        assert obs.logits is not None
-        levels = level_of(chunks)
-        logits = obs.logits.given(obs.rows, levels)
-        if not self._spread:
-            return -_scores(logits, levels)[0]
-        distances = centre_of(torch.arange(EDGES, device=levels.device)) - centre_of(levels)[..., None]
-        return -((-(distances / self._spread).square() / 2).softmax(-1) * logits.log_softmax(-1)).sum(-1)
+        return -self.score(obs, chunks, {"levels": level_of(chunks)}, temperature=1.0)[0]
 
 
 def _scores(logits: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:

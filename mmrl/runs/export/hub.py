@@ -13,6 +13,7 @@ from mmrl.runs.formats import read_manifest
 # What `export` writes. Rows, results or notes that were put beside it stay at home.
 _FILES = ["*.safetensors", "*.jinja", "*.model", "*config.json", "*.index.json", "*tokenizer.json", "*tokens*.json"]
 _FILES += ["*vocab.json", "*merges.txt", "*chat_template.json", "robot.json", "policy_*.json", "README.md"]
+_FILES += ["dataset_statistics.json"]
 _STALE = ["*.safetensors", "*.index.json", "adapter_config.json"]  # an earlier export's, which a loader might prefer
 
 

@@ -1,0 +1,1 @@
+"""OpenVLA and OpenVLA-OFT with token actions."""
