@@ -273,5 +273,6 @@ def test_the_methods_page_has_every_preset_and_part_and_its_recipe_lines_load():
 
 def test_the_configuration_page_is_what_the_code_says():
     script = runpy.run_path(str(ROOT / "scripts/describe_keys.py"))
-    assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/describe_keys.py"
-    assert all(f"| `{key}` |" in script["page"]() for key in DEFAULTS)
+    page = script["page"]()
+    assert script["PAGE"].read_text() == page, "Run: python scripts/describe_keys.py"
+    assert all(f"| `{key}` |" in page for key in DEFAULTS)
