@@ -7,7 +7,7 @@ same noise, raw state, and two pictures that are not square, with a short instru
 unnormalised actions are compared, in float32 on the CPU. It fails if any differ by more than 1e-4.
 
 The models are tiny ones in each arrangement of layers, and one that LeRobot makes at its default sizes from the
-pretrained SmolVLM2-500M and a seeded expert. That one takes about 12 GB of memory and 10 GB of disk.
+pretrained SmolVLM2-500M and a seeded expert. That one takes about 5 GB of memory, and three minutes of one core.
 """
 
 import argparse

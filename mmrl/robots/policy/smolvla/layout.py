@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from mmrl.log import log
 from mmrl.robots.embodiment import Embodiment
 from mmrl.robots.policy.checkpoints import WEIGHTS, Json, VlaCheckpoint
 from mmrl.robots.policy.conventions import camera_features, rename_map
@@ -81,6 +82,8 @@ def save_policy(model: Any, processor: Any, embodiment: Embodiment, folder: Path
     settings |= {"num_vlm_layers": config.vlm_config.text_config.num_hidden_layers, "load_vlm_weights": False}
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
     _save_pipelines(config, embodiment, inputs, outputs, renamed, folder)
+    why = "it needs" if config.vlm_model_name == BACKBONE else "it rounds the expert to bfloat16 without"
+    log.info(f"LeRobot loads this policy, but {why} --policy.vlm_model_name=EXPORT/{BACKBONE}.")
 
 
 def _save_pipelines(
