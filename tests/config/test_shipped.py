@@ -74,7 +74,8 @@ def test_it_holds_nothing_that_suits_one_benchmark(name):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/recipes/*.yaml")), ids=lambda path: path.stem)
 def test_a_benchmarks_recipe_ends_in_rl(path):
-    assert plan_stages(load_config(path))[-1].config.algorithm.is_rl
+    only_clones = path.stem == "libero_instructions"
+    assert plan_stages(load_config(path))[-1].config.algorithm.is_rl != only_clones
 
 
 def cases():
