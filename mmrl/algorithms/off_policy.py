@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from mmrl.algorithms.aggregations import response_mean
 from mmrl.algorithms.annotations import Config, SamplingContext, Tensor
 from mmrl.algorithms.batch import Batch, Log, LossTerm, Memory, Sample, TokenBatch, UpdateStats
-from mmrl.config.section import Amount, Count, Positive, Rate, Share
+from mmrl.config.section import Amount, Count, Number, Positive, Rate, Share
 from mmrl.errors import MendableError
 from mmrl.types import Context, Episode, Group, Step, Task
 
@@ -58,7 +59,7 @@ class QLearning:
     """The transitions of one update."""
     replay_ratio: Rate = 1.0
     """Updates for each chunk that a step adds to the buffer."""
-    demonstration_share: Share = 0.5
+    demonstration_share: Annotated[float, Field(ge=0, lt=1), Number] = 0.5
     """The share of an update's transitions that come from demonstrations."""
     target_rate: Share = 0.005
     """How far each update moves the target networks towards the trained ones."""
@@ -87,13 +88,13 @@ class QLearning:
         return transitions(episode.task, episode.steps, episode.step_rewards, following, self.gamma, self.n_step)
 
     def _demonstrated(self, task: Task, context: SamplingContext) -> list[Transition]:
-        """A demonstration, as if the policy had sampled it and had been rewarded for its success."""
+        """A demonstration, as if the policy had sampled it and the first reward had scored it 1."""
         written, steps = context.demonstrate(Group(task)).demonstration, []
         for shown, own in zip(written, _greedy([step.context for step in written], context), strict=True):
             assert shown.action.chunk is not None
             moves = np.minimum(range(context.config.robot.chunk), len(shown.action.chunk) - 1)  # the last one repeats
             steps.append(Step(shown.context, replace(own.action, chunk=shown.action.chunk[moves])))
-        reward = sum(own.weight for own in context.tasks[0].settings.rewards if own.name == "success")
+        reward = context.tasks[0].settings.rewards[0].weight
         return transitions(task, steps, [0.0] * (len(steps) - 1) + [reward], None, self.gamma, self.n_step)
 
     def revise(self, batch: Batch, context: SamplingContext, memory: Memory, log: Log) -> Batch:
@@ -149,6 +150,11 @@ class QLearning:
             yield "the advantage q is for a robot's Gaussian policy. Set robot.residual, or robot.head=gaussian."
         if config.algorithm.sft != "none":
             yield "the advantage q replays the demonstrations itself. Set algorithm.sft=none."
+        if "loss" in (parts := config.algorithm.parts) and "q_values" not in parts["loss"].needs:
+            yield f"{parts['loss']} is for fresh rollouts, and the advantage q replays old ones. Use the loss q_actor."
+        for part in (own for own in parts.values() if own.key not in ("advantage", "imitation")):
+            if hasattr(part.body, "terms") or hasattr(part.body, "revise"):
+                yield f"{part} acts on a step's rollouts, which the advantage q replaces. Train without it."
 
 
 def _greedy(contexts: Sequence[Context], context: SamplingContext) -> list[Step]:
@@ -163,13 +169,14 @@ class QActor:
 
     q_weight: Amount = 1.0
     """The weight of the critics' value of the actor's chunk."""
-    imitation_weight: Amount = 1.0
+    imitation_weight: Amount = 0.03
     """The weight of the likelihood of replayed chunks."""
     imitation_temperature: Rate = 0.1
     """A replayed chunk weighs e times as much for each such step in its advantage."""
 
+    MOST_WEIGHT = 3
     needs = ("q_values",)
 
     def __call__(self, tokens: TokenBatch) -> Tensor:
-        weights = (tokens.advantages / self.imitation_temperature).exp().clamp(max=3)
+        weights = (tokens.advantages / self.imitation_temperature).exp().clamp(max=self.MOST_WEIGHT)
         return -self.q_weight * tokens.actor_values.mean(1) - self.imitation_weight * weights * tokens.log_probs

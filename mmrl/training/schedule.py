@@ -165,7 +165,8 @@ def _describe(config: Config, policy: Policy) -> str:
     name, rollout = " with ".join([config.algorithm.name, *own]), config.rollout
     if not config.algorithm.samples:
         return f"{name}: {rollout.prompts_per_step} demonstrations a step."
-    updates = f" and {count} updates" if (count := math.prod(config.updates)) > 1 else ""
+    count = 1 if config.algorithm.provides("q_values") else math.prod(config.updates)  # a replay's number varies
+    updates = f" and {count} updates" if count > 1 else ""
     size = f"{rollout.prompts_per_step} tasks x {rollout.group_size} rollouts{updates}"
     length = f", up to {config.limits.max_new_tokens} tokens" if config.writes_text else ""
     return f"{name}: {size} a step, sampled {policy.sampling_description}{length}."

@@ -20,7 +20,7 @@ from tests.support.signatures import SIGNATURES, Trace
 
 EXAMPLE = Path(__file__).parents[2] / "rewards/median.py"
 OFFLINE = ("sft", "dpo", "mpo", "specs", "rise")
-ELSEWHERE = ("reward_model", "dagger", "filtered_bc", "digirl", "recap", "vla_rl")  # with tests of their own
+ELSEWHERE = ("reward_model", "dagger", "filtered_bc", "digirl", "recap", "vla_rl", "off_policy")  # tested apart
 METHODS = {name: {"name": name} for name in PRESETS if name not in (*OFFLINE, *ELSEWHERE)} | {
     "knapsack": {"sampling": "knapsack"},
     "dump": {"sampling": "dump"},

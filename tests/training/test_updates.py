@@ -26,7 +26,7 @@ def updates(overrides):
 def test_a_preset_brings_the_updates_that_it_needs(name):
     overrides = {"algorithm": name, "rewards": ["match", "format"]}
     overrides |= {"teacher.name": "org/larger"} if "distill" in PRESETS[name] else {}
-    overrides |= {"robot.head": "gaussian"} if name == "recap" else {}
+    overrides |= {"robot.head": "gaussian"} if name in ("recap", "off_policy") else {}
     assert updates(overrides) == [(2, 1) if name in SEVERAL else (1, 1)]
 
 

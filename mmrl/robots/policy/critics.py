@@ -1,5 +1,7 @@
 """The Q critic of off-policy training."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -43,7 +45,7 @@ class QCritic(nn.Module):
     def _values(self, seen: Tensor, actions: Tensor, is_frozen: bool) -> Tensor:
         hidden = _activated(seen + self.from_action(actions, is_frozen))
         values: Tensor = self.output(_activated(self.hidden(hidden, is_frozen)), is_frozen)
-        return values[..., 0].T / hidden.shape[-1] ** 0.5
+        return values[..., 0].T / math.sqrt(hidden.shape[-1])
 
 
 def _activated(hidden: Tensor) -> Tensor:
