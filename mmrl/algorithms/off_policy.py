@@ -77,9 +77,9 @@ class QLearning:
         return [[0.0] * len(group.scored) for group in groups]
 
     def _rolled_out(self, episode: Episode, context: SamplingContext) -> list[Transition]:
-        if self.demonstration_share and any(step.reward for step in episode.steps):
+        if self.demonstration_share and any([*episode.step_scores, *(step.reward for step in episode.steps)]):
             raise MendableError(
-                "The environment rewards each move, and demonstrations hold no such rewards. "
+                "The environment or a judge rewards each move, and demonstrations hold no such rewards. "
                 "Set algorithm.demonstration_share=0, or train on success alone.",
                 "algorithm",
             )
@@ -88,13 +88,14 @@ class QLearning:
         return transitions(episode.task, episode.steps, episode.step_rewards, following, self.gamma, self.n_step)
 
     def _demonstrated(self, task: Task, context: SamplingContext) -> list[Transition]:
-        """A demonstration, as if the policy had sampled it and the first reward had scored it 1."""
+        """A demonstration, as if the policy had sampled it and each reward of success had scored it 1."""
         written, steps = context.demonstrate(Group(task)).demonstration, []
         for shown, own in zip(written, _greedy([step.context for step in written], context), strict=True):
             assert shown.action.chunk is not None
             moves = np.minimum(range(context.config.robot.chunk), len(shown.action.chunk) - 1)  # the last one repeats
             steps.append(Step(shown.context, replace(own.action, chunk=shown.action.chunk[moves])))
-        reward = context.tasks[0].settings.rewards[0].weight
+        first, *others = context.tasks[0].settings.rewards
+        reward = first.weight + sum(own.weight for own in others if own.detects_success)
         return transitions(task, steps, [0.0] * (len(steps) - 1) + [reward], None, self.gamma, self.n_step)
 
     def revise(self, batch: Batch, context: SamplingContext, memory: Memory, log: Log) -> Batch:

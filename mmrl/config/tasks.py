@@ -203,6 +203,11 @@ class RewardConfig(Section):
     """The most made-up responses that a judge or your own reward is tried on. Past it, checks go without."""
 
     @property
+    def detects_success(self) -> bool:
+        """Whether it is a built-in one that gives 1 to an episode that succeeds, and else 0."""
+        return self.name == "success" or (self.name == "judge" and self.options.get("grading") == "success")
+
+    @property
     def needs_label(self) -> bool:
         """Whether it is a built-in one that reads the row's label, or the score that its verifier gave."""
         if self.name == "judge":

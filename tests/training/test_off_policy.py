@@ -18,6 +18,7 @@ from mmrl.robots.policy.critics import QCritic
 from mmrl.robots.policy.heads import Sizes
 from mmrl.robots.policy.readers import EncodedObs
 from mmrl.training.learner import Learner
+from tests.support import DEVICE
 from tests.support.runs import metrics, outcome
 
 TASK = SimpleNamespace(id="task")
@@ -92,6 +93,22 @@ def test_each_update_is_half_demonstrations_and_half_the_latest_rollouts(off_pol
     assert {sample.target for sample in last.samples if sample.task.trajectory} == {0.5, 1}
     replayed = {sample.step.action for sample in last.samples if not sample.task.trajectory}
     assert (len(replayed), {action.version for action in replayed}) == (6, {2, 3})
+
+
+def judge(model, grading):
+    settings = {"model.device": DEVICE, "model.dtype": "float32", "data.max_pixels": 1024}
+    return {"name": "judge", "options": {"model": str(model), "grading": grading, "settings": settings}}
+
+
+def test_a_demonstration_gets_the_reward_of_a_success_classifier(off_policy, tiny, monkeypatch):
+    rewards = [{"name": "success", "weight": 0}, judge(tiny(), "success") | {"weight": 2}]
+    *_, last = batches_of(off_policy | {"rewards": rewards, "train.steps": 3}, monkeypatch)
+    assert {sample.target for sample in last.samples if sample.task.trajectory} == {1, 2}
+
+
+def test_demonstrations_are_refused_beside_a_reward_for_progress(off_policy, tiny):
+    with pytest.raises(MendableError, match="demonstration_share=0"):
+        train(off_policy | {"rewards": ["success", judge(tiny(), "progress")], "stages": [{}]})
 
 
 def test_the_base_stands_still_the_targets_trail_and_a_run_resumes_bit_for_bit(off_policy):
