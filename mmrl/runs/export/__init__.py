@@ -18,6 +18,7 @@ from mmrl.models.lora import vision_lora_layers
 from mmrl.models.policy import Policy
 from mmrl.models.precision import cast_model
 from mmrl.robots.policy.exports import read_robot
+from mmrl.robots.policy.vla import VlaFamily
 from mmrl.runs import files
 from mmrl.runs.base_model import WEIGHTS, describe_base, find_base, model_fingerprint, require_folder
 from mmrl.runs.branching import training_data
@@ -63,8 +64,8 @@ def export(
     # Weights that come from 4 bits lie between those of bfloat16, so rounding them favours no direction.
     dtype = dtype or ("bfloat16" if config.model.quantization else "float32")
     _warn_of_rounding(config, run, dtype)
-    if policy.family.expert:
-        _warn_of_expert(config, dtype)
+    if isinstance(policy.family, VlaFamily):
+        _warn_of_vla(config, policy.family, dtype)
     template = None if adapter or config.robot.head else serving_template(policy, Prompting(**run["prompting"]))
     server = _server(policy, config, run, dtype, is_unmerged) if template else None
     manifest = (
@@ -150,9 +151,9 @@ def _warn_of_rounding(config: Config, run: Mapping[str, Any], dtype: str) -> Non
         )
 
 
-def _warn_of_expert(config: Config, dtype: str) -> None:
-    """Says where an export's action expert does not act as the run's policy did."""
-    if config.model.expert == "full" and dtype != "float32":
+def _warn_of_vla(config: Config, family: VlaFamily, dtype: str) -> None:
+    """Says where the export of a pretrained robot policy does not act as the run's policy did."""
+    if family.expert and config.model.expert == "full" and dtype != "float32":
         log.warning(
             f"The action expert was trained and run in float32. Its smallest changes round away in {dtype}, "
             "so evaluate the export, or use --dtype float32."
