@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.config.data import Split
+from mmrl.config.robot import RobotConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import critics_of, plan_stages
 from mmrl.data.lineage import UsedRows
 from mmrl.errors import InputError
 from mmrl.log import log
+from mmrl.robots.embodiment import Embodiment
 from mmrl.runs import files
 from mmrl.runs.checksums import OPTIMIZER, WEIGHTS, write_checksums
 from mmrl.runs.folder import PARENT, RunFolder, with_checkpoint
@@ -28,6 +30,7 @@ _STRUCTURE = (
     *("model.new_expert", "model.expert_layers", "model.trained_with", "robot.head"),
 )
 _INHERITED = (*_STRUCTURE, "model.name", "model.adapter", "model.family", "model.trust_remote_code", "robot.")
+_CONVENTIONS = ("cameras", "orientation", "proprioception", "gripper")  # keys of `robot` that an embodiment fixes
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,23 @@ class Parent:
                 f"{key} is {now[key]}, and {self.folder.path} has {before[key]}. A branch trains its parent's weights. "
                 "To train others, export the parent and set model.name to the export."
             )
+        if embodiment := self.folder.embodiment():
+            self._check_robot(config.robot, embodiment)
+
+    def _check_robot(self, robot: RobotConfig, embodiment: Embodiment) -> None:
+        """A branch has its parent's head and embodiment, so a recipe that asks for others would not get them."""
+        trained, path = self.folder.trained_config().robot, self.folder.path
+        for key in ("residual", "steering"):
+            if bool(getattr(robot, key)) != bool(was := getattr(trained, key)):
+                raise InputError(
+                    f"robot.{key} is {getattr(robot, key)}, and {path} has {was}. A branch trains its parent's "
+                    "weights. To add a residual or steering, export the parent and set model.name to the export."
+                )
+        relative = robot.relative_actions and sorted(robot.relative_actions)
+        asked = {key: getattr(robot, key) for key in _CONVENTIONS} | {"relative_actions": relative}
+        for key, now in asked.items():
+            if now not in (None, was := getattr(embodiment, key)):
+                raise InputError(f"{path} was trained with robot.{key}={was}, and this branch has {now}. Set it back.")
 
     def used_rows(self) -> UsedRows:
         if (used := self.folder.used_rows()) is None:

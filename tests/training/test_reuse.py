@@ -138,6 +138,16 @@ def test_steering_is_added_to_an_export_whose_flow_head_then_stands_still(reach,
     assert resumes_exactly(run, own)
 
 
+def test_a_branch_cannot_change_its_parents_head_or_conventions(reach, tmp_path):
+    own = reach | {"robot.head": "flow_sde", "robot.width": 16, "stages": [{}], "train.steps": 1}
+    parent, branch = f"{train(own)}:last", own | {"run.dir": tmp_path / "branch"}
+    changes = {"steering": True, "residual": 0.2, "relative_actions": [0], "orientation": "mirrored", "cameras": []}
+    for key, value in changes.items():
+        with pytest.raises(InputError, match=f"robot.{key}"):
+            mmrl.train("robot_reach", branch | {f"robot.{key}": value}, parent=parent)
+    assert metrics(mmrl.train("robot_reach", branch | {"robot.relative_actions": []}, parent=parent).dir)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
