@@ -1,6 +1,6 @@
 """Trains a robot's recipe from recipes/, and prints its success on starts that it never trained on.
 
-    python benchmarks/robots.py [robot_maniskill|robot_libero] [--blind] [--seed 0] [--runs runs] [key=value ...]
+    python benchmarks/robots.py [RECIPE] [--blind] [--seed 0] [--runs runs] [key=value ...]
 
 `--blind` adds the same training with no camera. Finished runs are read, not trained again.
 """

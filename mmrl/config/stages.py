@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from mmrl.config.algorithm import KINDS, OwnParts
@@ -72,7 +73,7 @@ def with_own_parts(config: Config) -> Config:
 
 
 def refuse_idle_settings(config: Config) -> None:
-    """Raises `InputError` for a setting that could never act.
+    """Raises `InputError` for a setting that could never act, or would act wrongly.
 
     `plan_stages` lets these pass, since a run that was trained with one must still open and resume.
     """
@@ -80,6 +81,12 @@ def refuse_idle_settings(config: Config) -> None:
     for plan in plans:
         for reason in idle_settings(plan.config):
             raise InputError(f"Stage {plan.number}: {reason}" if len(plans) > 1 else reason)
+    for earlier, later in pairwise(plans) if config.robot.residual or config.robot.steering else ():
+        if earlier.config.algorithm.is_rl and not later.config.algorithm.is_rl:
+            raise InputError(
+                f"Stage {later.number} would clone into the policy that RL has already corrected, so the correction "
+                "would count twice. Clone first, or train without robot.residual and robot.steering."
+            )
     if config.teacher != TeacherConfig() and not any(plan.config.algorithm.needs("teacher") for plan in plans):
         raise InputError(
             "The section teacher does nothing. Set algorithm=distill, or add algorithm.distill=1 to a method."
