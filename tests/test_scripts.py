@@ -289,7 +289,7 @@ def test_slow_tests_are_left_out_by_default(ready: Machine) -> None:
 
 def test_ci_runs_everything_and_the_other_sets_of_packages(ready: Machine) -> None:
     assert ready.run(".ci/run").returncode == 0
-    assert len(ready.calls("--target")) == 5
+    assert len(ready.calls("--target")) == 6
     assert {re.sub(r" -k .*(?= on .*/oldest$)", "", call) for call in ready.calls("-m pytest")} == {
         "python -m pytest -m not engine",
         "python -m pytest tests/engines tests/envs/test_maniskill.py -m engine",
