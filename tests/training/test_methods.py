@@ -268,7 +268,7 @@ def test_each_part_can_be_the_users_own(train, tmp_path):
         ({"algorithm": {"name": "gspo", "aggregation": "token_mean"}}, "Choose the aggregation response_mean"),
         ({"algorithm": {"name": "cispo", "clip_high": 0.3}}, "clip_high does nothing with the chosen"),
         ({"algorithm": {"name": "sft", "kl": 0.1}}, "algorithm.kl needs rollouts"),
-        ({"algorithm.critic_warmup": 3}, "It is for the advantage gae"),
+        ({"algorithm.critic_warmup": 3}, "or the advantage gae"),
         ({"algorithm.advantage": "spo"}, "needs the baseline"),
         ({"algorithm.sampling": "spo"}, "of each task, which the sampling spo rules out"),
         ({"algorithm.sampling": "demonstrations"}, "which the sampling demonstrations rules out"),
