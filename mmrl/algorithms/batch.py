@@ -174,6 +174,10 @@ class Batch:
     def rollouts(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.kind == "rollout"]
 
+    def training_only_critic(self) -> Batch:
+        """With only the critic's terms, as during its warm-up."""
+        return replace(self, terms=tuple(term for term in self.terms if "critic" in term.needs))
+
     def keeping(self, is_kept: Callable[[Sample], bool]) -> Batch:
         """Without the other samples, which then count in no mean."""
         return replace(self, groups=[kept for group in self.groups if (kept := list(filter(is_kept, group)))])

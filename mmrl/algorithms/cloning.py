@@ -157,9 +157,8 @@ class _WithCritic(_FromBuffer):
         return [*terms, LossTerm("value_loss", loss, response_mean, kinds=("replayed",), needs=("critic",))]
 
     def revise(self, batch: Batch, context: SamplingContext, memory: Memory) -> Batch:
-        is_warming = context.stage_step <= self.critic_warmup
-        terms = tuple(term for term in batch.terms if "critic" in term.needs or not is_warming)
-        return replace(batch, groups=[*batch.groups, *self._probes(context, memory)], terms=terms)
+        batch = replace(batch, groups=[*batch.groups, *self._probes(context, memory)])
+        return batch.training_only_critic() if context.stage_step <= self.critic_warmup else batch
 
     def _probes(self, context: SamplingContext, memory: Memory) -> list[list[Sample]]:
         """The critic's samples, by episode. A value depends on the context alone, so one token or move is enough."""

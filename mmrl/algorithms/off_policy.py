@@ -117,9 +117,8 @@ class QLearning:
         samples = dict(zip(used, self._with_targets([pool[n] for n in used], tasks, context), strict=True))
         log("buffer", len(buffer))
         log("target", [sample.target for sample in samples.values()])
-        is_warming = context.stage_step <= self.critic_warmup
-        terms = tuple(term for term in batch.terms if "critic" in term.needs or not is_warming)
-        return Batch([[replace(samples[n]) for n in own] for own in drawn.tolist()], terms, is_divided=True)
+        batch = replace(batch, groups=[[replace(samples[n]) for n in own] for own in drawn.tolist()], is_divided=True)
+        return batch.training_only_critic() if context.stage_step <= self.critic_warmup else batch
 
     def _with_targets(
         self, chosen: Sequence[Transition], tasks: dict[str, Task], context: SamplingContext

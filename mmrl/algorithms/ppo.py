@@ -75,7 +75,7 @@ class Gae:
 
     def revise(self, batch: Batch, context: SamplingContext) -> Batch:
         if self.critic_warmup and context.stage_step <= self.critic_warmup:
-            return replace(batch, terms=tuple(term for term in batch.terms if "critic" in term.needs))
+            return batch.training_only_critic()
         return batch
 
     def conflicts(self, config: Config) -> Iterator[str]:
